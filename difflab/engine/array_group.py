@@ -1,0 +1,169 @@
+"""Runs a whole-array stage, and differentiates it with autograd unless it brings its own adjoint."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from difflab.engine.audit import Accesses
+from difflab.engine.frames import Gradients
+from difflab.engine.program import Slot, Workspace, forbidden_write, locate, missing_field
+from difflab.engine.stages import Sweep
+
+_FRAMES = ("now", "next", "p")
+
+
+class _Frame:
+    """`now`, `next` or `p`: turns attribute access into calls."""
+
+    def __init__(self, name: str, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]) -> None:
+        vars(self).update(_name=name, _get=get, _put=put)
+
+    def __getattr__(self, field: str) -> Any:
+        return self._get(self._name, field)
+
+    def __setattr__(self, field: str, value: Any) -> None:
+        self._put(self._name, field, value)
+
+
+@contextlib.contextmanager
+def _autograd() -> Iterator[None]:
+    """Record a graph inside a `torch.library` op, which runs below autograd."""
+    keys = torch._C.DispatchKey
+    with (
+        torch.inference_mode(False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # hides a checkpoint's
+        torch.enable_grad(),
+    ):
+        yield
+
+
+class ArrayGroup:
+    """One whole-array stage, bound to the arrays of one run."""
+
+    def __init__(self, sweep: Sweep, workspace: Workspace) -> None:
+        self.sweeps, self._stage, self._workspace = [sweep], sweep.stage, workspace
+        self.accesses: list[Accesses] = []
+
+    def forward(self, start: int, stop: int) -> None:
+        is_first = not self.accesses
+        random_state = self._random_state() if is_first else None
+        with _autograd() if is_first else contextlib.nullcontext():
+            # The first call works on copies, and shows whether the stage is a pure function of its fields.
+            read, written = self._evaluate(start, lambda slot, view: view.detach().clone() if is_first else view)
+        if random_state is not None:
+            self._check_purity(read, written, random_state)
+            self.accesses = [Accesses({".".join(key) for key in read}, {".".join(key) for key in written})]
+        for (frame, name), value in written.items():
+            self._view(self._workspace.arrays, frame, name, start).copy_(value.detach())
+
+    def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
+        if self._stage.adjoint is not None:
+            self._run_adjoint(self._stage.adjoint, gradients, start)
+            return
+        with _autograd():
+            read, written = self._evaluate(start, lambda slot, view: view.detach().requires_grad_(slot in gradients))
+            sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
+            results = {key: value for key, value in written.items() if value.requires_grad}
+            if not results:
+                return
+            seeds = [self._view(gradients, *key, start) for key in results]
+            found = torch.autograd.grad(list(results.values()), list(sources.values()), seeds, allow_unused=True)
+        for key, gradient in zip(sources, found, strict=True):
+            if gradient is not None:
+                self._view(gradients, *key, start).add_(gradient)
+
+    def _evaluate(
+        self, t: int, prepare: Callable[[Slot, Tensor], Tensor]
+    ) -> tuple[dict[tuple[str, str], Tensor], dict[tuple[str, str], Tensor]]:
+        """Call the stage, and return the fields that it read and the values that it assigned."""
+        workspace, stage = self._workspace, self._stage
+        read: dict[tuple[str, str], Tensor] = {}
+        written: dict[tuple[str, str], Tensor] = {}
+        constants = self._constants(t)
+
+        def get(frame: str, name: str) -> Any:
+            if frame == "p" and name in constants:
+                return constants[name]
+            if (frame, name) in written:
+                return written[frame, name]
+            if (frame, name) not in read:
+                read[frame, name] = prepare(self._slot(frame, name), self._view(workspace.arrays, frame, name, t))
+            return self._in_precision(read[frame, name])
+
+        def put(frame: str, name: str, value: Any) -> None:
+            target = self._view(workspace.arrays, frame, name, t)
+            if problem := forbidden_write(stage, self._slot(frame, name), frame, target.is_floating_point()):
+                raise ValueError(f"Stage {stage.name} {problem}")
+            if not isinstance(value, Tensor) or value.shape[1:] != target.shape[1:] or len(value) not in (1, len(target)):
+                found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                raise ValueError(
+                    f"Stage {stage.name} must assign a tensor of shape {tuple(target.shape)} to {frame}.{name}, not {found}."
+                )
+            written[frame, name] = value.to(target.dtype).expand_as(target)
+
+        with torch.autocast(workspace.actions.device.type, enabled=False):
+            stage.function(*(_Frame(frame, get, put) for frame in _FRAMES))
+        return read, written
+
+    def _run_adjoint(self, adjoint: Callable[..., Any], gradients: Mapping[Slot, Tensor], t: int) -> None:
+        arrays, constants = self._workspace.arrays, self._constants(t)
+
+        def value(frame: str, name: str) -> Any:
+            is_constant = frame == "p" and name in constants
+            return constants[name] if is_constant else self._in_precision(self._view(arrays, frame, name, t))
+
+        def gradient(frame: str, name: str) -> Tensor:
+            if self._slot(frame, name) in gradients:
+                return self._view(gradients, frame, name, t)
+            return torch.zeros_like(self._view(arrays, frame, name, t))
+
+        def refuse(frame: str, name: str, _: Any) -> None:
+            raise ValueError(f"The adjoint of stage {self._stage.name} assigns {frame}.{name}. Write only to `grad`.")
+
+        def store(frame: str, name: str, new: Tensor) -> None:
+            gradient(frame, name).copy_(new)
+
+        grad = Gradients(*(_Frame(frame, gradient, store) for frame in _FRAMES))
+        adjoint(*(_Frame(frame, value, refuse) for frame in _FRAMES), grad)
+
+    def _check_purity(
+        self, read: Mapping[tuple[str, str], Tensor], written: Mapping[tuple[str, str], Tensor], random_state: Tensor
+    ) -> None:
+        problem = None
+        if any(tensor._version for tensor in read.values()):
+            problem = "edits a field in place. Assign a new tensor to a field that it does not read."
+        elif any(value.requires_grad for value in written.values()):
+            problem = "uses an outside tensor that requires a gradient. Make that tensor one of the parameters."
+        elif not torch.equal(random_state, self._random_state()):
+            problem = "draws random numbers, which its adjoint cannot draw again. Pass them in as actions."
+        if problem:
+            raise ValueError(f"Stage {self._stage.name} {problem}")
+
+    def _random_state(self) -> Tensor:
+        on_gpu = [torch.cuda.get_rng_state()] if self._workspace.actions.is_cuda else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
+
+    def _constants(self, t: int) -> dict[str, object]:
+        workspace = self._workspace
+        time = (workspace.clock * workspace.program.substeps + t) * workspace.dt
+        return {**dict(workspace.program.options), "dt": workspace.dt, "time": time}
+
+    def _in_precision(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._workspace.actions.dtype) if tensor.is_floating_point() else tensor
+
+    def _slot(self, frame: str, name: str) -> Slot:
+        slots = list(self._workspace.arrays)
+        if (slot := locate(slots, frame, name)) is None:
+            raise ValueError(f"Stage {self._stage.name} {missing_field(slots, frame, name)}")
+        return slot
+
+    def _view(self, arrays: Mapping[Slot, Tensor], frame: str, name: str, t: int) -> Tensor:
+        slot = self._slot(frame, name)
+        if slot.role == "parameter":
+            return arrays[slot]
+        return arrays[slot][:, t // self._workspace.program.substeps if slot.role == "action" else t + (frame == "next")]

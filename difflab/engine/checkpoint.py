@@ -1,0 +1,78 @@
+"""Runs a segment of a rollout without keeping its history, and again, identically, for the backward pass."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from difflab import arguments
+
+Result = TypeVar("Result")
+
+_KEPT_WITHOUT_CHECKPOINTS = 2**28  # bytes
+_SMALLEST_SEGMENT = 2**25  # bytes; shorter segments would only add launches
+
+
+def segment_length(choice: int | Literal["auto"] | None, steps: int, bytes_per_step: int, state_bytes: int) -> int | None:
+    """The steps between checkpoints, or None to keep the whole history."""
+    if isinstance(choice, str):
+        arguments.one_of("checkpoint (give a number of steps or None otherwise)", choice, ["auto"])
+        if steps * bytes_per_step <= _KEPT_WITHOUT_CHECKPOINTS:
+            return None
+        # Checkpoints and one segment's history take least memory when they take the same.
+        return max(1, math.isqrt(steps * state_bytes // bytes_per_step), _SMALLEST_SEGMENT // bytes_per_step)
+    return None if choice is None else arguments.count("checkpoint", choice)
+
+
+def recomputed(segment: Callable[[], Result], inputs: Sequence[Tensor], modules: Sequence[nn.Module]) -> Result:
+    """Call `segment` now, and again during the backward pass with the same random state, buffers and modes.
+
+    Editing one of `inputs` or a module's parameters in between makes the backward pass raise.
+    """
+    parts = [part for module in modules for part in module.modules()]
+    before = _snapshot(parts)
+    watched = [*inputs, *(parameter for module in modules for parameter in module.parameters())]
+
+    def contexts() -> tuple[Any, Any]:
+        return contextlib.nullcontext(), _Rewind(parts, before)
+
+    with torch.utils.checkpoint.set_checkpoint_early_stop(False):
+        result: Result = torch.utils.checkpoint.checkpoint(
+            lambda *_: segment(), *watched, use_reentrant=False, context_fn=contexts
+        )
+    return result
+
+
+Snapshot = list[tuple[bool, dict[str, Tensor | None]]]
+
+
+def _snapshot(parts: Sequence[nn.Module]) -> Snapshot:
+    return [(part.training, _copies(part._buffers)) for part in parts]
+
+
+def _copies(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
+    with torch.no_grad():
+        return {name: b if b is None or b.requires_grad else b.clone() for name, b in buffers.items()}
+
+
+class _Rewind(contextlib.AbstractContextManager[None]):
+    """Puts modules back as they were, for as long as it is entered. Reusable, for `retain_graph`."""
+
+    def __init__(self, parts: Sequence[nn.Module], earlier: Snapshot) -> None:
+        self._parts, self._earlier = parts, earlier
+
+    def __enter__(self) -> None:
+        self._present = [(part.training, dict(part._buffers)) for part in self._parts]
+        self._install([(training, _copies(buffers)) for training, buffers in self._earlier])
+
+    def __exit__(self, *_: object) -> None:
+        self._install(self._present)
+
+    def _install(self, snapshot: Snapshot) -> None:
+        for part, (training, buffers) in zip(self._parts, snapshot, strict=True):
+            part.training = training
+            part._buffers.update(buffers)

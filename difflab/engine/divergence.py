@@ -1,0 +1,53 @@
+"""Finds where a run first went wrong."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from difflab.errors import SimulationError
+
+
+def within(tensors: Iterable[Tensor], limit: float = math.inf) -> bool:
+    """Whether every value is a number of magnitude below `limit`. Waits for the device once."""
+    extremes = [end for t in tensors if t.is_floating_point() and t.numel() for end in torch.aminmax(t.detach())]
+    return not extremes or all(abs(extreme) < limit for extreme in torch.stack(extremes).tolist())
+
+
+def first_outside(histories: Mapping[str, Tensor], limit: float) -> tuple[int, int, str, float] | None:
+    """The earliest frame with a value not `within` the limit, and its environment, field and value."""
+    found = []
+    for name, history in histories.items():
+        flat = history.reshape(*history.shape[:2], -1).transpose(0, 1)
+        outside = ~(flat.abs() < limit)
+        if outside.any():
+            frame, environment, entry = map(int, torch.unravel_index(outside.byte().argmax(), outside.shape))
+            found.append((frame, environment, name, float(flat[frame, environment, entry])))
+    return min(found, key=lambda place: place[:2], default=None)
+
+
+def check_history(histories: Mapping[str, Tensor], limit: float, clock: int, substeps: int) -> None:
+    """Raise if a (batch, substeps + 1, ...) history that starts at step `clock` has diverged."""
+    if within(histories.values(), limit) or (place := first_outside(histories, limit)) is None:
+        return
+    frame, environment, name, value = place
+    step = clock + math.ceil(frame / substeps)
+    cure = "Check the state and actions passed in" if frame == 0 else "Use more substeps, or smaller forces"
+    if math.isfinite(value):
+        cure += f", or raise the simulator's `limit` of {limit:g} if such values are meant"
+    message = f"The simulation diverged at step {step}: '{name}' reached {value:g} in environment {environment}. {cure}."
+    raise SimulationError(message, step, environment, name)
+
+
+def report_gradient(histories: Mapping[str, Tensor], clock: int, substeps: int) -> NoReturn:
+    """Say where a backward pass, given the histories of its state gradients, stopped being finite."""
+    cure = "Use dl.norm for lengths that can be zero, guard roots and divisions, or take a shorter rollout."
+    place = first_outside({name: history.flip(1) for name, history in histories.items()}, math.inf)
+    if place is None:
+        raise SimulationError(f"The gradient of a parameter or action is not finite. {cure}")
+    frames_back, environment, name, value = place
+    step = clock + (histories[name].shape[1] - 1 - frames_back) // substeps
+    message = f"The gradient of '{name}' became {value:g} at step {step}, in environment {environment}. {cure}"
+    raise SimulationError(message, step, environment, name)

@@ -1,0 +1,176 @@
+"""Advances a state by running a program's stages: fused into few launches, or stepped with one each."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from difflab.engine import divergence
+from difflab.engine.array_group import ArrayGroup
+from difflab.engine.bridge import Call, Operation
+from difflab.engine.element_group import ElementGroup
+from difflab.engine.kernel import MAX_ELEMENTS, Faults
+from difflab.engine.program import ACTION, Program, Slot, Workspace, check_order
+from difflab.engine.stages import Sweep
+from difflab.engine.state import State, fields_of
+
+# A launch is cut short by either: Ctrl-C waits for it, and without gradients its history is all the memory used.
+_LAUNCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
+_LAUNCH_ELEMENTS = 2**24
+
+
+class Executor(Protocol):
+    """Advances states for one rollout."""
+
+    bytes_per_step: int  # kept for the backward pass
+    longest_launch: int  # in steps
+
+    def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
+        """Take a step for each of `actions`. Returns each field after every `every`-th, time first."""
+
+
+class StageExecutor:
+    def __init__(
+        self, program: Program, state: State, parameters: Mapping[str, Tensor], dt: float, limit: float, is_fused: bool
+    ) -> None:
+        self._operation = Advance(program, is_fused)
+        self._parameters, self._reals = [parameters[name] for name in program.parameters], (dt, limit)
+        fields = list(fields_of(state).values())
+        batch = max(len(fields[0]), 1)
+        sizes = [field.numel() for field in fields] + [batch * math.prod(field.shape) for field in program.scratch]
+        if max(sizes) * (program.substeps + 1) > MAX_ELEMENTS:
+            raise ValueError(
+                f"One step holds {max(sizes) * (program.substeps + 1):,} values of one field, and the limit is "
+                f"{MAX_ELEMENTS:,}. Use a smaller batch, or fewer substeps."
+            )
+        self.bytes_per_step = max(sum(sizes) * program.substeps * max(field.element_size() for field in fields), 1)
+        elements = batch * program.substeps * sum(math.prod(sweep.extent) for sweep in program.sweeps)
+        by_memory = _LAUNCH_BYTES[fields[0].device.type] // self.bytes_per_step
+        self.longest_launch = max(1, min(by_memory, _LAUNCH_ELEMENTS // max(elements, 1)) if is_fused else by_memory)
+
+    def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
+        fields = fields_of(state)
+        inputs = *fields.values(), actions.transpose(0, 1), *self._parameters
+        return dict(zip(fields, self._operation(*inputs, integers=(state.clock, every), reals=self._reals), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Advance(Operation):
+    """From state, actions and parameters to the kept frames of each state field; then the histories."""
+
+    program: Program
+    is_fused: bool
+
+    @property
+    def name(self) -> str:
+        return f"the {'fused' if self.is_fused else 'stepped'} executor"
+
+    @property
+    def result_count(self) -> int:
+        return len(self.program.state)
+
+    def allocate(self, call: Call) -> list[Tensor]:
+        fields, actions = call.inputs[: self.result_count], call.inputs[self.result_count]
+        (batch, steps, _), (_, every) = actions.shape, call.integers
+        substeps = steps * self.program.substeps
+        return [
+            *(field.new_empty(steps // every, *field.shape) for field in fields),
+            *(field.new_zeros(batch, substeps + 1, *field.shape[1:]) for field in fields),
+            *(
+                actions.new_zeros(batch, substeps, *field.shape, dtype=torch.int32 if field.is_integer else None)
+                for field in self.program.scratch
+            ),
+        ]
+
+    def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
+        program, workspace = self.program, self.workspace(call, outputs)
+        histories = self._histories(workspace.arrays)
+        for history, field in zip(histories.values(), call.inputs, strict=False):
+            history[:, 0] = field
+        if len(workspace.actions) == 0:
+            return
+        faults = Faults(workspace.actions.device)
+        groups = self.groups(workspace, faults, split_by_adjoint=False)
+        for group, start, stop in self._tape(groups, workspace):
+            group.forward(start, stop)
+        check_order(program, [accesses for group in groups for accesses in group.accesses])
+        divergence.check_history(histories, call.reals[1], workspace.clock, program.substeps)
+        faults.check()
+        for kept, history in zip(outputs, histories.values(), strict=False):
+            kept.copy_(self._kept(history, call))
+
+    def backward(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        workspace = self.workspace(call, outputs)
+        slots = self._input_slots()
+        asked = [slot for slot, want in zip(slots, wanted, strict=True) if want]
+        gradients = {
+            slot: torch.zeros_like(array)
+            for slot, array in workspace.arrays.items()
+            if array.is_floating_point() and (slot.role in ("state", "scratch") or slot in asked)
+        }
+        histories = self._histories(gradients)
+        for name, seed in zip(self.program.state, seeds, strict=True):
+            if name in histories:
+                self._kept(histories[name], call).copy_(seed)
+        if len(workspace.actions):
+            faults = Faults(workspace.actions.device)
+            groups = self.groups(workspace, faults, split_by_adjoint=True)
+            for group, start, stop in reversed(self._tape(groups, workspace)):
+                group.backward(gradients, start, stop)
+            faults.check()
+        found = [gradients[slot][:, 0].clone() if slot.role == "state" else gradients[slot] for slot in asked]
+        found = [gradient.to(workspace.actions.dtype) for gradient in found]
+        if not divergence.within(found) and divergence.within(seeds):
+            divergence.report_gradient(histories, workspace.clock, self.program.substeps)
+        return found
+
+    def workspace(self, call: Call, outputs: Sequence[Tensor]) -> Workspace:
+        program, fields = self.program, self.result_count
+        slots = self._input_slots()
+        scratch = [Slot("scratch", field.name) for field in program.scratch]
+        arrays = dict(zip(slots[:fields] + scratch, outputs[fields:], strict=True))
+        for slot, tensor in zip(slots[fields:], call.inputs[fields:], strict=True):
+            # Every element of every step adds to a scalar's gradient: float32 would stop counting.
+            arrays[slot] = tensor.double() if tensor.dim() == 1 and tensor.is_floating_point() else tensor
+        return Workspace(program, arrays, call.integers[0], call.reals[0] / program.substeps)
+
+    def groups(self, workspace: Workspace, faults: Faults, split_by_adjoint: bool) -> list[ElementGroup | ArrayGroup]:
+        """The stages, gathered into as few launches as this executor allows."""
+        runs: list[list[Sweep]] = []
+        for sweep in self.program.sweeps:
+            stages = [other.stage for other in (*runs[-1], sweep)] if runs else []
+            adjoints = {stage.adjoint is None for stage in stages if stage.kind == "element" and split_by_adjoint}
+            if self.is_fused and stages and all(stage.kind != "array" for stage in stages) and len(adjoints) < 2:
+                runs[-1].append(sweep)
+            else:
+                runs.append([sweep])
+        return [
+            ArrayGroup(run[0], workspace) if run[0].stage.kind == "array" else ElementGroup(run, workspace, faults, self.is_fused)
+            for run in runs
+        ]
+
+    def _tape(
+        self, groups: Sequence[ElementGroup | ArrayGroup], workspace: Workspace
+    ) -> list[tuple[ElementGroup | ArrayGroup, int, int]]:
+        """The launches of the forward pass in order, each with its range of substeps."""
+        substeps = workspace.actions.shape[1] * self.program.substeps
+        if self.is_fused and len(groups) == 1 and isinstance(groups[0], ElementGroup):
+            return [(groups[0], 0, substeps)]
+        return [(group, t, t + 1) for t, group in itertools.product(range(substeps), groups)]
+
+    def _input_slots(self) -> list[Slot]:
+        parameters = [Slot("parameter", name) for name in self.program.parameters]
+        return [*(Slot("state", name) for name in self.program.state), Slot("action", ACTION), *parameters]
+
+    def _histories(self, arrays: Mapping[Slot, Tensor]) -> dict[str, Tensor]:
+        return {slot.name: array for slot, array in arrays.items() if slot.role == "state"}
+
+    def _kept(self, history: Tensor, call: Call) -> Tensor:
+        stride = call.integers[1] * self.program.substeps
+        return history[:, stride::stride].transpose(0, 1)

@@ -1,0 +1,161 @@
+"""What an element stage sees while it compiles: `now`, `next` and `p`, for one environment at one step."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from difflab.engine import internals
+from difflab.engine.audit import Audit, Reference, Use
+from difflab.engine.language import ti
+from difflab.engine.program import Slot, forbidden_write, locate, missing_field
+from difflab.engine.stages import Stage
+
+_MAX_VECTOR_ENTRIES = 256
+
+
+@dataclasses.dataclass
+class Storage:
+    """One flat array of the kernel being compiled."""
+
+    array: Any
+    sizes: list[Any]  # of a frame's axes: run-time values, so that a new size needs no new kernel
+    example: tuple[int, ...]
+    is_float: bool
+    fixed: dict[int, int]  # the axes that were loaded as vectors, whose sizes the kernel does depend on
+
+    def fix(self, axis: int) -> int:
+        self.sizes[axis] = self.fixed[axis] = self.example[axis]
+        return self.example[axis]
+
+    def frame_size(self) -> Any:
+        return functools.reduce(operator.mul, self.sizes, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What all the fields of one call of a stage share."""
+
+    audit: Audit
+    stage: Stage
+    exclusive: bool  # no other thread touches this environment, so `+=` need not be atomic
+    is_adjoint: bool  # a hand-written one
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Field(Reference):
+    """A field of one frame, with the indices given so far."""
+
+    _context: Context
+    _storage: Storage
+    _slot: Slot
+    _frame: str
+    _is_gradient: bool
+    _offset: Any
+    _indices: tuple[Any, ...] = ()
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self._storage.sizes[len(self._indices) :])
+
+    def __getattr__(self, name: str) -> "Field":
+        if name not in ("x", "y", "z", "w"):
+            raise AttributeError(f"{self._label} has no attribute {name!r}. Index it first, or load it with [:].")
+        return self.select(["xyzw".index(name)])
+
+    @property
+    def _label(self) -> str:
+        return f"{self._frame}.{self._slot.name}"
+
+    def select(self, indices: Sequence[Any]) -> "Field":
+        audit = self._context.audit
+        if len(indices) > len(self.shape):
+            audit.refuse(f"has too many indices: {self._label} has {len(self._storage.sizes)} axes.", IndexError)
+        guarded = (audit.guard(index, size, self._label) for index, size in zip(indices, self.shape, strict=False))
+        return dataclasses.replace(self, _indices=(*self._indices, *guarded))
+
+    def resolve(self, use: Use, whole: bool) -> Any:
+        if use in ("assign", "accumulate") or (self.shape and not whole):
+            return self
+        if use == "atomic":
+            self._note_write()
+            return self._element(()) if not self.shape else self
+        self._context.audit.accesses.reads.add(self._label)
+        shape = self._vector_shape()
+        if len(shape) == 2:
+            return internals.matrix([[self._load(i, j) for j in range(shape[1])] for i in range(shape[0])])
+        return internals.matrix([self._load(i) for i in range(shape[0])]) if shape else self._load()
+
+    def store(self, value: Any, operator: str | None) -> None:
+        self._note_write()
+        shape, value = self._vector_shape(), internals.variable(value)
+        if isinstance(value, list | tuple):
+            value = internals.matrix(list(value))
+        if internals.shape_of(value) not in ((), shape):
+            self._context.audit.refuse(f"writes a value of shape {internals.shape_of(value)} to one of shape {shape}.")
+        for entry in ti.ndrange(*shape) if shape else [()]:
+            target = self._element(entry)
+            part = internals.subscript(value, *entry) if internals.shape_of(value) else value
+            if self._context.exclusive and operator in ("Add", "Sub"):
+                internals.store(target, target + part if operator == "Add" else target - part)
+            else:
+                internals.store(target, part, operator)
+
+    def _note_write(self) -> None:
+        context = self._context
+        if not context.is_adjoint:
+            problem = forbidden_write(context.stage, self._slot, self._frame, self._storage.is_float)
+        else:
+            problem = None if self._is_gradient else "writes to a field. An adjoint may write only to `grad`."
+        if problem:
+            context.audit.refuse(problem)
+        context.audit.accesses.writes.add(self._label)
+
+    def _vector_shape(self) -> tuple[int, ...]:
+        given, storage = len(self._indices), self._storage
+        rest = storage.example[given:]
+        if len(rest) > 2 or not 0 < functools.reduce(operator.mul, rest, 1) <= _MAX_VECTOR_ENTRIES:
+            self._context.audit.refuse(f"treats an array of shape {rest} as one vector or matrix. Give more indices.")
+        return tuple(storage.fix(axis) for axis in range(given, len(storage.example)))
+
+    def _element(self, entry: Sequence[int]) -> Any:
+        place: Any = 0
+        for index, size in zip((*self._indices, *entry), self._storage.sizes, strict=True):
+            place = place * size + index
+        return internals.subscript(self._storage.array, self._offset + place)
+
+    def _load(self, *entry: int) -> Any:
+        # Scalar parameters are stored as float64, so that their gradients add up accurately.
+        return ti.cast(self._element(entry), float) if self._storage.is_float else self._element(entry)
+
+
+class Frame(internals.PassedByReference):
+    """`now`, `next` or `p`, or the gradients of one of them."""
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        places: Mapping[Slot, tuple[Storage, Any]],
+        constants: Mapping[str, object],
+        is_gradient: bool = False,
+    ) -> None:
+        self._context, self._name, self._places, self._is_gradient = context, name, places, is_gradient
+        vars(self).update(constants)
+
+    def __getattr__(self, name: str) -> Field:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        slot = locate(list(self._places), self._name, name)
+        if slot is None:
+            self._context.audit.refuse(missing_field(list(self._places), self._name, name))
+        storage, offset = self._places[slot]
+        return Field(self._context, storage, slot, self._name, self._is_gradient, offset)
+
+
+class Gradients(internals.PassedByReference):
+    """`grad`, in a hand-written adjoint."""
+
+    def __init__(self, now: object, next: object, p: object) -> None:
+        self.now, self.next, self.p = now, next, p

@@ -1,0 +1,285 @@
+"""Every use of Taichi's private interface. Read this file against Taichi's source before moving the pin."""
+
+import ast
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from difflab.engine.language import Array, ti
+
+_core, _impl, _kernels = ti._lib.core, ti.lang.impl, ti.lang.kernel_impl
+_Builder, _builder = ti.lang.ast.ast_transformer.ASTTransformer, ti.lang.ast.ast_transformer.build_stmt
+
+Kind = Literal["array", "int", "float", "static"]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def current_runtime() -> object | None:
+    """An object that is replaced by every `ti.init`, or None before the first."""
+    runtime: object = _impl.get_runtime()
+    return runtime if _impl.get_runtime().prog is not None else None
+
+
+def current_device_type() -> str:
+    arch = _impl.current_cfg().arch
+    return "cpu" if arch == ti.cpu else str(_core.arch_name(arch))
+
+
+def plain_function(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The Python function behind a `ti.kernel` or `ti.func`."""
+    wrapped = hasattr(kernel, "_is_wrapped_kernel") or hasattr(kernel, "_is_taichi_function")
+    return inspect.unwrap(kernel) if wrapped else kernel  # type: ignore[no-any-return]
+
+
+def kind_of(annotation: object) -> Kind | None:
+    if isinstance(annotation, ti.types.ndarray_type.NdarrayType):
+        return "array"
+    if isinstance(annotation, ti.template):
+        return "static"
+    if id(annotation) in ti.types.primitive_types.real_type_ids:
+        return "float"
+    if annotation is int or any(annotation is signed for signed in (ti.i8, ti.i16, ti.i32, ti.i64)):
+        return "int"
+    return None
+
+
+def divert_kernel_calls(destination: Callable[[], Callable[..., None] | None]) -> None:
+    """From now on, send each plain `ti.kernel` call to `destination()`, whenever that is not None."""
+    launch = _kernels.Kernel.__call__
+
+    def call(kernel: Any, *arguments: object, **keywords: object) -> object:
+        receiver = destination()
+        if receiver is None or kernel.func.__module__.startswith("taichi."):
+            return launch(kernel, *arguments, **keywords)
+        if kernel.autodiff_mode != _core.AutodiffMode.NONE:
+            raise RuntimeError("Do not call kernel.grad inside a Tape: call backward() on the loss after it.")
+        receiver(kernel.func, *_kernels._process_args(kernel, arguments, keywords))
+        return None
+
+    _kernels.Kernel.__call__ = call
+
+
+def inlined(function: _Function) -> _Function:
+    """Let kernel source call a plain Python function, which builds expressions while the kernel compiles."""
+    vars(function).update(_is_taichi_function=True, func=types.SimpleNamespace(has_print=False))
+    return function
+
+
+class PassedByReference:
+    """A Python object that kernel source may name and hand to a `ti.func`."""
+
+    _data_oriented = True
+
+
+class Assignable(PassedByReference):
+    """A Python object that may stand on the left of `=` and `+=` in kernel source."""
+
+    def store(self, value: Any, operator: str | None) -> None:
+        raise NotImplementedError
+
+    def _assign(self, value: Any) -> None:
+        self.store(value, None)
+
+    def _augassign(self, value: Any, operator: str) -> None:
+        self.store(value, operator)
+
+
+def store(target: Any, value: Any, operator: str | None = None) -> None:
+    """Emit `target = value`, or an atomic update named as in `ast` ("Add")."""
+    target._augassign(value, operator) if operator else target._assign(value)
+
+
+def subscript(value: Any, *indices: Any) -> Any:
+    return _impl.subscript(None, value, *indices)
+
+
+def variable(value: Any) -> Any:
+    """Evaluate an expression here and now; Taichi otherwise repeats it wherever it is used."""
+    return _impl.expr_init(value)
+
+
+def matrix(entries: list[Any]) -> Any:
+    return ti.lang.matrix.make_matrix(entries)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape of a vector or matrix expression; () for anything else."""
+    return tuple(value.get_shape()) if isinstance(value, ti.lang.expr.Expr) and value.is_tensor() else ()
+
+
+def is_expression(value: object) -> bool:
+    return isinstance(value, ti.lang.expr.Expr)
+
+
+def is_float(value: Any) -> bool:
+    return bool(_core.is_real(value.element_type()))
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, ti.lang.any_array.AnyArray)
+
+
+def index_or_fault(inside: Any, index: Any, fault: Any, code: int) -> Any:
+    """`index` if `inside`, else 0 after raising `fault` to `code`.
+
+    One expression and no statement, so that `i > 0 and x[i - 1]` still short-circuits.
+    """
+    expression = ti.lang.expr.Expr
+    raised = expression(_core.expr_atomic_max(fault.ptr, expression(code, dtype=ti.i32).ptr))
+    raised.ptr.type_check(_impl.current_cfg())
+    return ti.lang.ops.ifte(inside, index, ti.min(raised, 0))
+
+
+@dataclasses.dataclass
+class Site:
+    """One node of kernel source, at the moment Taichi translates it."""
+
+    scope: Any  # one call of a kernel or ti.func
+    node: Any
+
+    @property
+    def file(self) -> str:
+        return str(self.scope.file)
+
+    @property
+    def line(self) -> int:
+        return int(self.node.lineno + self.scope.lineno_offset)
+
+    def translate(self) -> Any:
+        """Do what Taichi would have done with this node."""
+        return getattr(_Builder, f"build_{type(self.node).__name__}")(self.scope, self.node)
+
+    def evaluate(self, child: ast.AST) -> Any:
+        _builder(self.scope, child)
+        return self.result(child)
+
+    def result(self, child: ast.AST) -> Any:
+        """What an already translated child came to."""
+        return getattr(child, "ptr", None)
+
+    def is_static(self, child: ast.AST) -> bool:
+        return bool(_Builder.get_decorator(self.scope, child) == "static")
+
+    def is_in_static_loop(self) -> bool:
+        return bool(self.scope.is_in_static_for())
+
+
+class Observer(Protocol):
+    """Takes over the translation of each kind of node for which it has an `on_<Kind>(site)` method."""
+
+    def begin(self, argument: Callable[[str], Any]) -> None: ...
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    # A dtype read from the configuration is a reference into it, and would change with it.
+    before = {name: copy.deepcopy(old) if isinstance(old, _core.DataType) else old for name, old in before.items()}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def _observed(observer: Observer, extra_names: Sequence[str]) -> Iterator[None]:
+    def visit(handler: Callable[[Site], Any], scope: Any, node: Any) -> Any:
+        node.ptr = handler(Site(scope, node))
+        return node.ptr
+
+    def define(scope: Any, node: Any) -> Any:
+        if scope.is_kernel:
+            node.args.args += [ast.arg(name) for name in extra_names]
+            node.returns = None  # Taichi trips over `-> None`
+            observer.begin(scope.get_var_by_name)
+        return _Builder.build_FunctionDef(scope, node)
+
+    def position(scope: Any, node: Any) -> str:
+        # Taichi wraps and underlines the source of every node, which takes half of its tracing time.
+        line = node.lineno + scope.lineno_offset
+        return f'File "{scope.file}", line {line}, in {scope.func.func.__name__}:\n{scope.src[node.lineno - 1]}\n'
+
+    hooks: dict[str, object] = {"build_FunctionDef": define}
+    for name in dir(observer):
+        if name.startswith("on_"):
+            hooks[f"build_{name[3:]}"] = functools.partial(visit, getattr(observer, name))
+    with (
+        _replaced(_builder, hooks),
+        _replaced(ti.lang.ast.ast_transformer_utils.ASTTransformerContext, {"get_pos_info": position}),
+    ):
+        yield
+
+
+class Compiled:
+    """A kernel compiled for one precision and one list of argument types, in the current runtime.
+
+    `extras` are further arguments that the source does not declare; `observer` can look them up by name.
+    Launches hand over pointers, so no tensor's `.grad` is read, written or allocated.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[object],
+        extras: Mapping[str, object],
+        *,
+        with_gradient: Sequence[bool],
+        dtype: torch.dtype,
+        reverse: bool,
+        observer: Observer,
+        settings: Mapping[str, object],
+    ) -> None:
+        runtime, mode = _impl.get_runtime(), _core.AutodiffMode
+        kernel = _kernels.Kernel(function, mode.REVERSE if reverse else mode.NONE)
+        runtime.kernels.remove(kernel)
+        for name, value in extras.items():
+            annotation = Array if isinstance(value, Tensor) else type(value)
+            kernel.arguments.append(_kernels.KernelArgument(annotation, name, inspect.Parameter.empty))
+        values = [*arguments, *extras.values()]
+        self._kinds = [kind_of(argument.annotation) for argument in kernel.arguments]
+        self._ranks = {}
+        features: list[object] = []
+        for slot, (argument, value) in enumerate(zip(kernel.arguments, values, strict=True)):
+            if self._kinds[slot] == "array":
+                element, rank, _, boundary = kernel.mapper.extract_arg(value, argument.annotation, argument.name)
+                features.append((element, rank, with_gradient[slot], boundary))
+                self._ranks[slot] = rank
+            else:
+                features.append(None)
+
+        precision = {"default_fp": ti.f64 if dtype == torch.float64 else ti.f32, "default_ip": ti.i32}
+        config, key = runtime.prog.config(), (function, 0, kernel.autodiff_mode)
+        with _replaced(runtime, precision), _replaced(config, {**precision, **settings}):
+            with _observed(observer, list(extras)):
+                kernel.materialize(key, values, features)
+            self._kernel = kernel.compiled_kernels[key]
+            self._binary = runtime.prog.compile_kernel(config, runtime.prog.get_device_caps(), self._kernel)
+
+    def launch(self, values: Sequence[Any], gradients: Mapping[int, Tensor]) -> None:
+        context, place, placeholders = self._kernel.make_launch_context(), 0, []
+        for slot, kind in enumerate(self._kinds):
+            value = values[slot]
+            if kind == "int":
+                context.set_arg_int((place,), value)
+            elif kind == "float":
+                context.set_arg_float((place,), value)
+            elif kind == "array":
+                shape, gradient = value.shape[: self._ranks[slot]], gradients.get(slot)
+                if value.numel() == 0:  # a stray index is sent to element 0, which must exist
+                    value = gradient = value.new_zeros([max(size, 1) for size in value.shape])
+                    placeholders.append(value)
+                address = 0 if gradient is None else gradient.data_ptr()
+                context.set_arg_external_array_with_shape((place,), value.data_ptr(), value.nbytes, shape, address)
+            place += kind != "static"
+        _impl.get_runtime().prog.launch_kernel(self._binary, context)

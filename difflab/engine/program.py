@@ -1,0 +1,105 @@
+"""A simulator's step as plain data, and the arrays that a run of it fills."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from difflab.engine.audit import Accesses
+from difflab.engine.stages import Stage, Sweep
+
+Role = Literal["state", "scratch", "action", "parameter"]
+ACTION = "action"
+
+
+@dataclasses.dataclass(frozen=True)
+class Scratch:
+    name: str
+    shape: tuple[int, ...]
+    is_integer: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Everything about a step but its values."""
+
+    state: tuple[str, ...]
+    scratch: tuple[Scratch, ...]
+    parameters: tuple[str, ...]
+    options: tuple[tuple[str, Hashable], ...]
+    sweeps: tuple[Sweep, ...]
+    substeps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Names one array of a run."""
+
+    role: Role
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Workspace:
+    """The arrays of one run of a program, environment first.
+
+    State is (batch, substeps + 1, ...) and scratch (batch, substeps, ...), counting all the substeps of
+    the run. Actions are (batch, steps, size), and parameters (1 or batch, ...).
+    """
+
+    program: Program
+    arrays: Mapping[Slot, Tensor]
+    clock: int
+    dt: float  # of a substep
+
+    @property
+    def actions(self) -> Tensor:
+        """Also the example of the run's batch, precision and device."""
+        return self.arrays[Slot("action", ACTION)]
+
+
+def locate(slots: Sequence[Slot], frame: str, name: str) -> Slot | None:
+    """The array that a stage means by `frame.name`."""
+    roles = {"now": ("state", "scratch"), "next": ("state",), "p": ("parameter", "action")}[frame]
+    return next((slot for slot in slots if slot.name == name and slot.role in roles), None)
+
+
+def missing_field(slots: Sequence[Slot], frame: str, name: str) -> str:
+    known = ", ".join(slot.name for slot in slots if locate([slot], frame, slot.name))
+    return f"uses {frame}.{name}, which does not exist. The arrays of `{frame}` are: {known}."
+
+
+def forbidden_write(stage: Stage, slot: Slot, frame: str, is_float: bool) -> str | None:
+    """Why `stage` may not write to this array, if it may not."""
+    if frame == "p":
+        return "writes to a parameter. Write to a scratch field."
+    if frame == "now" and slot.role == "state":
+        return f"overwrites the current state. Write to next.{slot.name}."
+    if not is_float and stage.kind == "element":
+        return "writes an integer, and its adjoint would write it again. Do that in a @dl.bookkeeping stage."
+    return None
+
+
+def check_order(program: Program, accesses: Sequence[Accesses]) -> None:
+    """Refuse a step whose stages overwrite what an adjoint needs, or leave a state field unwritten."""
+    readers: dict[str, str] = {}
+    written: set[str] = set()
+    for sweep, used in zip(program.sweeps, accesses, strict=True):
+        stage = sweep.stage
+        if stage.kind != "bookkeeping":
+            readers = dict.fromkeys(used.reads, stage.name) | readers
+        if spoilt := used.writes & readers.keys():
+            field = min(spoilt)
+            raise ValueError(
+                f"Stage {stage.name} writes {field}, which stage {readers[field]} has read and its adjoint still "
+                "needs. Finish writing a field in earlier stages than any that reads it: add a scratch field."
+            )
+        if stage.kind == "array" and (again := used.writes & written):
+            raise ValueError(
+                f"Stage {stage.name} replaces {min(again)}, which an earlier stage wrote. Assign to another field."
+            )
+        written |= used.writes
+    for name in program.state:
+        if f"next.{name}" not in written:
+            raise ValueError(f"No stage writes next.{name}, so it would be zero after one step. Write it, or copy it.")

@@ -1,0 +1,209 @@
+"""The one time loop."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from difflab import arguments
+from difflab.engine import divergence
+from difflab.engine.checkpoint import recomputed, segment_length
+from difflab.engine.executors import Executor
+from difflab.engine.physical import Quantity, as_tensor
+from difflab.engine.state import State, batch_of, fields_of, make_state
+from difflab.engine.trajectory import Trajectory
+from difflab.errors import SimulationError
+
+if TYPE_CHECKING:
+    from difflab.engine.simulator import ExecutorName, Simulator
+
+
+def rollout(
+    sim: "Simulator",
+    state: State,
+    steps: int,
+    *,
+    actions: Tensor | None = None,
+    policy: Callable[..., Any] | None = None,
+    observe: Callable[[State], Tensor] | None = None,
+    goal: Tensor | None = None,
+    memory: Any = None,
+    parameters: Mapping[str, Quantity] | None = None,
+    every: int = 1,
+    checkpoint: int | Literal["auto"] | None = "auto",
+    executor: "ExecutorName" = "auto",
+) -> Trajectory:
+    """Advance `state` by `steps`, differentiably.
+
+    Args:
+        actions: Open loop, (steps, batch, action_size). Zero if neither this nor `policy` is given.
+        policy: Closed loop, from (batch, observation_size) to (batch, action_size).
+        observe: A function of the state, to use instead of `sim.observe`.
+        goal: (batch, k) or (steps, batch, k), appended to the observation.
+        memory: A recurrent policy's first hidden state. The policy then takes it second and returns it second.
+        parameters: Physical parameters for this rollout alone, each with a leading axis of 1 or the batch.
+        every: Keep the first state, the one after every so many steps, and the last.
+        checkpoint: Keep only every so many steps for the backward pass, and compute the rest again.
+            None keeps all; "auto" keeps all while that takes under 256 MB.
+        executor: "fused" runs many stages and steps in one launch, "stepped" launches each; "auto" picks.
+
+    Raises:
+        SimulationError: The state, an action or a parameter is NaN, or the state has blown up.
+    """
+    sim.check_state(state)
+    steps, every, batch = arguments.count("steps", steps, least=0), arguments.count("every", every), batch_of(state)
+    arguments.one_of("executor", executor, ["auto", "fused", "stepped"])
+    if policy is not None and actions is not None:
+        raise ValueError("Give actions (open loop) or a policy (closed loop), not both.")
+    for name, given in (("observe", observe), ("goal", goal), ("memory", memory)):
+        if policy is None and given is not None:
+            raise ValueError(f"{name} is only used by a policy. Give one, or leave {name} out.")
+    values = sim.parameter_values(parameters, batch)
+    run = _Run(
+        sim=sim,
+        executor=sim._executor(executor, state, values),
+        steps=steps,
+        every=every,
+        actions=_open_loop(sim, actions, steps, batch, state.clock),
+        policy=policy,
+        observe=observe or sim.observe,
+        goals=None if goal is None else _goals(sim, goal, steps, batch),
+    )
+    state_bytes = sum(field.nbytes for field in fields_of(state).values())
+    length = segment_length(checkpoint, steps, run.executor.bytes_per_step, state_bytes)
+
+    first = {name: field.unsqueeze(0) for name, field in fields_of(state).items()}
+    pieces = [_Piece(state, memory, [first], [run.actions[:0]])]
+    for start in range(0, steps, length or max(steps, 1)):
+        last = pieces[-1]
+        segment = functools.partial(run.segment, last.state, last.memory, start, min(start + (length or steps), steps))
+        if length is None or not torch.is_grad_enabled():
+            pieces.append(segment())
+        else:
+            given = [last.state, last.memory, run.actions, run.goals, values]
+            inputs = [leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)]
+            modules = [function for function in (policy, observe) if isinstance(function, nn.Module)]
+            pieces.append(recomputed(_repeatable(segment, policy is not None), inputs, modules))
+
+    frames = {name: torch.cat([kept[name] for piece in pieces for kept in piece.frames]) for name in first}
+    taken = run.actions if policy is None else torch.cat([action for piece in pieces for action in piece.actions])
+    clocks = state.clock + torch.tensor([*range(0, steps, every), steps], device="cpu")
+    return Trajectory(frames, clocks, taken, pieces[-1].memory)
+
+
+@dataclasses.dataclass
+class _Piece:
+    """Where a segment ended, and what it kept on the way."""
+
+    state: State
+    memory: Any
+    frames: list[dict[str, Tensor]]
+    actions: list[Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    sim: "Simulator"
+    executor: Executor
+    steps: int
+    every: int
+    actions: Tensor
+    policy: Callable[..., Any] | None
+    observe: Callable[[State], Tensor]
+    goals: tuple[Tensor, ...] | None
+
+    def segment(self, state: State, memory: Any, start: int, stop: int) -> _Piece:
+        piece = _Piece(state, memory, [], [])
+        for begin, end, stride in self._launches(start, stop):
+            actions = self.actions[begin:end] if self.policy is None else self._act(self.policy, piece, begin)
+            frames = self.executor.advance(piece.state, actions, stride)
+            if end % self.every == 0 or end == self.steps:
+                piece.frames.append(frames)
+            piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, state.clock + end - start)
+        return piece
+
+    def _launches(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Cut a segment so that each launch returns only kept frames, evenly spaced, or else only its last."""
+        longest = self.executor.longest_launch if self.policy is None else 1
+        while start < stop:
+            room = min(stop - start, longest)
+            if start % self.every == 0 and room >= self.every:
+                length, stride = room - room % self.every, self.every
+            else:
+                length = stride = min(room, self.every - start % self.every)
+            yield start, start + length, stride
+            start += length
+
+    def _act(self, policy: Callable[..., Any], piece: _Piece, step: int) -> Tensor:
+        seen = self.observe(piece.state)
+        if self.goals is not None:
+            if seen.dim() != 2:
+                raise ValueError(f"A goal joins a (batch, n) observation, not one of shape {tuple(seen.shape)}. Flatten it.")
+            seen = torch.cat([seen, self.goals[step]], dim=1)
+        if piece.memory is None:
+            action = policy(seen)
+        else:
+            answer = policy(seen, piece.memory)
+            if not isinstance(answer, tuple | list) or len(answer) != 2:
+                raise TypeError("With memory=, the policy must return (action, memory).")
+            action, piece.memory = answer
+        wanted = batch_of(piece.state), self.sim.action_size
+        if not isinstance(action, Tensor):
+            raise TypeError(f"The policy returned a {type(action).__name__}, not a tensor. A recurrent one needs memory=.")
+        if action.shape != wanted:
+            raise ValueError(f"The policy must return shape (batch, action_size) = {wanted}, not {tuple(action.shape)}.")
+        piece.actions.append(action.to(self.sim.dtype).unsqueeze(0))
+        _check_actions(piece.actions[-1], piece.state.clock)
+        return piece.actions[-1]
+
+
+def _repeatable(segment: Callable[[], _Piece], has_policy: bool) -> Callable[[], _Piece]:
+    """`segment`, raising if a later call acts otherwise than the first: its gradient would be of another run."""
+    first: list[Tensor] = []
+
+    def call() -> _Piece:
+        piece = segment()
+        actions = torch.cat([action.detach() for action in piece.actions])
+        if not first:
+            first.append(actions)
+        # Threads add up in any order, and chaos spreads that rounding; the first action is free of it.
+        elif not torch.allclose(actions[0], first[0][0]) or (actions - first[0]).norm() > 1e-2 * first[0].norm():
+            raise RuntimeError(
+                "The policy acted differently when a checkpointed segment was computed again. Keep its state "
+                "in memory= or in buffers, leave its weights alone until after backward(), or pass checkpoint=None."
+            )
+        return piece
+
+    return call if has_policy else segment
+
+
+def _open_loop(sim: "Simulator", actions: Tensor | None, steps: int, batch: int, clock: int) -> Tensor:
+    shape = steps, batch, sim.action_size
+    if actions is None:
+        return torch.zeros((), dtype=sim.dtype, device=sim.device).expand(shape)
+    actions = as_tensor("actions", actions, sim.dtype, sim.device)
+    if actions.shape not in (shape, (steps, 1, sim.action_size)):
+        raise ValueError(f"actions must have shape (steps, batch, action_size) = {shape}, not {tuple(actions.shape)}.")
+    _check_actions(actions, clock)
+    return actions.expand(shape)
+
+
+def _goals(sim: "Simulator", goal: Tensor, steps: int, batch: int) -> tuple[Tensor, ...]:
+    goal = as_tensor("goal", goal, sim.dtype, sim.device)
+    if goal.shape[:-1] not in ((batch,), (steps, batch)):
+        raise ValueError(f"goal must have shape ({batch}, k) or ({steps}, {batch}, k), not {tuple(goal.shape)}.")
+    return goal.unbind() if goal.dim() == 3 else (goal,) * steps
+
+
+def _check_actions(actions: Tensor, clock: int) -> None:
+    if not divergence.within([actions]):
+        step, environment, _ = (~actions.isfinite()).nonzero()[0].tolist()
+        message = (
+            f"The action at step {clock + step} is not finite in environment {environment}. "
+            "Check the actions, or the policy and the learning rate that trained it."
+        )
+        raise SimulationError(message, clock + step, environment, "action")

@@ -1,0 +1,87 @@
+"""Taichi's one runtime a process: start it late, share it safely, and never take a user's away."""
+
+import contextlib
+import gc
+import io
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from difflab.engine import internals
+from difflab.engine.language import ti
+
+DeviceLike = torch.device | str | None
+
+_lock = threading.RLock()
+_started_here: object | None = None
+_process: int | None = None
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    """`device` as a `torch.device`, if kernels can run on it."""
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"Unknown device {device!r}. Use 'cpu' or 'cuda'.") from None
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"difflab does not run on {device}. Use 'cpu' or 'cuda'.")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("Device 'cuda' needs an NVIDIA GPU, and torch finds none here. Use device 'cpu'.")
+    if device.type == "cuda" and device.index:
+        raise ValueError(f"Taichi drives only the first GPU. Set CUDA_VISIBLE_DEVICES={device.index} and use 'cuda'.")
+    return device
+
+
+@contextlib.contextmanager
+def serving(device: torch.device) -> Iterator[object]:
+    """Hold the runtime for launches on `device`. Yields a token that changes whenever it restarts."""
+    global _process
+    if _process not in (None, os.getpid()):
+        raise RuntimeError(
+            "This process was forked after Taichi started, and would hang. Start workers with "
+            "multiprocessing.get_context('spawn'), or DataLoader(multiprocessing_context='spawn')."
+        )
+    with _lock:
+        _process = os.getpid()
+        if internals.current_runtime() is None or internals.current_device_type() != device.type:
+            _start(usable_device(device).type)
+        if device.type == "cpu":
+            yield internals.current_runtime()
+            return
+        # Taichi launches on the default stream; order that with the stream torch is using.
+        usable_device(device)
+        theirs, ours = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+        if theirs != ours:
+            ours.wait_stream(theirs)
+        yield internals.current_runtime()
+        if theirs != ours:
+            theirs.wait_stream(ours)
+
+
+def _start(device_type: str) -> None:
+    global _started_here
+    running = internals.current_runtime()
+    if running is not None and (running is not _started_here or _holds_user_data()):
+        raise RuntimeError(
+            f"Your program uses Taichi on {internals.current_device_type()}, which cannot serve {device_type} "
+            f"tensors. Call ti.init(arch=ti.{device_type}), or move the tensors."
+        )
+    os.environ["TI_SKIP_VERSION_CHECK"] = "ON"  # or ti.init reports to Taichi's server
+    # Taichi counts the machine's cores, not those this process may use; torch knows better.
+    with contextlib.redirect_stdout(io.StringIO()):
+        ti.init(arch=getattr(ti, device_type), cpu_max_num_threads=torch.get_num_threads())
+    ti.sync()  # a first launch from another thread aborts without it
+    _started_here = internals.current_runtime()
+    if internals.current_device_type() != device_type:
+        raise RuntimeError(
+            f"Taichi started on {internals.current_device_type()} instead of {device_type}. "
+            "Unset TI_ARCH, and check the GPU driver."
+        )
+
+
+def _holds_user_data() -> bool:
+    """Whether a restart would destroy fields or ndarrays that someone made in our runtime."""
+    gc.collect()
+    return any(issubclass(type(thing), ti.Field | ti.Ndarray) for thing in gc.get_objects())

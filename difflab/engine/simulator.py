@@ -1,0 +1,169 @@
+"""`dl.Simulator`: state, scratch, parameters and the stages of one step."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from difflab import arguments
+from difflab.engine.executors import Executor, StageExecutor
+from difflab.engine.physical import PhysicalModule, Quantity, as_tensor
+from difflab.engine.program import ACTION, Program, Scratch
+from difflab.engine.rollout import rollout
+from difflab.engine.runtime import DeviceLike
+from difflab.engine.stages import Stage, Sweep
+from difflab.engine.state import State, batch_of, fields_of, make_state
+
+ExecutorName = Literal["auto", "fused", "stepped"]
+
+_TAKEN_BY_STATE = ("batch", "clock", "replace", "detach", "to", "steps", "actions", "memory")
+_TAKEN_BY_P = (ACTION, "dt", "time")
+_LARGEST_FUSED_ON_GPU = 256  # elements a substep; one GPU thread runs them all
+
+
+class Simulator(PhysicalModule):
+    """Physics as a list of stages, with batching, fusion, checkpointing and gradients added.
+
+    Args:
+        state: The default value of each field, for one environment. An integer tensor makes an integer field.
+        stages: What one substep runs, in order: `stage.over(...)`, or a stage that takes no indices.
+        scratch: The shape of each field that lives for one substep. An integer tensor in place of a
+            shape makes an integer field of its shape.
+        parameters: Constants or `nn.Parameter`s, which become attributes. Stages read them as `p.name`.
+        options: Python constants for `ti.static`, also read as `p.name`. Each new value compiles again.
+        action_size: The length of `p.action`.
+        dt: The length of a whole step.
+        substeps: How many times a step runs the stages, each with `p.dt = dt / substeps` and the same action.
+        limit: A state value of this magnitude counts as a blow-up, and raises `SimulationError`.
+    """
+
+    def __init__(
+        self,
+        *,
+        state: Mapping[str, Quantity],
+        stages: Sequence[Sweep | Stage],
+        scratch: Mapping[str, int | Sequence[int] | Tensor] | None = None,
+        parameters: Mapping[str, Quantity] | None = None,
+        options: Mapping[str, Hashable] | None = None,
+        action_size: int = 0,
+        dt: float = 1.0,
+        substeps: int = 1,
+        limit: float = 1e12,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike = None,
+    ) -> None:
+        scratch, parameters, options = scratch or {}, parameters or {}, options or {}
+        if not state or not stages:
+            raise ValueError("A simulator needs at least one state field and one stage.")
+        for name in parameters:
+            self.check_name(name, "parameter", taken=(*_TAKEN_BY_P, "limit", "action_size", *dir(type(self))))
+        for name, option in options.items():
+            self.check_name(name, "simulator option", taken=(*_TAKEN_BY_P, *parameters))
+            if isinstance(option, Tensor) or not isinstance(option, Hashable):
+                raise TypeError(f"Option {name} must be a hashable constant. Tensors go in parameters.")
+        for name in scratch:
+            self.check_name(name, "scratch field", taken=state)
+        if isinstance(dt, Tensor) and dt.requires_grad:
+            raise TypeError("dt has no gradient. Pass a number.")
+        if not 0 < float(dt) < math.inf:
+            raise ValueError(f"dt must be positive and finite, not {dt}.")
+        super().__init__(parameters, dtype, device, others=state.values())
+        for name, value in state.items():
+            self.check_name(name, "state field", taken=_TAKEN_BY_STATE)
+            self.register_constant(f"default_{name}", value, cure=f"Pass it to initial_state({name}=...)")
+        self.dt, self.limit = float(dt), float(limit)
+        self.action_size = arguments.count("action_size", action_size, least=0)
+        self._program = Program(
+            state=tuple(state),
+            scratch=tuple(_scratch(name, given) for name, given in scratch.items()),
+            parameters=tuple(parameters),
+            options=tuple(options.items()),
+            sweeps=tuple(map(_sweep, stages)),
+            substeps=arguments.count("substeps", substeps),
+        )
+        counters = [field.name for field in self._program.scratch if field.is_integer and not field.shape]
+        for sweep in self._program.sweeps:
+            if sweep.count is not None:
+                arguments.one_of("count (an integer scratch field of shape ())", sweep.count, counters)
+
+    @property
+    def substeps(self) -> int:
+        return self._program.substeps
+
+    @property
+    def observation_size(self) -> int:
+        return self.observe(self.initial_state()).shape[1]
+
+    def observe(self, state: State) -> Tensor:
+        """What a policy sees, (batch, observation_size). Unless overridden: every float field, flattened."""
+        floats = [field for field in fields_of(state).values() if field.is_floating_point()]
+        return torch.cat([field.reshape(len(field), math.prod(field.shape[1:])) for field in floats], dim=1)
+
+    def initial_state(self, batch: int = 1, **fields: Quantity) -> State:
+        """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch."""
+        defaults, values = self._defaults(), {}
+        batch = arguments.count("batch", batch, least=0)
+        for name, given in fields.items():
+            arguments.one_of("state field", name, defaults)
+            value, shape = as_tensor(name, given, defaults[name].dtype, self.device), defaults[name].shape
+            values[name] = value = value.unsqueeze(0) if value.shape == shape else value
+            batch = len(value) if batch == 1 and value.dim() else batch
+            if value.shape not in ((1, *shape), (batch, *shape)):
+                raise ValueError(f"{name} must have shape {(batch, *shape)}, batch first, not {tuple(value.shape)}.")
+        for name, default in defaults.items():
+            if name not in values or len(values[name]) != batch:
+                values[name] = values.get(name, default).expand(batch, *default.shape).clone()
+        return make_state({name: values[name] for name in defaults}, clock=0)
+
+    def forward(self, state: State, action: Tensor | None = None) -> State:
+        """One step. `action` is (batch, action_size), and zero if omitted."""
+        actions = None if action is None else as_tensor("action", action, self.dtype, self.device).unsqueeze(0)
+        return rollout(self, state, 1, actions=actions)[-1]
+
+    def check_state(self, state: State) -> None:
+        """Refuse a state that does not belong to this simulator."""
+        defaults = self._defaults()
+        if not isinstance(state, State) or list(fields_of(state)) != list(defaults):
+            raise TypeError(f"Expected a state with fields {', '.join(defaults)}. Make one with initial_state().")
+        arguments.count("The state's clock", state.clock, least=0)
+        for (name, field), default in zip(fields_of(state).items(), defaults.values(), strict=True):
+            if not isinstance(field, Tensor) or (field.dtype, field.device) != (default.dtype, default.device):
+                found = f"{field.dtype} on {field.device}" if isinstance(field, Tensor) else type(field).__name__
+                raise TypeError(
+                    f"state.{name} is {found}, but the simulator needs {default.dtype} on {default.device}. "
+                    "Convert the state or the simulator with .to()."
+                )
+            if field.dim() == 0 or field.shape != (batch_of(state), *default.shape):
+                raise ValueError(
+                    f"state.{name} has shape {tuple(field.shape)}. It must be the batch, the same for "
+                    f"every field, and then {tuple(default.shape)}."
+                )
+
+    def _executor(self, name: ExecutorName, state: State, parameters: Mapping[str, Tensor]) -> Executor:
+        """A subclass may return a hand-written equivalent of its stages."""
+        elements = sum(math.prod(sweep.extent) for sweep in self._program.sweeps)
+        prefers_fused = self.device.type == "cpu" or elements <= _LARGEST_FUSED_ON_GPU
+        is_fused = name == "fused" or (name == "auto" and prefers_fused)
+        return StageExecutor(self._program, state, parameters, self.dt, self.limit, is_fused)
+
+    def _defaults(self) -> dict[str, Tensor]:
+        return {name: getattr(self, f"default_{name}") for name in self._program.state}
+
+    def extra_repr(self) -> str:
+        fields = ", ".join(f"{name}={tuple(default.shape)}" for name, default in self._defaults().items())
+        return f"{fields}, dt={self.dt:g}, substeps={self.substeps}"
+
+
+def _scratch(name: str, given: int | Sequence[int] | Tensor) -> Scratch:
+    if isinstance(given, Tensor):
+        return Scratch(name, tuple(given.shape), is_integer=not given.is_floating_point())
+    shape = given if isinstance(given, Sequence) else [given]
+    return Scratch(name, tuple(arguments.count(f"A size of {name}", size, least=0) for size in shape), is_integer=False)
+
+
+def _sweep(given: Sweep | Stage) -> Sweep:
+    if not isinstance(given, Sweep | Stage):
+        raise TypeError(f"{given!r} is not a stage. Decorate it with @dl.stage, @dl.array_stage or @dl.bookkeeping.")
+    return given if isinstance(given, Sweep) else given.over()

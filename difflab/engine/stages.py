@@ -1,0 +1,124 @@
+"""The three kinds of stage that a simulator's step is made of."""
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+
+from difflab import arguments
+from difflab.engine import internals
+from difflab.engine.language import Static, ti
+
+if TYPE_CHECKING:
+    Frame: TypeAlias = Any
+else:
+    Frame = Static  # the annotation for `now`, `next`, `p` and their fields, in a stage or a ti.func
+
+Function = Callable[..., Any]
+MAX_RANK = 3
+
+
+class Stage:
+    """One function of a simulator's step. Made by `stage`, `array_stage` or `bookkeeping`."""
+
+    def __init__(
+        self,
+        kind: Literal["element", "array", "bookkeeping"],
+        function: Function,
+        adjoint: Function | None = None,
+        check_indices: bool = True,
+    ) -> None:
+        function = internals.plain_function(function)
+        functools.update_wrapper(self, function)
+        self.kind, self.name, self.check_indices = kind, function.__name__, check_indices
+        self.rank = len(inspect.signature(function).parameters) - 3
+        if self.rank not in ((0,) if kind == "array" else range(MAX_RANK + 1)):
+            indices = "" if kind == "array" else f" and up to {MAX_RANK} indices"
+            raise TypeError(f"Stage {self.name} must take (now, next, p){indices}.")
+        if adjoint is not None and len(inspect.signature(adjoint).parameters) != self.rank + 4:
+            raise TypeError(f"The adjoint of stage {self.name} must take the stage's arguments and then `grad`.")
+        self.function = function if kind == "array" else _traceable(function, self.rank)
+        self.adjoint = adjoint if kind == "array" or adjoint is None else _traceable(adjoint, self.rank)
+
+    def over(self, *extent: int, count: str | None = None) -> "Sweep":
+        """This stage for every index below `extent`, which has one size for each of its indices.
+
+        `count` names an integer field of shape (): the first index then stops at its value in this step.
+        """
+        if len(extent) != self.rank or (count is not None and not extent):
+            raise ValueError(f"Stage {self.name} takes {self.rank} indices, so .over() needs {self.rank} sizes.")
+        return Sweep(self, tuple(arguments.count("An extent", size, least=0) for size in extent), count)
+
+    def __reduce__(self) -> str:
+        return str(vars(self)["__qualname__"])  # pickled and copied by name, like the function it replaces
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} stage {self.name}>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """A stage and the elements it runs over."""
+
+    stage: Stage
+    extent: tuple[int, ...]
+    count: str | None = None
+
+
+def _traceable(function: Function, rank: int) -> Any:
+    """The function as a `ti.func`, whatever its annotations say."""
+    function = internals.plain_function(function)
+    bare = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, function.__closure__)
+    names = list(inspect.signature(function).parameters)
+    bare.__annotations__ = dict.fromkeys(names[:3] + names[3 + rank :], Static)
+    return ti.func(bare)
+
+
+@overload
+def stage(function: Function, *, adjoint: Function | None = None, check_indices: bool = True) -> Stage: ...
+@overload
+def stage(*, adjoint: Function | None = None, check_indices: bool = True) -> Callable[[Function], Stage]: ...
+def stage(function: Function | None = None, *, adjoint: Function | None = None, check_indices: bool = True) -> Any:
+    """Make an element stage from Taichi code for one element of one environment: `f(now, next, p, *indices)`.
+
+    `now` holds the state and this step's scratch, `next` the state being built, and `p` the parameters,
+    the options, `p.action`, `p.dt` and `p.time`. Scratch and `next` start each step as zeros.
+
+    Args:
+        adjoint: `f(now, next, p, *indices, grad)`, to use instead of the generated adjoint. It reads the
+            gradients of what the stage wrote, and adds to those of what it read: `grad.now`, `grad.next`, `grad.p`.
+        check_indices: Raise `IndexError` for an index out of range. Unchecked, one can crash Python.
+    """
+    make = functools.partial(Stage, "element", adjoint=adjoint, check_indices=check_indices)
+    return make if function is None else make(function)
+
+
+@overload
+def array_stage(function: Function, *, adjoint: Function | None = None) -> Stage: ...
+@overload
+def array_stage(*, adjoint: Function | None = None) -> Callable[[Function], Stage]: ...
+def array_stage(function: Function | None = None, *, adjoint: Function | None = None) -> Any:
+    """Make a whole-array stage from torch code: `f(now, next, p)`, which assigns fields (`next.v = ...`).
+
+    Every field has a leading batch axis, and every parameter a leading axis of 1 or the batch.
+
+    Args:
+        adjoint: `f(now, next, p, grad)`, to use instead of autograd. It adds to gradients in place.
+    """
+    make = functools.partial(Stage, "array", adjoint=adjoint)
+    return make if function is None else make(function)
+
+
+@overload
+def bookkeeping(function: Function, *, check_indices: bool = True) -> Stage: ...
+@overload
+def bookkeeping(*, check_indices: bool = True) -> Callable[[Function], Stage]: ...
+def bookkeeping(function: Function | None = None, *, check_indices: bool = True) -> Any:
+    """Make a stage with no gradient, written like an element stage.
+
+    It may use any loop, reread and overwrite its own fields, and is the only kind that writes integers.
+    """
+    make = functools.partial(Stage, "bookkeeping", check_indices=check_indices)
+    return make if function is None else make(function)

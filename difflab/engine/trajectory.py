@@ -1,0 +1,43 @@
+"""What a rollout returns."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from difflab.engine.state import State, make_state
+
+
+class Trajectory:
+    """The kept states of a rollout. `path[i]` is one of them, and `path[-1]` continues the run.
+
+    Attributes:
+        <field>: Each state field by name, (frames, batch, ...).
+        steps: The clock of each frame, (frames,), on the CPU.
+        actions: The action of every step, kept or not, (steps, batch, action_size).
+        memory: A recurrent policy's hidden state after the last step, or None.
+    """
+
+    def __init__(self, fields: Mapping[str, Tensor], steps: Tensor, actions: Tensor, memory: Any) -> None:
+        self._names = tuple(fields)
+        self.steps, self.actions, self.memory = steps, actions, memory
+        vars(self).update(fields)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor: ...
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, frame: int) -> State:
+        if isinstance(frame, slice):
+            raise TypeError(f"A trajectory gives one state at a time. Slice a field: path.{self._names[0]}[a:b].")
+        return make_state({name: getattr(self, name)[frame] for name in self._names}, int(self.steps[frame]))
+
+    def __iter__(self) -> Iterator[State]:
+        return (self[frame] for frame in range(len(self)))
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(f"{name}={tuple(getattr(self, name).shape)}" for name in self._names)
+        return f"Trajectory(steps {int(self.steps[0])} to {int(self.steps[-1])}, {shapes})"
