@@ -164,6 +164,4 @@ class ArrayGroup:
 
     def _view(self, arrays: Mapping[Slot, Tensor], frame: str, name: str, t: int) -> Tensor:
         slot = self._slot(frame, name)
-        if slot.role == "parameter":
-            return arrays[slot]
-        return arrays[slot][:, t // self._workspace.program.substeps if slot.role == "action" else t + (frame == "next")]
+        return self._workspace.frame_of(arrays[slot], slot, frame, t)

@@ -28,6 +28,10 @@ class Operation:
         raise NotImplementedError
 
     @property
+    def input_names(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    @property
     def result_count(self) -> int:
         """How many outputs are results. Any after them are kept only for the adjoint."""
         raise NotImplementedError

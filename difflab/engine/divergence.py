@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import NoReturn
 
 import torch
@@ -28,12 +29,12 @@ def first_outside(histories: Mapping[str, Tensor], limit: float) -> tuple[int, i
     return min(found, key=lambda place: place[:2], default=None)
 
 
-def check_history(histories: Mapping[str, Tensor], limit: float, clock: int, substeps: int) -> None:
-    """Raise if a (batch, substeps + 1, ...) history that starts at step `clock` has diverged."""
+def check_history(histories: Mapping[str, Tensor], limit: float, clock: int, frames_per_step: int | Fraction) -> None:
+    """Raise if a (batch, frames, ...) history that starts at step `clock` has diverged."""
     if within(histories.values(), limit) or (place := first_outside(histories, limit)) is None:
         return
     frame, environment, name, value = place
-    step = clock + math.ceil(frame / substeps)
+    step = clock + math.ceil(frame / frames_per_step)
     cure = "Check the state and actions passed in" if frame == 0 else "Use more substeps, or smaller forces"
     if math.isfinite(value):
         cure += f", or raise the simulator's `limit` of {limit:g} if such values are meant"

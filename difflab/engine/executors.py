@@ -22,6 +22,8 @@ from difflab.engine.state import State, fields_of
 _LAUNCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
 _LAUNCH_ELEMENTS = 2**24
 
+Group = ElementGroup | ArrayGroup
+
 
 class Executor(Protocol):
     """Advances states for one rollout."""
@@ -140,7 +142,7 @@ class Advance(Operation):
             arrays[slot] = tensor.double() if tensor.dim() == 1 and tensor.is_floating_point() else tensor
         return Workspace(program, arrays, call.integers[0], call.reals[0] / program.substeps)
 
-    def groups(self, workspace: Workspace, faults: Faults, split_by_adjoint: bool) -> list[ElementGroup | ArrayGroup]:
+    def groups(self, workspace: Workspace, faults: Faults, split_by_adjoint: bool) -> list[Group]:
         """The stages, gathered into as few launches as this executor allows."""
         runs: list[list[Sweep]] = []
         for sweep in self.program.sweeps:
@@ -156,8 +158,8 @@ class Advance(Operation):
         ]
 
     def _tape(
-        self, groups: Sequence[ElementGroup | ArrayGroup], workspace: Workspace
-    ) -> list[tuple[ElementGroup | ArrayGroup, int, int]]:
+        self, groups: Sequence[Group], workspace: Workspace
+    ) -> list[tuple[Group, int, int]]:
         """The launches of the forward pass in order, each with its range of substeps."""
         substeps = workspace.actions.shape[1] * self.program.substeps
         if self.is_fused and len(groups) == 1 and isinstance(groups[0], ElementGroup):

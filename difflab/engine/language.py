@@ -11,10 +11,12 @@ import taichi as ti
 
 if TYPE_CHECKING:
     Array: TypeAlias = Any
+    Lanes: TypeAlias = Any
     Static: TypeAlias = Any
     Value: TypeAlias = Any
 else:
     Array = ti.types.ndarray()  # a tensor of any rank and precision
+    Lanes = ti.types.ndarray(dtype=ti.types.vector())  # one whose last axis is loaded as a vector
     Static = ti.template()  # known at compile time, or passed by reference
     Value = inspect.Parameter.empty  # a number, vector or matrix: what Taichi takes no annotation to mean
 
@@ -26,4 +28,4 @@ def func(function: _Function) -> _Function:
     return cast(_Function, ti.func(function))
 
 
-__all__ = ["Array", "Static", "Value", "func", "ti"]
+__all__ = ["Array", "Lanes", "Static", "Value", "func", "ti"]

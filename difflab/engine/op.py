@@ -75,6 +75,11 @@ class KernelOperation(Operation):
         return f"kernel '{self.kernel.name}'"
 
     @property
+    def input_names(self) -> Sequence[str]:
+        arrays = (name for name, kind in self.kernel.kinds.items() if kind == "array")
+        return [name for name in arrays if name not in dict(self.outputs)]
+
+    @property
     def result_count(self) -> int:
         return len(self.outputs)
 
@@ -100,10 +105,9 @@ class KernelOperation(Operation):
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
         slots, written = list(self.kernel.kinds), list(dict(self.outputs))
-        arrays = [name for name, kind in self.kernel.kinds.items() if kind == "array" and name not in written]
         found = {
             slots.index(name): torch.zeros_like(tensor)
-            for name, tensor, want in zip(arrays, call.inputs, wanted, strict=True)
+            for name, tensor, want in zip(self.input_names, call.inputs, wanted, strict=True)
             if want
         }
         # Adjoints overwrite their seeds, which torch shares with other branches of the graph.

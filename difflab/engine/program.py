@@ -58,6 +58,19 @@ class Workspace:
         """Also the example of the run's batch, precision and device."""
         return self.arrays[Slot("action", ACTION)]
 
+    def view(self, label: str, substep: int) -> Tensor:
+        """What a stage means by a label such as "now.x", for all environments."""
+        frame, name = label.split(".")
+        slot = locate(list(self.arrays), frame, name)
+        assert slot is not None
+        return self.frame_of(self.arrays[slot], slot, frame, substep)
+
+    def frame_of(self, array: Tensor, slot: Slot, frame: str, substep: int) -> Tensor:
+        """The part of a slot's array, or of its gradient, that a frame sees."""
+        if slot.role == "parameter":
+            return array
+        return array[:, substep // self.program.substeps if slot.role == "action" else substep + (frame == "next")]
+
 
 def locate(slots: Sequence[Slot], frame: str, name: str) -> Slot | None:
     """The array that a stage means by `frame.name`."""

@@ -1,0 +1,5 @@
+"""Ripples on a pool."""
+
+from difflab.simulators.water.pool import Water
+
+__all__ = ["Water"]

@@ -1,0 +1,81 @@
+"""The damped wave equation, h'' = c^2 laplacian(h - lift) - damping h', by velocity Verlet.
+
+`lift` is the pressure of the paddles, as the height at which it would hold still water. It enters under
+the Laplacian, as surface pressure does in the linear shallow-water equations, so paddles conserve volume.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import difflab as dl
+from difflab.engine.language import Value, func, ti
+
+
+@func
+def neighbour(field: dl.Frame, p: dl.Frame, i: Value, j: Value) -> Value:
+    """`field[i, j]`, where one cell beyond the edge stands for the boundary."""
+    rows, columns = field.shape
+    if ti.static(p.boundary == "periodic"):
+        return field[wrapped(i, rows), wrapped(j, columns)]
+    else:
+        row, column = ti.min(ti.max(i, 0), rows - 1), ti.min(ti.max(j, 0), columns - 1)
+        if ti.static(p.boundary == "reflect"):
+            return field[row, column]
+        else:
+            return ti.select((row == i) & (column == j), field[row, column], 0)
+
+
+@func
+def wrapped(index: Value, size: Value) -> Value:
+    return ti.select(index < 0, size - 1, ti.select(index == size, 0, index))
+
+
+@func
+def laplacian(field: dl.Frame, p: dl.Frame, i: Value, j: Value) -> Value:
+    vertical = neighbour(field, p, i - 1, j) + neighbour(field, p, i + 1, j)
+    return vertical + neighbour(field, p, i, j - 1) + neighbour(field, p, i, j + 1) - 4 * field[i, j]
+
+
+@func
+def half_kick(height: dl.Frame, now: dl.Frame, p: dl.Frame, i: Value, j: Value) -> Value:
+    curvature = laplacian(height, p, i, j)
+    if ti.static(p.has_paddles):
+        curvature -= laplacian(now.lift, p, i, j)
+    return p.dt / 2 * p.courant * p.courant * curvature
+
+
+@dl.array_stage
+def press(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    down, across = footprints(p.paddles, p.paddle_radius, now.height.shape[1:], p.boundary)
+    now.lift = lift(p.action, down, across)
+
+
+@dl.stage(check_indices=False)
+def kick_and_drift(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
+    velocity = ti.exp(-p.damping * p.dt / 2) * now.velocity[i, j] + half_kick(now.height, now, p, i, j)
+    now.midway[i, j] = velocity
+    next.height[i, j] = now.height[i, j] + p.dt * velocity
+
+
+@dl.stage(check_indices=False)
+def kick(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
+    velocity = now.midway[i, j] + half_kick(next.height, now, p, i, j)
+    next.velocity[i, j] = ti.exp(-p.damping * p.dt / 2) * velocity
+
+
+def footprints(paddles: Tensor, radius: Tensor, size: Sequence[int], boundary: str) -> list[Tensor]:
+    """Each paddle's Gaussian as two factors: (1 or batch, paddles, rows) and (1 or batch, paddles, columns)."""
+    factors = []
+    for axis, cells in enumerate(size):
+        offset = torch.arange(cells, dtype=paddles.dtype, device=paddles.device) - paddles[..., axis, None]
+        if boundary == "periodic":  # the chord of a circle: smooth all the way round
+            offset = cells / torch.pi * torch.sin(torch.pi / cells * offset)
+        exponent = (offset / radius[:, None, None]).square() / 2
+        factors.append(torch.where(exponent < 36, torch.exp(-exponent), 0))  # tails would be slow denormals
+    return factors
+
+
+def lift(action: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    return (action.unsqueeze(-1) * down).mT @ across

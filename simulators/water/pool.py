@@ -1,0 +1,135 @@
+"""`Water`: the arguments, checks and observation around the wave equation."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+import difflab as dl
+from difflab import arguments
+from difflab.engine.executors import Executor
+from difflab.engine.physical import Quantity, as_tensor, require
+from difflab.engine.runtime import DeviceLike
+from difflab.engine.simulator import ExecutorName
+from difflab.simulators.water import physics
+from difflab.simulators.water.stencil import StencilExecutor
+
+Boundary = Literal["reflect", "fixed", "periodic"]
+
+MAX_CELLS = 2**28
+_COURANT_LIMIT = math.sqrt(0.5)
+
+
+class Water(dl.Simulator):
+    """A pool whose surface obeys the damped wave equation. Lengths are in cells, and times in steps.
+
+    State: `height` and its rate `velocity`, both (batch, rows, columns).
+    Action: for each paddle, the height toward which it pulls the surface under its centre.
+    Observation: the sines, then the cosines, of the clock's harmonics; then the height at each gauge.
+
+    Args:
+        size: n, or (rows, columns).
+        courant: The wave speed, in cells a step. At most 0.707 times `substeps`.
+        damping: The rate at which velocity decays, per step.
+        boundary: "reflect" (a wall), "fixed" (height 0 just outside the grid) or "periodic".
+        paddles: A count, spread evenly over the pool, or each one's (row, column).
+        paddle_radius: The standard deviation of a paddle's Gaussian footprint.
+        gauges: A count, spread evenly, or each one's (row, column) cell.
+        clock_period: The steps in which the clock's first harmonic repeats.
+        clock_harmonics: How many multiples of that frequency the observation holds.
+    """
+
+    gauges: Tensor
+
+    def __init__(
+        self,
+        size: int | Sequence[int] = 256,
+        *,
+        courant: Quantity = 0.5,
+        damping: Quantity = 0.0,
+        boundary: Boundary = "reflect",
+        paddles: Quantity = 0,
+        paddle_radius: Quantity = 2.5,
+        gauges: Quantity = 16,
+        clock_period: int = 256,
+        clock_harmonics: int = 16,
+        substeps: int = 1,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike = None,
+    ) -> None:
+        sides = [arguments.count("size", side) for side in (size if isinstance(size, Sequence) else (size, size))]
+        if len(sides) != 2 or math.prod(sides) > MAX_CELLS:
+            raise ValueError(f"size must be n or (rows, columns), with at most {MAX_CELLS:,} cells, not {size}.")
+        arguments.one_of("boundary", boundary, get_args(Boundary))
+        shape = sides[0], sides[1]
+        paddles = _places("paddles", paddles, shape)
+        has_paddles = len(paddles) > 0
+        flat = torch.zeros(()).expand(shape)
+        super().__init__(
+            state={"height": flat, "velocity": flat},
+            scratch=dict.fromkeys(["midway", "lift"] if has_paddles else ["midway"], shape),
+            parameters={"courant": courant, "damping": damping, "paddles": paddles, "paddle_radius": paddle_radius},
+            options={"boundary": boundary, "has_paddles": has_paddles},
+            stages=[*[physics.press] * has_paddles, physics.kick_and_drift.over(*shape), physics.kick.over(*shape)],
+            action_size=len(paddles),
+            substeps=substeps,
+            dtype=dtype,
+            device=device,
+        )
+        self._shape, self._boundary = shape, boundary
+        self.clock_period = arguments.count("clock_period", clock_period)
+        self.clock_harmonics = arguments.count("clock_harmonics", clock_harmonics, least=0)
+        cells = as_tensor("gauges", _places("gauges", gauges, shape), torch.float64, torch.device("cpu")).round()
+        if not ((cells >= 0) & (cells < torch.tensor(shape, device="cpu"))).all():
+            raise ValueError(f"gauges must lie in the pool: each (row, column) at least 0 and below {shape}.")
+        self.register_constant("gauges", cells.int())
+        self.parameter_values()
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._shape
+
+    @property
+    def boundary(self) -> Boundary:
+        return self._boundary
+
+    def observe(self, state: dl.State) -> Tensor:
+        turns = torch.arange(1, self.clock_harmonics + 1, dtype=self.dtype, device=self.device)
+        angles = 2 * math.pi * (state.clock % self.clock_period) / self.clock_period * turns
+        clock = torch.cat([angles.sin(), angles.cos()]).expand(len(state.height), -1)
+        return torch.cat([clock, state.height[:, self.gauges[:, 0], self.gauges[:, 1]]], dim=1)
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        require(values, "courant", (), 0)
+        require(values, "damping", (), 0)
+        if self.action_size:
+            require(values, "paddles", (self.action_size, 2), -math.inf)
+            require(values, "paddle_radius", (), 1e-3)
+        if (values["courant"] > _COURANT_LIMIT * self.substeps).any():
+            fastest = float(values["courant"].max())
+            raise ValueError(
+                f"A Courant number of {fastest:g} is unstable: the limit is 0.707 for each substep. "
+                f"Lower courant, or use substeps={math.ceil(fastest / _COURANT_LIMIT)}."
+            )
+
+    def _executor(self, name: ExecutorName, state: dl.State, parameters: Mapping[str, Tensor]) -> Executor:
+        if name == "stepped" or self.device.type != "cpu":
+            return super()._executor(name, state, parameters)
+        return StencilExecutor(state, parameters, self.boundary, self.substeps, self.limit)
+
+
+def _places(name: str, given: Quantity, shape: tuple[int, int]) -> Quantity:
+    """(n, 2) positions as given, or for a count, a golden-ratio lattice: even for any n and any rectangle."""
+    if given is None or isinstance(given, numbers.Number):
+        count = arguments.count(name, given or 0, least=0)
+        index = torch.arange(count, dtype=torch.float64, device="cpu")
+        unit = torch.stack([(index + 0.5) / count, (0.5 + index * (math.sqrt(5) - 1) / 2) % 1], dim=1)
+        return (unit * (unit.new_tensor(shape) - 1)).numpy()
+    places = as_tensor(name, given, torch.float64, torch.device("cpu"))
+    if places.numel() and (places.dim() != 2 or places.shape[1] != 2):
+        raise ValueError(f"{name} must be a count or a list of (row, column), not of shape {tuple(places.shape)}.")
+    is_float_tensor = isinstance(given, Tensor) and given.is_floating_point()
+    return given if is_float_tensor else places.reshape(-1, 2).numpy()
