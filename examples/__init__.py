@@ -1,0 +1,5 @@
+"""One script for each experiment."""
+
+from pathlib import Path
+
+CAT = Path(__file__).parent / "data" / "cat.png"

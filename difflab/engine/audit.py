@@ -59,6 +59,7 @@ class Audit:
         self.hazard: str | None = None  # the first reason not to trust the generated adjoint
         self.failure: Exception | None = None  # Taichi rewraps whatever is raised while it traces
         self.index_sites: list[str] = []
+        self.scatters = False
         self.argument: Callable[[str], Any]
         self._arrays, self._reverse, self._check_indices = arrays, reverse, check_indices
         self._sites: list[Site] = []
@@ -243,6 +244,7 @@ class Audit:
         element = internals.subscript(array, *indices)
         if site.node in self._uses:
             self.accesses.writes.add(name)
+            self.scatters |= self._uses[site.node] != "assign"
         else:
             self.accesses.reads.add(name)
             self._elements_read.add((site.scope, ast.unparse(site.node)))

@@ -79,7 +79,7 @@ class Field(Reference):
         if use in ("assign", "accumulate") or (self.shape and not whole):
             return self
         if use == "atomic":
-            self._note_write()
+            self._note_write(is_atomic=True)
             return self._element(()) if not self.shape else self
         self._context.audit.accesses.reads.add(self._label)
         shape = self._vector_shape()
@@ -88,7 +88,7 @@ class Field(Reference):
         return internals.matrix([self._load(i) for i in range(shape[0])]) if shape else self._load()
 
     def store(self, value: Any, operator: str | None) -> None:
-        self._note_write()
+        self._note_write(is_atomic=operator is not None)
         shape, value = self._vector_shape(), internals.variable(value)
         if isinstance(value, list | tuple):
             value = internals.matrix(list(value))
@@ -102,7 +102,7 @@ class Field(Reference):
             else:
                 internals.store(target, part, operator)
 
-    def _note_write(self) -> None:
+    def _note_write(self, is_atomic: bool) -> None:
         context = self._context
         if not context.is_adjoint:
             problem = forbidden_write(context.stage, self._slot, self._frame, self._storage.is_float)
@@ -111,6 +111,7 @@ class Field(Reference):
         if problem:
             context.audit.refuse(problem)
         context.audit.accesses.writes.add(self._label)
+        context.audit.scatters |= is_atomic and not context.exclusive
 
     def _vector_shape(self) -> tuple[int, ...]:
         given, storage = len(self._indices), self._storage

@@ -175,6 +175,8 @@ class Site:
 class Observer(Protocol):
     """Takes over the translation of each kind of node for which it has an `on_<Kind>(site)` method."""
 
+    scatters: bool  # whether the kernel traced so far adds to memory that other threads may add to
+
     def begin(self, argument: Callable[[str], Any]) -> None: ...
 
 
@@ -264,7 +266,9 @@ class Compiled:
             with _observed(observer, list(extras)):
                 kernel.materialize(key, values, features)
             self._kernel = kernel.compiled_kernels[key]
-            self._binary = runtime.prog.compile_kernel(config, runtime.prog.get_device_caps(), self._kernel)
+            # Atomic sums are slow on CPU threads and round differently each time; on one thread they are free.
+            with _replaced(config, {"cpu_max_num_threads": 1} if reverse or observer.scatters else {}):
+                self._binary = runtime.prog.compile_kernel(config, runtime.prog.get_device_caps(), self._kernel)
 
     def launch(self, values: Sequence[Any], gradients: Mapping[int, Tensor]) -> None:
         context, place, placeholders = self._kernel.make_launch_context(), 0, []

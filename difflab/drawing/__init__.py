@@ -1,0 +1,1 @@
+"""Pictures, plots and videos for the examples. Needs no display or GPU."""

@@ -1,0 +1,68 @@
+"""Captions pictures, sets them side by side, and writes them as images and videos."""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+import imageio_ffmpeg
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from difflab import storage
+
+_BAR, _GAP = 30, 8  # pixels
+
+
+@functools.cache
+def font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
+
+
+def captioned(picture: Image.Image, caption: str, above: bool = False) -> Image.Image:
+    panel = Image.new("RGB", (picture.width, picture.height + _BAR), "white")
+    panel.paste(picture, (0, _BAR * above))
+    centre = picture.width / 2, _BAR / 2 + picture.height * (not above)
+    ImageDraw.Draw(panel).text(centre, caption, fill="#222", font=font(16), anchor="mm")
+    return panel
+
+
+def in_a_row(*pictures: Image.Image) -> Image.Image:
+    return _joined(pictures, axis=0)
+
+
+def before_and_after(before: Image.Image, after: Image.Image) -> Image.Image:
+    """Side by side, or one over the other if they are wide."""
+    pair = captioned(before, "Before", above=True), captioned(after, "After", above=True)
+    return _joined(pair, axis=int(before.width > 1.5 * before.height))
+
+
+def save(picture: Image.Image, path: Path) -> None:
+    with storage.atomically(path) as partial:
+        picture.save(partial)
+
+
+def save_video(frames: Iterable[Image.Image], path: Path, rate: int) -> None:
+    """An H.264 file, which holds its last frame for a second."""
+    pictures = list(frames)
+    size = tuple(side + side % 2 for side in pictures[0].size)  # the codec needs even sides
+    with storage.atomically(path) as partial:
+        # Absolute, or ffmpeg would take a name with a dash or a colon for an option or a protocol.
+        writer = imageio_ffmpeg.write_frames(
+            str(partial.absolute()), size, fps=rate, quality=6, macro_block_size=2, output_params=["-preset", "veryfast"]
+        )
+        writer.send(None)
+        for picture in pictures + pictures[-1:] * rate:
+            writer.send(np.asarray(picture.crop((0, 0, size[0], size[1]))))
+        writer.close()
+
+
+def _joined(pictures: Iterable[Image.Image], axis: int) -> Image.Image:
+    pictures = list(pictures)
+    length = sum(picture.size[axis] + _GAP for picture in pictures) - _GAP
+    breadth = max(picture.size[1 - axis] for picture in pictures)
+    joined, place = Image.new("RGB", (breadth, length) if axis else (length, breadth), "white"), 0
+    for picture in pictures:
+        joined.paste(picture, (0, place) if axis else (place, 0))
+        place += picture.size[axis] + _GAP
+    return joined

@@ -1,0 +1,47 @@
+"""Plots as pictures, drawn without pyplot and its global state."""
+
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+
+def new_axes(title: str, x_label: str, y_label: str, size: tuple[float, float] = (5.6, 4.0)) -> Axes:
+    axes = Figure(figsize=size, dpi=100, layout="constrained").add_subplot(xlabel=x_label, ylabel=y_label)
+    axes.set_title(title, parse_math=False)
+    return axes
+
+
+def picture_of(axes: Axes) -> Image.Image:
+    assert isinstance(axes.figure, Figure)
+    canvas = FigureCanvasAgg(axes.figure)
+    canvas.draw()  # type: ignore[no-untyped-call]
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")  # type: ignore[no-untyped-call]
+
+
+def loss_plot(losses: Sequence[float], title: str) -> Image.Image:
+    axes = new_axes(title, "iteration", "loss")
+    axes.plot(losses, marker="." if len(losses) < 30 else None)
+    axes.set_yscale("log" if 0 < 10 * min(losses) < max(losses) else "linear")
+    axes.grid(alpha=0.3)
+    return picture_of(axes)
+
+
+def curves(title: str, x_label: str, y_label: str, dashed: Tensor, solid: Tensor) -> Image.Image:
+    """The columns of `solid` against those of `dashed`, which sets the scale."""
+    axes = new_axes(title, x_label, y_label)
+    axes.plot(dashed.cpu(), "--", color="0.5", linewidth=1)
+    axes.autoscale(False)
+    axes.plot(solid.cpu(), linewidth=1.5)
+    return picture_of(axes)
+
+
+def heat_map(values: Tensor, low: float, high: float, colours: str = "gray") -> Image.Image:
+    """A (rows, columns) grid, one cell to a pixel."""
+    shares = ((values - low) / (high - low)).clamp(0, 1).cpu().numpy()
+    return Image.fromarray(matplotlib.colormaps[colours](shares, bytes=True)).convert("RGB")

@@ -1,0 +1,99 @@
+"""What an example defines: its options, its loss, and how to measure and draw its current weights."""
+
+import dataclasses
+import inspect
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from difflab import arguments
+from difflab.engine.runtime import usable_device
+
+Metrics = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    iterations: int = 100
+    """The most optimiser steps to take."""
+    learning_rate: float = 0.01
+    """The optimiser's step size."""
+    seed: int = 0
+    """Decides every random number of the run."""
+    out: Path | None = None
+    """The run folder. By default, a new one under runs/."""
+    device: str = "cpu"
+    """cpu or cuda."""
+    video: bool = True
+    """Whether to write a video."""
+
+    def __post_init__(self) -> None:
+        arguments.count("--iterations", self.iterations, least=0)
+        arguments.count("--seed", self.seed, least=0)
+        if not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"--learning-rate must be a positive number, not {self.learning_rate}.")
+        usable_device(self.device)
+
+
+class Experiment(nn.Module):
+    """Built on the CPU from its options and the seed, then moved to the device. Its parameters are trained."""
+
+    inputs: ClassVar[tuple[str, ...]] = ()  # the options that may name a file
+    outputs: ClassVar[tuple[str, ...]] = ()  # the files that `save` writes
+    # As for `Optimisation`:
+    clip: float | None = None
+    decay = 1.0
+    is_noisy = False
+    frame_rate = 30
+
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        self.learning_rate, self.seed, self.device = options.learning_rate, options.seed, torch.device(options.device)
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam([weight for weight in self.parameters() if weight.requires_grad], self.learning_rate)
+
+    def loss(self, generator: torch.Generator) -> Tensor | Iterable[Tensor]:
+        raise NotImplementedError
+
+    def is_solved(self) -> bool:
+        """Whether to stop early, at the weights whose loss was just computed."""
+        return False
+
+    def measure(self) -> Metrics:
+        raise NotImplementedError
+
+    def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
+        """Whether the run reached its target, and a sentence that gives the figure and the target."""
+        raise NotImplementedError
+
+    def picture(self) -> Image:
+        raise NotImplementedError
+
+    def frames(self) -> Iterable[Image]:
+        raise NotImplementedError
+
+    def save(self, folder: Path) -> None:
+        """Write `outputs`."""
+
+    @classmethod
+    def name(cls) -> str:
+        return Path(inspect.getfile(cls)).stem.replace("_", "-")
+
+    @classmethod
+    def options_type(cls) -> type[Options]:
+        declared: type[Options] = inspect.get_annotations(cls.__init__)["options"]
+        return declared
+
+    @classmethod
+    def main(cls) -> None:
+        """Run as a script, with the options of `difflab run`."""
+        from difflab import cli
+
+        cli.run_script(cls, sys.argv[1:])

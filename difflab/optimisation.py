@@ -1,0 +1,153 @@
+"""The one optimisation loop."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from difflab.errors import SimulationError
+
+# A loss, or terms of one, each of which is differentiated and freed before the next is computed.
+Objective = Callable[[torch.Generator], Tensor | Iterable[Tensor]]
+Ending = Literal["finished", "solved", "diverged", "interrupted"]
+Weights = dict[str, Tensor]
+
+
+def seeded(*keys: int) -> torch.Generator:
+    """A random stream of its own for each list of keys."""
+    return torch.Generator().manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+
+
+class Optimisation:
+    """Steps an optimiser on a module's weights, and remembers the best of them.
+
+    Each iteration's random numbers follow from the seed and its number, so a run that is restored with
+    `load_state_dict` goes on exactly as it would have.
+
+    Args:
+        clip: The largest norm of the gradient.
+        decay: The share of the learning rate left at the end, reached along a half cosine.
+        is_noisy: The objective draws its own test each time, so a low loss may be luck. A run that finishes
+            then keeps its last weights instead.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        objective: Objective,
+        optimiser: torch.optim.Optimizer,
+        *,
+        iterations: int,
+        seed: int = 0,
+        clip: float | None = None,
+        decay: float = 1.0,
+        is_noisy: bool = False,
+    ) -> None:
+        self._module, self._objective, self._optimiser = module, objective, optimiser
+        self._iterations, self._seed, self._clip, self._decay, self._is_noisy = iterations, seed, clip, decay, is_noisy
+        self._rates = [group["lr"] for group in optimiser.param_groups]
+        self._trained = [weight for group in optimiser.param_groups for weight in group["params"]]
+        self.losses: list[float] = []  # losses[n] is after n steps
+        self.initial = self.best = self._latest = self._weights()
+        self.best_loss = math.inf
+        self.ending: Ending | None = None
+        self.cause = ""
+
+    @property
+    def steps(self) -> int:
+        return max(len(self.losses) - 1, 0)
+
+    def run(
+        self,
+        is_solved: Callable[[], bool] = lambda: False,
+        after_step: Callable[[], None] = lambda: None,
+        progress: bool = True,
+    ) -> None:
+        """Optimise until the last iteration, a solution, a divergence or Ctrl-C, and leave the best weights."""
+        bar = tqdm(total=self._iterations, initial=len(self.losses), disable=not progress, leave=False, mininterval=0.5)
+        try:
+            with bar:
+                while self.ending is None:
+                    self._iterate(is_solved)
+                    after_step()
+                    bar.set_postfix(loss=f"{self.losses[-1]:.4g}", refresh=False)
+                    bar.update(self.ending is None)
+        except (SimulationError, ValueError, KeyboardInterrupt) as error:  # a weight out of range is a ValueError
+            if not self.losses:
+                raise
+            self.ending, self.cause = "interrupted" if isinstance(error, KeyboardInterrupt) else "diverged", str(error)
+        self.load(self.best)
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._module.load_state_dict(weights, strict=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole only between iterations: in `after_step`."""
+        kept = {name: getattr(self, name) for name in ("losses", "initial", "best", "best_loss", "ending")}
+        return kept | {"latest": self._latest, "optimiser": self._optimiser.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.losses, self.initial, self.best = state["losses"], state["initial"], state["best"]
+        self.best_loss, self.ending, self._latest = state["best_loss"], state["ending"], state["latest"]
+        self._optimiser.load_state_dict(state["optimiser"])
+        self.load(self._latest)
+
+    def _iterate(self, is_solved: Callable[[], bool]) -> None:
+        step = len(self.losses)
+        is_last = step >= self._iterations
+        loss = self._evaluate(step, with_gradient=not is_last)
+        solved = is_solved()
+        if loss < self.best_loss or solved or (is_last and self._is_noisy):
+            self.best, self.best_loss = self._latest, loss
+        self.losses.append(loss)
+        if solved or is_last:
+            self.ending = "solved" if solved else "finished"
+            return
+        share = self._decay + (1 - self._decay) * (1 + math.cos(math.pi * step / self._iterations)) / 2
+        for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = rate * share
+        known = [loss]  # L-BFGS asks again and again; the others ask once
+        self._optimiser.step(lambda: known.pop() if known else self._evaluate(step, with_gradient=True))
+        self._latest = self._weights()
+
+    def _evaluate(self, step: int, with_gradient: bool) -> float:
+        self._optimiser.zero_grad()
+        total = 0.0
+        generator = seeded(self._seed, step)
+        with torch.set_grad_enabled(with_gradient), torch.random.fork_rng(devices=[0] * torch.cuda.is_initialized()):
+            _seed_modules(int(torch.randint(2**62, (), generator=generator, device="cpu")))
+            loss = self._objective(generator)
+            for term in [loss] if isinstance(loss, Tensor) else loss:
+                total += float(term.detach())
+                if with_gradient:
+                    term.backward()
+        if not math.isfinite(total):
+            raise SimulationError(f"The loss became {total}. Lower the learning rate.")
+        if with_gradient:
+            gradients = [weight.grad for weight in self._trained if weight.grad is not None]
+            norm = nn.utils.get_total_norm([gradient.double() for gradient in gradients])
+            if not norm.isfinite():
+                raise SimulationError("The gradient is not finite. Lower the learning rate, or shorten the rollout.")
+            if self._clip is not None:
+                nn.utils.clip_grads_with_norm_(self._trained, self._clip, norm)
+        return total
+
+    def _weights(self) -> Weights:
+        """What training can change: parameters that have gradients, and the buffers of the modules that own any."""
+        weights = {}
+        for prefix, part in self._module.named_modules():
+            trained = {name: value for name, value in part.named_parameters(prefix, recurse=False) if value.requires_grad}
+            if trained or (part.training and getattr(part, "track_running_stats", False)):
+                weights |= trained | dict(part.named_buffers(prefix, recurse=False))
+        return {name: value.detach().clone() for name, value in weights.items()}
+
+
+def _seed_modules(seed: int) -> None:
+    """For dropout and the like, which draw from the global generators."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)

@@ -1,0 +1,98 @@
+"""The folder in which one run keeps its settings, inputs, checkpoint and results."""
+
+import contextlib
+import itertools
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from difflab import storage
+
+FORMAT = 1
+SETTINGS, RESULT, CHECKPOINT = "run.json", "result.json", "checkpoint.safetensors"
+LOSS_PLOT, PICTURE, VIDEO = "loss.png", "before_after.png", "video.mp4"
+_INPUTS, _LOCK = "inputs", ".lock"
+
+
+@contextlib.contextmanager
+def created(
+    path: Path | None, example: str, config: Mapping[str, Any], inputs: Mapping[str, Path], outputs: Iterable[str]
+) -> Iterator[Path]:
+    """A new run folder, held against other processes. It is taken back if the run fails before a checkpoint.
+
+    `inputs` are the files that some options name. The folder keeps copies, so it can be resumed anywhere.
+    """
+    try:
+        path, is_new = (_first_free(example), True) if path is None else (path, not path.exists())
+        path.mkdir(parents=True, exist_ok=True)
+        (path / _LOCK).touch()
+    except OSError as error:
+        raise OSError(f"Cannot write to {path or 'runs'}: {error.strerror}. Choose another folder with --out.") from None
+    with _held(path):
+        for name in (SETTINGS, RESULT, CHECKPOINT, LOSS_PLOT, PICTURE, VIDEO, _INPUTS, *outputs):
+            if (path / name).exists():
+                raise FileExistsError(f"{path} already holds a run ({name}). Choose another folder with --out.")
+        try:
+            copies = {option: f"{_INPUTS}/{option}/{source.name}" for option, source in inputs.items()}
+            for option, copy in copies.items():
+                (path / copy).parent.mkdir(parents=True)
+                shutil.copyfile(inputs[option], path / copy)
+            write_json(path / SETTINGS, {"example": example, "config": config, "inputs": copies})
+            yield path
+        except Exception:
+            if not (path / CHECKPOINT).exists():
+                shutil.rmtree(path if is_new else path / _INPUTS, ignore_errors=True)
+                (path / SETTINGS).unlink(missing_ok=True)
+            raise
+
+
+@contextlib.contextmanager
+def reopened(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The example and options of an existing run, with inputs pointing at the folder's own copies."""
+    if not (path / SETTINGS).is_file():
+        raise FileNotFoundError(f"{path} holds no run: it has no {SETTINGS}. Name a folder that `difflab run` wrote.")
+    with _held(path):
+        try:
+            settings = json.loads((path / SETTINGS).read_bytes())
+            storage.check_format(settings["format"], FORMAT, path / SETTINGS)
+            copies = {option: str(path / copy) for option, copy in settings["inputs"].items()}
+            example, config = settings["example"], settings["config"] | copies
+        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+            raise ValueError(f"{path / SETTINGS} is damaged ({error}). Restore it from a copy.") from None
+        yield example, config
+
+
+def recorded_config(path: Path) -> dict[str, Any]:
+    """The options as the run was started with them."""
+    config: dict[str, Any] = json.loads((path / SETTINGS).read_bytes())["config"]
+    return config
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with storage.atomically(path) as partial:
+        partial.write_text(json.dumps({"format": FORMAT, **content}, indent=2, default=str) + "\n")
+
+
+def _first_free(example: str) -> Path:
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            Path("runs", f"{example}-{number}").mkdir(parents=True)
+            break
+    return Path("runs", f"{example}-{number}")
+
+
+@contextlib.contextmanager
+def _held(path: Path) -> Iterator[None]:
+    lock = filelock.FileLock(path / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise FileExistsError(f"Another run is using {path}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()

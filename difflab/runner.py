@@ -1,0 +1,107 @@
+"""Takes an experiment from its options to a finished run folder."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from difflab import run_folder, storage
+from difflab.drawing import panels, plots
+from difflab.experiment import Experiment, Options
+from difflab.optimisation import Optimisation
+
+_CHECKPOINT_SECONDS = 0.5
+_Result = TypeVar("_Result")
+
+
+def start(kind: type[Experiment], options: Options) -> None:
+    config = dataclasses.asdict(options)
+    named = {option: Path(config[option]) for option in kind.inputs if config[option] is not None}
+    inputs = {option: path for option, path in named.items() if path.is_file()}
+    with run_folder.created(options.out, kind.name(), config, inputs, kind.outputs) as folder:
+        Run(kind, options, folder).finish()
+
+
+class Run:
+    """An experiment and its optimisation, as far as the folder's checkpoint has got."""
+
+    def __init__(self, kind: type[Experiment], options: Options, folder: Path) -> None:
+        self._started, self._options, self._folder = time.perf_counter(), options, folder
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(options.seed)
+            self._experiment = experiment = kind(options).to(options.device)
+        self._optimisation = Optimisation(
+            experiment,
+            experiment.loss,
+            experiment.optimiser(),
+            iterations=options.iterations,
+            seed=options.seed,
+            clip=experiment.clip,
+            decay=experiment.decay,
+            is_noisy=experiment.is_noisy,
+        )
+        self._saved_at = -_CHECKPOINT_SECONDS
+        if (folder / run_folder.CHECKPOINT).exists():
+            checkpoint = storage.load_tree(folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT)
+            self._optimisation.load_state_dict(checkpoint["optimisation"])
+            self._started -= checkpoint["seconds"]
+
+    @property
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def finish(self) -> None:
+        """Optimise, and write the results. After Ctrl-C, write them and then raise it again."""
+        experiment, optimisation, folder = self._experiment, self._optimisation, self._folder
+        optimisation.run(experiment.is_solved, self._save_checkpoint)
+        before, after = self._before_and_after(experiment.measure)
+        reached, sentence = experiment.verdict(before, after)
+        with torch.no_grad():
+            experiment.save(folder)
+        result: dict[str, Any] = {
+            "example": experiment.name(),
+            "config": run_folder.recorded_config(folder),
+            "iterations": optimisation.steps,
+            "initial_loss": optimisation.losses[0],
+            "final_loss": optimisation.best_loss,
+            "seconds": round(self._seconds, 2),
+            "ending": optimisation.ending,
+            "reached_target": reached,
+            "metrics": after,
+            "initial_metrics": before,
+            "losses": optimisation.losses,
+        }
+        run_folder.write_json(folder / run_folder.RESULT, result)
+        panels.save(plots.loss_plot(optimisation.losses, experiment.name()), folder / run_folder.LOSS_PLOT)
+        panels.save(panels.before_and_after(*self._before_and_after(experiment.picture)), folder / run_folder.PICTURE)
+        if self._options.video and optimisation.ending != "interrupted":
+            self.draw_video()
+        if optimisation.ending in ("diverged", "interrupted"):
+            print(f"{optimisation.ending.capitalize()}: the best result so far is kept. {optimisation.cause}".strip())
+        print(f"Target {'reached' if reached else 'missed'} after {optimisation.steps} iterations. {sentence}")
+        print(f"Results are in {folder}")
+        if optimisation.ending == "interrupted":
+            raise KeyboardInterrupt
+
+    def draw_video(self) -> None:
+        if not self._optimisation.losses:
+            raise ValueError(f"{self._folder} has no checkpoint yet. Continue it with `difflab resume`.")
+        before, after = self._before_and_after(lambda: list(self._experiment.frames()))
+        frames = map(panels.before_and_after, before, after)
+        panels.save_video(frames, self._folder / run_folder.VIDEO, self._experiment.frame_rate)
+
+    @torch.no_grad()
+    def _before_and_after(self, look: Callable[[], _Result]) -> tuple[_Result, _Result]:
+        self._optimisation.load(self._optimisation.initial)
+        before = look()
+        self._optimisation.load(self._optimisation.best)
+        return before, look()
+
+    def _save_checkpoint(self) -> None:
+        if self._optimisation.ending or self._seconds - self._saved_at >= _CHECKPOINT_SECONDS:
+            checkpoint = {"optimisation": self._optimisation.state_dict(), "seconds": self._seconds}
+            storage.save_tree(self._folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT, checkpoint)
+            self._saved_at = self._seconds

@@ -1,0 +1,150 @@
+"""`Classifier`: an image model behind its own preprocessing, made differentiable."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from difflab import arguments
+
+Transform = Callable[[Any], Tensor]
+
+
+class Classifier(nn.Module):
+    """From images (batch, 3, rows, columns) in 0..1 to logits. The model is always in evaluation mode.
+
+    Args:
+        model: A timm model's name, whose pretrained weights are fetched and frozen, or any `nn.Module`.
+        labels: The name of each class, with synonyms after commas. A timm model knows its own.
+        preprocessing: Overrides of timm's `input_size`, `crop_pct`, `crop_mode`, `interpolation`, `mean` and
+            `std`. A timm model knows its own. Any other module gets what is given here, and nothing else.
+    """
+
+    def __init__(
+        self, model: str | nn.Module = "resnet18.a1_in1k", *, labels: Sequence[str] | None = None, **preprocessing: Any
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, str | nn.Module):
+            raise TypeError(f"model must be a timm model's name or an nn.Module, not a {type(model).__name__}.")
+        self.model = _pretrained(model) if isinstance(model, str) else model
+        config = _data_config(self.model)
+        for name in preprocessing:
+            arguments.one_of("preprocessing option", name, config)
+        self._config = config | preprocessing
+        self._resize = _resizer(self._config)
+        self.labels = list(_labels(self.model) if labels is None else labels)
+        self.train(False)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.dim() != 4 or not images.is_floating_point():
+            raise ValueError(f"images must be floats of shape (batch, 3, rows, columns), not {images.dtype} {tuple(images.shape)}.")
+        # Normalising first makes the mean colour, with which some models pad, zero.
+        logits: Tensor = self.model(self._resize(self._normalised(images)))
+        return logits
+
+    @torch.no_grad()
+    def judge(self, picture: Image.Image) -> Tensor:
+        """The probability of each class for a saved picture, through timm's own 8-bit resizing."""
+        from timm.data.transforms_factory import create_transform
+        from torchvision.transforms.functional import to_tensor
+
+        example = next(self.model.parameters(), torch.empty(0))
+        picture = picture.convert("RGB")
+        if self._config["input_size"] is None:
+            return self(to_tensor(picture)[None].to(example))[0].softmax(0)
+        stock: Transform = create_transform(**self._config)
+        logits: Tensor = self.model(stock(picture)[None].to(example))
+        return logits[0].softmax(0)
+
+    def class_index(self, name: str | int) -> int:
+        """The class with this name or synonym, in any letter case, or with this index."""
+        text = _plain(str(name))
+        if text.removeprefix("-").isdecimal():
+            if int(text) < 0 or (self.labels and int(text) >= len(self.labels)):
+                raise ValueError(f"There is no class {text}. Give an index from 0 to {len(self.labels) - 1}, or a name.")
+            return int(text)
+        if not self.labels:
+            raise ValueError(f"This model has no labels, so {name!r} means nothing. Give an index, or pass labels=.")
+        names = [[_plain(synonym) for synonym in label.split(",")] for label in self.labels]
+        found = [index for index, known in enumerate(names) if text in (known[0], ", ".join(known))]
+        found = found or [index for index, known in enumerate(names) if text in known]
+        if not found:
+            nearest = arguments.nearest(text, dict.fromkeys(synonym for known in names for synonym in known))
+            raise ValueError(f"Unknown class {name!r}. The nearest are: {nearest}.")
+        if len(found) > 1:
+            choices = " or ".join(f"{index} ({self.labels[index]})" for index in found)
+            raise ValueError(f"Several classes are called {name!r}. Give the index: {choices}.")
+        return found[0]
+
+    def class_name(self, index: int) -> str:
+        return self.labels[index].split(",")[0] if self.labels else f"class {index}"
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        mean, std = (images.new_tensor(self._config[name]).view(-1, 1, 1) for name in ("mean", "std"))
+        return (images - mean) / std
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+# timm takes seconds to import, so it is imported where a classifier is built, not with the renderers.
+
+
+def _pretrained(name: str) -> nn.Module:
+    import timm
+
+    if ":" not in name:  # "hf-hub:" and "local-dir:" name models that timm does not list
+        known = timm.list_pretrained()
+        if name not in known and name not in {tagged.split(".")[0] for tagged in known}:
+            raise ValueError(f"Unknown model {name!r}. The nearest in timm are: {arguments.nearest(name, known)}.")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return timm.create_model(name, pretrained=True).requires_grad_(False)
+    except Exception as error:  # the hub, its HTTP client, safetensors and timm share no base class
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0]
+        raise OSError(
+            f"Cannot load the weights of {name} ({cause}). Check the network connection, which the first use "
+            "needs, or name a folder that holds the model: 'local-dir:PATH'."
+        ) from error
+
+
+def _data_config(model: nn.Module) -> dict[str, Any]:
+    if not hasattr(model, "pretrained_cfg"):
+        untouched = {"input_size": None, "crop_pct": 1.0, "crop_mode": "center", "interpolation": "bilinear"}
+        return untouched | {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
+    from timm.data.config import resolve_model_data_config
+
+    return dict(resolve_model_data_config(model))
+
+
+def _resizer(config: dict[str, Any]) -> Transform:
+    """timm's own resize and crop, which are differentiable when given tensors."""
+    if config["input_size"] is None:
+        return nn.Identity()
+    from timm.data.transforms_factory import create_transform
+
+    interpolation = config["interpolation"] if config["interpolation"] in ("bilinear", "nearest") else "bicubic"
+    steps = create_transform(**config | {"interpolation": interpolation}, normalize=False)
+    for step in steps.transforms:
+        if hasattr(step, "fill"):
+            step.fill = 0
+    resize: Transform = steps
+    return resize
+
+
+def _labels(model: nn.Module) -> Sequence[str]:
+    if not hasattr(model, "pretrained_cfg"):
+        return []
+    from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+
+    config: Any = model.pretrained_cfg
+    if own := config.get("label_names"):
+        return [str(own[key]) for key in sorted(own, key=int)] if isinstance(own, dict) else list(own)
+    subset = infer_imagenet_subset(model)
+    return [] if subset is None else list(ImageNetInfo(subset).label_descriptions())

@@ -1,0 +1,142 @@
+"""`WaterRenderer`: a pool seen from straight above, with a picture on its floor."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from difflab.engine import divergence
+from difflab.engine.physical import PhysicalModule, Quantity, as_tensor, require
+from difflab.engine.runtime import DeviceLike
+from difflab.errors import SimulationError
+from difflab.vision import water_optics as optics
+
+_HIGHEST = 1e12  # the square of a slope must fit float32
+
+
+class WaterRenderer(PhysicalModule):
+    """From heights (batch, rows, columns) to images (batch, 3, rows, columns) in 0..1. Lengths are in pixels.
+
+    Args:
+        floor: The picture under the water, (3, rows, columns) in 0..1.
+        depth: Of still water.
+        refractive_index: At least 1.
+        refraction: Bend each pixel's ray by Snell's law.
+        caustics: Let the surface focus sunlight on the floor.
+        absorption: Dim each colour along its way down and up, at `attenuation` per pixel.
+        reflection: Mirror the `sky` by Fresnel's equations.
+        glints: Mirror the sun.
+        sunlit: The share of the floor's light that comes straight from the sun, and so forms caustics.
+        sky: Its colour overhead, where a white floor is 1. It brightens toward the sun.
+        sun_direction: (row, column, up), of any length.
+        sun_brightness: Of its centre, where a white floor is 1.
+        sun_width: In radians: its own, widened by ripples too fine for the grid.
+    """
+
+    floor: Tensor
+
+    def __init__(
+        self,
+        floor: Quantity,
+        *,
+        depth: Quantity = 60.0,
+        refractive_index: Quantity = 1.333,
+        refraction: bool = True,
+        caustics: bool = True,
+        absorption: bool = True,
+        reflection: bool = True,
+        glints: bool = True,
+        attenuation: Quantity = (0.0022, 0.0005, 0.0001),
+        sunlit: Quantity = 0.3,
+        sky: Quantity = (1.5, 3.0, 4.5),
+        sun_direction: Quantity = (-0.35, -0.25, 1.0),
+        sun_brightness: Quantity = 50.0,
+        sun_width: Quantity = 0.06,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike = None,
+    ) -> None:
+        is_float_tensor = isinstance(floor, Tensor) and floor.is_floating_point()
+        parameters = {
+            "floor": floor if is_float_tensor else as_tensor("floor", floor, torch.float64, torch.device("cpu")).numpy(),
+            "depth": depth,
+            "refractive_index": refractive_index,
+            "attenuation": attenuation,
+            "sunlit": sunlit,
+            "sky": sky,
+            "sun_direction": sun_direction,
+            "sun_brightness": sun_brightness,
+            "sun_width": sun_width,
+        }
+        super().__init__(parameters, dtype, device)
+        self.refraction, self.caustics, self.absorption = refraction, caustics, absorption
+        self.reflection, self.glints = reflection, glints
+        if self.floor.dim() != 3 or len(self.floor) != 3 or not self.floor.numel():
+            raise ValueError(f"floor must have shape (3, rows, columns), not {tuple(self.floor.shape)}. Use load_photo.")
+        # Only here: an optimiser may step a floor a little past its range later.
+        require(self.parameter_values(), "floor", tuple(self.floor.shape), 0, 1)
+
+    def forward(self, height: Tensor, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
+        """`parameters` replaces physical parameters for this call, as in `rollout`."""
+        floor, p = self._prepare(height, parameters)
+        shift = self._shift(height, p)
+        # Sharp interpolation overshoots at edges.
+        unlit = (optics.look_up(floor, shift, False) if self.refraction else floor.expand(len(height), -1, -1, -1))
+        unlit = torch.where((unlit < 0) | (unlit > 1), unlit.detach().clamp(0, 1), unlit)
+        if self.absorption:
+            column = (p["depth"][:, None, None] + height).relu()
+            path = column + (column.square() + shift.square().sum(-1) + 1e-12).sqrt()
+            unlit = unlit * torch.exp(-p["attenuation"][:, :, None, None] * path[:, None])
+        lit, sun = unlit, torch.nn.functional.normalize(p["sun_direction"], dim=1)
+        if self.caustics:
+            # Sunlight is gathered where it would fall under flat water, so that the pool casts no shadow.
+            sunward = p["depth"], p["refractive_index"], sun
+            slant = optics.refract(height.new_zeros(len(height), 1, 1), *sunward)
+            light = optics.focus(optics.refract(height, *sunward) - slant)
+            seen = optics.look_up(light[:, None], shift - slant, True)
+            lit = lit * (1 + p["sunlit"][:, None, None, None] * (seen - 1))
+        if self.reflection or self.glints:
+            reflectance, halo, glint = (x[:, None] for x in optics.reflect(height, p["refractive_index"], sun, p["sun_width"]))
+            if self.reflection:
+                lit = torch.lerp(lit, p["sky"][:, :, None, None] * halo, reflectance)
+            if self.glints:
+                lit = lit + p["sun_brightness"][:, None, None, None] * reflectance * glint
+        image: Tensor = optics.roll_off(unlit.flatten(), lit.flatten())
+        return image.view(lit.shape)
+
+    def displacement(self, height: Tensor, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
+        """How far refraction moves each pixel's view of the floor: (batch, rows, columns, 2), in axis order."""
+        return self._shift(height, self._prepare(height, parameters)[1])
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        require(values, "floor", tuple(self.floor.shape), -math.inf)
+        require(values, "refractive_index", (), 1)
+        require(values, "sunlit", (), 0, 1)
+        require(values, "sun_width", (), 1e-6)
+        require(values, "sun_direction", (3,), -math.inf)
+        for name, shape in (("depth", ()), ("attenuation", (3,)), ("sky", (3,)), ("sun_brightness", ())):
+            require(values, name, shape, 0)
+        if (values["sun_direction"][:, 2] <= 0).any():
+            raise ValueError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
+
+    def _prepare(self, height: Tensor, overrides: Mapping[str, Quantity] | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """The floor, and each other parameter with a whole batch axis."""
+        rows, columns = self.floor.shape[1:]
+        if not isinstance(height, Tensor) or (height.dtype, height.device) != (self.dtype, self.device):
+            found = f"{height.dtype} on {height.device}" if isinstance(height, Tensor) else type(height).__name__
+            raise TypeError(f"height is {found}, but the renderer needs {self.dtype} on {self.device}. Convert one.")
+        if height.shape[1:] != (rows, columns):
+            raise ValueError(f"height must have the floor's shape (batch, {rows}, {columns}), not {tuple(height.shape)}.")
+        if not divergence.within([height], _HIGHEST):
+            environment = int((~(height.abs() < _HIGHEST)).nonzero()[0, 0])
+            message = f"The height is NaN or has blown up in environment {environment}. Check what produced it."
+            raise SimulationError(message, environment=environment, field="height")
+        values = self.parameter_values(overrides, len(height))
+        return values.pop("floor"), {name: value.expand(len(height), *value.shape[1:]) for name, value in values.items()}
+
+    def _shift(self, height: Tensor, p: Mapping[str, Tensor]) -> Tensor:
+        if not self.refraction:
+            return height.new_zeros(*height.shape, 2)
+        overhead = height.new_tensor([0, 0, 1]).expand(len(height), 3)
+        shift: Tensor = optics.refract(height, p["depth"], p["refractive_index"], overhead)
+        return shift

@@ -1,0 +1,40 @@
+"""Find ripples over a photo that make a CNN see something else.
+
+The gradient runs from the classifier, through the renderer and every step of the water, to its first surface.
+"""
+
+import dataclasses
+
+import torch
+from torch import Tensor, nn
+
+import difflab as dl
+from difflab.examples import CAT
+from difflab.simulators import Water
+from difflab.vision import attack
+from difflab.vision.ripples import Ripples
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(attack.Options):
+    iterations: int = 300
+    learning_rate: float = 0.015
+
+
+class WaterAttack(attack.Attack):
+    def __init__(self, options: Options) -> None:
+        water = Water(attack.SIZE, courant=options.courant)
+        super().__init__(options, CAT)
+        self.water, self.ripples = water, Ripples(attack.SIZE, shortest=9)
+        self.amplitudes = nn.Parameter(0.01 * torch.randn(*self.ripples.shape))
+
+    def heights(self, every: int) -> Tensor:
+        start = self.water.initial_state(height=self.ripples(self.amplitudes))
+        return dl.rollout(self.water, start, self.steps, every=every).height[:, 0]
+
+    def loss(self, generator: torch.Generator) -> Tensor:
+        return self.surface_loss(self.heights(self.steps)[-1:])
+
+
+if __name__ == "__main__":
+    WaterAttack.main()
