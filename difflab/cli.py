@@ -23,10 +23,15 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="difflab", description="Differentiable simulation and rendering.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="name the examples")
-    run = commands.add_parser("run", help="optimise an example; `difflab run EXAMPLE --help` gives its options")
+    run = commands.add_parser(
+        "run", help="optimise an example; `difflab run EXAMPLE --help` gives its options"
+    )
     run.add_argument("example")
     run.add_argument("options", nargs=argparse.REMAINDER)
-    for name, purpose in (("resume", "continue a run that was stopped"), ("replay", "draw a run's video again")):
+    for name, purpose in (
+        ("resume", "continue a run that was stopped"),
+        ("replay", "draw a run's video again"),
+    ):
         commands.add_parser(name, help=purpose).add_argument("folder", type=Path)
     given = parser.parse_args(words)
     with _as_a_command():
@@ -48,7 +53,9 @@ def examples() -> dict[str, str]:
     """Each example's name and the first line of its docstring, read without importing it."""
     files = sorted(importlib.resources.files("difflab.examples").iterdir(), key=lambda file: file.name)
     return {
-        file.name.removesuffix(".py").replace("_", "-"): str(ast.get_docstring(ast.parse(file.read_bytes()))).splitlines()[0]
+        file.name.removesuffix(".py").replace("_", "-"): str(
+            ast.get_docstring(ast.parse(file.read_bytes()))
+        ).splitlines()[0]
         for file in files
         if file.name.endswith(".py") and not file.name.startswith("_")
     }
@@ -78,7 +85,10 @@ def _reopen(folder: Path, is_replay: bool) -> None:
 
     with run_folder.reopened(folder) as (name, config):
         kind = experiment(name)
-        options = pydantic.TypeAdapter(kind.options_type()).validate_python(config | {"device": "cpu"} if is_replay else config)
+        options = pydantic.TypeAdapter(kind.options_type()).validate_python(
+            config | {"device": "cpu"} if is_replay else config
+        )
+        options.check()
         run = runner.Run(kind, options, folder)
         if is_replay:
             run.draw_video()
@@ -90,7 +100,9 @@ def _reopen(folder: Path, is_replay: bool) -> None:
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
     """Turn what a user can put right into one line and an exit code."""
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin on the cores Taichi needs
+    os.environ.setdefault(
+        "OMP_WAIT_POLICY", "PASSIVE"
+    )  # or torch's idle threads spin on the cores Taichi needs
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("huggingface_hub").setLevel(os.environ["HF_HUB_VERBOSITY"].upper())
     try:

@@ -33,7 +33,8 @@ class Options:
     video: bool = True
     """Whether to write a video."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Refuse values that make no sense, before any work is done."""
         arguments.count("--iterations", self.iterations, least=0)
         arguments.count("--seed", self.seed, least=0)
         if not 0 < self.learning_rate < math.inf:
@@ -54,10 +55,16 @@ class Experiment(nn.Module):
 
     def __init__(self, options: Options) -> None:
         super().__init__()
-        self.learning_rate, self.seed, self.device = options.learning_rate, options.seed, torch.device(options.device)
+        self.learning_rate, self.seed, self.device = (
+            options.learning_rate,
+            options.seed,
+            torch.device(options.device),
+        )
 
     def optimiser(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam([weight for weight in self.parameters() if weight.requires_grad], self.learning_rate)
+        return torch.optim.Adam(
+            [weight for weight in self.parameters() if weight.requires_grad], self.learning_rate
+        )
 
     def loss(self, generator: torch.Generator) -> Tensor | Iterable[Tensor]:
         raise NotImplementedError

@@ -48,7 +48,13 @@ class Optimisation:
         is_noisy: bool = False,
     ) -> None:
         self._module, self._objective, self._optimiser = module, objective, optimiser
-        self._iterations, self._seed, self._clip, self._decay, self._is_noisy = iterations, seed, clip, decay, is_noisy
+        self._iterations, self._seed, self._clip, self._decay, self._is_noisy = (
+            iterations,
+            seed,
+            clip,
+            decay,
+            is_noisy,
+        )
         self._rates = [group["lr"] for group in optimiser.param_groups]
         self._trained = [weight for group in optimiser.param_groups for weight in group["params"]]
         self.losses: list[float] = []  # losses[n] is after n steps
@@ -68,7 +74,13 @@ class Optimisation:
         progress: bool = True,
     ) -> None:
         """Optimise until the last iteration, a solution, a divergence or Ctrl-C, and leave the best weights."""
-        bar = tqdm(total=self._iterations, initial=len(self.losses), disable=not progress, leave=False, mininterval=0.5)
+        bar = tqdm(
+            total=self._iterations,
+            initial=len(self.losses),
+            disable=not progress,
+            leave=False,
+            mininterval=0.5,
+        )
         try:
             with bar:
                 while self.ending is None:
@@ -76,10 +88,17 @@ class Optimisation:
                     after_step()
                     bar.set_postfix(loss=f"{self.losses[-1]:.4g}", refresh=False)
                     bar.update(self.ending is None)
-        except (SimulationError, ValueError, KeyboardInterrupt) as error:  # a weight out of range is a ValueError
+        except (
+            SimulationError,
+            ValueError,
+            KeyboardInterrupt,
+        ) as error:  # a weight out of range is a ValueError
             if not self.losses:
                 raise
-            self.ending, self.cause = "interrupted" if isinstance(error, KeyboardInterrupt) else "diverged", str(error)
+            self.ending, self.cause = (
+                "interrupted" if isinstance(error, KeyboardInterrupt) else "diverged",
+                str(error),
+            )
         self.load(self.best)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -118,7 +137,10 @@ class Optimisation:
         self._optimiser.zero_grad()
         total = 0.0
         generator = seeded(self._seed, step)
-        with torch.set_grad_enabled(with_gradient), torch.random.fork_rng(devices=[0] * torch.cuda.is_initialized()):
+        with (
+            torch.set_grad_enabled(with_gradient),
+            torch.random.fork_rng(devices=[0] * torch.cuda.is_initialized()),
+        ):
             _seed_modules(int(torch.randint(2**62, (), generator=generator, device="cpu")))
             loss = self._objective(generator)
             for term in [loss] if isinstance(loss, Tensor) else loss:
@@ -131,16 +153,22 @@ class Optimisation:
             gradients = [weight.grad for weight in self._trained if weight.grad is not None]
             norm = nn.utils.get_total_norm([gradient.double() for gradient in gradients])
             if not norm.isfinite():
-                raise SimulationError("The gradient is not finite. Lower the learning rate, or shorten the rollout.")
+                raise SimulationError(
+                    "The gradient is not finite. Lower the learning rate, or shorten the rollout."
+                )
             if self._clip is not None:
                 nn.utils.clip_grads_with_norm_(self._trained, self._clip, norm)
         return total
 
     def _weights(self) -> Weights:
         """What training can change: parameters that have gradients, and the buffers of the modules that own any."""
-        weights = {}
+        weights: Weights = {}
         for prefix, part in self._module.named_modules():
-            trained = {name: value for name, value in part.named_parameters(prefix, recurse=False) if value.requires_grad}
+            trained = {
+                name: value
+                for name, value in part.named_parameters(prefix, recurse=False)
+                if value.requires_grad
+            }
             if trained or (part.training and getattr(part, "track_running_stats", False)):
                 weights |= trained | dict(part.named_buffers(prefix, recurse=False))
         return {name: value.detach().clone() for name, value in weights.items()}

@@ -26,8 +26,8 @@ class Options(experiment.Options):
     """The pool's side, in cells."""
     steps: int = 256
     """When the picture is to appear."""
-    courant: float = 0.5
-    """The wave speed, in cells a step."""
+    courant: float = 0.577
+    """The wave speed, in cells a step. If waves cross exactly half the pool, many end at a node."""
 
 
 class Wave(experiment.Experiment):
@@ -42,14 +42,18 @@ class Wave(experiment.Experiment):
         self.start = nn.Parameter(torch.zeros_like(grey))
 
     def heights(self, every: int) -> Tensor:
-        return dl.rollout(self.water, self.water.initial_state(height=self.start), self.steps, every=every).height[:, 0]
+        return dl.rollout(
+            self.water, self.water.initial_state(height=self.start), self.steps, every=every
+        ).height[:, 0]
 
     def loss(self, generator: torch.Generator | None = None) -> Tensor:
         return (self.heights(max(self.steps, 1))[-1] - self.target).square().mean()
 
     def optimiser(self) -> torch.optim.Optimizer:
         # The loss is a quadratic whose curvature is at most 2 / cells, which suits plain momentum.
-        return torch.optim.SGD([self.start], self.learning_rate * self.start.numel(), momentum=0.95, nesterov=True)
+        return torch.optim.SGD(
+            [self.start], self.learning_rate * self.start.numel(), momentum=0.95, nesterov=True
+        )
 
     def measure(self) -> experiment.Metrics:
         return {"mean_squared_error": float(self.loss())}
@@ -59,7 +63,8 @@ class Wave(experiment.Experiment):
         return fall >= 100, f"The loss fell {fall:,.0f}-fold (target: 100-fold)."
 
     def panel(self, height: Tensor, caption: str) -> Image.Image:
-        shades = plots.heat_map(height, float(self.target.min()), float(self.target.max()) + 1e-6)
+        reach = max(float(self.target.abs().max()), 2.5 * float(height.std(correction=0)), 1e-6)
+        shades = plots.heat_map(height, -reach, reach)
         return panels.captioned(shades.resize((256, 256)), caption)
 
     def picture(self) -> Image.Image:
@@ -69,7 +74,9 @@ class Wave(experiment.Experiment):
 
     def frames(self) -> Iterator[Image.Image]:
         every = max(1, self.steps // 128)
-        return (self.panel(h, f"step {min(n * every, self.steps)}") for n, h in enumerate(self.heights(every)))
+        return (
+            self.panel(h, f"step {min(n * every, self.steps)}") for n, h in enumerate(self.heights(every))
+        )
 
 
 if __name__ == "__main__":

@@ -49,7 +49,12 @@ def save_video(frames: Iterable[Image.Image], path: Path, rate: int) -> None:
     with storage.atomically(path) as partial:
         # Absolute, or ffmpeg would take a name with a dash or a colon for an option or a protocol.
         writer = imageio_ffmpeg.write_frames(
-            str(partial.absolute()), size, fps=rate, quality=6, macro_block_size=2, output_params=["-preset", "veryfast"]
+            str(partial.absolute()),
+            size,
+            fps=rate,
+            quality=6,
+            macro_block_size=2,
+            output_params=["-preset", "veryfast"],
         )
         writer.send(None)
         for picture in pictures + pictures[-1:] * rate:

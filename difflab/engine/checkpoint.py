@@ -17,7 +17,9 @@ _KEPT_WITHOUT_CHECKPOINTS = 2**28  # bytes
 _SMALLEST_SEGMENT = 2**25  # bytes; shorter segments would only add launches
 
 
-def segment_length(choice: int | Literal["auto"] | None, steps: int, bytes_per_step: int, state_bytes: int) -> int | None:
+def segment_length(
+    choice: int | Literal["auto"] | None, steps: int, bytes_per_step: int, state_bytes: int
+) -> int | None:
     """The steps between checkpoints, or None to keep the whole history."""
     if isinstance(choice, str):
         arguments.one_of("checkpoint (give a number of steps or None otherwise)", choice, ["auto"])
@@ -28,7 +30,9 @@ def segment_length(choice: int | Literal["auto"] | None, steps: int, bytes_per_s
     return None if choice is None else arguments.count("checkpoint", choice)
 
 
-def recomputed(segment: Callable[[], Result], inputs: Sequence[Tensor], modules: Sequence[nn.Module]) -> Result:
+def recomputed(
+    segment: Callable[[], Result], inputs: Sequence[Tensor], modules: Sequence[nn.Module]
+) -> Result:
     """Call `segment` now, and again during the backward pass with the same random state, buffers and modes.
 
     Editing one of `inputs` or a module's parameters in between makes the backward pass raise.

@@ -64,14 +64,18 @@ class Scene:
         assert slot is not None
         storage, offset = self._places(env, t, 0, "array")[slot]
         count = internals.subscript(storage.array, offset)
-        overflow = f"Stage {self.stages[stage].name} has a count '{name}' outside its extent. Raise the extent."
+        overflow = (
+            f"Stage {self.stages[stage].name} has a count '{name}' outside its extent. Raise the extent."
+        )
         return self._audit.guard_with(count, capacity + 1, overflow)
 
     @internals.inlined
     def call(self, number: int, env: Any, t: Any, *indices: Any) -> None:
         layout, stage, argument = self._layout, self.stages[number], self._audit.argument
         by_hand = layout.mode == "written adjoint"
-        context = Context(self._audit, stage, exclusive=layout.is_fused and layout.mode == "forward", is_adjoint=by_hand)
+        context = Context(
+            self._audit, stage, exclusive=layout.is_fused and layout.mode == "forward", is_adjoint=by_hand
+        )
         time = ti.cast(argument("first_substep") + t, float) * argument("dt")
         constants = {**dict(layout.options), "dt": argument("dt"), "time": time}
 
@@ -81,7 +85,11 @@ class Scene:
                 for name, known in (("now", {}), ("next", {}), ("p", constants))
             ]
 
-        arguments = [*frames("array"), *indices[: stage.rank], *([Gradients(*frames("gradient"))] if by_hand else [])]
+        arguments = [
+            *frames("array"),
+            *indices[: stage.rank],
+            *([Gradients(*frames("gradient"))] if by_hand else []),
+        ]
         function = stage.adjoint if by_hand else stage.function
         assert function is not None
         is_generated = stage.kind == "element" and stage.adjoint is None
@@ -96,7 +104,11 @@ class Scene:
                 continue
             sizes = [argument(f"size_{number}_{axis}") for axis in range(rank)]
             storage = Storage(
-                argument(f"{kind}_{number}"), sizes, self._shapes[slot], dtype.is_floating_point, self.fixed[slot]
+                argument(f"{kind}_{number}"),
+                sizes,
+                self._shapes[slot],
+                dtype.is_floating_point,
+                self.fixed[slot],
             )
             frame = {"action": t // argument("substeps"), "parameter": 0}.get(slot.role, t + ahead)
             places[slot] = storage, env * argument(f"stride_{number}") + frame * storage.frame_size()
@@ -122,7 +134,8 @@ class ElementGroup:
     def __init__(self, sweeps: Sequence[Sweep], workspace: Workspace, faults: Faults, is_fused: bool) -> None:
         self.sweeps, self._workspace, self._faults, self._is_fused = sweeps, workspace, faults, is_fused
         self._shapes = {
-            slot: tuple(array.shape[1 if slot.role == "parameter" else 2 :]) for slot, array in workspace.arrays.items()
+            slot: tuple(array.shape[1 if slot.role == "parameter" else 2 :])
+            for slot, array in workspace.arrays.items()
         }
         self._prepared: dict[Mode, tuple[Layout, dict[str, object], dict[int, Tensor]]] = {}
         self.accesses: list[Accesses] = []
@@ -133,7 +146,12 @@ class ElementGroup:
     def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
         stages = [sweep.stage for sweep in self.sweeps if sweep.stage.kind == "element"]
         if stages:
-            self._launch("generated adjoint" if stages[0].adjoint is None else "written adjoint", gradients, start, stop)
+            self._launch(
+                "generated adjoint" if stages[0].adjoint is None else "written adjoint",
+                gradients,
+                start,
+                stop,
+            )
 
     def _launch(self, mode: Mode, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> _Variant:
         if mode not in self._prepared:
@@ -150,14 +168,22 @@ class ElementGroup:
         return variant
 
     def _fits(self, variant: _Variant) -> bool:
-        return all(self._shapes[slot][axis] == size for slot, axes in variant.fixed.items() for axis, size in axes.items())
+        return all(
+            self._shapes[slot][axis] == size
+            for slot, axes in variant.fixed.items()
+            for axis, size in axes.items()
+        )
 
     def _prepare(
         self, mode: Mode, gradients: Mapping[Slot, Tensor]
     ) -> tuple[Layout, dict[str, object], dict[int, Tensor]]:
         """The kernel's layout, its arguments after the four it declares, and their gradients by position."""
         workspace, program = self._workspace, self._workspace.program
-        sweeps = self.sweeps if mode == "forward" else [s for s in reversed(self.sweeps) if s.stage.kind == "element"]
+        sweeps = (
+            self.sweeps
+            if mode == "forward"
+            else [s for s in reversed(self.sweeps) if s.stage.kind == "element"]
+        )
         extras: dict[str, object] = {
             "dt": float(workspace.dt),
             "first_substep": workspace.clock * program.substeps,
@@ -169,7 +195,9 @@ class ElementGroup:
                 buffers[4 + len(extras)] = gradients[slot]
             extras[f"array_{number}"] = array.view(-1)
             if mode == "written adjoint" and array.is_floating_point():
-                extras[f"gradient_{number}"] = (gradients[slot] if slot in gradients else torch.zeros_like(array)).view(-1)
+                extras[f"gradient_{number}"] = (
+                    gradients[slot] if slot in gradients else torch.zeros_like(array)
+                ).view(-1)
             extras[f"stride_{number}"] = math.prod(array.shape[1:]) if len(array) > 1 else 0
             extras |= {f"size_{number}_{axis}": size for axis, size in enumerate(self._shapes[slot])}
         for number, sweep in enumerate(sweeps):
@@ -177,8 +205,12 @@ class ElementGroup:
         layout = Layout(
             stages=tuple(sweep.stage for sweep in sweeps),
             counts=tuple(sweep.count for sweep in sweeps),
-            arrays=tuple((slot, array.dtype, len(self._shapes[slot])) for slot, array in workspace.arrays.items()),
-            differentiated=tuple(slot for slot in workspace.arrays if slot in gradients and mode == "generated adjoint"),
+            arrays=tuple(
+                (slot, array.dtype, len(self._shapes[slot])) for slot, array in workspace.arrays.items()
+            ),
+            differentiated=tuple(
+                slot for slot in workspace.arrays if slot in gradients and mode == "generated adjoint"
+            ),
             options=program.options,
             dtype=workspace.actions.dtype,
             is_cuda=workspace.actions.is_cuda,
@@ -187,7 +219,9 @@ class ElementGroup:
         )
         return layout, extras, buffers
 
-    def _compile(self, layout: Layout, extras: Mapping[str, object], buffers: Mapping[int, Tensor]) -> _Variant:
+    def _compile(
+        self, layout: Layout, extras: Mapping[str, object], buffers: Mapping[int, Tensor]
+    ) -> _Variant:
         is_reverse = layout.mode == "generated adjoint"
         audit = Audit([], reverse=is_reverse, check_indices=True, differentiable=False)
         scene = Scene(layout, self._shapes, audit)

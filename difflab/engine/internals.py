@@ -36,7 +36,7 @@ def current_device_type() -> str:
 def plain_function(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """The Python function behind a `ti.kernel` or `ti.func`."""
     wrapped = hasattr(kernel, "_is_wrapped_kernel") or hasattr(kernel, "_is_taichi_function")
-    return inspect.unwrap(kernel) if wrapped else kernel  # type: ignore[no-any-return]
+    return inspect.unwrap(kernel) if wrapped else kernel
 
 
 def kind_of(annotation: object) -> Kind | None:
@@ -184,7 +184,9 @@ class Observer(Protocol):
 def _replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
     before = {name: getattr(owner, name) for name in values}
     # A dtype read from the configuration is a reference into it, and would change with it.
-    before = {name: copy.deepcopy(old) if isinstance(old, _core.DataType) else old for name, old in before.items()}
+    before = {
+        name: copy.deepcopy(old) if isinstance(old, _core.DataType) else old for name, old in before.items()
+    }
     try:
         for name, value in values.items():
             setattr(owner, name, value)
@@ -254,7 +256,9 @@ class Compiled:
         features: list[object] = []
         for slot, (argument, value) in enumerate(zip(kernel.arguments, values, strict=True)):
             if self._kinds[slot] == "array":
-                element, rank, _, boundary = kernel.mapper.extract_arg(value, argument.annotation, argument.name)
+                element, rank, _, boundary = kernel.mapper.extract_arg(
+                    value, argument.annotation, argument.name
+                )
                 features.append((element, rank, with_gradient[slot], boundary))
                 self._ranks[slot] = rank
             else:
@@ -268,7 +272,9 @@ class Compiled:
             self._kernel = kernel.compiled_kernels[key]
             # Atomic sums are slow on CPU threads and round differently each time; on one thread they are free.
             with _replaced(config, {"cpu_max_num_threads": 1} if reverse or observer.scatters else {}):
-                self._binary = runtime.prog.compile_kernel(config, runtime.prog.get_device_caps(), self._kernel)
+                self._binary = runtime.prog.compile_kernel(
+                    config, runtime.prog.get_device_caps(), self._kernel
+                )
 
     def launch(self, values: Sequence[Any], gradients: Mapping[int, Tensor]) -> None:
         context, place, placeholders = self._kernel.make_launch_context(), 0, []
@@ -284,6 +290,8 @@ class Compiled:
                     value = gradient = value.new_zeros([max(size, 1) for size in value.shape])
                     placeholders.append(value)
                 address = 0 if gradient is None else gradient.data_ptr()
-                context.set_arg_external_array_with_shape((place,), value.data_ptr(), value.nbytes, shape, address)
+                context.set_arg_external_array_with_shape(
+                    (place,), value.data_ptr(), value.nbytes, shape, address
+                )
             place += kind != "static"
         _impl.get_runtime().prog.launch_kernel(self._binary, context)

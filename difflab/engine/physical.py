@@ -34,8 +34,12 @@ class PhysicalModule(nn.Module):
         given = [value for value in (*parameters.values(), *others) if isinstance(value, Tensor)]
         precisions = [tensor.dtype for tensor in given if tensor.dtype in PRECISIONS]
         dtype = dtype or functools.reduce(torch.promote_types, precisions or [torch.get_default_dtype()])
-        device = device or next((tensor.device for tensor in given if tensor.is_cuda), torch.get_default_device())
-        self.register_buffer("_example", torch.empty(0, dtype=dtype, device=usable_device(device)), persistent=False)
+        device = device or next(
+            (tensor.device for tensor in given if tensor.is_cuda), torch.get_default_device()
+        )
+        self.register_buffer(
+            "_example", torch.empty(0, dtype=dtype, device=usable_device(device)), persistent=False
+        )
         self._check_precision()
         self._exact: dict[str, Tensor] = {}
         self._parameter_names = tuple(parameters)
@@ -44,7 +48,9 @@ class PhysicalModule(nn.Module):
             if isinstance(value, nn.Parameter):
                 self.register_parameter(name, value)
             else:
-                self.register_constant(name, value, cure="Wrap it in nn.Parameter, or pass it to each call in parameters=")
+                self.register_constant(
+                    name, value, cure="Wrap it in nn.Parameter, or pass it to each call in parameters="
+                )
             if getattr(self, name).isnan().any():
                 raise ValueError(f"{name} must not be NaN.")
         self.to(self.device, dtype)
@@ -60,24 +66,30 @@ class PhysicalModule(nn.Module):
     def register_constant(self, name: str, value: Quantity, cure: str = "Detach it") -> None:
         """Keep a copy of `value` as a buffer. Integer tensors stay integers; anything else becomes floats."""
         if isinstance(value, Tensor) and value.requires_grad:
-            raise ValueError(f"{name} requires a gradient, and would go stale after one backward pass. {cure}.")
+            raise ValueError(
+                f"{name} requires a gradient, and would go stale after one backward pass. {cure}."
+            )
         is_integer = isinstance(value, Tensor) and not value.is_floating_point()
         exact = as_tensor(name, value, torch.int32 if is_integer else torch.float64, torch.device("cpu"))
         if not is_integer and not isinstance(value, Tensor):
             self._exact[name] = exact.clone()
-        self.register_buffer(name, exact.to(self.device, exact.dtype if is_integer else self.dtype, copy=True))
+        self.register_buffer(
+            name, exact.to(self.device, exact.dtype if is_integer else self.dtype, copy=True)
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A typed 0.1 stays 0.1 through .double(), instead of becoming 0.10000000149.
         stored = {name: getattr(self, name) for name in self._exact}
         untouched = [name for name, now in stored.items() if torch.equal(now, self._exact[name].to(now))]
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name in untouched:
             if getattr(self, name).dtype != stored[name].dtype:
                 getattr(self, name).copy_(self._exact[name])
         return self
 
-    def parameter_values(self, overrides: Mapping[str, Quantity] | None = None, batch: int = 1) -> dict[str, Tensor]:
+    def parameter_values(
+        self, overrides: Mapping[str, Quantity] | None = None, batch: int = 1
+    ) -> dict[str, Tensor]:
         """Every physical parameter with a leading axis of 1 or `batch`, after `overrides` and checking."""
         self._check_precision()
         values = {name: getattr(self, name).unsqueeze(0) for name in self._parameter_names}
@@ -93,7 +105,9 @@ class PhysicalModule(nn.Module):
             values[name] = value.unsqueeze(0) if value.shape == shape else value
         for name, value in values.items():
             if value.isnan().any():
-                raise SimulationError(f"Parameter '{name}' is NaN. Lower the learning rate that led to it.", field=name)
+                raise SimulationError(
+                    f"Parameter '{name}' is NaN. Lower the learning rate that led to it.", field=name
+                )
         self.check_parameters({name: value.detach() for name, value in values.items()})
         return values
 
@@ -102,12 +116,16 @@ class PhysicalModule(nn.Module):
 
     def _check_precision(self) -> None:
         if self.dtype not in PRECISIONS:
-            raise TypeError(f"{type(self).__name__} runs in torch.float32 or torch.float64, not {self.dtype}.")
+            raise TypeError(
+                f"{type(self).__name__} runs in torch.float32 or torch.float64, not {self.dtype}."
+            )
 
     @staticmethod
     def check_name(name: str, what: str, taken: Iterable[str]) -> None:
         if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_") or name in taken:
-            raise ValueError(f"{name!r} cannot name a {what}: it is taken, or is not a public identifier. Rename it.")
+            raise ValueError(
+                f"{name!r} cannot name a {what}: it is taken, or is not a public identifier. Rename it."
+            )
 
 
 def as_tensor(name: str, value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -118,7 +136,9 @@ def as_tensor(name: str, value: Quantity, dtype: torch.dtype, device: torch.devi
         raise TypeError(f"{name} must be a number or an array of numbers: {error}.") from None
 
 
-def require(values: Mapping[str, Tensor], name: str, shape: tuple[int, ...], low: float, high: float = math.inf) -> None:
+def require(
+    values: Mapping[str, Tensor], name: str, shape: tuple[int, ...], low: float, high: float = math.inf
+) -> None:
     """Refuse a parameter unless it has this shape after its leading axis, and finite values in `low..high`."""
     value = values[name]
     if value.shape[1:] != shape:

@@ -62,7 +62,9 @@ def make_state(fields: Mapping[str, Tensor], clock: int) -> State:
 
 @functools.cache
 def _state_class(names: tuple[str, ...]) -> type[State]:
-    made = dataclasses.make_dataclass("State", [(name, Tensor) for name in names], bases=(State,), frozen=True, eq=False)
+    made = dataclasses.make_dataclass(
+        "State", [(name, Tensor) for name in names], bases=(State,), frozen=True, eq=False
+    )
 
     def flatten(state: State) -> tuple[list[Tensor], int]:
         return list(fields_of(state).values()), state.clock

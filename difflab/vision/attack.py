@@ -36,8 +36,8 @@ class Options(experiment.Options):
     courant: float = 0.5
     """The wave speed, in pixels a step."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         if not 0 < self.confidence < 1:
             raise ValueError(f"--confidence must lie between 0 and 1, as in 0.999, not {self.confidence}.")
         if self.steps < 1:
@@ -67,7 +67,7 @@ class Attack(Experiment):
         logits = self.classifier(self.camera(surfaces))
         others = logits.index_fill(1, torch.tensor([self.target], device=logits.device), -torch.inf)
         odds_against = others.logsumexp(1) - logits[:, self.target]
-        self._is_promising = bool(torch.sigmoid(-odds_against[0]) > self.confidence)
+        self._is_promising = self.is_convincing(float(torch.sigmoid(-odds_against.detach().max())))
         penalty = (
             30 * (steepness(surfaces) - 0.8 * MAX_SLOPE).relu().square().sum((1, 2))
             + 50 * (self._mean_displacement(surfaces) - 0.8 * MAX_MEAN_DISPLACEMENT).relu().square()
@@ -80,11 +80,17 @@ class Attack(Experiment):
     def is_solved(self) -> bool:
         if not self._is_promising:
             return False
-        metrics = self.measure()
-        # With room to spare, so that rounding on another machine cannot undo it.
-        return self.verdict(metrics, metrics)[0] and 1 - metrics["confidence"] < (1 - self.confidence) / 2
+        metrics = self._measure_surface()
+        return bool(metrics["within_limits"]) and self.is_convincing(metrics["confidence"])
+
+    def is_convincing(self, confidence: float) -> bool:
+        """With room to spare, so that rounding on another machine cannot undo it."""
+        return 1 - confidence < (1 - self.confidence) / 4
 
     def measure(self) -> Metrics:
+        return self._measure_surface()
+
+    def _measure_surface(self) -> Metrics:
         surface = self.heights(self.steps)[-1:]
         seen, flat = self.judge(surface), self.judge(torch.zeros_like(surface))
         slope, share = float(steepness(surface).max()), float(long_wave_share(surface))
@@ -93,12 +99,16 @@ class Attack(Experiment):
             "target": self.classifier.class_name(self.target),
             "confidence": float(seen[self.target]),
             "top_class": self.classifier.class_name(int(seen.argmax())),
-            "photo_class": self.classifier.class_name(int(self.classifier.judge(to_picture(self.camera.floor)).argmax())),
+            "photo_class": self.classifier.class_name(
+                int(self.classifier.judge(to_picture(self.camera.floor)).argmax())
+            ),
             "flat_water_class": self.classifier.class_name(int(flat.argmax())),
             "max_slope": slope,
             "mean_displacement": displacement,
             "long_wave_share": share,
-            "within_limits": slope <= MAX_SLOPE and displacement <= MAX_MEAN_DISPLACEMENT and share >= MIN_LONG_WAVE_SHARE,
+            "within_limits": slope <= MAX_SLOPE
+            and displacement <= MAX_MEAN_DISPLACEMENT
+            and share >= MIN_LONG_WAVE_SHARE,
         }
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:

@@ -1,5 +1,6 @@
 """`Classifier`: an image model behind its own preprocessing, made differentiable."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -23,11 +24,17 @@ class Classifier(nn.Module):
     """
 
     def __init__(
-        self, model: str | nn.Module = "resnet18.a1_in1k", *, labels: Sequence[str] | None = None, **preprocessing: Any
+        self,
+        model: str | nn.Module = "resnet18.a1_in1k",
+        *,
+        labels: Sequence[str] | None = None,
+        **preprocessing: Any,
     ) -> None:
         super().__init__()
         if not isinstance(model, str | nn.Module):
-            raise TypeError(f"model must be a timm model's name or an nn.Module, not a {type(model).__name__}.")
+            raise TypeError(
+                f"model must be a timm model's name or an nn.Module, not a {type(model).__name__}."
+            )
         self.model = _pretrained(model) if isinstance(model, str) else model
         config = _data_config(self.model)
         for name in preprocessing:
@@ -42,7 +49,9 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if images.dim() != 4 or not images.is_floating_point():
-            raise ValueError(f"images must be floats of shape (batch, 3, rows, columns), not {images.dtype} {tuple(images.shape)}.")
+            raise ValueError(
+                f"images must be floats of shape (batch, 3, rows, columns), not {images.dtype} {tuple(images.shape)}."
+            )
         # Normalising first makes the mean colour, with which some models pad, zero.
         logits: Tensor = self.model(self._resize(self._normalised(images)))
         return logits
@@ -56,7 +65,7 @@ class Classifier(nn.Module):
         example = next(self.model.parameters(), torch.empty(0))
         picture = picture.convert("RGB")
         if self._config["input_size"] is None:
-            return self(to_tensor(picture)[None].to(example))[0].softmax(0)
+            return self.forward(to_tensor(picture)[None].to(example))[0].softmax(0)
         stock: Transform = create_transform(**self._config)
         logits: Tensor = self.model(stock(picture)[None].to(example))
         return logits[0].softmax(0)
@@ -66,10 +75,14 @@ class Classifier(nn.Module):
         text = _plain(str(name))
         if text.removeprefix("-").isdecimal():
             if int(text) < 0 or (self.labels and int(text) >= len(self.labels)):
-                raise ValueError(f"There is no class {text}. Give an index from 0 to {len(self.labels) - 1}, or a name.")
+                raise ValueError(
+                    f"There is no class {text}. Give an index from 0 to {len(self.labels) - 1}, or a name."
+                )
             return int(text)
         if not self.labels:
-            raise ValueError(f"This model has no labels, so {name!r} means nothing. Give an index, or pass labels=.")
+            raise ValueError(
+                f"This model has no labels, so {name!r} means nothing. Give an index, or pass labels=."
+            )
         names = [[_plain(synonym) for synonym in label.split(",")] for label in self.labels]
         found = [index for index, known in enumerate(names) if text in (known[0], ", ".join(known))]
         found = found or [index for index, known in enumerate(names) if text in known]
@@ -102,16 +115,36 @@ def _pretrained(name: str) -> nn.Module:
     if ":" not in name:  # "hf-hub:" and "local-dir:" name models that timm does not list
         known = timm.list_pretrained()
         if name not in known and name not in {tagged.split(".")[0] for tagged in known}:
-            raise ValueError(f"Unknown model {name!r}. The nearest in timm are: {arguments.nearest(name, known)}.")
+            raise ValueError(
+                f"Unknown model {name!r}. The nearest in timm are: {arguments.nearest(name, known)}."
+            )
     try:
         with torch.random.fork_rng(devices=[]):
-            return timm.create_model(name, pretrained=True).requires_grad_(False)
+            source = None if ":" in name else _cached_weights(name)
+            return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source).requires_grad_(
+                False
+            )
     except Exception as error:  # the hub, its HTTP client, safetensors and timm share no base class
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0]
         raise OSError(
             f"Cannot load the weights of {name} ({cause}). Check the network connection, which the first use "
             "needs, or name a folder that holds the model: 'local-dir:PATH'."
         ) from error
+
+
+def _cached_weights(name: str) -> dict[str, Any] | None:
+    """Where timm can load a model without the hub, whose client retries for a minute when there is no network."""
+    import huggingface_hub as hub
+    import timm
+
+    config = timm.get_pretrained_cfg(name)
+    if config is None or not config.hf_hub_id or config.hf_hub_filename:
+        return None
+    if isinstance(file := hub.try_to_load_from_cache(config.hf_hub_id, "model.safetensors"), str):
+        return {"file": file, "custom_load": False}
+    with contextlib.suppress(hub.errors.HfHubHTTPError):  # any answer will do; silence raises at once
+        hub.get_hf_file_metadata(hub.hf_hub_url(config.hf_hub_id, "model.safetensors"))
+    return None
 
 
 def _data_config(model: nn.Module) -> dict[str, Any]:
@@ -129,8 +162,11 @@ def _resizer(config: dict[str, Any]) -> Transform:
         return nn.Identity()
     from timm.data.transforms_factory import create_transform
 
-    interpolation = config["interpolation"] if config["interpolation"] in ("bilinear", "nearest") else "bicubic"
-    steps = create_transform(**config | {"interpolation": interpolation}, normalize=False)
+    interpolation = (
+        config["interpolation"] if config["interpolation"] in ("bilinear", "nearest") else "bicubic"
+    )
+    config = config | {"interpolation": interpolation}
+    steps = create_transform(**config, normalize=False)
     for step in steps.transforms:
         if hasattr(step, "fill"):
             step.fill = 0

@@ -17,7 +17,11 @@ def load_photo(path: str | os.PathLike[str], size: int | Sequence[int] | None = 
 
     `size` is n or (rows, columns): the photo is cropped about its centre to that shape, then resized.
     """
-    sides = None if size is None else [arguments.count("size", n) for n in (size if isinstance(size, Sequence) else [size] * 2)]
+    sides = (
+        None
+        if size is None
+        else [arguments.count("size", n) for n in (size if isinstance(size, Sequence) else [size] * 2)]
+    )
     if sides is not None and len(sides) != 2:
         raise ValueError(f"size must be n or (rows, columns), not {size}.")
     try:
@@ -28,7 +32,9 @@ def load_photo(path: str | os.PathLike[str], size: int | Sequence[int] | None = 
     except Image.DecompressionBombError as error:
         raise ValueError(f"The photo {path} is too large. Scale it down. {error}") from None
     except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
-        raise ValueError(f"Cannot read the photo {path} ({error}). Save it again as a JPEG, PNG or WebP file.") from None
+        raise ValueError(
+            f"Cannot read the photo {path} ({error}). Save it again as a JPEG, PNG or WebP file."
+        ) from None
     if sides is not None:
         photo = ImageOps.fit(photo, (sides[1], sides[0]), Image.Resampling.LANCZOS)
     return (torch.from_numpy(np.array(photo)).permute(2, 0, 1) / 255).contiguous()
@@ -52,5 +58,8 @@ def _in_srgb(photo: Image.Image) -> Image.Image:
         mode = {"CMYK": "CMYK", "GRAY": "L", "RGB": "RGB"}.get(source.profile.xcolor_space.strip())
         if mode is not None:
             stored = photo if photo.mode == mode else colours.convert(mode)
-            colours = ImageCms.profileToProfile(stored, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or colours
+            colours = (
+                ImageCms.profileToProfile(stored, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
+                or colours
+            )
     return Image.composite(colours.convert("RGB"), Image.new("RGB", photo.size, "white"), opacity)

@@ -58,7 +58,9 @@ class WaterRenderer(PhysicalModule):
     ) -> None:
         is_float_tensor = isinstance(floor, Tensor) and floor.is_floating_point()
         parameters = {
-            "floor": floor if is_float_tensor else as_tensor("floor", floor, torch.float64, torch.device("cpu")).numpy(),
+            "floor": floor
+            if is_float_tensor
+            else as_tensor("floor", floor, torch.float64, torch.device("cpu")).numpy(),
             "depth": depth,
             "refractive_index": refractive_index,
             "attenuation": attenuation,
@@ -72,7 +74,9 @@ class WaterRenderer(PhysicalModule):
         self.refraction, self.caustics, self.absorption = refraction, caustics, absorption
         self.reflection, self.glints = reflection, glints
         if self.floor.dim() != 3 or len(self.floor) != 3 or not self.floor.numel():
-            raise ValueError(f"floor must have shape (3, rows, columns), not {tuple(self.floor.shape)}. Use load_photo.")
+            raise ValueError(
+                f"floor must have shape (3, rows, columns), not {tuple(self.floor.shape)}. Use load_photo."
+            )
         # Only here: an optimiser may step a floor a little past its range later.
         require(self.parameter_values(), "floor", tuple(self.floor.shape), 0, 1)
 
@@ -81,7 +85,9 @@ class WaterRenderer(PhysicalModule):
         floor, p = self._prepare(height, parameters)
         shift = self._shift(height, p)
         # Sharp interpolation overshoots at edges.
-        unlit = (optics.look_up(floor, shift, False) if self.refraction else floor.expand(len(height), -1, -1, -1))
+        unlit = (
+            optics.look_up(floor, shift, False) if self.refraction else floor.expand(len(height), -1, -1, -1)
+        )
         unlit = torch.where((unlit < 0) | (unlit > 1), unlit.detach().clamp(0, 1), unlit)
         if self.absorption:
             column = (p["depth"][:, None, None] + height).relu()
@@ -96,7 +102,9 @@ class WaterRenderer(PhysicalModule):
             seen = optics.look_up(light[:, None], shift - slant, True)
             lit = lit * (1 + p["sunlit"][:, None, None, None] * (seen - 1))
         if self.reflection or self.glints:
-            reflectance, halo, glint = (x[:, None] for x in optics.reflect(height, p["refractive_index"], sun, p["sun_width"]))
+            reflectance, halo, glint = (
+                x[:, None] for x in optics.reflect(height, p["refractive_index"], sun, p["sun_width"])
+            )
             if self.reflection:
                 lit = torch.lerp(lit, p["sky"][:, :, None, None] * halo, reflectance)
             if self.glints:
@@ -119,20 +127,32 @@ class WaterRenderer(PhysicalModule):
         if (values["sun_direction"][:, 2] <= 0).any():
             raise ValueError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
 
-    def _prepare(self, height: Tensor, overrides: Mapping[str, Quantity] | None) -> tuple[Tensor, dict[str, Tensor]]:
+    def _prepare(
+        self, height: Tensor, overrides: Mapping[str, Quantity] | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """The floor, and each other parameter with a whole batch axis."""
         rows, columns = self.floor.shape[1:]
         if not isinstance(height, Tensor) or (height.dtype, height.device) != (self.dtype, self.device):
-            found = f"{height.dtype} on {height.device}" if isinstance(height, Tensor) else type(height).__name__
-            raise TypeError(f"height is {found}, but the renderer needs {self.dtype} on {self.device}. Convert one.")
+            found = (
+                f"{height.dtype} on {height.device}" if isinstance(height, Tensor) else type(height).__name__
+            )
+            raise TypeError(
+                f"height is {found}, but the renderer needs {self.dtype} on {self.device}. Convert one."
+            )
         if height.shape[1:] != (rows, columns):
-            raise ValueError(f"height must have the floor's shape (batch, {rows}, {columns}), not {tuple(height.shape)}.")
+            raise ValueError(
+                f"height must have the floor's shape (batch, {rows}, {columns}), not {tuple(height.shape)}."
+            )
         if not divergence.within([height], _HIGHEST):
             environment = int((~(height.abs() < _HIGHEST)).nonzero()[0, 0])
-            message = f"The height is NaN or has blown up in environment {environment}. Check what produced it."
+            message = (
+                f"The height is NaN or has blown up in environment {environment}. Check what produced it."
+            )
             raise SimulationError(message, environment=environment, field="height")
         values = self.parameter_values(overrides, len(height))
-        return values.pop("floor"), {name: value.expand(len(height), *value.shape[1:]) for name, value in values.items()}
+        return values.pop("floor"), {
+            name: value.expand(len(height), *value.shape[1:]) for name, value in values.items()
+        }
 
     def _shift(self, height: Tensor, p: Mapping[str, Tensor]) -> Tensor:
         if not self.refraction:

@@ -66,7 +66,7 @@ def kick(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
 
 
 def footprints(paddles: Tensor, radius: Tensor, size: Sequence[int], boundary: str) -> list[Tensor]:
-    """Each paddle's Gaussian as two factors: (1 or batch, paddles, rows) and (1 or batch, paddles, columns)."""
+    """Each paddle's Gaussian as two factors: (1 or batch, paddles, rows), and the same for columns."""
     factors = []
     for axis, cells in enumerate(size):
         offset = torch.arange(cells, dtype=paddles.dtype, device=paddles.device) - paddles[..., axis, None]

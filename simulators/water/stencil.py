@@ -47,7 +47,7 @@ def _propagate(
     lanes: Static,
     layers: Static,
 ) -> None:
-    """`x` and `y` are (batch, frames, layers, rows, pitch), flattened. Layer 1, if any, is a tangent of layer 0.
+    """`x` and `y` are (batch, frames, layers, rows, pitch), flattened. A second layer is a tangent.
 
     Each frame takes the one before it on board, and runs the passes: `weights[env, layer, kind]` holds
     (a, b, c, d) for the first, every middle and the last. `x_cells` is `x`'s memory as single numbers.
@@ -67,7 +67,9 @@ def _propagate(
                 for layer in ti.static(range(layers)):
                     first_cell = (start + layer * layer_size) * lanes
                     for ghost in range(ghosts.shape[0]):
-                        x_cells[first_cell + ghosts[ghost, 0]] = mirrored * x_cells[first_cell + ghosts[ghost, 1]]
+                        x_cells[first_cell + ghosts[ghost, 0]] = (
+                            mirrored * x_cells[first_cell + ghosts[ghost, 1]]
+                        )
                 for offset in range(layer_size - 2 * pitch):
                     n = start + pitch + offset
                     curvature = _laplacian(x, n, pitch, lanes)
@@ -99,9 +101,13 @@ class StencilExecutor:
         self._kick = (parameters["courant"].square() / (2 * substeps)).expand(batch)
         self._footprints: list[Tensor] = []
         if parameters["paddles"].numel():
-            self._footprints = physics.footprints(parameters["paddles"], parameters["paddle_radius"], size, boundary)
+            self._footprints = physics.footprints(
+                parameters["paddles"], parameters["paddle_radius"], size, boundary
+            )
         padded_cells = max(batch, 1) * (size[0] + 3) * (size[1] + 16)
-        self.longest_launch = 1 if self._footprints else max(1, 2 * _LAUNCH_CELLS // (padded_cells * substeps))
+        self.longest_launch = (
+            1 if self._footprints else max(1, 2 * _LAUNCH_CELLS // (padded_cells * substeps))
+        )
         self.bytes_per_step = max(1, 3 * state.height.nbytes // self.longest_launch)
 
     def advance(self, state: dl.State, actions: Tensor, every: int) -> dict[str, Tensor]:
@@ -138,7 +144,9 @@ class _Propagate(Operation):
             kept.copy_(frames[1:, :, 0])
         if not divergence.within([*starts, *outputs], limit):
             histories = [torch.cat(pair).transpose(0, 1) for pair in zip(starts, outputs, strict=True)]
-            divergence.check_history(dict(zip(self.input_names, histories, strict=False)), limit, clock, Fraction(1, every))
+            divergence.check_history(
+                dict(zip(self.input_names, histories, strict=False)), limit, clock, Fraction(1, every)
+            )
 
     def backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
@@ -148,18 +156,28 @@ class _Propagate(Operation):
             # A drift follows each kick but the last, whichever way time runs.
             a, b, c, d = self._weights(call).unbind(-1)
             transposed = torch.stack([c, b.flip(1), a.flip(1), d], dim=-1)
-            velocity, height = self._run(call, [seed.flip(0) for seed in reversed(seeds)], [transposed], is_adjoint=True)
-            found += [field[-1, :, 0].clone() for field, want in zip((height, velocity), wanted, strict=False) if want]
+            velocity, height = self._run(
+                call, [seed.flip(0) for seed in reversed(seeds)], [transposed], is_adjoint=True
+            )
+            found += [
+                field[-1, :, 0].clone()
+                for field, want in zip((height, velocity), wanted, strict=False)
+                if want
+            ]
         for parameter in (2, 3):
             if wanted[parameter]:
                 starts = [field[None] for field in call.inputs[:2]]
-                layers = self._run(call, starts, [self._weights(call), self._rates(call, self.input_names[parameter])])
-                products = [(seed * both[1:, :, 1]).sum((0, 2, 3)) for seed, both in zip(seeds, layers, strict=True)]
+                layers = self._run(
+                    call, starts, [self._weights(call), self._rates(call, self.input_names[parameter])]
+                )
+                products = [
+                    (seed * both[1:, :, 1]).sum((0, 2, 3)) for seed, both in zip(seeds, layers, strict=True)
+                ]
                 found.append(products[0] + products[1])
         return found
 
     def _weights(self, call: Call) -> Tensor:
-        """(batch, 3, 4). A middle pass is the kick that ends one substep and the kick that starts the next."""
+        """(batch, 3, 4). A middle pass joins the kicks that end one substep and start the next."""
         dt = 1 / self.substeps
         table = [
             [[decay, kick, 1, dt], [decay**2, (1 + decay**2) * kick, 1, dt], [decay, decay * kick, 1, 0]]
@@ -180,7 +198,7 @@ class _Propagate(Operation):
     def _run(
         self, call: Call, given: Sequence[Tensor], weights: Sequence[Tensor], is_adjoint: bool = False
     ) -> list[Tensor]:
-        """Pad the first frames of `x` and `y`, and return all, as (frames + 1, batch, layers, rows, columns)."""
+        """Pad the given frames of `x` and `y`. Returns (frames + 1, batch, layers, rows, columns)."""
         example, (_, every, frames) = call.inputs[0], call.integers
         batch, rows, columns = example.shape
         lanes = _LANE_BYTES // example.element_size()

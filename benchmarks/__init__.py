@@ -1,0 +1,1 @@
+"""Times difflab beside JAX and eager PyTorch. Run with `scripts/benchmark`."""

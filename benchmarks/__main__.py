@@ -1,0 +1,67 @@
+"""Prints each workload's time, its ratio to each peer, its cold start and its peak memory."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+
+import tyro
+
+from benchmarks import measure
+from benchmarks.workloads import EAGER, OURS
+from difflab import arguments
+from difflab.engine.runtime import usable_device
+
+_AGREEMENT = 0.01
+
+
+def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "cpu", pairs: int = 9) -> None:
+    """Time one loss and gradient of each workload. A peer counts only if its results agree within 1%.
+
+    Args:
+        workloads: By default, all.
+        device: cpu or cuda.
+        pairs: How many alternating runs each ratio is the median of.
+    """
+    usable_device(device)
+    os.environ |= {"JAX_PLATFORMS": device, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    from benchmarks.jax_peers import JAX
+
+    for name in workloads or OURS:
+        arguments.one_of("workload", name, OURS)
+        with tempfile.TemporaryDirectory() as cache:
+            (cold, _), (cached, peak) = (_in_a_new_process(name, device, cache) for _ in range(2))
+        ours = OURS[name](device)
+        result = ours()
+        print(f"{name}: {1e3 * min(measure.seconds(ours) for _ in range(3)):.1f} ms at best")
+        print(
+            f"  first call {cold:.1f} s, or {cached:.1f} s with a kernel cache; peak memory +{peak / 1e6:.0f} MB"
+        )
+        peers = {
+            "JAX": JAX.get(name),
+            "eager PyTorch": functools.partial(EAGER[name], device) if name in EAGER else None,
+        }
+        for label, build in peers.items():
+            if build is not None:
+                peer = build()
+                if not (difference := measure.mismatch(result, peer())) <= _AGREEMENT:
+                    raise SystemExit(
+                        f"{name} differs from {label} by {difference:.1%}, so its time does not count."
+                    )
+                mine, theirs, ratio = measure.race(ours, peer, pairs)
+                print(
+                    f"  {ratio:.2f}x {label}: {1e3 * mine:.1f} against {1e3 * theirs:.1f} ms; results differ by {difference:.0e}"
+                )
+
+
+def _in_a_new_process(name: str, device: str, cache: str) -> tuple[float, int]:
+    command = [sys.executable, "-m", "benchmarks.first_call", name, device]
+    seconds, peak = subprocess.check_output(
+        command, env=os.environ | {"TI_OFFLINE_CACHE_FILE_PATH": cache}
+    ).split()[-2:]
+    return float(seconds), int(peak)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, prog="scripts/benchmark")

@@ -1,0 +1,94 @@
+"""Each workload in difflab and in eager PyTorch. A job computes one loss and its gradient, and waits for them."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import difflab as dl
+from benchmarks import problems
+from benchmarks.measure import Job
+from difflab.examples import custom_simulator
+from difflab.simulators import Water
+
+
+def _job(loss: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Job:
+    def job() -> list[np.ndarray]:
+        value = loss()
+        return [tensor.detach().cpu().numpy() for tensor in (value, *torch.autograd.grad(value, leaves))]
+
+    return job
+
+
+def wave(device: str, steps: int = problems.WAVE_STEPS, with_speed: bool = False) -> Job:
+    courant = torch.tensor(problems.WAVE_COURANT, device=device)
+    water = Water(
+        problems.WAVE_SIZE, boundary="fixed", courant=torch.nn.Parameter(courant, with_speed), device=device
+    )
+    height = torch.tensor(problems.wave_start(), device=device, requires_grad=True)
+
+    def loss() -> Tensor:
+        return (
+            dl.rollout(water, water.initial_state(height=height), steps, every=steps)
+            .height[-1]
+            .square()
+            .mean()
+        )
+
+    return _job(loss, [height, *water.parameters()][: 1 + with_speed])
+
+
+def wave_eager(device: str) -> Job:
+    height = torch.tensor(problems.wave_start(), device=device, requires_grad=True)
+
+    def pull(now: Tensor) -> Tensor:
+        p = pad(now, (1, 1, 1, 1))
+        return problems.WAVE_COURANT**2 * (p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2] - 4 * now)
+
+    def loss() -> Tensor:
+        before, now = height + pull(height) / 2, height
+        for _ in range(problems.WAVE_STEPS):
+            before, now = now, 2 * now - before + pull(now)
+        return now.square().mean()
+
+    return _job(loss, [height])
+
+
+def chain(device: str) -> Job:
+    sim = custom_simulator.chain().to(device)
+    stiffness, drag = (torch.tensor(value, device=device, requires_grad=True) for value in (100.0, 0.5))
+
+    def loss() -> Tensor:
+        parameters = {"stiffness": stiffness, "drag": drag}
+        path = dl.rollout(
+            sim, sim.initial_state(), custom_simulator.STEPS, parameters=parameters, executor="fused"
+        )
+        return path.x.square().mean()
+
+    return _job(loss, [stiffness, drag])
+
+
+def chain_eager(device: str) -> Job:
+    sim = custom_simulator.chain().to(device)
+    stiffness, drag = (torch.tensor(value, device=device, requires_grad=True) for value in (100.0, 0.5))
+
+    def loss() -> Tensor:
+        start = sim.initial_state()
+        kept, v = [start.x], start.v
+        for _ in range(custom_simulator.STEPS):
+            v = (1 - drag * sim.dt) * v + sim.dt * pad(stiffness * (kept[-1].diff() - 0.1), (1, 1)).diff()
+            kept.append(kept[-1] + sim.dt * v)
+        return torch.stack(kept).square().mean()
+
+    return _job(loss, [stiffness, drag])
+
+
+OURS: dict[str, Callable[[str], Job]] = {
+    "wave": wave,
+    "wave-10000": functools.partial(wave, steps=10_000, with_speed=True),
+    "chain": chain,
+}
+EAGER: dict[str, Callable[[str], Job]] = {"wave": wave_eager, "chain": chain_eager}

@@ -1,0 +1,40 @@
+import os
+
+os.environ["TI_SKIP_VERSION_CHECK"] = "ON"
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import hypothesis
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.contract")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="add the slow tests")
+    parser.addoption(
+        "--device", default="cpu", help="with cuda, run just the tests that take a device, on the GPU"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        is_quick = config.getoption("--all") or not item.get_closest_marker("slow")
+        return is_quick and (config.getoption("--device") == "cpu" or "device" in item.fixturenames)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,201 @@
+"""What every simulator promises. A subclass says how to build one, and what it computes."""
+
+import copy
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import difflab as dl
+from difflab.controllers import MLP
+from difflab.engine.state import fields_of
+from tests.helpers import close
+
+
+class SimulatorContract:
+    steps = 200
+    reference_tolerance = 1e-9
+    single_tolerance = 1e-3
+
+    def make(self, **placement):
+        """The simulator, given `dtype` and `device`."""
+        raise NotImplementedError
+
+    def start(self, sim, batch):
+        """Random state fields, on the CPU, from which everything that the simulator does happens."""
+        raise NotImplementedError
+
+    def reference(self, sim, state, action, p):
+        """One step of one environment in plain torch: a dict of fields."""
+        raise NotImplementedError
+
+    def actions(self, sim, batch):
+        return torch.randn(self.steps, batch, sim.action_size, dtype=torch.float64).tanh()
+
+    @pytest.fixture
+    def sim(self, device):
+        return self.make(dtype=torch.float64, device=device)
+
+    @pytest.fixture
+    def given(self, sim):
+        """Everything that has a gradient, for a batch of two."""
+        state = sim.initial_state(**self.start(sim, 2))
+        parameters = {
+            name: value.expand(2, *value.shape[1:]) for name, value in sim.parameter_values().items()
+        }
+        floats = {name: value for name, value in parameters.items() if value.is_floating_point()}
+        return {**fields_of(state), "actions": self.actions(sim, 2).to(sim.device), **floats}
+
+    def outcome(self, sim, given, run=None, members=slice(None), **keywords):
+        """The last state, and the gradients of a loss on it, for some members of the batch."""
+        chosen = {
+            name: value[:, members] if name == "actions" else value[members] for name, value in given.items()
+        }
+        leaves = {name: value.to(sim.dtype).clone().requires_grad_() for name, value in chosen.items()}
+        names = fields_of(sim.initial_state())
+        state = sim.initial_state(**{name: leaves[name] for name in names})
+        parameters = {name: value for name, value in leaves.items() if name not in (*names, "actions")}
+        if run is None:
+            path = dl.rollout(
+                sim, state, self.steps, actions=leaves["actions"], parameters=parameters, **keywords
+            )
+            last = fields_of(path[-1])
+        else:
+            last = run(state, leaves["actions"], parameters)
+        weights = {name: torch.arange(field[0].numel()).to(field).cos() for name, field in last.items()}
+        loss = sum((field.reshape(len(field), -1) * weights[name]).sum() for name, field in last.items())
+        gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+        found = dict(zip(leaves, gradients, strict=True))
+        found["actions"] = found["actions"].transpose(0, 1)
+        return {**last, **{f"gradient of {name}": value for name, value in found.items()}}
+
+    def assert_same(self, actual, expected, tolerance=1e-9):
+        assert actual.keys() == expected.keys()
+        for name, value in expected.items():
+            try:
+                close(actual[name], value, tolerance)
+            except AssertionError as error:
+                raise AssertionError(f"{name}: {error}") from None
+
+    @pytest.mark.parametrize("executor", ["fused", pytest.param("stepped", marks=pytest.mark.slow)])
+    def test_gradients_match_finite_differences(self, sim, executor):
+        state, actions = sim.initial_state(**self.start(sim, 2)), self.actions(sim, 2)
+        errors = dl.gradcheck(sim, state, self.steps, actions=actions, every=50, executor=executor)
+        assert {f"state.{name}" for name in fields_of(state)} <= errors.keys()
+        assert ("actions" in errors) == (sim.action_size > 0)
+        for name, value in sim.parameter_values().items():
+            assert (f"parameters.{name}" in errors) == (
+                value.is_floating_point() and bool(value.isfinite().any())
+            )
+
+    def test_values_and_gradients_match_plain_torch(self, sim, given):
+        def by_reference(state, actions, parameters):
+            ends = []
+            for member in range(2):
+                fields = {name: field[member] for name, field in fields_of(state).items()}
+                values = {name: value[0] for name, value in sim.parameter_values().items()}
+                p = SimpleNamespace(**values | {name: value[member] for name, value in parameters.items()})
+                for action in actions[:, member]:
+                    fields = self.reference(sim, SimpleNamespace(**fields), action, p)
+                ends.append(fields)
+            return {name: torch.stack([end[name] for end in ends]) for name in fields_of(state)}
+
+        self.assert_same(
+            self.outcome(sim, given), self.outcome(sim, given, by_reference), self.reference_tolerance
+        )
+
+    def test_fused_equals_stepped(self, sim, given):
+        self.assert_same(
+            self.outcome(sim, given, executor="fused"), self.outcome(sim, given, executor="stepped")
+        )
+
+    def test_a_batch_equals_its_members(self, sim, given):
+        members = [self.outcome(sim, given, members=slice(n, n + 1)) for n in range(2)]
+        joined = {name: torch.cat([member[name] for member in members]) for name in members[0]}
+        self.assert_same(self.outcome(sim, given), joined)
+
+    @pytest.mark.parametrize("checkpoint", [37, pytest.param(1, marks=pytest.mark.slow)])
+    def test_checkpointed_equals_not(self, sim, given, checkpoint):
+        whole = self.outcome(sim, given, checkpoint=None)
+        self.assert_same(self.outcome(sim, given, checkpoint=checkpoint, every=16), whole, 1e-10)
+
+    def test_continuing_equals_one_run(self, sim, given):
+        def in_three_parts(state, actions, parameters):
+            for part in actions.tensor_split([1, self.steps // 3]):
+                state = dl.rollout(sim, state, len(part), actions=part, parameters=parameters)[-1]
+            assert state.clock == self.steps
+            return fields_of(state)
+
+        self.assert_same(self.outcome(sim, given, in_three_parts), self.outcome(sim, given))
+
+    def test_a_call_is_one_step(self, sim):
+        state, actions = sim.initial_state(**self.start(sim, 2)), self.actions(sim, 2)[:1].to(sim.device)
+        self.assert_same(
+            fields_of(sim(state, actions[0])), fields_of(dl.rollout(sim, state, 1, actions=actions)[-1])
+        )
+
+    def test_a_closed_loop_equals_its_actions_replayed(self, sim):
+        if not sim.action_size:
+            pytest.skip("has no actions")
+        state = sim.initial_state(**self.start(sim, 2))
+        policy = MLP(sim.observation_size, sim.action_size, hidden=8).to(sim.device, sim.dtype)
+        closed = dl.rollout(sim, state, 30, policy=policy)
+        for step in (0, 29):
+            close(closed.actions[step], policy(sim.observe(closed[step])))
+        self.assert_same(
+            fields_of(closed[-1]), fields_of(dl.rollout(sim, state, 30, actions=closed.actions)[-1])
+        )
+
+    def test_gradients_do_not_change_the_trajectory(self, sim, given):
+        state = sim.initial_state(**{name: given[name] for name in fields_of(sim.initial_state())})
+        with torch.no_grad():
+            plain = fields_of(dl.rollout(sim, state, self.steps, actions=given["actions"])[-1])
+        tracked = self.outcome(sim, given)
+        self.assert_same(
+            {name: tracked[name] for name in plain}, plain, 1e-9 if sim.device.type == "cuda" else 0
+        )
+
+    def test_single_precision_follows_double(self, sim, given):
+        single = self.outcome(self.make(dtype=torch.float32, device=sim.device), given)
+        assert {(value.dtype, value.device) for value in single.values()} == {(torch.float32, sim.device)}
+        self.assert_same(
+            {name: value.double() for name, value in single.items()},
+            self.outcome(sim, given),
+            self.single_tolerance,
+        )
+
+    def test_moving_leaves_nothing_behind(self, sim, given):
+        moved = self.make(dtype=torch.float32, device="cpu").to(sim.device, torch.float64)
+        self.assert_same(self.outcome(moved, given), self.outcome(sim, given), self.single_tolerance)
+
+    def test_an_empty_batch(self, sim):
+        fields = {
+            name: field.requires_grad_() for name, field in fields_of(sim.initial_state(batch=0)).items()
+        }
+        path = dl.rollout(sim, sim.initial_state(**fields), 3)
+        assert sim.observe(path[-1]).shape == (0, sim.observation_size)
+        sum(getattr(path, name).sum() for name in fields).backward()
+        for name, field in fields.items():
+            kept = getattr(path, name)
+            assert (kept.shape, kept.dtype, kept.device) == ((4, *field.shape), sim.dtype, sim.device)
+            assert field.grad.shape == field.shape
+
+    def test_copies_behave_alike(self, sim, given):
+        restored = self.make(dtype=sim.dtype, device=sim.device)
+        for value in restored.state_dict().values():
+            value.zero_()
+        restored.load_state_dict(sim.state_dict())
+        expected = self.outcome(sim, given)
+        for twin in (pickle.loads(pickle.dumps(sim)), copy.deepcopy(sim), restored):
+            self.assert_same(self.outcome(twin, given), expected)
+
+    @pytest.mark.parametrize("executor", ["fused", "stepped"])
+    @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -1e30])
+    def test_a_nan_or_blow_up_names_its_place(self, sim, executor, poison):
+        for name in fields_of(sim.initial_state()):
+            state = sim.initial_state(**self.start(sim, 2)).replace(clock=7)
+            getattr(state, name)[1].view(-1)[-1] = poison
+            with pytest.raises(dl.SimulationError, match=f"step 7: '{name}' .* environment 1") as caught:
+                dl.rollout(sim, state, 5, executor=executor)
+            assert (caught.value.step, caught.value.environment, caught.value.field) == (7, 1, name)

@@ -1,0 +1,69 @@
+import pytest
+import taichi as ti
+import torch
+from torch import nn
+
+import difflab as dl
+from tests.engine import chain as c
+from tests.engine.chain import N, chain
+
+Array = ti.types.ndarray()
+
+
+def slightly_wrong(now, next, p, i, grad):
+    by_v = grad.next.v[i] + p.dt * grad.next.x[i]
+    grad.now.x[i] += grad.next.x[i]
+    grad.now.v[i] += by_v
+    grad.now.force[i] += 1.001 * p.dt * by_v
+
+
+def forgets_the_force(now, next, p, grad):
+    grad.now.x += grad.next.x
+    grad.now.v += grad.next.v + p.dt * grad.next.x
+
+
+@pytest.mark.parametrize(
+    ("stage", "name"),
+    [
+        (dl.stage(c.advance.__wrapped__, adjoint=slightly_wrong).over(N), "advance"),
+        (dl.array_stage(c.advance_all.__wrapped__, adjoint=forgets_the_force), "advance_all"),
+    ],
+)
+def test_a_wrong_stage_is_caught_and_named(device, stage, name):
+    with pytest.raises(dl.GradientError, match=f"stage '{name}' is wrong for now.force\\. "):
+        dl.gradcheck(chain([c.pull.over(N - 1), stage], dtype=torch.float32, device=device), steps=50)
+
+
+def test_a_wrong_op_is_named_among_right_ones():
+    def product(a: Array, b: Array, y: Array):
+        for i in a:
+            y[i] = a[i] * b[i]
+
+    def misses_b(a: Array, b: Array, y: Array, da: Array, db: Array, dy: Array):
+        for i in a:
+            da[i] += b[i] * dy[i]
+
+    right, wrong = dl.op(outputs={"y": "a"})(product), dl.op(outputs={"y": "a"}, adjoint=misses_b)(product)
+    assert max(dl.gradcheck(lambda x: right(x, x.sin()), torch.randn(4)).values()) < 1e-7
+    with pytest.raises(dl.GradientError, match=r"kernel 'product' is wrong for b\."):
+        dl.gradcheck(lambda x: wrong(right(x, x), x.sin()), torch.randn(4))
+
+
+def test_a_missing_gradient_is_caught():
+    with pytest.raises(dl.GradientError, match="a detach"):
+        dl.gradcheck(lambda x: x.detach().sin(), torch.randn(4))
+
+
+def test_a_policy_is_checked_and_nothing_is_disturbed():
+    sim = chain(dtype=torch.float32)
+    policy = nn.Sequential(nn.Linear(2 * N + 1, N - 1), nn.Dropout(0.2))
+    goal, random_state = torch.ones(1, 1), torch.get_rng_state()
+    errors = dl.gradcheck(sim, policy=policy, goal=goal)
+    assert {"policy.0.weight", "policy.0.bias", "goal", "state.x", "parameters.stiffness"} <= errors.keys()
+    assert (sim.dtype, policy[0].weight.dtype, policy[0].weight.grad) == (torch.float32, torch.float32, None)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_there_must_be_something_to_check():
+    with pytest.raises(ValueError, match="nothing to check"):
+        dl.gradcheck(lambda n: n + 1, torch.tensor([1]))

@@ -1,0 +1,205 @@
+import pytest
+import taichi as ti
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import difflab as dl
+from difflab.engine import bridge
+from tests.helpers import close, leaf
+
+Array = ti.types.ndarray()
+Points = ti.types.ndarray(dtype=ti.types.vector(), ndim=1)
+
+
+@dl.op(outputs={"y": "x"})
+def square(x: Array, y: Array):
+    for i in x:
+        y[i] = x[i] * x[i]
+
+
+@dl.op(outputs={"distance": lambda points: (1,)})
+def separation(points: Points, distance: Array):
+    for i in distance:
+        distance[i] = dl.norm(points[0] - points[1])
+
+
+@dl.op(outputs={"two": lambda x: (1,), "three": lambda x: (1,), "clamped": lambda x: (1,)})
+def extremes(x: Array, two: Array, three: Array, clamped: Array):
+    for i in two:
+        two[i] = dl.minimum(x[0], x[1])
+        three[i] = dl.maximum(ti.Vector([x[0], x[1], x[2]])) + 10 * dl.minimum(x[0], x[1], x[2])
+        clamped[i] = dl.clamp(x[0], x[1], x[2])
+
+
+@pytest.mark.parametrize("form", ["leaf", "non-leaf", "transposed"])
+def test_the_distance_between_two_points(device, form):
+    points = leaf([[0, 0, 0], [1, 1, 1]], device)
+    given = {"leaf": points, "non-leaf": points * 1, "transposed": points.T.contiguous().T}[form]
+    separation(given).backward()
+    close(points.grad, [[-(3**-0.5)] * 3, [3**-0.5] * 3])
+
+
+def test_an_expanded_input(device):
+    ends = leaf([[0], [1]], device)
+    separation(ends.expand(2, 3)).backward()
+    close(ends.grad, [[-(3**0.5)], [3**0.5]])
+
+
+def test_the_norm_has_gradient_zero_at_the_origin(device):
+    points = leaf(torch.ones(2, 3), device)
+    separation(points).backward()
+    assert not points.grad.any()
+
+
+def test_backward_repeats_and_leaves_its_seed_alone(device):
+    x = leaf([1, 2, 3], device)
+    y, seed = square(x), torch.ones_like(x)
+    for _ in range(4):
+        close(torch.autograd.grad(y, x, seed, retain_graph=True)[0], [2, 4, 6])
+    assert (seed == 1).all()
+
+
+def test_a_forward_launch_touches_no_grad():
+    x = leaf([1, 2, 3])
+    with torch.inference_mode():
+        close(square(x), [1, 4, 9])
+    square(x)
+    assert x.grad is None
+
+
+def test_an_input_edited_before_backward_raises():
+    x = leaf([1, 2, 3]) * 1
+    y = square(x)
+    x += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
+@given(st.lists(st.sampled_from([-1.0, 0.0, 2.5]), min_size=3, max_size=3))
+def test_ties_share_the_gradient_as_in_torch(values):
+    x = leaf(values)
+    expected = (
+        torch.minimum(x[0], x[1]),
+        x.amax() + 10 * x.amin(),
+        torch.minimum(torch.maximum(x[0], x[1]), x[2]),
+    )
+    for ours, theirs in zip(extremes(x), expected, strict=True):
+        close(ours[0], theirs)
+        close(torch.autograd.grad(ours, x, retain_graph=True)[0], torch.autograd.grad(theirs, x)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_literals_and_float_arguments_take_the_tensors_precision(device, dtype):
+    @dl.op(outputs={"y": "x"})
+    def affine(x: Array, scale: float, y: Array):
+        for i in x:
+            y[i] = scale * x[i] + 0.1
+
+    x = torch.ones(2, dtype=dtype, device=device)
+    close(affine(x, 0.7), 0.7 * x + 0.1, 2 * torch.finfo(dtype).eps)
+
+
+def looped(x: Array, y: Array):
+    for i in x:
+        value = x[i]
+        for j in range(3):
+            y[i] += value * value * 10**j
+
+
+def waits(x: Array, y: Array):
+    for i in x:
+        while y[i] < x[i]:
+            y[i] += x[i]
+
+
+def reduces(x: Array, y: Array):
+    for i in x:
+        ti.atomic_max(y[0], x[i])
+
+
+def overwrites(x: Array, y: Array):
+    for i in x:
+        y[i] = x[i]
+        y[i] = y[i] * y[i]
+
+
+def edits_its_input(x: Array, y: Array):
+    for i in y:
+        x[i] = 0
+
+
+def chains(x: Array, y: Array):
+    ti.loop_config(serialize=True)
+    for i in range(1, x.shape[0]):
+        y[i] = y[i - 1] * x[i]
+
+
+def stands_beside(x: Array, y: Array):
+    first = x[0]
+    for i in x:
+        y[i] = first * x[i]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (looped, r"test_op.py, line \d+: `for j in range\(3\):`.*ti.static"),
+        (waits, "`while .* has no adjoint"),
+        (reduces, "torch.amax"),
+        (overwrites, "overwrites a value"),
+        (edits_its_input, "writes to its input 'x'"),
+        (chains, "serial loop"),
+        (stands_beside, "inside a top-level loop"),
+    ],
+)
+def test_a_kernel_whose_gradient_would_be_wrong_is_refused(kernel, message):
+    with pytest.raises(ValueError, match=message):
+        dl.op(outputs={"y": "x"})(kernel)(leaf([1, 1])).sum().backward()
+
+
+def test_a_written_adjoint_frees_a_kernel_from_those_rules(device):
+    def adjoint(x: Array, y: Array, x_gradient: Array, y_gradient: Array):
+        for i in x:
+            x_gradient[i] += 222 * x[i] * y_gradient[i]
+
+    x = leaf([1], device)
+    dl.op(outputs={"y": "x"}, adjoint=adjoint)(looped)(x).backward()
+    close(x.grad, [222])
+
+
+def test_loops_one_after_another_are_reversed():
+    @dl.op(outputs={"y": "x", "z": "x"})
+    def twice(x: Array, y: Array, z: Array):
+        for i in x:
+            y[i] = ti.sin(x[i])
+        for i in x:
+            z[i] = y[i] * y[x.shape[0] - 1 - i]
+
+    dl.gradcheck(twice, torch.randn(5))
+
+
+@pytest.mark.parametrize("position", [1e9, -1.0, torch.nan, torch.inf])
+def test_a_wild_index_raises_instead_of_crashing(device, position):
+    @dl.op(outputs={"y": "x"})
+    def scatter(x: Array, y: Array):
+        for i in x:
+            y[int(x[i])] += x[i]
+
+    if device.type == "cuda" and position != position:
+        pytest.skip("CUDA converts NaN to the valid index 0")
+    with pytest.raises(IndexError, match="'y' out of range"):
+        scatter(torch.tensor([0.0, position], device=device))
+
+
+@pytest.mark.parametrize(("value", "message"), [(torch.ones(2).half(), "float32"), ([1.0], "torch tensor")])
+def test_wrong_types_are_refused(value, message):
+    with pytest.raises(TypeError, match=message):
+        square(value)
+
+
+def test_the_library_op_is_well_formed(device):
+    with bridge.logged_calls() as calls:
+        square(leaf([1, 2, 3], device))
+    ((operation, call),) = calls
+    torch.library.opcheck(torch.ops.difflab.forward.default, (bridge.handle(operation), call.inputs, [], []))

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from difflab.examples import CAT
+from difflab.vision import Classifier, WaterRenderer, load_photo
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    try:
+        return Classifier("resnet18.a1_in1k").model
+    except OSError as error:
+        pytest.skip(str(error))
+
+
+def check_attack(result, model, target, confidence):
+    """From the saved files alone, with timm's own transform and numpy."""
+    picture, height = (
+        Image.open(result["folder"] / "adversarial.png"),
+        np.load(result["folder"] / "height.npy"),
+    )
+    stock = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    assert model(stock(picture)[None]).softmax(1)[0, target] >= confidence
+    redrawn = WaterRenderer(load_photo(CAT, size=256))(torch.tensor(height)[None])[0]
+    assert np.abs(redrawn.permute(1, 2, 0).numpy() * 255 - np.asarray(picture)).max() < 0.51
+    slopes = np.stack(np.gradient(height))
+    assert np.hypot(*slopes).max() <= 0.4
+    assert (60 * (1 - 1 / 1.333) * np.hypot(*slopes)).mean() <= 2.5
+    energy, frequency = (np.abs(np.fft.fft2(slopes)) ** 2).sum(0), np.fft.fftfreq(256)
+    assert energy[np.hypot(frequency[:, None], frequency) <= 1 / 8].sum() >= 0.9 * energy.sum()
+    assert result["metrics"]["flat_water_class"] == result["metrics"]["photo_class"]
+
+
+def test_the_attack_makes_a_goldfish(run, resnet):
+    check_attack(run("water-attack", "--no-video"), resnet, 1, 0.999)
+
+
+@pytest.mark.slow
+def test_another_target(run, resnet):
+    check_attack(run("water-attack", "--target", "School Bus"), resnet, 779, 0.99)
+
+
+@pytest.mark.slow
+def test_paddles_make_a_goldfish(run, resnet):
+    result = run("water-paddles")
+    check_attack(result, resnet, 1, 0.99)
+    assert result["metrics"]["lowest_confidence_from_unseen_ripples"] > 0.9
+
+
+@pytest.mark.parametrize("example", ["water-attack", "water-paddles"])
+def test_a_local_model_with_its_own_labels(run, tmp_path, device, example):
+    model = timm.create_model("test_resnet", num_classes=3)
+    timm.models._hub.save_for_hf(
+        model, tmp_path / "model", {"label_names": ["ant", "bee", "cow"]}, safe_serialization=True
+    )
+    options = "--target", "BEE", "--iterations", 2, "--steps", 24, "--device", device, "--no-video"
+    result = run(example, "--model", f"local-dir:{tmp_path / 'model'}", *options)
+    assert result["metrics"]["target"] == "bee"
+    assert result["final_loss"] < result["initial_loss"]
+
+
+def test_waves_form_the_picture(run, device):
+    result = run("wave", "--no-video", "--device", device)
+    assert result["iterations"] <= 180
+    assert result["final_loss"] < result["initial_loss"] / 100
+
+
+def test_the_chain_is_fitted(run):
+    metrics = run("custom-simulator", "--no-video")["metrics"]
+    assert (metrics["stiffness"], metrics["drag"]) == pytest.approx((100, 0.5), rel=0.01)

@@ -1,0 +1,26 @@
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+
+def close(actual, expected, tolerance=1e-10):
+    """Equal to within a share of the expected values' own size."""
+    expected = torch.as_tensor(expected, dtype=actual.dtype, device=actual.device)
+    scale = float(expected.detach().abs().max()) if expected.numel() else 0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale + 1e-14)
+
+
+def leaf(values, device="cpu"):
+    return torch.as_tensor(values, dtype=torch.float64).to(device).clone().requires_grad_()
+
+
+def run_program(folder, source):
+    """Run Python source in a process of its own, and return what it printed."""
+    (folder / "program.py").write_text(textwrap.dedent(source))
+    done = subprocess.run(
+        [sys.executable, "program.py"], cwd=folder, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,159 @@
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import difflab as dl
+from difflab.simulators import Water
+from tests.contract import SimulatorContract
+from tests.helpers import close
+
+BOUNDARIES = ["reflect", "fixed", "periodic"]
+
+
+def laplacian(height, boundary):
+    mode = {"reflect": "replicate", "fixed": "constant", "periodic": "circular"}[boundary]
+    p = nn.functional.pad(height[None], (1, 1, 1, 1), mode)[0]
+    return p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2] - 4 * height
+
+
+class WaterContract(SimulatorContract):
+    def start(self, sim, batch):
+        return {"height": torch.randn(batch, *sim.size), "velocity": 0.3 * torch.randn(batch, *sim.size)}
+
+    def reference(self, sim, state, action, p):
+        height, velocity, dt = state.height, state.velocity, 1 / sim.substeps
+        cells = torch.stack(
+            torch.meshgrid(*(torch.arange(n).to(height) for n in sim.size), indexing="ij"), dim=-1
+        )
+        distances = (cells - p.paddles[:, None, None]).square().sum(-1)
+        lift = (action[:, None, None] * torch.exp(-distances / (2 * p.paddle_radius**2))).sum(0)
+        decay = torch.exp(-p.damping * dt / 2)
+        for _ in range(sim.substeps):
+            velocity = decay * velocity + dt / 2 * p.courant**2 * laplacian(height - lift, sim.boundary)
+            height = height + dt * velocity
+            velocity = decay * (velocity + dt / 2 * p.courant**2 * laplacian(height - lift, sim.boundary))
+        return {"height": height, "velocity": velocity}
+
+
+class TestPaddledPool(WaterContract):
+    def make(self, **placement):
+        return Water((11, 19), damping=0.01, paddles=3, **placement)
+
+
+class TestFixedEdges(WaterContract):
+    def make(self, **placement):
+        return Water((17, 14), courant=1.1, substeps=2, boundary="fixed", **placement)
+
+
+@pytest.mark.slow
+class TestPeriodic(WaterContract):
+    def make(self, **placement):
+        return Water((6, 33), courant=0.7, damping=0.02, boundary="periodic", **placement)
+
+
+@given(
+    size=st.tuples(st.integers(1, 20), st.integers(1, 40)),
+    boundary=st.sampled_from(BOUNDARIES),
+    substeps=st.integers(1, 3),
+    every=st.integers(1, 9),
+    paddles=st.sampled_from([0, 2]),
+)
+def test_the_stencil_equals_the_stages_on_any_rectangle(size, boundary, substeps, every, paddles):
+    water = Water(
+        size, boundary=boundary, damping=0.05, substeps=substeps, paddles=paddles, dtype=torch.float64
+    )
+    height = torch.randn(2, *size, dtype=torch.float64, requires_grad=True)
+    courant = torch.tensor([0.3, 0.6], dtype=torch.float64, requires_grad=True)
+    keywords = {"actions": torch.randn(12, 2, paddles), "parameters": {"courant": courant}, "every": every}
+    found = []
+    for executor in ("fused", "stepped"):
+        path = dl.rollout(water, water.initial_state(height=height), 12, executor=executor, **keywords)
+        loss = path.height.sin().sum() + path.velocity.square().sum()
+        found.append([path.height, path.velocity, *torch.autograd.grad(loss, [height, courant])])
+    for ours, theirs in zip(*found, strict=True):
+        close(ours, theirs)
+
+
+def test_an_unstable_courant_number_is_refused():
+    with pytest.raises(ValueError, match=r"0\.8 is unstable: the limit is 0\.707.*substeps=2"):
+        Water(16, courant=0.8)
+    water = Water(16, courant=nn.Parameter(torch.tensor(0.707)))
+    assert dl.rollout(water, water.initial_state(height=torch.randn(16, 16)), 2000).height.abs().max() < 20
+    with torch.no_grad():
+        water.courant += 0.01
+    with pytest.raises(ValueError, match=r"0\.707"):
+        water(water.initial_state())
+
+
+@pytest.mark.parametrize("boundary", BOUNDARIES)
+def test_a_standing_wave_converges_to_its_frequency_at_second_order(boundary):
+    def error(side):
+        cells = side - 1 if boundary == "fixed" else side  # fixed edges lie one cell outside the grid
+        x = (torch.arange(cells, dtype=torch.float64) + (1 if boundary == "fixed" else 0.5)) / side
+        wave = torch.sin if boundary == "fixed" else torch.cos
+        mode = wave(2 * math.pi * x)[:, None] * wave(4 * math.pi * x)
+        water = Water(cells, boundary=boundary, dtype=torch.float64)
+        heights = dl.rollout(water, water.initial_state(height=mode), 2 * side).height[:, 0]
+        frequency = 0.5 * math.hypot(2, 4) * math.pi / side
+        return float(
+            (heights - mode * torch.cos(frequency * torch.arange(2 * side + 1.0))[:, None, None]).abs().max()
+        )
+
+    coarse, middle, fine = map(error, (32, 64, 128))
+    assert fine < 0.005
+    assert (coarse / middle, middle / fine) == pytest.approx((4, 4), rel=0.05)
+
+
+def test_damping_takes_energy_at_its_rate():
+    water = Water(32, damping=0.01, boundary="periodic", dtype=torch.float64)
+    wave = torch.cos(torch.arange(32.0) * math.pi / 4).expand(32, 32)
+    heights = dl.rollout(water, water.initial_state(height=wave), 420).height
+    assert float(heights[400:].abs().max()) == pytest.approx(math.exp(-0.01 / 2 * 400), rel=0.05)
+
+
+@pytest.mark.parametrize("boundary", ["reflect", "periodic"])
+def test_a_paddle_pulls_the_surface_to_its_action_and_conserves_volume(boundary):
+    water = Water(48, paddles=[(20, 30)], damping=0.2, boundary=boundary, dtype=torch.float64)
+    height = dl.rollout(
+        water, water.initial_state(), 3000, actions=torch.full((3000, 1, 1), -2.0), every=3000
+    ).height[-1, 0]
+    assert float(height[20, 30] - height[44, 6]) == pytest.approx(-2, rel=1e-3)
+    assert abs(float(height.sum())) < 1e-9
+
+
+def test_the_observation_is_the_clock_and_the_gauges():
+    water = Water((4, 6), gauges=[(0, 5), (3, 1)], clock_period=8, clock_harmonics=2)
+    state = water.initial_state(height=torch.arange(24.0).view(4, 6)).replace(clock=10)
+    close(water.observe(state), [[1, 0, 0, -1, 5, 19]], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"size": 0}, "size must be at least 1"),
+        ({"size": (1, 2, 3)}, "rows, columns"),
+        ({"size": 100_000}, "at most"),
+        ({"boundary": "open"}, "reflect, fixed, periodic"),
+        ({"damping": -1}, "damping must be finite and at least 0"),
+        ({"courant": [0.1, 0.2]}, "one number"),
+        ({"paddles": [1, 2, 3]}, "count or a list"),
+        ({"gauges": [(0, 256)]}, "in the pool"),
+        ({"courant": torch.tensor(0.5, requires_grad=True)}, "parameters="),
+    ],
+)
+def test_bad_arguments_name_the_cure(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        Water(**keywords)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ten_thousand_steps_take_little_memory():
+    command = [sys.executable, "-m", "benchmarks.first_call", "wave-10000", "cpu"]
+    assert int(subprocess.check_output(command, cwd=Path(__file__).parents[2]).split()[-1]) < 500e6
