@@ -35,9 +35,7 @@ def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "c
         ours = OURS[name](device)
         result = ours()
         print(f"{name}: {1e3 * min(measure.seconds(ours) for _ in range(3)):.1f} ms at best")
-        print(
-            f"  first call {cold:.1f} s, or {cached:.1f} s with a kernel cache; peak memory +{peak / 1e6:.0f} MB"
-        )
+        print(f"  first call {cold:.1f} s, or {cached:.1f} s with a kernel cache; peak memory +{peak / 1e6:.0f} MB")
         peers = {
             "JAX": JAX.get(name),
             "eager PyTorch": functools.partial(EAGER[name], device) if name in EAGER else None,
@@ -46,9 +44,7 @@ def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "c
             if build is not None:
                 peer = build()
                 if not (difference := measure.mismatch(result, peer())) <= _AGREEMENT:
-                    raise SystemExit(
-                        f"{name} differs from {label} by {difference:.1%}, so its time does not count."
-                    )
+                    raise SystemExit(f"{name} differs from {label} by {difference:.1%}, so its time does not count.")
                 mine, theirs, ratio = measure.race(ours, peer, pairs)
                 print(
                     f"  {ratio:.2f}x {label}: {1e3 * mine:.1f} against {1e3 * theirs:.1f} ms; results differ by {difference:.0e}"
@@ -57,9 +53,9 @@ def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "c
 
 def _in_a_new_process(name: str, device: str, cache: str) -> tuple[float, int]:
     command = [sys.executable, "-m", "benchmarks.first_call", name, device]
-    seconds, peak = subprocess.check_output(
-        command, env=os.environ | {"TI_OFFLINE_CACHE_FILE_PATH": cache}
-    ).split()[-2:]
+    seconds, peak = subprocess.check_output(command, env=os.environ | {"TI_OFFLINE_CACHE_FILE_PATH": cache}).split()[
+        -2:
+    ]
     return float(seconds), int(peak)
 
 

@@ -37,7 +37,5 @@ def peak_bytes_added(job: Callable[[], object]) -> int:
     Path("/proc/self/clear_refs").write_text("5")  # forget earlier peaks
     before: int = psutil.Process().memory_info().rss
     job()
-    peak = next(
-        line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")
-    )
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return 1024 * int(peak.split()[1]) - before

@@ -25,18 +25,11 @@ def _job(loss: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Job:
 
 def wave(device: str, steps: int = problems.WAVE_STEPS, with_speed: bool = False) -> Job:
     courant = torch.tensor(problems.WAVE_COURANT, device=device)
-    water = Water(
-        problems.WAVE_SIZE, boundary="fixed", courant=torch.nn.Parameter(courant, with_speed), device=device
-    )
+    water = Water(problems.WAVE_SIZE, boundary="fixed", courant=torch.nn.Parameter(courant, with_speed), device=device)
     height = torch.tensor(problems.wave_start(), device=device, requires_grad=True)
 
     def loss() -> Tensor:
-        return (
-            dl.rollout(water, water.initial_state(height=height), steps, every=steps)
-            .height[-1]
-            .square()
-            .mean()
-        )
+        return dl.rollout(water, water.initial_state(height=height), steps, every=steps).height[-1].square().mean()
 
     return _job(loss, [height, *water.parameters()][: 1 + with_speed])
 
@@ -63,9 +56,7 @@ def chain(device: str) -> Job:
 
     def loss() -> Tensor:
         parameters = {"stiffness": stiffness, "drag": drag}
-        path = dl.rollout(
-            sim, sim.initial_state(), custom_simulator.STEPS, parameters=parameters, executor="fused"
-        )
+        path = dl.rollout(sim, sim.initial_state(), custom_simulator.STEPS, parameters=parameters, executor="fused")
         return path.x.square().mean()
 
     return _job(loss, [stiffness, drag])

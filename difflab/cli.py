@@ -23,9 +23,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="difflab", description="Differentiable simulation and rendering.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="name the examples")
-    run = commands.add_parser(
-        "run", help="optimise an example; `difflab run EXAMPLE --help` gives its options"
-    )
+    run = commands.add_parser("run", help="optimise an example; `difflab run EXAMPLE --help` gives its options")
     run.add_argument("example")
     run.add_argument("options", nargs=argparse.REMAINDER)
     for name, purpose in (
@@ -100,9 +98,7 @@ def _reopen(folder: Path, is_replay: bool) -> None:
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
     """Turn what a user can put right into one line and an exit code."""
-    os.environ.setdefault(
-        "OMP_WAIT_POLICY", "PASSIVE"
-    )  # or torch's idle threads spin on the cores Taichi needs
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin on the cores Taichi needs
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("huggingface_hub").setLevel(os.environ["HF_HUB_VERBOSITY"].upper())
     try:

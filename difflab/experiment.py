@@ -62,9 +62,7 @@ class Experiment(nn.Module):
         )
 
     def optimiser(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(
-            [weight for weight in self.parameters() if weight.requires_grad], self.learning_rate
-        )
+        return torch.optim.Adam([weight for weight in self.parameters() if weight.requires_grad], self.learning_rate)
 
     def loss(self, generator: torch.Generator) -> Tensor | Iterable[Tensor]:
         raise NotImplementedError

@@ -45,16 +45,12 @@ class Fit(Experiment):
     def measure(self) -> Metrics:
         found = {name: float(value) for name, value in self.estimates().items()}
         return found | {
-            "relative_error": max(
-                abs(value / float(getattr(self.sim, name)) - 1) for name, value in found.items()
-            )
+            "relative_error": max(abs(value / float(getattr(self.sim, name)) - 1) for name, value in found.items())
         }
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         found = ", ".join(f"{name} {after[name]:.4g}" for name in self._names)
-        return after[
-            "relative_error"
-        ] <= 0.01, f"Found {found}: within {after['relative_error']:.3%} (target: 1%)."
+        return after["relative_error"] <= 0.01, f"Found {found}: within {after['relative_error']:.3%} (target: 1%)."
 
     def picture(self) -> Image:
         return self._plot(self.motion(self.estimates()))

@@ -153,9 +153,7 @@ class Optimisation:
             gradients = [weight.grad for weight in self._trained if weight.grad is not None]
             norm = nn.utils.get_total_norm([gradient.double() for gradient in gradients])
             if not norm.isfinite():
-                raise SimulationError(
-                    "The gradient is not finite. Lower the learning rate, or shorten the rollout."
-                )
+                raise SimulationError("The gradient is not finite. Lower the learning rate, or shorten the rollout.")
             if self._clip is not None:
                 nn.utils.clip_grads_with_norm_(self._trained, self._clip, norm)
         return total
@@ -165,9 +163,7 @@ class Optimisation:
         weights: Weights = {}
         for prefix, part in self._module.named_modules():
             trained = {
-                name: value
-                for name, value in part.named_parameters(prefix, recurse=False)
-                if value.requires_grad
+                name: value for name, value in part.named_parameters(prefix, recurse=False) if value.requires_grad
             }
             if trained or (part.training and getattr(part, "track_running_stats", False)):
                 weights |= trained | dict(part.named_buffers(prefix, recurse=False))

@@ -41,9 +41,7 @@ def created(
     with _held(path):
         for name in (SETTINGS, RESULT, CHECKPOINT, LOSS_PLOT, PICTURE, VIDEO, _INPUTS, *outputs):
             if (path / name).exists():
-                raise FileExistsError(
-                    f"{path} already holds a run ({name}). Choose another folder with --out."
-                )
+                raise FileExistsError(f"{path} already holds a run ({name}). Choose another folder with --out.")
         try:
             copies = {option: f"{_INPUTS}/{option}/{source.name}" for option, source in inputs.items()}
             for option, copy in copies.items():
@@ -62,9 +60,7 @@ def created(
 def reopened(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """The example and options of an existing run, with inputs pointing at the folder's own copies."""
     if not (path / SETTINGS).is_file():
-        raise FileNotFoundError(
-            f"{path} holds no run: it has no {SETTINGS}. Name a folder that `difflab run` wrote."
-        )
+        raise FileNotFoundError(f"{path} holds no run: it has no {SETTINGS}. Name a folder that `difflab run` wrote.")
     with _held(path):
         try:
             settings = json.loads((path / SETTINGS).read_bytes())
@@ -101,9 +97,7 @@ def _held(path: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise FileExistsError(
-            f"Another run is using {path}. Wait for it, or choose another folder."
-        ) from None
+        raise FileExistsError(f"Another run is using {path}. Wait for it, or choose another folder.") from None
     try:
         yield
     finally:

@@ -77,18 +77,12 @@ class Run:
         }
         run_folder.write_json(folder / run_folder.RESULT, result)
         panels.save(plots.loss_plot(optimisation.losses, experiment.name()), folder / run_folder.LOSS_PLOT)
-        panels.save(
-            panels.before_and_after(*self._before_and_after(experiment.picture)), folder / run_folder.PICTURE
-        )
+        panels.save(panels.before_and_after(*self._before_and_after(experiment.picture)), folder / run_folder.PICTURE)
         if self._options.video and optimisation.ending != "interrupted":
             self.draw_video()
         if optimisation.ending in ("diverged", "interrupted"):
-            print(
-                f"{optimisation.ending.capitalize()}: the best result so far is kept. {optimisation.cause}".strip()
-            )
-        print(
-            f"Target {'reached' if reached else 'missed'} after {optimisation.steps} iterations. {sentence}"
-        )
+            print(f"{optimisation.ending.capitalize()}: the best result so far is kept. {optimisation.cause}".strip())
+        print(f"Target {'reached' if reached else 'missed'} after {optimisation.steps} iterations. {sentence}")
         print(f"Results are in {folder}")
         if optimisation.ending == "interrupted":
             raise KeyboardInterrupt
@@ -110,7 +104,5 @@ class Run:
     def _save_checkpoint(self) -> None:
         if self._optimisation.ending or self._seconds - self._saved_at >= _CHECKPOINT_SECONDS:
             checkpoint = {"optimisation": self._optimisation.state_dict(), "seconds": self._seconds}
-            storage.save_tree(
-                self._folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT, checkpoint
-            )
+            storage.save_tree(self._folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT, checkpoint)
             self._saved_at = self._seconds

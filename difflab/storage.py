@@ -32,9 +32,7 @@ def check_format(found: object, newest: int, path: PathLike) -> None:
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
         raise ValueError(f"{path} has no format version that difflab wrote: expected format = {newest}.")
     if found > newest:
-        raise ValueError(
-            f"{path} has format {found}, and this difflab reads up to {newest}. Upgrade difflab."
-        )
+        raise ValueError(f"{path} has format {found}, and this difflab reads up to {newest}. Upgrade difflab.")
 
 
 def save_tree(path: PathLike, kind: str, version: int, tree: Mapping[str, Any]) -> None:
@@ -67,9 +65,7 @@ def load_tree(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
                 {name: file.get_tensor(name).clone() for name in file.keys()},
             )
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"The {kind} {path} is damaged or cut short ({error}). Restore it from a copy."
-        ) from None
+        raise ValueError(f"The {kind} {path} is damaged or cut short ({error}). Restore it from a copy.") from None
     if metadata.get("kind") != kind:
         raise ValueError(f"{path} is not a difflab {kind}. Check the path.")
     check_format(int(metadata["format"]), newest, path)

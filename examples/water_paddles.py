@@ -43,9 +43,7 @@ class WaterPaddles(attack.Attack):
 
     def run(self, start: Tensor, every: int) -> Tensor:
         state = self.water.initial_state(height=start)
-        return dl.rollout(
-            self.water, state, self.steps, policy=self.policy, every=every, checkpoint=None
-        ).height
+        return dl.rollout(self.water, state, self.steps, policy=self.policy, every=every, checkpoint=None).height
 
     def heights(self, every: int) -> Tensor:
         return self.run(self.water.initial_state().height, every)[:, 0]
@@ -56,9 +54,7 @@ class WaterPaddles(attack.Attack):
 
     def measure(self) -> Metrics:
         unseen = self.ripples.random(TRIALS, FAINT_SLOPE, seeded(self.seed, 0, 1))
-        trials = [
-            float(self.judge(surface)[self.target]) for surface in self.run(unseen, self.steps)[-1].split(1)
-        ]
+        trials = [float(self.judge(surface)[self.target]) for surface in self.run(unseen, self.steps)[-1].split(1)]
         return {**super().measure(), "lowest_confidence_from_unseen_ripples": min(trials)}
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:

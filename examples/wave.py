@@ -42,18 +42,14 @@ class Wave(experiment.Experiment):
         self.start = nn.Parameter(torch.zeros_like(grey))
 
     def heights(self, every: int) -> Tensor:
-        return dl.rollout(
-            self.water, self.water.initial_state(height=self.start), self.steps, every=every
-        ).height[:, 0]
+        return dl.rollout(self.water, self.water.initial_state(height=self.start), self.steps, every=every).height[:, 0]
 
     def loss(self, generator: torch.Generator | None = None) -> Tensor:
         return (self.heights(max(self.steps, 1))[-1] - self.target).square().mean()
 
     def optimiser(self) -> torch.optim.Optimizer:
         # The loss is a quadratic whose curvature is at most 2 / cells, which suits plain momentum.
-        return torch.optim.SGD(
-            [self.start], self.learning_rate * self.start.numel(), momentum=0.95, nesterov=True
-        )
+        return torch.optim.SGD([self.start], self.learning_rate * self.start.numel(), momentum=0.95, nesterov=True)
 
     def measure(self) -> experiment.Metrics:
         return {"mean_squared_error": float(self.loss())}
@@ -74,9 +70,7 @@ class Wave(experiment.Experiment):
 
     def frames(self) -> Iterator[Image.Image]:
         every = max(1, self.steps // 128)
-        return (
-            self.panel(h, f"step {min(n * every, self.steps)}") for n, h in enumerate(self.heights(every))
-        )
+        return (self.panel(h, f"step {min(n * every, self.steps)}") for n, h in enumerate(self.heights(every)))
 
 
 if __name__ == "__main__":

@@ -8,17 +8,13 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.contract")
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="add the slow tests")
-    parser.addoption(
-        "--device", default="cpu", help="with cuda, run just the tests that take a device, on the GPU"
-    )
+    parser.addoption("--device", default="cpu", help="with cuda, run just the tests that take a device, on the GPU")
 
 
 def pytest_collection_modifyitems(config, items):

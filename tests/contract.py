@@ -41,25 +41,19 @@ class SimulatorContract:
     def given(self, sim):
         """Everything that has a gradient, for a batch of two."""
         state = sim.initial_state(**self.start(sim, 2))
-        parameters = {
-            name: value.expand(2, *value.shape[1:]) for name, value in sim.parameter_values().items()
-        }
+        parameters = {name: value.expand(2, *value.shape[1:]) for name, value in sim.parameter_values().items()}
         floats = {name: value for name, value in parameters.items() if value.is_floating_point()}
         return {**fields_of(state), "actions": self.actions(sim, 2).to(sim.device), **floats}
 
     def outcome(self, sim, given, run=None, members=slice(None), **keywords):
         """The last state, and the gradients of a loss on it, for some members of the batch."""
-        chosen = {
-            name: value[:, members] if name == "actions" else value[members] for name, value in given.items()
-        }
+        chosen = {name: value[:, members] if name == "actions" else value[members] for name, value in given.items()}
         leaves = {name: value.to(sim.dtype).clone().requires_grad_() for name, value in chosen.items()}
         names = fields_of(sim.initial_state())
         state = sim.initial_state(**{name: leaves[name] for name in names})
         parameters = {name: value for name, value in leaves.items() if name not in (*names, "actions")}
         if run is None:
-            path = dl.rollout(
-                sim, state, self.steps, actions=leaves["actions"], parameters=parameters, **keywords
-            )
+            path = dl.rollout(sim, state, self.steps, actions=leaves["actions"], parameters=parameters, **keywords)
             last = fields_of(path[-1])
         else:
             last = run(state, leaves["actions"], parameters)
@@ -85,9 +79,7 @@ class SimulatorContract:
         assert {f"state.{name}" for name in fields_of(state)} <= errors.keys()
         assert ("actions" in errors) == (sim.action_size > 0)
         for name, value in sim.parameter_values().items():
-            assert (f"parameters.{name}" in errors) == (
-                value.is_floating_point() and bool(value.isfinite().any())
-            )
+            assert (f"parameters.{name}" in errors) == (value.is_floating_point() and bool(value.isfinite().any()))
 
     def test_values_and_gradients_match_plain_torch(self, sim, given):
         def by_reference(state, actions, parameters):
@@ -101,14 +93,10 @@ class SimulatorContract:
                 ends.append(fields)
             return {name: torch.stack([end[name] for end in ends]) for name in fields_of(state)}
 
-        self.assert_same(
-            self.outcome(sim, given), self.outcome(sim, given, by_reference), self.reference_tolerance
-        )
+        self.assert_same(self.outcome(sim, given), self.outcome(sim, given, by_reference), self.reference_tolerance)
 
     def test_fused_equals_stepped(self, sim, given):
-        self.assert_same(
-            self.outcome(sim, given, executor="fused"), self.outcome(sim, given, executor="stepped")
-        )
+        self.assert_same(self.outcome(sim, given, executor="fused"), self.outcome(sim, given, executor="stepped"))
 
     def test_a_batch_equals_its_members(self, sim, given):
         members = [self.outcome(sim, given, members=slice(n, n + 1)) for n in range(2)]
@@ -131,9 +119,7 @@ class SimulatorContract:
 
     def test_a_call_is_one_step(self, sim):
         state, actions = sim.initial_state(**self.start(sim, 2)), self.actions(sim, 2)[:1].to(sim.device)
-        self.assert_same(
-            fields_of(sim(state, actions[0])), fields_of(dl.rollout(sim, state, 1, actions=actions)[-1])
-        )
+        self.assert_same(fields_of(sim(state, actions[0])), fields_of(dl.rollout(sim, state, 1, actions=actions)[-1]))
 
     def test_a_closed_loop_equals_its_actions_replayed(self, sim):
         if not sim.action_size:
@@ -143,18 +129,14 @@ class SimulatorContract:
         closed = dl.rollout(sim, state, 30, policy=policy)
         for step in (0, 29):
             close(closed.actions[step], policy(sim.observe(closed[step])))
-        self.assert_same(
-            fields_of(closed[-1]), fields_of(dl.rollout(sim, state, 30, actions=closed.actions)[-1])
-        )
+        self.assert_same(fields_of(closed[-1]), fields_of(dl.rollout(sim, state, 30, actions=closed.actions)[-1]))
 
     def test_gradients_do_not_change_the_trajectory(self, sim, given):
         state = sim.initial_state(**{name: given[name] for name in fields_of(sim.initial_state())})
         with torch.no_grad():
             plain = fields_of(dl.rollout(sim, state, self.steps, actions=given["actions"])[-1])
         tracked = self.outcome(sim, given)
-        self.assert_same(
-            {name: tracked[name] for name in plain}, plain, 1e-9 if sim.device.type == "cuda" else 0
-        )
+        self.assert_same({name: tracked[name] for name in plain}, plain, 1e-9 if sim.device.type == "cuda" else 0)
 
     def test_single_precision_follows_double(self, sim, given):
         single = self.outcome(self.make(dtype=torch.float32, device=sim.device), given)
@@ -170,9 +152,7 @@ class SimulatorContract:
         self.assert_same(self.outcome(moved, given), self.outcome(sim, given), self.single_tolerance)
 
     def test_an_empty_batch(self, sim):
-        fields = {
-            name: field.requires_grad_() for name, field in fields_of(sim.initial_state(batch=0)).items()
-        }
+        fields = {name: field.requires_grad_() for name, field in fields_of(sim.initial_state(batch=0)).items()}
         path = dl.rollout(sim, sim.initial_state(**fields), 3)
         assert sim.observe(path[-1]).shape == (0, sim.observation_size)
         sum(getattr(path, name).sum() for name in fields).backward()

@@ -19,8 +19,6 @@ def leaf(values, device="cpu"):
 def run_program(folder, source):
     """Run Python source in a process of its own, and return what it printed."""
     (folder / "program.py").write_text(textwrap.dedent(source))
-    done = subprocess.run(
-        [sys.executable, "program.py"], cwd=folder, capture_output=True, text=True, timeout=600
-    )
+    done = subprocess.run([sys.executable, "program.py"], cwd=folder, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -15,9 +15,7 @@ def bowl(kind=torch.optim.SGD, rate=0.1, trouble=None, noise=0.0, **keywords):
         loss = (module.w - 1 + noise * (torch.randn((), generator=generator) + torch.randn(()))) ** 2
         return trouble(loss) if trouble and next(calls) == 4 else loss
 
-    return module, Optimisation(
-        module, objective, kind(module.parameters(), rate), **{"iterations": 10, **keywords}
-    )
+    return module, Optimisation(module, objective, kind(module.parameters(), rate), **{"iterations": 10, **keywords})
 
 
 def raises(error):

@@ -18,9 +18,7 @@ _FRAMES = ("now", "next", "p")
 class _Frame:
     """`now`, `next` or `p`: turns attribute access into calls."""
 
-    def __init__(
-        self, name: str, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]
-    ) -> None:
+    def __init__(self, name: str, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]) -> None:
         vars(self).update(_name=name, _get=get, _put=put)
 
     def __getattr__(self, field: str) -> Any:
@@ -38,9 +36,7 @@ def _autograd() -> Iterator[None]:
         torch.inference_mode(False),
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
-        torch.autograd.graph.saved_tensors_hooks(
-            Tensor.detach, lambda tensor: tensor
-        ),  # hides a checkpoint's
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # hides a checkpoint's
         torch.enable_grad(),
     ):
         yield
@@ -58,9 +54,7 @@ class ArrayGroup:
         random_state = self._random_state() if is_first else None
         with _autograd() if is_first else contextlib.nullcontext():
             # The first call works on copies, and shows whether the stage is a pure function of its fields.
-            read, written = self._evaluate(
-                start, lambda slot, view: view.detach().clone() if is_first else view
-            )
+            read, written = self._evaluate(start, lambda slot, view: view.detach().clone() if is_first else view)
         if random_state is not None:
             self._check_purity(read, written, random_state)
             self.accesses = [Accesses({".".join(key) for key in read}, {".".join(key) for key in written})]
@@ -72,17 +66,13 @@ class ArrayGroup:
             self._run_adjoint(self._stage.adjoint, gradients, start)
             return
         with _autograd():
-            read, written = self._evaluate(
-                start, lambda slot, view: view.detach().requires_grad_(slot in gradients)
-            )
+            read, written = self._evaluate(start, lambda slot, view: view.detach().requires_grad_(slot in gradients))
             sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
             results = {key: value for key, value in written.items() if value.requires_grad}
             if not results:
                 return
             seeds = [self._view(gradients, *key, start) for key in results]
-            found = torch.autograd.grad(
-                list(results.values()), list(sources.values()), seeds, allow_unused=True
-            )
+            found = torch.autograd.grad(list(results.values()), list(sources.values()), seeds, allow_unused=True)
         for key, gradient in zip(sources, found, strict=True):
             if gradient is not None:
                 self._view(gradients, *key, start).add_(gradient)
@@ -102,9 +92,7 @@ class ArrayGroup:
             if (frame, name) in written:
                 return written[frame, name]
             if (frame, name) not in read:
-                read[frame, name] = prepare(
-                    self._slot(frame, name), self._view(workspace.arrays, frame, name, t)
-                )
+                read[frame, name] = prepare(self._slot(frame, name), self._view(workspace.arrays, frame, name, t))
             return self._in_precision(read[frame, name])
 
         def put(frame: str, name: str, value: Any) -> None:
@@ -139,9 +127,7 @@ class ArrayGroup:
             return torch.zeros_like(self._view(arrays, frame, name, t))
 
         def refuse(frame: str, name: str, _: Any) -> None:
-            raise ValueError(
-                f"The adjoint of stage {self._stage.name} assigns {frame}.{name}. Write only to `grad`."
-            )
+            raise ValueError(f"The adjoint of stage {self._stage.name} assigns {frame}.{name}. Write only to `grad`.")
 
         def store(frame: str, name: str, new: Tensor) -> None:
             gradient(frame, name).copy_(new)
@@ -159,9 +145,7 @@ class ArrayGroup:
         if any(tensor._version for tensor in read.values()):
             problem = "edits a field in place. Assign a new tensor to a field that it does not read."
         elif any(value.requires_grad for value in written.values()):
-            problem = (
-                "uses an outside tensor that requires a gradient. Make that tensor one of the parameters."
-            )
+            problem = "uses an outside tensor that requires a gradient. Make that tensor one of the parameters."
         elif not torch.equal(random_state, self._random_state()):
             problem = "draws random numbers, which its adjoint cannot draw again. Pass them in as actions."
         if problem:

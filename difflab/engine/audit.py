@@ -153,9 +153,7 @@ class Audit:
         node = site.node
         with self._at(site):
             root = _chain(node.func)[-1]
-            is_named = isinstance(root, ast.Name) and not any(
-                isinstance(n, ast.Subscript) for n in _chain(node.func)
-            )
+            is_named = isinstance(root, ast.Name) and not any(isinstance(n, ast.Subscript) for n in _chain(node.func))
             function = site.evaluate(node.func) if is_named else None
             if node.args and any(function is getattr(ti, f"atomic_{name}") for name in _ATOMICS):
                 self._uses.update(dict.fromkeys(_chain(node.args[0]), "atomic"))
@@ -168,9 +166,7 @@ class Audit:
             if function is ti.loop_config:
                 asked = {keyword.arg: site.result(keyword.value) for keyword in node.keywords}
                 if asked.get("serialize") or asked.get("parallelize") == 1:
-                    self._distrust(
-                        "is a serial loop, which Taichi's adjoint does not reverse. Launch once a step"
-                    )
+                    self._distrust("is a serial loop, which Taichi's adjoint does not reverse. Launch once a step")
             return result
 
     def on_Assign(self, site: Site) -> Any:
@@ -192,9 +188,7 @@ class Audit:
     def _judge_write(self, site: Site, chain: list[ast.expr], use: Use) -> None:
         root = site.result(chain[-1])
         if any(root is loaded for loaded in self._loaded):
-            self.refuse(
-                "writes to an array element that was passed by reference. Pass the array and the index."
-            )
+            self.refuse("writes to an array element that was passed by reference. Pass the array and the index.")
         if internals.is_expression(root) and internals.is_float(root) and isinstance(chain[0], ast.Subscript):
             index = site.result(chain[0].slice)
             moving = any(map(internals.is_expression, index if isinstance(index, tuple) else [index]))
@@ -207,9 +201,7 @@ class Audit:
             if (site.scope, ast.unparse(chain[-2])) in self._elements_read:
                 self._distrust("overwrites a value that the adjoint needs. Write the result to another array")
             if use == "accumulate" and len(chain) > 2:
-                self._distrust(
-                    "adds to one component of an element, which has no adjoint. Add a whole vector"
-                )
+                self._distrust("adds to one component of an element, which has no adjoint. Add a whole vector")
 
     def on_Attribute(self, site: Site) -> Any:
         with self._at(site):
@@ -220,9 +212,7 @@ class Audit:
             try:
                 return site.translate()
             except Exception:
-                if any(
-                    isinstance(site.result(side), Reference) for side in (site.node.left, site.node.right)
-                ):
+                if any(isinstance(site.result(side), Reference) for side in (site.node.left, site.node.right)):
                     self.refuse(
                         "uses a whole array as a number. Index it, or load it as a vector with [:].",
                         TypeError,
@@ -238,9 +228,7 @@ class Audit:
             if internals.is_array(value):
                 return self._array_element(site, value, _components(indices))
             if isinstance(value, ti.Field):
-                self.refuse(
-                    "uses a Taichi field, which torch cannot see. Pass a tensor as an ndarray argument."
-                )
+                self.refuse("uses a Taichi field, which torch cannot see. Pass a tensor as an ndarray argument.")
             return internals.subscript(value, *indices)
 
     def _resolve(self, site: Site, value: Any, whole: bool) -> Any:
@@ -257,9 +245,7 @@ class Audit:
         if name is None:
             self.refuse("uses an array's .grad. An adjoint kernel takes gradients as further arguments.")
         if len(indices) == len(array.shape):  # Taichi reports any other count
-            indices = [
-                self.guard(index, size, name) for index, size in zip(indices, array.shape, strict=True)
-            ]
+            indices = [self.guard(index, size, name) for index, size in zip(indices, array.shape, strict=True)]
         element = internals.subscript(array, *indices)
         if site.node in self._uses:
             self.accesses.writes.add(name)

@@ -24,9 +24,7 @@ def culprit(calls: Sequence[tuple[Operation, Call]], tolerance: float) -> str | 
         for call in _spread([call for other, call in calls if other == operation]):
             call = dataclasses.replace(call, inputs=[tensor.detach() for tensor in call.inputs])
             is_staged = isinstance(operation, Advance)
-            for name, found in (
-                _stages(operation, call, tolerance) if is_staged else _whole(operation, call, tolerance)
-            ):
+            for name, found in _stages(operation, call, tolerance) if is_staged else _whole(operation, call, tolerance):
                 if wrong := [source for source, comparison in found.items() if comparison.error > tolerance]:
                     return f"The adjoint of {name} is wrong for {', '.join(wrong)}."
     return None
@@ -42,9 +40,7 @@ def _whole(operation: Operation, call: Call, tolerance: float) -> Findings:
         inputs = [values.get(name, given) for name, given in zip(names, call.inputs, strict=True)]
         return operation(*inputs, integers=call.integers, reals=call.reals)
 
-    floats = {
-        name: given for name, given in zip(names, call.inputs, strict=True) if given.is_floating_point()
-    }
+    floats = {name: given for name, given in zip(names, call.inputs, strict=True) if given.is_floating_point()}
     try:
         yield operation.name, compare(evaluate, floats, tolerance)
     except SimulationError:
@@ -66,9 +62,7 @@ def _stages(operation: Operation, call: Call, tolerance: float) -> Findings:
                 yield f"stage '{sweep.stage.name}'", _probe(group, run, scratch, substep, tolerance)
 
 
-def _probe(
-    group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: float
-) -> dict[str, Comparison]:
+def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: float) -> dict[str, Comparison]:
     def fields(workspace: Workspace, labels: set[str]) -> dict[str, Tensor]:
         views = {label: workspace.view(label, t) for label in sorted(labels)}
         return {label: view for label, view in views.items() if view.is_floating_point()}
@@ -82,9 +76,7 @@ def _probe(
         return [view.clone() for view in fields(scratch, writes).values()]
 
     def pullback(seeds: Sequence[Tensor]) -> Values:
-        buffers = {
-            slot: torch.zeros_like(array) for slot, array in run.arrays.items() if array.is_floating_point()
-        }
+        buffers = {slot: torch.zeros_like(array) for slot, array in run.arrays.items() if array.is_floating_point()}
         gradients = dataclasses.replace(run, arrays={**run.arrays, **buffers})
         for view, seed in zip(fields(gradients, writes).values(), seeds, strict=True):
             view.copy_(seed)

@@ -49,19 +49,13 @@ class Operation:
         """New gradients of the `wanted` inputs. `seeds` are the gradients of the results, and read-only."""
         raise NotImplementedError
 
-    def __call__(
-        self, *inputs: Tensor, integers: Sequence[int] = (), reals: Sequence[float] = ()
-    ) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> list[Tensor]:
         if any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs):
-            raise RuntimeError(
-                "difflab has no forward-mode derivatives. Use backward() or torch.autograd.grad."
-            )
+            raise RuntimeError("difflab has no forward-mode derivatives. Use backward() or torch.autograd.grad.")
         call = Call([tensor.contiguous() for tensor in inputs], list(integers), list(reals))
         if (log := _call_log.get()) is not None:
             log.append((self, call))
-        outputs: list[Tensor] = torch.ops.difflab.forward(
-            handle(self), call.inputs, call.integers, call.reals
-        )
+        outputs: list[Tensor] = torch.ops.difflab.forward(handle(self), call.inputs, call.integers, call.reals)
         return outputs[: self.result_count]
 
 
@@ -69,9 +63,7 @@ class Operation:
 _operations: list[Operation] = []
 _handles: dict[Operation, int] = {}
 _table_lock = threading.Lock()
-_call_log: contextvars.ContextVar[list[tuple[Operation, Call]] | None] = contextvars.ContextVar(
-    "calls", default=None
-)
+_call_log: contextvars.ContextVar[list[tuple[Operation, Call]] | None] = contextvars.ContextVar("calls", default=None)
 
 
 def handle(operation: Operation) -> int:
@@ -119,9 +111,7 @@ def _backward(
 ) -> list[Tensor]:
     # Saved tensors may come back from a hook with other strides.
     call = Call([tensor.contiguous() for tensor in inputs], integers, reals)
-    gradients = _operations[operation].backward(
-        call, [tensor.contiguous() for tensor in outputs], seeds, wanted
-    )
+    gradients = _operations[operation].backward(call, [tensor.contiguous() for tensor in outputs], seeds, wanted)
     return [gradient.contiguous() for gradient in gradients]
 
 
@@ -141,13 +131,8 @@ def _differentiate(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
     wanted, saved = list(ctx.needs_input_grad[1]), list(ctx.saved_tensors)
     inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
     results = outputs[: _operations[ctx.operation].result_count]
-    filled = [
-        torch.zeros_like(result) if seed is None else seed
-        for result, seed in zip(results, seeds, strict=False)
-    ]
-    found = iter(
-        torch.ops.difflab.backward(ctx.operation, inputs, ctx.integers, ctx.reals, outputs, filled, wanted)
-    )
+    filled = [torch.zeros_like(result) if seed is None else seed for result, seed in zip(results, seeds, strict=False)]
+    found = iter(torch.ops.difflab.backward(ctx.operation, inputs, ctx.integers, ctx.reals, outputs, filled, wanted))
     # Torch takes an empty list for a list of tensors, and wants its shape back.
     nothing: list[Any] = [None if numbers else [] for numbers in (ctx.integers, ctx.reals)]
     return None, [next(found) if want else None for want in wanted], *nothing
@@ -158,8 +143,6 @@ torch.library.define("difflab::forward", f"({_CALL}) -> Tensor[]")
 torch.library.impl("difflab::forward", "default", _forward)
 torch.library.register_fake("difflab::forward", _allocate)
 torch.library.register_autograd("difflab::forward", _differentiate, setup_context=_save)
-torch.library.define(
-    "difflab::backward", f"({_CALL}, Tensor[] outputs, Tensor[] seeds, bool[] wanted) -> Tensor[]"
-)
+torch.library.define("difflab::backward", f"({_CALL}, Tensor[] outputs, Tensor[] seeds, bool[] wanted) -> Tensor[]")
 torch.library.impl("difflab::backward", "default", _backward)
 torch.library.register_fake("difflab::backward", _allocate_gradients)

@@ -30,9 +30,7 @@ def segment_length(
     return None if choice is None else arguments.count("checkpoint", choice)
 
 
-def recomputed(
-    segment: Callable[[], Result], inputs: Sequence[Tensor], modules: Sequence[nn.Module]
-) -> Result:
+def recomputed(segment: Callable[[], Result], inputs: Sequence[Tensor], modules: Sequence[nn.Module]) -> Result:
     """Call `segment` now, and again during the backward pass with the same random state, buffers and modes.
 
     Editing one of `inputs` or a module's parameters in between makes the backward pass raise.

@@ -30,9 +30,7 @@ def compare(
     generator = torch.Generator().manual_seed(0)
 
     def random_like(tensor: Tensor) -> Tensor:
-        return torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu").to(
-            tensor.device
-        )
+        return torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu").to(tensor.device)
 
     values = {name: value.detach() for name, value in values.items()}
     with torch.no_grad():
@@ -45,9 +43,7 @@ def compare(
         derivative = float((gradients[name] * direction).sum())
         best = Comparison(math.inf, derivative, math.nan)
         for step in _STEPS:
-            change = _change(
-                lambda by: evaluate({**values, name: values[name] + by * direction}), step, outputs
-            )
+            change = _change(lambda by: evaluate({**values, name: values[name] + by * direction}), step, outputs)
             estimate = sum(float((seed * part).sum()) for seed, part in zip(seeds, change, strict=True))
             error = abs(derivative - estimate) / max(abs(derivative), abs(estimate), floor, 1e-300)
             if error < best.error:
@@ -61,9 +57,7 @@ def compare(
         finite = value.isfinite()
         if finite.any():
             scale = float(value[finite].square().mean().sqrt())
-            directions = [
-                random_like(value) * finite * (scale if scale > 1e-6 else 1) for _ in range(_DIRECTIONS)
-            ]
+            directions = [random_like(value) * finite * (scale if scale > 1e-6 else 1) for _ in range(_DIRECTIONS)]
             worst[name] = max(along(name, direction) for direction in directions)
     return worst
 
@@ -75,26 +69,18 @@ def _autograd(evaluate: Evaluate, values: Values, seeds: Sequence[Tensor]) -> Va
         total = torch.stack(parts).sum()
     if not total.requires_grad:
         return {name: torch.zeros_like(value) for name, value in values.items()}
-    return dict(
-        zip(leaves, torch.autograd.grad(total, list(leaves.values()), materialize_grads=True), strict=True)
-    )
+    return dict(zip(leaves, torch.autograd.grad(total, list(leaves.values()), materialize_grads=True), strict=True))
 
 
 @torch.no_grad()
-def _change(
-    moved: Callable[[float], Sequence[Tensor]], step: float, centre: Sequence[Tensor]
-) -> list[Tensor]:
+def _change(moved: Callable[[float], Sequence[Tensor]], step: float, centre: Sequence[Tensor]) -> list[Tensor]:
     """The outputs' rate of change, to second order: from both sides, or from one at a parameter's bound."""
     try:
-        return [
-            (ahead - behind) / (2 * step) for ahead, behind in zip(moved(step), moved(-step), strict=True)
-        ]
+        return [(ahead - behind) / (2 * step) for ahead, behind in zip(moved(step), moved(-step), strict=True)]
     except ValueError:
         try:
             near = moved(step)
         except ValueError:
             step = -step
             near = moved(step)
-    return [
-        (4 * (a - at) - (b - at)) / (2 * step) for a, b, at in zip(near, moved(2 * step), centre, strict=True)
-    ]
+    return [(4 * (a - at) - (b - at)) / (2 * step) for a, b, at in zip(near, moved(2 * step), centre, strict=True)]

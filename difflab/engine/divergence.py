@@ -13,9 +13,7 @@ from difflab.errors import SimulationError
 
 def within(tensors: Iterable[Tensor], limit: float = math.inf) -> bool:
     """Whether every value is a number of magnitude below `limit`. Waits for the device once."""
-    extremes = [
-        end for t in tensors if t.is_floating_point() and t.numel() for end in torch.aminmax(t.detach())
-    ]
+    extremes = [end for t in tensors if t.is_floating_point() and t.numel() for end in torch.aminmax(t.detach())]
     return not extremes or all(abs(extreme) < limit for extreme in torch.stack(extremes).tolist())
 
 
@@ -31,9 +29,7 @@ def first_outside(histories: Mapping[str, Tensor], limit: float) -> tuple[int, i
     return min(found, key=lambda place: place[:2], default=None)
 
 
-def check_history(
-    histories: Mapping[str, Tensor], limit: float, clock: int, frames_per_step: int | Fraction
-) -> None:
+def check_history(histories: Mapping[str, Tensor], limit: float, clock: int, frames_per_step: int | Fraction) -> None:
     """Raise if a (batch, frames, ...) history that starts at step `clock` has diverged."""
     if within(histories.values(), limit) or (place := first_outside(histories, limit)) is None:
         return
@@ -42,7 +38,9 @@ def check_history(
     cure = "Check the state and actions passed in" if frame == 0 else "Use more substeps, or smaller forces"
     if math.isfinite(value):
         cure += f", or raise the simulator's `limit` of {limit:g} if such values are meant"
-    message = f"The simulation diverged at step {step}: '{name}' reached {value:g} in environment {environment}. {cure}."
+    message = (
+        f"The simulation diverged at step {step}: '{name}' reached {value:g} in environment {environment}. {cure}."
+    )
     raise SimulationError(message, step, environment, name)
 
 
@@ -54,7 +52,5 @@ def report_gradient(histories: Mapping[str, Tensor], clock: int, substeps: int) 
         raise SimulationError(f"The gradient of a parameter or action is not finite. {cure}")
     frames_back, environment, name, value = place
     step = clock + (histories[name].shape[1] - 1 - frames_back) // substeps
-    message = (
-        f"The gradient of '{name}' became {value:g} at step {step}, in environment {environment}. {cure}"
-    )
+    message = f"The gradient of '{name}' became {value:g} at step {step}, in environment {environment}. {cure}"
     raise SimulationError(message, step, environment, name)

@@ -31,6 +31,7 @@ class Layout:
     options: tuple[tuple[str, Hashable], ...]
     dtype: torch.dtype
     is_cuda: bool
+    is_alone: bool  # one fused environment, which is not worth waking a worker thread for
     is_fused: bool
     mode: Mode
 
@@ -44,7 +45,7 @@ class Scene:
         self.accesses = [Accesses() for _ in layout.stages]
         self.fixed: dict[Slot, dict[int, int]] = {slot: {} for slot in shapes}
         # A generated adjoint scatters with atomics: slow on CPU threads, and free in a serial loop.
-        self.is_serial = layout.mode != "forward" and not layout.is_cuda
+        self.is_serial = (layout.mode != "forward" or layout.is_alone) and not layout.is_cuda
         self.block = 32 if layout.is_cuda else 1
 
     @internals.inlined
@@ -64,9 +65,7 @@ class Scene:
         assert slot is not None
         storage, offset = self._places(env, t, 0, "array")[slot]
         count = internals.subscript(storage.array, offset)
-        overflow = (
-            f"Stage {self.stages[stage].name} has a count '{name}' outside its extent. Raise the extent."
-        )
+        overflow = f"Stage {self.stages[stage].name} has a count '{name}' outside its extent. Raise the extent."
         return self._audit.guard_with(count, capacity + 1, overflow)
 
     @internals.inlined
@@ -134,8 +133,7 @@ class ElementGroup:
     def __init__(self, sweeps: Sequence[Sweep], workspace: Workspace, faults: Faults, is_fused: bool) -> None:
         self.sweeps, self._workspace, self._faults, self._is_fused = sweeps, workspace, faults, is_fused
         self._shapes = {
-            slot: tuple(array.shape[1 if slot.role == "parameter" else 2 :])
-            for slot, array in workspace.arrays.items()
+            slot: tuple(array.shape[1 if slot.role == "parameter" else 2 :]) for slot, array in workspace.arrays.items()
         }
         self._prepared: dict[Mode, tuple[Layout, dict[str, object], dict[int, Tensor]]] = {}
         self.accesses: list[Accesses] = []
@@ -169,9 +167,7 @@ class ElementGroup:
 
     def _fits(self, variant: _Variant) -> bool:
         return all(
-            self._shapes[slot][axis] == size
-            for slot, axes in variant.fixed.items()
-            for axis, size in axes.items()
+            self._shapes[slot][axis] == size for slot, axes in variant.fixed.items() for axis, size in axes.items()
         )
 
     def _prepare(
@@ -179,11 +175,7 @@ class ElementGroup:
     ) -> tuple[Layout, dict[str, object], dict[int, Tensor]]:
         """The kernel's layout, its arguments after the four it declares, and their gradients by position."""
         workspace, program = self._workspace, self._workspace.program
-        sweeps = (
-            self.sweeps
-            if mode == "forward"
-            else [s for s in reversed(self.sweeps) if s.stage.kind == "element"]
-        )
+        sweeps = self.sweeps if mode == "forward" else [s for s in reversed(self.sweeps) if s.stage.kind == "element"]
         extras: dict[str, object] = {
             "dt": float(workspace.dt),
             "first_substep": workspace.clock * program.substeps,
@@ -195,9 +187,9 @@ class ElementGroup:
                 buffers[4 + len(extras)] = gradients[slot]
             extras[f"array_{number}"] = array.view(-1)
             if mode == "written adjoint" and array.is_floating_point():
-                extras[f"gradient_{number}"] = (
-                    gradients[slot] if slot in gradients else torch.zeros_like(array)
-                ).view(-1)
+                extras[f"gradient_{number}"] = (gradients[slot] if slot in gradients else torch.zeros_like(array)).view(
+                    -1
+                )
             extras[f"stride_{number}"] = math.prod(array.shape[1:]) if len(array) > 1 else 0
             extras |= {f"size_{number}_{axis}": size for axis, size in enumerate(self._shapes[slot])}
         for number, sweep in enumerate(sweeps):
@@ -205,23 +197,20 @@ class ElementGroup:
         layout = Layout(
             stages=tuple(sweep.stage for sweep in sweeps),
             counts=tuple(sweep.count for sweep in sweeps),
-            arrays=tuple(
-                (slot, array.dtype, len(self._shapes[slot])) for slot, array in workspace.arrays.items()
-            ),
+            arrays=tuple((slot, array.dtype, len(self._shapes[slot])) for slot, array in workspace.arrays.items()),
             differentiated=tuple(
                 slot for slot in workspace.arrays if slot in gradients and mode == "generated adjoint"
             ),
             options=program.options,
             dtype=workspace.actions.dtype,
             is_cuda=workspace.actions.is_cuda,
+            is_alone=self._is_fused and mode == "forward" and len(workspace.actions) == 1,
             is_fused=self._is_fused,
             mode=mode,
         )
         return layout, extras, buffers
 
-    def _compile(
-        self, layout: Layout, extras: Mapping[str, object], buffers: Mapping[int, Tensor]
-    ) -> _Variant:
+    def _compile(self, layout: Layout, extras: Mapping[str, object], buffers: Mapping[int, Tensor]) -> _Variant:
         is_reverse = layout.mode == "generated adjoint"
         audit = Audit([], reverse=is_reverse, check_indices=True, differentiable=False)
         scene = Scene(layout, self._shapes, audit)

@@ -49,22 +49,16 @@ class StageExecutor:
         self._parameters, self._reals = [parameters[name] for name in program.parameters], (dt, limit)
         fields = list(fields_of(state).values())
         batch = max(len(fields[0]), 1)
-        sizes = [field.numel() for field in fields] + [
-            batch * math.prod(field.shape) for field in program.scratch
-        ]
+        sizes = [field.numel() for field in fields] + [batch * math.prod(field.shape) for field in program.scratch]
         if max(sizes) * (program.substeps + 1) > MAX_ELEMENTS:
             raise ValueError(
                 f"One step holds {max(sizes) * (program.substeps + 1):,} values of one field, and the limit is "
                 f"{MAX_ELEMENTS:,}. Use a smaller batch, or fewer substeps."
             )
-        self.bytes_per_step = max(
-            sum(sizes) * program.substeps * max(field.element_size() for field in fields), 1
-        )
+        self.bytes_per_step = max(sum(sizes) * program.substeps * max(field.element_size() for field in fields), 1)
         elements = batch * program.substeps * sum(math.prod(sweep.extent) for sweep in program.sweeps)
         by_memory = _LAUNCH_BYTES[fields[0].device.type] // self.bytes_per_step
-        self.longest_launch = max(
-            1, min(by_memory, _LAUNCH_ELEMENTS // max(elements, 1)) if is_fused else by_memory
-        )
+        self.longest_launch = max(1, min(by_memory, _LAUNCH_ELEMENTS // max(elements, 1)) if is_fused else by_memory)
 
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
         fields = fields_of(state)
@@ -101,9 +95,7 @@ class Advance(Operation):
             *(field.new_empty(steps // every, *field.shape) for field in fields),
             *(field.new_zeros(batch, substeps + 1, *field.shape[1:]) for field in fields),
             *(
-                actions.new_zeros(
-                    batch, substeps, *field.shape, dtype=torch.int32 if field.is_integer else None
-                )
+                actions.new_zeros(batch, substeps, *field.shape, dtype=torch.int32 if field.is_integer else None)
                 for field in self.program.scratch
             ),
         ]
@@ -167,15 +159,8 @@ class Advance(Operation):
         runs: list[list[Sweep]] = []
         for sweep in self.program.sweeps:
             stages = [other.stage for other in (*runs[-1], sweep)] if runs else []
-            adjoints = {
-                stage.adjoint is None for stage in stages if stage.kind == "element" and split_by_adjoint
-            }
-            if (
-                self.is_fused
-                and stages
-                and all(stage.kind != "array" for stage in stages)
-                and len(adjoints) < 2
-            ):
+            adjoints = {stage.adjoint is None for stage in stages if stage.kind == "element" and split_by_adjoint}
+            if self.is_fused and stages and all(stage.kind != "array" for stage in stages) and len(adjoints) < 2:
                 runs[-1].append(sweep)
             else:
                 runs.append([sweep])

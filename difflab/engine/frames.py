@@ -61,9 +61,7 @@ class Field(Reference):
 
     def __getattr__(self, name: str) -> "Field":
         if name not in ("x", "y", "z", "w"):
-            raise AttributeError(
-                f"{self._label} has no attribute {name!r}. Index it first, or load it with [:]."
-            )
+            raise AttributeError(f"{self._label} has no attribute {name!r}. Index it first, or load it with [:].")
         return self.select(["xyzw".index(name)])
 
     @property
@@ -73,12 +71,8 @@ class Field(Reference):
     def select(self, indices: Sequence[Any]) -> "Field":
         audit = self._context.audit
         if len(indices) > len(self.shape):
-            audit.refuse(
-                f"has too many indices: {self._label} has {len(self._storage.sizes)} axes.", IndexError
-            )
-        guarded = (
-            audit.guard(index, size, self._label) for index, size in zip(indices, self.shape, strict=False)
-        )
+            audit.refuse(f"has too many indices: {self._label} has {len(self._storage.sizes)} axes.", IndexError)
+        guarded = (audit.guard(index, size, self._label) for index, size in zip(indices, self.shape, strict=False))
         return dataclasses.replace(self, _indices=(*self._indices, *guarded))
 
     def resolve(self, use: Use, whole: bool) -> Any:
@@ -99,9 +93,7 @@ class Field(Reference):
         if isinstance(value, list | tuple):
             value = internals.matrix(list(value))
         if internals.shape_of(value) not in ((), shape):
-            self._context.audit.refuse(
-                f"writes a value of shape {internals.shape_of(value)} to one of shape {shape}."
-            )
+            self._context.audit.refuse(f"writes a value of shape {internals.shape_of(value)} to one of shape {shape}.")
         for entry in ti.ndrange(*shape) if shape else [()]:
             target = self._element(entry)
             part = internals.subscript(value, *entry) if internals.shape_of(value) else value
@@ -125,9 +117,7 @@ class Field(Reference):
         given, storage = len(self._indices), self._storage
         rest = storage.example[given:]
         if len(rest) > 2 or not 0 < functools.reduce(operator.mul, rest, 1) <= _MAX_VECTOR_ENTRIES:
-            self._context.audit.refuse(
-                f"treats an array of shape {rest} as one vector or matrix. Give more indices."
-            )
+            self._context.audit.refuse(f"treats an array of shape {rest} as one vector or matrix. Give more indices.")
         return tuple(storage.fix(axis) for axis in range(given, len(storage.example)))
 
     def _element(self, entry: Sequence[int]) -> Any:

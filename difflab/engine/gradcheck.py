@@ -24,9 +24,7 @@ _NO_CULPRIT = (
 )
 
 
-def gradcheck(
-    target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5, **keywords: Any
-) -> dict[str, float]:
+def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5, **keywords: Any) -> dict[str, float]:
     """Check every gradient of `target`, on float64 copies of it and its inputs.
 
     `gradcheck(sim, state, steps, ...)` takes the arguments of `rollout`; `state` defaults to the initial
@@ -43,9 +41,7 @@ def gradcheck(
     evaluate, values = build(target, *inputs, **keywords)
 
     def repeatable(moved: Values) -> list[Tensor]:
-        with torch.random.fork_rng(
-            devices=[0] if torch.cuda.is_initialized() else []
-        ):  # for dropout and the like
+        with torch.random.fork_rng(devices=[0] if torch.cuda.is_initialized() else []):  # for dropout and the like
             return list(evaluate(moved))
 
     with logged_calls() as calls, torch.no_grad():
@@ -53,19 +49,13 @@ def gradcheck(
             raise ValueError("There is nothing to check. Pass float tensors to something that returns some.")
     found = compare(repeatable, values, tolerance)
     if wrong := {name: comparison for name, comparison in found.items() if comparison.error > tolerance}:
-        figures = "; ".join(
-            f"{name}: {c.derivative:.6g} against {c.estimate:.6g}" for name, c in wrong.items()
-        )
+        figures = "; ".join(f"{name}: {c.derivative:.6g} against {c.estimate:.6g}" for name, c in wrong.items())
         cause = culprit(calls, tolerance) or _NO_CULPRIT
-        raise GradientError(
-            f"{cause} Derivatives along a random direction, against finite differences: {figures}."
-        )
+        raise GradientError(f"{cause} Derivatives along a random direction, against finite differences: {figures}.")
     return {name: comparison.error for name, comparison in found.items()}
 
 
-def _rollout_problem(
-    sim: Any, state: State | None = None, steps: int = 10, **keywords: Any
-) -> tuple[Evaluate, Values]:
+def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **keywords: Any) -> tuple[Evaluate, Values]:
     sim = _in_double(sim)
     state = sim.initial_state() if state is None else state.to(torch.float64)
     sim.check_state(state)
@@ -105,9 +95,7 @@ def _problem(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[E
         filled = [values[name].clone() if name in tensors else leaf for name, leaf in leaves.items()]
         swapped = {places[id(weight)]: values[name] for name, weight in weights.items()}
         swapped |= {name: buffer.clone() for name, buffer in holder.named_buffers()}
-        result = torch.func.functional_call(
-            holder, swapped, (function, pytree.tree_unflatten(filled, structure))
-        )
+        result = torch.func.functional_call(holder, swapped, (function, pytree.tree_unflatten(filled, structure)))
         return [leaf for leaf in pytree.tree_leaves(result) if is_float_tensor(leaf)]
 
     return evaluate, tensors | weights

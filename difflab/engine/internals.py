@@ -184,9 +184,7 @@ class Observer(Protocol):
 def _replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
     before = {name: getattr(owner, name) for name in values}
     # A dtype read from the configuration is a reference into it, and would change with it.
-    before = {
-        name: copy.deepcopy(old) if isinstance(old, _core.DataType) else old for name, old in before.items()
-    }
+    before = {name: copy.deepcopy(old) if isinstance(old, _core.DataType) else old for name, old in before.items()}
     try:
         for name, value in values.items():
             setattr(owner, name, value)
@@ -256,9 +254,7 @@ class Compiled:
         features: list[object] = []
         for slot, (argument, value) in enumerate(zip(kernel.arguments, values, strict=True)):
             if self._kinds[slot] == "array":
-                element, rank, _, boundary = kernel.mapper.extract_arg(
-                    value, argument.annotation, argument.name
-                )
+                element, rank, _, boundary = kernel.mapper.extract_arg(value, argument.annotation, argument.name)
                 features.append((element, rank, with_gradient[slot], boundary))
                 self._ranks[slot] = rank
             else:
@@ -272,9 +268,7 @@ class Compiled:
             self._kernel = kernel.compiled_kernels[key]
             # Atomic sums are slow on CPU threads and round differently each time; on one thread they are free.
             with _replaced(config, {"cpu_max_num_threads": 1} if reverse or observer.scatters else {}):
-                self._binary = runtime.prog.compile_kernel(
-                    config, runtime.prog.get_device_caps(), self._kernel
-                )
+                self._binary = runtime.prog.compile_kernel(config, runtime.prog.get_device_caps(), self._kernel)
 
     def launch(self, values: Sequence[Any], gradients: Mapping[int, Tensor]) -> None:
         context, place, placeholders = self._kernel.make_launch_context(), 0, []
@@ -290,8 +284,6 @@ class Compiled:
                     value = gradient = value.new_zeros([max(size, 1) for size in value.shape])
                     placeholders.append(value)
                 address = 0 if gradient is None else gradient.data_ptr()
-                context.set_arg_external_array_with_shape(
-                    (place,), value.data_ptr(), value.nbytes, shape, address
-                )
+                context.set_arg_external_array_with_shape((place,), value.data_ptr(), value.nbytes, shape, address)
             place += kind != "static"
         _impl.get_runtime().prog.launch_kernel(self._binary, context)

@@ -56,9 +56,7 @@ class Binary:
                 function,
                 arguments,
                 extras,
-                with_gradient=[
-                    slot in (differentiated or ()) for slot in range(len(arguments) + len(extras))
-                ],
+                with_gradient=[slot in (differentiated or ()) for slot in range(len(arguments) + len(extras))],
                 dtype=dtype,
                 reverse=differentiated is not None,
                 observer=audit,
@@ -70,9 +68,7 @@ class Binary:
             raise
         self.accesses, self.hazard, self.index_sites = audit.accesses, audit.hazard, audit.index_sites
 
-    def launch(
-        self, values: Sequence[object], faults: Faults, gradients: Mapping[int, Tensor] | None = None
-    ) -> None:
+    def launch(self, values: Sequence[object], faults: Faults, gradients: Mapping[int, Tensor] | None = None) -> None:
         self._compiled.launch([*values, faults.flag(self)], gradients or {})
 
 
@@ -90,9 +86,7 @@ class Kernel:
         self.name = self.function.__name__
         signature = inspect.signature(self.function)
         if signature.return_annotation not in (None, inspect.Signature.empty):
-            raise TypeError(
-                f"Kernel {self.name} returns a value, which gets no gradient. Write it to an array."
-            )
+            raise TypeError(f"Kernel {self.name} returns a value, which gets no gradient. Write it to an array.")
         self.kinds: dict[str, internals.Kind] = {}
         for name, parameter in signature.parameters.items():
             kind = internals.kind_of(parameter.annotation)
@@ -124,17 +118,13 @@ class Kernel:
     def bind(self, *arguments: object) -> "Launch":
         """This kernel with its arguments, which must be contiguous and stay alive until it has run."""
         if len(arguments) != len(self.kinds):
-            raise TypeError(
-                f"Kernel {self.name} takes ({', '.join(self.kinds)}), not {len(arguments)} arguments."
-            )
+            raise TypeError(f"Kernel {self.name} takes ({', '.join(self.kinds)}), not {len(arguments)} arguments.")
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         if any(tensor.numel() > MAX_ELEMENTS for tensor in tensors):
             raise ValueError(f"Kernel {self.name} got a tensor of over {MAX_ELEMENTS:,} elements. Split it.")
         return Launch(self, arguments, *common_type(tensors, f"kernel {self.name}"))
 
-    def binary(
-        self, launch: "Launch", started: object, differentiated: tuple[int, ...] | None = None
-    ) -> Binary:
+    def binary(self, launch: "Launch", started: object, differentiated: tuple[int, ...] | None = None) -> Binary:
         types = tuple(
             (value.dtype, value.dim(), _element_shape(self.function, name, value))
             if isinstance(value, Tensor)
@@ -192,16 +182,12 @@ class Launch:
         """Carry `gradients`, by argument slot, back through this launch. Every written float array needs one."""
         if adjoint is not None:
             floats = [(slot, value) for slot, value in enumerate(self.arguments) if is_float_tensor(value)]
-            buffers = [
-                gradients[slot] if slot in gradients else torch.zeros_like(value) for slot, value in floats
-            ]
+            buffers = [gradients[slot] if slot in gradients else torch.zeros_like(value) for slot, value in floats]
             launch = adjoint.bind(*self.arguments, *buffers)
             if spoilt := launch.accesses(for_generated_adjoint=False).writes & set(
                 list(adjoint.kinds)[: len(self.arguments)]
             ):
-                raise ValueError(
-                    f"Adjoint {adjoint.name} writes to '{min(spoilt)}'. It may write only to gradients."
-                )
+                raise ValueError(f"Adjoint {adjoint.name} writes to '{min(spoilt)}'. It may write only to gradients.")
             launch.run(faults)
             return
         with runtime.serving(self.device) as started:
@@ -234,9 +220,7 @@ def common_type(tensors: Sequence[Tensor], owner: str) -> tuple[torch.dtype, tor
         raise ValueError(f"The tensors of {owner} must be on one device; found {found}.")
     if len(precisions) > 1 or not precisions.issubset(PRECISIONS):
         found = " and ".join(sorted(map(str, precisions)))
-        raise TypeError(
-            f"The tensors of {owner} must be all float32 or all float64, not {found}. Convert with .to()."
-        )
+        raise TypeError(f"The tensors of {owner} must be all float32 or all float64, not {found}. Convert with .to().")
     return precisions.pop() if precisions else torch.float32, devices.pop()
 
 

@@ -87,8 +87,7 @@ class KernelOperation(Operation):
         inputs = self._inputs(call)
         dtype, device = common_type(call.inputs, self.name)
         shapes = [
-            inputs[shape].shape if isinstance(shape, str) else shape(*inputs.values())
-            for _, shape in self.outputs
+            inputs[shape].shape if isinstance(shape, str) else shape(*inputs.values()) for _, shape in self.outputs
         ]
         return [torch.zeros(tuple(shape), dtype=dtype, device=device) for shape in shapes]
 
@@ -131,11 +130,7 @@ class KernelOperation(Operation):
             "float": iter(call.reals),
             "static": iter(self.constants),
         }
-        return {
-            name: next(sources[kind])
-            for name, kind in self.kernel.kinds.items()
-            if name not in dict(self.outputs)
-        }
+        return {name: next(sources[kind]) for name, kind in self.kernel.kinds.items() if name not in dict(self.outputs)}
 
     def _launch(self, call: Call, outputs: Sequence[Tensor]) -> Launch:
         values = self._inputs(call) | dict(zip(dict(self.outputs), outputs, strict=True))

@@ -34,12 +34,8 @@ class PhysicalModule(nn.Module):
         given = [value for value in (*parameters.values(), *others) if isinstance(value, Tensor)]
         precisions = [tensor.dtype for tensor in given if tensor.dtype in PRECISIONS]
         dtype = dtype or functools.reduce(torch.promote_types, precisions or [torch.get_default_dtype()])
-        device = device or next(
-            (tensor.device for tensor in given if tensor.is_cuda), torch.get_default_device()
-        )
-        self.register_buffer(
-            "_example", torch.empty(0, dtype=dtype, device=usable_device(device)), persistent=False
-        )
+        device = device or next((tensor.device for tensor in given if tensor.is_cuda), torch.get_default_device())
+        self.register_buffer("_example", torch.empty(0, dtype=dtype, device=usable_device(device)), persistent=False)
         self._check_precision()
         self._exact: dict[str, Tensor] = {}
         self._parameter_names = tuple(parameters)
@@ -66,16 +62,12 @@ class PhysicalModule(nn.Module):
     def register_constant(self, name: str, value: Quantity, cure: str = "Detach it") -> None:
         """Keep a copy of `value` as a buffer. Integer tensors stay integers; anything else becomes floats."""
         if isinstance(value, Tensor) and value.requires_grad:
-            raise ValueError(
-                f"{name} requires a gradient, and would go stale after one backward pass. {cure}."
-            )
+            raise ValueError(f"{name} requires a gradient, and would go stale after one backward pass. {cure}.")
         is_integer = isinstance(value, Tensor) and not value.is_floating_point()
         exact = as_tensor(name, value, torch.int32 if is_integer else torch.float64, torch.device("cpu"))
         if not is_integer and not isinstance(value, Tensor):
             self._exact[name] = exact.clone()
-        self.register_buffer(
-            name, exact.to(self.device, exact.dtype if is_integer else self.dtype, copy=True)
-        )
+        self.register_buffer(name, exact.to(self.device, exact.dtype if is_integer else self.dtype, copy=True))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A typed 0.1 stays 0.1 through .double(), instead of becoming 0.10000000149.
@@ -87,9 +79,7 @@ class PhysicalModule(nn.Module):
                 getattr(self, name).copy_(self._exact[name])
         return self
 
-    def parameter_values(
-        self, overrides: Mapping[str, Quantity] | None = None, batch: int = 1
-    ) -> dict[str, Tensor]:
+    def parameter_values(self, overrides: Mapping[str, Quantity] | None = None, batch: int = 1) -> dict[str, Tensor]:
         """Every physical parameter with a leading axis of 1 or `batch`, after `overrides` and checking."""
         self._check_precision()
         values = {name: getattr(self, name).unsqueeze(0) for name in self._parameter_names}
@@ -105,9 +95,7 @@ class PhysicalModule(nn.Module):
             values[name] = value.unsqueeze(0) if value.shape == shape else value
         for name, value in values.items():
             if value.isnan().any():
-                raise SimulationError(
-                    f"Parameter '{name}' is NaN. Lower the learning rate that led to it.", field=name
-                )
+                raise SimulationError(f"Parameter '{name}' is NaN. Lower the learning rate that led to it.", field=name)
         self.check_parameters({name: value.detach() for name, value in values.items()})
         return values
 
@@ -116,16 +104,12 @@ class PhysicalModule(nn.Module):
 
     def _check_precision(self) -> None:
         if self.dtype not in PRECISIONS:
-            raise TypeError(
-                f"{type(self).__name__} runs in torch.float32 or torch.float64, not {self.dtype}."
-            )
+            raise TypeError(f"{type(self).__name__} runs in torch.float32 or torch.float64, not {self.dtype}.")
 
     @staticmethod
     def check_name(name: str, what: str, taken: Iterable[str]) -> None:
         if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_") or name in taken:
-            raise ValueError(
-                f"{name!r} cannot name a {what}: it is taken, or is not a public identifier. Rename it."
-            )
+            raise ValueError(f"{name!r} cannot name a {what}: it is taken, or is not a public identifier. Rename it.")
 
 
 def as_tensor(name: str, value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -69,9 +69,7 @@ class Workspace:
         """The part of a slot's array, or of its gradient, that a frame sees."""
         if slot.role == "parameter":
             return array
-        return array[
-            :, substep // self.program.substeps if slot.role == "action" else substep + (frame == "next")
-        ]
+        return array[:, substep // self.program.substeps if slot.role == "action" else substep + (frame == "next")]
 
 
 def locate(slots: Sequence[Slot], frame: str, name: str) -> Slot | None:
@@ -117,6 +115,4 @@ def check_order(program: Program, accesses: Sequence[Accesses]) -> None:
         written |= used.writes
     for name in program.state:
         if f"next.{name}" not in written:
-            raise ValueError(
-                f"No stage writes next.{name}, so it would be zero after one step. Write it, or copy it."
-            )
+            raise ValueError(f"No stage writes next.{name}, so it would be zero after one step. Write it, or copy it.")

@@ -84,9 +84,7 @@ def rollout(
     pieces = [_Piece(state, memory, [first], [run.actions[:0]])]
     for start in range(0, steps, length or max(steps, 1)):
         last = pieces[-1]
-        segment = functools.partial(
-            run.segment, last.state, last.memory, start, min(start + (length or steps), steps)
-        )
+        segment = functools.partial(run.segment, last.state, last.memory, start, min(start + (length or steps), steps))
         if length is None or not torch.is_grad_enabled():
             pieces.append(segment())
         else:
@@ -96,9 +94,7 @@ def rollout(
             pieces.append(recomputed(_repeatable(segment, policy is not None), inputs, modules))
 
     frames = {name: torch.cat([kept[name] for piece in pieces for kept in piece.frames]) for name in first}
-    taken = (
-        run.actions if policy is None else torch.cat([action for piece in pieces for action in piece.actions])
-    )
+    taken = run.actions if policy is None else torch.cat([action for piece in pieces for action in piece.actions])
     clocks = state.clock + torch.tensor([*range(0, steps, every), steps], device="cpu")
     return Trajectory(frames, clocks, taken, pieces[-1].memory)
 
@@ -131,9 +127,7 @@ class _Run:
             frames = self.executor.advance(piece.state, actions, stride)
             if end % self.every == 0 or end == self.steps:
                 piece.frames.append(frames)
-            piece.state = make_state(
-                {name: kept[-1] for name, kept in frames.items()}, state.clock + end - start
-            )
+            piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, state.clock + end - start)
         return piece
 
     def _launches(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
@@ -187,10 +181,7 @@ def _repeatable(segment: Callable[[], _Piece], has_policy: bool) -> Callable[[],
         if not first:
             first.append(actions)
         # Threads add up in any order, and chaos spreads that rounding; the first action is free of it.
-        elif (
-            not torch.allclose(actions[0], first[0][0])
-            or (actions - first[0]).norm() > 1e-2 * first[0].norm()
-        ):
+        elif not torch.allclose(actions[0], first[0][0]) or (actions - first[0]).norm() > 1e-2 * first[0].norm():
             raise RuntimeError(
                 "The policy acted differently when a checkpointed segment was computed again. Keep its state "
                 "in memory= or in buffers, leave its weights alone until after backward(), or pass checkpoint=None."
@@ -206,9 +197,7 @@ def _open_loop(sim: "Simulator", actions: Tensor | None, steps: int, batch: int,
         return torch.zeros((), dtype=sim.dtype, device=sim.device).expand(shape)
     actions = as_tensor("actions", actions, sim.dtype, sim.device)
     if actions.shape not in (shape, (steps, 1, sim.action_size)):
-        raise ValueError(
-            f"actions must have shape (steps, batch, action_size) = {shape}, not {tuple(actions.shape)}."
-        )
+        raise ValueError(f"actions must have shape (steps, batch, action_size) = {shape}, not {tuple(actions.shape)}.")
     _check_actions(actions, clock)
     return actions.expand(shape)
 
@@ -216,9 +205,7 @@ def _open_loop(sim: "Simulator", actions: Tensor | None, steps: int, batch: int,
 def _goals(sim: "Simulator", goal: Tensor, steps: int, batch: int) -> tuple[Tensor, ...]:
     goal = as_tensor("goal", goal, sim.dtype, sim.device)
     if goal.shape[:-1] not in ((batch,), (steps, batch)):
-        raise ValueError(
-            f"goal must have shape ({batch}, k) or ({steps}, {batch}, k), not {tuple(goal.shape)}."
-        )
+        raise ValueError(f"goal must have shape ({batch}, k) or ({steps}, {batch}, k), not {tuple(goal.shape)}.")
     return goal.unbind() if goal.dim() == 3 else (goal,) * steps
 
 

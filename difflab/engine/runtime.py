@@ -30,9 +30,7 @@ def usable_device(device: torch.device | str) -> torch.device:
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError("Device 'cuda' needs an NVIDIA GPU, and torch finds none here. Use device 'cpu'.")
     if device.type == "cuda" and device.index:
-        raise ValueError(
-            f"Taichi drives only the first GPU. Set CUDA_VISIBLE_DEVICES={device.index} and use 'cuda'."
-        )
+        raise ValueError(f"Taichi drives only the first GPU. Set CUDA_VISIBLE_DEVICES={device.index} and use 'cuda'.")
     return device
 
 

@@ -111,9 +111,7 @@ class Simulator(PhysicalModule):
             values[name] = value = value.unsqueeze(0) if value.shape == shape else value
             batch = len(value) if batch == 1 and value.dim() else batch
             if value.shape not in ((1, *shape), (batch, *shape)):
-                raise ValueError(
-                    f"{name} must have shape {(batch, *shape)}, batch first, not {tuple(value.shape)}."
-                )
+                raise ValueError(f"{name} must have shape {(batch, *shape)}, batch first, not {tuple(value.shape)}.")
         for name, default in defaults.items():
             if name not in values or len(values[name]) != batch:
                 values[name] = values.get(name, default).expand(batch, *default.shape).clone()
@@ -121,27 +119,21 @@ class Simulator(PhysicalModule):
 
     def forward(self, state: State, action: Tensor | None = None) -> State:
         """One step. `action` is (batch, action_size), and zero if omitted."""
-        actions = (
-            None if action is None else as_tensor("action", action, self.dtype, self.device).unsqueeze(0)
-        )
+        actions = None if action is None else as_tensor("action", action, self.dtype, self.device).unsqueeze(0)
         return rollout(self, state, 1, actions=actions)[-1]
 
     def check_state(self, state: State) -> None:
         """Refuse a state that does not belong to this simulator."""
         defaults = self._defaults()
         if not isinstance(state, State) or list(fields_of(state)) != list(defaults):
-            raise TypeError(
-                f"Expected a state with fields {', '.join(defaults)}. Make one with initial_state()."
-            )
+            raise TypeError(f"Expected a state with fields {', '.join(defaults)}. Make one with initial_state().")
         arguments.count("The state's clock", state.clock, least=0)
         for (name, field), default in zip(fields_of(state).items(), defaults.values(), strict=True):
             if not isinstance(field, Tensor) or (field.dtype, field.device) != (
                 default.dtype,
                 default.device,
             ):
-                found = (
-                    f"{field.dtype} on {field.device}" if isinstance(field, Tensor) else type(field).__name__
-                )
+                found = f"{field.dtype} on {field.device}" if isinstance(field, Tensor) else type(field).__name__
                 raise TypeError(
                     f"state.{name} is {found}, but the simulator needs {default.dtype} on {default.device}. "
                     "Convert the state or the simulator with .to()."
@@ -171,14 +163,10 @@ def _scratch(name: str, given: int | Sequence[int] | Tensor) -> Scratch:
     if isinstance(given, Tensor):
         return Scratch(name, tuple(given.shape), is_integer=not given.is_floating_point())
     shape = given if isinstance(given, Sequence) else [given]
-    return Scratch(
-        name, tuple(arguments.count(f"A size of {name}", size, least=0) for size in shape), is_integer=False
-    )
+    return Scratch(name, tuple(arguments.count(f"A size of {name}", size, least=0) for size in shape), is_integer=False)
 
 
 def _sweep(given: Sweep | Stage) -> Sweep:
     if not isinstance(given, Sweep | Stage):
-        raise TypeError(
-            f"{given!r} is not a stage. Decorate it with @dl.stage, @dl.array_stage or @dl.bookkeeping."
-        )
+        raise TypeError(f"{given!r} is not a stage. Decorate it with @dl.stage, @dl.array_stage or @dl.bookkeeping.")
     return given if isinstance(given, Sweep) else given.over()

@@ -38,9 +38,7 @@ class Stage:
             indices = "" if kind == "array" else f" and up to {MAX_RANK} indices"
             raise TypeError(f"Stage {self.name} must take (now, next, p){indices}.")
         if adjoint is not None and len(inspect.signature(adjoint).parameters) != self.rank + 4:
-            raise TypeError(
-                f"The adjoint of stage {self.name} must take the stage's arguments and then `grad`."
-            )
+            raise TypeError(f"The adjoint of stage {self.name} must take the stage's arguments and then `grad`.")
         self.function = function if kind == "array" else _traceable(function, self.rank)
         self.adjoint = adjoint if kind == "array" or adjoint is None else _traceable(adjoint, self.rank)
 
@@ -50,9 +48,7 @@ class Stage:
         `count` names an integer field of shape (): the first index then stops at its value in this step.
         """
         if len(extent) != self.rank or (count is not None and not extent):
-            raise ValueError(
-                f"Stage {self.name} takes {self.rank} indices, so .over() needs {self.rank} sizes."
-            )
+            raise ValueError(f"Stage {self.name} takes {self.rank} indices, so .over() needs {self.rank} sizes.")
         return Sweep(self, tuple(arguments.count("An extent", size, least=0) for size in extent), count)
 
     def __reduce__(self) -> str:
@@ -74,9 +70,7 @@ class Sweep:
 def _traceable(function: Function, rank: int) -> Any:
     """The function as a `ti.func`, whatever its annotations say."""
     function = internals.plain_function(function)
-    bare = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, None, function.__closure__
-    )
+    bare = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, function.__closure__)
     names = list(inspect.signature(function).parameters)
     bare.__annotations__ = dict.fromkeys(names[:3] + names[3 + rank :], Static)
     return ti.func(bare)
@@ -86,9 +80,7 @@ def _traceable(function: Function, rank: int) -> Any:
 def stage(function: Function, *, adjoint: Function | None = None, check_indices: bool = True) -> Stage: ...
 @overload
 def stage(*, adjoint: Function | None = None, check_indices: bool = True) -> Callable[[Function], Stage]: ...
-def stage(
-    function: Function | None = None, *, adjoint: Function | None = None, check_indices: bool = True
-) -> Any:
+def stage(function: Function | None = None, *, adjoint: Function | None = None, check_indices: bool = True) -> Any:
     """Make an element stage from Taichi code for one element of one environment: `f(now, next, p, *indices)`.
 
     `now` holds the state and this step's scratch, `next` the state being built, and `p` the parameters,

@@ -92,9 +92,7 @@ class Tape:
         for number in set(written) - set(floats):  # so that an earlier tape that read it notices
             torch.autograd.graph.increment_version(tensors[number])
 
-    def launch(
-        self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None
-    ) -> None:
+    def launch(self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None) -> None:
         """Call `kernel(*arguments)`, optionally with a hand-written adjoint (see `dl.op`)."""
         if self._guard is None:
             raise RuntimeError("This tape is not recording. Launch inside `with dl.Tape() as tape:`.")
@@ -104,9 +102,7 @@ class Tape:
         with torch._C.DisableTorchFunction():
             for name, value in zip(kernel.kinds, arguments, strict=False):
                 kernel.check(name, value)
-            launch = kernel.bind(
-                *(self._packed(value) if isinstance(value, Tensor) else value for value in arguments)
-            )
+            launch = kernel.bind(*(self._packed(value) if isinstance(value, Tensor) else value for value in arguments))
             accesses = launch.accesses(for_generated_adjoint=adjoint is None)
             parts = {
                 name: self._part(value)
@@ -120,17 +116,13 @@ class Tape:
             if any(self._tensors[parts[name].tensor].is_floating_point() for name in accesses.writes):
                 for name in accesses.reads:
                     self._reads_of(parts[name]).fill_(True)
-                recorded = (
-                    parts.get(name, value) for name, value in zip(kernel.kinds, arguments, strict=True)
-                )
+                recorded = (parts.get(name, value) for name, value in zip(kernel.kinds, arguments, strict=True))
                 self._records.append(_Record(kernel, adjoint, tuple(recorded)))
 
     def _packed(self, tensor: Tensor) -> Tensor:
         if not _owner(tensor).is_contiguous() or not tensor.is_contiguous():
             if self.has_written(tensor):
-                raise ValueError(
-                    "A tensor written on this tape must be passed whole or as a contiguous slice."
-                )
+                raise ValueError("A tensor written on this tape must be passed whole or as a contiguous slice.")
             self._number(_owner(tensor))
             self._reads_of(_Part(self._number(_owner(tensor)), 0, _owner(tensor).shape)).fill_(True)
             return tensor.clone(memory_format=torch.contiguous_format)
@@ -157,13 +149,9 @@ class Tape:
         owner = self._tensors[part.tensor]
         assert isinstance(given, Tensor)
         if owner is not _owner(given):
-            raise ValueError(
-                f"{where}, which is not contiguous. Pass a whole tensor, or a slice of its first axis."
-            )
+            raise ValueError(f"{where}, which is not contiguous. Pass a whole tensor, or a slice of its first axis.")
         if owner.is_leaf and owner.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{where}, a leaf that requires a gradient. Pass a clone, or write to another tensor."
-            )
+            raise ValueError(f"{where}, a leaf that requires a gradient. Pass a clone, or write to another tensor.")
         if twin := next((other for other in parts if other != name and parts[other].overlaps(part)), None):
             raise ValueError(f"{where}, which is also passed as '{twin}'. Write to another tensor.")
         # Only a new integer argument, such as the step, can make a kernel pick elements that were not read.
@@ -209,14 +197,10 @@ class _TorchGuard(TorchFunctionMode):
         if not torch.is_grad_enabled():
             return result
         if versions != [tensor._version for tensor in known if not tensor.is_inference()]:
-            raise RuntimeError(
-                f"`{name}` edits a tensor that is on the tape. Do it before or after the `with` block."
-            )
+            raise RuntimeError(f"`{name}` edits a tensor that is on the tape. Do it before or after the `with` block.")
         keeps_no_values = name.endswith("_like") or name.startswith(("new_", "detach"))
         produced = [args[0]] if name == "__setitem__" else pytree.tree_leaves(result)
-        computed = any(
-            isinstance(t, Tensor) and t.is_floating_point() and not tape.has_seen(t) for t in produced
-        )
+        computed = any(isinstance(t, Tensor) and t.is_floating_point() and not tape.has_seen(t) for t in produced)
         if computed and not keeps_no_values and any(map(tape.has_written, known)):
             raise RuntimeError(
                 f"`{name}` uses a tensor that a kernel wrote, which has no gradient until the tape ends. "
@@ -249,14 +233,11 @@ class _Replay(torch.autograd.Function):
         for record in reversed(ctx.records):
             parts = {slot: part for slot, part in enumerate(record.arguments) if isinstance(part, _Part)}
             values = (
-                parts[slot].of(tensors) if slot in parts else value
-                for slot, value in enumerate(record.arguments)
+                parts[slot].of(tensors) if slot in parts else value for slot, value in enumerate(record.arguments)
             )
             launch = record.kernel.bind(*values)
             buffers = {slot: part.of(gradients) for slot, part in parts.items() if part.tensor in gradients}
-            launch.run_adjoint(
-                buffers, faults.setdefault(launch.device, Faults(launch.device)), record.adjoint
-            )
+            launch.run_adjoint(buffers, faults.setdefault(launch.device, Faults(launch.device)), record.adjoint)
         for found in faults.values():
             found.check()
         return None, None, *(gradients[number] if want else None for number, want in enumerate(wanted))

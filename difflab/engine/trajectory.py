@@ -32,9 +32,7 @@ class Trajectory:
 
     def __getitem__(self, frame: int) -> State:
         if isinstance(frame, slice):
-            raise TypeError(
-                f"A trajectory gives one state at a time. Slice a field: path.{self._names[0]}[a:b]."
-            )
+            raise TypeError(f"A trajectory gives one state at a time. Slice a field: path.{self._names[0]}[a:b].")
         return make_state({name: getattr(self, name)[frame] for name in self._names}, int(self.steps[frame]))
 
     def __iter__(self) -> Iterator[State]:

@@ -32,9 +32,7 @@ class Classifier(nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(model, str | nn.Module):
-            raise TypeError(
-                f"model must be a timm model's name or an nn.Module, not a {type(model).__name__}."
-            )
+            raise TypeError(f"model must be a timm model's name or an nn.Module, not a {type(model).__name__}.")
         self.model = _pretrained(model) if isinstance(model, str) else model
         config = _data_config(self.model)
         for name in preprocessing:
@@ -80,9 +78,7 @@ class Classifier(nn.Module):
                 )
             return int(text)
         if not self.labels:
-            raise ValueError(
-                f"This model has no labels, so {name!r} means nothing. Give an index, or pass labels=."
-            )
+            raise ValueError(f"This model has no labels, so {name!r} means nothing. Give an index, or pass labels=.")
         names = [[_plain(synonym) for synonym in label.split(",")] for label in self.labels]
         found = [index for index, known in enumerate(names) if text in (known[0], ", ".join(known))]
         found = found or [index for index, known in enumerate(names) if text in known]
@@ -115,15 +111,11 @@ def _pretrained(name: str) -> nn.Module:
     if ":" not in name:  # "hf-hub:" and "local-dir:" name models that timm does not list
         known = timm.list_pretrained()
         if name not in known and name not in {tagged.split(".")[0] for tagged in known}:
-            raise ValueError(
-                f"Unknown model {name!r}. The nearest in timm are: {arguments.nearest(name, known)}."
-            )
+            raise ValueError(f"Unknown model {name!r}. The nearest in timm are: {arguments.nearest(name, known)}.")
     try:
         with torch.random.fork_rng(devices=[]):
             source = None if ":" in name else _cached_weights(name)
-            return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source).requires_grad_(
-                False
-            )
+            return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source).requires_grad_(False)
     except Exception as error:  # the hub, its HTTP client, safetensors and timm share no base class
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0]
         raise OSError(
@@ -162,9 +154,7 @@ def _resizer(config: dict[str, Any]) -> Transform:
         return nn.Identity()
     from timm.data.transforms_factory import create_transform
 
-    interpolation = (
-        config["interpolation"] if config["interpolation"] in ("bilinear", "nearest") else "bicubic"
-    )
+    interpolation = config["interpolation"] if config["interpolation"] in ("bilinear", "nearest") else "bicubic"
     config = config | {"interpolation": interpolation}
     steps = create_transform(**config, normalize=False)
     for step in steps.transforms:

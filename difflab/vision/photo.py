@@ -59,7 +59,6 @@ def _in_srgb(photo: Image.Image) -> Image.Image:
         if mode is not None:
             stored = photo if photo.mode == mode else colours.convert(mode)
             colours = (
-                ImageCms.profileToProfile(stored, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
-                or colours
+                ImageCms.profileToProfile(stored, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or colours
             )
     return Image.composite(colours.convert("RGB"), Image.new("RGB", photo.size, "white"), opacity)

@@ -100,9 +100,7 @@ def look_up(images: Array, shift: Array, is_smoothed: Static, seen: Array) -> No
         total = 0.0
         for m, n in ti.static(ti.ndrange(by_row.n, by_row.n)):
             place = _mirrored(row + m - 1, seen.shape[2]), _mirrored(column + n - 1, seen.shape[3])
-            total += (
-                by_row[m] * by_column[n] * images[ti.min(b, images.shape[0] - 1), channel, place[0], place[1]]
-            )
+            total += by_row[m] * by_column[n] * images[ti.min(b, images.shape[0] - 1), channel, place[0], place[1]]
         seen[b, channel, i, j] = total
 
 

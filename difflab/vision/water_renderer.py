@@ -85,9 +85,7 @@ class WaterRenderer(PhysicalModule):
         floor, p = self._prepare(height, parameters)
         shift = self._shift(height, p)
         # Sharp interpolation overshoots at edges.
-        unlit = (
-            optics.look_up(floor, shift, False) if self.refraction else floor.expand(len(height), -1, -1, -1)
-        )
+        unlit = optics.look_up(floor, shift, False) if self.refraction else floor.expand(len(height), -1, -1, -1)
         unlit = torch.where((unlit < 0) | (unlit > 1), unlit.detach().clamp(0, 1), unlit)
         if self.absorption:
             column = (p["depth"][:, None, None] + height).relu()
@@ -127,27 +125,19 @@ class WaterRenderer(PhysicalModule):
         if (values["sun_direction"][:, 2] <= 0).any():
             raise ValueError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
 
-    def _prepare(
-        self, height: Tensor, overrides: Mapping[str, Quantity] | None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def _prepare(self, height: Tensor, overrides: Mapping[str, Quantity] | None) -> tuple[Tensor, dict[str, Tensor]]:
         """The floor, and each other parameter with a whole batch axis."""
         rows, columns = self.floor.shape[1:]
         if not isinstance(height, Tensor) or (height.dtype, height.device) != (self.dtype, self.device):
-            found = (
-                f"{height.dtype} on {height.device}" if isinstance(height, Tensor) else type(height).__name__
-            )
-            raise TypeError(
-                f"height is {found}, but the renderer needs {self.dtype} on {self.device}. Convert one."
-            )
+            found = f"{height.dtype} on {height.device}" if isinstance(height, Tensor) else type(height).__name__
+            raise TypeError(f"height is {found}, but the renderer needs {self.dtype} on {self.device}. Convert one.")
         if height.shape[1:] != (rows, columns):
             raise ValueError(
                 f"height must have the floor's shape (batch, {rows}, {columns}), not {tuple(height.shape)}."
             )
         if not divergence.within([height], _HIGHEST):
             environment = int((~(height.abs() < _HIGHEST)).nonzero()[0, 0])
-            message = (
-                f"The height is NaN or has blown up in environment {environment}. Check what produced it."
-            )
+            message = f"The height is NaN or has blown up in environment {environment}. Check what produced it."
             raise SimulationError(message, environment=environment, field="height")
         values = self.parameter_values(overrides, len(height))
         return values.pop("floor"), {

@@ -60,13 +60,9 @@ class Water(dl.Simulator):
         dtype: torch.dtype | None = None,
         device: DeviceLike = None,
     ) -> None:
-        sides = [
-            arguments.count("size", side) for side in (size if isinstance(size, Sequence) else (size, size))
-        ]
+        sides = [arguments.count("size", side) for side in (size if isinstance(size, Sequence) else (size, size))]
         if len(sides) != 2 or math.prod(sides) > MAX_CELLS:
-            raise ValueError(
-                f"size must be n or (rows, columns), with at most {MAX_CELLS:,} cells, not {size}."
-            )
+            raise ValueError(f"size must be n or (rows, columns), with at most {MAX_CELLS:,} cells, not {size}.")
         arguments.one_of("boundary", boundary, get_args(Boundary))
         shape = sides[0], sides[1]
         paddles = _places("paddles", paddles, shape)
@@ -95,9 +91,7 @@ class Water(dl.Simulator):
         self._shape, self._boundary = shape, boundary
         self.clock_period = arguments.count("clock_period", clock_period)
         self.clock_harmonics = arguments.count("clock_harmonics", clock_harmonics, least=0)
-        cells = as_tensor(
-            "gauges", _places("gauges", gauges, shape), torch.float64, torch.device("cpu")
-        ).round()
+        cells = as_tensor("gauges", _places("gauges", gauges, shape), torch.float64, torch.device("cpu")).round()
         if not ((cells >= 0) & (cells < torch.tensor(shape, device="cpu"))).all():
             raise ValueError(f"gauges must lie in the pool: each (row, column) at least 0 and below {shape}.")
         self.register_constant("gauges", cells.int())
@@ -145,8 +139,6 @@ def _places(name: str, given: Quantity, shape: tuple[int, int]) -> Quantity:
         return (unit * (unit.new_tensor(shape) - 1)).numpy()
     places = as_tensor(name, given, torch.float64, torch.device("cpu"))
     if places.numel() and (places.dim() != 2 or places.shape[1] != 2):
-        raise ValueError(
-            f"{name} must be a count or a list of (row, column), not of shape {tuple(places.shape)}."
-        )
+        raise ValueError(f"{name} must be a count or a list of (row, column), not of shape {tuple(places.shape)}.")
     is_float_tensor = isinstance(given, Tensor) and given.is_floating_point()
     return given if is_float_tensor else places.reshape(-1, 2).numpy()

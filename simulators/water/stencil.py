@@ -6,7 +6,6 @@ The two scalar parameters get their gradients from a tangent that is carried for
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -22,7 +21,9 @@ from difflab.engine.language import Array, Lanes, Static, Value, func, ti
 from difflab.simulators.water import physics
 
 _LANE_BYTES = 64  # vector loads are aligned, and torch aligns its memory to this
-_LAUNCH_CELLS = 2**24
+_BLOCK = 4  # vectors a turn of the inner loop
+_SPARE_ROWS = 2 + _BLOCK  # two of ghosts, and room for the last block to run over
+_LAUNCH_CELLS = 2**25
 
 
 @func
@@ -33,31 +34,48 @@ def _laplacian(x: Static, n: Value, pitch: Value, lanes: Static) -> Value:
     return x[n - pitch] + x[n + pitch] + left + right - 4 * centre
 
 
+@func
+def _fill_ghosts(
+    x: Static, cells: Static, start: Value, size: Value, pitch: Value, lanes: Static, boundary: Static
+) -> None:
+    """Give the ring of cells around the grid the values that stand for its boundary."""
+    kept = ti.static(boundary != "fixed")
+    first = size if ti.static(boundary == "periodic") else ti.Vector([1, 1])
+    last = size + 1 - first
+    for n in range(pitch):
+        x[start + n] = kept * x[start + first[0] * pitch + n]
+        x[start + (size[0] + 1) * pitch + n] = kept * x[start + last[0] * pitch + n]
+    for row in range(size[0]):
+        left = (start + (row + 1) * pitch) * lanes
+        cells[left], cells[left + size[1] + 1] = kept * cells[left + first[1]], kept * cells[left + last[1]]
+
+
 def _propagate(
     x: Lanes,
     y: Lanes,
     x_cells: Array,
-    ghosts: Array,
-    mirrored: float,
     weights: Array,
     frames: int,
     substeps: int,
     rows: int,
+    columns: int,
     pitch: int,
     lanes: Static,
     layers: Static,
+    boundary: Static,
+    is_alone: Static,
 ) -> None:
-    """`x` and `y` are (batch, frames, layers, rows, pitch), flattened. A second layer is a tangent.
+    """`x` and `y` are (batch, frames, layers, padded rows, pitch), flattened. A second layer is a tangent.
 
-    Each frame takes the one before it on board, and runs the passes: `weights[env, layer, kind]` holds
+    Each frame adds the one before it to itself, and runs the passes: `weights[env, layer, kind]` holds
     (a, b, c, d) for the first, every middle and the last. `x_cells` is `x`'s memory as single numbers.
     """
-    ti.loop_config(block_dim=1)
+    ti.loop_config(block_dim=1, serialize=is_alone)  # waking a worker thread can cost more than the work
     for env in range(weights.shape[0]):
-        layer_size = rows * pitch
-        for frame in range(frames - 1):
-            start = (env * frames + frame + 1) * layers * layer_size
-            for n in range(layers * layer_size):
+        layer_size = (rows + _SPARE_ROWS) * pitch
+        for frame in range(frames):
+            start = (env * frames + frame) * layers * layer_size
+            for n in range(ti.min(frame, 1) * layers * layer_size):
                 x[start + n] = x[start + n] + x[start + n - layers * layer_size]  # `+=` would be atomic
                 y[start + n] = y[start + n] + y[start + n - layers * layer_size]
             for count in range(substeps + 1):
@@ -65,21 +83,19 @@ def _propagate(
                 a, b, c, d = [weights[env, 0, kind, k] for k in ti.static(range(4))]
                 da, db = [weights[env, layers - 1, kind, k] for k in ti.static(range(2))]
                 for layer in ti.static(range(layers)):
-                    first_cell = (start + layer * layer_size) * lanes
-                    for ghost in range(ghosts.shape[0]):
-                        x_cells[first_cell + ghosts[ghost, 0]] = (
-                            mirrored * x_cells[first_cell + ghosts[ghost, 1]]
-                        )
-                for offset in range(layer_size - 2 * pitch):
-                    n = start + pitch + offset
-                    curvature = _laplacian(x, n, pitch, lanes)
-                    if ti.static(layers == 2):
-                        m = n + layer_size
-                        y[m] = a * y[m] + b * _laplacian(x, m, pitch, lanes) + da * y[n] + db * curvature
-                        x[m - pitch] = c * x[m - pitch] + d * y[m - pitch]
-                    y[n] = a * y[n] + b * curvature
-                    # A row behind, where no stencil of this pass will look again.
-                    x[n - pitch] = c * x[n - pitch] + d * y[n - pitch]
+                    size = ti.Vector([rows, columns])
+                    _fill_ghosts(x, x_cells, start + layer * layer_size, size, pitch, lanes, boundary)
+                for block in range(((rows + 1) * pitch + _BLOCK - 1) // _BLOCK):
+                    n = start + pitch + block * _BLOCK
+                    curvature = [_laplacian(x, n + k, pitch, lanes) for k in ti.static(range(_BLOCK))]
+                    for k in ti.static(range(_BLOCK)):
+                        if ti.static(layers == 2):
+                            m = n + k + layer_size
+                            y[m] = a * y[m] + b * _laplacian(x, m, pitch, lanes) + da * y[n + k] + db * curvature[k]
+                        y[n + k] = a * y[n + k] + b * curvature[k]
+                    for layer, k in ti.static(ti.ndrange(layers, _BLOCK)):
+                        behind = n + k + layer * layer_size - pitch  # no stencil of this pass looks there again
+                        x[behind] = c * x[behind] + d * y[behind]
 
 
 _KERNEL = Kernel(
@@ -101,13 +117,9 @@ class StencilExecutor:
         self._kick = (parameters["courant"].square() / (2 * substeps)).expand(batch)
         self._footprints: list[Tensor] = []
         if parameters["paddles"].numel():
-            self._footprints = physics.footprints(
-                parameters["paddles"], parameters["paddle_radius"], size, boundary
-            )
-        padded_cells = max(batch, 1) * (size[0] + 3) * (size[1] + 16)
-        self.longest_launch = (
-            1 if self._footprints else max(1, 2 * _LAUNCH_CELLS // (padded_cells * substeps))
-        )
+            self._footprints = physics.footprints(parameters["paddles"], parameters["paddle_radius"], size, boundary)
+        padded_cells = max(batch, 1) * (size[0] + _SPARE_ROWS) * (size[1] + 16)
+        self.longest_launch = 1 if self._footprints else max(1, _LAUNCH_CELLS // (padded_cells * substeps))
         self.bytes_per_step = max(1, 3 * state.height.nbytes // self.longest_launch)
 
     def advance(self, state: dl.State, actions: Tensor, every: int) -> dict[str, Tensor]:
@@ -141,7 +153,7 @@ class _Propagate(Operation):
         (clock, every, _), (limit,) = call.integers, call.reals
         starts = [field[None] for field in call.inputs[:2]]
         for kept, frames in zip(outputs, self._run(call, starts, [self._weights(call)]), strict=True):
-            kept.copy_(frames[1:, :, 0])
+            kept.copy_(frames[:, :, 0])
         if not divergence.within([*starts, *outputs], limit):
             histories = [torch.cat(pair).transpose(0, 1) for pair in zip(starts, outputs, strict=True)]
             divergence.check_history(
@@ -156,23 +168,13 @@ class _Propagate(Operation):
             # A drift follows each kick but the last, whichever way time runs.
             a, b, c, d = self._weights(call).unbind(-1)
             transposed = torch.stack([c, b.flip(1), a.flip(1), d], dim=-1)
-            velocity, height = self._run(
-                call, [seed.flip(0) for seed in reversed(seeds)], [transposed], is_adjoint=True
-            )
-            found += [
-                field[-1, :, 0].clone()
-                for field, want in zip((height, velocity), wanted, strict=False)
-                if want
-            ]
+            velocity, height = self._run(call, [seed.flip(0) for seed in reversed(seeds)], [transposed])
+            found += [field[-1, :, 0].clone() for field, want in zip((height, velocity), wanted, strict=False) if want]
         for parameter in (2, 3):
             if wanted[parameter]:
                 starts = [field[None] for field in call.inputs[:2]]
-                layers = self._run(
-                    call, starts, [self._weights(call), self._rates(call, self.input_names[parameter])]
-                )
-                products = [
-                    (seed * both[1:, :, 1]).sum((0, 2, 3)) for seed, both in zip(seeds, layers, strict=True)
-                ]
+                layers = self._run(call, starts, [self._weights(call), self._rates(call, self.input_names[parameter])])
+                products = [(seed * both[:, :, 1]).sum((0, 2, 3)) for seed, both in zip(seeds, layers, strict=True)]
                 found.append(products[0] + products[1])
         return found
 
@@ -195,41 +197,29 @@ class _Propagate(Operation):
         ]
         return call.inputs[0].new_tensor(table).view(-1, 3, 4)
 
-    def _run(
-        self, call: Call, given: Sequence[Tensor], weights: Sequence[Tensor], is_adjoint: bool = False
-    ) -> list[Tensor]:
-        """Pad the given frames of `x` and `y`. Returns (frames + 1, batch, layers, rows, columns)."""
+    def _run(self, call: Call, given: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        """Pad the given frames of `x` and `y`. Returns (frames, batch, layers, rows, columns)."""
         example, (_, every, frames) = call.inputs[0], call.integers
         batch, rows, columns = example.shape
         lanes = _LANE_BYTES // example.element_size()
         pitch = math.ceil((columns + 2) / lanes)
-        # A ring of ghost cells, and one more row for the stencil of the last ghost row to read.
-        x, y = (example.new_zeros(batch, frames + 1, len(weights), rows + 3, pitch * lanes) for _ in range(2))
+        x, y = (example.new_zeros(batch, frames, len(weights), rows + _SPARE_ROWS, pitch * lanes) for _ in range(2))
         inner = [padded[..., 1 : rows + 1, 1 : columns + 1].transpose(0, 1) for padded in (x, y)]
         for field, values in zip(inner, given, strict=True):
-            field[is_adjoint : is_adjoint + len(values), :, 0] = values
+            field[: len(values), :, 0] = values
         _KERNEL.bind(
             x.view(-1, lanes),
             y.view(-1, lanes),
             x.view(-1),
-            _ghosts(rows, columns, pitch * lanes, self.boundary == "periodic"),
-            float(self.boundary != "fixed"),
             torch.stack(list(weights), dim=1),
-            frames + 1,
+            frames,
             every * self.substeps,
-            rows + 3,
+            rows,
+            columns,
             pitch,
             lanes,
             len(weights),
+            self.boundary,
+            batch == 1,
         ).run(Faults(example.device))
         return inner
-
-
-@functools.lru_cache(maxsize=16)
-def _ghosts(rows: int, columns: int, width: int, is_periodic: bool) -> Tensor:
-    """Each cell of the ring around a padded grid, and the cell that it copies."""
-    cell = torch.arange((rows + 2) * width, dtype=torch.int32, device="cpu").view(-1, width)[:, : columns + 2]
-    first, last = (-2, 1) if is_periodic else (1, -2)
-    sides = [(grid[0, 1:-1], grid[first, 1:-1]) for grid in (cell, cell.T)]
-    sides += [(grid[-1, 1:-1], grid[last, 1:-1]) for grid in (cell, cell.T)]
-    return torch.cat([torch.stack(side, dim=1) for side in sides])

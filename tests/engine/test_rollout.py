@@ -16,9 +16,7 @@ from tests.helpers import close, leaf
 
 
 def gradients(loss, *modules):
-    return torch.cat(
-        [g.flatten() for g in torch.autograd.grad(loss, [w for m in modules for w in m.parameters()])]
-    )
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, [w for m in modules for w in m.parameters()])])
 
 
 def trainable(**keywords):
@@ -69,11 +67,7 @@ def test_rollouts_of_one_simulator_do_not_disturb_each_other(device):
 def test_an_input_edited_before_backward_gives_the_same_gradient_or_an_error(checkpoint, edited):
     def gradient(edit):
         sim, x, actions = trainable(), leaf(0.12 * torch.arange(N)[None]), leaf(torch.ones(20, 1, N - 1))
-        loss = (
-            dl.rollout(sim, sim.initial_state(x=x), 20, actions=actions, checkpoint=checkpoint)
-            .x.square()
-            .sum()
-        )
+        loss = dl.rollout(sim, sim.initial_state(x=x), 20, actions=actions, checkpoint=checkpoint).x.square().sum()
         if edit:
             with torch.no_grad():
                 {"x": x, "actions": actions, "stiffness": sim.stiffness}[edited].mul_(2)
@@ -135,9 +129,7 @@ def test_a_recurrent_policy_with_dropout_buffers_and_goals_equals_a_plain_loop(d
 
 def test_a_policy_with_hidden_state_cannot_be_checkpointed_silently():
     sim, counter = trainable(), iter(range(1000))
-    path = dl.rollout(
-        sim, sim.initial_state(), 10, policy=lambda seen: seen[:, : N - 1] * next(counter), checkpoint=5
-    )
+    path = dl.rollout(sim, sim.initial_state(), 10, policy=lambda seen: seen[:, : N - 1] * next(counter), checkpoint=5)
     with pytest.raises(RuntimeError, match="acted differently"):
         path.x.square().sum().backward()
 

@@ -111,9 +111,7 @@ def test_vectors_matrices_and_the_clock():
         next.x[i] = p.matrix[:] @ now.x[i] + p.time * ti.Vector([1.0, now.x[i].y])
 
     matrix = torch.tensor([[0.0, 1], [2, 3]], dtype=torch.float64)
-    sim = dl.Simulator(
-        state={"x": torch.ones(3, 2)}, parameters={"matrix": matrix}, stages=[turn.over(3)], dt=0.5
-    )
+    sim = dl.Simulator(state={"x": torch.ones(3, 2)}, parameters={"matrix": matrix}, stages=[turn.over(3)], dt=0.5)
     close(sim(sim.initial_state().replace(clock=4)).x, [[[3, 7]] * 3])
     dl.gradcheck(sim, steps=4)
 

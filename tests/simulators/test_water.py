@@ -29,9 +29,7 @@ class WaterContract(SimulatorContract):
 
     def reference(self, sim, state, action, p):
         height, velocity, dt = state.height, state.velocity, 1 / sim.substeps
-        cells = torch.stack(
-            torch.meshgrid(*(torch.arange(n).to(height) for n in sim.size), indexing="ij"), dim=-1
-        )
+        cells = torch.stack(torch.meshgrid(*(torch.arange(n).to(height) for n in sim.size), indexing="ij"), dim=-1)
         distances = (cells - p.paddles[:, None, None]).square().sum(-1)
         lift = (action[:, None, None] * torch.exp(-distances / (2 * p.paddle_radius**2))).sum(0)
         decay = torch.exp(-p.damping * dt / 2)
@@ -66,9 +64,7 @@ class TestPeriodic(WaterContract):
     paddles=st.sampled_from([0, 2]),
 )
 def test_the_stencil_equals_the_stages_on_any_rectangle(size, boundary, substeps, every, paddles):
-    water = Water(
-        size, boundary=boundary, damping=0.05, substeps=substeps, paddles=paddles, dtype=torch.float64
-    )
+    water = Water(size, boundary=boundary, damping=0.05, substeps=substeps, paddles=paddles, dtype=torch.float64)
     height = torch.randn(2, *size, dtype=torch.float64, requires_grad=True)
     courant = torch.tensor([0.3, 0.6], dtype=torch.float64, requires_grad=True)
     keywords = {"actions": torch.randn(12, 2, paddles), "parameters": {"courant": courant}, "every": every}
@@ -102,9 +98,7 @@ def test_a_standing_wave_converges_to_its_frequency_at_second_order(boundary):
         water = Water(cells, boundary=boundary, dtype=torch.float64)
         heights = dl.rollout(water, water.initial_state(height=mode), 2 * side).height[:, 0]
         frequency = 0.5 * math.hypot(2, 4) * math.pi / side
-        return float(
-            (heights - mode * torch.cos(frequency * torch.arange(2 * side + 1.0))[:, None, None]).abs().max()
-        )
+        return float((heights - mode * torch.cos(frequency * torch.arange(2 * side + 1.0))[:, None, None]).abs().max())
 
     coarse, middle, fine = map(error, (32, 64, 128))
     assert fine < 0.005
@@ -121,9 +115,9 @@ def test_damping_takes_energy_at_its_rate():
 @pytest.mark.parametrize("boundary", ["reflect", "periodic"])
 def test_a_paddle_pulls_the_surface_to_its_action_and_conserves_volume(boundary):
     water = Water(48, paddles=[(20, 30)], damping=0.2, boundary=boundary, dtype=torch.float64)
-    height = dl.rollout(
-        water, water.initial_state(), 3000, actions=torch.full((3000, 1, 1), -2.0), every=3000
-    ).height[-1, 0]
+    height = dl.rollout(water, water.initial_state(), 3000, actions=torch.full((3000, 1, 1), -2.0), every=3000).height[
+        -1, 0
+    ]
     assert float(height[20, 30] - height[44, 6]) == pytest.approx(-2, rel=1e-3)
     assert abs(float(height.sum())) < 1e-9
 

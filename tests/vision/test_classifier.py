@@ -14,15 +14,11 @@ def imagenet():
     return Classifier(timm.create_model("test_resnet"))
 
 
-@pytest.mark.parametrize(
-    "name", ["vgg16.tv_in1k", "resnet18.a1_in1k", "vit_base_patch16_384.augreg_in21k_ft_in1k"]
-)
+@pytest.mark.parametrize("name", ["vgg16.tv_in1k", "resnet18.a1_in1k", "vit_base_patch16_384.augreg_in21k_ft_in1k"])
 @pytest.mark.parametrize("crop_mode", [None, "border"])
 def test_preprocessing_matches_timms_own(name, crop_mode):
     identity = nn.Identity()
-    identity.pretrained_cfg = timm.get_pretrained_cfg(name).to_dict() | (
-        {"crop_mode": crop_mode} if crop_mode else {}
-    )
+    identity.pretrained_cfg = timm.get_pretrained_cfg(name).to_dict() | ({"crop_mode": crop_mode} if crop_mode else {})
     photo = load_photo(CAT, (256, 320))
     stock = timm.data.create_transform(**timm.data.resolve_model_data_config(identity))(to_picture(photo))
     assert (Classifier(identity)(photo[None])[0] - stock).abs().mean() < 0.01  # 8-bit rounding
@@ -30,9 +26,9 @@ def test_preprocessing_matches_timms_own(name, crop_mode):
 
 def test_any_module_is_differentiated_through_its_preprocessing(device):
     model = nn.Sequential(nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Flatten(), nn.Linear(72, 3))
-    classifier = Classifier(
-        model, labels=["a", "b", "c"], input_size=(3, 8, 8), crop_pct=0.8, mean=(0.5,) * 3
-    ).to(device)
+    classifier = Classifier(model, labels=["a", "b", "c"], input_size=(3, 8, 8), crop_pct=0.8, mean=(0.5,) * 3).to(
+        device
+    )
     assert not classifier.train().model.training
     assert {"inputs[0]", "module.model.0.weight"} <= dl.gradcheck(
         classifier, torch.rand(2, 3, 20, 30).to(device)

@@ -64,9 +64,7 @@ def test_any_aspect_is_cropped_about_the_centre(tmp_path, cat):
     assert load_photo(tmp_path / "a.png", size=(7, 90)).shape == (3, 7, 90)
 
 
-@pytest.mark.parametrize(
-    "content", [b"", b"not a picture", CAT.read_bytes()[:9000]], ids=["empty", "text", "cut"]
-)
+@pytest.mark.parametrize("content", [b"", b"not a picture", CAT.read_bytes()[:9000]], ids=["empty", "text", "cut"])
 def test_a_corrupt_photo_names_the_cure(tmp_path, content):
     (tmp_path / "a.png").write_bytes(content)
     with pytest.raises(ValueError, match=r"a\.png .*Save it again"):

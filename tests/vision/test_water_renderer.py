@@ -39,9 +39,7 @@ def test_a_tilted_plane_shifts_the_floor_by_snells_law(down, across):
     expected = torch.stack([shift * down / slope, shift * across / slope], dim=-1)
     close(camera.displacement(height[None])[0], expected)
     image = camera(height[None])[0]
-    close(
-        torch.stack([24 * image[0] - ROWS, 40 * image[1] - COLUMNS], dim=-1)[6:-6, 6:-6], expected[6:-6, 6:-6]
-    )
+    close(torch.stack([24 * image[0] - ROWS, 40 * image[1] - COLUMNS], dim=-1)[6:-6, 6:-6], expected[6:-6, 6:-6])
 
 
 def test_absorption_follows_beer_and_lambert():
