@@ -26,10 +26,7 @@ def main(words: Sequence[str] | None = None) -> None:
     run = commands.add_parser("run", help="optimise an example; `difflab run EXAMPLE --help` gives its options")
     run.add_argument("example")
     run.add_argument("options", nargs=argparse.REMAINDER)
-    for name, purpose in (
-        ("resume", "continue a run that was stopped"),
-        ("replay", "draw a run's video again"),
-    ):
+    for name, purpose in (("resume", "continue a run that was stopped"), ("replay", "draw a run's video again")):
         commands.add_parser(name, help=purpose).add_argument("folder", type=Path)
     given = parser.parse_args(words)
     with _as_a_command():

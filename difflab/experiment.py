@@ -55,11 +55,7 @@ class Experiment(nn.Module):
 
     def __init__(self, options: Options) -> None:
         super().__init__()
-        self.learning_rate, self.seed, self.device = (
-            options.learning_rate,
-            options.seed,
-            torch.device(options.device),
-        )
+        self.learning_rate, self.seed, self.device = (options.learning_rate, options.seed, torch.device(options.device))
 
     def optimiser(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([weight for weight in self.parameters() if weight.requires_grad], self.learning_rate)

@@ -74,13 +74,7 @@ class Optimisation:
         progress: bool = True,
     ) -> None:
         """Optimise until the last iteration, a solution, a divergence or Ctrl-C, and leave the best weights."""
-        bar = tqdm(
-            total=self._iterations,
-            initial=len(self.losses),
-            disable=not progress,
-            leave=False,
-            mininterval=0.5,
-        )
+        bar = tqdm(total=self._iterations, initial=len(self.losses), disable=not progress, leave=False, mininterval=0.5)
         try:
             with bar:
                 while self.ending is None:
@@ -88,11 +82,7 @@ class Optimisation:
                     after_step()
                     bar.set_postfix(loss=f"{self.losses[-1]:.4g}", refresh=False)
                     bar.update(self.ending is None)
-        except (
-            SimulationError,
-            ValueError,
-            KeyboardInterrupt,
-        ) as error:  # a weight out of range is a ValueError
+        except (SimulationError, ValueError, KeyboardInterrupt) as error:  # a weight out of range is a ValueError
             if not self.losses:
                 raise
             self.ending, self.cause = (
@@ -137,10 +127,7 @@ class Optimisation:
         self._optimiser.zero_grad()
         total = 0.0
         generator = seeded(self._seed, step)
-        with (
-            torch.set_grad_enabled(with_gradient),
-            torch.random.fork_rng(devices=[0] * torch.cuda.is_initialized()),
-        ):
+        with torch.set_grad_enabled(with_gradient), torch.random.fork_rng(devices=[0] * torch.cuda.is_initialized()):
             _seed_modules(int(torch.randint(2**62, (), generator=generator, device="cpu")))
             loss = self._objective(generator)
             for term in [loss] if isinstance(loss, Tensor) else loss:

@@ -20,11 +20,7 @@ _INPUTS, _LOCK = "inputs", ".lock"
 
 @contextlib.contextmanager
 def created(
-    path: Path | None,
-    example: str,
-    config: Mapping[str, Any],
-    inputs: Mapping[str, Path],
-    outputs: Iterable[str],
+    path: Path | None, example: str, config: Mapping[str, Any], inputs: Mapping[str, Path], outputs: Iterable[str]
 ) -> Iterator[Path]:
     """A new run folder, held against other processes. It is taken back if the run fails before a checkpoint.
 

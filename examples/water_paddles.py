@@ -60,10 +60,7 @@ class WaterPaddles(attack.Attack):
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         reached, sentence = super().verdict(before, after)
         lowest = after["lowest_confidence_from_unseen_ripples"]
-        return (
-            reached and lowest > 0.5,
-            f"{sentence} From {TRIALS} unseen faint starts: at least {lowest:.2%}.",
-        )
+        return (reached and lowest > 0.5, f"{sentence} From {TRIALS} unseen faint starts: at least {lowest:.2%}.")
 
 
 if __name__ == "__main__":

@@ -142,9 +142,7 @@ class SimulatorContract:
         single = self.outcome(self.make(dtype=torch.float32, device=sim.device), given)
         assert {(value.dtype, value.device) for value in single.values()} == {(torch.float32, sim.device)}
         self.assert_same(
-            {name: value.double() for name, value in single.items()},
-            self.outcome(sim, given),
-            self.single_tolerance,
+            {name: value.double() for name, value in single.items()}, self.outcome(sim, given), self.single_tolerance
         )
 
     def test_moving_leaves_nothing_behind(self, sim, given):

@@ -29,11 +29,7 @@ def test_the_last_step_is_evaluated_too():
     module, optimisation = bowl()
     optimisation.run()
     assert optimisation.losses == pytest.approx([0.64**n for n in range(11)], rel=1e-5)
-    assert (optimisation.steps, optimisation.ending, module.w.item()) == (
-        10,
-        "finished",
-        pytest.approx(1 - 0.8**10),
-    )
+    assert (optimisation.steps, optimisation.ending, module.w.item()) == (10, "finished", pytest.approx(1 - 0.8**10))
 
 
 @pytest.mark.parametrize(

@@ -136,10 +136,7 @@ class ArrayGroup:
         adjoint(*(_Frame(frame, value, refuse) for frame in _FRAMES), grad)
 
     def _check_purity(
-        self,
-        read: Mapping[tuple[str, str], Tensor],
-        written: Mapping[tuple[str, str], Tensor],
-        random_state: Tensor,
+        self, read: Mapping[tuple[str, str], Tensor], written: Mapping[tuple[str, str], Tensor], random_state: Tensor
     ) -> None:
         problem = None
         if any(tensor._version for tensor in read.values()):

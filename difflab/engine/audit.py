@@ -213,10 +213,7 @@ class Audit:
                 return site.translate()
             except Exception:
                 if any(isinstance(site.result(side), Reference) for side in (site.node.left, site.node.right)):
-                    self.refuse(
-                        "uses a whole array as a number. Index it, or load it as a vector with [:].",
-                        TypeError,
-                    )
+                    self.refuse("uses a whole array as a number. Index it, or load it as a vector with [:].", TypeError)
                 raise
 
     def on_Subscript(self, site: Site) -> Any:

@@ -84,11 +84,7 @@ class Scene:
                 for name, known in (("now", {}), ("next", {}), ("p", constants))
             ]
 
-        arguments = [
-            *frames("array"),
-            *indices[: stage.rank],
-            *([Gradients(*frames("gradient"))] if by_hand else []),
-        ]
+        arguments = [*frames("array"), *indices[: stage.rank], *([Gradients(*frames("gradient"))] if by_hand else [])]
         function = stage.adjoint if by_hand else stage.function
         assert function is not None
         is_generated = stage.kind == "element" and stage.adjoint is None
@@ -103,11 +99,7 @@ class Scene:
                 continue
             sizes = [argument(f"size_{number}_{axis}") for axis in range(rank)]
             storage = Storage(
-                argument(f"{kind}_{number}"),
-                sizes,
-                self._shapes[slot],
-                dtype.is_floating_point,
-                self.fixed[slot],
+                argument(f"{kind}_{number}"), sizes, self._shapes[slot], dtype.is_floating_point, self.fixed[slot]
             )
             frame = {"action": t // argument("substeps"), "parameter": 0}.get(slot.role, t + ahead)
             places[slot] = storage, env * argument(f"stride_{number}") + frame * storage.frame_size()
@@ -145,10 +137,7 @@ class ElementGroup:
         stages = [sweep.stage for sweep in self.sweeps if sweep.stage.kind == "element"]
         if stages:
             self._launch(
-                "generated adjoint" if stages[0].adjoint is None else "written adjoint",
-                gradients,
-                start,
-                stop,
+                "generated adjoint" if stages[0].adjoint is None else "written adjoint", gradients, start, stop
             )
 
     def _launch(self, mode: Mode, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> _Variant:

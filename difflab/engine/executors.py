@@ -37,13 +37,7 @@ class Executor(Protocol):
 
 class StageExecutor:
     def __init__(
-        self,
-        program: Program,
-        state: State,
-        parameters: Mapping[str, Tensor],
-        dt: float,
-        limit: float,
-        is_fused: bool,
+        self, program: Program, state: State, parameters: Mapping[str, Tensor], dt: float, limit: float, is_fused: bool
     ) -> None:
         self._operation = Advance(program, is_fused)
         self._parameters, self._reals = [parameters[name] for name in program.parameters], (dt, limit)
@@ -64,11 +58,7 @@ class StageExecutor:
         fields = fields_of(state)
         inputs = *fields.values(), actions.transpose(0, 1), *self._parameters
         return dict(
-            zip(
-                fields,
-                self._operation(*inputs, integers=(state.clock, every), reals=self._reals),
-                strict=True,
-            )
+            zip(fields, self._operation(*inputs, integers=(state.clock, every), reals=self._reals), strict=True)
         )
 
 

@@ -76,11 +76,7 @@ class Kernel:
     """A kernel written as Taichi source. Compiles once for each precision, rank and template value."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        *,
-        check_indices: bool = True,
-        settings: Mapping[str, object] | None = None,
+        self, function: Callable[..., Any], *, check_indices: bool = True, settings: Mapping[str, object] | None = None
     ) -> None:
         self.function = internals.plain_function(function)
         self.name = self.function.__name__
@@ -103,10 +99,7 @@ class Kernel:
         """Refuse a value that cannot be passed as argument `name`."""
         kind = self.kinds[name]
         if kind == "static":
-            fits, wanted = (
-                isinstance(value, Hashable) and not isinstance(value, Tensor),
-                "a hashable constant",
-            )
+            fits, wanted = (isinstance(value, Hashable) and not isinstance(value, Tensor), "a hashable constant")
         elif kind == "array":
             fits, wanted = isinstance(value, Tensor), "a torch tensor"
         else:

@@ -17,10 +17,7 @@ OutputShape = str | Callable[..., Sequence[int]]
 
 
 def op(
-    *,
-    outputs: Mapping[str, OutputShape],
-    adjoint: Callable[..., Any] | None = None,
-    check_indices: bool = True,
+    *, outputs: Mapping[str, OutputShape], adjoint: Callable[..., Any] | None = None, check_indices: bool = True
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorate a kernel to make it a function from its inputs to its outputs.
 

@@ -55,11 +55,7 @@ def rollout(
         SimulationError: The state, an action or a parameter is NaN, or the state has blown up.
     """
     sim.check_state(state)
-    steps, every, batch = (
-        arguments.count("steps", steps, least=0),
-        arguments.count("every", every),
-        batch_of(state),
-    )
+    steps, every, batch = (arguments.count("steps", steps, least=0), arguments.count("every", every), batch_of(state))
     arguments.one_of("executor", executor, ["auto", "fused", "stepped"])
     if policy is not None and actions is not None:
         raise ValueError("Give actions (open loop) or a policy (closed loop), not both.")

@@ -129,10 +129,7 @@ class Simulator(PhysicalModule):
             raise TypeError(f"Expected a state with fields {', '.join(defaults)}. Make one with initial_state().")
         arguments.count("The state's clock", state.clock, least=0)
         for (name, field), default in zip(fields_of(state).items(), defaults.values(), strict=True):
-            if not isinstance(field, Tensor) or (field.dtype, field.device) != (
-                default.dtype,
-                default.device,
-            ):
+            if not isinstance(field, Tensor) or (field.dtype, field.device) != (default.dtype, default.device):
                 found = f"{field.dtype} on {field.device}" if isinstance(field, Tensor) else type(field).__name__
                 raise TypeError(
                     f"state.{name} is {found}, but the simulator needs {default.dtype} on {default.device}. "

@@ -24,11 +24,7 @@ class Classifier(nn.Module):
     """
 
     def __init__(
-        self,
-        model: str | nn.Module = "resnet18.a1_in1k",
-        *,
-        labels: Sequence[str] | None = None,
-        **preprocessing: Any,
+        self, model: str | nn.Module = "resnet18.a1_in1k", *, labels: Sequence[str] | None = None, **preprocessing: Any
     ) -> None:
         super().__init__()
         if not isinstance(model, str | nn.Module):

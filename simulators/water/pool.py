@@ -71,18 +71,9 @@ class Water(dl.Simulator):
         super().__init__(
             state={"height": flat, "velocity": flat},
             scratch=dict.fromkeys(["midway", "lift"] if has_paddles else ["midway"], shape),
-            parameters={
-                "courant": courant,
-                "damping": damping,
-                "paddles": paddles,
-                "paddle_radius": paddle_radius,
-            },
+            parameters={"courant": courant, "damping": damping, "paddles": paddles, "paddle_radius": paddle_radius},
             options={"boundary": boundary, "has_paddles": has_paddles},
-            stages=[
-                *[physics.press] * has_paddles,
-                physics.kick_and_drift.over(*shape),
-                physics.kick.over(*shape),
-            ],
+            stages=[*[physics.press] * has_paddles, physics.kick_and_drift.over(*shape), physics.kick.over(*shape)],
             action_size=len(paddles),
             substeps=substeps,
             dtype=dtype,

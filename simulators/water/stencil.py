@@ -99,9 +99,7 @@ def _propagate(
 
 
 _KERNEL = Kernel(
-    _propagate,
-    check_indices=False,
-    settings={"real_matrix_scalarize": False, "make_cpu_multithreading_loop": False},
+    _propagate, check_indices=False, settings={"real_matrix_scalarize": False, "make_cpu_multithreading_loop": False}
 )
 
 

@@ -79,11 +79,7 @@ def test_an_input_edited_before_backward_raises():
 @given(st.lists(st.sampled_from([-1.0, 0.0, 2.5]), min_size=3, max_size=3))
 def test_ties_share_the_gradient_as_in_torch(values):
     x = leaf(values)
-    expected = (
-        torch.minimum(x[0], x[1]),
-        x.amax() + 10 * x.amin(),
-        torch.minimum(torch.maximum(x[0], x[1]), x[2]),
-    )
+    expected = (torch.minimum(x[0], x[1]), x.amax() + 10 * x.amin(), torch.minimum(torch.maximum(x[0], x[1]), x[2]))
     for ours, theirs in zip(extremes(x), expected, strict=True):
         close(ours[0], theirs)
         close(torch.autograd.grad(ours, x, retain_graph=True)[0], torch.autograd.grad(theirs, x)[0])

@@ -27,10 +27,7 @@ def trainable(**keywords):
 def test_any_choice_of_frames_and_segments_keeps_the_right_states(steps, every, checkpoint):
     sim = trainable()
     start = sim.initial_state().replace(clock=3)
-    whole, some = (
-        dl.rollout(sim, start, steps),
-        dl.rollout(sim, start, steps, every=every, checkpoint=checkpoint),
-    )
+    whole, some = (dl.rollout(sim, start, steps), dl.rollout(sim, start, steps, every=every, checkpoint=checkpoint))
     kept = sorted({*range(0, steps + 1, every), steps})
     assert some.steps.tolist() == [3 + step for step in kept]
     assert some.actions.shape == (steps, 1, N - 1)
@@ -96,10 +93,7 @@ class Recurrent(nn.Module):
 @pytest.mark.parametrize("checkpoint", [None, 7])
 def test_a_recurrent_policy_with_dropout_buffers_and_goals_equals_a_plain_loop(device, checkpoint):
     sim, goal = trainable(device=device), torch.randn(20, 3, 2, dtype=torch.float64).to(device)
-    start, first = (
-        sim.initial_state(v=torch.randn(3, N)),
-        torch.zeros(3, N - 1, dtype=torch.float64, device=device),
-    )
+    start, first = (sim.initial_state(v=torch.randn(3, N)), torch.zeros(3, N - 1, dtype=torch.float64, device=device))
 
     def fresh():
         torch.manual_seed(1)
@@ -113,14 +107,7 @@ def test_a_recurrent_policy_with_dropout_buffers_and_goals_equals_a_plain_loop(d
 
     policy = fresh()
     path = dl.rollout(
-        sim,
-        start,
-        20,
-        policy=policy,
-        observe=lambda s: s.v.sin(),
-        goal=goal,
-        memory=first,
-        checkpoint=checkpoint,
+        sim, start, 20, policy=policy, observe=lambda s: s.v.sin(), goal=goal, memory=first, checkpoint=checkpoint
     )
     close(path.memory, memory)
     close(gradients(path.x[-1].square().sum(), sim, policy), expected)

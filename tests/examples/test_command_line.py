@@ -36,15 +36,7 @@ def test_every_example_has_help(example, capsys):
 
 def test_a_run_folder_has_its_files_and_a_missed_target_is_no_error(run, capsys):
     result = run("wave", *SMALL, out="-é: a b")
-    assert {
-        "format",
-        "example",
-        "config",
-        "initial_loss",
-        "final_loss",
-        "seconds",
-        "metrics",
-    } <= result.keys()
+    assert {"format", "example", "config", "initial_loss", "final_loss", "seconds", "metrics"} <= result.keys()
     assert (result["example"], result["iterations"], result["config"]["size"]) == ("wave", 6, 32)
     assert "Target missed" in capsys.readouterr().out
     for name in ("loss.png", "before_after.png", "video.mp4"):
@@ -61,10 +53,7 @@ def test_an_example_runs_as_a_script_and_never_overwrites(tmp_path):
 
 
 def test_a_folder_in_use_is_refused(run, tmp_path):
-    with (
-        run_folder.created(tmp_path / "run", "wave", {}, {}, ()),
-        pytest.raises(SystemExit, match="Another run"),
-    ):
+    with run_folder.created(tmp_path / "run", "wave", {}, {}, ()), pytest.raises(SystemExit, match="Another run"):
         run("wave")
 
 

@@ -18,10 +18,7 @@ def resnet():
 
 def check_attack(result, model, target, confidence):
     """From the saved files alone, with timm's own transform and numpy."""
-    picture, height = (
-        Image.open(result["folder"] / "adversarial.png"),
-        np.load(result["folder"] / "height.npy"),
-    )
+    picture, height = (Image.open(result["folder"] / "adversarial.png"), np.load(result["folder"] / "height.npy"))
     stock = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     assert model(stock(picture)[None]).softmax(1)[0, target] >= confidence
     redrawn = WaterRenderer(load_photo(CAT, size=256))(torch.tensor(height)[None])[0]

@@ -50,12 +50,7 @@ def test_a_class_by_name_synonym_or_index(imagenet, name, index):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [
-        ("goldfsh", "nearest are: goldfish"),
-        ("crane", "134 .* or 517"),
-        ("1000", "0 to 999"),
-        (-1, "0 to 999"),
-    ],
+    [("goldfsh", "nearest are: goldfish"), ("crane", "134 .* or 517"), ("1000", "0 to 999"), (-1, "0 to 999")],
 )
 def test_an_unclear_class_gets_suggestions(imagenet, name, message):
     with pytest.raises(ValueError, match=message):

@@ -25,14 +25,7 @@ def test_exif_rotation_is_undone(tmp_path, cat):
 
 @pytest.mark.parametrize(
     ("mode", "name"),
-    [
-        ("L", "a.png"),
-        ("P", "a.gif"),
-        ("1", "a.bmp"),
-        ("CMYK", "a.jpg"),
-        ("RGBA", "é b.webp"),
-        ("LA", "a.png"),
-    ],
+    [("L", "a.png"), ("P", "a.gif"), ("1", "a.bmp"), ("CMYK", "a.jpg"), ("RGBA", "é b.webp"), ("LA", "a.png")],
 )
 def test_each_mode_gives_its_colours(tmp_path, cat, mode, name):
     cat.convert(mode).save(tmp_path / name, quality=100, lossless=True)
