@@ -2,22 +2,39 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
+import difflab as dl
 from difflab import arguments
+from difflab.controllers.layers import dense_control, runs_as_written
+from difflab.engine.control import Control, StagedPolicy, sensors_of, with_goal
 
 
-class MLP(nn.Module):
-    """From (batch, observation_size) to (batch, action_size) in -1..1. `hidden` is one layer's width, or several."""
+class MLP(StagedPolicy):
+    """From (batch, observation_size) to (batch, action_size) in -1..1. `hidden` is one layer's width, or several.
+
+    `rollout` runs it inside the simulator's own kernel, unless it has hooks, a subclass's `forward`, or an
+    observation that is not stages.
+    """
 
     def __init__(self, observation_size: int, action_size: int, hidden: int | Sequence[int] = 32) -> None:
         super().__init__()
         widths = [observation_size, *(hidden if isinstance(hidden, Sequence) else [hidden]), action_size]
-        widths = [arguments.count("A layer's width", width) for width in widths]
-        self.layers = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(widths)))
+        self._widths = [arguments.count("A layer's width", width) for width in widths]
+        self.layers = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(self._widths)))
 
     def forward(self, observation: Tensor) -> Tensor:
         for layer in self.layers:
             observation = layer(observation).tanh()
         return observation
+
+    def _arguments(self) -> list[Any]:
+        return [self._widths[0], self._widths[-1], self._widths[1:-1]]
+
+    def _control(self, sim: dl.Simulator, state: dl.State, goal_size: int) -> Control | None:
+        layers: list[Any] = list(self.layers)
+        if not runs_as_written(self, MLP, layers) or (sensors := sensors_of(sim, state)) is None:
+            return None
+        return dense_control(sim, sim._program_for(state).action_size, with_goal(sensors, goal_size), layers)

@@ -97,7 +97,7 @@ class ArrayGroup:
 
         def put(frame: str, name: str, value: Any) -> None:
             target = self._view(workspace.arrays, frame, name, t)
-            if problem := forbidden_write(stage, self._slot(frame, name), frame, target.is_floating_point()):
+            if problem := forbidden_write(self.sweeps[0], self._slot(frame, name), frame, target.is_floating_point()):
                 raise ValueError(f"Stage {stage.name} {problem}")
             if (
                 not isinstance(value, Tensor)
@@ -155,7 +155,8 @@ class ArrayGroup:
     def _constants(self, t: int) -> dict[str, object]:
         workspace = self._workspace
         time = (workspace.clock * workspace.program.substeps + t) * workspace.dt
-        return {**dict(workspace.program.options), "dt": workspace.dt, "time": time}
+        clock = workspace.clock + t // workspace.program.substeps
+        return {**dict(workspace.program.options), "dt": workspace.dt, "time": time, "clock": clock}
 
     def _in_precision(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._workspace.actions.dtype) if tensor.is_floating_point() else tensor

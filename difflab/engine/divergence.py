@@ -44,6 +44,14 @@ def check_history(histories: Mapping[str, Tensor], limit: float, clock: int, fra
     raise SimulationError(message, step, environment, name)
 
 
+def check_alarm(flags: Tensor, message: str, clock: int, substeps: int) -> None:
+    """Raise if a stage set one of these (batch, substeps) flags."""
+    if flags.any():
+        substep, environment = flags.T.nonzero()[0].tolist()
+        step = clock + substep // substeps + 1
+        raise SimulationError(f"At step {step}, in environment {environment}, {message}", step, environment)
+
+
 def report_gradient(histories: Mapping[str, Tensor], clock: int, substeps: int) -> NoReturn:
     """Say where a backward pass, given the histories of its state gradients, stopped being finite."""
     cure = "Use dl.norm for lengths that can be zero, guard roots and divisions, or take a shorter rollout."

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from difflab.engine import internals, loops, runtime
 from difflab.engine.audit import Accesses, Audit
-from difflab.engine.frames import Context, Frame, Gradients, Storage
+from difflab.engine.frames import LANES, Context, Frame, Gradients, Storage
 from difflab.engine.kernel import Binary, Faults
 from difflab.engine.language import ti
-from difflab.engine.program import Slot, Workspace, locate
-from difflab.engine.stages import Stage, Sweep
+from difflab.engine.program import PER_STEP, Slot, Workspace, is_policys, locate
+from difflab.engine.stages import Sweep
 
 Mode = Literal["forward", "generated adjoint", "written adjoint"]
 
@@ -24,12 +24,13 @@ Mode = Literal["forward", "generated adjoint", "written adjoint"]
 class Layout:
     """All that a kernel depends on, but for the sizes of its vectors. Simulators of any size share it."""
 
-    stages: tuple[Stage, ...]
-    counts: tuple[str | None, ...]
+    sweeps: tuple[Sweep, ...]  # without their sizes
     arrays: tuple[tuple[Slot, torch.dtype, int], ...]
+    wide: tuple[Slot, ...]
     differentiated: tuple[Slot, ...]
     options: tuple[tuple[str, Hashable], ...]
     dtype: torch.dtype
+    has_substeps: bool
     is_cuda: bool
     is_alone: bool  # one fused environment, which is not worth waking a worker thread for
     is_fused: bool
@@ -41,8 +42,8 @@ class Scene:
 
     def __init__(self, layout: Layout, shapes: Mapping[Slot, tuple[int, ...]], audit: Audit) -> None:
         self._layout, self._shapes, self._audit = layout, shapes, audit
-        self.stages = layout.stages
-        self.accesses = [Accesses() for _ in layout.stages]
+        self.stages = [sweep.stage for sweep in layout.sweeps]
+        self.accesses = [Accesses() for _ in layout.sweeps]
         self.fixed: dict[Slot, dict[int, int]] = {slot: {} for slot in shapes}
         # A generated adjoint scatters with atomics: slow on CPU threads, and free in a serial loop.
         self.is_serial = (layout.mode != "forward" or layout.is_alone) and not layout.is_cuda
@@ -58,7 +59,9 @@ class Scene:
 
     @internals.inlined
     def extent(self, stage: int, axis: int, env: Any, t: Any) -> Any:
-        capacity, name = self.capacity(stage, axis), self._layout.counts[stage]
+        capacity, name = self.capacity(stage, axis), self._layout.sweeps[stage].count
+        if self._layout.sweeps[stage].is_control and self._layout.has_substeps:
+            return ti.select(t % self._audit.argument("substeps") == 0, capacity, 0)
         if name is None:
             return capacity
         slot = locate(list(self._shapes), "now", name)
@@ -71,12 +74,18 @@ class Scene:
     @internals.inlined
     def call(self, number: int, env: Any, t: Any, *indices: Any) -> None:
         layout, stage, argument = self._layout, self.stages[number], self._audit.argument
-        by_hand = layout.mode == "written adjoint"
+        sweep, by_hand = layout.sweeps[number], layout.mode == "written adjoint"
         context = Context(
-            self._audit, stage, exclusive=layout.is_fused and layout.mode == "forward", is_adjoint=by_hand
+            self._audit, sweep, exclusive=layout.is_fused and layout.mode == "forward", is_adjoint=by_hand
         )
-        time = ti.cast(argument("first_substep") + t, float) * argument("dt")
-        constants = {**dict(layout.options), "dt": argument("dt"), "time": time}
+        time = ti.cast(argument("clock") * argument("substeps") + t, float) * argument("dt")
+        constants = {
+            **dict(layout.options),
+            "dt": argument("dt"),
+            "time": time,
+            "clock": argument("clock") + self._step(t),
+        }
+        constants |= {name: argument(f"integer_{number}_{name}") for name, _ in sweep.integers}
 
         def frames(kind: str) -> list[Frame]:
             return [
@@ -91,6 +100,9 @@ class Scene:
         with self._audit.inside_stage(self.accesses[number], is_generated, stage.check_indices):
             function(*arguments)
 
+    def _step(self, t: Any) -> Any:
+        return t // self._audit.argument("substeps") if self._layout.has_substeps else t
+
     def _places(self, env: Any, t: Any, ahead: int, kind: str) -> dict[Slot, tuple[Storage, Any]]:
         """Each array, and where this environment's frame starts in it."""
         argument, places = self._audit.argument, {}
@@ -98,10 +110,10 @@ class Scene:
             if kind == "gradient" and not dtype.is_floating_point:
                 continue
             sizes = [argument(f"size_{number}_{axis}") for axis in range(rank)]
-            storage = Storage(
-                argument(f"{kind}_{number}"), sizes, self._shapes[slot], dtype.is_floating_point, self.fixed[slot]
-            )
-            frame = {"action": t // argument("substeps"), "parameter": 0}.get(slot.role, t + ahead)
+            lanes = argument(f"lanes_{number}") if slot in self._layout.wide and kind == "array" else None
+            array, is_float = argument(f"{kind}_{number}"), dtype.is_floating_point
+            storage = Storage(array, sizes, self._shapes[slot], is_float, self.fixed[slot], lanes)
+            frame = self._step(t) if slot.role in PER_STEP else 0 if slot.role == "parameter" else t + ahead
             places[slot] = storage, env * argument(f"stride_{number}") + frame * storage.frame_size()
         return places
 
@@ -117,6 +129,11 @@ class _Variant:
 def _variants(layout: Layout, started: object) -> list[_Variant]:
     """The kernels compiled so far for a layout: one for each mix of vector sizes."""
     return []
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_sizes(sweep: Sweep) -> Sweep:
+    return dataclasses.replace(sweep, extent=(), integers=tuple((name, 0) for name, _ in sweep.integers))
 
 
 class ElementGroup:
@@ -165,33 +182,34 @@ class ElementGroup:
         """The kernel's layout, its arguments after the four it declares, and their gradients by position."""
         workspace, program = self._workspace, self._workspace.program
         sweeps = self.sweeps if mode == "forward" else [s for s in reversed(self.sweeps) if s.stage.kind == "element"]
-        extras: dict[str, object] = {
-            "dt": float(workspace.dt),
-            "first_substep": workspace.clock * program.substeps,
-            "substeps": program.substeps,
-        }
+        extras: dict[str, object] = {"dt": float(workspace.dt), "clock": workspace.clock, "substeps": program.substeps}
+        # Taichi takes two arguments for two memories. The engine's own stages never mix the views in one loop.
+        wide = [slot for slot, shape in self._shapes.items() if is_policys(slot) and shape[1:][-1:] == (LANES,)]
         buffers = {}
         for number, (slot, array) in enumerate(workspace.arrays.items()):
-            if mode == "generated adjoint" and slot in gradients:
-                buffers[4 + len(extras)] = gradients[slot]
-            extras[f"array_{number}"] = array.view(-1)
+            views = {"array": array.view(-1)} | ({"lanes": array.view(-1, LANES)} if slot in wide else {})
+            for kind, view in views.items():
+                if mode == "generated adjoint" and slot in gradients:
+                    buffers[4 + len(extras)] = gradients[slot]
+                extras[f"{kind}_{number}"] = view
             if mode == "written adjoint" and array.is_floating_point():
-                extras[f"gradient_{number}"] = (gradients[slot] if slot in gradients else torch.zeros_like(array)).view(
-                    -1
-                )
-            extras[f"stride_{number}"] = math.prod(array.shape[1:]) if len(array) > 1 else 0
+                gradient = gradients[slot] if slot in gradients else torch.zeros_like(array)
+                extras[f"gradient_{number}"] = gradient.view(-1)
+            extras[f"stride_{number}"] = math.prod(array.shape[1:]) if array.shape[0] > 1 else 0
             extras |= {f"size_{number}_{axis}": size for axis, size in enumerate(self._shapes[slot])}
         for number, sweep in enumerate(sweeps):
             extras |= {f"extent_{number}_{axis}": size for axis, size in enumerate(sweep.extent)}
+            extras |= {f"integer_{number}_{name}": value for name, value in sweep.integers}
         layout = Layout(
-            stages=tuple(sweep.stage for sweep in sweeps),
-            counts=tuple(sweep.count for sweep in sweeps),
+            sweeps=tuple(map(_without_sizes, sweeps)),
             arrays=tuple((slot, array.dtype, len(self._shapes[slot])) for slot, array in workspace.arrays.items()),
+            wide=tuple(wide),
             differentiated=tuple(
                 slot for slot in workspace.arrays if slot in gradients and mode == "generated adjoint"
             ),
             options=program.options,
             dtype=workspace.actions.dtype,
+            has_substeps=program.substeps > 1,
             is_cuda=workspace.actions.is_cuda,
             is_alone=self._is_fused and mode == "forward" and len(workspace.actions) == 1,
             is_fused=self._is_fused,

@@ -14,7 +14,7 @@ from difflab.engine.array_group import ArrayGroup
 from difflab.engine.bridge import Call, Operation
 from difflab.engine.element_group import ElementGroup
 from difflab.engine.kernel import MAX_ELEMENTS, Faults
-from difflab.engine.program import ACTION, Program, Slot, Workspace, check_order
+from difflab.engine.program import ACTION, GOAL, Program, Slot, Workspace, check_order
 from difflab.engine.stages import Sweep
 from difflab.engine.state import State, fields_of
 
@@ -32,7 +32,10 @@ class Executor(Protocol):
     longest_launch: int  # in steps
 
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
-        """Take a step for each of `actions`. Returns each field after every `every`-th, time first."""
+        """Take a step for each of `actions`. Returns each field after every `every`-th, time first.
+
+        An executor that holds the policy takes goals in their place, and returns every step's "actions" too.
+        """
 
 
 class StageExecutor:
@@ -43,7 +46,9 @@ class StageExecutor:
         self._parameters, self._reals = [parameters[name] for name in program.parameters], (dt, limit)
         fields = list(fields_of(state).values())
         batch = max(len(fields[0]), 1)
-        sizes = [field.numel() for field in fields] + [batch * math.prod(field.shape) for field in program.scratch]
+        sizes = [field.numel() for field in fields] + [
+            batch * math.prod(field.shape) for field in program.scratch + program.signals
+        ]
         if max(sizes) * (program.substeps + 1) > MAX_ELEMENTS:
             raise ValueError(
                 f"One step holds {max(sizes) * (program.substeps + 1):,} values of one field, and the limit is "
@@ -57,14 +62,13 @@ class StageExecutor:
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
         fields = fields_of(state)
         inputs = *fields.values(), actions.transpose(0, 1), *self._parameters
-        return dict(
-            zip(fields, self._operation(*inputs, integers=(state.clock, every), reals=self._reals), strict=True)
-        )
+        results = self._operation(*inputs, integers=(state.clock, every), reals=self._reals)
+        return dict(zip([*fields, "actions"], results, strict=False))
 
 
 @dataclasses.dataclass(frozen=True)
 class Advance(Operation):
-    """From state, actions and parameters to the kept frames of each state field; then the histories."""
+    """From state, actions (or goals) and parameters to the kept frames (and the actions); then the histories."""
 
     program: Program
     is_fused: bool
@@ -75,19 +79,23 @@ class Advance(Operation):
 
     @property
     def result_count(self) -> int:
-        return len(self.program.state)
+        return len(self.program.state) + self.program.is_closed
 
     def allocate(self, call: Call) -> list[Tensor]:
-        fields, actions = call.inputs[: self.result_count], call.inputs[self.result_count]
-        (batch, steps, _), (_, every) = actions.shape, call.integers
-        substeps = steps * self.program.substeps
+        program = self.program
+        fields, given = call.inputs[: len(program.state)], call.inputs[len(program.state)]
+        (batch, steps, _), (_, every) = given.shape, call.integers
+        substeps = steps * program.substeps
         return [
             *(field.new_empty(steps // every, *field.shape) for field in fields),
+            *([given.new_empty(steps, batch, program.action_size)] if program.is_closed else []),
             *(field.new_zeros(batch, substeps + 1, *field.shape[1:]) for field in fields),
             *(
-                actions.new_zeros(batch, substeps, *field.shape, dtype=torch.int32 if field.is_integer else None)
-                for field in self.program.scratch
+                given.new_zeros(batch, substeps, *field.shape, dtype=torch.int32 if field.is_integer else None)
+                for field in program.scratch
             ),
+            *(given.new_zeros(batch, steps, *signal.shape) for signal in program.signals),
+            *([given.new_zeros(batch, steps, program.action_size)] if program.is_closed else []),
         ]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
@@ -95,7 +103,7 @@ class Advance(Operation):
         histories = self._histories(workspace.arrays)
         for history, field in zip(histories.values(), call.inputs, strict=False):
             history[:, 0] = field
-        if len(workspace.actions) == 0:
+        if workspace.actions.shape[0] == 0:
             return
         faults = Faults(workspace.actions.device)
         groups = self.groups(workspace, faults, split_by_adjoint=False)
@@ -103,46 +111,53 @@ class Advance(Operation):
             group.forward(start, stop)
         check_order(program, [accesses for group in groups for accesses in group.accesses])
         divergence.check_history(histories, call.reals[1], workspace.clock, program.substeps)
+        for name, message in program.alarms:
+            divergence.check_alarm(workspace.arrays[Slot("scratch", name)], message, workspace.clock, program.substeps)
         faults.check()
-        for kept, history in zip(outputs, histories.values(), strict=False):
-            kept.copy_(self._kept(history, call))
+        for result, view in zip(outputs, self._results(workspace.arrays, call), strict=False):
+            assert view is not None
+            result.copy_(view)
 
     def backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
         workspace = self.workspace(call, outputs)
-        slots = self._input_slots()
-        asked = [slot for slot, want in zip(slots, wanted, strict=True) if want]
+        asked = [slot for slot, want in zip(self._input_slots(), wanted, strict=True) if want]
+        products = {Slot("parameter", product.weights): product for product in self.program.products}
+        needed = {*self._history_slots(), *asked} - products.keys()
         gradients = {
             slot: torch.zeros_like(array)
             for slot, array in workspace.arrays.items()
-            if array.is_floating_point() and (slot.role in ("state", "scratch") or slot in asked)
+            if slot in needed and array.is_floating_point()
         }
-        histories = self._histories(gradients)
-        for name, seed in zip(self.program.state, seeds, strict=True):
-            if name in histories:
-                self._kept(histories[name], call).copy_(seed)
-        if len(workspace.actions):
+        for view, seed in zip(self._results(gradients, call), seeds, strict=True):
+            if view is not None:
+                view.copy_(seed)
+        if workspace.actions.shape[0]:
             faults = Faults(workspace.actions.device)
             groups = self.groups(workspace, faults, split_by_adjoint=True)
             for group, start, stop in reversed(self._tape(groups, workspace)):
                 group.backward(gradients, start, stop)
             faults.check()
+        for slot in products.keys() & asked:
+            weights, product = workspace.arrays[slot], products[slot]
+            inputs = workspace.arrays[Slot("signal", product.inputs)].flatten(0, 1).flatten(1)[:, : weights.shape[1]]
+            gradients[slot] = (inputs.T @ gradients[Slot("signal", product.sums)].flatten(0, 1).flatten(1)).view_as(
+                weights
+            )
         found = [gradients[slot][:, 0].clone() if slot.role == "state" else gradients[slot] for slot in asked]
         found = [gradient.to(workspace.actions.dtype) for gradient in found]
         if not divergence.within(found) and divergence.within(seeds):
-            divergence.report_gradient(histories, workspace.clock, self.program.substeps)
+            divergence.report_gradient(self._histories(gradients), workspace.clock, self.program.substeps)
         return found
 
     def workspace(self, call: Call, outputs: Sequence[Tensor]) -> Workspace:
-        program, fields = self.program, self.result_count
-        slots = self._input_slots()
-        scratch = [Slot("scratch", field.name) for field in program.scratch]
-        arrays = dict(zip(slots[:fields] + scratch, outputs[fields:], strict=True))
-        for slot, tensor in zip(slots[fields:], call.inputs[fields:], strict=True):
+        fields = len(self.program.state)
+        arrays = dict(zip(self._history_slots(), outputs[self.result_count :], strict=True))
+        for slot, tensor in zip(self._input_slots()[fields:], call.inputs[fields:], strict=True):
             # Every element of every step adds to a scalar's gradient: float32 would stop counting.
             arrays[slot] = tensor.double() if tensor.dim() == 1 and tensor.is_floating_point() else tensor
-        return Workspace(program, arrays, call.integers[0], call.reals[0] / program.substeps)
+        return Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps)
 
     def groups(self, workspace: Workspace, faults: Faults, split_by_adjoint: bool) -> list[Group]:
         """The stages, gathered into as few launches as this executor allows."""
@@ -157,7 +172,7 @@ class Advance(Operation):
         return [
             ArrayGroup(run[0], workspace)
             if run[0].stage.kind == "array"
-            else ElementGroup(run, workspace, faults, self.is_fused)
+            else ElementGroup(run, workspace, faults, self.is_fused or run[0].in_order)
             for run in runs
         ]
 
@@ -169,12 +184,31 @@ class Advance(Operation):
         return [(group, t, t + 1) for t, group in itertools.product(range(substeps), groups)]
 
     def _input_slots(self) -> list[Slot]:
-        parameters = [Slot("parameter", name) for name in self.program.parameters]
-        return [*(Slot("state", name) for name in self.program.state), Slot("action", ACTION), *parameters]
+        program = self.program
+        given = Slot("action", GOAL if program.is_closed else ACTION)
+        return [
+            *(Slot("state", name) for name in program.state),
+            given,
+            *(Slot("parameter", name) for name in program.parameters),
+        ]
+
+    def _history_slots(self) -> list[Slot]:
+        program = self.program
+        return [
+            *(Slot("state", name) for name in program.state),
+            *(Slot("scratch", field.name) for field in program.scratch),
+            *(Slot("signal", signal.name) for signal in program.signals),
+            *([Slot("action", ACTION)] if program.is_closed else []),
+        ]
 
     def _histories(self, arrays: Mapping[Slot, Tensor]) -> dict[str, Tensor]:
         return {slot.name: array for slot, array in arrays.items() if slot.role == "state"}
 
-    def _kept(self, history: Tensor, call: Call) -> Tensor:
-        stride = call.integers[1] * self.program.substeps
-        return history[:, stride::stride].transpose(0, 1)
+    def _results(self, arrays: Mapping[Slot, Tensor], call: Call) -> list[Tensor | None]:
+        """Where each result lies in the histories, or in their gradients, which integers lack."""
+        stride, histories = call.integers[1] * self.program.substeps, self._histories(arrays)
+        kept = [
+            histories[name][:, stride::stride].transpose(0, 1) if name in histories else None
+            for name in self.program.state
+        ]
+        return [*kept, arrays[Slot("action", ACTION)].transpose(0, 1)] if self.program.is_closed else kept

@@ -10,8 +10,9 @@ from difflab.engine import internals
 from difflab.engine.audit import Audit, Reference, Use
 from difflab.engine.language import ti
 from difflab.engine.program import Slot, forbidden_write, locate, missing_field
-from difflab.engine.stages import Stage
+from difflab.engine.stages import Sweep
 
+LANES = 16
 _MAX_VECTOR_ENTRIES = 256
 
 
@@ -24,6 +25,7 @@ class Storage:
     example: tuple[int, ...]
     is_float: bool
     fixed: dict[int, int]  # the axes that were loaded as vectors, whose sizes the kernel does depend on
+    lanes: Any  # the same memory as vectors of LANES numbers, or None
 
     def fix(self, axis: int) -> int:
         self.sizes[axis] = self.fixed[axis] = self.example[axis]
@@ -38,7 +40,7 @@ class Context:
     """What all the fields of one call of a stage share."""
 
     audit: Audit
-    stage: Stage
+    sweep: Sweep
     exclusive: bool  # no other thread touches this environment, so `+=` need not be atomic
     is_adjoint: bool  # a hand-written one
 
@@ -58,6 +60,13 @@ class Field(Reference):
     @property
     def shape(self) -> tuple[Any, ...]:
         return tuple(self._storage.sizes[len(self._indices) :])
+
+    @property
+    def flat(self) -> "Field":
+        """The whole field with one axis."""
+        storage = self._storage
+        whole = Storage(storage.array, [storage.frame_size()], (0,), storage.is_float, {}, None)
+        return dataclasses.replace(self, _storage=whole)
 
     def __getattr__(self, name: str) -> "Field":
         if name not in ("x", "y", "z", "w"):
@@ -83,6 +92,8 @@ class Field(Reference):
             return self._element(()) if not self.shape else self
         self._context.audit.accesses.reads.add(self._label)
         shape = self._vector_shape()
+        if self._storage.lanes is not None and len(shape) == 1:
+            return self._lanes()
         if len(shape) == 2:
             return internals.matrix([[self._load(i, j) for j in range(shape[1])] for i in range(shape[0])])
         return internals.matrix([self._load(i) for i in range(shape[0])]) if shape else self._load()
@@ -94,9 +105,10 @@ class Field(Reference):
             value = internals.matrix(list(value))
         if internals.shape_of(value) not in ((), shape):
             self._context.audit.refuse(f"writes a value of shape {internals.shape_of(value)} to one of shape {shape}.")
-        for entry in ti.ndrange(*shape) if shape else [()]:
-            target = self._element(entry)
-            part = internals.subscript(value, *entry) if internals.shape_of(value) else value
+        is_wide = self._storage.lanes is not None and len(shape) == 1
+        for entry in ti.ndrange(*shape) if shape and not is_wide else [()]:
+            target = self._lanes() if is_wide else self._element(entry)
+            part = internals.subscript(value, *entry) if entry and internals.shape_of(value) else value
             if self._context.exclusive and operator in ("Add", "Sub"):
                 internals.store(target, target + part if operator == "Add" else target - part)
             else:
@@ -105,7 +117,7 @@ class Field(Reference):
     def _note_write(self, is_atomic: bool) -> None:
         context = self._context
         if not context.is_adjoint:
-            problem = forbidden_write(context.stage, self._slot, self._frame, self._storage.is_float)
+            problem = forbidden_write(context.sweep, self._slot, self._frame, self._storage.is_float)
         else:
             problem = None if self._is_gradient else "writes to a field. An adjoint may write only to `grad`."
         if problem:
@@ -120,11 +132,18 @@ class Field(Reference):
             self._context.audit.refuse(f"treats an array of shape {rest} as one vector or matrix. Give more indices.")
         return tuple(storage.fix(axis) for axis in range(given, len(storage.example)))
 
-    def _element(self, entry: Sequence[int]) -> Any:
+    def _place(self, entry: Sequence[int]) -> Any:
         place: Any = 0
         for index, size in zip((*self._indices, *entry), self._storage.sizes, strict=True):
             place = place * size + index
-        return internals.subscript(self._storage.array, self._offset + place)
+        return self._offset + place
+
+    def _element(self, entry: Sequence[int]) -> Any:
+        return internals.subscript(self._storage.array, self._place(entry))
+
+    def _lanes(self) -> Any:
+        """The last axis as one element. Only then can LLVM see that its numbers are neighbours, and use SIMD."""
+        return internals.subscript(self._storage.lanes, self._place([0]) >> (LANES.bit_length() - 1))
 
     def _load(self, *entry: int) -> Any:
         # Scalar parameters are stored as float64, so that their gradients add up accurately.
@@ -148,7 +167,7 @@ class Frame(internals.PassedByReference):
     def __getattr__(self, name: str) -> Field:
         if name.startswith("_"):
             raise AttributeError(name)
-        slot = locate(list(self._places), self._name, name)
+        slot = locate(list(self._places), self._name, dict(self._context.sweep.aliases).get(name, name))
         if slot is None:
             self._context.audit.refuse(missing_field(list(self._places), self._name, name))
         storage, offset = self._places[slot]

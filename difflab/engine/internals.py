@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from difflab.engine.language import Array, ti
+from difflab.engine.language import Array, Lanes, ti
 
 _core, _impl, _kernels = ti._lib.core, ti.lang.impl, ti.lang.kernel_impl
 _Builder, _builder = ti.lang.ast.ast_transformer.ASTTransformer, ti.lang.ast.ast_transformer.build_stmt
@@ -246,7 +246,7 @@ class Compiled:
         kernel = _kernels.Kernel(function, mode.REVERSE if reverse else mode.NONE)
         runtime.kernels.remove(kernel)
         for name, value in extras.items():
-            annotation = Array if isinstance(value, Tensor) else type(value)
+            annotation = (Lanes if value.dim() > 1 else Array) if isinstance(value, Tensor) else type(value)
             kernel.arguments.append(_kernels.KernelArgument(annotation, name, inspect.Parameter.empty))
         values = [*arguments, *extras.values()]
         self._kinds = [kind_of(argument.annotation) for argument in kernel.arguments]

@@ -38,6 +38,7 @@ class PhysicalModule(nn.Module):
         self.register_buffer("_example", torch.empty(0, dtype=dtype, device=usable_device(device)), persistent=False)
         self._check_precision()
         self._exact: dict[str, Tensor] = {}
+        self._checked: dict[str, Tensor] = {}
         self._parameter_names = tuple(parameters)
         for name, value in parameters.items():
             self.check_name(name, "parameter", taken=dir(self))
@@ -73,6 +74,7 @@ class PhysicalModule(nn.Module):
         # A typed 0.1 stays 0.1 through .double(), instead of becoming 0.10000000149.
         stored = {name: getattr(self, name) for name in self._exact}
         untouched = [name for name, now in stored.items() if torch.equal(now, self._exact[name].to(now))]
+        self._checked = {}
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name in untouched:
             if getattr(self, name).dtype != stored[name].dtype:
@@ -93,10 +95,14 @@ class PhysicalModule(nn.Module):
                     f"environment, not {tuple(value.shape)}."
                 )
             values[name] = value.unsqueeze(0) if value.shape == shape else value
-        for name, value in values.items():
-            if value.isnan().any():
-                raise SimulationError(f"Parameter '{name}' is NaN. Lower the learning rate that led to it.", field=name)
-        self.check_parameters({name: value.detach() for name, value in values.items()})
+        if not _same(values, self._checked):  # checks can cost as much as a small rollout
+            for name, value in values.items():
+                if value.isnan().any():
+                    message = f"Parameter '{name}' is NaN. Lower the learning rate that led to it."
+                    raise SimulationError(message, field=name)
+            copies = {name: value.detach().clone() for name, value in values.items()}
+            self.check_parameters(copies)
+            self._checked = copies
         return values
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
@@ -110,6 +116,12 @@ class PhysicalModule(nn.Module):
     def check_name(name: str, what: str, taken: Iterable[str]) -> None:
         if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_") or name in taken:
             raise ValueError(f"{name!r} cannot name a {what}: it is taken, or is not a public identifier. Rename it.")
+
+
+def _same(values: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
+    return values.keys() == others.keys() and all(
+        value.device == others[name].device and torch.equal(value, others[name]) for name, value in values.items()
+    )
 
 
 def as_tensor(name: str, value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from difflab.engine.audit import Accesses
-from difflab.engine.stages import Stage, Sweep
+from difflab.engine.stages import Sweep
 
-Role = Literal["state", "scratch", "action", "parameter"]
-ACTION = "action"
+# Actions, goals and a policy's signals have one frame a step; state and scratch, one a substep.
+Role = Literal["state", "scratch", "signal", "action", "parameter"]
+ACTION, GOAL = "action", "goal"
+POLICY = "policy "  # starts the names of a policy's arrays, which so cannot clash with a simulator's
+PER_STEP = ("signal", "action")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +21,16 @@ class Scratch:
     name: str
     shape: tuple[int, ...]
     is_integer: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """Says that a stage adds `inputs @ weights` to `sums`. The gradient of the weights is then one matrix product
+    after the run, which is several times faster than adding to it at every step."""
+
+    weights: str
+    inputs: str
+    sums: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +43,18 @@ class Program:
     options: tuple[tuple[str, Hashable], ...]
     sweeps: tuple[Sweep, ...]
     substeps: int
+    action_size: int
+    alarms: tuple[tuple[str, str], ...] = ()
+    # With a policy among the stages, goals come in and actions go out.
+    signals: tuple[Scratch, ...] = ()
+    products: tuple[Product, ...] = ()
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self.signals)
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     """Names one array of a run."""
 
     role: Role
@@ -69,12 +90,16 @@ class Workspace:
         """The part of a slot's array, or of its gradient, that a frame sees."""
         if slot.role == "parameter":
             return array
-        return array[:, substep // self.program.substeps if slot.role == "action" else substep + (frame == "next")]
+        return array[:, substep // self.program.substeps if slot.role in PER_STEP else substep + (frame == "next")]
+
+
+def is_policys(slot: Slot) -> bool:
+    return slot.name.startswith(POLICY)
 
 
 def locate(slots: Sequence[Slot], frame: str, name: str) -> Slot | None:
     """The array that a stage means by `frame.name`."""
-    roles = {"now": ("state", "scratch"), "next": ("state",), "p": ("parameter", "action")}[frame]
+    roles = {"now": ("state", "scratch", "signal"), "next": ("state",), "p": ("parameter", "action")}[frame]
     return next((slot for slot in slots if slot.name == name and slot.role in roles), None)
 
 
@@ -83,13 +108,13 @@ def missing_field(slots: Sequence[Slot], frame: str, name: str) -> str:
     return f"uses {frame}.{name}, which does not exist. The arrays of `{frame}` are: {known}."
 
 
-def forbidden_write(stage: Stage, slot: Slot, frame: str, is_float: bool) -> str | None:
-    """Why `stage` may not write to this array, if it may not."""
-    if frame == "p":
+def forbidden_write(sweep: Sweep, slot: Slot, frame: str, is_float: bool) -> str | None:
+    """Why a stage may not write to this array, if it may not."""
+    if frame == "p" and not (sweep.is_control and slot.name == ACTION):
         return "writes to a parameter. Write to a scratch field."
     if frame == "now" and slot.role == "state":
         return f"overwrites the current state. Write to next.{slot.name}."
-    if not is_float and stage.kind == "element":
+    if not is_float and sweep.stage.kind == "element":
         return "writes an integer, and its adjoint would write it again. Do that in a @dl.bookkeeping stage."
     return None
 
@@ -100,9 +125,9 @@ def check_order(program: Program, accesses: Sequence[Accesses]) -> None:
     written: set[str] = set()
     for sweep, used in zip(program.sweeps, accesses, strict=True):
         stage = sweep.stage
-        if stage.kind != "bookkeeping":
-            readers = dict.fromkeys(used.reads, stage.name) | readers
-        if spoilt := used.writes & readers.keys():
+        own = dict.fromkeys(used.reads if stage.kind != "bookkeeping" else (), stage.name)
+        earlier, readers = readers, own | readers
+        if spoilt := used.writes & (earlier if sweep.in_order else readers).keys():
             field = min(spoilt)
             raise ValueError(
                 f"Stage {stage.name} writes {field}, which stage {readers[field]} has read and its adjoint still "

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from difflab import arguments
 from difflab.engine import divergence
 from difflab.engine.checkpoint import recomputed, segment_length
+from difflab.engine.control import StagedPolicy
 from difflab.engine.executors import Executor
 from difflab.engine.physical import Quantity, as_tensor
 from difflab.engine.state import State, batch_of, fields_of, make_state
@@ -63,34 +64,45 @@ def rollout(
         if policy is None and given is not None:
             raise ValueError(f"{name} is only used by a policy. Give one, or leave {name} out.")
     values = sim.parameter_values(parameters, batch)
+    goals = None if goal is None else _goals(sim, goal, steps, batch, state.clock)
+    given = _open_loop(sim, actions, (steps, batch, sim._program_for(state).action_size), state.clock)
+    no_actions, control = given[:0], None
+    if isinstance(policy, StagedPolicy) and observe is None and memory is None:
+        control = policy._control(sim, state, 0 if goals is None else goals.shape[2])
+    if control is not None:
+        given, policy = given[:, :, :0] if goals is None else goals, None
     run = _Run(
         sim=sim,
-        executor=sim._executor(executor, state, values),
+        executor=sim._executor(executor, state, values, control),
         steps=steps,
         every=every,
-        actions=_open_loop(sim, actions, steps, batch, state.clock),
+        given=given,
         policy=policy,
-        observe=observe or sim.observe,
-        goals=None if goal is None else _goals(sim, goal, steps, batch),
+        observe=observe or _observer(sim, policy),
+        goals=None if goals is None or policy is None else goals.unbind(),
     )
     state_bytes = sum(field.nbytes for field in fields_of(state).values())
     length = segment_length(checkpoint, steps, run.executor.bytes_per_step, state_bytes)
 
     first = {name: field.unsqueeze(0) for name, field in fields_of(state).items()}
-    pieces = [_Piece(state, memory, [first], [run.actions[:0]])]
+    pieces = [_Piece(state, memory, [first], [no_actions])]
     for start in range(0, steps, length or max(steps, 1)):
         last = pieces[-1]
         segment = functools.partial(run.segment, last.state, last.memory, start, min(start + (length or steps), steps))
         if length is None or not torch.is_grad_enabled():
             pieces.append(segment())
         else:
-            given = [last.state, last.memory, run.actions, run.goals, values]
-            inputs = [leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)]
+            used = [last.state, last.memory, given, goals, values, control and control.parameters]
+            inputs = [leaf for leaf in pytree.tree_leaves(used) if isinstance(leaf, Tensor)]
             modules = [function for function in (policy, observe) if isinstance(function, nn.Module)]
             pieces.append(recomputed(_repeatable(segment, policy is not None), inputs, modules))
 
     frames = {name: torch.cat([kept[name] for piece in pieces for kept in piece.frames]) for name in first}
-    taken = run.actions if policy is None else torch.cat([action for piece in pieces for action in piece.actions])
+    taken = (
+        given
+        if policy is None and control is None
+        else torch.cat([action for piece in pieces for action in piece.actions])
+    )
     clocks = state.clock + torch.tensor([*range(0, steps, every), steps], device="cpu")
     return Trajectory(frames, clocks, taken, pieces[-1].memory)
 
@@ -111,7 +123,7 @@ class _Run:
     executor: Executor
     steps: int
     every: int
-    actions: Tensor
+    given: Tensor  # what the executor takes at each step, unless `policy` runs between its launches
     policy: Callable[..., Any] | None
     observe: Callable[[State], Tensor]
     goals: tuple[Tensor, ...] | None
@@ -119,8 +131,10 @@ class _Run:
     def segment(self, state: State, memory: Any, start: int, stop: int) -> _Piece:
         piece = _Piece(state, memory, [], [])
         for begin, end, stride in self._launches(start, stop):
-            actions = self.actions[begin:end] if self.policy is None else self._act(self.policy, piece, begin)
+            actions = self.given[begin:end] if self.policy is None else self._act(self.policy, piece, begin)
             frames = self.executor.advance(piece.state, actions, stride)
+            if "actions" in frames:
+                piece.actions.append(frames.pop("actions"))
             if end % self.every == 0 or end == self.steps:
                 piece.frames.append(frames)
             piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, state.clock + end - start)
@@ -153,7 +167,7 @@ class _Run:
             if not isinstance(answer, tuple | list) or len(answer) != 2:
                 raise TypeError("With memory=, the policy must return (action, memory).")
             action, piece.memory = answer
-        wanted = batch_of(piece.state), self.sim.action_size
+        wanted = self.given.shape[1], self.given.shape[2]
         if not isinstance(action, Tensor):
             raise TypeError(
                 f"The policy returned a {type(action).__name__}, not a tensor. A recurrent one needs memory=."
@@ -163,7 +177,7 @@ class _Run:
                 f"The policy must return shape (batch, action_size) = {wanted}, not {tuple(action.shape)}."
             )
         piece.actions.append(action.to(self.sim.dtype).unsqueeze(0))
-        _check_actions(piece.actions[-1], piece.state.clock)
+        _check_finite("action", piece.actions[-1], piece.state.clock)
         return piece.actions[-1]
 
 
@@ -187,29 +201,34 @@ def _repeatable(segment: Callable[[], _Piece], has_policy: bool) -> Callable[[],
     return call if has_policy else segment
 
 
-def _open_loop(sim: "Simulator", actions: Tensor | None, steps: int, batch: int, clock: int) -> Tensor:
-    shape = steps, batch, sim.action_size
+def _open_loop(sim: "Simulator", actions: Tensor | None, shape: tuple[int, int, int], clock: int) -> Tensor:
     if actions is None:
         return torch.zeros((), dtype=sim.dtype, device=sim.device).expand(shape)
     actions = as_tensor("actions", actions, sim.dtype, sim.device)
-    if actions.shape not in (shape, (steps, 1, sim.action_size)):
+    if actions.shape not in (shape, (shape[0], 1, shape[2])):
         raise ValueError(f"actions must have shape (steps, batch, action_size) = {shape}, not {tuple(actions.shape)}.")
-    _check_actions(actions, clock)
+    _check_finite("action", actions, clock)
     return actions.expand(shape)
 
 
-def _goals(sim: "Simulator", goal: Tensor, steps: int, batch: int) -> tuple[Tensor, ...]:
+def _goals(sim: "Simulator", goal: Tensor, steps: int, batch: int, clock: int) -> Tensor:
     goal = as_tensor("goal", goal, sim.dtype, sim.device)
     if goal.shape[:-1] not in ((batch,), (steps, batch)):
         raise ValueError(f"goal must have shape ({batch}, k) or ({steps}, {batch}, k), not {tuple(goal.shape)}.")
-    return goal.unbind() if goal.dim() == 3 else (goal,) * steps
+    goal = goal.expand(steps, batch, goal.shape[-1])
+    _check_finite("goal", goal, clock)
+    return goal
 
 
-def _check_actions(actions: Tensor, clock: int) -> None:
-    if not divergence.within([actions]):
-        step, environment, _ = (~actions.isfinite()).nonzero()[0].tolist()
+def _observer(sim: "Simulator", policy: object) -> Callable[[State], Tensor]:
+    return functools.partial(policy._observe, sim) if isinstance(policy, StagedPolicy) else sim.observe
+
+
+def _check_finite(name: str, values: Tensor, clock: int) -> None:
+    if not divergence.within([values]):
+        step, environment, _ = (~values.isfinite()).nonzero()[0].tolist()
         message = (
-            f"The action at step {clock + step} is not finite in environment {environment}. "
-            "Check the actions, or the policy and the learning rate that trained it."
+            f"The {name} at step {clock + step} is not finite in environment {environment}. "
+            "Check what was passed in, or the policy and the learning rate that trained it."
         )
-        raise SimulationError(message, clock + step, environment, "action")
+        raise SimulationError(message, clock + step, environment, name)

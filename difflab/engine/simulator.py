@@ -1,5 +1,6 @@
 """`dl.Simulator`: state, scratch, parameters and the stages of one step."""
 
+import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
+from difflab.engine.control import Control, Sensors, flat_sensors
 from difflab.engine.executors import Executor, StageExecutor
 from difflab.engine.physical import PhysicalModule, Quantity, as_tensor
-from difflab.engine.program import ACTION, Program, Scratch
+from difflab.engine.program import ACTION, GOAL, Program, Scratch
 from difflab.engine.rollout import rollout
 from difflab.engine.runtime import DeviceLike
 from difflab.engine.stages import Stage, Sweep
@@ -19,7 +21,7 @@ from difflab.engine.state import State, batch_of, fields_of, make_state
 ExecutorName = Literal["auto", "fused", "stepped"]
 
 _TAKEN_BY_STATE = ("batch", "clock", "replace", "detach", "to", "steps", "actions", "memory")
-_TAKEN_BY_P = (ACTION, "dt", "time")
+_TAKEN_BY_P = (ACTION, GOAL, "dt", "time", "clock")
 _LARGEST_FUSED_ON_GPU = 256  # elements a substep; one GPU thread runs them all
 
 
@@ -37,6 +39,7 @@ class Simulator(PhysicalModule):
         dt: The length of a whole step.
         substeps: How many times a step runs the stages, each with `p.dt = dt / substeps` and the same action.
         limit: A state value of this magnitude counts as a blow-up, and raises `SimulationError`.
+        alarms: Integer scratch fields of shape (), each with the message of the `SimulationError` that setting it raises.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Simulator(PhysicalModule):
         dt: float = 1.0,
         substeps: int = 1,
         limit: float = 1e12,
+        alarms: Mapping[str, str] | None = None,
         dtype: torch.dtype | None = None,
         device: DeviceLike = None,
     ) -> None:
@@ -73,8 +77,7 @@ class Simulator(PhysicalModule):
         for name, value in state.items():
             self.check_name(name, "state field", taken=_TAKEN_BY_STATE)
             self.register_constant(f"default_{name}", value, cure=f"Pass it to initial_state({name}=...)")
-        self.dt, self.limit = float(dt), float(limit)
-        self.action_size = arguments.count("action_size", action_size, least=0)
+        self._dt, self.limit = float(dt), float(limit)
         self._program = Program(
             state=tuple(state),
             scratch=tuple(_scratch(name, given) for name, given in scratch.items()),
@@ -82,11 +85,20 @@ class Simulator(PhysicalModule):
             options=tuple(options.items()),
             sweeps=tuple(map(_sweep, stages)),
             substeps=arguments.count("substeps", substeps),
+            action_size=arguments.count("action_size", action_size, least=0),
+            alarms=tuple((alarms or {}).items()),
         )
         counters = [field.name for field in self._program.scratch if field.is_integer and not field.shape]
-        for sweep in self._program.sweeps:
-            if sweep.count is not None:
-                arguments.one_of("count (an integer scratch field of shape ())", sweep.count, counters)
+        for name in [sweep.count for sweep in self._program.sweeps if sweep.count] + list(alarms or ()):
+            arguments.one_of("count or alarm (an integer scratch field of shape ())", name, counters)
+
+    @property
+    def dt(self) -> float:
+        return self._dt
+
+    @property
+    def action_size(self) -> int:
+        return self._program.action_size
 
     @property
     def substeps(self) -> int:
@@ -103,7 +115,7 @@ class Simulator(PhysicalModule):
 
     def initial_state(self, batch: int = 1, **fields: Quantity) -> State:
         """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch."""
-        defaults, values = self._defaults(), {}
+        defaults, values = self._defaults(fields), {}
         batch = arguments.count("batch", batch, least=0)
         for name, given in fields.items():
             arguments.one_of("state field", name, defaults)
@@ -124,7 +136,7 @@ class Simulator(PhysicalModule):
 
     def check_state(self, state: State) -> None:
         """Refuse a state that does not belong to this simulator."""
-        defaults = self._defaults()
+        defaults = self._defaults(fields_of(state) if isinstance(state, State) else {})
         if not isinstance(state, State) or list(fields_of(state)) != list(defaults):
             raise TypeError(f"Expected a state with fields {', '.join(defaults)}. Make one with initial_state().")
         arguments.count("The state's clock", state.clock, least=0)
@@ -141,18 +153,38 @@ class Simulator(PhysicalModule):
                     f"every field, and then {tuple(default.shape)}."
                 )
 
-    def _executor(self, name: ExecutorName, state: State, parameters: Mapping[str, Tensor]) -> Executor:
+    def _executor(
+        self, name: ExecutorName, state: State, parameters: Mapping[str, Tensor], control: Control | None
+    ) -> Executor:
         """A subclass may return a hand-written equivalent of its stages."""
-        elements = sum(math.prod(sweep.extent) for sweep in self._program.sweeps)
+        arrays = self._stage_parameters(parameters, state)
+        program = dataclasses.replace(self._program_for(state), parameters=tuple(arrays))
+        elements = sum(math.prod(sweep.extent) for sweep in program.sweeps if not sweep.in_order)
         prefers_fused = self.device.type == "cpu" or elements <= _LARGEST_FUSED_ON_GPU
-        is_fused = name == "fused" or (name == "auto" and prefers_fused)
-        return StageExecutor(self._program, state, parameters, self.dt, self.limit, is_fused)
+        if control is not None:
+            program, arrays = control.joined_to(program), {**arrays, **control.parameters}
+        return StageExecutor(
+            program, state, arrays, self.dt, self.limit, name == "fused" or (name == "auto" and prefers_fused)
+        )
 
-    def _defaults(self) -> dict[str, Tensor]:
+    def _stage_parameters(self, values: Mapping[str, Tensor], state: State) -> Mapping[str, Tensor]:
+        """What stages find in `p`. A subclass may compute it from the parameters, once a rollout."""
+        return values
+
+    def _program_for(self, state: State) -> Program:
+        """A subclass may take its sizes from the state."""
+        return self._program
+
+    def _defaults(self, given: Mapping[str, Quantity]) -> dict[str, Tensor]:
+        """Each field's default for one environment. A subclass may take its sizes from the `given` fields."""
         return {name: getattr(self, f"default_{name}") for name in self._program.state}
 
+    def _sensors(self, state: State) -> Sensors:
+        """`observe` as stages. It counts only in the class that defines `observe`."""
+        return flat_sensors(state)
+
     def extra_repr(self) -> str:
-        fields = ", ".join(f"{name}={tuple(default.shape)}" for name, default in self._defaults().items())
+        fields = ", ".join(f"{name}={tuple(default.shape)}" for name, default in self._defaults({}).items())
         return f"{fields}, dt={self.dt:g}, substeps={self.substeps}"
 
 

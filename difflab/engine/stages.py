@@ -42,14 +42,19 @@ class Stage:
         self.function = function if kind == "array" else _traceable(function, self.rank)
         self.adjoint = adjoint if kind == "array" or adjoint is None else _traceable(adjoint, self.rank)
 
-    def over(self, *extent: int, count: str | None = None) -> "Sweep":
+    def over(self, *extent: int, count: str | None = None, in_order: bool = False) -> "Sweep":
         """This stage for every index below `extent`, which has one size for each of its indices.
 
-        `count` names an integer field of shape (): the first index then stops at its value in this step.
+        Args:
+            count: An integer field of shape (): the first index stops at its value in this step.
+            in_order: Run one element after another, so that each may read what earlier ones wrote. The
+                gradient is right only if nothing is overwritten: write each result to a place of its own.
         """
         if len(extent) != self.rank or (count is not None and not extent):
             raise ValueError(f"Stage {self.name} takes {self.rank} indices, so .over() needs {self.rank} sizes.")
-        return Sweep(self, tuple(arguments.count("An extent", size, least=0) for size in extent), count)
+        if in_order and (self.adjoint is not None or self.rank != 1):
+            raise ValueError(f"To run in order, stage {self.name} must have one index and no adjoint of its own.")
+        return Sweep(self, tuple(arguments.count("An extent", size, least=0) for size in extent), count, in_order)
 
     def __reduce__(self) -> str:
         return str(vars(self)["__qualname__"])  # pickled and copied by name, like the function it replaces
@@ -65,6 +70,16 @@ class Sweep:
     stage: Stage
     extent: tuple[int, ...]
     count: str | None = None
+    in_order: bool = False
+    aliases: tuple[tuple[str, str], ...] = ()
+    integers: tuple[tuple[str, int], ...] = ()
+    is_control: bool = False  # runs once a step, before the first substep, and may write `p.action`
+
+    def _bound(self, **names: str | int) -> "Sweep":
+        """For a stage that serves several fields: what each name in it stands for, a field or an integer of `p`."""
+        aliases = tuple((name, value) for name, value in names.items() if isinstance(value, str))
+        integers = tuple((name, value) for name, value in names.items() if isinstance(value, int))
+        return dataclasses.replace(self, aliases=self.aliases + aliases, integers=self.integers + integers)
 
 
 def _traceable(function: Function, rank: int) -> Any:
@@ -84,7 +99,8 @@ def stage(function: Function | None = None, *, adjoint: Function | None = None, 
     """Make an element stage from Taichi code for one element of one environment: `f(now, next, p, *indices)`.
 
     `now` holds the state and this step's scratch, `next` the state being built, and `p` the parameters,
-    the options, `p.action`, `p.dt` and `p.time`. Scratch and `next` start each step as zeros.
+    the options, `p.action`, `p.dt`, `p.time` and the step's number `p.clock`.
+    Scratch and `next` start each step as zeros.
 
     Args:
         adjoint: `f(now, next, p, *indices, grad)`, to use instead of the generated adjoint. It reads the

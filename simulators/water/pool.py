@@ -10,6 +10,8 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
+from difflab.engine.clock import Clock
+from difflab.engine.control import Control
 from difflab.engine.executors import Executor
 from difflab.engine.physical import Quantity, as_tensor, require
 from difflab.engine.runtime import DeviceLike
@@ -80,8 +82,7 @@ class Water(dl.Simulator):
             device=device,
         )
         self._shape, self._boundary = shape, boundary
-        self.clock_period = arguments.count("clock_period", clock_period)
-        self.clock_harmonics = arguments.count("clock_harmonics", clock_harmonics, least=0)
+        self._clock = Clock(clock_period, clock_harmonics)
         cells = as_tensor("gauges", _places("gauges", gauges, shape), torch.float64, torch.device("cpu")).round()
         if not ((cells >= 0) & (cells < torch.tensor(shape, device="cpu"))).all():
             raise ValueError(f"gauges must lie in the pool: each (row, column) at least 0 and below {shape}.")
@@ -97,10 +98,7 @@ class Water(dl.Simulator):
         return self._boundary
 
     def observe(self, state: dl.State) -> Tensor:
-        turns = torch.arange(1, self.clock_harmonics + 1, dtype=self.dtype, device=self.device)
-        angles = 2 * math.pi * (state.clock % self.clock_period) / self.clock_period * turns
-        clock = torch.cat([angles.sin(), angles.cos()]).expand(len(state.height), -1)
-        return torch.cat([clock, state.height[:, self.gauges[:, 0], self.gauges[:, 1]]], dim=1)
+        return torch.cat([self._clock.read(state), state.height[:, self.gauges[:, 0], self.gauges[:, 1]]], dim=1)
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         require(values, "courant", (), 0)
@@ -115,9 +113,11 @@ class Water(dl.Simulator):
                 f"Lower courant, or use substeps={math.ceil(fastest / _COURANT_LIMIT)}."
             )
 
-    def _executor(self, name: ExecutorName, state: dl.State, parameters: Mapping[str, Tensor]) -> Executor:
-        if name == "stepped" or self.device.type != "cpu":
-            return super()._executor(name, state, parameters)
+    def _executor(
+        self, name: ExecutorName, state: dl.State, parameters: Mapping[str, Tensor], control: Control | None
+    ) -> Executor:
+        if name == "stepped" or control is not None or self.device.type != "cpu":
+            return super()._executor(name, state, parameters, control)
         return StencilExecutor(state, parameters, self.boundary, self.substeps, self.limit)
 
 

@@ -1,0 +1,42 @@
+"""`Periodic`: an open-loop gait."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+import difflab as dl
+from difflab import arguments
+from difflab.controllers.layers import dense_control, runs_as_written
+from difflab.engine.clock import Clock
+from difflab.engine.control import Control, Sensors, StagedPolicy, with_goal
+
+
+class Periodic(StagedPolicy):
+    """Each action is the tanh of a Fourier series in time, so it repeats every `period` steps.
+
+    `rollout` gives it the sines and then the cosines of the harmonics, in place of the simulator's observation.
+    A goal of `goal_size` numbers shifts the series.
+    """
+
+    def __init__(self, action_size: int, period: int, harmonics: int = 3, goal_size: int = 0) -> None:
+        super().__init__()
+        self._clock = Clock(period, arguments.count("harmonics", harmonics))
+        inputs = self._clock.size + arguments.count("goal_size", goal_size, least=0)
+        self.series = nn.Linear(inputs, arguments.count("action_size", action_size))
+
+    def forward(self, harmonics: Tensor) -> Tensor:
+        action: Tensor = self.series(harmonics).tanh()
+        return action
+
+    def _arguments(self) -> list[Any]:
+        clock = self._clock
+        return [self.series.out_features, clock.period, clock.harmonics, self.series.in_features - clock.size]
+
+    def _observe(self, sim: dl.Simulator, state: dl.State) -> Tensor:
+        return self._clock.read(state)
+
+    def _control(self, sim: dl.Simulator, state: dl.State, goal_size: int) -> Control | None:
+        if not runs_as_written(self, Periodic, [self.series]):
+            return None
+        sensors = with_goal(Sensors([self._clock.sweep()], self._clock.size), goal_size)
+        return dense_control(sim, sim._program_for(state).action_size, sensors, [self.series])

@@ -1,0 +1,87 @@
+"""Policies that are stages, so that observing, deciding and moving fuse into one kernel."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor, nn
+
+from difflab.engine.program import POLICY, Product, Program, Scratch
+from difflab.engine.stages import Frame, Sweep, stage
+from difflab.engine.state import State, fields_of
+
+if TYPE_CHECKING:
+    from difflab.engine.simulator import Simulator
+
+
+class Sensors(NamedTuple):
+    """Stages that write the first `size` numbers of `now.observation`."""
+
+    sweeps: Sequence[Sweep]
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Control:
+    """Stages from a state and a goal to `p.action`, and the arrays that they use, named after `POLICY`."""
+
+    sweeps: Sequence[Sweep]
+    signals: Sequence[Scratch]
+    parameters: Mapping[str, Tensor]
+    products: Sequence[Product]
+
+    def joined_to(self, program: Program) -> Program:
+        return dataclasses.replace(
+            program,
+            sweeps=(*(dataclasses.replace(sweep, is_control=True) for sweep in self.sweeps), *program.sweeps),
+            parameters=(*program.parameters, *self.parameters),
+            signals=tuple(self.signals),
+            products=tuple(self.products),
+        )
+
+
+class StagedPolicy(nn.Module):
+    """A policy that `rollout` may run as stages instead of calling it."""
+
+    def _observe(self, sim: "Simulator", state: State) -> Tensor:
+        """What the policy is called with, when it is called."""
+        return sim.observe(state)
+
+    def _control(self, sim: "Simulator", state: State, goal_size: int) -> Control | None:
+        """None if stages would not do exactly what calling does."""
+        raise NotImplementedError
+
+
+OBSERVATION = f"{POLICY}observation"
+
+
+@stage(check_indices=False)
+def sense_field(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    now.observation[p.offset + i] = now.field.flat[i]
+
+
+@stage(check_indices=False)
+def sense_goal(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    now.observation[p.offset + i] = p.goal[i]
+
+
+def flat_sensors(state: State) -> Sensors:
+    sweeps, offset = [], 0
+    for name, field in fields_of(state).items():
+        if field.is_floating_point():
+            size = math.prod(field.shape[1:])
+            sweeps.append(sense_field.over(size)._bound(field=name, offset=offset))
+            offset += size
+    return Sensors(sweeps, offset)
+
+
+def sensors_of(sim: "Simulator", state: State) -> Sensors | None:
+    """The simulator's observation as stages, unless `observe` was replaced without them."""
+    owner = next(holder for holder in (sim, *type(sim).__mro__) if "observe" in vars(holder))
+    return sim._sensors(state) if "_sensors" in vars(owner) else None
+
+
+def with_goal(sensors: Sensors, goal_size: int) -> Sensors:
+    sweeps = [*sensors.sweeps, sense_goal.over(goal_size)._bound(offset=sensors.size)]
+    return Sensors([sweep._bound(observation=OBSERVATION) for sweep in sweeps], sensors.size + goal_size)
