@@ -60,7 +60,7 @@ def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **ke
     state = sim.initial_state() if state is None else state.to(torch.float64)
     sim.check_state(state)
     if keywords.get("policy") is None and keywords.get("actions") is None:
-        keywords["actions"] = torch.zeros(steps, batch_of(state), sim.action_size)
+        keywords["actions"] = torch.zeros(steps, batch_of(state), sim._program_for(state).action_size)
     if keywords.get("actions") is not None:
         keywords["actions"] = as_tensor("actions", keywords["actions"], sim.dtype, sim.device)
     keywords["parameters"] = sim.parameter_values(keywords.get("parameters"), batch_of(state))

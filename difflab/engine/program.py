@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
+from difflab import arguments
 from difflab.engine.audit import Accesses
 from difflab.engine.stages import Sweep
 
@@ -21,6 +23,18 @@ class Scratch:
     name: str
     shape: tuple[int, ...]
     is_integer: bool
+
+    @staticmethod
+    def of(name: str, given: int | Sequence[int] | Tensor) -> "Scratch":
+        if isinstance(given, Tensor):
+            return Scratch(name, tuple(given.shape), is_integer=not given.is_floating_point())
+        shape = given if isinstance(given, Sequence) else [given]
+        return Scratch(name, tuple(arguments.count(f"A size of {name}", size, least=0) for size in shape), False)
+
+
+def integers(*shape: int) -> Tensor:
+    """Declares an integer scratch field."""
+    return torch.zeros((), dtype=torch.int32, device="cpu").expand(shape)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -80,7 +80,7 @@ class Simulator(PhysicalModule):
         self._dt, self.limit = float(dt), float(limit)
         self._program = Program(
             state=tuple(state),
-            scratch=tuple(_scratch(name, given) for name, given in scratch.items()),
+            scratch=tuple(Scratch.of(name, given) for name, given in scratch.items()),
             parameters=tuple(parameters),
             options=tuple(options.items()),
             sweeps=tuple(map(_sweep, stages)),
@@ -186,13 +186,6 @@ class Simulator(PhysicalModule):
     def extra_repr(self) -> str:
         fields = ", ".join(f"{name}={tuple(default.shape)}" for name, default in self._defaults({}).items())
         return f"{fields}, dt={self.dt:g}, substeps={self.substeps}"
-
-
-def _scratch(name: str, given: int | Sequence[int] | Tensor) -> Scratch:
-    if isinstance(given, Tensor):
-        return Scratch(name, tuple(given.shape), is_integer=not given.is_floating_point())
-    shape = given if isinstance(given, Sequence) else [given]
-    return Scratch(name, tuple(arguments.count(f"A size of {name}", size, least=0) for size in shape), is_integer=False)
 
 
 def _sweep(given: Sweep | Stage) -> Sweep:

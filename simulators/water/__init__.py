@@ -1,5 +1,1 @@
 """Ripples on a pool."""
-
-from difflab.simulators.water.pool import Water
-
-__all__ = ["Water"]

@@ -1,0 +1,1 @@
+"""Smooth balls on a table."""

@@ -1,0 +1,73 @@
+"""A step of billiards, given its impacts.
+
+A ball's path through a step is a chain of legs. A leg is a parabola, (x, v, acceleration, start time) in seven
+numbers, and each impact ends two legs and starts two. `events.py` finds which balls meet and roughly when; the
+stages here replay those impacts in order, which is where the gradient comes from.
+
+The four walls are bodies after the balls: still, infinitely heavy, with their place as their radius.
+"""
+
+import difflab as dl
+from difflab.engine.language import Value, func, ti
+from difflab.simulators.contact import direction, fly
+
+WALLS = 4
+FIRST, SECOND, FIRST_LEG, SECOND_LEG, IS_TIMED, BOUNCES = EVENT = range(6)
+
+
+@func
+def at(leg: Value, t: Value) -> Value:
+    return fly(leg[0:2], leg[2:4], leg[4:6], t - leg[6])
+
+
+@func
+def meeting(first: Value, second: Value, t: Value, p: dl.Frame, i: Value, j: Value) -> Value:
+    """The normal from body j to ball i at time t, and the gap, speed and pull along it."""
+    x_first, v_first = at(first, t)
+    x_second, v_second = at(second, t)
+    apart, distance = direction(x_first - x_second)
+    wall = j - (p.radius.shape[0] - WALLS)
+    inward = ti.select(wall < 2, 1.0, -1.0) * ti.Vector([1 - (wall & 1), wall & 1])
+    normal = ti.select(wall >= 0, inward, ti.select(distance > 0, apart, ti.Vector([1.0, 0.0])))
+    gap = normal.dot(x_first - x_second) - p.radius[i] - p.radius[j]
+    return normal, gap, normal.dot(v_first - v_second), normal.dot(first[4:6] - second[4:6])
+
+
+@func
+def impact(first: Value, second: Value, event: Value, delay: Value, p: dl.Frame) -> Value:
+    """The legs that follow two legs whose bodies touch `delay` after the later one began."""
+    i, j = event[FIRST], event[SECOND]
+    found = ti.max(first[6], second[6]) + delay
+    _, miss, rate, _ = meeting(first, second, found, p, i, j)
+    # A Newton step from the root moves nothing, but has the root's derivative.
+    t = found - ti.select(event[IS_TIMED], miss, 0) / ti.select(event[IS_TIMED], rate, 1)
+    normal, gap, speed, pull = meeting(first, second, t, p, i, j)
+    shift = ti.select(event[IS_TIMED], 0, ti.max(-gap, 0))
+    impulse = (1 + ti.select(event[BOUNCES], p.restitution, 0)) * ti.max(-speed, 0)
+    support = ti.select(event[BOUNCES], 0, ti.max(-pull, 0))  # a resting contact bears its load for the rest of the step
+    change = ti.Vector([shift, impulse, support]).outer_product(normal) / (p.inverse_mass[i] + p.inverse_mass[j])
+    return changed(first, t, p.inverse_mass[i] * change), changed(second, t, -p.inverse_mass[j] * change)
+
+
+@func
+def changed(leg: Value, t: Value, by: Value) -> Value:
+    x, v = at(leg, t)
+    return ti.Vector([x.x + by[0, 0], x.y + by[0, 1], v.x + by[1, 0], v.y + by[1, 1], leg[4] + by[2, 0], leg[5] + by[2, 1], t])
+
+
+@dl.stage(check_indices=False)
+def set_out(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    x, v = now.x[i], now.v[i]
+    acceleration = p.gravity[:] + p.inverse_mass[i] * ti.Vector([p.action[2 * i], p.action[2 * i + 1]])
+    now.legs[i] = ti.Vector([x.x, x.y, v.x, v.y, acceleration.x, acceleration.y, 0])
+
+
+@dl.stage(check_indices=False)
+def collide(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    event, new = now.events[k], p.radius.shape[0] + 2 * k
+    now.legs[new], now.legs[new + 1] = impact(now.legs[event[FIRST_LEG]], now.legs[event[SECOND_LEG]], event, now.delays[k], p)
+
+
+@dl.stage(check_indices=False)
+def arrive(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    next.x[i], next.v[i] = at(now.legs[now.latest[i]], p.dt)

@@ -1,0 +1,153 @@
+"""`Billiards`: the arguments and checks around the balls' physics."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import difflab as dl
+from difflab import arguments
+from difflab.engine.physical import Quantity, require
+from difflab.engine.program import Program, Scratch
+from difflab.engine.runtime import DeviceLike
+from difflab.engine.stages import Sweep
+from difflab.simulators import contact, elements
+from difflab.simulators.billiards import events, physics
+
+_OPEN_TABLE = (-math.inf, -math.inf, math.inf, math.inf)
+_OVERWHELMED = "a ball had more impacts in one substep than `rounds` allows. Use more substeps, or more rounds."
+
+
+class Billiards(dl.Simulator):
+    """Smooth balls that hit each other and the walls at exact times, any number of times in a step.
+
+    State: `x` and `v`, both (batch, n, 2). The state says how many balls there are.
+    Action: a force on each ball, flattened to (batch, 2 n).
+    Observation: `x`, then `v`, flattened.
+
+    A contact that would part more slowly than the forces on it add in one substep rests instead.
+
+    Args:
+        balls: Their number, for `action_size`, `observation_size` and a default state.
+        radius: One number, or one for each ball; so is `mass`.
+        restitution: Of every impact.
+        gravity: (x, y).
+        walls: (x0, y0, x1, y1), any of which may be infinite, or None.
+        rounds: A ball may meet walls this often in a substep, or other balls twice as often. Slow contacts
+            beyond that wait for the next substep; a fast one raises `SimulationError`. By default, 64 for a
+            few balls, falling to 8 for 32 or more. Memory grows with it, and tall piles get firmer.
+    """
+
+    def __init__(
+        self,
+        *,
+        balls: int | None = None,
+        radius: Quantity = 0.03,
+        mass: Quantity = 1.0,
+        restitution: Quantity = 1.0,
+        gravity: Quantity = (0.0, 0.0),
+        walls: Quantity = None,
+        dt: float = 1 / 480,
+        substeps: int = 1,
+        rounds: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike = None,
+    ) -> None:
+        balls = None if balls is None else arguments.count("balls", balls)
+        rounds = None if rounds is None else arguments.count("rounds", rounds)
+        walls = _OPEN_TABLE if walls is None else walls
+        parameters = {"radius": radius, "mass": mass, "restitution": restitution, "gravity": gravity, "walls": walls}
+        rack = _rack(balls or 1, elements.plain("radius", radius), elements.plain("walls", walls))
+        super().__init__(
+            state={"x": rack.numpy(), "v": (0 * rack).numpy()},
+            scratch=events.scratch(1, 1),
+            parameters={name: elements.floats(value) for name, value in parameters.items()},
+            stages=_sweeps(1, 1),
+            alarms={"overwhelmed": _OVERWHELMED},
+            dt=dt,
+            substeps=substeps,
+            dtype=dtype,
+            device=device,
+        )
+        self._balls, self._rounds = balls, rounds
+        self.parameter_values()
+
+    @property
+    def balls(self) -> int | None:
+        return self._balls
+
+    @property
+    def action_size(self) -> int:
+        return 2 * len(self._defaults({})["x"])
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        for name in ("radius", "mass"):
+            count = self._balls or (values[name].shape[1:] or (1,))[0]
+            elements.require_each(values, name, (count,), 0, is_strict=True)
+        require(values, "restitution", (), 0, 1)
+        require(values, "gravity", (2,), -math.inf)
+        walls = contact.finite(values["walls"])
+        diameter = 2 * elements.each(values["radius"], 1).amax(1, keepdim=True)
+        if walls.shape[1:] != (4,) or (walls[:, 2:] - walls[:, :2] < diameter).any():
+            raise ValueError("walls must be (x0, y0, x1, y1), with room for a ball between x0 and x1, and y0 and y1.")
+
+    def _defaults(self, given: Mapping[str, Quantity]) -> dict[str, Tensor]:
+        if "x" not in given:
+            if self._balls is None:
+                raise ValueError("Say how many balls there are: Billiards(balls=n), or initial_state(x=positions).")
+            return super()._defaults(given)
+        shape = tuple(given["x"].shape if isinstance(given["x"], Tensor) else elements.plain("x", given["x"]).shape)
+        if len(shape) < 2 or shape[-2] == 0:
+            raise ValueError(f"x must have shape (batch, n, 2) with at least one ball, not {shape}.")
+        return dict.fromkeys(("x", "v"), torch.zeros(shape[-2], 2, dtype=self.dtype, device=self.device))
+
+    def _program_for(self, state: dl.State) -> Program:
+        balls = state.x.shape[1]
+        return _resized(self._program, balls, self._rounds or min(max(256 // balls, 8), 64))
+
+    def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
+        balls = state.x.shape[1]
+        for name in ("radius", "mass"):
+            elements.require_each({name: values[name].detach()}, name, (balls,))
+        radius, walls = elements.each(values["radius"], balls), contact.finite(values["walls"])
+        return {
+            "radius": pad(radius, (0, physics.WALLS)) + pad(walls * walls.new_tensor([1, 1, -1, -1]), (balls, 0)),
+            "inverse_mass": pad(1 / elements.each(values["mass"], balls), (0, physics.WALLS)),
+            "restitution": values["restitution"],
+            "gravity": values["gravity"],
+            # In radii: a contact that closes by less in a substep is left alone.
+            "tolerance": walls.new_tensor([1e-6 if self.dtype == torch.float32 else 1e-12]),
+        }
+
+    def extra_repr(self) -> str:
+        return f"balls={self._balls}, dt={self.dt:g}, substeps={self.substeps}"
+
+
+def _sweeps(balls: int, rounds: int) -> tuple[Sweep, ...]:
+    return (
+        physics.set_out.over(balls),
+        events.find_impacts.over()._bound(rounds=rounds),
+        physics.collide.over(balls * rounds, count="count", in_order=True),
+        physics.arrive.over(balls),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _resized(program: Program, balls: int, rounds: int) -> Program:
+    scratch = tuple(Scratch.of(name, given) for name, given in events.scratch(balls, rounds).items())
+    return dataclasses.replace(program, scratch=scratch, sweeps=_sweeps(balls, rounds), action_size=2 * balls)
+
+
+def _rack(balls: int, radius: Tensor, walls: Tensor) -> Tensor:
+    """Rows of balls, a little apart, in the middle of the table, or beside its one wall on an axis."""
+    if walls.shape != (4,) or not radius.numel() or not radius.isfinite().all():
+        return torch.zeros(balls, 2, device="cpu")  # the parameters' own check will say what is wrong
+    spacing, columns, index = 2.2 * float(radius.max()), math.ceil(math.sqrt(balls)), torch.arange(balls, device="cpu")
+    rack = spacing * (torch.stack([index % columns, index // columns], dim=1).double() + 0.5)
+    size, low, high = rack.amax(0) + spacing / 2, walls[:2], walls[2:]
+    corner = torch.where(low.isfinite(), torch.where(high.isfinite(), (low + high - size) / 2, low), high - size)
+    return rack + corner.nan_to_num(posinf=0)

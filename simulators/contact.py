@@ -1,0 +1,66 @@
+"""What every contact shares: flight on a parabola, its time of impact, restitution and Coulomb friction.
+
+Inside a step a body flies with constant acceleration, and an impact takes its normal and its speed at the moment
+that the gap closes. That moment depends on the state, and its derivative is what makes the gradient the true one
+(Zhong et al., github.com/DesmondZhong/diff_sim_grads, compare simulators on this).
+
+`gap`, `speed` and `pull` are a distance along a contact's normal and its first two derivatives.
+"""
+
+import math
+from collections.abc import Mapping
+
+from torch import Tensor
+
+import difflab as dl
+from difflab.engine.language import Value, func, ti
+from difflab.engine.physical import require
+
+REWIND = 0.25  # of a step: an overlap younger than this is an impact that fell on the step's boundary
+FAR = 1e12  # stands for infinity, which Taichi's fast arithmetic assumes away
+
+
+@func
+def fly(x: Value, v: Value, acceleration: Value, t: Value) -> Value:
+    return x + t * (v + t / 2 * acceleration), v + t * acceleration
+
+
+@func
+def time_of_impact(gap: Value, speed: Value, pull: Value, never: Value) -> Value:
+    """When the parabola first comes down through zero. Negative for an overlap that is still closing."""
+    squared = speed * speed - 2 * pull * gap
+    landing = ti.sqrt(ti.max(squared, 1e-30))
+    is_closing = speed < 0
+    # Of the two forms of the root, the one that does not cancel.
+    t = ti.select(is_closing, 2 * gap, speed + landing) / ti.select(is_closing, landing - speed, ti.select(pull < 0, -pull, 1))
+    return ti.select((squared >= 0) & (is_closing | (pull < 0)), t, never)
+
+
+@func
+def rebounds(speed: Value, pull: Value, restitution: Value, dt: Value) -> Value:
+    """A contact rests instead if it would part more slowly than the forces on it add in one step."""
+    return -restitution * speed > -pull * dt
+
+
+@func
+def direction(vector: Value) -> Value:
+    """A unit vector and the length; zero and zero for the zero vector."""
+    length = dl.norm(vector)
+    return vector / ti.select(length > 0, length, 1), length
+
+
+@func
+def limited(value: Value, bound: Value) -> Value:
+    """`value` within `-bound..bound`. A bound of zero wins, so that no friction means no sticking."""
+    return ti.select(value >= bound, bound, ti.select(value <= -bound, -bound, value))
+
+
+def finite(value: Tensor) -> Tensor:
+    return value.clamp(-FAR, FAR)
+
+
+def check_surface(values: Mapping[str, Tensor]) -> None:
+    require(values, "restitution", (), 0, 1)
+    require({"friction": finite(values["friction"])}, "friction", (), 0)
+    if "ground" in values:
+        require(values, "ground", (), -math.inf)

@@ -1,0 +1,96 @@
+"""`Electric`: a charged ball among electrodes, after the DiffTaichi paper's example of that name."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+import difflab as dl
+from difflab.engine.language import ti
+from difflab.engine.physical import Quantity, require
+from difflab.engine.runtime import DeviceLike
+from difflab.simulators import elements
+from difflab.simulators.contact import fly
+from difflab.simulators.scene_files import FromScene, Number, Pair, Positive, Scene
+
+_SQUARE = ((-1, -1), (0, -1), (1, -1), (1, 0), (1, 1), (0, 1), (-1, 1), (-1, 0))
+
+
+@dl.stage
+def repel(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """Coulomb's law, from a charge that lies `softening` below the table."""
+    offset = now.x[0] - p.electrodes[k]
+    squared = offset.norm_sqr() + p.softening * p.softening
+    now.force[:] += p.strength * p.action[k] * offset / (squared * ti.sqrt(squared))
+
+
+@dl.stage
+def roll(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    next.x[0], next.v[0] = fly(now.x[0], ti.exp(-p.damping * p.dt) * now.v[0], now.force[:] / p.mass, p.dt)
+
+
+class ElectricScene(Scene):
+    kind = "electric"
+
+    electrodes: Annotated[list[Pair], Field(min_length=1)] | None = None
+    start: Pair | None = None
+    strength: Number | None = None
+    mass: Positive | None = None
+    softening: Positive | None = None
+
+
+class Electric(FromScene, dl.Simulator):
+    """A charged ball on a table, pushed and pulled by fixed electrodes.
+
+    State: `x` and `v`, both (batch, 1, 2).
+    Action: each electrode's charge; a positive one repels.
+    Observation: `x`, then `v`.
+
+    Args:
+        electrodes: (k, 2). By default, eight around the square from -1 to 1.
+        start: The ball's place in the default state.
+        strength: The force at distance 1 from an action of 1.
+        damping: The rate at which the velocity decays.
+        softening: The electrodes' depth below the table, which keeps the force finite.
+    """
+
+    scene_type = ElectricScene
+
+    def __init__(
+        self,
+        electrodes: Quantity = _SQUARE,
+        *,
+        start: Quantity = (0.0, 0.0),
+        strength: Quantity = 2.0,
+        mass: Quantity = 1.0,
+        damping: Quantity = 0.5,
+        softening: Quantity = 0.1,
+        dt: float = 0.02,
+        substeps: int = 1,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike = None,
+    ) -> None:
+        count = len(elements.positions("electrodes", electrodes, (2,)))
+        parameters = {"electrodes": electrodes, "strength": strength, "mass": mass, "damping": damping, "softening": softening}
+        super().__init__(
+            state={"x": elements.positions("[start]", elements.plain("start", start)[None], (2,)).numpy(), "v": [[0.0, 0.0]]},
+            scratch={"force": (2,)},
+            parameters={name: elements.floats(value) for name, value in parameters.items()},
+            stages=[repel.over(count), roll],
+            action_size=count,
+            dt=dt,
+            substeps=substeps,
+            dtype=dtype,
+            device=device,
+        )
+        self.parameter_values()
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        require(values, "electrodes", (self.action_size, 2), -math.inf)
+        require(values, "strength", (), -math.inf)
+        require(values, "damping", (), 0)
+        for name in ("mass", "softening"):
+            require(values, name, (), 1e-12)

@@ -1,0 +1,61 @@
+"""Arguments that several simulators share: one value or one for each element, and pairs of indices."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from difflab.engine.physical import Quantity, as_tensor, require
+
+_CPU = torch.device("cpu")
+
+
+def floats(given: Quantity) -> Quantity:
+    """`given`, unless it is a tensor of integers, which the engine would keep as one."""
+    return given.cpu().numpy().astype(float) if isinstance(given, Tensor) and not given.is_floating_point() else given
+
+
+def plain(name: str, given: Quantity) -> Tensor:
+    """A float64 copy to compute defaults and sizes from."""
+    return as_tensor(name, given, torch.float64, _CPU).detach()
+
+
+def positions(name: str, given: Quantity, dimensions: tuple[int, ...]) -> Tensor:
+    points = plain(name, given)
+    if points.dim() != 2 or points.shape[1] not in dimensions or not len(points) or not points.isfinite().all():
+        wanted = " or ".join(f"(n, {dimension})" for dimension in dimensions)
+        raise ValueError(f"{name} must be finite numbers of shape {wanted}, not of shape {tuple(points.shape)}.")
+    return points
+
+
+def pairs(name: str, given: Quantity, count: int, least: int = 0) -> Tensor:
+    """(m, 2) indices from `least` to below `count`, two different ones in each row."""
+    indices = plain(name, given)
+    indices = indices.reshape(0, 2) if not indices.numel() else indices
+    if indices.dim() != 2 or indices.shape[1] != 2 or (indices != indices.round()).any():
+        raise ValueError(f"{name} must be a list of pairs of indices, such as [[0, 1], [1, 2]].")
+    wrong = ((indices < least) | (indices >= count)).any(1) | (indices[:, 0] == indices[:, 1])
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        found = indices[row].long().tolist()
+        raise ValueError(f"{name}[{row}] is {found}. Give two different indices from {least} to {count - 1}.")
+    return indices.int()
+
+
+def require_each(
+    values: Mapping[str, Tensor], name: str, shape: tuple[int, ...], low: float = -math.inf, is_strict: bool = False
+) -> None:
+    """As `require`, for a parameter that may leave out the first axis of `shape` to be the same for all elements."""
+    own = tuple(values[name].shape[1:])
+    if own not in (shape, shape[1:]):
+        one = f"have shape {shape[1:]}" if shape[1:] else "be one number"
+        raise ValueError(f"{name} must {one}, or have shape {shape} to give each its own, not {own}.")
+    require(values, name, own, low)
+    if is_strict and (values[name] == low).any():
+        raise ValueError(f"{name} must be greater than {low:g}.")
+
+
+def each(value: Tensor, *shape: int) -> Tensor:
+    """A parameter, with its leading axis, spread over all elements."""
+    return value if value.dim() > len(shape) else value.unsqueeze(1).expand(-1, *shape)

@@ -1,0 +1,1 @@
+"""Boxes and discs in the plane."""

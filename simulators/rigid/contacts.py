@@ -1,0 +1,121 @@
+"""Lists the contacts that may act in a step, and the order of the solver's work. Bookkeeping, with no gradient."""
+
+import difflab as dl
+from difflab.engine.language import Value, func, ti
+from difflab.simulators.contact import time_of_impact
+from difflab.simulators.rigid.geometry import IS_IMPACT, LINK_SIZE, A, B, approach, point_velocity, seen_from, turned
+
+REFINEMENTS = 3  # Newton steps toward each time of impact
+_MARGIN = 0.02  # of a body's size: what is nearer may be pushed into contact within the step
+
+
+@func
+def _size(p: dl.Frame, i: Value) -> Value:
+    return p.half_size[i].norm() + p.radius[i]
+
+
+@func
+def _nearest_face(now: dl.Frame, p: dl.Frame, a: Value, b: Value) -> Value:
+    """The face of box b that separates it best from a, and by how much."""
+    centre = seen_from(now.pose[b], now.pose[a], ti.Vector([0.0, 0.0]))
+    angle = now.pose[a].z - now.pose[b].z
+    shadow = abs(turned(ti.Vector([1.0, 0.0]), angle)) * p.half_size[a].x + abs(turned(ti.Vector([0.0, 1.0]), angle)) * p.half_size[a].y
+    gaps, signs = abs(centre) - shadow - p.half_size[b], ti.select(centre < 0, -1, 1)
+    return signs * (ti.Vector([1, 0]) if gaps.x > gaps.y else ti.Vector([0, 1])), gaps.max()
+
+
+@func
+def _consider(now: dl.Frame, p: dl.Frame, a: Value, b: Value, face: Value, corner: Value, other: Value) -> None:
+    link = ti.Vector([a, b, face.x, face.y, corner.x, corner.y, other.x, other.y, 0])
+    normal, gap, arm_a, arm_b, velocity, falling = approach(now, p, link, 0.0)
+    speed, gain = normal.dot(velocity), p.gravity[a].norm() * p.dt
+    before = normal.dot(point_velocity(now.unkicked[a], arm_a) - point_velocity(now.unkicked[b], arm_b))
+    # Only a speed that the bodies brought with them bounces; one that this step's forces could give rests.
+    link[IS_IMPACT] = -before > gain + abs(speed - before)
+    is_near = gap < _MARGIN * _size(p, a) + 2 * (gain - ti.min(speed, 0)) * p.dt
+    if link[IS_IMPACT]:
+        spin_a, spin_b = now.velocity[a].z, now.velocity[b].z
+        swing = spin_a**2 * arm_a.norm() + spin_b**2 * arm_b.norm() + 2 * abs(spin_b) * velocity.norm()
+        is_near = gap <= 0 or time_of_impact(gap, speed, normal.dot(falling) - swing, 2 * p.dt) <= p.dt
+    if is_near:
+        if now.link_count < now.links.shape[0]:
+            now.links[now.link_count], now.slots[now.link_count] = link, -1
+            for turn in range(0 if link[IS_IMPACT] else 4):  # an impact is no guide to the next step
+                slot = p.joints.shape[0] + 4 * a + (corner.x + 1 + (corner.y + 1) // 2 + turn) % 4
+                if now.slots[now.link_count] < 0 and not now.taken[slot]:
+                    now.slots[now.link_count], now.taken[slot] = slot, 1
+            now.link_count += 1
+        else:
+            now.crowded = 1
+
+
+@func
+def _consider_pair(now: dl.Frame, p: dl.Frame, first: Value, second: Value) -> None:
+    world = now.x.shape[0]
+    a, b = (second if p.radius[second] > 0 else first), (first if p.radius[second] > 0 else second)
+    face, corner, other, corners = ti.Vector([0, 1]), ti.Vector([1, 1]), ti.Vector([1, 1]), 1
+    if b == world:
+        corners = 1 if p.radius[a] > 0 else 4
+    elif p.radius[a] > 0:
+        face, outside = _nearest_face(now, p, a, b)
+        face *= outside < 0  # only a centre inside a box has no nearest point to push from
+    else:
+        face, gap = _nearest_face(now, p, a, b)
+        face_of_a, gap_from_a = _nearest_face(now, p, b, a)
+        if gap_from_a > gap + 1e-4 * _size(p, a):  # parallel faces must not swap roles by rounding
+            a, b, face = second, first, face_of_a
+        # The edge of a that looks most toward that face, if any of it lies over the face.
+        toward = -turned(ti.cast(face, float), now.pose[b].z - now.pose[a].z)
+        corner = ti.select(toward < 0, -1, 1)
+        other = corner * (ti.Vector([1, -1]) if abs(toward.x) > abs(toward.y) else ti.Vector([-1, 1]))
+        along = abs(ti.Vector([face.y, face.x]))
+        one = seen_from(now.pose[b], now.pose[a], corner * p.half_size[a]).dot(along)
+        two = seen_from(now.pose[b], now.pose[a], other * p.half_size[a]).dot(along)
+        corners = 2 if ti.max(ti.min(one, two), -ti.max(one, two)) < p.half_size[b].dot(along) else 0
+    for _ in range(corners):
+        _consider(now, p, a, b, face, corner, other)
+        if b == world:
+            corner = ti.Vector([-corner.y, corner.x])
+            other = corner
+        else:
+            corner, other = other, corner
+
+
+@func
+def _may_touch(now: dl.Frame, p: dl.Frame, a: Value, b: Value) -> Value:
+    closing = (now.velocity[a] - now.velocity[b])[0:2].norm() + 2 * p.gravity[a].norm() * p.dt
+    reach = (1 + _MARGIN) * (_size(p, a) + _size(p, b)) + 2 * closing * p.dt
+    may = p.layer[a] == p.layer[b] and (now.x[a] - now.x[b]).norm_sqr() < reach * reach
+    for k in range(p.joints.shape[0] if may else 0):
+        may = may and not (p.joints[k, 0] + p.joints[k, 1] == a + b and (p.joints[k, 0] == a or p.joints[k, 1] == a))
+    return may
+
+
+@dl.bookkeeping
+def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    world, joints = now.x.shape[0], p.joints.shape[0]
+    for k in range(joints):
+        now.links[k] = ti.Vector([p.joints[k, 0], p.joints[k, 1]] + [0] * (LINK_SIZE - 2))
+        now.slots[k] = k
+    now.link_count = joints
+    for a in range(world):
+        for turn in range(world - a - (not p.has_ground)):
+            b = a + 1 + turn
+            is_candidate = b == world
+            if b < world:
+                is_candidate = _may_touch(now, p, a, b)
+            if is_candidate:
+                _consider_pair(now, p, a, b)
+    links = now.link_count
+    now.contact_count, now.refinement_count, now.turn_count = links - joints, REFINEMENTS * (links - joints), p.rounds * links
+
+    # Turn k of the solver writes changes 2k + 1 and 2k + 2. Each link notes how far back its bodies' last ones lie;
+    # the first pass finds where a round leaves them.
+    for k in range(2 * links):
+        for side in ti.static((A, B)):
+            body = now.links[k % links, side]
+            now.back[k % links, side] = 2 * k + 1 - now.latest[body]
+            now.latest[body] = 2 * k + 1 + side
+    for i in range(world):
+        if now.latest[i] > 0:
+            now.latest[i] += 2 * links * (p.rounds - 2)

@@ -1,0 +1,141 @@
+"""A step of rigid bodies: springs kick, the bodies fly under gravity, and joints and contacts correct the flight.
+
+Each link asks for a change of relative velocity and a change of relative position, along its normal and its
+tangent. Sequential impulses (projected Gauss-Seidel) find both at once, as the two columns of each matrix. For
+a lone impact the second is the first times the time left, so the flight after it is exact; for a resting contact
+it is the parabola of a steady force; and an overlap is pushed out without gaining speed.
+"""
+
+import difflab as dl
+from difflab.engine.language import Value, func, ti
+from difflab.simulators.contact import FAR, REWIND, limited, time_of_impact
+from difflab.simulators.rigid.contacts import REFINEMENTS
+from difflab.simulators.rigid.geometry import IS_IMPACT, A, B, approach, flight, point_velocity, turned, wrench
+from difflab.simulators.springs.physics import tension
+
+
+@dl.stage(check_indices=False)
+def gather(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    now.pose[i] = ti.Vector([now.x[i, 0], now.x[i, 1], now.angle[i]])
+    now.unkicked[i] = ti.Vector([now.v[i, 0], now.v[i, 1], now.spin[i]])
+
+
+@dl.stage(check_indices=False)
+def pull(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    a, b = p.springs[k, 0], p.springs[k, 1]
+    arm_a, arm_b = turned(p.spring_anchors[k, 0], now.pose[a].z), turned(p.spring_anchors[k, 1], now.pose[b].z)
+    span = (now.pose[a] - now.pose[b])[0:2] + arm_a - arm_b
+    force = tension(span, point_velocity(now.unkicked[a], arm_a) - point_velocity(now.unkicked[b], arm_b), p, k)
+    now.force[a] -= wrench(force, arm_a)
+    now.force[b] += wrench(force, arm_b)
+
+
+@dl.stage(check_indices=False)
+def kick(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    now.velocity[i] = p.retained * now.unkicked[i] + p.dt * p.inverse_mass[i] * now.force[i]
+
+
+@func
+def set_rows(now: dl.Frame, p: dl.Frame, k: Value, normal: Value, arm_a: Value, arm_b: Value) -> None:
+    """How link k's speeds follow from its bodies' velocities, and from an impulse on it."""
+    tangent = ti.Vector([normal.y, -normal.x])
+    rows_a = ti.Matrix.rows([wrench(normal, arm_a), wrench(tangent, arm_a)])
+    rows_b = ti.Matrix.rows([wrench(normal, arm_b), wrench(tangent, arm_b)])
+    now.rows[k, A], now.rows[k, B] = rows_a, rows_b
+    now.give[k] = rows_a @ response(rows_a, p, now.links[k, A]) + rows_b @ response(rows_b, p, now.links[k, B])
+
+
+@func
+def response(rows: Value, p: dl.Frame, i: Value) -> Value:
+    """From an impulse on a link to body i's change of velocity."""
+    return ti.Matrix([[p.inverse_mass[i, axis] * rows[row, axis] for row in ti.static(range(2))] for axis in ti.static(range(3))])
+
+
+@dl.stage(check_indices=False)
+def aim_joint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    pose_a, velocity_a = flight(now, p, p.joints[k, 0], p.dt)
+    pose_b, velocity_b = flight(now, p, p.joints[k, 1], p.dt)
+    arm_a, arm_b = turned(p.joint_anchors[k, 0], pose_a.z), turned(p.joint_anchors[k, 1], pose_b.z)
+    parting, apart = point_velocity(velocity_a, arm_a) - point_velocity(velocity_b, arm_b), (pose_a - pose_b)[0:2] + arm_a - arm_b
+    now.target[k] = -ti.Matrix([[parting.y, apart.y], [parting.x, apart.x]])
+    # The impulse acts at the middle of the step. At either end, a pendulum would gain or lose energy.
+    set_rows(now, p, k, ti.Vector([0.0, 1.0]), turned(arm_a, -p.dt / 2 * velocity_a.z), turned(arm_b, -p.dt / 2 * velocity_b.z))
+
+
+@dl.stage(check_indices=False)
+def refine_time(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
+    k, done = p.joints.shape[0] + turn // REFINEMENTS, turn % REFINEMENTS
+    if now.links[k, IS_IMPACT]:
+        t = now.times[k, done]
+        normal, gap, _, _, velocity, falling = approach(now, p, now.links[k], t)
+        better = t + time_of_impact(gap, normal.dot(velocity), normal.dot(falling), ti.select(gap > 0, 2 * p.dt, 0))
+        now.times[k, done + 1] = ti.select(better > p.dt, p.dt, ti.select(better < -REWIND * p.dt, 0, better))
+
+
+@dl.stage(check_indices=False)
+def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> None:
+    k = p.joints.shape[0] + contact
+    link, t = now.links[k], now.times[k, REFINEMENTS]
+    normal, gap, arm_a, arm_b, velocity, falling = approach(now, p, link, t)
+    set_rows(now, p, k, normal, arm_a, arm_b)
+    left, tangent = p.dt - t, ti.Vector([normal.y, -normal.x])
+    speed, pull, slip = normal.dot(velocity), normal.dot(falling), tangent.dot(velocity)
+    free = ti.Vector([speed + pull * left, gap + left * (speed + left / 2 * pull)])
+    if link[IS_IMPACT]:
+        rebound = p.restitution * ti.max(-speed, 0)
+        wanted = ti.max(ti.Vector([rebound + pull * left, left * (rebound + left / 2 * pull)]), 0)
+        is_missed = (t >= p.dt) & (gap > 0)
+        now.target[k] = ti.Matrix.rows([ti.select(is_missed, -FAR, wanted - free), -slip * ti.Vector([1, left])])
+    else:
+        # A gap that this step cannot close leaves room to keep approaching.
+        room = ti.max(gap - p.dt * (p.dt * dl.norm(p.gravity[link[A]]) + ti.max(-speed, 0)), 0)
+        drift = tangent.dot(falling) * left
+        now.target[k] = ti.Matrix.rows([ti.Vector([-room / p.dt, 0]) - free, -ti.Vector([slip + drift, left * (slip + drift / 2)])])
+
+
+@dl.stage(check_indices=False)
+def recall(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """The solver starts from what a link bore in the last step, so a load that lasts is solved over many."""
+    if now.slots[k] >= 0:
+        now.guess[k] = now.load[now.slots[k]]
+
+
+@dl.stage(check_indices=False)
+def remember(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    if now.slots[k] >= 0:
+        next.load[now.slots[k]] = now.impulses[1 + now.turn_count - now.link_count + k][:, 0]
+
+
+@dl.stage(check_indices=False)
+def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
+    """One link's turn in one round; the first round applies the guesses.
+
+    Entry 0 of `changes` and of `impulses` stays zero."""
+    k = turn % now.link_count
+    rows_a, rows_b, give = now.rows[k, A], now.rows[k, B], now.give[k]
+    change_a, change_b = now.changes[ti.max(2 * turn + 1 - now.back[k, A], 0)], now.changes[ti.max(2 * turn + 1 - now.back[k, B], 0)]
+    old = now.impulses[ti.max(turn + 1 - now.link_count, 0)]
+    error = now.target[k] - rows_a @ change_a + rows_b @ change_b
+    normal = ti.max(old[0, :] + error[0, :] / give[0, 0], 0)
+    tangent = old[1, :] + (error[1, :] - give[1, 0] * (normal - old[0, :])) / give[1, 1]
+    in_contact = ti.Matrix.rows([normal, limited(tangent, p.friction * normal)])
+    step = ti.select(k < p.joints.shape[0], give.inverse() @ error, in_contact - old)
+    step = ti.select(turn < now.link_count, now.guess[k].outer_product(ti.Vector([1, p.dt / 2])), step)
+    now.impulses[turn + 1] = old + step
+    now.changes[2 * turn + 1] = change_a + response(rows_a, p, now.links[k, A]) @ step
+    now.changes[2 * turn + 2] = change_b - response(rows_b, p, now.links[k, B]) @ step
+
+
+@dl.stage(check_indices=False)
+def land(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    pose, velocity = flight(now, p, i, p.dt)
+    change = now.changes[now.latest[i]]
+    next.x[i], next.angle[i] = pose[0:2] + change[0:2, 1], pose.z + change[2, 1]
+    next.v[i], next.spin[i] = velocity[0:2] + change[0:2, 0], velocity.z + change[2, 0]
+
+
+@dl.stage(check_indices=False)
+def sense_turning(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    now.observation[p.offset + 3 * i] = p.gain * ti.sin(now.angle[i])
+    now.observation[p.offset + 3 * i + 1] = p.gain * ti.cos(now.angle[i])
+    now.observation[p.offset + 3 * i + 2] = p.gain * p.gain * now.spin[i]

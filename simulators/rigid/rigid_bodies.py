@@ -1,0 +1,268 @@
+"""`RigidBodies`: the arguments, checks and observation around the rigid-body physics."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+import difflab as dl
+from difflab import arguments
+from difflab.engine.clock import Clock
+from difflab.engine.control import Sensors
+from difflab.engine.physical import Quantity, require
+from difflab.engine.program import integers
+from difflab.engine.runtime import DeviceLike
+from difflab.simulators import body_sense, contact, elements
+from difflab.simulators.rigid import contacts, geometry, physics
+from difflab.simulators.rigid.scene import RigidScene
+from difflab.simulators.scene_files import FromScene
+from difflab.simulators.springs.mass_spring import check_springs, spring_parameters
+from difflab.simulators.springs.stability import check_stability
+
+Shape = Literal["box", "disc"]
+
+
+class RigidBodies(FromScene, dl.Simulator):
+    """Boxes and discs in the plane, with y up, held by pin joints and moved by springs that are muscles.
+
+    State: `x` and `v` (batch, n, 2); `angle`, anticlockwise in radians, and its rate `spin` (batch, n).
+        `load` is the solver's memory of the impulse on each joint and corner; zeros will always do.
+    Action: for each spring, as for `MassSpring`.
+    Observation: as for `MassSpring`, then the sine and cosine of each angle, and each spin.
+
+    Bodies hit the ground and each other, unless a joint joins them or their layers differ. A contact that closes
+    more slowly than the forces on it add in one substep rests. Arguments not listed are as for `MassSpring`.
+
+    Args:
+        positions: (n, 2): the centres in the default state. The next seven are one value, or one for each body.
+        shape: "box" or "disc".
+        size: A box's (width, height).
+        radius: A disc's.
+        angle: In the default state.
+        mass: Spread evenly over the shape, unless `inertia` is given.
+        inertia: The moment about the centre.
+        layer: A whole number.
+        joints: (j, 2) indices of bodies, where -1 is the fixed world.
+        joint_anchors: (j, 2, 2): the pin in each of its two bodies' own coordinates. By default, their centres.
+        springs: (m, 2), and `spring_anchors` (m, 2, 2), in the same way.
+        rounds: Of the solver, over all joints and contacts. Tall stacks and very unequal masses need more.
+        max_contacts: Points of contact at one time; more raise `SimulationError`. By default, 5 n - 1.
+    """
+
+    scene_type = RigidScene
+    joints: Tensor
+    springs: Tensor
+    layer: Tensor
+    is_disc: Tensor
+    default_x: Tensor
+    default_angle: Tensor
+
+    def __init__(
+        self,
+        positions: Quantity,
+        *,
+        shape: Shape | Sequence[Shape] = "box",
+        size: Quantity = (0.1, 0.1),
+        radius: Quantity = 0.05,
+        angle: Quantity = 0.0,
+        mass: Quantity = 1.0,
+        inertia: Quantity = None,
+        layer: int | Sequence[int] = 0,
+        joints: Quantity = (),
+        joint_anchors: Quantity = None,
+        springs: Quantity = (),
+        spring_anchors: Quantity = None,
+        stiffness: Quantity = 100.0,
+        rest_length: Quantity = None,
+        actuation: Quantity = 0.1,
+        dashpot: Quantity = 0.0,
+        damping: Quantity = 0.0,
+        gravity: Quantity = (0.0, 0.0),
+        ground: Quantity = None,
+        friction: Quantity = 0.0,
+        restitution: Quantity = 0.0,
+        dt: float = 0.002,
+        substeps: int = 1,
+        rounds: int = 10,
+        max_contacts: int | None = None,
+        clock_period: int = 256,
+        clock_harmonics: int = 5,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike = None,
+    ) -> None:
+        centres = elements.positions("positions", positions, (2,))
+        count = len(centres)
+        shapes = [shape] * count if isinstance(shape, str) else list(shape)
+        for name in shapes:
+            arguments.one_of("shape", name, ("box", "disc"))
+        is_disc, angles, layers = (
+            _for_each_body(name, given, count)
+            for name, given in (("shape", [name == "disc" for name in shapes]), ("angle", angle), ("layer", layer))
+        )
+        pins, ends = (elements.pairs(name, given, count, -1) for name, given in (("joints", joints), ("springs", springs)))
+        joint_anchors, spring_anchors = _anchors("joint", joint_anchors, pins), _anchors("spring", spring_anchors, ends)
+        if rest_length is None:
+            spans, _ = _spans(centres, angles, ends, elements.plain("spring_anchors", spring_anchors))
+            rest_length = spans.norm(dim=-1).numpy()
+        parameters = {
+            "size": size,
+            "radius": radius,
+            "mass": mass,
+            "joint_anchors": joint_anchors,
+            "spring_anchors": spring_anchors,
+            "stiffness": stiffness,
+            "rest_length": rest_length,
+            "actuation": actuation,
+            "dashpot": dashpot,
+            "damping": damping,
+            "gravity": gravity,
+            "friction": friction,
+            "restitution": restitution,
+        } | {name: value for name, value in (("inertia", inertia), ("ground", ground)) if value is not None}
+        rounds = 1 + arguments.count("rounds", rounds)
+        max_contacts = arguments.count("max_contacts", 5 * count - 1 if max_contacts is None else max_contacts, least=0)
+        links = len(pins) + max_contacts
+        super().__init__(
+            state={"x": elements.floats(positions), "v": (0 * centres).numpy(), "angle": angles.numpy(), "spin": [0.0] * count, "load": [[0.0, 0.0]] * (len(pins) + 4 * count)},
+            scratch=_scratch(count, len(pins), links, rounds),
+            parameters={name: elements.floats(value) for name, value in parameters.items()},
+            options={"has_ground": ground is not None, "gain": body_sense.GAIN},
+            stages=[
+                physics.gather.over(count),
+                physics.pull.over(len(ends)),
+                physics.kick.over(count),
+                contacts.find_contacts.over()._bound(rounds=rounds),
+                physics.aim_joint.over(len(pins)),
+                physics.refine_time.over(contacts.REFINEMENTS * max_contacts, count="refinement_count", in_order=True),
+                physics.aim_contact.over(max_contacts, count="contact_count"),
+                physics.recall.over(links, count="link_count"),
+                physics.push.over(rounds * links, count="turn_count", in_order=True),
+                physics.remember.over(links, count="link_count"),
+                physics.land.over(count),
+            ],
+            alarms={"crowded": f"there were more than {max_contacts} points of contact. Raise max_contacts."},
+            action_size=len(ends),
+            dt=dt,
+            substeps=substeps,
+            dtype=dtype,
+            device=device,
+        )
+        if ground is None:
+            self.ground = None
+        for name, indices in (("joints", pins), ("springs", ends), ("layer", layers), ("is_disc", is_disc)):
+            self.register_constant(name, indices.int())
+        self._clock = Clock(clock_period, clock_harmonics)
+        self.parameter_values()
+
+    @property
+    def width(self) -> float:
+        """The default state's extent along x, from edge to edge."""
+        half, radius = (part[0].detach() for part in self._outline(self.parameter_values()))
+        reach = half[:, 0] * self.default_angle.cos().abs() + half[:, 1] * self.default_angle.sin().abs() + radius
+        return float((self.default_x[:, 0] + reach).max() - (self.default_x[:, 0] - reach).min())
+
+    def observe(self, state: dl.State) -> Tensor:
+        turning = body_sense.GAIN * torch.stack([state.angle.sin(), state.angle.cos(), body_sense.GAIN * state.spin], dim=2)
+        return torch.cat([body_sense.observe(self._clock, state), turning.flatten(1)], dim=1)
+
+    def _sensors(self, state: dl.State) -> Sensors:
+        (sweeps, size), count = body_sense.sensors(self._clock, state), state.x.shape[1]
+        return Sensors([*sweeps, physics.sense_turning.over(count)._bound(offset=size)], size + 3 * count)
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        count, ends = len(self.default_x), self.springs
+        for name, shape in {"size": (count, 2), "radius": (count,), "mass": (count,), "inertia": (count,)}.items():
+            if name in values:
+                elements.require_each(values, name, shape, 0, is_strict=True)
+        for name, links in (("joint", self.joints), ("spring", ends)):
+            elements.pairs(f"{name}s", links, count, -1)
+            require(values, f"{name}_anchors", (len(links), 2, 2), -math.inf)
+        check_springs(values, len(ends))
+        require(values, "gravity", (2,), -math.inf)
+        contact.check_surface(values)
+        # Joints make bodies harder to turn, so with any, free bodies would overstate how fast springs vibrate.
+        if not len(self.joints):
+            spans, arms = _spans(self.default_x, self.default_angle, ends, values["spring_anchors"])
+            along = normalize(spans, dim=-1).unsqueeze(-2) * spans.new_tensor([[1], [-1]])
+            jacobian = torch.cat([along, arms[..., :1] * along[..., 1:] - arms[..., 1:] * along[..., :1]], dim=-1)
+            stiffness, dashpot = (elements.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
+            inverse_mass = self._inverse_mass(values)
+            check_stability(jacobian, ends % (count + 1), inverse_mass, stiffness, dashpot, values["damping"], self.dt, self.substeps)
+
+    def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
+        count, (half, radius) = len(self.default_x), self._outline(values)
+        ground = contact.finite(values["ground"]) if "ground" in values else radius.new_zeros(1)
+        world = torch.stack([torch.full_like(ground, contact.FAR), ground], dim=1)[:, None]
+        return {
+            **{name: values[name] for name in ("joint_anchors", "spring_anchors", "restitution")},
+            **spring_parameters(values, self.springs % (count + 1), self.dt / self.substeps),
+            "joints": self.joints[None] % (count + 1),
+            "layer": self.layer[None],
+            "half_size": pad(half, (0, 0, 0, 1)) + pad(world, (0, 0, count, 0)),
+            "radius": pad(radius, (0, 1)),
+            "inverse_mass": self._inverse_mass(values),
+            "gravity": pad(elements.each(values["gravity"], count, 2), (0, 1, 0, 1)),
+            "friction": contact.finite(values["friction"]),
+        }
+
+    def _outline(self, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Each body's half size and radius, one of which is zero."""
+        count = len(self.is_disc)
+        half = elements.each(values["size"], count, 2) * (1 - self.is_disc[:, None]) / 2
+        return half, elements.each(values["radius"], count) * self.is_disc
+
+    def _inverse_mass(self, values: Mapping[str, Tensor]) -> Tensor:
+        """For x, y and angle, with a last row of zeros for the world."""
+        count, (half, radius) = len(self.is_disc), self._outline(values)
+        mass = elements.each(values["mass"], count)
+        uniform = mass * (half.square().sum(-1) / 3 + radius.square() / 2)
+        inertia = elements.each(values["inertia"], count) if "inertia" in values else uniform
+        return pad(1 / torch.stack(torch.broadcast_tensors(mass, mass, inertia), dim=-1), (0, 0, 0, 1))
+
+
+def _for_each_body(name: str, given: Quantity, count: int) -> Tensor:
+    if isinstance(given, Tensor) and given.requires_grad:
+        raise ValueError(f"{name} gets no gradient here. Pass it to initial_state instead.")
+    values = elements.plain(name, given)
+    if values.shape not in ((), (count,)):
+        raise ValueError(f"{name} must be one value, or one for each of the {count} bodies.")
+    return values.expand(count).clone()
+
+
+def _anchors(kind: str, given: Quantity, links: Tensor) -> Quantity:
+    if given is None or not len(links):
+        return torch.zeros(len(links), 2, 2, device="cpu").numpy()
+    if (shape := tuple(elements.plain(f"{kind}_anchors", given).shape)) != (len(links), 2, 2):
+        raise ValueError(f"{kind}_anchors must have shape {(len(links), 2, 2)}, two points a {kind}, not {shape}.")
+    return given
+
+
+def _spans(centres: Tensor, angles: Tensor, ends: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    """From each spring's second end to its first, and the arms from their centres to both."""
+    turns = torch.polar(torch.ones_like(angles[:1]), pad(angles, (0, 1))[ends])
+    arms = torch.view_as_real(turns * torch.complex(*anchors.unbind(-1)))
+    points = pad(centres, (0, 0, 0, 1))[ends] + arms
+    return points[..., 0, :] - points[..., 1, :], arms
+
+
+def _scratch(count: int, joints: int, links: int, rounds: int) -> dict[str, tuple[int, ...] | Tensor]:
+    return {
+        **dict.fromkeys(("pose", "unkicked", "force", "velocity"), (count + 1, 3)),
+        **dict.fromkeys(("link_count", "contact_count", "refinement_count", "turn_count", "crowded"), integers()),
+        "total": (2,),
+        "links": integers(links, geometry.LINK_SIZE),
+        "slots": integers(links),  # each link's row of `load`, or -1
+        "taken": integers(joints + 4 * count),
+        "guess": (links, 2),
+        "back": integers(links, 2),
+        "latest": integers(count + 1),
+        "times": (links, contacts.REFINEMENTS + 1),
+        "rows": (links, 2, 2, 3),
+        "give": (links, 2, 2),
+        "target": (links, 2, 2),
+        "impulses": (1 + rounds * links, 2, 2),
+        "changes": (1 + 2 * rounds * links, 3, 2),
+    }

@@ -1,0 +1,147 @@
+"""`MassSpring`: the arguments, checks and observation around the spring physics."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+import difflab as dl
+from difflab.engine.clock import Clock
+from difflab.engine.control import Sensors
+from difflab.engine.physical import Quantity, require
+from difflab.engine.runtime import DeviceLike
+from difflab.simulators import body_sense, contact, elements
+from difflab.simulators.scene_files import FromScene
+from difflab.simulators.springs import physics
+from difflab.simulators.springs.scene import MassSpringScene
+from difflab.simulators.springs.stability import check_stability
+
+PER_SPRING = ("stiffness", "rest_length", "actuation", "dashpot")
+
+
+class MassSpring(FromScene, dl.Simulator):
+    """Point masses in 2-D or 3-D, with y up, joined by springs that are muscles.
+
+    State: `x` and `v`, both (batch, points, 2 or 3).
+    Action: for each spring, a number that makes its rest length `rest_length * (1 + actuation * action)`.
+    Observation: the clock's harmonics; mean height and speed along x; each point's offset and velocity.
+
+    Args:
+        points: (n, 2 or 3): the default state.
+        springs: (m, 2) indices of points.
+        stiffness: Force per change of length. This and the next three are one number, or one for each spring.
+        rest_length: By default, the distance between its points.
+        actuation: The share by which an action of 1 lengthens a spring.
+        dashpot: Force per rate of lengthening.
+        mass: One number, or one for each point.
+        damping: Drag: the rate at which every velocity decays.
+        gravity: A vector. By default, none.
+        ground: The height of a level floor, or None.
+        friction: Coulomb's coefficient on the ground. `inf` sticks.
+        restitution: Of the ground. A rebound slower than gravity adds in one substep rests instead.
+        clock_period: The steps in which the observed clock repeats.
+        clock_harmonics: How many multiples of that frequency it shows.
+    """
+
+    scene_type = MassSpringScene
+    springs: Tensor
+    default_x: Tensor
+
+    def __init__(
+        self,
+        points: Quantity,
+        springs: Quantity = (),
+        *,
+        stiffness: Quantity = 1000.0,
+        rest_length: Quantity = None,
+        actuation: Quantity = 0.1,
+        dashpot: Quantity = 0.0,
+        mass: Quantity = 1.0,
+        damping: Quantity = 0.0,
+        gravity: Quantity = None,
+        ground: Quantity = None,
+        friction: Quantity = 0.0,
+        restitution: Quantity = 0.0,
+        dt: float = 0.004,
+        substeps: int = 1,
+        clock_period: int = 157,
+        clock_harmonics: int = 5,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike = None,
+    ) -> None:
+        shape = elements.positions("points", points, (2, 3))
+        ends = elements.pairs("springs", springs, len(shape))
+        lengths = (shape[ends[:, 0]] - shape[ends[:, 1]]).norm(dim=1).numpy()
+        parameters = {
+            "stiffness": stiffness,
+            "rest_length": lengths if rest_length is None else rest_length,
+            "actuation": actuation,
+            "dashpot": dashpot,
+            "mass": mass,
+            "damping": damping,
+            "gravity": [0.0] * shape.shape[1] if gravity is None else gravity,
+            "friction": friction,
+            "restitution": restitution,
+        } | ({} if ground is None else {"ground": ground})
+        super().__init__(
+            state={"x": elements.floats(points), "v": (0 * shape).numpy()},
+            scratch={"force": shape.shape, "total": shape.shape[1:]},
+            parameters={name: elements.floats(value) for name, value in parameters.items()},
+            options={"has_ground": ground is not None},
+            stages=[physics.pull.over(len(ends)), physics.move.over(len(shape))],
+            action_size=len(ends),
+            dt=dt,
+            substeps=substeps,
+            dtype=dtype,
+            device=device,
+        )
+        if ground is None:
+            self.ground = None
+        self.register_constant("springs", ends)
+        self._clock = Clock(clock_period, clock_harmonics)
+        self.parameter_values()
+
+    @property
+    def width(self) -> float:
+        """The default state's extent along x."""
+        return float(self.default_x[:, 0].max() - self.default_x[:, 0].min())
+
+    def observe(self, state: dl.State) -> Tensor:
+        return body_sense.observe(self._clock, state)
+
+    def _sensors(self, state: dl.State) -> Sensors:
+        return body_sense.sensors(self._clock, state)
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        (count, dimension), ends = self.default_x.shape, self.springs
+        elements.pairs("springs", ends, count)
+        check_springs(values, len(ends))
+        elements.require_each(values, "mass", (count,), 0, is_strict=True)
+        require(values, "gravity", (dimension,), -math.inf)
+        contact.check_surface(values)
+        along = torch.nn.functional.normalize(self.default_x[ends[:, 0]] - self.default_x[ends[:, 1]], dim=1)
+        stiffness, dashpot = (elements.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
+        inverse_mass = 1 / elements.each(values["mass"], count)[..., None]
+        jacobian = torch.stack([along, -along], dim=1)[None]
+        check_stability(jacobian, ends, inverse_mass, stiffness, dashpot, values["damping"], self.dt, self.substeps)
+
+    def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
+        return {
+            **{name: values[name] for name in ("gravity", "restitution", "ground") if name in values},
+            **spring_parameters(values, self.springs, self.dt / self.substeps),
+            "inverse_mass": elements.each(values["mass"].reciprocal(), state.x.shape[1]),
+            "friction": contact.finite(values["friction"]),
+        }
+
+
+def check_springs(values: Mapping[str, Tensor], count: int) -> None:
+    for name in PER_SPRING:
+        elements.require_each(values, name, (count,), -math.inf if name == "actuation" else 0)
+    require(values, "damping", (), 0)
+
+
+def spring_parameters(values: Mapping[str, Tensor], ends: Tensor, dt: float) -> dict[str, Tensor]:
+    """What `physics.tension` reads, and the share of its velocity that drag leaves a body after a substep."""
+    each = {name: elements.each(values[name], ends.shape[0]) for name in PER_SPRING}
+    return {**each, "springs": ends[None], "retained": torch.exp(-dt * values["damping"])}

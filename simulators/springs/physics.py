@@ -1,0 +1,72 @@
+"""Springs, dashpots and drag kick each point's velocity; the point then flies under gravity and meets the ground."""
+
+import difflab as dl
+from difflab.engine.language import Value, func, ti
+from difflab.simulators.contact import REWIND, direction, fly, rebounds, time_of_impact
+
+
+@func
+def tension(span: Value, rate: Value, p: dl.Frame, k: Value) -> Value:
+    """The force with which spring k pulls its second end toward its first, `span` away and leaving at `rate`."""
+    along, length = direction(span)
+    rest_length = p.rest_length[k] * (1 + p.actuation[k] * p.action[k])
+    return (p.stiffness[k] * (length - rest_length) + p.dashpot[k] * rate.dot(along)) * along
+
+
+@dl.stage(check_indices=False)
+def pull(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    a, b = p.springs[k, 0], p.springs[k, 1]
+    force = tension(now.x[a] - now.x[b], now.v[a] - now.v[b], p, k)
+    now.force[a] -= force
+    now.force[b] += force
+
+
+@dl.stage(check_indices=False)
+def move(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    x, gravity = now.x[i], p.gravity[:]
+    own = p.retained * now.v[i]
+    v = own + p.dt * p.inverse_mass[i] * now.force[i]
+    if ti.static(not p.has_ground):  # noqa: SIM114
+        next.x[i], next.v[i] = fly(x, v, gravity, p.dt)
+    elif x.y + p.dt * (ti.min(v.y, 0) + p.dt / 2 * ti.min(gravity.y, 0)) > p.ground:
+        next.x[i], next.v[i] = fly(x, v, gravity, p.dt)
+    else:
+        meet_ground(x, v, own, gravity, next, p, i)
+
+
+@func
+def meet_ground(start: Value, v: Value, own: Value, gravity: Value, next: dl.Frame, p: dl.Frame, i: Value) -> None:
+    """One step of a point that is near the ground. `own` is its velocity before the kick."""
+    up = ti.Vector.unit(v.n, 1)
+    gap = start.y - p.ground
+    # A point that lay on the ground is only pressed by its springs, and must not bounce from that.
+    stays = (own.y >= 0) & (v.y + p.dt * gravity.y <= 0) & (gap <= -1e-3 * p.dt * (v.y + p.dt * gravity.y))
+    lift = ti.select(stays | (gap < REWIND * p.dt * ti.min(v.y, 0)), -gap, 0)
+    t = ti.select(stays, 0, time_of_impact(gap + lift, v.y, gravity.y, 2 * p.dt))
+    x, arriving = fly(start + lift * up, v, gravity, ti.min(t, p.dt))
+    left, level = p.dt - t, 1 - up
+    if t > p.dt:
+        next.x[i], next.v[i] = x, arriving
+    elif not stays and rebounds(arriving.y, gravity.y, p.restitution, p.dt):
+        sliding = slowed(level * arriving, -p.friction * (1 + p.restitution) * arriving.y)
+        next.x[i], next.v[i] = fly(x, sliding - p.restitution * arriving.y * up, gravity, left)
+    else:
+        # The speed that friction can take: at once, from the landing, and over the time left, from the weight.
+        by_landing, by_weight = -p.friction * arriving.y, -p.friction * gravity.y * left
+        on_ground = level * x + p.ground * up
+        heading, speed = direction(level * (arriving + left * gravity))
+        if speed >= by_landing + by_weight:
+            mean_velocity = level * (arriving + left / 2 * gravity) - (by_landing + by_weight / 2) * heading
+            next.x[i] = on_ground + left * mean_velocity
+            next.v[i] = level * (arriving + left * gravity) - (by_landing + by_weight) * heading
+        else:
+            # It stops within the step. A kick that friction can hold must not make it creep.
+            skid = slowed(level * ti.select(stays, own, arriving), ti.max(by_landing, 0))
+            skid_time = left * dl.norm(skid) / (dl.norm(skid) + (by_landing + by_weight - speed))
+            next.x[i] = on_ground + skid_time / 2 * skid
+
+
+@func
+def slowed(velocity: Value, loss: Value) -> Value:
+    heading, speed = direction(velocity)
+    return ti.select(speed >= loss, velocity - loss * heading, 0)

@@ -1,0 +1,55 @@
+"""Whether a step is short enough for a network of springs."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_KRYLOV_VECTORS = 24
+
+
+def check_stability(
+    jacobian: Tensor, ends: Tensor, inverse_mass: Tensor, stiffness: Tensor, dashpot: Tensor, damping: Tensor, dt: float, substeps: int
+) -> None:
+    """Refuse a step for which the fastest small vibration grows. Parameters have a leading axis of 1 or the batch.
+
+    Args:
+        jacobian: (1 or batch, springs, 2, coordinates): how each end's motion lengthens its spring.
+        ends: (springs, 2) indices of bodies.
+        inverse_mass: (1 or batch, bodies, coordinates).
+    """
+    if not len(ends) or not all(map(len, (jacobian, inverse_mass, stiffness, dashpot, damping))):
+        return
+
+    def excess(parts: int) -> float:
+        # Kick then drift is stable while every eigenvalue of (h^2 K + 2 h C) / M is below 2 (1 + retained).
+        h = dt / parts
+        largest = _largest_eigenvalue(jacobian * inverse_mass.sqrt()[:, ends.long()], ends, h * h * stiffness + 2 * h * dashpot)
+        return float((largest / (2 + 2 * torch.exp(-damping * h))).max())
+
+    if (ratio := excess(substeps)) > 1:
+        enough = math.ceil(substeps * math.sqrt(ratio))
+        while (left := excess(enough)) > 1:
+            enough = math.ceil(enough * math.sqrt(left))
+        raise ValueError(
+            f"The springs are unstable: with dt = {dt:g}, their stiffness and dashpots are {ratio:.3g} times the "
+            f"limit. Use substeps={enough}, a shorter dt, softer springs or heavier masses."
+        )
+
+
+def _largest_eigenvalue(jacobian: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
+    """Of J' diag(weight) J, by Rayleigh-Ritz on a Krylov space. Never too high, so nothing stable is refused."""
+    jacobian, weight, ends = jacobian.double().cpu(), weight.double().cpu(), ends.long().cpu()
+    shape = max(len(jacobian), len(weight)), int(ends.max()) + 1, jacobian.shape[-1]
+
+    def applied(motion: Tensor) -> Tensor:
+        force = weight * (jacobian * motion[:, ends]).sum((2, 3))
+        return motion.new_zeros(shape).index_add_(1, ends.flatten(), (force[..., None, None] * jacobian).flatten(1, 2))
+
+    vectors = [torch.randn(shape, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))]
+    while len(vectors) < min(_KRYLOV_VECTORS, math.prod(shape[1:])):
+        vectors.append(torch.nn.functional.normalize(applied(vectors[-1]), dim=(1, 2)))  # type: ignore[arg-type]
+    basis = torch.linalg.qr(torch.stack(vectors, dim=-1).flatten(1, 2)).Q
+    images = torch.stack([applied(column.reshape(shape)).flatten(1) for column in basis.unbind(-1)], dim=-1)
+    largest: Tensor = torch.linalg.eigvalsh(basis.mT @ images)[:, -1]
+    return largest
