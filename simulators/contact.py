@@ -32,7 +32,9 @@ def time_of_impact(gap: Value, speed: Value, pull: Value, never: Value) -> Value
     landing = ti.sqrt(ti.max(squared, 1e-30))
     is_closing = speed < 0
     # Of the two forms of the root, the one that does not cancel.
-    t = ti.select(is_closing, 2 * gap, speed + landing) / ti.select(is_closing, landing - speed, ti.select(pull < 0, -pull, 1))
+    t = ti.select(is_closing, 2 * gap, speed + landing) / ti.select(
+        is_closing, landing - speed, ti.select(pull < 0, -pull, 1)
+    )
     return ti.select((squared >= 0) & (is_closing | (pull < 0)), t, never)
 
 

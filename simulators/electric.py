@@ -74,9 +74,18 @@ class Electric(FromScene, dl.Simulator):
         device: DeviceLike = None,
     ) -> None:
         count = len(elements.positions("electrodes", electrodes, (2,)))
-        parameters = {"electrodes": electrodes, "strength": strength, "mass": mass, "damping": damping, "softening": softening}
+        parameters = {
+            "electrodes": electrodes,
+            "strength": strength,
+            "mass": mass,
+            "damping": damping,
+            "softening": softening,
+        }
         super().__init__(
-            state={"x": elements.positions("[start]", elements.plain("start", start)[None], (2,)).numpy(), "v": [[0.0, 0.0]]},
+            state={
+                "x": elements.positions("[start]", elements.plain("start", start)[None], (2,)).numpy(),
+                "v": [[0.0, 0.0]],
+            },
             scratch={"force": (2,)},
             parameters={name: elements.floats(value) for name, value in parameters.items()},
             stages=[repel.over(count), roll],

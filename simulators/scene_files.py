@@ -79,7 +79,9 @@ def _locate(scene: str | os.PathLike[str], kind: str) -> Path:
     if isinstance(scene, str) and scene in _names(kind):
         return _BUILT_IN / kind / f"{scene}.toml"
     if not Path(scene).is_file():
-        raise FileNotFoundError(f"There is no scene {str(scene)!r}. Give a TOML file, or one of: {', '.join(_names(kind))}.")
+        raise FileNotFoundError(
+            f"There is no scene {str(scene)!r}. Give a TOML file, or one of: {', '.join(_names(kind))}."
+        )
     return Path(scene)
 
 
@@ -104,7 +106,9 @@ def _read(path: Path, schema: type[Scene]) -> Scene:
 
 def _explain(error: pydantic.ValidationError, schema: type[Table]) -> str:
     # A misspelt key also makes the right one missing; of a union's errors, the deepest is the one that was meant.
-    problem = max(error.errors(), key=lambda e: (e["type"] == "extra_forbidden", not e["type"].endswith("_type"), len(e["loc"])))
+    problem = max(
+        error.errors(), key=lambda e: (e["type"] == "extra_forbidden", not e["type"].endswith("_type"), len(e["loc"]))
+    )
     key, table = "", schema
     for part in problem["loc"]:
         if isinstance(part, int):
@@ -112,7 +116,9 @@ def _explain(error: pydantic.ValidationError, schema: type[Table]) -> str:
         elif part in table.model_fields:
             key, table = f"{key}.{part}", next(_tables(table.model_fields[part].annotation), table)
         elif problem["type"] == "extra_forbidden":
-            return f"unknown key '{f'{key}.{part}'[1:]}'. The nearest are: {arguments.nearest(part, table.model_fields)}."
+            return (
+                f"unknown key '{f'{key}.{part}'[1:]}'. The nearest are: {arguments.nearest(part, table.model_fields)}."
+            )
     if problem["type"] == "missing":
         return f"the key '{key[1:]}' is missing. Add it."
     if problem["type"] == "value_error":

@@ -44,7 +44,9 @@ def impact(first: Value, second: Value, event: Value, delay: Value, p: dl.Frame)
     normal, gap, speed, pull = meeting(first, second, t, p, i, j)
     shift = ti.select(event[IS_TIMED], 0, ti.max(-gap, 0))
     impulse = (1 + ti.select(event[BOUNCES], p.restitution, 0)) * ti.max(-speed, 0)
-    support = ti.select(event[BOUNCES], 0, ti.max(-pull, 0))  # a resting contact bears its load for the rest of the step
+    support = ti.select(
+        event[BOUNCES], 0, ti.max(-pull, 0)
+    )  # a resting contact bears its load for the rest of the step
     change = ti.Vector([shift, impulse, support]).outer_product(normal) / (p.inverse_mass[i] + p.inverse_mass[j])
     return changed(first, t, p.inverse_mass[i] * change), changed(second, t, -p.inverse_mass[j] * change)
 
@@ -52,7 +54,9 @@ def impact(first: Value, second: Value, event: Value, delay: Value, p: dl.Frame)
 @func
 def changed(leg: Value, t: Value, by: Value) -> Value:
     x, v = at(leg, t)
-    return ti.Vector([x.x + by[0, 0], x.y + by[0, 1], v.x + by[1, 0], v.y + by[1, 1], leg[4] + by[2, 0], leg[5] + by[2, 1], t])
+    return ti.Vector(
+        [x.x + by[0, 0], x.y + by[0, 1], v.x + by[1, 0], v.y + by[1, 1], leg[4] + by[2, 0], leg[5] + by[2, 1], t]
+    )
 
 
 @dl.stage(check_indices=False)
@@ -65,7 +69,9 @@ def set_out(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 @dl.stage(check_indices=False)
 def collide(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     event, new = now.events[k], p.radius.shape[0] + 2 * k
-    now.legs[new], now.legs[new + 1] = impact(now.legs[event[FIRST_LEG]], now.legs[event[SECOND_LEG]], event, now.delays[k], p)
+    now.legs[new], now.legs[new + 1] = impact(
+        now.legs[event[FIRST_LEG]], now.legs[event[SECOND_LEG]], event, now.delays[k], p
+    )
 
 
 @dl.stage(check_indices=False)

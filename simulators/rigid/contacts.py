@@ -19,7 +19,10 @@ def _nearest_face(now: dl.Frame, p: dl.Frame, a: Value, b: Value) -> Value:
     """The face of box b that separates it best from a, and by how much."""
     centre = seen_from(now.pose[b], now.pose[a], ti.Vector([0.0, 0.0]))
     angle = now.pose[a].z - now.pose[b].z
-    shadow = abs(turned(ti.Vector([1.0, 0.0]), angle)) * p.half_size[a].x + abs(turned(ti.Vector([0.0, 1.0]), angle)) * p.half_size[a].y
+    shadow = (
+        abs(turned(ti.Vector([1.0, 0.0]), angle)) * p.half_size[a].x
+        + abs(turned(ti.Vector([0.0, 1.0]), angle)) * p.half_size[a].y
+    )
     gaps, signs = abs(centre) - shadow - p.half_size[b], ti.select(centre < 0, -1, 1)
     return signs * (ti.Vector([1, 0]) if gaps.x > gaps.y else ti.Vector([0, 1])), gaps.max()
 
@@ -107,7 +110,11 @@ def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             if is_candidate:
                 _consider_pair(now, p, a, b)
     links = now.link_count
-    now.contact_count, now.refinement_count, now.turn_count = links - joints, REFINEMENTS * (links - joints), p.rounds * links
+    now.contact_count, now.refinement_count, now.turn_count = (
+        links - joints,
+        REFINEMENTS * (links - joints),
+        p.rounds * links,
+    )
 
     # Turn k of the solver writes changes 2k + 1 and 2k + 2. Each link notes how far back its bodies' last ones lie;
     # the first pass finds where a round leaves them.

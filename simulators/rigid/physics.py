@@ -48,7 +48,9 @@ def set_rows(now: dl.Frame, p: dl.Frame, k: Value, normal: Value, arm_a: Value, 
 @func
 def response(rows: Value, p: dl.Frame, i: Value) -> Value:
     """From an impulse on a link to body i's change of velocity."""
-    return ti.Matrix([[p.inverse_mass[i, axis] * rows[row, axis] for row in ti.static(range(2))] for axis in ti.static(range(3))])
+    return ti.Matrix(
+        [[p.inverse_mass[i, axis] * rows[row, axis] for row in ti.static(range(2))] for axis in ti.static(range(3))]
+    )
 
 
 @dl.stage(check_indices=False)
@@ -56,10 +58,20 @@ def aim_joint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     pose_a, velocity_a = flight(now, p, p.joints[k, 0], p.dt)
     pose_b, velocity_b = flight(now, p, p.joints[k, 1], p.dt)
     arm_a, arm_b = turned(p.joint_anchors[k, 0], pose_a.z), turned(p.joint_anchors[k, 1], pose_b.z)
-    parting, apart = point_velocity(velocity_a, arm_a) - point_velocity(velocity_b, arm_b), (pose_a - pose_b)[0:2] + arm_a - arm_b
+    parting, apart = (
+        point_velocity(velocity_a, arm_a) - point_velocity(velocity_b, arm_b),
+        (pose_a - pose_b)[0:2] + arm_a - arm_b,
+    )
     now.target[k] = -ti.Matrix([[parting.y, apart.y], [parting.x, apart.x]])
     # The impulse acts at the middle of the step. At either end, a pendulum would gain or lose energy.
-    set_rows(now, p, k, ti.Vector([0.0, 1.0]), turned(arm_a, -p.dt / 2 * velocity_a.z), turned(arm_b, -p.dt / 2 * velocity_b.z))
+    set_rows(
+        now,
+        p,
+        k,
+        ti.Vector([0.0, 1.0]),
+        turned(arm_a, -p.dt / 2 * velocity_a.z),
+        turned(arm_b, -p.dt / 2 * velocity_b.z),
+    )
 
 
 @dl.stage(check_indices=False)
@@ -90,7 +102,9 @@ def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> Non
         # A gap that this step cannot close leaves room to keep approaching.
         room = ti.max(gap - p.dt * (p.dt * dl.norm(p.gravity[link[A]]) + ti.max(-speed, 0)), 0)
         drift = tangent.dot(falling) * left
-        now.target[k] = ti.Matrix.rows([ti.Vector([-room / p.dt, 0]) - free, -ti.Vector([slip + drift, left * (slip + drift / 2)])])
+        now.target[k] = ti.Matrix.rows(
+            [ti.Vector([-room / p.dt, 0]) - free, -ti.Vector([slip + drift, left * (slip + drift / 2)])]
+        )
 
 
 @dl.stage(check_indices=False)
@@ -113,7 +127,10 @@ def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     Entry 0 of `changes` and of `impulses` stays zero."""
     k = turn % now.link_count
     rows_a, rows_b, give = now.rows[k, A], now.rows[k, B], now.give[k]
-    change_a, change_b = now.changes[ti.max(2 * turn + 1 - now.back[k, A], 0)], now.changes[ti.max(2 * turn + 1 - now.back[k, B], 0)]
+    change_a, change_b = (
+        now.changes[ti.max(2 * turn + 1 - now.back[k, A], 0)],
+        now.changes[ti.max(2 * turn + 1 - now.back[k, B], 0)],
+    )
     old = now.impulses[ti.max(turn + 1 - now.link_count, 0)]
     error = now.target[k] - rows_a @ change_a + rows_b @ change_b
     normal = ti.max(old[0, :] + error[0, :] / give[0, 0], 0)

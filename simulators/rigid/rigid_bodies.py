@@ -102,7 +102,9 @@ class RigidBodies(FromScene, dl.Simulator):
             _for_each_body(name, given, count)
             for name, given in (("shape", [name == "disc" for name in shapes]), ("angle", angle), ("layer", layer))
         )
-        pins, ends = (elements.pairs(name, given, count, -1) for name, given in (("joints", joints), ("springs", springs)))
+        pins, ends = (
+            elements.pairs(name, given, count, -1) for name, given in (("joints", joints), ("springs", springs))
+        )
         joint_anchors, spring_anchors = _anchors("joint", joint_anchors, pins), _anchors("spring", spring_anchors, ends)
         if rest_length is None:
             spans, _ = _spans(centres, angles, ends, elements.plain("spring_anchors", spring_anchors))
@@ -126,7 +128,13 @@ class RigidBodies(FromScene, dl.Simulator):
         max_contacts = arguments.count("max_contacts", 5 * count - 1 if max_contacts is None else max_contacts, least=0)
         links = len(pins) + max_contacts
         super().__init__(
-            state={"x": elements.floats(positions), "v": (0 * centres).numpy(), "angle": angles.numpy(), "spin": [0.0] * count, "load": [[0.0, 0.0]] * (len(pins) + 4 * count)},
+            state={
+                "x": elements.floats(positions),
+                "v": (0 * centres).numpy(),
+                "angle": angles.numpy(),
+                "spin": [0.0] * count,
+                "load": [[0.0, 0.0]] * (len(pins) + 4 * count),
+            },
             scratch=_scratch(count, len(pins), links, rounds),
             parameters={name: elements.floats(value) for name, value in parameters.items()},
             options={"has_ground": ground is not None, "gain": body_sense.GAIN},
@@ -165,7 +173,9 @@ class RigidBodies(FromScene, dl.Simulator):
         return float((self.default_x[:, 0] + reach).max() - (self.default_x[:, 0] - reach).min())
 
     def observe(self, state: dl.State) -> Tensor:
-        turning = body_sense.GAIN * torch.stack([state.angle.sin(), state.angle.cos(), body_sense.GAIN * state.spin], dim=2)
+        turning = body_sense.GAIN * torch.stack(
+            [state.angle.sin(), state.angle.cos(), body_sense.GAIN * state.spin], dim=2
+        )
         return torch.cat([body_sense.observe(self._clock, state), turning.flatten(1)], dim=1)
 
     def _sensors(self, state: dl.State) -> Sensors:
@@ -190,7 +200,16 @@ class RigidBodies(FromScene, dl.Simulator):
             jacobian = torch.cat([along, arms[..., :1] * along[..., 1:] - arms[..., 1:] * along[..., :1]], dim=-1)
             stiffness, dashpot = (elements.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
             inverse_mass = self._inverse_mass(values)
-            check_stability(jacobian, ends % (count + 1), inverse_mass, stiffness, dashpot, values["damping"], self.dt, self.substeps)
+            check_stability(
+                jacobian,
+                ends % (count + 1),
+                inverse_mass,
+                stiffness,
+                dashpot,
+                values["damping"],
+                self.dt,
+                self.substeps,
+            )
 
     def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
         count, (half, radius) = len(self.default_x), self._outline(values)

@@ -29,7 +29,12 @@ class Body(Table):
         return self
 
     def local(self, point: list[float]) -> list[float]:
-        x, y, cos, sin = point[0] - self.position[0], point[1] - self.position[1], math.cos(self.angle), math.sin(self.angle)
+        x, y, cos, sin = (
+            point[0] - self.position[0],
+            point[1] - self.position[1],
+            math.cos(self.angle),
+            math.sin(self.angle),
+        )
         return [cos * x + sin * y, cos * y - sin * x]
 
 
@@ -65,10 +70,15 @@ class RigidScene(BodyScene):
         for key, links in (("joint", self.joint), ("spring", self.spring)):
             for number, link in enumerate(links):
                 for name in set(link.bodies) - index.keys():
-                    raise ValueError(f"'{key}[{number}].bodies' names {name!r}. The nearest bodies are: {arguments.nearest(name, index)}.")
+                    raise ValueError(
+                        f"'{key}[{number}].bodies' names {name!r}. The nearest bodies are: {arguments.nearest(name, index)}."
+                    )
 
         def anchors(names: list[str], points: list[list[float]]) -> list[list[float]]:
-            return [at if name == WORLD else self.body[index[name]].local(at) for name, at in zip(names, points, strict=True)]
+            return [
+                at if name == WORLD else self.body[index[name]].local(at)
+                for name, at in zip(names, points, strict=True)
+            ]
 
         general = {key: value for key, value in super().keywords().items() if key not in ("body", "joint", "spring")}
         return general | {

@@ -9,7 +9,14 @@ _KRYLOV_VECTORS = 24
 
 
 def check_stability(
-    jacobian: Tensor, ends: Tensor, inverse_mass: Tensor, stiffness: Tensor, dashpot: Tensor, damping: Tensor, dt: float, substeps: int
+    jacobian: Tensor,
+    ends: Tensor,
+    inverse_mass: Tensor,
+    stiffness: Tensor,
+    dashpot: Tensor,
+    damping: Tensor,
+    dt: float,
+    substeps: int,
 ) -> None:
     """Refuse a step for which the fastest small vibration grows. Parameters have a leading axis of 1 or the batch.
 
@@ -24,7 +31,9 @@ def check_stability(
     def excess(parts: int) -> float:
         # Kick then drift is stable while every eigenvalue of (h^2 K + 2 h C) / M is below 2 (1 + retained).
         h = dt / parts
-        largest = _largest_eigenvalue(jacobian * inverse_mass.sqrt()[:, ends.long()], ends, h * h * stiffness + 2 * h * dashpot)
+        largest = _largest_eigenvalue(
+            jacobian * inverse_mass.sqrt()[:, ends.long()], ends, h * h * stiffness + 2 * h * dashpot
+        )
         return float((largest / (2 + 2 * torch.exp(-damping * h))).max())
 
     if (ratio := excess(substeps)) > 1:
