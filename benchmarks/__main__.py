@@ -17,7 +17,7 @@ _AGREEMENT = 0.01
 
 
 def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "cpu", pairs: int = 9) -> None:
-    """Time one loss and gradient of each workload. A peer counts only if its results agree within 1%.
+    """Time one loss and gradient of each workload. A peer with the same scheme must agree within 1%.
 
     Args:
         workloads: By default, all.
@@ -26,7 +26,7 @@ def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "c
     """
     usable_device(device)
     os.environ |= {"JAX_PLATFORMS": device, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    from benchmarks.jax_peers import JAX
+    from benchmarks.jax_peers import JAX, OTHER_SCHEME
 
     for name in workloads or OURS:
         arguments.one_of("workload", name, OURS)
@@ -43,12 +43,12 @@ def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "c
         for label, build in peers.items():
             if build is not None:
                 peer = build()
-                if not (difference := measure.mismatch(result, peer())) <= _AGREEMENT:
+                difference, is_comparable = measure.mismatch(result, peer()), name not in OTHER_SCHEME
+                if is_comparable and not difference <= _AGREEMENT:
                     raise SystemExit(f"{name} differs from {label} by {difference:.1%}, so its time does not count.")
                 mine, theirs, ratio = measure.race(ours, peer, pairs)
-                print(
-                    f"  {ratio:.2f}x {label}: {1e3 * mine:.1f} against {1e3 * theirs:.1f} ms; results differ by {difference:.0e}"
-                )
+                agreement = f"results differ by {difference:.0e}" if is_comparable else "its contact is simpler"
+                print(f"  {ratio:.2f}x {label}: {1e3 * mine:.1f} against {1e3 * theirs:.1f} ms; {agreement}")
 
 
 def _in_a_new_process(name: str, device: str, cache: str) -> tuple[float, int]:

@@ -11,8 +11,9 @@ from torch.nn.functional import pad
 import difflab as dl
 from benchmarks import problems
 from benchmarks.measure import Job
+from difflab.controllers import MLP
 from difflab.examples import custom_simulator
-from difflab.simulators import Water
+from difflab.simulators import MassSpring, Water
 
 
 def _job(loss: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Job:
@@ -77,9 +78,24 @@ def chain_eager(device: str) -> Job:
     return _job(loss, [stiffness, drag])
 
 
+def walker(device: str, batch: int = 1) -> Job:
+    robot, (weights, shifts) = MassSpring.from_scene("walker", device=device), problems.walker_inputs(batch)
+    policy = MLP(robot.observation_size, robot.action_size, hidden=len(weights[0])).to(device)
+    for (name, weight), value in zip(policy.named_parameters(), (weights[0], 0, weights[1], 0), strict=True):
+        weight.requires_grad_(name.endswith("weight")).data[:] = torch.as_tensor(value)
+    start, steps = robot.initial_state(x=robot.default_x + torch.tensor(shifts, device=device)), problems.WALKER_STEPS
+
+    def loss() -> Tensor:
+        return (start.x - dl.rollout(robot, start, steps, policy=policy, every=steps).x[-1])[..., 0].mean()
+
+    return _job(loss, [weight for weight in policy.parameters() if weight.requires_grad])
+
+
 OURS: dict[str, Callable[[str], Job]] = {
     "wave": wave,
     "wave-10000": functools.partial(wave, steps=10_000, with_speed=True),
     "chain": chain,
+    "walker": walker,
+    "walker-64": functools.partial(walker, batch=64),
 }
 EAGER: dict[str, Callable[[str], Job]] = {"wave": wave_eager, "chain": chain_eager}

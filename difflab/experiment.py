@@ -16,6 +16,7 @@ from difflab import arguments
 from difflab.engine.runtime import usable_device
 
 Metrics = Mapping[str, Any]
+Loss = Tensor | Iterable[Tensor]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class Experiment(nn.Module):
 
     inputs: ClassVar[tuple[str, ...]] = ()  # the options that may name a file
     outputs: ClassVar[tuple[str, ...]] = ()  # the files that `save` writes
+    milestones: ClassVar[tuple[int, ...]] = ()  # the iterations after which to measure as well
     # As for `Optimisation`:
     clip: float | None = None
     decay = 1.0
@@ -60,7 +62,7 @@ class Experiment(nn.Module):
     def optimiser(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([weight for weight in self.parameters() if weight.requires_grad], self.learning_rate)
 
-    def loss(self, generator: torch.Generator) -> Tensor | Iterable[Tensor]:
+    def loss(self, generator: torch.Generator) -> Loss:
         raise NotImplementedError
 
     def is_solved(self) -> bool:

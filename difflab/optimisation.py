@@ -22,6 +22,11 @@ def seeded(*keys: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
 
 
+def held_out(seed: int) -> torch.Generator:
+    """A stream for testing, which no iteration draws."""
+    return seeded(seed, 0, 1)
+
+
 class Optimisation:
     """Steps an optimiser on a module's weights, and remembers the best of them.
 
@@ -89,6 +94,9 @@ class Optimisation:
                 "interrupted" if isinstance(error, KeyboardInterrupt) else "diverged",
                 str(error),
             )
+        finally:
+            for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
+                group["lr"] = rate  # the optimiser may be the user's, and be used again
         self.load(self.best)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
+from torch import Tensor
 
 from difflab import storage
 
 FORMAT = 1
 SETTINGS, RESULT, CHECKPOINT = "run.json", "result.json", "checkpoint.safetensors"
 LOSS_PLOT, PICTURE, VIDEO = "loss.png", "before_after.png", "video.mp4"
+TRAJECTORY = "trajectory.npz"
 _INPUTS, _LOCK = "inputs", ".lock"
 
 
@@ -77,6 +80,13 @@ def recorded_config(path: Path) -> dict[str, Any]:
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     with storage.atomically(path) as partial:
         partial.write_text(json.dumps({"format": FORMAT, **content}, indent=2, default=str) + "\n")
+
+
+def write_trajectory(folder: Path, dt: float, **fields: Tensor) -> None:
+    """Fields of one environment, time first, whose frames are `dt` apart."""
+    arrays: dict[str, Any] = {name: field.detach().cpu().numpy() for name, field in fields.items()}
+    with storage.atomically(folder / TRAJECTORY) as partial:
+        np.savez_compressed(partial, format=FORMAT, dt=dt, **arrays)
 
 
 def _first_free(example: str) -> Path:

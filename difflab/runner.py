@@ -10,7 +10,7 @@ import torch
 
 from difflab import run_folder, storage
 from difflab.drawing import panels, plots
-from difflab.experiment import Experiment, Options
+from difflab.experiment import Experiment, Metrics, Options
 from difflab.optimisation import Optimisation
 
 _CHECKPOINT_SECONDS = 0.5
@@ -45,10 +45,12 @@ class Run:
             is_noisy=experiment.is_noisy,
         )
         self._saved_at = -_CHECKPOINT_SECONDS
+        self._milestones: dict[str, Metrics] = {}
         if (folder / run_folder.CHECKPOINT).exists():
             checkpoint = storage.load_tree(folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT)
             self._optimisation.load_state_dict(checkpoint["optimisation"])
             self._started -= checkpoint["seconds"]
+            self._milestones = checkpoint["milestones"]
 
     @property
     def _seconds(self) -> float:
@@ -57,8 +59,9 @@ class Run:
     def finish(self) -> None:
         """Optimise, and write the results. After Ctrl-C, write them and then raise it again."""
         experiment, optimisation, folder = self._experiment, self._optimisation, self._folder
-        optimisation.run(experiment.is_solved, self._save_checkpoint)
+        optimisation.run(experiment.is_solved, self._after_step)
         before, after = self._before_and_after(experiment.measure)
+        after = {**after, **self._milestones}
         reached, sentence = experiment.verdict(before, after)
         with torch.no_grad():
             experiment.save(folder)
@@ -101,8 +104,12 @@ class Run:
         self._optimisation.load(self._optimisation.best)
         return before, look()
 
-    def _save_checkpoint(self) -> None:
+    def _after_step(self) -> None:
+        steps = len(self._optimisation.losses)
+        if steps in self._experiment.milestones and self._optimisation.ending is None:
+            with torch.no_grad():
+                self._milestones[f"after_{steps}_iterations"] = self._experiment.measure()
         if self._optimisation.ending or self._seconds - self._saved_at >= _CHECKPOINT_SECONDS:
-            checkpoint = {"optimisation": self._optimisation.state_dict(), "seconds": self._seconds}
+            checkpoint = {"optimisation": self._optimisation.state_dict(), "seconds": self._seconds, "milestones": self._milestones}
             storage.save_tree(self._folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT, checkpoint)
             self._saved_at = self._seconds

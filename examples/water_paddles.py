@@ -12,7 +12,7 @@ import difflab as dl
 from difflab.controllers import MLP
 from difflab.examples import CAT
 from difflab.experiment import Metrics
-from difflab.optimisation import seeded
+from difflab.optimisation import held_out
 from difflab.simulators import Water
 from difflab.vision import attack
 from difflab.vision.ripples import Ripples
@@ -53,7 +53,7 @@ class WaterPaddles(attack.Attack):
         return self.surface_loss(self.run(torch.cat([torch.zeros_like(faint), faint]), self.steps)[-1])
 
     def measure(self) -> Metrics:
-        unseen = self.ripples.random(TRIALS, FAINT_SLOPE, seeded(self.seed, 0, 1))
+        unseen = self.ripples.random(TRIALS, FAINT_SLOPE, held_out(self.seed))
         trials = [float(self.judge(surface)[self.target]) for surface in self.run(unseen, self.steps)[-1].split(1)]
         return {**super().measure(), "lowest_confidence_from_unseen_ripples": min(trials)}
 

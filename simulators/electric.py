@@ -58,6 +58,8 @@ class Electric(FromScene, dl.Simulator):
     """
 
     scene_type = ElectricScene
+    electrodes: Tensor
+    default_x: Tensor
 
     def __init__(
         self,

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
-import imageio_ffmpeg
 import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -44,6 +43,8 @@ def save(picture: Image.Image, path: Path) -> None:
 
 def save_video(frames: Iterable[Image.Image], path: Path, rate: int) -> None:
     """An H.264 file, which holds its last frame for a second."""
+    import imageio_ffmpeg  # here, so that --no-video runs without it
+
     pictures = list(frames)
     size = tuple(side + side % 2 for side in pictures[0].size)  # the codec needs even sides
     with storage.atomically(path) as partial:

@@ -1,6 +1,6 @@
 """Plots as pictures, drawn without pyplot and its global state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import matplotlib
 import numpy as np
@@ -38,6 +38,20 @@ def curves(title: str, x_label: str, y_label: str, dashed: Tensor, solid: Tensor
     axes.plot(dashed.cpu(), "--", color="0.5", linewidth=1)
     axes.autoscale(False)
     axes.plot(solid.cpu(), linewidth=1.5)
+    return picture_of(axes)
+
+
+def landscape(
+    title: str, x_label: str, y_label: str, places: Tensor, values: Tensor, marks: Mapping[str, Tensor]
+) -> Image.Image:
+    """Positive `values` at a grid of `places`, (m, n, 2), with named sets of points over them."""
+    axes = new_axes(title, x_label, y_label, size=(8, 4.5))
+    cells = axes.pcolormesh(*places.cpu().unbind(-1), values.cpu(), norm="log", shading="nearest")
+    axes.figure.colorbar(cells)
+    for (name, points), (marker, colour) in zip(marks.items(), (("o", "white"), ("*", "red")), strict=False):
+        axes.plot(*points.cpu().T, marker, color=colour, markeredgecolor="black", markersize=9, label=name)
+    axes.set_yscale("log")
+    axes.legend(loc="lower right")
     return picture_of(axes)
 
 

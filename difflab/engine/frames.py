@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -89,14 +91,15 @@ class Field(Reference):
             return self
         if use == "atomic":
             self._note_write(is_atomic=True)
-            return self._element(()) if not self.shape else self
+            return self._elements(())[0] if not self.shape else self
         self._context.audit.accesses.reads.add(self._label)
         shape = self._vector_shape()
         if self._storage.lanes is not None and len(shape) == 1:
             return self._lanes()
+        entries = [self._load(element) for element in self._elements(shape)]
         if len(shape) == 2:
-            return internals.matrix([[self._load(i, j) for j in range(shape[1])] for i in range(shape[0])])
-        return internals.matrix([self._load(i) for i in range(shape[0])]) if shape else self._load()
+            return internals.matrix([entries[row : row + shape[1]] for row in range(0, len(entries), shape[1])])
+        return internals.matrix(entries) if shape else entries[0]
 
     def store(self, value: Any, operator: str | None) -> None:
         self._note_write(is_atomic=operator is not None)
@@ -106,8 +109,8 @@ class Field(Reference):
         if internals.shape_of(value) not in ((), shape):
             self._context.audit.refuse(f"writes a value of shape {internals.shape_of(value)} to one of shape {shape}.")
         is_wide = self._storage.lanes is not None and len(shape) == 1
-        for entry in ti.ndrange(*shape) if shape and not is_wide else [()]:
-            target = self._lanes() if is_wide else self._element(entry)
+        entries = [()] if is_wide else itertools.product(*map(range, shape))
+        for entry, target in zip(entries, [self._lanes()] if is_wide else self._elements(shape), strict=True):
             part = internals.subscript(value, *entry) if entry and internals.shape_of(value) else value
             if self._context.exclusive and operator in ("Add", "Sub"):
                 internals.store(target, target + part if operator == "Add" else target - part)
@@ -138,16 +141,20 @@ class Field(Reference):
             place = place * size + index
         return self._offset + place
 
-    def _element(self, entry: Sequence[int]) -> Any:
-        return internals.subscript(self._storage.array, self._place(entry))
+    def _elements(self, shape: tuple[int, ...]) -> list[Any]:
+        array, first = self._storage.array, self._place([0] * len(shape))
+        if not shape:
+            return [internals.subscript(array, first)]
+        first = internals.variable(first)  # or Taichi repeats it for each entry, and takes long to find that out
+        return [internals.subscript(array, first + entry if entry else first) for entry in range(math.prod(shape))]
 
     def _lanes(self) -> Any:
         """The last axis as one element. Only then can LLVM see that its numbers are neighbours, and use SIMD."""
         return internals.subscript(self._storage.lanes, self._place([0]) >> (LANES.bit_length() - 1))
 
-    def _load(self, *entry: int) -> Any:
+    def _load(self, element: Any) -> Any:
         # Scalar parameters are stored as float64, so that their gradients add up accurately.
-        return ti.cast(self._element(entry), float) if self._storage.is_float else self._element(entry)
+        return ti.cast(element, float) if self._storage.is_float else element
 
 
 class Frame(internals.PassedByReference):

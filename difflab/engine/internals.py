@@ -18,6 +18,8 @@ from difflab.engine.language import Array, Lanes, ti
 _core, _impl, _kernels = ti._lib.core, ti.lang.impl, ti.lang.kernel_impl
 _Builder, _builder = ti.lang.ast.ast_transformer.ASTTransformer, ti.lang.ast.ast_transformer.build_stmt
 
+_LARGE_KERNEL = 100  # inlined calls
+
 Kind = Literal["array", "int", "float", "static"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -195,12 +197,16 @@ def _replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _observed(observer: Observer, extra_names: Sequence[str]) -> Iterator[None]:
+def _observed(observer: Observer, extra_names: Sequence[str]) -> Iterator[list[str]]:
+    """Yields a list that gains the name of each function as it is inlined."""
+    calls: list[str] = []
+
     def visit(handler: Callable[[Site], Any], scope: Any, node: Any) -> Any:
         node.ptr = handler(Site(scope, node))
         return node.ptr
 
     def define(scope: Any, node: Any) -> Any:
+        calls.append(node.name)
         if scope.is_kernel:
             node.args.args += [ast.arg(name) for name in extra_names]
             node.returns = None  # Taichi trips over `-> None`
@@ -220,7 +226,16 @@ def _observed(observer: Observer, extra_names: Sequence[str]) -> Iterator[None]:
         _replaced(_builder, hooks),
         _replaced(ti.lang.ast.ast_transformer_utils.ASTTransformerContext, {"get_pos_info": position}),
     ):
-        yield
+        yield calls
+
+
+def _compiler_settings(calls: int, is_reverse: bool, scatters: bool) -> dict[str, object]:
+    # Atomic sums are slow on CPU threads and round differently each time; on one thread they are free.
+    settings: dict[str, object] = {"cpu_max_num_threads": 1} if is_reverse or scatters else {}
+    if calls > _LARGE_KERNEL:
+        # Taichi's optimiser takes minutes over many local vectors. LLVM does the same work; only adjoints need it.
+        settings |= {"force_scalarize_matrix": True} | ({} if is_reverse else {"opt_level": 0})
+    return settings
 
 
 class Compiled:
@@ -263,11 +278,10 @@ class Compiled:
         precision = {"default_fp": ti.f64 if dtype == torch.float64 else ti.f32, "default_ip": ti.i32}
         config, key = runtime.prog.config(), (function, 0, kernel.autodiff_mode)
         with _replaced(runtime, precision), _replaced(config, {**precision, **settings}):
-            with _observed(observer, list(extras)):
+            with _observed(observer, list(extras)) as calls:
                 kernel.materialize(key, values, features)
             self._kernel = kernel.compiled_kernels[key]
-            # Atomic sums are slow on CPU threads and round differently each time; on one thread they are free.
-            with _replaced(config, {"cpu_max_num_threads": 1} if reverse or observer.scatters else {}):
+            with _replaced(config, _compiler_settings(len(calls), reverse, observer.scatters)):
                 self._binary = runtime.prog.compile_kernel(config, runtime.prog.get_device_caps(), self._kernel)
 
     def launch(self, values: Sequence[Any], gradients: Mapping[int, Tensor]) -> None:

@@ -28,4 +28,10 @@ def func(function: _Function) -> _Function:
     return cast(_Function, ti.func(function))
 
 
-__all__ = ["Array", "Lanes", "Static", "Value", "func", "ti"]
+def kernel(function: _Function) -> _Function:
+    """`ti.kernel`, keeping the function's type, and allowing `-> None`."""
+    function.__annotations__.pop("return", None)
+    return cast(_Function, ti.kernel(function))
+
+
+__all__ = ["Array", "Lanes", "Static", "Value", "func", "kernel", "ti"]

@@ -55,6 +55,7 @@ class RigidBodies(FromScene, dl.Simulator):
     scene_type = RigidScene
     joints: Tensor
     springs: Tensor
+    ground: Tensor | None
     layer: Tensor
     is_disc: Tensor
     default_x: Tensor
@@ -164,6 +165,10 @@ class RigidBodies(FromScene, dl.Simulator):
             self.register_constant(name, indices.int())
         self._clock = Clock(clock_period, clock_harmonics)
         self.parameter_values()
+
+    @property
+    def clock_period(self) -> int:
+        return self._clock.period
 
     @property
     def width(self) -> float:

@@ -46,6 +46,7 @@ class MassSpring(FromScene, dl.Simulator):
 
     scene_type = MassSpringScene
     springs: Tensor
+    ground: Tensor | None
     default_x: Tensor
 
     def __init__(
@@ -101,6 +102,10 @@ class MassSpring(FromScene, dl.Simulator):
         self.register_constant("springs", ends)
         self._clock = Clock(clock_period, clock_harmonics)
         self.parameter_values()
+
+    @property
+    def clock_period(self) -> int:
+        return self._clock.period
 
     @property
     def width(self) -> float:

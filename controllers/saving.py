@@ -1,0 +1,42 @@
+"""Policies as files."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from difflab import storage
+from difflab.controllers.mlp import MLP
+from difflab.controllers.periodic import Periodic
+
+FORMAT, FILE = 1, "policy.safetensors"
+_BUILT_IN: dict[str, type[MLP | Periodic]] = {"MLP": MLP, "Periodic": Periodic}
+
+
+def save_policy(policy: nn.Module, path: storage.PathLike) -> None:
+    """Write any module's `state_dict` as a safetensors file, with the sizes of an `MLP` or a `Periodic`."""
+    sizes = policy._arguments() if isinstance(policy, MLP | Periodic) and type(policy) in _BUILT_IN.values() else None
+    content = {"class": type(policy).__name__, "arguments": sizes, "weights": policy.state_dict()}
+    storage.save_tree(path, "policy", FORMAT, content)
+
+
+def load_policy(path: storage.PathLike, into: nn.Module | None = None) -> nn.Module:
+    """Read a file of `save_policy`, or a run folder's policy, onto the CPU. No code in the file is run.
+
+    Args:
+        into: The module to fill and return. Needed for a class of your own.
+    """
+    path = Path(path) / FILE if Path(path).is_dir() else path
+    content = storage.load_tree(path, "policy", FORMAT)
+    name, weights = content["class"], content["weights"]
+    if into is None:
+        if content["arguments"] is None:
+            raise ValueError(f"{path} holds a {name}, which difflab cannot build. Pass one: load_policy(path, into).")
+        with torch.device("meta"):  # drawing first weights would disturb the user's random numbers
+            policy = _BUILT_IN[name](*content["arguments"])
+        policy.load_state_dict(weights, assign=True)
+        return policy
+    if {key: value.shape for key, value in into.state_dict().items()} != {k: v.shape for k, v in weights.items()}:
+        raise ValueError(f"{path} holds a {name} with other layers or sizes. Build it as it was when it was saved.")
+    into.load_state_dict(weights)
+    return into

@@ -1,0 +1,25 @@
+"""Teach a robot of springs to walk."""
+
+import dataclasses
+
+from difflab.examples import _robots
+from difflab.simulators import MassSpring
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(_robots.Options):
+    iterations: int = 150
+    scene: str = "walker"
+    """walker, crawler, quadruped, or a TOML file."""
+    steps: int = 682
+    """The length of the walk."""
+
+
+class SpringWalk(_robots.Walking):
+    def __init__(self, options: Options) -> None:
+        robot = MassSpring.from_scene(options.scene)
+        super().__init__(options, robot, target=1.5 if options.scene == "walker" else 1)
+
+
+if __name__ == "__main__":
+    SpringWalk.main()

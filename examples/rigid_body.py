@@ -1,0 +1,25 @@
+"""Teach a robot of jointed rigid bodies to walk."""
+
+import dataclasses
+
+from difflab.examples import _robots
+from difflab.simulators import RigidBodies
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(_robots.Options):
+    batch: int = 2
+    """Episodes in each iteration."""
+    scene: str = "strider"
+    """strider, inchworm, or a TOML file."""
+    steps: int = 2048
+    """The length of the walk."""
+
+
+class RigidWalk(_robots.Walking):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options, RigidBodies.from_scene(options.scene), target=1)
+
+
+if __name__ == "__main__":
+    RigidWalk.main()
