@@ -1,5 +1,7 @@
 """Dense tanh layers as stages. Neurons go in blocks of `LANES`, each of which is one vector."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -14,11 +16,12 @@ from difflab.engine.control import OBSERVATION, Control, Sensors
 from difflab.engine.frames import LANES
 from difflab.engine.language import Value, func, ti
 from difflab.engine.program import POLICY, Product, Scratch
+from difflab.engine.stages import Sweep
 
 if TYPE_CHECKING:
     from difflab.engine.simulator import Simulator
 
-_UNROLLED = 8  # inputs a turn; more take longer to compile and gain little
+_UNROLLED = 4  # inputs a turn; more take longer to compile and gain little
 
 
 @func
@@ -35,23 +38,29 @@ def _quick_tanh(x: Value) -> Value:
 def weigh(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int, block: int) -> None:
     total = ti.Vector.zero(float, LANES)
     for k in ti.static(range(_UNROLLED)):
-        total += p.weights[turn * _UNROLLED + k, block] * now.inputs.flat[turn * _UNROLLED + k]
-    now.sums[block] += total
+        total += p.weights.blocks[(turn * _UNROLLED + k) * p.row + block] * now.inputs[turn * _UNROLLED + k]
+    now.sums.blocks[block] += total
+
+
+@dl.stage(check_indices=False)
+def weigh_by_neuron(now: dl.Frame, next: dl.Frame, p: dl.Frame, neuron: int, block: int) -> None:
+    """The same sums. Adding across lanes is slow: `weigh` does it in its adjoint, and this does not."""
+    now.sums[neuron] += p.weights.blocks[neuron * p.row + block].dot(now.inputs.blocks[block])
 
 
 @dl.stage(check_indices=False)
 def activate_single(now: dl.Frame, next: dl.Frame, p: dl.Frame, block: int) -> None:
-    now.outputs[block] = _quick_tanh(now.sums[block] + p.bias[block])
+    now.outputs.blocks[block] = _quick_tanh(now.sums.blocks[block] + p.bias.blocks[block])
 
 
 @dl.stage(check_indices=False)
-def activate_double(now: dl.Frame, next: dl.Frame, p: dl.Frame, block: int) -> None:
-    now.outputs[block] = ti.tanh(now.sums[block] + p.bias[block])
+def activate_double(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    now.outputs[i] = ti.tanh(now.sums[i] + p.bias[i])
 
 
 @dl.stage(check_indices=False)
 def act(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    p.action[i] = now.outputs.flat[i]
+    p.action[i] = now.outputs[i]
 
 
 def runs_as_written(policy: nn.Module, defining_class: type[nn.Module], layers: Sequence[nn.Module]) -> bool:
@@ -67,23 +76,45 @@ def runs_as_written(policy: nn.Module, defining_class: type[nn.Module], layers: 
 
 def dense_control(sim: "Simulator", action_size: int, sensors: Sensors, layers: Sequence[nn.Linear]) -> Control:
     _check(sim, action_size, sensors.size, layers)
-    activate = activate_single if sim.dtype == torch.float32 else activate_double
-    sweeps, signals = list(sensors.sweeps), [Scratch(OBSERVATION, (sensors.size + -sensors.size % _UNROLLED,), False)]
-    parameters, products = {}, []
-    for number, layer in enumerate(layers):
-        weights, bias, sums, outputs = (f"{POLICY}{name} {number}" for name in ("weights", "bias", "sums", "outputs"))
-        (width, inputs), source = layer.weight.shape, signals[-1].name
-        blocks, turns = math.ceil(width / LANES), math.ceil(inputs / _UNROLLED)
-        parameters[weights] = pad(layer.weight.T, (0, -width % LANES, 0, -inputs % _UNROLLED)).reshape(
-            1, -1, blocks, LANES
-        )
-        parameters[bias] = pad(layer.bias, (0, -width % LANES)).view(1, blocks, LANES)
-        sweeps.append(weigh.over(turns, blocks)._bound(weights=weights, inputs=source, sums=sums))
-        sweeps.append(activate.over(blocks)._bound(sums=sums, bias=bias, outputs=outputs))
-        signals += [Scratch(sums, (blocks, LANES), False), Scratch(outputs, (blocks, LANES), False)]
+    shapes = tuple((layer.weight.shape[0], layer.weight.shape[1]) for layer in layers)
+    parameters = {}
+    for number, (layer, (width, inputs)) in enumerate(zip(layers, shapes, strict=True)):
+        weights, rows, bias = _names(number, "weights", "rows", "bias")
+        parameters[weights] = pad(layer.weight.T, (0, -width % LANES, 0, -inputs % _UNROLLED))[None]
+        parameters[rows] = _padded(layer.weight.detach()[None], inputs)
+        parameters[bias] = _padded(layer.bias[None], width)
+    sweeps, signals, products = _plan(shapes, sim.dtype)
+    return Control([*sensors.sweeps, *sweeps], signals, parameters, products)
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(shapes: Sequence[tuple[int, int]], dtype: torch.dtype) -> tuple[list[Sweep], list[Scratch], list[Product]]:
+    """For layers of these (neurons, inputs)."""
+    sweeps, signals, products = [], [Scratch(OBSERVATION, (LANES * _blocks(shapes[0][1]),), False)], []
+    for number, (width, inputs) in enumerate(shapes):
+        weights, rows, bias, sums, outputs = _names(number, "weights", "rows", "bias", "sums", "outputs")
+        source, blocks = signals[-1].name, _blocks(width)
+        forward = weigh.over(math.ceil(inputs / _UNROLLED), blocks)
+        forward = forward._bound(weights=weights, row=blocks, inputs=source, sums=sums)
+        twin = weigh_by_neuron.over(width, _blocks(inputs))
+        twin = twin._bound(weights=rows, row=_blocks(inputs), inputs=source, sums=sums)
+        activate = activate_single.over(blocks) if dtype == torch.float32 else activate_double.over(width)
+        sweeps += [dataclasses.replace(forward, twin=twin), activate._bound(sums=sums, bias=bias, outputs=outputs)]
+        signals += [Scratch(name, (LANES * blocks,), False) for name in (sums, outputs)]
         products.append(Product(weights, source, sums))
-    sweeps.append(act.over(action_size)._bound(outputs=signals[-1].name))
-    return Control(sweeps, signals, parameters, products)
+    return [*sweeps, act.over(shapes[-1][0])._bound(outputs=signals[-1].name)], signals, products
+
+
+def _names(layer: int, *parts: str) -> list[str]:
+    return [f"{POLICY}{part} {layer}" for part in parts]
+
+
+def _blocks(size: int) -> int:
+    return math.ceil(size / LANES)
+
+
+def _padded(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    return pad(tensor, (0, -size % LANES)) if size % LANES else tensor
 
 
 def _check(sim: "Simulator", action_size: int, observation_size: int, layers: Sequence[nn.Linear]) -> None:

@@ -110,6 +110,10 @@ class Run:
             with torch.no_grad():
                 self._milestones[f"after_{steps}_iterations"] = self._experiment.measure()
         if self._optimisation.ending or self._seconds - self._saved_at >= _CHECKPOINT_SECONDS:
-            checkpoint = {"optimisation": self._optimisation.state_dict(), "seconds": self._seconds, "milestones": self._milestones}
+            checkpoint = {
+                "optimisation": self._optimisation.state_dict(),
+                "seconds": self._seconds,
+                "milestones": self._milestones,
+            }
             storage.save_tree(self._folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT, checkpoint)
             self._saved_at = self._seconds

@@ -1,7 +1,7 @@
 """Find the shot that sends a rack's back corner ball to a goal.
 
 The miss is flat wherever that ball is not hit, and jumps where the order of impacts changes, so no single start is
-safe. A grid of shots is played as one batch, and the gradient improves the best few side by side.
+safe. Many aims are played as one batch, and the gradient improves the best few shots side by side.
 """
 
 import dataclasses
@@ -25,12 +25,14 @@ RACK = [
     for row in range(4)
     for place in range(row + 1)
 ]
-AIMS, SPEEDS, KEPT = 64, 6, 16  # the search's grid, and how many of its shots are improved
+AIMS, KEPT = 1024, 16  # how many are searched, and how many of those are improved
+SPEED_RANGE = 64  # the fastest shot over the slowest
 LANDSCAPE = "landscape.png"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(experiment.Options):
+    learning_rate: float = 0.002
     cue: tuple[float, float] = (0.1, 0.5)
     """Where the cue ball starts."""
     goal: tuple[float, float] = (0.9, 0.75)
@@ -65,24 +67,34 @@ class Shot(experiment.Experiment):
         self.spread = float(((offsets / offsets.mean()).angle().abs() + (2 * RADIUS / distances).asin()).max())
         # Just enough to go by the rack to the goal in time, if no impact took any speed.
         self.slowest = float(distances.min() + (self.goal - self.balls[self.corner]).norm()) / (STEPS * DT)
-        shots = grid(AIMS, SPEEDS)
-        misses, speeds = self.misses(shots.flatten(0, 1)).view(AIMS, SPEEDS).min(1)
-        self.register_buffer("starts", shots[range(AIMS), speeds][misses.argsort(stable=True)[:KEPT]])
+        self.register_buffer("starts", self.search())
         self.shots = nn.Parameter(self.starts.clone())
+
+    def search(self) -> Tensor:
+        """The best shots, one from each dip in the miss."""
+        shots = torch.stack([torch.linspace(-1, 1, AIMS), torch.zeros(AIMS)], dim=1)
+        # With no drag, speed only rescales time. So one shot tells, for its aim, the speed that passes nearest.
+        probe = self.play(shots)[-1]
+        x, v = probe.x[:, self.corner], probe.v[:, self.corner]
+        stretch = 1 + ((self.goal - x) * v).sum(1) / (v.square().sum(1) * STEPS * DT + 1e-12)
+        shots[:, 1] = (2 * stretch.clamp(min=1e-6).log() / math.log(SPEED_RANGE)).clamp(-1, 1)
+        misses = self.misses(shots)
+        is_dip = misses == -nn.functional.max_pool1d(-misses[None], 5, stride=1, padding=2)[0]
+        return shots[misses.where(is_dip, math.inf).argsort(stable=True)[:KEPT]]
 
     def polar(self, shots: Tensor) -> tuple[Tensor, Tensor]:
         """Each shot's angle and speed."""
-        return self.heading + self.spread * shots[..., 0], self.slowest * 3 ** (1 + shots[..., 1])
+        return self.heading + self.spread * shots[..., 0], self.slowest * SPEED_RANGE ** ((1 + shots[..., 1]) / 2)
 
-    def play(self, shots: Tensor, every: int = STEPS) -> Tensor:
+    def play(self, shots: Tensor, every: int = STEPS) -> dl.Trajectory:
         angle, speed = self.polar(shots)
         cue = speed[:, None, None] * torch.stack([angle.cos(), angle.sin()], dim=-1)[:, None]
         start = self.table.initial_state(x=self.balls, v=nn.functional.pad(cue, (0, 0, 0, len(RACK))))
-        return dl.rollout(self.table, start, STEPS, every=every).x
+        return dl.rollout(self.table, start, STEPS, every=every)
 
     def misses(self, shots: Tensor) -> Tensor:
         """In radii."""
-        miss: Tensor = (self.play(shots)[-1, :, self.corner] - self.goal).norm(dim=-1) / RADIUS
+        miss: Tensor = (self.play(shots).x[-1, :, self.corner] - self.goal).norm(dim=-1) / RADIUS
         return miss
 
     def loss(self, generator: torch.Generator) -> Tensor:
@@ -102,26 +114,29 @@ class Shot(experiment.Experiment):
         }
 
     def verdict(self, before: experiment.Metrics, after: experiment.Metrics) -> tuple[bool, str]:
-        start = f"The best of {AIMS * SPEEDS} shots without the gradient missed by {after['miss_of_best_start']:.3f}."
+        start = f"The best of {AIMS} aims without the gradient missed by {after['miss_of_best_start']:.3f}."
         return after["miss"] <= 1, f"Missed by {after['miss']:.3f} radii (target: 1). {start}"
 
     def save(self, folder: Path) -> None:
-        run_folder.write_trajectory(folder, DT, x=self.play(self.best(), every=1)[:, 0])
-        shots = grid(4 * AIMS, 4 * SPEEDS).to(self.device)
-        misses = torch.stack([self.misses(row) for row in shots.transpose(0, 1)], dim=1)
+        run_folder.write_trajectory(folder, DT, x=self.play(self.best(), every=1).x[:, 0])
+        shots = torch.cartesian_prod(torch.linspace(-1, 1, 192), torch.linspace(-1, 1, 20)).to(self.device)
+        misses = torch.cat([self.misses(part) for part in shots.split(64)]).view(192, 20)
 
         def placed(shots: Tensor) -> Tensor:
             angle, speed = self.polar(shots)
             return torch.stack([angle.rad2deg(), speed], dim=-1)
 
         marks = {"best starts": placed(self.starts), "result": placed(self.best())}
-        panels.save(plots.landscape("miss, in radii", "aim, in degrees", "speed", placed(shots), misses, marks), folder / LANDSCAPE)
+        panels.save(
+            plots.landscape("miss, in radii", "aim, in degrees", "speed", placed(shots).view(192, 20, 2), misses, marks),
+            folder / LANDSCAPE,
+        )
 
     def picture(self) -> Image:
-        return self.draw(self.play(self.best(), every=1)[:, 0])
+        return self.draw(self.play(self.best(), every=1).x[:, 0])
 
     def frames(self) -> Iterator[Image]:
-        x = self.play(self.best(), every=1)[:, 0]
+        x = self.play(self.best(), every=1).x[:, 0]
         return (self.draw(x[: step + 1]) for step in range(len(x)))
 
     def draw(self, x: Tensor) -> Image:
@@ -134,10 +149,6 @@ class Shot(experiment.Experiment):
             page.disc(trail[-1], RADIUS, colour, canvas.INK)
         miss = (x[-1, self.corner] - self.goal).norm() / RADIUS
         return panels.captioned(page.picture(), f"{miss:.2f} radii from the goal")
-
-
-def grid(aims: int, speeds: int) -> Tensor:
-    return torch.stack(torch.meshgrid(torch.linspace(-1, 1, aims), torch.linspace(-1, 1, speeds), indexing="ij"), -1)
 
 
 if __name__ == "__main__":

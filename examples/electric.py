@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -17,8 +18,10 @@ from difflab.simulators import Electric
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(policy_experiment.Options):
-    iterations: int = 400
-    batch: int = 32
+    iterations: int = 200
+    truncate: int | None = 50
+    """Cut the gradient after every so many steps."""
+    batch: int = 16
     """Episodes in each iteration."""
     scene: str = "ring"
     """ring, or a TOML file."""
@@ -34,6 +37,9 @@ class ElectricPaths(policy_experiment.PolicyExperiment):
         self.room = float((table.electrodes - table.default_x).norm(dim=1).max())
         task = FollowPath(options.steps, reach=self.room / 2)
         policy = MLP(table.observation_size + task.goal_size, table.action_size, options.hidden)
+        with torch.no_grad():
+            for weight in policy.layers[-1].parameters():
+                weight.mul_(0.1)  # a ball that is flung past the electrodes teaches nothing
         super().__init__(options, table, policy, task)
 
     def shown_goal(self) -> Tensor:

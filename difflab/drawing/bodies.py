@@ -124,7 +124,9 @@ class RigidMotion(Motion):
             else:
                 corners = self.half_size[body] * np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])
                 canvas.polygon(placed(body, corners), colour, INK)
-        for ends, action in zip(placed(self.springs, self.spring_anchors), self.actions[frame], strict=True):
-            canvas.line(ends, signed(action), 3)
+        for pair, anchors, action in zip(self.springs, self.spring_anchors, self.actions[frame], strict=True):
+            for body, anchor in zip(pair[pair >= 0], anchors[pair >= 0], strict=True):  # a strut, if it lies outside
+                canvas.line(placed(body, np.stack([anchor.clip(-self.half_size[body], self.half_size[body]), anchor])), INK, 1.5)
+            canvas.line(placed(pair, anchors), signed(action), 3)
         for pin in placed(self.joints, self.joint_anchors):
             canvas.disc(pin[0], 3 * canvas.pixel, INK)

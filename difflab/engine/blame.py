@@ -57,7 +57,7 @@ def _stages(operation: Operation, call: Call, tolerance: float) -> Findings:
     scratch = dataclasses.replace(run, arrays={slot: array.clone() for slot, array in run.arrays.items()})
     for substep in _spread(range(run.actions.shape[1] * run.program.substeps)):
         for number, sweep in enumerate(run.program.sweeps):
-            if sweep.stage.kind != "bookkeeping":
+            if sweep.stage.kind != "bookkeeping" and sweep.twin is None:  # a twin's weights get theirs elsewhere
                 group = stepped.groups(scratch, Faults(run.actions.device), split_by_adjoint=True)[number]
                 yield f"stage '{sweep.stage.name}'", _probe(group, run, scratch, substep, tolerance)
 

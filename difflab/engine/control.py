@@ -1,6 +1,7 @@
 """Policies that are stages, so that observing, deciding and moving fuse into one kernel."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -34,11 +35,16 @@ class Control:
     def joined_to(self, program: Program) -> Program:
         return dataclasses.replace(
             program,
-            sweeps=(*(dataclasses.replace(sweep, is_control=True) for sweep in self.sweeps), *program.sweeps),
+            sweeps=(*map(_as_control, self.sweeps), *program.sweeps),
             parameters=(*program.parameters, *self.parameters),
             signals=tuple(self.signals),
             products=tuple(self.products),
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_control(sweep: Sweep) -> Sweep:
+    return dataclasses.replace(sweep, is_control=True, twin=sweep.twin and _as_control(sweep.twin))
 
 
 class StagedPolicy(nn.Module):

@@ -70,6 +70,13 @@ class Field(Reference):
         whole = Storage(storage.array, [storage.frame_size()], (0,), storage.is_float, {}, None)
         return dataclasses.replace(self, _storage=whole)
 
+    @property
+    def blocks(self) -> "Field":
+        """The whole of a policy's field, as vectors of LANES numbers."""
+        storage = self._storage
+        whole = Storage(storage.array, [storage.frame_size() // LANES, LANES], (0, LANES), True, {}, storage.lanes)
+        return dataclasses.replace(self, _storage=whole)
+
     def __getattr__(self, name: str) -> "Field":
         if name not in ("x", "y", "z", "w"):
             raise AttributeError(f"{self._label} has no attribute {name!r}. Index it first, or load it with [:].")
@@ -135,14 +142,15 @@ class Field(Reference):
             self._context.audit.refuse(f"treats an array of shape {rest} as one vector or matrix. Give more indices.")
         return tuple(storage.fix(axis) for axis in range(given, len(storage.example)))
 
-    def _place(self, entry: Sequence[int]) -> Any:
-        place: Any = 0
-        for index, size in zip((*self._indices, *entry), self._storage.sizes, strict=True):
-            place = place * size + index
-        return self._offset + place
+    def _row(self) -> Any:
+        """The indices given so far, as one."""
+        row: Any = 0
+        for index, size in zip(self._indices, self._storage.sizes, strict=False):
+            row = row * size + index
+        return row
 
     def _elements(self, shape: tuple[int, ...]) -> list[Any]:
-        array, first = self._storage.array, self._place([0] * len(shape))
+        array, first = self._storage.array, self._offset + self._row() * math.prod(shape)
         if not shape:
             return [internals.subscript(array, first)]
         first = internals.variable(first)  # or Taichi repeats it for each entry, and takes long to find that out
@@ -150,7 +158,10 @@ class Field(Reference):
 
     def _lanes(self) -> Any:
         """The last axis as one element. Only then can LLVM see that its numbers are neighbours, and use SIMD."""
-        return internals.subscript(self._storage.lanes, self._place([0]) >> (LANES.bit_length() - 1))
+        # The maximum changes nothing, but stops LLVM from rewriting the index so that it loses sight of that.
+        return internals.subscript(
+            self._storage.lanes, ti.max((self._offset >> (LANES.bit_length() - 1)) + self._row(), 0)
+        )
 
     def _load(self, element: Any) -> Any:
         # Scalar parameters are stored as float64, so that their gradients add up accurately.

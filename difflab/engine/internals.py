@@ -264,11 +264,16 @@ class Compiled:
             annotation = (Lanes if value.dim() > 1 else Array) if isinstance(value, Tensor) else type(value)
             kernel.arguments.append(_kernels.KernelArgument(annotation, name, inspect.Parameter.empty))
         values = [*arguments, *extras.values()]
-        self._kinds = [kind_of(argument.annotation) for argument in kernel.arguments]
+        kinds = [kind_of(argument.annotation) for argument in kernel.arguments]
+        passed = list(enumerate(slot for slot, kind in enumerate(kinds) if kind != "static"))
+        self._places = {
+            kind: [(slot, (place,)) for place, slot in passed if kinds[slot] == kind]
+            for kind in ("int", "float", "array")
+        }
         self._ranks = {}
         features: list[object] = []
         for slot, (argument, value) in enumerate(zip(kernel.arguments, values, strict=True)):
-            if self._kinds[slot] == "array":
+            if kinds[slot] == "array":
                 element, rank, _, boundary = kernel.mapper.extract_arg(value, argument.annotation, argument.name)
                 features.append((element, rank, with_gradient[slot], boundary))
                 self._ranks[slot] = rank
@@ -285,19 +290,17 @@ class Compiled:
                 self._binary = runtime.prog.compile_kernel(config, runtime.prog.get_device_caps(), self._kernel)
 
     def launch(self, values: Sequence[Any], gradients: Mapping[int, Tensor]) -> None:
-        context, place, placeholders = self._kernel.make_launch_context(), 0, []
-        for slot, kind in enumerate(self._kinds):
-            value = values[slot]
-            if kind == "int":
-                context.set_arg_int((place,), value)
-            elif kind == "float":
-                context.set_arg_float((place,), value)
-            elif kind == "array":
-                shape, gradient = value.shape[: self._ranks[slot]], gradients.get(slot)
-                if value.numel() == 0:  # a stray index is sent to element 0, which must exist
-                    value = gradient = value.new_zeros([max(size, 1) for size in value.shape])
-                    placeholders.append(value)
-                address = 0 if gradient is None else gradient.data_ptr()
-                context.set_arg_external_array_with_shape((place,), value.data_ptr(), value.nbytes, shape, address)
-            place += kind != "static"
+        context, placeholders = self._kernel.make_launch_context(), []
+        set_integer, set_array = context.set_arg_int, context.set_arg_external_array_with_shape
+        for slot, place in self._places["int"]:
+            set_integer(place, values[slot])
+        for slot, place in self._places["float"]:
+            context.set_arg_float(place, values[slot])
+        for slot, place in self._places["array"]:
+            value, gradient = values[slot], gradients.get(slot)
+            shape = tuple(value.shape)[: self._ranks[slot]]
+            if not value.nbytes:  # a stray index is sent to element 0, which must exist
+                value = gradient = value.new_zeros([max(size, 1) for size in value.shape])
+                placeholders.append(value)
+            set_array(place, value.data_ptr(), value.nbytes, shape, 0 if gradient is None else gradient.data_ptr())
         _impl.get_runtime().prog.launch_kernel(self._binary, context)

@@ -14,7 +14,9 @@ from difflab.engine.stages import Sweep
 # Actions, goals and a policy's signals have one frame a step; state and scratch, one a substep.
 Role = Literal["state", "scratch", "signal", "action", "parameter"]
 ACTION, GOAL = "action", "goal"
-POLICY = "policy "  # starts the names of a policy's arrays, which so cannot clash with a simulator's
+POLICY = (
+    "policy "  # starts the names of a policy's arrays, which so cannot clash with a simulator's; whole blocks of lanes
+)
 PER_STEP = ("signal", "action")
 
 

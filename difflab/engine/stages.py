@@ -74,6 +74,7 @@ class Sweep:
     aliases: tuple[tuple[str, str], ...] = ()
     integers: tuple[tuple[str, int], ...] = ()
     is_control: bool = False  # runs once a step, before the first substep, and may write `p.action`
+    twin: "Sweep | None" = None  # computes the same, and is differentiated in its place
 
     def _bound(self, **names: str | int) -> "Sweep":
         """For a stage that serves several fields: what each name in it stands for, a field or an integer of `p`."""

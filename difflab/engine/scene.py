@@ -1,0 +1,112 @@
+"""Turns a kernel's loop indices into calls of stages, while the kernel compiles."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from difflab.engine import internals
+from difflab.engine.audit import Accesses, Audit
+from difflab.engine.frames import Context, Frame, Gradients, Storage
+from difflab.engine.language import ti
+from difflab.engine.program import PER_STEP, Slot, locate
+from difflab.engine.stages import Sweep
+
+Mode = Literal["forward", "generated adjoint", "written adjoint"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """All that a kernel depends on, but for the sizes of its vectors. Simulators of any size share it."""
+
+    sweeps: tuple[Sweep, ...]  # without their sizes
+    arrays: tuple[tuple[Slot, torch.dtype, int], ...]
+    wide: tuple[Slot, ...]
+    differentiated: tuple[Slot, ...]
+    options: tuple[tuple[str, Hashable], ...]
+    dtype: torch.dtype
+    has_substeps: bool
+    is_cuda: bool
+    is_alone: bool  # one fused environment, which is not worth waking a worker thread for
+    is_fused: bool
+    mode: Mode
+
+
+class Scene:
+    def __init__(self, layout: Layout, shapes: Mapping[Slot, tuple[int, ...]], audit: Audit) -> None:
+        self._layout, self._shapes, self._audit = layout, shapes, audit
+        self.stages = [sweep.stage for sweep in layout.sweeps]
+        self.accesses = [Accesses() for _ in layout.sweeps]
+        self.fixed: dict[Slot, dict[int, int]] = {slot: {} for slot in shapes}
+        # A generated adjoint scatters with atomics: slow on CPU threads, and free in a serial loop.
+        self.is_serial = (layout.mode != "forward" or layout.is_alone) and not layout.is_cuda
+        self.block = 32 if layout.is_cuda else 1
+
+    @internals.inlined
+    def substep(self, start: Any, stop: Any, count: Any) -> Any:
+        return stop - 1 - count if self._layout.mode == "written adjoint" else start + count
+
+    @internals.inlined
+    def capacity(self, stage: int, axis: int) -> Any:
+        return self._audit.argument(f"extent_{stage}_{axis}") if axis < self.stages[stage].rank else 1
+
+    @internals.inlined
+    def extent(self, stage: int, axis: int, env: Any, t: Any) -> Any:
+        capacity, name = self.capacity(stage, axis), self._layout.sweeps[stage].count
+        if self._layout.sweeps[stage].is_control and self._layout.has_substeps:
+            return ti.select(t % self._audit.argument("substeps") == 0, capacity, 0)
+        if name is None:
+            return capacity
+        slot = locate(list(self._shapes), "now", name)
+        assert slot is not None
+        storage, offset = self._places(env, t, 0, "array")[slot]
+        count = internals.subscript(storage.array, offset)
+        overflow = f"Stage {self.stages[stage].name} has a count '{name}' outside its extent. Raise the extent."
+        return self._audit.guard_with(count, capacity + 1, overflow)
+
+    @internals.inlined
+    def call(self, number: int, env: Any, t: Any, *indices: Any) -> None:
+        layout, stage, argument = self._layout, self.stages[number], self._audit.argument
+        sweep, by_hand = layout.sweeps[number], layout.mode == "written adjoint"
+        context = Context(
+            self._audit, sweep, exclusive=layout.is_fused and layout.mode == "forward", is_adjoint=by_hand
+        )
+        time = ti.cast(argument("clock") * argument("substeps") + t, float) * argument("dt")
+        constants = {
+            **dict(layout.options),
+            "dt": argument("dt"),
+            "time": time,
+            "clock": argument("clock") + self._step(t),
+        }
+        constants |= {name: argument(f"integer_{number}_{name}") for name, _ in sweep.integers}
+
+        def frames(kind: str) -> list[Frame]:
+            return [
+                Frame(context, name, self._places(env, t, name == "next", kind), known, kind == "gradient")
+                for name, known in (("now", {}), ("next", {}), ("p", constants))
+            ]
+
+        arguments = [*frames("array"), *indices[: stage.rank], *([Gradients(*frames("gradient"))] if by_hand else [])]
+        function = stage.adjoint if by_hand else stage.function
+        assert function is not None
+        is_generated = stage.kind == "element" and stage.adjoint is None
+        with self._audit.inside_stage(self.accesses[number], is_generated, stage.check_indices):
+            function(*arguments)
+
+    def _step(self, t: Any) -> Any:
+        return t // self._audit.argument("substeps") if self._layout.has_substeps else t
+
+    def _places(self, env: Any, t: Any, ahead: int, kind: str) -> dict[Slot, tuple[Storage, Any]]:
+        """Each array, and where this environment's frame starts in it."""
+        argument, places = self._audit.argument, {}
+        for number, (slot, dtype, rank) in enumerate(self._layout.arrays):
+            if kind == "gradient" and not dtype.is_floating_point:
+                continue
+            sizes = [argument(f"size_{number}_{axis}") for axis in range(rank)]
+            lanes = argument(f"lanes_{number}") if slot in self._layout.wide and kind == "array" else None
+            array, is_float = argument(f"{kind}_{number}"), dtype.is_floating_point
+            storage = Storage(array, sizes, self._shapes[slot], is_float, self.fixed[slot], lanes)
+            frame = self._step(t) if slot.role in PER_STEP else 0 if slot.role == "parameter" else t + ahead
+            places[slot] = storage, env * argument(f"stride_{number}") + frame * storage.frame_size()
+        return places
