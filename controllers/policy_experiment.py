@@ -16,7 +16,7 @@ from difflab.controllers.trainer import Trainer
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(experiment.Options):
-    batch: int = 4
+    batch: int = 2
     """Episodes in each iteration."""
     hidden: int = 32
     """The width of the network's hidden layer."""

@@ -128,7 +128,9 @@ class Shot(experiment.Experiment):
 
         marks = {"best starts": placed(self.starts), "result": placed(self.best())}
         panels.save(
-            plots.landscape("miss, in radii", "aim, in degrees", "speed", placed(shots).view(192, 20, 2), misses, marks),
+            plots.landscape(
+                "miss, in radii", "aim, in degrees", "speed", placed(shots).view(192, 20, 2), misses, marks
+            ),
             folder / LANDSCAPE,
         )
 

@@ -18,9 +18,7 @@ from difflab.simulators import Electric
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(policy_experiment.Options):
-    iterations: int = 200
-    truncate: int | None = 50
-    """Cut the gradient after every so many steps."""
+    iterations: int = 300
     batch: int = 16
     """Episodes in each iteration."""
     scene: str = "ring"

@@ -9,8 +9,10 @@ from difflab.simulators import MassSpring
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(_robots.Options):
     iterations: int = 150
+    truncate: int | None = 171
+    """Cut the gradient after every so many steps. Over a whole walk, one chaotic footfall can swamp it."""
     scene: str = "walker"
-    """walker, crawler, quadruped, or a TOML file."""
+    """walker, crawler, wheel, quadruped, or a TOML file."""
     steps: int = 682
     """The length of the walk."""
 

@@ -8,8 +8,8 @@ from difflab.simulators import RigidBodies
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(_robots.Options):
-    batch: int = 2
-    """Episodes in each iteration."""
+    truncate: int | None = 512
+    """Cut the gradient after every so many steps. Over a whole walk, one chaotic footfall can swamp it."""
     scene: str = "strider"
     """strider, inchworm, or a TOML file."""
     steps: int = 2048

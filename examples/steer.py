@@ -20,11 +20,12 @@ WORDS = {-1: "← walk left", 0: "stand", 1: "walk right →"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(policy_experiment.Options):
-    iterations: int = 400
+    iterations: int = 250
+    learning_rate: float = 0.005
     batch: int = 6
     """Episodes in each iteration."""
     scene: str = "walker"
-    """A robot of springs: walker, crawler, quadruped, or a TOML file."""
+    """A robot of springs: walker, crawler, wheel, quadruped, or a TOML file."""
     speed: float = 0.4
     """The commanded speed, in body lengths a second."""
 

@@ -69,7 +69,7 @@ class Electric(FromScene, dl.Simulator):
         strength: Quantity = 2.0,
         mass: Quantity = 1.0,
         damping: Quantity = 0.5,
-        softening: Quantity = 0.1,
+        softening: Quantity = 0.5,
         dt: float = 0.02,
         substeps: int = 1,
         dtype: torch.dtype | None = None,

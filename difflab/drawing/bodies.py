@@ -126,7 +126,9 @@ class RigidMotion(Motion):
                 canvas.polygon(placed(body, corners), colour, INK)
         for pair, anchors, action in zip(self.springs, self.spring_anchors, self.actions[frame], strict=True):
             for body, anchor in zip(pair[pair >= 0], anchors[pair >= 0], strict=True):  # a strut, if it lies outside
-                canvas.line(placed(body, np.stack([anchor.clip(-self.half_size[body], self.half_size[body]), anchor])), INK, 1.5)
+                canvas.line(
+                    placed(body, np.stack([anchor.clip(-self.half_size[body], self.half_size[body]), anchor])), INK, 1.5
+                )
             canvas.line(placed(pair, anchors), signed(action), 3)
         for pin in placed(self.joints, self.joint_anchors):
             canvas.disc(pin[0], 3 * canvas.pixel, INK)

@@ -14,13 +14,14 @@ from difflab.engine.array_group import ArrayGroup
 from difflab.engine.bridge import Call, Operation
 from difflab.engine.element_group import ElementGroup
 from difflab.engine.kernel import MAX_ELEMENTS, Faults
-from difflab.engine.program import ACTION, GOAL, Program, Slot, Workspace, check_order
+from difflab.engine.program import ACTION, GOAL, Program, Slot, Workspace, check_order, is_policys
 from difflab.engine.stages import Sweep
 from difflab.engine.state import State, fields_of
 
 # A launch is cut short by either: Ctrl-C waits for it, and without gradients its history is all the memory used.
 _LAUNCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
 _LAUNCH_ELEMENTS = 2**24
+_SMALL_PARAMETER = 1024  # values
 
 Group = ElementGroup | ArrayGroup
 
@@ -124,7 +125,7 @@ class Advance(Operation):
         workspace = self.workspace(call, outputs)
         asked = [slot for slot, want in zip(self._input_slots(), wanted, strict=True) if want]
         products = {Slot("parameter", product.weights): product for product in self.program.products}
-        needed = {*self._history_slots(), *asked} - products.keys()
+        needed = {*self._history_slots(), *asked, *self._along_with(asked, workspace)} - products.keys()
         gradients = {
             slot: torch.zeros_like(array)
             for slot, array in workspace.arrays.items()
@@ -150,6 +151,12 @@ class Advance(Operation):
         if not divergence.within(found) and divergence.within(seeds):
             divergence.report_gradient(self._histories(gradients), workspace.clock, self.program.substeps)
         return found
+
+    def _along_with(self, asked: Sequence[Slot], workspace: Workspace) -> list[Slot]:
+        """Inputs to differentiate although nobody asked: each mix compiles an adjoint of its own."""
+        physical = [slot for slot in self._input_slots() if slot.role == "parameter" and not is_policys(slot)]
+        small = [slot for slot in physical if workspace.arrays[slot].shape[1:].numel() <= _SMALL_PARAMETER]
+        return [Slot("action", ACTION), *(small if set(physical).intersection(asked) else [])]
 
     def workspace(self, call: Call, outputs: Sequence[Tensor]) -> Workspace:
         fields = len(self.program.state)

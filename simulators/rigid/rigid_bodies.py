@@ -125,7 +125,7 @@ class RigidBodies(FromScene, dl.Simulator):
             "friction": friction,
             "restitution": restitution,
         } | {name: value for name, value in (("inertia", inertia), ("ground", ground)) if value is not None}
-        rounds = 1 + arguments.count("rounds", rounds)
+        passes = 1 + arguments.count("rounds", rounds)  # the first applies the last step's loads
         max_contacts = arguments.count("max_contacts", 5 * count - 1 if max_contacts is None else max_contacts, least=0)
         links = len(pins) + max_contacts
         super().__init__(
@@ -136,19 +136,19 @@ class RigidBodies(FromScene, dl.Simulator):
                 "spin": [0.0] * count,
                 "load": [[0.0, 0.0]] * (len(pins) + 4 * count),
             },
-            scratch=_scratch(count, len(pins), links, rounds),
+            scratch=_scratch(count, len(pins), links, passes),
             parameters={name: elements.floats(value) for name, value in parameters.items()},
             options={"has_ground": ground is not None, "gain": body_sense.GAIN},
             stages=[
                 physics.gather.over(count),
                 physics.pull.over(len(ends)),
                 physics.kick.over(count),
-                contacts.find_contacts.over()._bound(rounds=rounds),
+                contacts.find_contacts.over()._bound(rounds=passes),
                 physics.aim_joint.over(len(pins)),
                 physics.refine_time.over(contacts.REFINEMENTS * max_contacts, count="refinement_count", in_order=True),
                 physics.aim_contact.over(max_contacts, count="contact_count"),
                 physics.recall.over(links, count="link_count"),
-                physics.push.over(rounds * links, count="turn_count", in_order=True),
+                physics.push.over(passes * links, count="turn_count", in_order=True),
                 physics.remember.over(links, count="link_count"),
                 physics.land.over(count),
             ],
@@ -163,8 +163,12 @@ class RigidBodies(FromScene, dl.Simulator):
             self.ground = None
         for name, indices in (("joints", pins), ("springs", ends), ("layer", layers), ("is_disc", is_disc)):
             self.register_constant(name, indices.int())
-        self._clock = Clock(clock_period, clock_harmonics)
+        self._clock, self._rounds = Clock(clock_period, clock_harmonics), rounds
         self.parameter_values()
+
+    @property
+    def rounds(self) -> int:
+        return self._rounds
 
     @property
     def clock_period(self) -> int:

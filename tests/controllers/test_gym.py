@@ -1,0 +1,59 @@
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+
+import difflab as dl
+from difflab.controllers import FollowPath, Steer, Walk
+from difflab.controllers.gym import Env, VectorEnv
+from difflab.simulators import Electric, MassSpring
+
+
+@pytest.mark.filterwarnings("error::UserWarning:gymnasium")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda device: (MassSpring.from_scene("walker", device=device), Walk(20)),
+        lambda device: (Electric(dtype=torch.float64, device=device), FollowPath(20)),
+    ],
+)
+def test_gymnasium_accepts_it(device, build):
+    check_env(Env(*build(device)), skip_render_check=True)
+
+
+def test_the_return_is_minus_the_loss_of_the_same_actions():
+    sim, task = MassSpring.from_scene("walker", dtype=torch.float64), Steer(25, speed=0.1, interval=10, shove=0)
+    env, actions = Env(sim, task), torch.rand(25, 1, sim.action_size, dtype=torch.float64)
+    first, _ = env.reset(seed=3)
+    seen, rewards, terminated, truncated, _ = zip(*(env.step(action[0].numpy()) for action in actions), strict=True)
+    goal = torch.tensor(np.stack([first, *seen[:-1]]))[:, None, -1:]
+    cost = task.cost(sim, dl.rollout(sim, sim.initial_state(), 25, actions=actions, every=10), goal)
+    np.testing.assert_allclose(np.array(rewards)[[9, 19, 24]], -cost[:, 0])
+    assert (np.count_nonzero(rewards), any(terminated), truncated.index(True)) == (3, False, 24)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(actions[0, 0].numpy())
+
+
+def test_a_vector_behaves_as_gymnasiums_own_over_single_environments():
+    sim, task = MassSpring.from_scene("walker"), Walk(4, shove=0)
+    ours, theirs = VectorEnv(sim, task, 3), gymnasium.vector.SyncVectorEnv([lambda: Env(sim, task)] * 3)
+    assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+    ours, theirs = map(gymnasium.wrappers.vector.RecordEpisodeStatistics, (ours, theirs))
+    np.testing.assert_array_equal(ours.reset(seed=0)[0], theirs.reset(seed=0)[0])
+    for _ in range(11):
+        actions = ours.action_space.sample()
+        for actual, expected in zip(ours.step(actions)[:4], theirs.step(actions)[:4], strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-6)
+            assert actual.dtype == expected.dtype
+    np.testing.assert_allclose(ours.return_queue, theirs.return_queue, atol=1e-6)
+
+
+def test_a_seed_decides_the_goals_and_each_environment_gets_its_own():
+    env = VectorEnv(Electric(), FollowPath(5), 2)
+    first, other, again = (env.reset(seed=seed)[0] for seed in (1, 2, 1))
+    assert (first == again).all()
+    assert (first != other).any()
+    assert (first[0] != first[1]).any()
+    with pytest.raises(ValueError, match="takes 8 numbers"):
+        env.step(np.zeros((2, 7)))

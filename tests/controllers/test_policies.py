@@ -1,0 +1,87 @@
+import pytest
+import torch
+from torch import nn
+
+import difflab as dl
+from difflab.controllers import MLP, Periodic, load_policy, save_policy
+from difflab.simulators import Electric, MassSpring
+from tests.helpers import close
+
+
+def outcome(sim, policy, goal, steps=60, **keywords):
+    start = sim.initial_state(v=0.1 * torch.arange(3 * sim.default_x.numel()).cos().view(3, -1, 2)).replace(clock=5)
+    path = dl.rollout(sim, start, steps, policy=policy, goal=goal, **keywords)
+    loss = path.x[-1].square().sum() + path.actions.square().mean()
+    return [path.x, path.actions, *torch.autograd.grad(loss, [*policy.parameters(), goal])]
+
+
+def called(policy):
+    """A hook makes `rollout` call the module instead of running its stages."""
+    return policy.register_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype", "keywords"),
+    [
+        (lambda sim: MLP(sim.observation_size + 2, 8, 19), torch.float64, {}),
+        (lambda sim: MLP(sim.observation_size + 2, 8, 19), torch.float64, {"executor": "stepped"}),
+        (lambda sim: MLP(sim.observation_size + 2, 8, 64), torch.float64, {"checkpoint": 7}),
+        (lambda sim: MLP(sim.observation_size + 2, 8, 32), torch.float32, {}),
+        (lambda sim: MLP(sim.observation_size + 2, 8, [5, 17]), torch.float64, {}),
+        (lambda sim: Periodic(8, period=23, goal_size=2), torch.float64, {}),
+    ],
+)
+def test_stages_equal_the_called_module(device, build, dtype, keywords):
+    sim = Electric(substeps=2, dtype=dtype, device=device)
+    policy, goal = build(sim).to(device, dtype), torch.randn(60, 3, 2, dtype=dtype, device=device).requires_grad_()
+    staged = outcome(sim, policy, goal, **keywords)
+    with called(policy):
+        for actual, expected in zip(staged, outcome(sim, policy, goal), strict=True):
+            close(actual, expected, 1e-9 if dtype == torch.float64 else 1e-4)
+
+
+def test_a_closed_loop_is_one_node_of_the_graph():
+    sim = MassSpring.from_scene("walker")
+    with torch.autograd.profiler.profile() as profile:
+        dl.rollout(sim, sim.initial_state(), 100, policy=MLP(sim.observation_size, sim.action_size))
+    assert sum(event.name == "difflab::forward" and not event.cpu_parent for event in profile.function_events) == 1
+
+
+def test_a_periodic_policy_repeats_and_ignores_the_state():
+    sim = Electric()
+    actions = dl.rollout(sim, sim.initial_state(v=torch.randn(2, 1, 2)), 40, policy=Periodic(8, period=20)).actions
+    assert actions.std(0).min() > 0.01
+    close(actions[20:, 0], actions[:20, 1])
+
+
+def test_a_policy_of_the_wrong_size_or_precision_is_refused():
+    sim = Electric()
+    with pytest.raises(ValueError, match="it gets 4 .* must give 8"):
+        dl.rollout(sim, sim.initial_state(), 1, policy=MLP(5, 8))
+    with pytest.raises(TypeError, match=r"Convert one with \.to"):
+        dl.rollout(sim, sim.initial_state(), 1, policy=MLP(4, 8).double())
+
+
+@pytest.mark.parametrize("build", [lambda: MLP(7, 3, [4, 5]).double(), lambda: Periodic(3, 50, goal_size=1)])
+def test_a_built_in_policy_loads_in_one_line(tmp_path, build):
+    policy = build()
+    save_policy(policy, tmp_path / "policy.safetensors")
+    random = torch.get_rng_state()
+    loaded = load_policy(tmp_path)
+    assert torch.equal(random, torch.get_rng_state())
+    assert (type(loaded), loaded._arguments()) == (type(policy), policy._arguments())
+    assert all(weight.requires_grad for weight in loaded.parameters())
+    torch.testing.assert_close(loaded.state_dict(), policy.state_dict(), rtol=0, atol=0)
+
+
+def test_any_other_module_loads_into_one_like_it(tmp_path):
+    policy, path = nn.GRUCell(3, 4), tmp_path / "mine"
+    save_policy(policy, path)
+    torch.testing.assert_close(load_policy(path, nn.GRUCell(3, 4)).state_dict(), policy.state_dict())
+    with pytest.raises(ValueError, match=r"holds a GRUCell.*load_policy\(path, into\)"):
+        load_policy(path)
+    with pytest.raises(ValueError, match="other layers or sizes"):
+        load_policy(path, nn.GRUCell(3, 5))
+    torch.save(policy, path)
+    with pytest.raises(ValueError, match="damaged"):
+        load_policy(path)

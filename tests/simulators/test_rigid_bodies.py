@@ -1,0 +1,132 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import difflab as dl
+from difflab.controllers import MLP
+from difflab.simulators import RigidBodies
+from tests.contract import SimulatorContract
+from tests.helpers import close, leaf
+from tests.simulators import rigid_reference
+
+DOUBLE = {"dtype": torch.float64}
+STANDING = {"gravity": (0, -9.8), "ground": 0.0, "friction": 0.6, **DOUBLE}
+
+
+class TestJointedBodies(SimulatorContract):
+    steps = 100
+    single_tolerance = 2e-2
+    reference_tolerance = 1e-7
+
+    def make(self, **placement):
+        return RigidBodies(
+            [[0, 0.07], [0.2, 0.1], [0.4, 0.08]],
+            shape=["box", "box", "disc"],
+            size=(0.18, 0.06),
+            angle=[0.2, 0.1, 0],
+            mass=[1, 0.7, 1.2],
+            layer=[0, 1, 2],
+            joints=[[0, 1]],
+            joint_anchors=[[[0.1, 0], [-0.103, 0]]],
+            springs=[[0, 1], [1, 2]],
+            spring_anchors=[[[0, 0.05], [0, 0.05]], [[0.05, 0], [0, 0.02]]],
+            dashpot=1,
+            damping=0.3,
+            gravity=(0.2, -9.8),
+            ground=0.0,
+            friction=0.4,
+            restitution=0.4,
+            dt=0.003,
+            rounds=3,
+            **placement,
+        )
+
+    def start(self, sim, batch):
+        return {"v": 0.2 * torch.randn(batch, 3, 2), "spin": torch.randn(batch, 3)}
+
+    def reference(self, sim, state, action, p):
+        return rigid_reference.step(sim, state, action, p)
+
+
+def test_a_stack_of_three_boxes_rests(device):
+    stack = RigidBodies([[0, 0.05], [0.01, 0.15], [-0.01, 0.25]], device=device, **STANDING)
+    end = dl.rollout(stack, stack.initial_state(), 5000, every=5000)[-1]
+    assert (end.x - stack.default_x).abs().max() < 1e-4
+    assert max(end.v.abs().max(), end.spin.abs().max()) < 1e-9
+
+
+@pytest.mark.parametrize("gap", [0, 1e-9, -1e-9])
+def test_a_resting_box_has_the_gradient_of_staying_put(gap):
+    box, x = RigidBodies([[0, 0]], **STANDING), leaf([[0, 0.05 + gap]])
+    dl.rollout(box, box.initial_state(x=x), 500).x[-1].sum().backward()
+    close(x.grad, [[1, 0]], 1e-3)
+
+
+def test_coincident_discs_part_with_finite_gradients():
+    discs, x = RigidBodies([[0, 1], [0, 1]], shape="disc", ground=0, **DOUBLE), leaf([[0, 1], [0, 1]])
+    end = dl.rollout(discs, discs.initial_state(x=x), 100).x[-1, 0]
+    end.sum().backward()
+    close((end[0] - end[1]).norm(), 0.1, 1e-3)
+    close(x.grad, torch.ones(2, 2))
+
+
+@pytest.mark.parametrize(("friction", "acceleration"), [(0.6, 0), (0.3, math.sin(0.5) - 0.3 * math.cos(0.5))])
+def test_a_box_on_a_slope_sticks_or_slides(friction, acceleration):
+    slope = {"gravity": (math.sin(0.5), -math.cos(0.5)), "friction": friction}
+    box = RigidBodies([[0, 0.025]], size=(0.2, 0.05), **STANDING | slope)
+    assert dl.rollout(box, box.initial_state(), 500).x[-1, 0, 0, 0] == pytest.approx(acceleration / 2, abs=1e-4)
+
+
+def test_a_pendulum_keeps_its_period_and_its_swing():
+    angle, length, inertia = 0.05, 0.2, (0.02**2 + 0.4**2) / 12
+    centre = [length * math.sin(angle), 1 - length * math.cos(angle)]
+    pin = {"joints": [[0, -1]], "joint_anchors": [[[0, length], [0, 1]]]}
+    rod = RigidBodies([centre], size=(0.02, 0.4), angle=angle, **pin, **STANDING)
+    path = dl.rollout(rod, rod.initial_state(), 2000)
+    rate = math.sqrt(9.8 * length / (inertia + length**2)) * (1 - angle**2 / 16)
+    close(path.angle[:, 0, 0], angle * torch.cos(rate * rod.dt * path.steps.double()), 5e-3)
+
+
+def crash(seed):
+    """Boxes and discs thrown together, far above the ground."""
+    torch.manual_seed(seed)
+    x = torch.tensor([[0.15, 0], [0, 0.15], [-0.15, 0], [0, -0.15]], **DOUBLE) + 0.01 * torch.randn(4, 2)
+    bodies = {"shape": ["box", "box", "disc", "disc"], "mass": 1 + torch.rand(4), "angle": torch.randn(4)}
+    sim = RigidBodies(x, **bodies, friction=0.3, restitution=0.6, ground=-9, **DOUBLE)
+    return sim, sim.initial_state(v=-5 * x + 0.1, spin=2 * torch.randn(4))
+
+
+@given(seed=st.integers(0, 1000))
+def test_collisions_conserve_momentum_and_add_no_energy(seed):
+    sim, start = crash(seed)
+    path = dl.rollout(sim, start, 200)
+    momenta, inertia = sim.mass[:, None] * path.v[:, 0], sim.mass * torch.tensor([0.02 / 12] * 2 + [0.05**2 / 2] * 2)
+    close(momenta.sum(1), momenta[0].sum(0).expand(201, 2), 1e-12)
+    x, spin = path.x[:, 0], path.spin[:, 0]
+    angular = (x[..., 0] * momenta[..., 1] - x[..., 1] * momenta[..., 0] + inertia * spin).sum(1)
+    assert (angular - angular[0]).abs().max() < 1e-3
+    energy = (momenta * path.v[:, 0]).sum((1, 2)) + (inertia * spin**2).sum(1)
+    assert energy[-1] < 0.9 * energy[0]
+    assert energy.diff().max() < 1e-3 * energy[0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_collisions_between_bodies_match_finite_differences(seed):
+    assert "parameters.size" in dl.gradcheck(*crash(seed), 200, every=200)
+
+
+@pytest.mark.slow
+def test_a_robots_closed_loop_matches_finite_differences(device):
+    robot = RigidBodies.from_scene("inchworm", device=device)
+    policy = MLP(robot.observation_size, robot.action_size).to(device)
+    start = robot.initial_state(x=robot.default_x + 0.01, v=[[0.1, 0]] * 5)
+    assert "policy.layers.0.weight" in dl.gradcheck(robot, start, 512, policy=policy, every=512, tolerance=1e-4)
+
+
+def test_too_many_contacts_raise():
+    box = RigidBodies([[0, 0.05]], max_contacts=1, **STANDING)
+    with pytest.raises(dl.SimulationError, match="more than 1 points of contact. Raise max_contacts"):
+        box(box.initial_state())
