@@ -62,8 +62,9 @@ class Trainer:
             clip: The largest norm of the gradient.
             decay: The share of the learning rate left at the end, reached along a half cosine.
         """
+        parts = self.policy, self.sim, self._observe, self._memory
         optimisation = Optimisation(
-            nn.ModuleList([self.policy, self.sim, *filter(_is_module, [self._observe, self._memory])]),
+            nn.ModuleList(part for part in parts if isinstance(part, nn.Module)),
             self.losses,
             optimiser or torch.optim.Adam(self.policy.parameters(), 0.01),
             iterations=arguments.count("iterations", iterations, least=0),
@@ -120,7 +121,3 @@ class Trainer:
                 )
             yield cost.sum(0).mean()
             state, memory = path[-1].detach(), pytree.tree_map_only(Tensor, Tensor.detach, path.memory)
-
-
-def _is_module(thing: Any) -> Any:
-    return isinstance(thing, nn.Module)

@@ -60,7 +60,8 @@ def load_tree(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
         raise FileNotFoundError(f"There is no {kind} at {path}. Check the path.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata, tensors = (file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.keys()})
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
     except safetensors.SafetensorError as error:
         raise ValueError(f"The {kind} {path} is damaged or cut short ({error}). Restore it from a copy.") from None
     if metadata.get("kind") != kind:

@@ -141,9 +141,11 @@ class SimulatorContract:
     def test_single_precision_follows_double(self, sim, given):
         single = self.outcome(self.make(dtype=torch.float32, device=sim.device), given)
         assert {(value.dtype, value.device) for value in single.values()} == {(torch.float32, sim.device)}
-        self.assert_same(
-            {name: value.double() for name, value in single.items()}, self.outcome(sim, given), self.single_tolerance
-        )
+        double = self.outcome(sim, given)
+        for name in [name for name, value in double.items() if not (value.abs() > 1e-12).any()]:
+            assert (single.pop(name).abs() < 1e-5).all(), name  # zero, but for rounding
+            del double[name]
+        self.assert_same({name: value.double() for name, value in single.items()}, double, self.single_tolerance)
 
     def test_moving_leaves_nothing_behind(self, sim, given):
         moved = self.make(dtype=torch.float32, device="cpu").to(sim.device, torch.float64)

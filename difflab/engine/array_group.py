@@ -106,7 +106,8 @@ class ArrayGroup:
             ):
                 found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
                 raise ValueError(
-                    f"Stage {stage.name} must assign a tensor of shape {tuple(target.shape)} to {frame}.{name}, not {found}."
+                    f"Stage {stage.name} must assign a tensor of shape {tuple(target.shape)} "
+                    f"to {frame}.{name}, not {found}."
                 )
             written[frame, name] = value.to(target.dtype).expand_as(target)
 

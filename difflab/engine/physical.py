@@ -21,6 +21,7 @@ class PhysicalModule(nn.Module):
     """Holds each parameter as an attribute: an `nn.Parameter` if given one, else a buffer."""
 
     _example: Tensor
+    _per_element: tuple[str, ...] = ()  # parameters with two shapes, which `check_parameters` tells apart
 
     def __init__(
         self,
@@ -89,12 +90,14 @@ class PhysicalModule(nn.Module):
             arguments.one_of("parameter", name, values)
             shape = tuple(values[name].shape[1:])
             value = as_tensor(name, given, values[name].dtype, self.device)
-            if value.shape not in (shape, (1, *shape), (batch, *shape)):
+            is_free = name in self._per_element
+            values[name] = value = value.unsqueeze(0) if value.shape in (shape, ()) else value
+            if len(value) not in (1, batch) or not (is_free or value.shape[1:] == shape):
+                rest = "one value, or one for each element" if is_free else f"shape {shape}"
                 raise ValueError(
-                    f"parameters['{name}'] must have shape {(1, *shape)}, or {(batch, *shape)} for one value an "
-                    f"environment, not {tuple(value.shape)}."
+                    f"parameters['{name}'] must have a leading axis of 1 or the batch ({batch}), and then {rest}. "
+                    f"It has shape {tuple(value.shape)}."
                 )
-            values[name] = value.unsqueeze(0) if value.shape == shape else value
         if not _same(values, self._checked):  # checks can cost as much as a small rollout
             for name, value in values.items():
                 if value.isnan().any():

@@ -39,7 +39,7 @@ class Simulator(PhysicalModule):
         dt: The length of a whole step.
         substeps: How many times a step runs the stages, each with `p.dt = dt / substeps` and the same action.
         limit: A state value of this magnitude counts as a blow-up, and raises `SimulationError`.
-        alarms: Integer scratch fields of shape (), each with the message of the `SimulationError` that setting it raises.
+        alarms: Integer scratch fields of shape (), each with a message. Setting one raises `SimulationError`.
     """
 
     def __init__(

@@ -42,6 +42,8 @@ class Billiards(dl.Simulator):
             few balls, falling to 8 for 32 or more. Memory grows with it, and tall piles get firmer.
     """
 
+    _per_element = ("radius", "mass")
+
     def __init__(
         self,
         *,

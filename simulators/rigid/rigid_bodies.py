@@ -19,7 +19,7 @@ from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.rigid import contacts, geometry, physics
 from difflab.simulators.rigid.scene import RigidScene
 from difflab.simulators.scene_files import FromScene
-from difflab.simulators.springs.mass_spring import check_springs, spring_parameters
+from difflab.simulators.springs.mass_spring import PER_SPRING, check_springs, spring_parameters
 from difflab.simulators.springs.stability import check_stability
 
 Shape = Literal["box", "disc"]
@@ -53,6 +53,7 @@ class RigidBodies(FromScene, dl.Simulator):
     """
 
     scene_type = RigidScene
+    _per_element = (*PER_SPRING, "size", "radius", "mass", "inertia")
     joints: Tensor
     springs: Tensor
     ground: Tensor | None
@@ -97,8 +98,8 @@ class RigidBodies(FromScene, dl.Simulator):
         centres = elements.positions("positions", positions, (2,))
         count = len(centres)
         shapes = [shape] * count if isinstance(shape, str) else list(shape)
-        for name in shapes:
-            arguments.one_of("shape", name, ("box", "disc"))
+        for kind in shapes:
+            arguments.one_of("shape", kind, ("box", "disc"))
         is_disc, angles, layers = (
             _for_each_body(name, given, count)
             for name, given in (("shape", [name == "disc" for name in shapes]), ("angle", angle), ("layer", layer))

@@ -1,6 +1,7 @@
 """The keys of a rigid-body scene. Bodies have names, and joints and springs are placed where they are at the start."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -67,12 +68,12 @@ class RigidScene(BodyScene):
         for number, body in enumerate(self.body):
             if index.setdefault(body.name, number) != number:
                 raise ValueError(f"'body[{number}].name' is {body.name!r}, which is taken. Rename it.")
-        for key, links in (("joint", self.joint), ("spring", self.spring)):
+        tables: dict[str, Sequence[Joint | Spring]] = {"joint": self.joint, "spring": self.spring}
+        for key, links in tables.items():
             for number, link in enumerate(links):
                 for name in set(link.bodies) - index.keys():
-                    raise ValueError(
-                        f"'{key}[{number}].bodies' names {name!r}. The nearest bodies are: {arguments.nearest(name, index)}."
-                    )
+                    nearest = arguments.nearest(name, index)
+                    raise ValueError(f"'{key}[{number}].bodies' names {name!r}. The nearest bodies are: {nearest}.")
 
         def anchors(names: list[str], points: list[list[float]]) -> list[list[float]]:
             return [

@@ -45,6 +45,7 @@ class MassSpring(FromScene, dl.Simulator):
     """
 
     scene_type = MassSpringScene
+    _per_element = (*PER_SPRING, "mass")
     springs: Tensor
     ground: Tensor | None
     default_x: Tensor

@@ -56,7 +56,7 @@ def test_a_periodic_policy_repeats_and_ignores_the_state():
 
 def test_a_policy_of_the_wrong_size_or_precision_is_refused():
     sim = Electric()
-    with pytest.raises(ValueError, match="it gets 4 .* must give 8"):
+    with pytest.raises(ValueError, match=r"it gets 4 .* must give 8"):
         dl.rollout(sim, sim.initial_state(), 1, policy=MLP(5, 8))
     with pytest.raises(TypeError, match=r"Convert one with \.to"):
         dl.rollout(sim, sim.initial_state(), 1, policy=MLP(4, 8).double())

@@ -88,6 +88,8 @@ def test_ctrl_c_keeps_the_best_and_resume_finishes_without_the_original_input(ru
         (["water-attack", "--photo", __file__], "Cannot read the photo .* Save it again"),
         (["water-attack", "--model", "resnet19"], "Unknown model 'resnet19'. The nearest"),
         (["water-attack", "--courant", "0.8"], "the limit is 0.707 .* Lower courant"),
+        (["mass-spring", "--scene", "runner"], "no scene 'runner'. Give a TOML file, or one of: crawler"),
+        (["billiards", "--cue", "0.5", "0.5"], "touches the rack. Move it"),
         (["wave", "--iterations", "-1"], "at least 0"),
         (["wave", "--device", "tpu"], "Use 'cpu' or 'cuda'"),
         (["waves"], "Unknown example 'waves'. Choose from"),

@@ -51,9 +51,9 @@ def step(sim, state, action, p):
         drop, half = (p.radius, 0 * p.size) if is_disc[body] else (0, p.size / 2)
         for corner in CORNERS[: 1 if is_disc[body] else 4]:
 
-            def approach(t, body=body, local=half * half.new_tensor(corner), drop=drop):
+            def approach(t, body=body, corner=corner, half=half, drop=drop):
                 place, velocity = flight(t)
-                at, jacobian = point(place, body, local, drop)
+                at, jacobian = point(place, body, half * half.new_tensor(corner), drop)
                 return at[0] - p.ground, *(jacobian @ velocity), jacobian
 
             t, (gap, speed, slip, jacobian) = 0, approach(0)

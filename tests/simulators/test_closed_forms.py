@@ -61,7 +61,7 @@ def test_an_oblique_impact_of_unequal_balls(kind):
     values = [[0, 0], [0.7, 0.13]], [[1.3, 0.1], [-0.2, 0]], [0.1, 0.15], [1, 2.5], 0.8
     leaves = x, v, radius, mass, restitution = list(map(leaf, values))
     sim = Billiards(balls=2, **EXACT) if kind is Billiards else RigidBodies(values[0], shape="disc", ground=-9, **EXACT)
-    parameters = {"radius": radius, "mass": mass, "restitution": restitution}
+    parameters = {"radius": radius[None], "mass": mass[None], "restitution": restitution}
     end = dl.rollout(sim, sim.initial_state(x=x, v=v), 480, parameters=parameters).x[-1, 0]
     d, u = x[1] - x[0], v[1] - v[0]
     t = (-d @ u - ((d @ u) ** 2 - (u @ u) * (d @ d - radius.sum() ** 2)).sqrt()) / (u @ u)

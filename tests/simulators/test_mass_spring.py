@@ -37,11 +37,12 @@ def flight(x, v, own, p, dt):
     if not rests and -p.restitution * v[1] > -g * dt:
         v = with_height(toward_rest(v[level], -p.friction * (1 + p.restitution) * v[1]), -p.restitution * v[1])
         return x + v * left + p.gravity * left**2 / 2, v + p.gravity * left
-    landing, weight, along = -p.friction * v[1], -p.friction * g * left, v[level]
+    landing, weight, along = -p.friction * v[1], -p.friction * g * left, v[level] + left * p.gravity[level]
     if along.norm() >= landing + weight:
-        gone, after = left * toward_rest(along, landing + weight / 2), toward_rest(along, landing + weight)
+        after = toward_rest(along, landing + weight)
+        gone = left * (v[level] - landing * along / along.norm() + after) / 2
     else:
-        skid = toward_rest(own[level] if rests else along, landing.clamp(min=0))
+        skid = toward_rest(own[level] if rests else v[level], landing.clamp(min=0))
         gone, after = left * skid.norm() / (skid.norm() + landing + weight - along.norm()) / 2 * skid, 0 * along
     return with_height(x[level] + gone, p.ground), with_height(after, 0 * g)
 
@@ -73,7 +74,7 @@ class SpringContract(SimulatorContract):
 
 class TestOnTheGround(SpringContract):
     def make(self, **placement):
-        surface = {"ground": 0.0, "friction": 0.4, "restitution": 0.5, "gravity": (0, -6)}
+        surface = {"ground": 0.0, "friction": 0.4, "restitution": 0.5, "gravity": (0.3, -6)}
         points, masses = [point[:2] for point in TETRAHEDRON[:3]], [1, 1.5, 0.8]
         springs = {"stiffness": [900, 700, 1100], "dashpot": 3, "damping": 0.5}
         return MassSpring(points, [[0, 1], [1, 2], [2, 0]], mass=masses, **springs, **surface, **placement)
@@ -173,3 +174,15 @@ def test_the_stability_check_is_sharp_and_its_cure_works():
 def test_bad_arguments_name_the_cure(keywords, message):
     with pytest.raises(ValueError, match=message):
         MassSpring(**{"points": [[0, 0], [1, 0]], "springs": [[0, 1]]} | keywords)
+
+
+def test_a_rollout_may_give_each_spring_its_own_value_or_all_the_same():
+    def end(sim, **parameters):
+        return dl.rollout(sim, sim.initial_state(2, v=torch.eye(4, 3)), 50, parameters=parameters).x[-1]
+
+    each = 500 + 100 * torch.arange(6.0)
+    alike, unlike = (MassSpring(TETRAHEDRON, EDGES, stiffness=stiffness) for stiffness in (700, each))
+    close(end(alike, stiffness=each[None]), end(unlike))
+    close(end(unlike, stiffness=[700, 700]), end(alike))
+    with pytest.raises(ValueError, match=r"leading axis of 1 or the batch \(2\)"):
+        end(alike, stiffness=each)

@@ -1,0 +1,39 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from difflab.simulators import MassSpring, RigidBodies
+from tests.helpers import run_program
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        # The README's program downloads a classifier.
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "README.md"))
+        for page in PAGES
+        if snippets(page, "python")
+    ],
+)
+def test_a_pages_snippets_run_as_one_program(page, tmp_path):
+    run_program(tmp_path, "\n".join(snippets(page, "python")))
+
+
+@pytest.mark.parametrize("scene", snippets(ROOT / "docs" / "scenes.md", "toml"), ids=lambda scene: str(len(scene)))
+def test_the_scenes_load(scene, tmp_path):
+    (tmp_path / "scene.toml").write_text(scene)
+    assert (MassSpring if "mass-spring" in scene else RigidBodies).from_scene(tmp_path / "scene.toml").action_size
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
