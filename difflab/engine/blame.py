@@ -70,8 +70,9 @@ def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: 
     def evaluate(values: Values) -> list[Tensor]:
         for label, view in fields(scratch, set(values)).items():
             view.copy_(values[label])
-        for view in fields(scratch, writes).values():
-            view.zero_()
+        for label, view in fields(scratch, writes).items():
+            # An ordered sweep reads its own field, parts of which earlier stages wrote.
+            view.copy_(run.view(label, t) if label in group.accesses[0].reads else 0)
         group.forward(t, t + 1)
         return [view.clone() for view in fields(scratch, writes).values()]
 
@@ -84,7 +85,8 @@ def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: 
         return fields(gradients, reads)
 
     group.forward(t, t + 1)
-    reads, writes = group.accesses[0].reads, group.accesses[0].writes
+    writes = group.accesses[0].writes
+    reads = group.accesses[0].reads - writes
     found = compare(evaluate, fields(run, reads), tolerance, pullback) if writes else {}
     for slot, array in run.arrays.items():
         scratch.arrays[slot].copy_(array)

@@ -34,7 +34,7 @@ def check_stability(
         largest = _largest_eigenvalue(
             jacobian * inverse_mass.sqrt()[:, ends.long()], ends, h * h * stiffness + 2 * h * dashpot
         )
-        return float((largest / (2 + 2 * torch.exp(-damping * h))).max())
+        return float((largest / (2 + 2 * torch.exp(-damping.cpu() * h))).max())
 
     if (ratio := excess(substeps)) > 1:
         enough = math.ceil(substeps * math.sqrt(ratio))

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import difflab as dl
+from difflab.controllers import MLP
 from tests.engine import chain as c
 from tests.engine.chain import N, chain
 
@@ -67,3 +68,25 @@ def test_a_policy_is_checked_and_nothing_is_disturbed():
 def test_there_must_be_something_to_check():
     with pytest.raises(ValueError, match="nothing to check"):
         dl.gradcheck(lambda n: n + 1, torch.tensor([1]))
+
+
+def test_ordered_sweeps_and_policy_stages_are_not_blamed_for_a_later_stage(device):
+    @dl.stage
+    def begin(now, next, p):
+        now.sums[0] = now.x[0] + p.action[0]
+
+    @dl.stage
+    def carry(now, next, p, i):
+        now.sums[i + 1] = ti.sin(now.sums[i]) + now.x[i]
+
+    def doubled(now, next, p, i, grad):
+        grad.now.sums[i + 1] += 2 * grad.next.x[i]
+
+    @dl.stage(adjoint=doubled)
+    def finish(now, next, p, i):
+        next.x[i] = now.sums[i + 1]
+
+    stages = [begin, carry.over(3, in_order=True), finish.over(3)]
+    sim = dl.Simulator(state={"x": torch.rand(3)}, scratch={"sums": 4}, stages=stages, action_size=1, device=device)
+    with pytest.raises(dl.GradientError, match="stage 'finish' is wrong"):
+        dl.gradcheck(sim, steps=3, policy=MLP(3, 1).to(device))
