@@ -15,7 +15,7 @@ from difflab.experiment import Metrics
 from difflab.simulators import MassSpring, RigidBodies
 
 Robot = MassSpring | RigidBodies
-VIDEO_FRAMES = 180  # at most
+VIDEO_FRAMES = 140  # at most
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

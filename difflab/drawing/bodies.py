@@ -69,7 +69,7 @@ class Motion:
             canvas.polygon([(left, far[1]), (right, far[1]), (right, bottom), (left, bottom)], EARTH)
         stride = math.ceil(width / self.length / 16)
         first = math.floor((left - start) / self.length / stride) - 1
-        for mark in range(first * stride, (first + 21) * stride, stride):
+        for mark in range(first * stride, math.ceil((right - start) / self.length) + 2, stride):
             across = np.array([start + mark * self.length, 0])
             canvas.line([far + across, near + across - (0, 6 * canvas.pixel)], GREY, 1)
             canvas.text(near + across - (0, 16 * canvas.pixel), str(mark))

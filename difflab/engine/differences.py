@@ -56,7 +56,7 @@ def compare(
     for name, value in values.items():
         finite = value.isfinite()
         if finite.any():
-            scale = float(value[finite].square().mean().sqrt())
+            scale = float(value[finite & (value != 0)].abs().median())  # one huge entry must not set it; NaN if none
             directions = [random_like(value) * finite * (scale if scale > 1e-6 else 1) for _ in range(_DIRECTIONS)]
             worst[name] = max(along(name, direction) for direction in directions)
     return worst
