@@ -32,11 +32,11 @@ class Options(experiment.Options):
 class PolicyExperiment(experiment.Experiment):
     inputs: ClassVar[tuple[str, ...]] = ("scene",)
     outputs = (saving.FILE, run_folder.TRAJECTORY)
-    clip, decay, is_noisy = 1.0, 0.1, True
+    clip, decay = 1.0, 0.1
 
     def __init__(self, options: Options, sim: dl.Simulator, policy: nn.Module, task: Task) -> None:
         super().__init__(options)
-        self.sim, self.policy, self.task = sim, policy, task
+        self.sim, self.policy, self.task, self.is_noisy = sim, policy, task, task.is_noisy
         self.trainer = Trainer(sim, policy, task, batch=options.batch, truncate=options.truncate, seed=options.seed)
 
     def loss(self, generator: torch.Generator) -> experiment.Loss:

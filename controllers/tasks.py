@@ -20,6 +20,7 @@ class Task:
     """
 
     goal_size = 0
+    is_noisy = True  # some episodes are easier than others, so training keeps its last weights, not its luckiest
 
     def __init__(self, steps: int, interval: int = 1) -> None:
         self.steps, self.interval = arguments.count("steps", steps), arguments.count("interval", interval)
@@ -42,6 +43,8 @@ class Walk(Task):
     Args:
         shove: The body starts with a random velocity of up to this along each axis, never downward.
     """
+
+    is_noisy = False
 
     def __init__(self, steps: int, *, shove: float = 0.05, interval: int = 1) -> None:
         super().__init__(steps, interval)
@@ -68,7 +71,7 @@ class Steer(Walk):
         changes: How many times the command changes in an episode.
     """
 
-    goal_size = 1
+    goal_size, is_noisy = 1, True
 
     def __init__(self, steps: int, *, speed: float, interval: int, changes: int = 2, shove: float = 0.05) -> None:
         super().__init__(steps, shove=shove, interval=interval)

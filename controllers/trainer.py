@@ -71,7 +71,7 @@ class Trainer:
             seed=seeded(self._seed, self._trainings).initial_seed(),  # training on must not repeat the episodes
             clip=clip,
             decay=decay,
-            is_noisy=True,
+            is_noisy=self.task.is_noisy,
         )
         self._trainings += 1
         optimisation.run(progress=progress)

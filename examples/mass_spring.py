@@ -8,7 +8,7 @@ from difflab.simulators import MassSpring
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(_robots.Options):
-    iterations: int = 100
+    learning_rate: float = 0.007
     truncate: int | None = 171
     """Cut the gradient after every so many steps. Over a whole walk, one chaotic footfall can swamp it."""
     scene: str = "walker"
