@@ -41,7 +41,10 @@ class ElectricPaths(policy_experiment.PolicyExperiment):
         super().__init__(options, table, policy, task)
 
     def shown_goal(self) -> Tensor:
-        goal = self.task.goal(self.sim, self.sim.initial_state(), held_out(self.seed))
+        """Three times as long as any path of the training."""
+        goal = FollowPath(3 * self.task.steps, reach=self.room / 2).goal(
+            self.sim, self.sim.initial_state(), held_out(self.seed)
+        )
         assert goal is not None
         return goal
 
@@ -52,11 +55,11 @@ class ElectricPaths(policy_experiment.PolicyExperiment):
         return policy_experiment.fell_fivefold("the distance from the path", before, after)
 
     def picture(self) -> Image:
-        return self.draw(self.shown(), self.shown_goal(), self.task.steps)
+        return self.draw(self.shown(), self.shown_goal(), 3 * self.task.steps)
 
     def frames(self) -> Iterator[Image]:
         path, goal = self.shown(), self.shown_goal()
-        return (self.draw(path, goal, step) for step in range(1, len(path), 1 + len(path) // 180))
+        return (self.draw(path, goal, step) for step in range(1, len(path), 1 + len(path) // 300))
 
     def draw(self, path: dl.Trajectory, goal: Tensor, step: int) -> Image:
         """A red electrode repels, and a blue one attracts."""

@@ -56,12 +56,13 @@ class Motion:
         return float(self.x[0, :, 1].min()) - self.length / 2 if self.ground is None else self.ground
 
     def _least_width(self) -> float:
-        height = float(flat(self.x[0])[:, 1].max()) - self._floor()
-        return max(4 * self.length, 2.2 * height * _SIZE[0] / _SIZE[1])
+        height = float(self.x[0, :, 1].max() - self._floor())
+        depth = -_ON_PAGE[2, 1] * float(np.ptp(self.x[..., 2])) if self.x.shape[2] == 3 else 0
+        return max(4 * self.length, (2.2 * height + 1.3 * depth) * _SIZE[0] / _SIZE[1])
 
     def _scenery(self, middle: float, width: float) -> Canvas:
         floor, is_3d = self._floor(), self.x.shape[2] == 3
-        depths = [self.x[0, :, 2].min() - self.length, self.x[0, :, 2].max() + self.length / 2] if is_3d else [0, 0]
+        depths = [self.x[..., 2].min() - self.length / 2, self.x[..., 2].max() + self.length / 4] if is_3d else [0, 0]
         far, near = (np.array([0, floor, z]) @ _ON_PAGE for z in depths)
         canvas = Canvas(_SIZE, (middle + (far[0] + near[0]) / 2, near[1] + 0.38 * width * _SIZE[1] / _SIZE[0]), width)
         (left, bottom), right, start = canvas.low, canvas.high[0], float(self.x[0, :, 0].mean())

@@ -36,7 +36,7 @@ def curves(title: str, x_label: str, y_label: str, dashed: Tensor, solid: Tensor
     """The columns of `solid` against those of `dashed`, which sets the scale."""
     axes = new_axes(title, x_label, y_label)
     axes.plot(dashed.cpu(), "--", color="0.5", linewidth=1)
-    axes.autoscale(False)
+    axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
     axes.plot(solid.cpu(), linewidth=1.5)
     return picture_of(axes)
 
