@@ -79,7 +79,7 @@ class Optimisation:
         progress: bool = True,
     ) -> None:
         """Optimise until the last iteration, a solution, a divergence or Ctrl-C, and leave the best weights."""
-        bar = tqdm(total=self._iterations, initial=len(self.losses), disable=not progress, leave=False, mininterval=0.5)
+        bar = tqdm(total=self._iterations, initial=self.steps, disable=not progress, leave=False, mininterval=0.5)
         try:
             with bar:
                 while self.ending is None:

@@ -72,7 +72,7 @@ class RigidScene(BodyScene):
         for key, links in tables.items():
             for number, link in enumerate(links):
                 for name in set(link.bodies) - index.keys():
-                    nearest = arguments.nearest(name, index)
+                    nearest = arguments.nearest(repr(name), map(repr, index))
                     raise ValueError(f"'{key}[{number}].bodies' names {name!r}. The nearest bodies are: {nearest}.")
 
         def anchors(names: list[str], points: list[list[float]]) -> list[list[float]]:

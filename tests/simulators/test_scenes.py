@@ -81,7 +81,7 @@ def test_a_pin_is_placed_in_each_bodys_own_coordinates(written):
         (BODIES, "angle", "angel", r"unknown key 'body\[0\].angel'. The nearest are: angle"),
         (BODIES, "position = [1, 2]", "", r"the key 'body\[0\].position' is missing"),
         (BODIES, "angle", "radius", "either 'size', for a box, or 'radius'"),
-        (BODIES, '"world"', '"ram"', r"'joint\[0\].bodies' names 'ram'. The nearest bodies are: arm"),
+        (BODIES, '"world"', '"ram"', r"'joint\[0\].bodies' names 'ram'. The nearest bodies are: 'arm'"),
     ],
 )
 def test_an_error_names_the_file_the_key_and_the_cure(written, scene, old, new, message):
