@@ -90,11 +90,14 @@ class Run:
         if optimisation.ending == "interrupted":
             raise KeyboardInterrupt
 
+    @torch.no_grad()
     def draw_video(self) -> None:
         if not self._optimisation.losses:
             raise ValueError(f"{self._folder} has no checkpoint yet. Continue it with `difflab resume`.")
-        before, after = self._before_and_after(lambda: list(self._experiment.frames()))
-        frames = map(panels.before_and_after, before, after)
+        self._optimisation.load(self._optimisation.initial)
+        before = list(self._experiment.frames())
+        self._optimisation.load(self._optimisation.best)
+        frames = map(panels.before_and_after, before, self._experiment.frames())  # encoded while they are drawn
         panels.save_video(frames, self._folder / run_folder.VIDEO, self._experiment.frame_rate)
 
     @torch.no_grad()

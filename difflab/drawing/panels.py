@@ -1,6 +1,8 @@
 """Captions pictures, sets them side by side, and writes them as images and videos."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -45,22 +47,21 @@ def save_video(frames: Iterable[Image.Image], path: Path, rate: int) -> None:
     """An H.264 file, which holds its last frame for a second."""
     import imageio_ffmpeg  # here, so that --no-video runs without it
 
-    pictures = list(frames)
-    size = tuple(side + side % 2 for side in pictures[0].size)  # the codec needs even sides
+    pictures = iter(frames)
+    picture = next(pictures)
+    width, height = (side + side % 2 for side in picture.size)  # the codec needs even sides
     with storage.atomically(path) as partial:
         # Absolute, or ffmpeg would take a name with a dash or a colon for an option or a protocol.
+        name, options = str(partial.absolute()), ["-preset", "veryfast"]
         writer = imageio_ffmpeg.write_frames(
-            str(partial.absolute()),
-            size,
-            fps=rate,
-            quality=6,
-            macro_block_size=2,
-            output_params=["-preset", "veryfast"],
+            name, (width, height), fps=rate, quality=6, macro_block_size=2, output_params=options
         )
-        writer.send(None)
-        for picture in pictures + pictures[-1:] * rate:
-            writer.send(np.asarray(picture.crop((0, 0, size[0], size[1]))))
-        writer.close()
+        with contextlib.closing(writer):
+            writer.send(None)
+            for frame in itertools.chain([picture], pictures):
+                writer.send(pixels := np.asarray(frame.crop((0, 0, width, height))))
+            for _ in range(rate):
+                writer.send(pixels)
 
 
 def _joined(pictures: Iterable[Image.Image], axis: int) -> Image.Image:

@@ -47,6 +47,7 @@ class Options(experiment.Options):
 class Attack(Experiment):
     """A subclass says where the surface comes from."""
 
+    frame_rate = 20
     inputs = ("photo",)
     outputs: tuple[str, ...] = ("adversarial.png", "height.npy")  # type: ignore[misc]
 
@@ -125,15 +126,16 @@ class Attack(Experiment):
         return self.classifier.judge(to_picture(self.camera(surface)[0]))
 
     def picture(self) -> Image.Image:
-        surface = self.heights(self.steps)[-1:]
-        return self._panel(surface, self._caption(surface))
+        picture = to_picture(self.camera(self.heights(self.steps)[-1:])[0])
+        return self._panel(picture, self._caption(picture))
 
     def frames(self) -> Iterator[Image.Image]:
-        heights, caption = self.heights(max(1, self.steps // 64)), ""
+        heights, caption = self.heights(max(1, self.steps // 40)), ""
         for frame, surface in enumerate(heights.split(1)):
-            if (len(heights) - 1 - frame) % 8 == 0 or not caption:  # faster than this, no one could read it
-                caption = self._caption(surface)
-            yield self._panel(surface, caption)
+            picture = to_picture(self.camera(surface)[0])
+            if (len(heights) - 1 - frame) % 11 == 0 or not caption:  # faster than this, no one could read it
+                caption = self._caption(picture)
+            yield self._panel(picture, caption)
 
     def save(self, folder: Path) -> None:
         surface = self.heights(self.steps)[-1:]
@@ -145,10 +147,9 @@ class Attack(Experiment):
         distance: Tensor = self.camera.displacement(surfaces).norm(dim=-1)
         return distance.mean((1, 2))
 
-    def _caption(self, surface: Tensor) -> str:
-        seen = self.judge(surface)
+    def _caption(self, picture: Image.Image) -> str:
+        seen = self.classifier.judge(picture)
         return f"{self.classifier.class_name(int(seen.argmax()))}: {float(seen.max()):.2%}"
 
-    def _panel(self, surface: Tensor, caption: str) -> Image.Image:
-        picture = to_picture(self.camera(surface)[0]).resize((SIZE * 3 // 2,) * 2, Image.Resampling.BICUBIC)
-        return panels.captioned(picture, caption)
+    def _panel(self, picture: Image.Image, caption: str) -> Image.Image:
+        return panels.captioned(picture.resize((SIZE * 3 // 2,) * 2, Image.Resampling.BICUBIC), caption)
