@@ -135,7 +135,7 @@ def test_a_policy_with_hidden_state_cannot_be_checkpointed_silently():
         ({"goal": torch.zeros(1, 2)}, ValueError, "only used by a policy"),
         ({"policy": abs}, ValueError, "must return shape"),
         ({"parameters": {"stifness": 1.0}}, ValueError, "stiffness"),
-        ({"parameters": {"stiffness": torch.ones(4)}}, ValueError, "must have shape"),
+        ({"parameters": {"stiffness": torch.ones(4)}}, ValueError, "leading axis of 1 or the batch"),
         ({"parameters": {"stiffness": torch.nan}}, dl.SimulationError, "NaN"),
         ({"state": chain(dtype=torch.float32).initial_state()}, TypeError, r"\.to\(\)"),
     ],
