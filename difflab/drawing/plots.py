@@ -46,7 +46,7 @@ def landscape(
 ) -> Image.Image:
     """Positive `values` at a grid of `places`, (m, n, 2), with named sets of points over them."""
     axes = new_axes(title, x_label, y_label, size=(8, 4.5))
-    cells = axes.pcolormesh(*places.cpu().unbind(-1), values.cpu(), norm="log", shading="nearest")
+    cells = axes.pcolormesh(*places.movedim(-1, 0).cpu().numpy(), values.cpu().numpy(), norm="log", shading="nearest")
     axes.figure.colorbar(cells)
     for (name, points), (marker, colour) in zip(marks.items(), (("o", "white"), ("*", "red")), strict=False):
         axes.plot(*points.cpu().T, marker, color=colour, markeredgecolor="black", markersize=9, label=name)

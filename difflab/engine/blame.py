@@ -72,7 +72,7 @@ def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: 
             view.copy_(values[label])
         for label, view in fields(scratch, writes).items():
             # An ordered sweep reads its own field, parts of which earlier stages wrote.
-            view.copy_(run.view(label, t) if label in group.accesses[0].reads else 0)
+            view.copy_(run.view(label, t) if label in group.accesses[0].reads else torch.zeros_like(view))
         group.forward(t, t + 1)
         return [view.clone() for view in fields(scratch, writes).values()]
 

@@ -23,7 +23,9 @@ def first_root(coefficients, limit):
     t = min((root for root in roots if plain.deriv()(root) < 0), default=None)
     if t is not None:
         for _ in range(2):
-            t = t - sum(c * t**n for n, c in enumerate(coefficients)) / plain.deriv()(float(t))
+            t = t - sum(c * t**n for n, c in enumerate(coefficients)) / plain.deriv()(
+                torch.as_tensor(t, **DOUBLE).item()
+            )
     return t
 
 
