@@ -81,8 +81,8 @@ def dense_control(sim: "Simulator", action_size: int, sensors: Sensors, layers: 
     for number, (layer, (width, inputs)) in enumerate(zip(layers, shapes, strict=True)):
         weights, rows, bias = _names(number, "weights", "rows", "bias")
         parameters[weights] = pad(layer.weight.T, (0, -width % LANES, 0, -inputs % _UNROLLED))[None]
-        parameters[rows] = _padded(layer.weight.detach()[None], inputs)
-        parameters[bias] = _padded(layer.bias[None], width)
+        parameters[rows] = _padded(layer.weight.detach()[None])
+        parameters[bias] = _padded(layer.bias[None])
     sweeps, signals, products = _plan(shapes, sim.dtype)
     return Control([*sensors.sweeps, *sweeps], signals, parameters, products)
 
@@ -113,8 +113,9 @@ def _blocks(size: int) -> int:
     return math.ceil(size / LANES)
 
 
-def _padded(tensor: torch.Tensor, size: int) -> torch.Tensor:
-    return pad(tensor, (0, -size % LANES)) if size % LANES else tensor
+def _padded(tensor: torch.Tensor) -> torch.Tensor:
+    missing = -tensor.shape[-1] % LANES
+    return pad(tensor, (0, missing)) if missing else tensor
 
 
 def _check(sim: "Simulator", action_size: int, observation_size: int, layers: Sequence[nn.Linear]) -> None:

@@ -38,8 +38,12 @@ class Walking(policy_experiment.PolicyExperiment):
         super().__init__(options, robot, policy, Walk(options.steps))
         self.target = target
 
+    def along(self, path: dl.Trajectory) -> torch.Tensor:
+        """The centre of mass's x at each step, in body lengths."""
+        return centre_of_mass(self.sim, path.x)[:, 0, 0] / self.sim.width
+
     def measure(self) -> Metrics:
-        along = centre_of_mass(self.sim, self.shown().x)[:, 0, 0] / self.sim.width
+        along = self.along(self.shown())
         return {
             "body_lengths": float(along[-1] - along[0]),
             "body_lengths_in_second_half": float(along[-1] - along[len(along) // 2]),
@@ -57,8 +61,8 @@ class Walking(policy_experiment.PolicyExperiment):
 
     def picture(self) -> Image:
         path = self.shown()
-        gone = float(centre_of_mass(self.sim, path.x[-1] - path.x[0])[0, 0]) / self.sim.width
-        return panels.captioned(motion(self.sim, path).picture(), f"{gone:.2f} body lengths")
+        along = self.along(path)
+        return panels.captioned(motion(self.sim, path).picture(), f"{along[-1] - along[0]:.2f} body lengths")
 
     def frames(self) -> Iterator[Image]:
         return motion(self.sim, self.shown()).frames()

@@ -74,8 +74,6 @@ def _plan(
     layout = Layout(
         sweeps=tuple(map(_without_sizes, sweeps)),
         arrays=tuple((slot, dtype, len(shapes[slot])) for slot, dtype, _ in arrays),
-        # Taichi takes two arguments for two memories. The engine's own stages never mix the views in one loop.
-        wide=tuple(filter(is_policys, shapes)),
         differentiated=differentiated,
         options=options,
         dtype=actions.dtype,
@@ -137,6 +135,7 @@ class ElementGroup:
         extras: dict[str, object] = {"dt": float(workspace.dt), "clock": workspace.clock}
         buffers = {}
         for number, (slot, array) in enumerate(workspace.arrays.items()):
+            # Taichi takes two arguments for two memories. The engine's own stages never mix the views in one loop.
             for kind in ("array", "lanes") if is_policys(slot) else ("array",):
                 if mode == "generated adjoint" and slot in gradients:
                     buffers[4 + len(extras)] = gradients[slot]

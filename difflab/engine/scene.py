@@ -10,7 +10,7 @@ from difflab.engine import internals
 from difflab.engine.audit import Accesses, Audit
 from difflab.engine.frames import Context, Frame, Gradients, Storage
 from difflab.engine.language import ti
-from difflab.engine.program import PER_STEP, Slot, locate
+from difflab.engine.program import PER_STEP, Slot, is_policys, locate
 from difflab.engine.stages import Sweep
 
 Mode = Literal["forward", "generated adjoint", "written adjoint"]
@@ -22,7 +22,6 @@ class Layout:
 
     sweeps: tuple[Sweep, ...]  # without their sizes
     arrays: tuple[tuple[Slot, torch.dtype, int], ...]
-    wide: tuple[Slot, ...]
     differentiated: tuple[Slot, ...]
     options: tuple[tuple[str, Hashable], ...]
     dtype: torch.dtype
@@ -104,7 +103,7 @@ class Scene:
             if kind == "gradient" and not dtype.is_floating_point:
                 continue
             sizes = [argument(f"size_{number}_{axis}") for axis in range(rank)]
-            lanes = argument(f"lanes_{number}") if slot in self._layout.wide and kind == "array" else None
+            lanes = argument(f"lanes_{number}") if is_policys(slot) and kind == "array" else None
             array, is_float = argument(f"{kind}_{number}"), dtype.is_floating_point
             storage = Storage(array, sizes, self._shapes[slot], is_float, self.fixed[slot], lanes)
             frame = self._step(t) if slot.role in PER_STEP else 0 if slot.role == "parameter" else t + ahead

@@ -8,6 +8,7 @@ it is the parabola of a steady force; and an overlap is pushed out without gaini
 
 import difflab as dl
 from difflab.engine.language import Value, func, ti
+from difflab.simulators.body_sense import GAIN
 from difflab.simulators.contact import FAR, REWIND, limited, time_of_impact
 from difflab.simulators.rigid.contacts import REFINEMENTS
 from difflab.simulators.rigid.geometry import IS_IMPACT, A, B, approach, flight, point_velocity, turned, wrench
@@ -153,6 +154,6 @@ def land(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 
 @dl.stage(check_indices=False)
 def sense_turning(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    now.observation[p.offset + 3 * i] = p.gain * ti.sin(now.angle[i])
-    now.observation[p.offset + 3 * i + 1] = p.gain * ti.cos(now.angle[i])
-    now.observation[p.offset + 3 * i + 2] = p.gain * p.gain * now.spin[i]
+    now.observation[p.offset + 3 * i] = GAIN * ti.sin(now.angle[i])
+    now.observation[p.offset + 3 * i + 1] = GAIN * ti.cos(now.angle[i])
+    now.observation[p.offset + 3 * i + 2] = GAIN * GAIN * now.spin[i]

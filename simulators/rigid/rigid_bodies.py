@@ -139,7 +139,7 @@ class RigidBodies(FromScene, dl.Simulator):
             },
             scratch=_scratch(count, len(pins), links, passes),
             parameters={name: elements.floats(value) for name, value in parameters.items()},
-            options={"has_ground": ground is not None, "gain": body_sense.GAIN},
+            options={"has_ground": ground is not None},
             stages=[
                 physics.gather.over(count),
                 physics.pull.over(len(ends)),
