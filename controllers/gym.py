@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 import difflab as dl
 from difflab import arguments
 from difflab.controllers.tasks import Task
-from difflab.engine.physical import as_tensor
+from difflab.engine.quantities import as_tensor
 from difflab.engine.state import fields_of
 from difflab.optimisation import seeded
 

@@ -10,6 +10,7 @@ import difflab as dl
 from difflab import arguments
 from difflab.controllers.layers import dense_control, runs_as_written
 from difflab.engine.control import Control, StagedPolicy, sensors_of
+from difflab.engine.modes import outside_inference
 
 
 class MLP(StagedPolicy):
@@ -24,7 +25,8 @@ class MLP(StagedPolicy):
         widths = [observation_size, *(hidden if isinstance(hidden, Sequence) else [hidden]), action_size]
         self._widths = [arguments.count("A layer's width", width) for width in widths]
         arguments.count("The number of weights", sum(a * b for a, b in itertools.pairwise(self._widths)), most=2**28)
-        self.layers = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(self._widths)))
+        with outside_inference():
+            self.layers = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(self._widths)))
 
     def forward(self, observation: Tensor) -> Tensor:
         for layer in self.layers:

@@ -9,6 +9,7 @@ from difflab import arguments
 from difflab.controllers.layers import dense_control, runs_as_written
 from difflab.engine.clock import Clock
 from difflab.engine.control import Control, Sensors, StagedPolicy
+from difflab.engine.modes import outside_inference
 
 
 class Periodic(StagedPolicy):
@@ -22,7 +23,9 @@ class Periodic(StagedPolicy):
         super().__init__()
         self._clock = Clock(period, arguments.count("harmonics", harmonics))
         inputs = self._clock.size + arguments.count("goal_size", goal_size, least=0)
-        self.series = nn.Linear(inputs, arguments.count("action_size", action_size))
+        arguments.count("The number of weights", inputs * arguments.count("action_size", action_size), most=2**28)
+        with outside_inference():
+            self.series = nn.Linear(inputs, int(action_size))
 
     def forward(self, harmonics: Tensor) -> Tensor:
         action: Tensor = self.series(harmonics).tanh()

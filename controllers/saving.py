@@ -8,6 +8,7 @@ from torch import nn
 from difflab import storage
 from difflab.controllers.mlp import MLP
 from difflab.controllers.periodic import Periodic
+from difflab.engine.modes import outside_inference
 from difflab.optimisation import shapes_of
 
 FORMAT, FILE = 1, "policy.safetensors"
@@ -21,6 +22,7 @@ def save_policy(policy: nn.Module, path: storage.PathLike) -> None:
     storage.save_tree(path, "policy", FORMAT, content)
 
 
+@outside_inference()
 def load_policy(path: storage.PathLike, into: nn.Module | None = None) -> nn.Module:
     """Read a file of `save_policy`, or a run folder's policy, onto the CPU. No code in the file is run.
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
+from difflab.engine.quantities import number
 
 
 class Task:
@@ -137,6 +138,7 @@ def _uniform(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -
 
 
 def _size(name: str, value: float, may_be_zero: bool = True) -> float:
+    value = number(name, value)
     if not 0 <= value < math.inf or (value == 0 and not may_be_zero):
         raise ValueError(f"{name} must be finite and {'at least' if may_be_zero else 'above'} 0, not {value}.")
-    return float(value)
+    return value

@@ -11,5 +11,9 @@ class SimulationError(RuntimeError):
         self.step, self.environment, self.field = step, environment, field
 
 
+class RangeError(ValueError):
+    """A value that training could have moved, such as a physical parameter, is outside its range."""
+
+
 class GradientError(AssertionError):
     """`gradcheck` found a gradient that disagrees with finite differences."""

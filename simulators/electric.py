@@ -11,6 +11,7 @@ from torch import Tensor
 import difflab as dl
 from difflab.engine.language import ti
 from difflab.engine.physical import Quantity, require
+from difflab.engine.quantities import constant
 from difflab.engine.runtime import DeviceLike
 from difflab.simulators import elements
 from difflab.simulators.contact import fly
@@ -75,6 +76,7 @@ class Electric(FromScene, dl.Simulator):
         dtype: torch.dtype | None = None,
         device: DeviceLike = None,
     ) -> None:
+        place = constant("start", start, cure="Pass it to initial_state(x=...)")
         count = len(elements.positions("electrodes", electrodes, (2,)))
         parameters = {
             "electrodes": electrodes,
@@ -84,10 +86,7 @@ class Electric(FromScene, dl.Simulator):
             "softening": softening,
         }
         super().__init__(
-            state={
-                "x": elements.positions("[start]", elements.plain("start", start)[None], (2,)).numpy(),
-                "v": [[0.0, 0.0]],
-            },
+            state={"x": elements.positions("[start]", place[None], (2,)).numpy(), "v": [[0.0, 0.0]]},
             scratch={"force": (2,)},
             parameters={name: elements.floats(value) for name, value in parameters.items()},
             stages=[repel.over(count), roll],

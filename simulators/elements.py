@@ -7,19 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difflab.engine.physical import Quantity, as_tensor, require
+from difflab.engine.physical import require
+from difflab.engine.quantities import Quantity, as_tensor, constant
+from difflab.engine.quantities import floats as floats
 
 _CPU = torch.device("cpu")
 _MOST_LABELS = 2**24
 
 
-def floats(given: Quantity) -> Quantity:
-    """`given`, unless it is a tensor of integers, which the engine would keep as one."""
-    return given.cpu().numpy().astype(float) if isinstance(given, Tensor) and not given.is_floating_point() else given
-
-
 def plain(name: str, given: Quantity) -> Tensor:
-    """A float64 copy to compute defaults and sizes from."""
+    """A float64 copy to compute defaults and sizes from. An argument that goes nowhere else needs `constant`."""
     return as_tensor(name, given, torch.float64, _CPU).detach()
 
 
@@ -33,7 +30,7 @@ def positions(name: str, given: Quantity, dimensions: tuple[int, ...]) -> Tensor
 
 def pairs(name: str, given: Quantity, count: int, least: int = 0) -> Tensor:
     """(m, 2) indices from `least` to below `count`, two different ones in each row."""
-    indices = plain(name, given)
+    indices = constant(name, given)
     indices = indices.reshape(0, 2) if not indices.numel() else indices
     if indices.dim() != 2 or indices.shape[1] != 2 or (indices != indices.round()).any():
         raise ValueError(f"{name} must be a list of pairs of indices, such as [[0, 1], [1, 2]].")
@@ -47,7 +44,7 @@ def pairs(name: str, given: Quantity, count: int, least: int = 0) -> Tensor:
 
 def labels(name: str, given: Quantity, count: int) -> Tensor:
     """(count,) indices, where -1 means none, from one for all elements or one for each."""
-    indices = plain(name, given)
+    indices = constant(name, given)
     if indices.shape not in ((), (count,)):
         raise ValueError(f"{name} must be one index, or one for each of {count}, not of shape {tuple(indices.shape)}.")
     if (wrong := (indices != indices.round()) | (indices < -1) | (indices > _MOST_LABELS)).any():

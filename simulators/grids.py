@@ -4,10 +4,9 @@ import math
 import numbers
 
 import torch
-from torch import Tensor
 
 from difflab import arguments
-from difflab.engine.physical import Quantity, as_tensor
+from difflab.engine.quantities import Quantity, as_tensor, floats
 
 MAX_CELLS, MAX_PLACES = 2**28, 2**16
 
@@ -22,5 +21,4 @@ def places(name: str, given: Quantity, shape: tuple[int, int]) -> Quantity:
     places = as_tensor(name, given, torch.float64, torch.device("cpu"))
     if places.numel() and (places.dim() != 2 or places.shape[1] != 2):
         raise ValueError(f"{name} must be a count or a list of (row, column), not of shape {tuple(places.shape)}.")
-    is_float_tensor = isinstance(given, Tensor) and given.is_floating_point()
-    return given if is_float_tensor else places.reshape(-1, 2).numpy()
+    return floats(given) if places.numel() else places.detach().reshape(0, 2).numpy()

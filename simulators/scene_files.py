@@ -12,6 +12,7 @@ import pydantic
 from pydantic import Field
 
 from difflab import arguments, storage
+from difflab.errors import RangeError
 
 FORMAT = 1
 MAX_BYTES = 2**23
@@ -91,7 +92,8 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from None
+        kind = RangeError if isinstance(error, RangeError) else ValueError
+        raise kind(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from None
 
 
 def _names(kind: str) -> list[str]:

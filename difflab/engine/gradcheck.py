@@ -12,7 +12,8 @@ from difflab.engine.blame import culprit
 from difflab.engine.bridge import logged_calls
 from difflab.engine.differences import Evaluate, Values, compare
 from difflab.engine.kernel import is_float_tensor
-from difflab.engine.physical import PhysicalModule, as_tensor
+from difflab.engine.physical import PhysicalModule
+from difflab.engine.quantities import as_tensor
 from difflab.engine.rollout import rollout
 from difflab.engine.simulator import Simulator
 from difflab.engine.state import State, batch_of, fields_of

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from difflab.engine.compiling import opaquely
+from difflab.engine.physical import Settled
 from difflab.engine.state import State, fields_of, make_state
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def _eager(
     given, rest, (clock, every) = inputs[0], iter(inputs[1:]), integers
     state = make_state({name: next(rest) for name in sim._program.state}, clock)
     keywords = {"every": every, "checkpoint": checkpoint, "executor": executor}
-    keywords["parameters"] = {name: next(rest) for name in sim._parameter_names}
+    keywords["parameters"] = Settled({name: next(rest) for name in sim._parameter_names})
     if policy is None:
         path = rollout(sim, state, len(given), actions=given, **keywords)
         return [getattr(path, name)[1:] for name in fields_of(state)]

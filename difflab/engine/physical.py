@@ -3,7 +3,7 @@
 import functools
 import keyword
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -12,10 +12,15 @@ from torch.autograd import forward_ad
 
 from difflab import arguments
 from difflab.engine.kernel import PRECISIONS
+from difflab.engine.modes import outside_inference, recordable
+from difflab.engine.quantities import Index, as_tensor, refuse_gradient, tensors_in
+from difflab.engine.quantities import Quantity as Quantity
 from difflab.engine.runtime import DeviceLike, usable_device
-from difflab.errors import SimulationError
+from difflab.errors import RangeError, SimulationError
 
-Quantity = Any  # a number, nested sequence, array, tensor or nn.Parameter
+
+class Settled(dict[str, Tensor]):
+    """Parameters that a compiled call hands to the eager one, which must not apply a subclass's methods again."""
 
 
 class Checked(dict[str, Tensor]):
@@ -33,10 +38,14 @@ class Checked(dict[str, Tensor]):
 
 
 class PhysicalModule(nn.Module):
-    """Holds each parameter as an attribute: an `nn.Parameter` if given one, else a buffer."""
+    """Holds each parameter as an attribute: an `nn.Parameter` if given one, else a buffer.
+
+    An `nn.Parameter` inside a list is registered by its place, as `gravity[1]`, and the attribute fills it in.
+    """
 
     _example: Tensor
     _per_element: tuple[str, ...] = ()  # parameters with two shapes, which `check_parameters` tells apart
+    _entries: Mapping[str, Mapping[str, Index]] = {}  # of each parameter, the names and places of those in its list
 
     def __init__(
         self,
@@ -48,10 +57,14 @@ class PhysicalModule(nn.Module):
         """Without `dtype` or `device`, follow the tensors among the parameters and `others`."""
         super().__init__()
         given = [value for value in (*parameters.values(), *others) if isinstance(value, Tensor)]
+        entries = {name: _learned_entries(value) for name, value in parameters.items()}
+        given += [entry for learned in entries.values() for entry in learned.values()]
         precisions = [tensor.dtype for tensor in given if tensor.dtype in PRECISIONS]
         dtype = dtype or functools.reduce(torch.promote_types, precisions or [torch.get_default_dtype()])
         device = device or next((tensor.device for tensor in given if tensor.is_cuda), torch.get_default_device())
-        self.register_buffer("_example", torch.empty(0, dtype=dtype, device=usable_device(device)), persistent=False)
+        with outside_inference():
+            example = torch.empty(0, dtype=dtype, device=usable_device(device))
+        self.register_buffer("_example", example, persistent=False)
         self._check_precision()
         self._exact: dict[str, Tensor] = {}
         self._checked: Checked | None = None
@@ -63,7 +76,7 @@ class PhysicalModule(nn.Module):
             if isinstance(value, nn.Parameter):
                 self.register_parameter(name, value)
             else:
-                self._register(name, value, cure="Wrap it in nn.Parameter, or pass it to each call in parameters=")
+                self._register_partly_learned(name, value, entries[name])
             if getattr(self, name).isnan().any():
                 raise ValueError(f"{name} must not be NaN.")
         self.to(self.device, dtype)
@@ -86,24 +99,70 @@ class PhysicalModule(nn.Module):
         self._register(name, value, cure)
         self._fixed_shapes[name] = getattr(self, name).shape
 
-    def _register(self, name: str, value: Quantity, cure: str) -> None:
+    def _register_partly_learned(self, name: str, value: Quantity, learned: Mapping[Index, nn.Parameter]) -> None:
+        self._register(name, value, "Wrap it in nn.Parameter, or pass it to each call in parameters=", learned)
+        places = {name + "".join(f"[{place}]" for place in index): index for index in learned}
+        for entry, index in places.items():
+            self.register_parameter(entry, learned[index])
+        if places:
+            self._entries = {**self._entries, name: places}
+
+    def _register(self, name: str, value: Quantity, cure: str, learned: Collection[Index] = ()) -> None:
         if isinstance(value, Tensor) and value.requires_grad:
             raise ValueError(f"{name} requires a gradient, and would go stale after one backward pass. {cure}.")
+        refuse_gradient(name, [tensor for index, tensor in tensors_in(value) if index not in learned], cure)
         is_integer = isinstance(value, Tensor) and not value.is_floating_point()
-        exact = as_tensor(name, value, torch.int32 if is_integer else torch.float64, torch.device("cpu"))
-        if not is_integer and not isinstance(value, Tensor):
-            self._exact[name] = exact.clone()
-        self.register_buffer(name, exact.to(self.device, exact.dtype if is_integer else self.dtype, copy=True))
+        with outside_inference(), torch.no_grad():
+            exact = as_tensor(name, value, torch.int32 if is_integer else torch.float64, torch.device("cpu"))
+            if not isinstance(value, Tensor):
+                self._exact[name] = exact.clone()
+            self.register_buffer(name, exact.to(self.device, exact.dtype if is_integer else self.dtype, copy=True))
 
+    def __getattr__(self, name: str) -> Any:
+        value: Any = super().__getattr__(name)
+        if name in self._entries:
+            value = value.clone()
+            for entry, index in self._entries[name].items():
+                value[index] = getattr(self, entry).reshape(value.shape[len(index) :])
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._entries:
+            raise TypeError(
+                f"{name} holds the nn.Parameter {next(iter(self._entries[name]))}, and cannot be replaced. "
+                f"Edit that, pass parameters= to a call, or build a new {type(self).__name__}."
+            )
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        with outside_inference():
+            self._buffers.update({name: recordable(kept) for name, kept in self._buffers.items() if kept is not None})
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        destination.update({prefix + name: getattr(self, name).detach() for name in self._entries})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """Learned entries that were not stored by themselves come from the whole."""
+        for name, places in self._entries.items():
+            whole = state_dict.get(prefix + name)
+            if whole is not None and whole.shape == getattr(self, name).shape:
+                for entry, index in places.items():
+                    state_dict.setdefault(prefix + entry, whole[index].reshape(getattr(self, entry).shape))
+        super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[no-untyped-call]
+
+    @outside_inference()
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A typed 0.1 stays 0.1 through .double(), instead of becoming 0.10000000149.
-        stored = {name: getattr(self, name) for name in self._exact}
+        stored = {name: now for name, now in self._buffers.items() if name in self._exact and now is not None}
         untouched = [name for name, now in stored.items() if torch.equal(now, self._exact[name].to(now))]
         self._checked = None
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name in untouched:
-            if getattr(self, name).dtype != stored[name].dtype:
-                getattr(self, name).copy_(self._exact[name])
+            moved = self._buffers[name]
+            if moved is not None and moved.dtype != stored[name].dtype and not moved.requires_grad:
+                moved.copy_(self._exact[name])
         return self
 
     def parameter_values(self, overrides: Mapping[str, Quantity] | None = None, batch: int = 1) -> dict[str, Tensor]:
@@ -115,12 +174,17 @@ class PhysicalModule(nn.Module):
 
     def _values_for_run(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
         """`parameter_values`, as one and the same `Checked` for as long as they stay equal and need no gradient."""
+        is_replaced = "parameter_values" in vars(self) or type(self).parameter_values is not _PARAMETER_VALUES
+        if is_replaced and not isinstance(overrides, Settled):
+            overrides = self.parameter_values(overrides, batch)
         values = self._overridden(overrides, batch)
         if torch.compiler.is_compiling():
             return values
         checked = self._check(values)
         may_have_tangents = forward_ad._current_level >= 0  # copies would lose them, where the run must refuse them
-        return values if may_have_tangents or any(value.requires_grad for value in values.values()) else checked
+        if may_have_tangents or any(value.requires_grad for value in values.values()):
+            return {name: recordable(value) for name, value in values.items()}
+        return checked
 
     def _overridden(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
         self._check_precision()
@@ -154,7 +218,12 @@ class PhysicalModule(nn.Module):
                     message = f"Parameter '{name}' is NaN. Lower the learning rate that led to it."
                     raise SimulationError(message, field=name)
             checked = Checked(values, constants)
-            self.check_parameters(checked)
+            try:
+                self.check_parameters(checked)
+            except ValueError as error:
+                if type(error) is ValueError:
+                    raise RangeError(*error.args).with_traceback(error.__traceback__) from error.__cause__
+                raise
             self._checked = checked
         return checked
 
@@ -171,19 +240,18 @@ class PhysicalModule(nn.Module):
             raise ValueError(f"{name!r} cannot name a {what}: it is taken, or is not a public identifier. Rename it.")
 
 
+_PARAMETER_VALUES = PhysicalModule.parameter_values
+
+
+def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:
+    return {index: entry for index, entry in tensors_in(value) if index and isinstance(entry, nn.Parameter)}
+
+
 def _same(values: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
     return values.keys() == others.keys() and all(
         (value.dtype, value.device) == (others[name].dtype, others[name].device) and torch.equal(value, others[name])
         for name, value in values.items()
     )
-
-
-def as_tensor(name: str, value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`value` converted, keeping its place in the graph."""
-    try:
-        return torch.as_tensor(value, dtype=dtype, device=device)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a number or an array of numbers: {error}.") from None
 
 
 def require(
@@ -194,7 +262,7 @@ def require(
     if value.shape[1:] != shape:
         wanted = f"have shape {shape}" if shape else "be one number"
         raise ValueError(f"{name} must {wanted}, not an array of shape {tuple(value.shape[1:])}.")
-    for extreme in map(float, torch.aminmax(value) if value.numel() else ()):
+    for extreme in map(float, torch.aminmax(value.detach()) if value.numel() else ()):
         if not (low <= extreme <= high and math.isfinite(extreme)):
             bounds = f" and between {low:g} and {high:g}" if high < math.inf else f" and at least {low:g}"
             raise ValueError(f"{name} must be finite{bounds if low > -math.inf else ''}, not {extreme:g}.")

@@ -17,7 +17,7 @@ from difflab.engine.control import StagedPolicy
 from difflab.engine.executors import Executor
 from difflab.engine.memory import check_memory, first_kept, segment_length
 from difflab.engine.opaque_executor import OpaqueExecutor
-from difflab.engine.physical import Quantity, as_tensor
+from difflab.engine.quantities import Quantity, as_tensor
 from difflab.engine.state import State, batch_of, fields_of, make_state
 from difflab.engine.trajectory import Trajectory
 from difflab.errors import SimulationError

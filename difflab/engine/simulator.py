@@ -11,8 +11,9 @@ from torch import Tensor
 from difflab import arguments
 from difflab.engine.control import Control, Sensors, flat_sensors
 from difflab.engine.executors import Executor, StageExecutor
-from difflab.engine.physical import Checked, PhysicalModule, Quantity, as_tensor
+from difflab.engine.physical import Checked, PhysicalModule
 from difflab.engine.program import ACTION, GOAL, Alarm, Program, Scratch
+from difflab.engine.quantities import Quantity, as_tensor, number, tensors_in
 from difflab.engine.rollout import rollout
 from difflab.engine.runtime import DeviceLike
 from difflab.engine.stages import Stage, Sweep
@@ -65,19 +66,20 @@ class Simulator(PhysicalModule):
             self._check_name(name, "parameter", taken=(*_TAKEN_BY_P, "limit", "action_size", *dir(type(self))))
         for name, option in options.items():
             self._check_name(name, "simulator option", taken=(*_TAKEN_BY_P, *parameters))
-            if isinstance(option, Tensor) or not isinstance(option, Hashable):
+            if any(tensors_in(option)) or not isinstance(option, Hashable):
                 raise TypeError(f"Option {name} must be a hashable constant. Tensors go in parameters.")
         for name in scratch:
             self._check_name(name, "scratch field", taken=state)
         if isinstance(dt, Tensor) and dt.requires_grad:
             raise TypeError("dt has no gradient. Pass a number.")
-        if not 0 < float(dt) < math.inf:
+        dt, limit = number("dt", dt), number("limit", limit)
+        if not 0 < dt < math.inf:
             raise ValueError(f"dt must be positive and finite, not {dt}.")
         super().__init__(parameters, dtype, device, others=state.values())
         for name, value in state.items():
             self._check_name(name, "state field", taken=_TAKEN_BY_STATE)
             self._register_fixed(f"default_{name}", value, cure=f"Pass it to initial_state({name}=...)")
-        self._dt, self.limit = float(dt), float(limit)
+        self._dt, self.limit = dt, limit
         self._program = Program(
             state=tuple(state),
             scratch=tuple(Scratch.of(name, given) for name, given in scratch.items()),

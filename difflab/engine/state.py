@@ -5,12 +5,14 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from difflab import arguments
 from difflab.engine.bridge import constant_when_compiled
+from difflab.engine.quantities import as_tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,9 +29,12 @@ class State:
         def __getattr__(self, name: str) -> Tensor: ...
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields, or the clock, replaced."""
-        for name in changes:
-            arguments.one_of("state field", name, [*fields_of(self), "clock"])
+        """A copy with some fields, or the clock, replaced. A list or an array takes its field's type and device."""
+        fields = fields_of(self)
+        for name, given in changes.items():
+            arguments.one_of("state field", name, [*fields, "clock"])
+            if isinstance(given, (list, tuple, np.ndarray)) and isinstance(old := fields.get(name), Tensor):
+                changes[name] = as_tensor(name, given, old.dtype, old.device)
         return dataclasses.replace(self, **changes)
 
     def detach(self) -> Self:

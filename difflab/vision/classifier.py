@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from difflab import arguments
+from difflab.engine.quantities import as_tensor, refuse_gradient
 
 Transform = Callable[[Any], Tensor]
 LOCAL = "local-dir:"
@@ -40,6 +41,8 @@ class Classifier(nn.Module):
         config = _data_config(self.model)
         for name in preprocessing:
             arguments.one_of("preprocessing option", name, config)
+            if name not in ("mean", "std"):
+                refuse_gradient(name, preprocessing[name], cure="Pass a number")
         self._config = config | preprocessing
         self._resize = _resizer(self._config)
         self.labels = list(map(str, _labels(self.model) if labels is None else labels))
@@ -66,9 +69,9 @@ class Classifier(nn.Module):
         example = next(self.model.parameters(), torch.empty(0))
         picture = picture.convert("RGB")
         if self._config["input_size"] is None:
-            return self.forward(to_tensor(picture)[None].to(example))[0].softmax(0)
-        stock: Transform = create_transform(**self._config)
-        logits: Tensor = self.model(stock(picture)[None].to(example))
+            logits: Tensor = self(to_tensor(picture)[None].to(example))
+        else:
+            logits = self.model(create_transform(**self._config)(picture)[None].to(example))
         return logits[0].softmax(0)
 
     def class_index(self, name: str | int) -> int:
@@ -97,8 +100,8 @@ class Classifier(nn.Module):
         return self.labels[index].split(",")[0] if self.labels else f"class {index}"
 
     def _normalised(self, images: Tensor) -> Tensor:
-        mean, std = (images.new_tensor(self._config[name]).view(-1, 1, 1) for name in ("mean", "std"))
-        return (images - mean) / std
+        mean, std = (as_tensor(name, self._config[name], images.dtype, images.device) for name in ("mean", "std"))
+        return (images - mean.reshape(-1, 1, 1)) / std.reshape(-1, 1, 1)
 
 
 def timm_name(model: str | os.PathLike[str]) -> str:

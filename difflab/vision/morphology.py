@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from difflab import arguments
 from difflab.engine import bridge
 from difflab.engine.kernel import PRECISIONS
-from difflab.engine.physical import Quantity, as_tensor
+from difflab.engine.modes import outside_inference, widened
+from difflab.engine.quantities import Quantity, as_tensor, refuse_gradient
 from difflab.engine.runtime import DeviceLike
 from difflab.vision.extremes import MAX_VALUES, SlidingMinimum
 
@@ -39,6 +40,7 @@ __all__ = [
 ]
 
 _MODES = ("reflect", "constant", "nearest", "mirror", "wrap")
+_LEARN_STRUCTURE = "It only says which cells count: detach it, and learn a structure"
 _Sizes = int | Sequence[int]
 _Filter = Callable[[Tensor], Tensor]
 
@@ -72,6 +74,7 @@ def _operator(recipe: Callable[[Tensor, _Filter, _Filter], Tensor]) -> _Operator
         origin: _Sizes = 0,
         softness: float = 0.0,
     ) -> Tensor:
+        input = widened(input, torch.float32) if isinstance(input, Tensor) else input
         window = _Window(input, size, footprint, structure, mode, cval, origin, softness)
         return recipe(input, window.erode, window.dilate)
 
@@ -150,10 +153,12 @@ class Morphology(nn.Module):
         for name in options:
             arguments.one_of("option", name, ["footprint", "mode", "cval", "origin"])
         sides = [arguments.count("size", side) for side in (size if isinstance(size, Sequence) else (size, size))]
-        self.structure = nn.Parameter(torch.zeros(sides, dtype=dtype, device=device))
+        arguments.count("The number of cells in size", math.prod(sides), most=MAX_VALUES)
         footprint = options.pop("footprint", None)
-        mask = None if footprint is None else as_tensor("footprint", footprint, torch.bool, self.structure.device)
-        self.register_buffer("footprint", mask)
+        refuse_gradient("footprint", footprint, _LEARN_STRUCTURE)
+        with outside_inference():
+            self.structure = nn.Parameter(torch.zeros(sides, dtype=dtype, device=device))
+            self.register_buffer("footprint", _mask(footprint, self.structure.device))
         self._operation, self._options, self.softness = operation, options, softness
 
     def forward(self, image: Tensor) -> Tensor:
@@ -185,12 +190,13 @@ class _Window:
         arguments.one_of("mode", mode, _MODES)
         rank, device = image.dim() - 2, image.device
         heights = None if structure is None else as_tensor("structure", structure, image.dtype, device)
-        mask = None if footprint is None else as_tensor("footprint", footprint, torch.bool, device)
+        mask = _mask(footprint, device)
         shapes = [tuple(given.shape) for given in (heights, mask) if given is not None]
         shape = shapes[0] if size is None else tuple(arguments.count("size", n) for n in _each("size", size, rank))
         if len(shape) != rank or 0 in shape or any(other != shape for other in shapes):
             raise ValueError(f"The footprint and structure must have one shape with {rank} axes, not {shapes}.")
-        total = math.prod([*image.shape[:2], *[side + n - 1 for side, n in zip(image.shape[2:], shape, strict=True)]])
+        padded = [side + n - 1 for side, n in zip(image.shape[2:], shape, strict=True)]
+        total = max(image.shape[0] * image.shape[1], 1) * math.prod(padded)
         if total > MAX_VALUES:
             raise ValueError(
                 f"With their borders the images hold {total:,} values; the limit is {MAX_VALUES:,}. Split them."
@@ -223,6 +229,11 @@ class _Window:
 @bridge.constant_when_compiled
 def _handle(is_flat: bool) -> int:
     return bridge.handle(SlidingMinimum(is_flat))
+
+
+def _mask(footprint: Quantity, device: torch.device) -> Tensor | None:
+    refuse_gradient("footprint", footprint, _LEARN_STRUCTURE)
+    return None if footprint is None else as_tensor("footprint", footprint, torch.float32, device) != 0
 
 
 def _each(name: str, given: _Sizes, rank: int) -> list[int]:

@@ -10,7 +10,8 @@ from torch.nn.functional import pad
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.physical import Quantity, as_tensor, require
+from difflab.engine.physical import require
+from difflab.engine.quantities import Quantity, as_tensor, constant
 from difflab.engine.runtime import DeviceLike
 from difflab.vision import coverage, pinhole
 from difflab.vision.photo import MAX_PIXELS
@@ -73,7 +74,7 @@ class ParticleRenderer(Renderer):
         device: DeviceLike = None,
     ) -> None:
         shape, dimension, cpu = arguments.sides(size, MAX_PIXELS), 2 if eye is None else 3, torch.device("cpu")
-        ends, shades = as_tensor("links", links, torch.float64, cpu), as_tensor("colour", colour, torch.float64, cpu)
+        ends, shades = constant("links", links), as_tensor("colour", colour, torch.float64, cpu)
         if ends.numel() and (ends.shape[1:] != (2,) or (ends != ends.round()).any() or ends.min() < -1):
             raise ValueError("links must be a list of pairs of indices, such as [[0, 1], [1, 2]].")
         if shades.dim() not in (1, 2) or not shades.numel() or shades.shape[-1] > _MOST_CHANNELS:
@@ -89,7 +90,7 @@ class ParticleRenderer(Renderer):
             parameters |= {"link_radius": link_radius, "link_colour": dimmed if link_colour is None else link_colour}
             parameters |= {} if link_anchors is None else {"link_anchors": link_anchors}
         super().__init__(parameters, dtype, device)
-        self.register_constant("links", ends.reshape(-1, 2).int())
+        self.register_constant("links", ends.reshape(-1, 2).long())
         self._size, self._dimension, self._channels = shape, dimension, shades.shape[-1]
         self.parameter_values()
 
@@ -193,7 +194,7 @@ class ParticleRenderer(Renderer):
             seen, depth = (x - p["centre"][:, None]) * x.new_tensor([1, -1]), x.new_zeros(x.shape[:2])
             scale = (columns / p["width"][:, None]).expand_as(depth)
         else:
-            seen = (x - p["eye"][:, None]) @ pinhole.axes(p["eye"], p["centre"], p["up"]).mT
+            seen = pinhole.combined(x - p["eye"][:, None], pinhole.axes(p["eye"], p["centre"], p["up"]).mT)
             seen, depth, nearest = seen[..., :2], seen[..., 2], _NEAREST * (p["centre"] - p["eye"]).norm(dim=1)[:, None]
             scale = (
                 pinhole.focal_length(p["field_of_view"], columns)[:, None] * (depth > nearest) / depth.maximum(nearest)

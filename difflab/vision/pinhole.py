@@ -16,6 +16,12 @@ def axes(eye: Tensor, centre: Tensor, up: Tensor) -> Tensor:
     return torch.stack([right, torch.linalg.cross(ahead, right), ahead], dim=-2)
 
 
+def combined(weights: Tensor, rows: Tensor) -> Tensor:
+    """`weights @ rows` for three rows. Autocast would round a matrix product, also in a backward pass."""
+    (a, b, c), (first, second, third) = weights.split(1, dim=-1), rows.split(1, dim=-2)
+    return torch.addcmul(torch.addcmul(a * first, b, second), c, third)
+
+
 def focal_length(field_of_view: Tensor, columns: int) -> Tensor:
     """In pixels."""
     return columns / 2 / (field_of_view.deg2rad() / 2).tan()

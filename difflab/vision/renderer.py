@@ -7,7 +7,10 @@ from torch import Tensor
 
 from difflab.engine import divergence
 from difflab.engine.compiling import opaquely
-from difflab.engine.physical import PhysicalModule, Quantity
+from difflab.engine.modes import full_precision, recordable, widened
+from difflab.engine.physical import PhysicalModule, Settled
+from difflab.engine.quantities import Quantity, floats
+from difflab.engine.runtime import DeviceLike
 from difflab.errors import SimulationError
 
 _HIGHEST = 1e12  # its square must fit float32
@@ -15,6 +18,9 @@ _HIGHEST = 1e12  # its square must fit float32
 
 class Renderer(PhysicalModule):
     _inputs: tuple[str, ...]  # the names of what `_draw` is given
+
+    def __init__(self, parameters: Mapping[str, Quantity], dtype: torch.dtype | None, device: DeviceLike) -> None:
+        super().__init__({name: floats(value) for name, value in parameters.items()}, dtype, device)
 
     def _draw(self, inputs: Sequence[Tensor], p: dict[str, Tensor]) -> Tensor:
         """The images, from finite inputs and from parameters with a leading axis of 1 or the batch."""
@@ -24,22 +30,24 @@ class Renderer(PhysicalModule):
         self, inputs: Sequence[Tensor], overrides: Mapping[str, Quantity] | None, shape: Sequence[int]
     ) -> Tensor:
         """`shape` is that of what one environment comes to."""
-        values = self.parameter_values(overrides, len(inputs[0]))
+        values = dict(self._values_for_run(overrides, len(inputs[0])))
         if torch.compiler.is_compiling():
             example = inputs[0].new_empty(len(inputs[0]), *shape)
             return opaquely(_eager, (self,), [*values.values(), *inputs], [example])[0]
         self._check_values(inputs)
-        return self._draw(inputs, values)
+        with full_precision(self.device):
+            return self._draw(inputs, values)
 
     def _given(self, name: str, value: object, shape: Sequence[int | str]) -> Tensor:
         """`value`, if it is a batch of this shape in the renderer's precision. A word stands for any size."""
+        value = widened(value, self.dtype) if isinstance(value, Tensor) else value
         if not isinstance(value, Tensor) or (value.dtype, value.device) != (self.dtype, self.device):
             found = f"{value.dtype} on {value.device}" if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(f"{name} is {found}, but the renderer needs {self.dtype} on {self.device}. Convert one.")
         sizes = zip(shape, value.shape[1:], strict=False)
         if value.dim() != len(shape) + 1 or any(not isinstance(size, str) and size != own for size, own in sizes):
             raise ValueError(f"{name} must have shape (batch, {', '.join(map(str, shape))}), not {tuple(value.shape)}.")
-        return value
+        return recordable(value)
 
     def _check_values(self, inputs: Sequence[Tensor]) -> None:
         for name, values in zip(self._inputs, inputs, strict=False):
@@ -50,5 +58,5 @@ class Renderer(PhysicalModule):
 
 
 def _eager(renderer: Renderer, tensors: Sequence[Tensor], _: Sequence[int]) -> list[Tensor]:
-    values = dict(zip(renderer._parameter_names, tensors, strict=False))
+    values = Settled(zip(renderer._parameter_names, tensors, strict=False))
     return [renderer._image(tensors[len(values) :], values, ())]

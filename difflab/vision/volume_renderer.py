@@ -64,9 +64,9 @@ class VolumeRenderer(Renderer):
         Without a colour the volume is white in one channel, so over a background of 0 the image is its opacity.
         `parameters` replaces some for this call, as in `rollout`.
         """
-        self._given("density", density, ("depth", "rows", "columns"))
+        density = self._given("density", density, ("depth", "rows", "columns"))
         colour = torch.ones_like(density)[:, None] if colour is None else colour
-        self._given("colour", colour, ("channels", *density.shape[1:]))
+        colour = self._given("colour", colour, ("channels", *density.shape[1:]))
         if len(colour) != len(density) or colour.shape[1] > _MOST_CHANNELS or 0 in colour.shape[1:]:
             raise ValueError(
                 f"A volume needs a voxel or more, and a colour with its batch and 1 to {_MOST_CHANNELS} channels. "
@@ -102,7 +102,8 @@ class VolumeRenderer(Renderer):
         eye, centre, up, focal = torch.broadcast_tensors(*points, pinhole.focal_length(angle, self._size[1]))
         rows, columns = (torch.arange(side).to(eye) + (1 - side) / 2 for side in self._size)
         pixels = torch.cartesian_prod(rows, columns).flip(1)
-        heading = pad(pixels / focal[:, :, None, :1], (0, 1), value=1.0) @ pinhole.axes(eye, centre, up)
+        from_eye = pad(pixels / focal[:, :, None, :1], (0, 1), value=1.0)
+        heading = pinhole.combined(from_eye, pinhole.axes(eye, centre, up))
 
         # From here on, along the grid's axes, in voxels from its middle.
         scale, half = max(shape) * eye.new_tensor([-1, -1, 1]), eye.new_tensor(shape) / 2

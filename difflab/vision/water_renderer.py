@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from difflab.engine.physical import Quantity, as_tensor, require
+from difflab.engine.physical import Quantity, require
 from difflab.engine.runtime import DeviceLike
 from difflab.vision import water_optics as optics
 from difflab.vision.renderer import Renderer
@@ -54,11 +54,8 @@ class WaterRenderer(Renderer):
         dtype: torch.dtype | None = None,
         device: DeviceLike = None,
     ) -> None:
-        is_float_tensor = isinstance(floor, Tensor) and floor.is_floating_point()
         parameters = {
-            "floor": floor
-            if is_float_tensor
-            else as_tensor("floor", floor, torch.float64, torch.device("cpu")).numpy(),
+            "floor": floor,
             "depth": depth,
             "refractive_index": refractive_index,
             "attenuation": attenuation,
@@ -114,8 +111,9 @@ class WaterRenderer(Renderer):
 
     def displacement(self, height: Tensor, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
         """How far refraction moves each pixel's view of the floor: (batch, rows, columns, 2), in axis order."""
-        self._check_values([self._fitting(height)])
-        return self._shift(height, _for_each(self.parameter_values(parameters, len(height)), len(height)))
+        height = self._fitting(height)
+        self._check_values([height])
+        return self._shift(height, _for_each(self._values_for_run(parameters, len(height)), len(height)))
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         require(values, "floor", tuple(self.floor.shape), -math.inf)

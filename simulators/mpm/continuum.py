@@ -18,6 +18,7 @@ from difflab.engine.program import Alarm, Program, Scratch, integers
 from difflab.engine.runtime import DeviceLike
 from difflab.engine.simulator import ExecutorName
 from difflab.engine.state import make_state
+from difflab.errors import RangeError
 from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.mpm import boundaries, physics, shapes, sparse_grid
 from difflab.simulators.mpm.materials import BUILT_IN, DEFAULTS, Material, Stress, material_of
@@ -333,7 +334,7 @@ def _check_inside(x: Tensor, limit: float) -> None:
     if outside.any():
         environment, particle, _ = outside.nonzero()[0].tolist()
         place = ", ".join(f"{value:g}" for value in x[environment, particle].tolist())
-        raise ValueError(
+        raise RangeError(
             f"Particle {particle} is at ({place}), outside the box: every coordinate must be from 0 to 1. "
             "Move the body, or scale it down."
         )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from difflab.engine.quantities import number, refuse_gradient
 from difflab.simulators import elements
 from difflab.simulators.mpm import boundaries
 from difflab.vision.photo import load_silhouette
@@ -28,6 +29,8 @@ class Solid:
 
     def fill(self, spacing: float) -> Tensor:
         """The points inside of a lattice that all shapes share, (n, 2 or 3). MPM wants a spacing of half a cell."""
+        _refuse_gradients(self, "Its points lie on a lattice. Detach it, and move the points in initial_state(x=...)")
+        spacing = number("spacing", spacing)
         return ((self._sites(spacing) + 0.5) * spacing).to(torch.get_default_dtype())
 
     def _sites(self, spacing: float) -> Tensor:
@@ -78,15 +81,20 @@ class Sphere(Solid):
 
     def __post_init__(self) -> None:
         _point("centre", self.centre)
-        if not 0 < self.radius < math.inf:
+        if not 0 < self._radius < math.inf:
             raise ValueError(f"A sphere's radius must be positive and finite, not {self.radius}.")
 
     def contains(self, points: Tensor) -> Tensor:
         distance: Tensor = (points - _point("centre", self.centre).to(points)).norm(dim=1)
-        return distance < self.radius
+        return distance < self._radius
 
     def _bounds(self) -> tuple[Tensor, Tensor]:
-        return _point("centre", self.centre) - self.radius, _point("centre", self.centre) + self.radius
+        return _point("centre", self.centre) - self._radius, _point("centre", self.centre) + self._radius
+
+    @property
+    def _radius(self) -> float:
+        with torch.no_grad():
+            return number("radius", self.radius)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +139,8 @@ class HalfSpace:
             raise ValueError(f"A half-space's normal must have as many numbers as its point, not all 0: {self}.")
 
     def contains(self, points: Tensor) -> Tensor:
-        return (points - points.new_tensor(self.point)) @ points.new_tensor(self.normal) < 0
+        point, normal = _point("point", self.point).to(points), _point("normal", self.normal).to(points)
+        return ((points - point) * normal).sum(-1) < 0
 
 
 Obstacle = Box | Sphere | HalfSpace
@@ -140,22 +149,33 @@ Obstacle = Box | Sphere | HalfSpace
 def obstacle_arrays(obstacles: Sequence[Obstacle], dimension: int) -> tuple[Tensor, Tensor]:
     """Each one's kind, and the two vectors of `boundaries.depth_and_normal`."""
     kinds, shapes = [], torch.zeros(len(obstacles), 2, dimension, dtype=torch.float64, device="cpu")
-    for number, obstacle in enumerate(obstacles):
+    for index, obstacle in enumerate(obstacles):
         if isinstance(obstacle, Box):
             kind, (a, b) = boundaries.BOX, obstacle._bounds()
         elif isinstance(obstacle, Sphere):
             kind, a = boundaries.SPHERE, _point("centre", obstacle.centre)
-            b = torch.full_like(a, obstacle.radius)
+            b = torch.full_like(a, obstacle._radius)
         elif isinstance(obstacle, HalfSpace):
             kind, a, b = boundaries.HALF_SPACE, _point("point", obstacle.point), _point("normal", obstacle.normal)
             b = b / b.norm()
         else:
-            raise TypeError(f"obstacles[{number}] is {obstacle!r}. Give a Box, a Sphere or a HalfSpace.")
+            raise TypeError(f"obstacles[{index}] is {obstacle!r}. Give a Box, a Sphere or a HalfSpace.")
+        if type(obstacle).contains not in (Box.contains, Sphere.contains, HalfSpace.contains):
+            raise TypeError(
+                f"obstacles[{index}] overrides contains(), which collisions cannot call. "
+                "Build its shape from several boxes, spheres and half-spaces."
+            )
+        _refuse_gradients(obstacle, "An obstacle stays where it is. Detach it")
         if len(a) != dimension:
-            raise ValueError(f"obstacles[{number}] is {len(a)}-D, but the particles are {dimension}-D.")
+            raise ValueError(f"obstacles[{index}] is {len(a)}-D, but the particles are {dimension}-D.")
         kinds.append(kind)
-        shapes[number] = torch.stack([a, b])
+        shapes[index] = torch.stack([a, b])
     return torch.tensor(kinds, dtype=torch.int32, device="cpu"), shapes
+
+
+def _refuse_gradients(shape: Solid | HalfSpace, cure: str) -> None:
+    for name, given in vars(shape).items():
+        refuse_gradient(f"The {name} of a {type(shape).__name__}", given, cure)
 
 
 def _point(name: str, given: Point) -> Tensor:

@@ -12,7 +12,8 @@ from difflab import arguments
 from difflab.engine.clock import Clock
 from difflab.engine.control import Control
 from difflab.engine.executors import Executor
-from difflab.engine.physical import Quantity, as_tensor, require
+from difflab.engine.physical import require
+from difflab.engine.quantities import Quantity, constant, floats
 from difflab.engine.runtime import DeviceLike
 from difflab.engine.simulator import ExecutorName
 from difflab.simulators import grids
@@ -66,10 +67,11 @@ class Water(dl.Simulator):
         paddles = grids.places("paddles", paddles, shape)
         has_paddles = len(paddles) > 0
         flat = torch.zeros(()).expand(shape)
+        parameters = {"courant": courant, "damping": damping, "paddles": paddles, "paddle_radius": paddle_radius}
         super().__init__(
             state={"height": flat, "velocity": flat},
             scratch=dict.fromkeys(["midway", "lift"] if has_paddles else ["midway"], shape),
-            parameters={"courant": courant, "damping": damping, "paddles": paddles, "paddle_radius": paddle_radius},
+            parameters={name: floats(value) for name, value in parameters.items()},
             options={"boundary": boundary, "has_paddles": has_paddles},
             stages=[*[physics.press] * has_paddles, physics.kick_and_drift.over(*shape), physics.kick.over(*shape)],
             action_size=len(paddles),
@@ -79,7 +81,7 @@ class Water(dl.Simulator):
         )
         self._shape, self._boundary = shape, boundary
         self._clock = Clock(clock_period, clock_harmonics)
-        cells = as_tensor("gauges", grids.places("gauges", gauges, shape), torch.float64, torch.device("cpu")).round()
+        cells = constant("gauges", grids.places("gauges", gauges, shape)).round()
         if not ((cells >= 0) & (cells < torch.tensor(shape, device="cpu"))).all():
             raise ValueError(f"gauges must lie in the pool: each (row, column) at least 0 and below {shape}.")
         self.register_constant("gauges", cells.int())
