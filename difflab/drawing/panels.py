@@ -50,7 +50,7 @@ def save(picture: Image.Image, path: Path) -> None:
         picture.save(partial)
 
 
-def save_video(frames: Iterable[Image.Image], path: Path, rate: int, hold: bool = True) -> None:
+def save_video(frames: Iterable[Image.Image], path: Path, rate: float, hold: bool = True) -> None:
     """An H.264 file, which may `hold` its last frame for a second."""
     import imageio_ffmpeg  # here, so that --no-video runs without it
 
@@ -66,7 +66,7 @@ def save_video(frames: Iterable[Image.Image], path: Path, rate: int, hold: bool 
             assert ffmpeg.stdin is not None
             for frame in itertools.chain([picture], pictures):
                 ffmpeg.stdin.write(pixels := frame.crop((0, 0, width, height)).tobytes())
-            ffmpeg.stdin.writelines([pixels] * (rate * hold))
+            ffmpeg.stdin.writelines([pixels] * round(rate * hold))
         if ffmpeg.returncode:
             raise OSError("ffmpeg failed")
 
