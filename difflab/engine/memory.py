@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from difflab import arguments
+from difflab.engine import cgroups
 
 _KEPT_WITHOUT_CHECKPOINTS = 2**29  # bytes
 _SMALLEST_SEGMENT = 2**25  # bytes; shorter segments would only add launches
@@ -40,10 +41,11 @@ def check_memory(
         history = min(segment, steps) * bytes_per_step + steps // segment * state_bytes
     if frames + history <= _KEPT_WITHOUT_CHECKPOINTS:
         return
+    free: float
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     else:
-        free = psutil.virtual_memory().available
+        free = min(psutil.virtual_memory().available, cgroups.free_memory())
     if frames + history > free:
         cure = "Keep fewer frames with every=" if frames > history else 'Pass checkpoint="auto"'
         raise ValueError(
