@@ -1,10 +1,12 @@
 """The folder in which one run keeps its settings, inputs, checkpoint and results."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ SETTINGS, RESULT, CHECKPOINT = "run.json", "result.json", "checkpoint.safetensor
 LOSS_PLOT, PICTURE, VIDEO = "loss.png", "before_after.png", "video.mp4"
 TRAJECTORY = "trajectory.npz"
 _INPUTS, _LOCK = "inputs", ".lock"
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL  # as on Lustre, NFS and FUSE
 
 
 @contextlib.contextmanager
@@ -113,11 +116,16 @@ def _first_free(example: str) -> Path:
 
 @contextlib.contextmanager
 def _held(path: Path) -> Iterator[None]:
-    lock = filelock.FileLock(path / _LOCK, timeout=0)
+    # filelock's stand-in for flock takes an earlier run's lock file for a held lock.
+    lock = filelock.FileLock(path / _LOCK, timeout=0, fallback_to_soft=False)
     try:
         lock.acquire()
     except filelock.Timeout:
         raise FileExistsError(f"Another run is using {path}. Wait for it, or choose another folder.") from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise OSError(f"Cannot lock {path}: {error.strerror}. Use a folder that may be written.") from None
+        warnings.warn(f"The file system of {path} has no locks. Let only one run use the folder.", stacklevel=1)
     try:
         yield
     finally:
