@@ -1,19 +1,40 @@
 """Runs a whole-array stage, and differentiates it with autograd unless it brings its own adjoint."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from difflab.engine.audit import Accesses
 from difflab.engine.bridge import autograd_inside_op
+from difflab.engine.footprint import Access, Footprint
 from difflab.engine.frames import Gradients
 from difflab.engine.program import Slot, Workspace, forbidden_write, locate, missing_field
+from difflab.engine.purity import Origin, Origins, repeats
 from difflab.engine.stages import Sweep
+from difflab.engine.step_order import Trace
 
 _FRAMES = ("now", "next", "p")
-_Fields = dict[tuple[str, str], Tensor]  # by frame and name
+_Key = tuple[str, str]  # a field's frame and name
+_Fields = dict[_Key, Tensor]
+
+
+@dataclasses.dataclass
+class _Notes:
+    """What the forward pass of one launch saw."""
+
+    read: set[_Key] = dataclasses.field(default_factory=set)
+    written: set[_Key] = dataclasses.field(default_factory=set)
+    origin: Origin | None = None  # of the results of its first substep
+
+
+@functools.lru_cache(maxsize=1024)
+def _trace(stage: str, read: frozenset[_Key], written: frozenset[_Key]) -> Trace:
+    reads = [Access(".".join(key), "read", f"Stage {stage}") for key in sorted(read)]
+    return Trace(Footprint(reads + [Access(".".join(key), "assign", f"Stage {stage}") for key in sorted(written)]))
 
 
 class _Frame:
@@ -32,25 +53,40 @@ class _Frame:
 class ArrayGroup:
     """One whole-array stage, bound to the arrays of one run."""
 
-    def __init__(self, sweep: Sweep, workspace: Workspace) -> None:
+    def __init__(self, sweep: Sweep, workspace: Workspace, rewritten: Container[str]) -> None:
+        """`rewritten` has the fields that kernels write, which may no longer hold what this stage assigned."""
+        self._rewritten = rewritten
         self._sweep, self._stage, self._workspace = sweep, sweep.stage, workspace
-        self.accesses: list[Accesses] = []
+        self._notes: _Notes = workspace.notes.setdefault(sweep, _Notes())
+        self._read_by_adjoint: set[_Key] = set()
 
     def forward(self, start: int, stop: int) -> None:
-        if self.accesses:
-            _, written = self._evaluate(start, lambda slot, view: view)
-        else:
+        if self._notes.origin is None:
             read, written = self._evaluate_checked(start)
-            self.accesses = [Accesses({".".join(key) for key in read}, {".".join(key) for key in written})]
+        else:
+            read, written = self._evaluate(start, lambda slot, view: view)
+        self._notes.read.update(read)
+        self._notes.written.update(written)
         for (frame, name), value in written.items():
             self._view(self._workspace.arrays, frame, name, start).copy_(value.detach())
 
+    def traces(self) -> Sequence[Trace]:
+        """What the stage has touched so far."""
+        return [_trace(self._stage.name, frozenset(self._notes.read), frozenset(self._notes.written))]
+
+    def adjoint_traces(self, gradients: Mapping[Slot, Tensor]) -> Sequence[Trace | None]:
+        return [_trace(self._stage.name, frozenset(self._read_by_adjoint), frozenset())]
+
     def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
-        if self._stage.adjoint is not None:
-            self._run_adjoint(self._stage.adjoint, gradients, start)
+        watch, adjoint = Origins() if start == 0 else None, self._stage.adjoint
+        if adjoint is not None:
+            if watch is not None:
+                self._check_repeats(start, watch, *self._evaluate(start, lambda slot, view: view, watch))
+            self._run_adjoint(adjoint, gradients, start)
             return
         with autograd_inside_op():
-            read, written = self._evaluate(start, lambda slot, view: view.detach().requires_grad_(slot in gradients))
+            read, written = self._evaluate(start, lambda s, view: view.detach().requires_grad_(s in gradients), watch)
+            self._check_repeats(start, watch, read, written)
             sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
             results = {key: value for key, value in written.items() if value.requires_grad}
             if not results:
@@ -61,7 +97,9 @@ class ArrayGroup:
             if gradient is not None:
                 self._view(gradients, *key, start).add_(gradient)
 
-    def _evaluate(self, t: int, prepare: Callable[[Slot, Tensor], Tensor]) -> tuple[_Fields, _Fields]:
+    def _evaluate(
+        self, t: int, prepare: Callable[[Slot, Tensor], Tensor], watch: Origins | None = None
+    ) -> tuple[_Fields, _Fields]:
         """Call the stage, and return the fields that it read and the values that it assigned."""
         workspace, stage = self._workspace, self._stage
         read: _Fields = {}
@@ -93,8 +131,8 @@ class ArrayGroup:
                 )
             written[frame, name] = value.to(target.dtype).expand_as(target)
 
-        with torch.autocast(workspace.actions.device.type, enabled=False):
-            stage.function(*(_Frame(frame, get, put) for frame in _FRAMES))
+        with watch or contextlib.nullcontext():
+            stage.function(*(_Frame(frame, watch.exempt(get) if watch else get, put) for frame in _FRAMES))
         return read, written
 
     def _run_adjoint(self, adjoint: Callable[..., Any], gradients: Mapping[Slot, Tensor], t: int) -> None:
@@ -102,6 +140,7 @@ class ArrayGroup:
 
         def value(frame: str, name: str) -> Any:
             is_constant = frame == "p" and name in constants
+            self._read_by_adjoint.update(() if is_constant else [(frame, name)])
             return constants[name] if is_constant else self._in_precision(self._view(arrays, frame, name, t))
 
         def gradient(frame: str, name: str) -> Tensor:
@@ -122,7 +161,7 @@ class ArrayGroup:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""
         random_state, problem = self._random_state(), None
         with autograd_inside_op():
-            read, written = self._evaluate(t, lambda slot, view: view.detach().clone())
+            read, written = self._evaluate(t, lambda slot, view: view.detach().clone(), watch := Origins())
         if any(tensor._version for tensor in read.values()):
             problem = "edits a field in place. Assign a new tensor to a field that it does not read."
         elif any(value.requires_grad for value in written.values()):
@@ -133,7 +172,21 @@ class ArrayGroup:
                 problem = "draws random numbers, which its adjoint cannot draw again. Pass them in as actions."
         if problem:
             raise ValueError(f"Stage {self._stage.name} {problem}")
+        self._notes.origin = watch.of(written)
         return read, written
+
+    def _check_repeats(self, t: int, watch: Origins | None, read: _Fields, written: _Fields) -> None:
+        self._notes.read.update(read)
+        self._notes.written.update(written)
+        first, arrays = self._notes.origin, self._workspace.arrays
+        kept = [key for key in written if ".".join(key) not in self._rewritten and written[key].is_cpu]
+        if (watch and first and first.contradicts(watch.of(written))) or not all(
+            repeats(written[key], self._view(arrays, *key, t)) for key in kept
+        ):
+            raise RuntimeError(
+                f"Stage {self._stage.name} uses a Python value or an outside tensor that changed after the forward "
+                "pass, so its gradient would be of another run. Make it a parameter, or call backward() first."
+            )
 
     def _random_state(self) -> Tensor:
         on_gpu = [torch.cuda.get_rng_state()] if self._workspace.actions.is_cuda else []

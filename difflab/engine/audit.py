@@ -1,4 +1,4 @@
-"""Watches Taichi translate a kernel: notes what it reads and writes, guards its indices, and refuses
+"""Watches Taichi translate a kernel: notes the elements that it touches, guards its indices and divisors, and finds
 constructs whose generated adjoint is wrong or missing.
 
 It sees what the compiler sees, so it follows `ti.func` calls and skips branches that `ti.static` removes.
@@ -7,208 +7,312 @@ It sees what the compiler sees, so it follows `ti.func` calls and skips branches
 import ast
 import contextlib
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
-from difflab.engine import internals
+from difflab.engine import hazards, internals, source
+from difflab.engine.following import Follower
+from difflab.engine.footprint import Access, Footprint, Kind, Loop
+from difflab.engine.guards import Guards
 from difflab.engine.internals import Site
+from difflab.engine.journal import ZERO, Journal
 from difflab.engine.language import ti
+from difflab.engine.symbols import Counter, Loaded, Named, Term
 
-Use = Literal["read", "assign", "accumulate", "atomic"]
-
-FAULT = "difflab_fault"  # the hidden argument in which a kernel reports an index out of range
-
-_OWN_ADJOINT = "or give it an adjoint of its own"
-_REFUSED_CALLS = {
-    "atomic_min": "is differentiated as a sum. Reduce with torch.amin",
-    "atomic_max": "is differentiated as a sum. Reduce with torch.amax",
-    "atomic_mul": "has no adjoint. Reduce with torch.prod",
-    "random": "has no adjoint. Draw the numbers with torch and pass them in",
-    "randn": "has no adjoint. Draw the numbers with torch and pass them in",
-    "tan": "has no adjoint. Write ti.sin(x) / ti.cos(x)",
-    "round": "has no adjoint. Write ti.floor(x + 0.5)",
-    "svd": "has a wrong adjoint at diagonal matrices, and none in 3-D. Use ti.polar_decompose in 2-D",
-    "sym_eig": "has a wrong adjoint. Use torch.linalg.eigh",
-}
-_ATOMICS = ("add", "sub", "mul", "min", "max", "and", "or", "xor")
+_DIVISIONS = ("floordiv", "mod", "raw_div", "raw_mod")
+_CHECK_INDEX = "Check the extent of its loop, and clamp any index that is computed from a float."
 
 
 class Reference(internals.Assignable):
-    """Part of a stage's field. The audit resolves it once it knows how the source uses it."""
+    """Part of an array that the engine lends a kernel. The audit resolves it once it knows how the source uses it."""
+
+    shape: tuple[Any, ...]  # of what the indices so far leave
 
     def select(self, indices: Sequence[Any]) -> "Reference":
         raise NotImplementedError
 
-    def resolve(self, use: Use, whole: bool) -> Any:
-        """What the compiler should get. Unless `whole`, an array of several elements stays a reference."""
+    def load(self) -> Any:
+        raise NotImplementedError
+
+    def element(self) -> Any:
+        """Its one number, as the target of an atomic call."""
+        raise NotImplementedError
+
+    def note_write(self, kind: Kind, is_atomic: bool) -> None:
         raise NotImplementedError
 
 
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """For the code being traced: a whole kernel, or one stage of it."""
+
+    footprint: Footprint = dataclasses.field(default_factory=Footprint)
+    is_differentiated: bool = False  # by Taichi
+    is_guarded: bool = False
+    loop: Loop | None = None  # the outermost
+    journal: Journal | None = None
+    may_alias: bool = False  # whether two indices that differ in the source may meet in a value that changes
+    depth: int = 0  # of run-time loops and branches
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    """A target in memory. It is written after the rest of its statement or call has been evaluated."""
+
+    read: Callable[[], Any]
+    note: Callable[[Kind, bool, list[ast.expr]], None]  # also gets whether it is an update, and any components
+
+
 @dataclasses.dataclass
-class Accesses:
-    reads: set[str] = dataclasses.field(default_factory=set)
-    writes: set[str] = dataclasses.field(default_factory=set)
+class _Atomic:
+    target: ast.expr
+    is_fetched: bool  # whether the source uses the old value
+    old: Any = None
 
 
 class Audit:
-    """The observer of one compilation."""
+    """The observer of one compilation. What it does with ndarray arguments is in `ArrayAudit`."""
 
-    def __init__(
-        self, arrays: Sequence[str], *, reverse: bool, check_indices: bool, differentiable: bool = True
-    ) -> None:
-        self.accesses = Accesses()
-        self.hazard: str | None = None  # the first reason not to trust the generated adjoint
+    def __init__(self, *, reverse: bool, rules: Rules) -> None:
+        self.rules, self.position, self.follower = rules, source.Position(), Follower()
+        self.guards = Guards(self.argument, is_silent=reverse)
         self.failure: Exception | None = None  # Taichi rewraps whatever is raised while it traces
-        self.index_sites: list[str] = []
-        self.scatters = reverse
-        self.argument: Callable[[str], Any]
-        self._arrays, self._reverse, self._check_indices = arrays, reverse, check_indices
-        self._sites: list[Site] = []
-        self._uses: dict[ast.AST, Use] = {}
-        self._loaded: list[Any] = []
-        self._elements_read: set[tuple[Any, str]] = set()
-        self._depth = 0  # of run-time loops and branches
-        self._differentiable = differentiable
+        self.is_reverse = self.scatters = reverse
+        self._disguises = itertools.count(2)
+        self._targets: set[ast.expr] = set()
+        self._writes: dict[ast.expr, Write] = {}
+        self._atomics: list[_Atomic] = []
+        self._discarded: ast.expr | None = None
+        self._loaded: dict[int | None, Any] = {}  # by address
 
     def begin(self, argument: Callable[[str], Any]) -> None:
-        self.argument = argument
+        self._argument = argument
+
+    def argument(self, name: str) -> Any:
+        value = self._argument(name)
+        if internals.is_index_type(value):
+            self.follower.name(value, Named(name))
+        return value
 
     @contextlib.contextmanager
-    def inside_stage(self, accesses: Accesses, differentiable: bool, check_indices: bool) -> Iterator[None]:
-        """Judge the code traced meanwhile as one stage, and the engine's own loops not at all."""
-        outside = self._differentiable, self._depth
-        self.accesses, self._differentiable, self._check_indices = accesses, differentiable, check_indices
-        self._depth = 1
+    def under(self, **changes: Any) -> Iterator[None]:
+        """Trace with other rules for a while."""
+        outside, self.rules = self.rules, dataclasses.replace(self.rules, **changes)
         yield
-        self._differentiable, self._depth = outside
+        self.rules = outside
 
     def refuse(self, problem: str, error: type[Exception] = ValueError) -> NoReturn:
-        self.failure = error(f"{self._place()} {problem}")
+        self.failure = error(f"{self.position.place()} {problem}")
         raise self.failure
 
+    def distrust(self, problem: str | None) -> None:
+        footprint = self.rules.footprint
+        if problem and self.rules.is_differentiated and footprint.hazard is None:
+            footprint.hazard = hazards.message(self.position.place(), problem)
+
     def guard(self, index: Any, size: Any, name: str) -> Any:
-        """An index that is safe to use: one out of range is reported, and replaced by 0."""
-        if not self._check_indices:
+        """An index that is safe to use."""
+        if not self._is_guarding:
             return index
         if isinstance(index, float) or (internals.is_expression(index) and internals.is_float(index)):
             self.refuse("has an index that is not an integer. Convert it with int(...).", TypeError)
-        problem = "Check the extent of its loop, and clamp any index that is computed from a float."
-        return self.guard_with(index, size, f"{self._place()} indexed '{name}' out of range. {problem}")
+        message = f"{self.position.place()} indexed '{name}' out of range. {_CHECK_INDEX}"
+        return self.guards.index(index, size, message, self._conditions())
 
-    def guard_with(self, index: Any, size: Any, message: str) -> Any:
-        index = ti.cast(index, ti.i32)
-        inside = ti.cast(index, ti.u32) < ti.cast(size, ti.u32)
-        if self._reverse:  # the forward launch has reported already
-            return ti.select(inside, index, 0)
-        self.index_sites.append(message)
-        fault = internals.subscript(self.argument(FAULT), 0)
-        return internals.index_or_fault(inside, index, fault, len(self.index_sites))
+    def disguised(self, index: Any) -> Any:
+        """The same index, which the compiler takes for no other.
 
-    def _place(self) -> str:
-        taichi_folder = str(Path(ti.__file__).parent)
-        site = next(site for site in reversed(self._sites) if not site.file.startswith(taichi_folder))
-        return f"{site.file}, line {site.line}: `{ast.unparse(site.node).splitlines()[0]}`"
+        Given `a[i]`, then `a[j] += 1`, then `a[i]` again, Taichi reuses the first value even where j is i.
+        """
+        return index + self.argument(ZERO) * next(self._disguises) if self.rules.may_alias else index
 
-    def _distrust(self, problem: str) -> None:
-        if self._differentiable and self.hazard is None:
-            self.hazard = f"{self._place()} {problem}, {_OWN_ADJOINT}."
+    def touch(self, array: str, kind: Kind, indices: Sequence[Term], values: int = 1, view: str = "") -> None:
+        place = self.position.place()
+        self.rules.footprint.accesses.append(Access(array, kind, place, tuple(indices), self.rules.loop, values, view))
 
-    @contextlib.contextmanager
-    def _at(self, site: Site, deeper: bool = False) -> Iterator[None]:
-        self._sites.append(site)
-        self._depth += deeper
-        yield
-        self._depth -= deeper
-        self._sites.pop()
+    def read(self, array: str, indices: Sequence[Term], value: Any, view: str = "") -> Any:
+        """Note that `value` is loaded from an array. Returns what to use in its place."""
+        self.touch(array, "read", indices, math.prod(shape := internals.shape_of(value)), view)
+        if self.rules.journal is not None and array in self.rules.journal.arrays:
+            journal = self.rules.journal
+            with self.under(is_guarded=False, journal=None):
+                value = journal.kept(value)
+        if internals.is_expression(value):
+            if internals.is_index_type(value):
+                self.follower.name(value, tuple(Loaded(array) for _ in range(shape[0])) if shape else Loaded(array))
+            self._loaded[internals.address(value)] = value
+        return value
+
+    @property
+    def _is_guarding(self) -> bool:
+        # A journal reads at once what `and` might have skipped, so its indices are never left unchecked.
+        site = self.position.site
+        is_wanted = self.rules.is_guarded or self.rules.journal is not None
+        return is_wanted and site is not None and not site.is_compiled_apart
+
+    def _conditions(self) -> list[Any]:
+        return [] if self.rules.journal is None else self.position.conditions()
+
+    # Operations, wherever they are made
+
+    def combine(self, operator: str, left: Any, right: Any, apply: Callable[[Any, Any], Any]) -> Any:
+        divisor = right
+        if operator in _DIVISIONS and self._is_guarding and not self.position.is_in_loop_header:
+            divisor = self._divisor(left, right)
+        result = apply(left, divisor)
+        if internals.is_expression(result):
+            self.follower.combine(result, operator, left, right)
+        return result
+
+    def _divisor(self, left: Any, right: Any) -> Any:
+        if not (internals.is_expression(left) or internals.is_expression(right)):
+            return right
+        if isinstance(right, int) and right > 0:
+            return right
+        left, right = internals.expression(left), internals.expression(right)
+        if not (internals.is_integer(left) and internals.is_integer(right)):
+            return right
+        return self.guards.divisor(left, right, self.position.place(), self._conditions())
+
+    def declare(self, value: Any, make: Callable[[Any], Any]) -> Any:
+        self.follower.declare(variable := make(value), self.follower.meaning(value), [value])
+        return variable
+
+    def note_cast(self, result: Any, value: Any) -> None:
+        if (meaning := self.follower.meaning(value)) is not None and internals.is_index_type(result):
+            self.follower.name(result, meaning, [value])
+
+    def note_vector(self, result: Any, entries: Sequence[Any]) -> None:
+        self.follower.gather(result, entries)
+
+    def note_change(self, address: int) -> None:
+        self.follower.forget(address)
+
+    # Statements
 
     def on_For(self, site: Site) -> Any:
-        at_run_time = not site.is_static(site.node.iter)
-        with self._at(site, deeper=at_run_time):
-            if at_run_time and self._depth > 1:
-                self._distrust(
-                    "is a run-time inner loop, whose adjoint Taichi gets wrong. Unroll it with "
-                    "ti.static(range(n)), or make each of its iterations an element of the outer loop"
-                )
-            return site.translate()
+        with self.position.at(site):
+            if site.is_static(site.node.iter):
+                return site.translate()
+            self.distrust(hazards.INNER_LOOP if self.rules.depth else None)
+            with self.under(depth=self.rules.depth + 1):
+                return self._run_time_loop(site)
+
+    def _run_time_loop(self, site: Site) -> None:
+        site.translate_loop(lambda variables: self._enter(variables, source.loop_bounds(site, site.result)))
+
+    def _enter(self, variables: Sequence[Any], bounds: Any) -> Loop:
+        """Name a loop's variables. If `bounds` is no list of pairs, nothing is known of them."""
+        is_grouped = bool(internals.shape_of(variables[0]))
+        rank = internals.shape_of(variables[0])[0] if is_grouped else len(variables)
+        pairs = bounds if isinstance(bounds, list) else [(None, None)] * rank
+        counters = tuple(Counter(*map(self.follower.term, pair)) for pair in pairs)
+        for variable, meaning in zip(variables, [counters] if is_grouped else counters, strict=True):
+            self.follower.declare(variable, meaning)
+        self.rules.footprint.loops.append(loop := Loop(counters, self.position.place()))
+        return loop
 
     def on_If(self, site: Site) -> Any:
-        with self._at(site, deeper=not site.is_static(site.node.test)):
+        with self.position.at(site), self.under(depth=self.rules.depth + (not site.is_static(site.node.test))):
             return site.translate()
 
     def on_While(self, site: Site) -> Any:
-        with self._at(site, deeper=True):
-            self._distrust("has no adjoint. Run a fixed number of rounds with ti.static(range(n))")
+        with self.position.at(site), self.under(depth=self.rules.depth + 1):
+            self.distrust(hazards.WHILE)
             return site.translate()
 
     def on_Break(self, site: Site) -> Any:
-        with self._at(site):
-            if not site.is_in_static_loop():
-                self._distrust("has no adjoint. Put the rest of the loop's body under an `if`")
+        with self.position.at(site):
+            self.distrust(None if site.is_in_static_loop() else hazards.BREAK)
             return site.translate()
 
     on_Continue = on_Break
 
-    def on_Call(self, site: Site) -> Any:
-        node = site.node
-        with self._at(site):
-            root = _chain(node.func)[-1]
-            is_named = isinstance(root, ast.Name) and not any(isinstance(n, ast.Subscript) for n in _chain(node.func))
-            function = site.evaluate(node.func) if is_named else None
-            if node.args and any(function is getattr(ti, f"atomic_{name}") for name in _ATOMICS):
-                self._uses.update(dict.fromkeys(_chain(node.args[0]), "atomic"))
-            for name, problem in _REFUSED_CALLS.items():
-                if function is getattr(ti, name):
-                    self._distrust(problem)
-            result = site.translate()
-            if function is ti.polar_decompose and internals.shape_of(site.result(node.args[0])) != (2, 2):
-                self._distrust("has no adjoint in 3-D. Use torch.linalg.svd")
-            if function is ti.loop_config:
-                asked = {keyword.arg: site.result(keyword.value) for keyword in node.keywords}
-                if asked.get("serialize") or asked.get("parallelize") == 1:
-                    self._distrust("is a serial loop, which Taichi's adjoint does not reverse. Launch once a step")
-            return result
+    def on_Expr(self, site: Site) -> Any:
+        self._discarded = site.node.value
+        return site.translate()
 
     def on_Assign(self, site: Site) -> Any:
-        targets = [part for target in site.node.targets for part in getattr(target, "elts", [target])]
-        return self._write(site, targets, "assign")
+        return self._statement(site, [part for whole in site.node.targets for part in getattr(whole, "elts", [whole])])
 
     def on_AugAssign(self, site: Site) -> Any:
-        return self._write(site, [site.node.target], "accumulate")
+        return self._statement(site, [site.node.target])
 
-    def _write(self, site: Site, targets: list[ast.expr], use: Use) -> Any:
-        with self._at(site):
-            for target in targets:
-                self._uses.update(dict.fromkeys(_chain(target), use))
+    on_AnnAssign = on_NamedExpr = on_AugAssign
+
+    def _statement(self, site: Site, targets: list[ast.expr]) -> Any:
+        operator = getattr(site.node, "op", None)
+        kind: Kind = "add" if isinstance(operator, ast.Add | ast.Sub) else "assign"
+        with self.position.at(site), self._writing(targets):
             result = site.translate()
             for target in targets:
-                self._judge_write(site, _chain(target), use)
+                in_memory = self._finish_write(site, target, kind, is_update=operator is not None)
+                self.distrust(hazards.of_write(site, target, in_memory))
             return result
 
-    def _judge_write(self, site: Site, chain: list[ast.expr], use: Use) -> None:
-        root = site.result(chain[-1])
-        if any(root is loaded for loaded in self._loaded):
-            self.refuse("writes to an array element that was passed by reference. Pass the array and the index.")
-        if internals.is_expression(root) and internals.is_float(root) and isinstance(chain[0], ast.Subscript):
-            index = site.result(chain[0].slice)
-            moving = any(map(internals.is_expression, index if isinstance(index, tuple) else [index]))
-            if moving:
-                self._distrust("writes to a local vector at a run-time index. Loop over ti.static(range(n))")
-        in_memory = internals.is_array(root) or isinstance(site.result(chain[0]), Reference)
-        if in_memory and use == "accumulate" and not isinstance(site.node.op, ast.Add | ast.Sub):
-            self._distrust("overwrites a value that the adjoint needs. Write the result to another array")
-        if internals.is_array(root):
-            if (site.scope, ast.unparse(chain[-2])) in self._elements_read:
-                self._distrust("overwrites a value that the adjoint needs. Write the result to another array")
-            if use == "accumulate" and len(chain) > 2:
-                self._distrust("adds to one component of an element, which has no adjoint. Add a whole vector")
+    @contextlib.contextmanager
+    def _writing(self, targets: Sequence[ast.expr]) -> Iterator[None]:
+        nodes = {node for target in targets for node in source.chain(target)}
+        self._targets |= nodes
+        yield
+        self._targets -= nodes
 
-    def on_Attribute(self, site: Site) -> Any:
-        with self._at(site):
-            return self._resolve(site, site.translate(), whole=False)
+    def _finish_write(self, site: Site, target: ast.expr, kind: Kind, is_update: bool) -> bool:
+        """Note a write that has been translated. Returns whether it is to memory."""
+        chain = source.chain(target)
+        if internals.address(site.result(chain[-1])) in self._loaded:
+            self.refuse("writes to an array element that was passed by reference. Pass the array and the index.")
+        for depth, node in enumerate(chain):
+            if (write := self._writes.pop(node, None)) is not None:
+                if is_update and kind == "assign":
+                    write.read()
+                write.note(kind, is_update, chain[:depth])
+                return True
+        return isinstance(site.result(target), Reference)  # which notes its own
+
+    # Expressions
+
+    def on_Call(self, site: Site) -> Any:
+        node, chain = site.node, source.chain(site.node.func)
+        with self.position.at(site):
+            is_named = isinstance(chain[-1], ast.Name) and not any(isinstance(n, ast.Subscript) for n in chain)
+            function = site.evaluate(node.func) if is_named else None
+            if node.args and any(function is getattr(ti, f"atomic_{name}") for name in internals.ATOMICS):
+                result = self._atomic(site, "add" if function in (ti.atomic_add, ti.atomic_sub) else "assign")
+            else:
+                result = site.translate()
+            if function is ti.cast and node.args:
+                self.note_cast(result, site.result(node.args[0]))
+            self.distrust(hazards.of_call(site, function))
+            return result
+
+    def _atomic(self, site: Site, kind: Kind) -> Any:
+        atomic = _Atomic(site.node.args[0], is_fetched=site.node is not self._discarded)
+        self._atomics.append(atomic)
+        with self._writing([atomic.target]):
+            result = site.translate()
+        self._atomics.pop()
+        in_memory = self._finish_write(site, atomic.target, kind, is_update=True)
+        self.distrust(hazards.of_atomic(site, atomic.target, in_memory))
+        # An adjoint makes no atomic call, so it can only have the old value from the journal.
+        return atomic.old if atomic.old is not None and self.rules.journal is not None else result
+
+    def _target(self, node: ast.expr, write: Write) -> None:
+        self._writes[node] = write
+        atomic = self._atomics[-1] if self._atomics else None
+        if atomic is not None and atomic.is_fetched and node in source.chain(atomic.target):
+            atomic.old = write.read()
+
+    def on_BoolOp(self, site: Site) -> Any:
+        with self.position.at(site):
+            return site.translate()
+
+    on_IfExp = on_BoolOp
 
     def on_BinOp(self, site: Site) -> Any:
-        with self._at(site):
+        with self.position.at(site):
             try:
                 if isinstance(site.node.op, ast.MatMult):
                     return internals.matrix_product(site.evaluate(site.node.left), site.evaluate(site.node.right))
@@ -218,55 +322,67 @@ class Audit:
                     self.refuse("uses a whole array as a number. Index it, or load it as a vector with [:].", TypeError)
                 raise
 
+    def on_Attribute(self, site: Site) -> Any:
+        with self.position.at(site):
+            result, name = site.translate(), site.node.attr
+            if isinstance(result, Reference):
+                return result if result.shape and site.node not in self._targets else self._resolve(site, result)
+            self._note_part(result, site.result(site.node.value), "xyzw".find(name) if len(name) == 1 else None)
+            return result
+
     def on_Subscript(self, site: Site) -> Any:
-        with self._at(site):
+        with self.position.at(site):
             value, index = site.evaluate(site.node.value), site.evaluate(site.node.slice)
             indices = index if isinstance(index, tuple) else (index,)
             if isinstance(value, Reference):
-                return self._resolve(site, value.select(_components(indices)), whole=True)
+                return self._resolve(site, value.select(self._components(indices)))
             if internals.is_array(value):
-                return self._array_element(site, value, _components(indices))
+                return self._array_element(site, value, self._components(indices))
             if isinstance(value, ti.Field):
                 self.refuse("uses a Taichi field, which torch cannot see. Pass a tensor as an ndarray argument.")
-            return internals.subscript(value, *indices)
+            if shape := internals.shape_of(value):
+                indices = self._local_indices(site, indices, shape)
+            self._note_part(result := internals.subscript(value, *indices), value, index)
+            return result
 
-    def _resolve(self, site: Site, value: Any, whole: bool) -> Any:
-        if not isinstance(value, Reference):
-            return value
-        use = self._uses.get(site.node, "read")
-        result = value.resolve(use, whole)
-        if use == "read" and result is not value:
-            self._loaded.append(result)
-        return result
+    def _local_indices(self, site: Site, indices: Sequence[Any], shape: Sequence[int]) -> Sequence[Any]:
+        """Into a vector or matrix, made safe."""
+        spread = indices if any(isinstance(index, slice) for index in indices) else self._components(indices)
+        if len(spread) != len(shape):  # Taichi reports that
+            return indices
+        safe = []
+        for index, size in zip(spread, shape, strict=True):
+            if isinstance(index, slice) and isinstance(index.stop, int) and index.stop > size:
+                self.refuse(f"slices past the end of an axis of size {size}.", IndexError)
+            is_plain = isinstance(index, slice) or (isinstance(index, int) and index < size) or not self._is_guarding
+            safe.append(index if is_plain else self.guard(index, size, ast.unparse(site.node.value)))
+        return safe
+
+    def _note_part(self, part: Any, whole: Any, index: object) -> None:
+        if internals.is_expression(whole) and internals.is_expression(part):
+            self.follower.select(part, whole, index)
+            if internals.address(whole) in self._loaded:
+                self._loaded[internals.address(part)] = part
+
+    def _resolve(self, site: Site, reference: Reference) -> Any:
+        if site.node not in self._targets:
+            return reference.load()
+        if self._atomics and site.node is self._atomics[-1].target and not reference.shape:
+            self._target(site.node, Write(reference.load, lambda kind, *_: reference.note_write(kind, True)))
+            return reference.element()
+        return reference
 
     def _array_element(self, site: Site, array: Any, indices: list[Any]) -> Any:
-        name = next((name for name in self._arrays if self.argument(name) is array), None)
-        if name is None:
-            self.refuse("uses an array's .grad. An adjoint kernel takes gradients as further arguments.")
-        if len(indices) == len(array.shape):  # Taichi reports any other count
-            indices = [self.guard(index, size, name) for index, size in zip(indices, array.shape, strict=True)]
-        element = internals.subscript(array, *indices)
-        if site.node in self._uses:
-            self.accesses.writes.add(name)
-            self.scatters |= self._uses[site.node] != "assign"
-        else:
-            self.accesses.reads.add(name)
-            self._elements_read.add((site.scope, ast.unparse(site.node)))
-            self._loaded.append(element)
-        return element
+        self.refuse("uses an array that is no field of its simulator.")
 
-
-def _chain(node: ast.expr) -> list[ast.expr]:
-    """`a.b[i]`, then `a.b`, then `a`."""
-    return [node, *_chain(node.value)] if isinstance(node, ast.Subscript | ast.Attribute) else [node]
-
-
-def _components(indices: Sequence[Any]) -> list[Any]:
-    """One scalar an axis: vectors are spread out, and `None` and `:` select nothing."""
-    flat: list[Any] = []
-    for index in indices:
-        if shape := internals.shape_of(index):
-            flat += [internals.subscript(index, axis) for axis in range(shape[0])]
-        elif index is not None and not (isinstance(index, slice) and index == slice(None)):
-            flat.append(index)
-    return flat
+    def _components(self, indices: Sequence[Any]) -> list[Any]:
+        """One scalar an axis: vectors are spread out, and `None` and `:` select nothing."""
+        flat: list[Any] = []
+        for index in indices:
+            if shape := internals.shape_of(index):
+                for axis in range(shape[0]):
+                    flat.append(internals.subscript(index, axis))
+                    self.follower.select(flat[-1], index, axis)
+            elif index is not None and not (isinstance(index, slice) and index == slice(None)):
+                flat.append(index)
+        return flat

@@ -76,7 +76,7 @@ def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: 
             view.copy_(values[label])
         for label, view in fields(scratch, writes).items():
             # An ordered sweep reads its own field, parts of which earlier stages wrote.
-            view.copy_(run.view(label, t) if label in group.accesses[0].reads else torch.zeros_like(view))
+            view.copy_(run.view(label, t) if label in footprint.reads else torch.zeros_like(view))
         group.forward(t, t + 1)
         return [view.clone() for view in fields(scratch, writes).values()]
 
@@ -89,8 +89,8 @@ def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: 
         return fields(gradients, reads)
 
     group.forward(t, t + 1)
-    writes = group.accesses[0].writes
-    reads = group.accesses[0].reads - writes
+    footprint = group.traces()[0].footprint
+    writes, reads = set(footprint.writes), set(footprint.reads - footprint.writes)
     found = compare(evaluate, fields(run, reads), tolerance, pullback) if writes else {}
     for slot, array in run.arrays.items():
         scratch.arrays[slot].copy_(array)

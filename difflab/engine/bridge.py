@@ -3,9 +3,11 @@
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +22,9 @@ class Call:
     inputs: Sequence[Tensor]
     integers: Sequence[int] = ()
     reals: Sequence[float] = ()
+    wants_gradient: bool | None = None  # None where that is not known, as in a compiled graph
+    # For the backward pass. Unlike saved tensors, no checkpoint makes them again. A compiled graph drops them.
+    notes: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 class Operation:
@@ -52,20 +57,37 @@ class Operation:
         raise NotImplementedError
 
     def __call__(self, *inputs: Tensor, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> list[Tensor]:
-        return run(handle(self), inputs, integers, reals)[: self.result_count]
+        return run(self, inputs, integers, reals)[: self.result_count]
 
 
 def run(
-    operation: int, inputs: Sequence[Tensor], integers: Sequence[int] = (), reals: Sequence[float] = ()
+    operation: Operation | int, inputs: Sequence[Tensor], integers: Sequence[int] = (), reals: Sequence[float] = ()
 ) -> list[Tensor]:
-    """All the outputs of the operation with this `handle`. `torch.compile` can trace it."""
+    """All the outputs of an operation. Given its `handle`, `torch.compile` can trace this."""
     tensors = [tensor.contiguous() for tensor in inputs]
     if torch.compiler.is_compiling():
         outputs: list[Tensor] = torch.ops.difflab.forward(operation, tensors, list(integers), list(reals))
         return outputs
+    operation = operation if isinstance(operation, Operation) else _operations[operation]
+    wants_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    call = Call(tensors, list(integers), list(reals), wants_gradient)
+    if (tape := open_tape.get()) is not None:
+        return tape.take_over(operation, call)
+    return run_eagerly(operation, call)
+
+
+def run_eagerly(operation: Operation, call: Call) -> list[Tensor]:
     if (log := _call_log.get()) is not None:
-        log.append((_operations[operation], Call(tensors, list(integers), list(reals))))
-    return list(_Eager.apply(operation, list(integers), list(reals), *tensors))
+        log.append((operation, dataclasses.replace(call, notes={})))
+    return list(_Eager.apply(operation, call, *call.inputs))
+
+
+class Recorder(Protocol):
+    def take_over(self, operation: Operation, call: Call) -> list[Tensor]:
+        """Run an operation whose inputs may not be in torch's graph yet."""
+
+
+open_tape: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("tape", default=None)
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -74,19 +96,29 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
-# An op takes only tensors and numbers, so operations travel as their place in this table.
-_operations: list[Operation] = []
+# A compiled graph takes only tensors and numbers, so there an operation travels as its number in this table.
+_operations: dict[int, Operation] = {}
+_owners: dict[int, list[weakref.ref[Any]]] = {}
 _handles: dict[Operation, int] = {}
+_unused_handles = itertools.count()
 _table_lock = threading.Lock()
 _call_log: contextvars.ContextVar[list[tuple[Operation, Call]] | None] = contextvars.ContextVar("calls", default=None)
 
 
-def handle(operation: Operation) -> int:
+def handle(operation: Operation, owners: Sequence[object] = ()) -> int:
+    """A number that stands for `operation` until one of its `owners`, which it must not hold, is gone."""
     with _table_lock:
-        place = _handles.setdefault(operation, len(_operations))
-        if place == len(_operations):
-            _operations.append(operation)
-        return place
+        if (number := _handles.get(operation)) is None:
+            number = _handles[operation] = next(_unused_handles)
+            _operations[number] = operation
+            _owners[number] = [weakref.ref(owner, lambda _: _forget(number)) for owner in owners]
+        return number
+
+
+def _forget(number: int) -> None:
+    """The collector may call this at any moment, so it takes no lock."""
+    if _owners.pop(number, None) is not None:
+        del _handles[_operations.pop(number)]
 
 
 @contextlib.contextmanager
@@ -123,10 +155,32 @@ def _allocate(operation: int, inputs: list[Tensor], integers: list[int], reals: 
     return _operations[operation].allocate(Call(inputs, integers, reals))
 
 
+def _without_autocast(inputs: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    is_on = torch.is_autocast_enabled(device := "cuda" if inputs[0].is_cuda else "cpu")
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
+
+
+def _outputs(operation: Operation, call: Call) -> list[Tensor]:
+    with _without_autocast(call.inputs):
+        outputs = operation.allocate(call)
+        operation.forward(call, outputs)
+    return outputs
+
+
+def _input_gradients(
+    operation: Operation, call: Call, outputs: list[Tensor], seeds: list[Tensor], wanted: list[bool]
+) -> list[Tensor]:
+    # Saved tensors may come back from a hook with other strides.
+    call = Call([tensor.contiguous() for tensor in call.inputs], call.integers, call.reals, True, call.notes)
+    with _without_autocast(call.inputs):
+        gradients = operation.backward(call, [tensor.contiguous() for tensor in outputs], seeds, wanted)
+    return [gradient.contiguous() for gradient in gradients]
+
+
 def _forward(operation: int, inputs: list[Tensor], integers: list[int], reals: list[float]) -> list[Tensor]:
-    call = Call([tensor.contiguous() for tensor in inputs], integers, reals)
-    outputs = _operations[operation].allocate(call)
-    _operations[operation].forward(call, outputs)
+    outputs = _outputs(_operations[operation], Call([tensor.contiguous() for tensor in inputs], integers, reals))
+    # A graph that waits for its backward pass holds the outputs, and so through this the operation.
+    vars(outputs[0].untyped_storage())["difflab_owners"] = [owner() for owner in _owners[operation]]
     return outputs
 
 
@@ -139,51 +193,65 @@ def _backward(
     seeds: list[Tensor],
     wanted: list[bool],
 ) -> list[Tensor]:
-    # Saved tensors may come back from a hook with other strides.
-    call = Call([tensor.contiguous() for tensor in inputs], integers, reals)
-    gradients = _operations[operation].backward(call, [tensor.contiguous() for tensor in outputs], seeds, wanted)
-    return [gradient.contiguous() for gradient in gradients]
+    return _input_gradients(_operations[operation], Call(inputs, integers, reals), outputs, seeds, wanted)
 
 
 def _allocate_gradients(operation: int, inputs: list[Tensor], *rest: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, wanted in zip(inputs, rest[-1], strict=True) if wanted]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.operation, tensors, ctx.integers, ctx.reals = inputs
-    ctx.save_for_backward(*tensors, *output)
-    ctx.mark_non_differentiable(*output[_operations[ctx.operation].result_count :])
+def _save(ctx: Any, operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    ctx.result_count = operation.result_count
+    ctx.save_for_backward(*inputs, *outputs)
+    ctx.mark_non_differentiable(*outputs[operation.result_count :])
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, backward: Any, wanted: list[bool], seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _gradients(
+    ctx: Any, backward: Callable[..., list[Tensor]], wanted: list[bool], seeds: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """`backward` takes the inputs, the outputs and the seeds."""
     refuse_second_derivatives()
     saved = list(ctx.saved_tensors)
     inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
-    results = outputs[: _operations[ctx.operation].result_count]
+    results = outputs[: ctx.result_count]
     filled = [torch.zeros_like(result) if seed is None else seed for result, seed in zip(results, seeds, strict=False)]
-    found = iter(backward(ctx.operation, inputs, ctx.integers, ctx.reals, outputs, filled, wanted))
+    found = iter(backward(inputs, outputs, filled))
     return [next(found) if want else None for want in wanted]
 
 
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.operation, tensors, ctx.integers, ctx.reals = inputs
+    _save(ctx, _operations[ctx.operation], tensors, output)
+
+
 def _differentiate(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
+    def backward(inputs: list[Tensor], *rest: list[Tensor]) -> Any:
+        return torch.ops.difflab.backward(ctx.operation, inputs, ctx.integers, ctx.reals, *rest, wanted)
+
+    wanted = list(ctx.needs_input_grad[1])
     # Torch takes an empty list for a list of tensors, and wants its shape back.
     nothing: list[Any] = [None if numbers else [] for numbers in (ctx.integers, ctx.reals)]
-    return None, _gradients(ctx, torch.ops.difflab.backward, list(ctx.needs_input_grad[1]), seeds), *nothing
+    return None, _gradients(ctx, backward, wanted, seeds), *nothing
 
 
 class _Eager(torch.autograd.Function):
     """The two ops without the dispatcher, whose handling of lists takes a tenth of a small rollout."""
 
     @staticmethod
-    def forward(ctx: Any, operation: int, integers: list[int], reals: list[float], *inputs: Tensor) -> Any:
-        outputs = _forward(operation, list(inputs), integers, reals)
-        _save(ctx, (operation, inputs, integers, reals), outputs)
+    def forward(ctx: Any, operation: Operation, call: Call, *inputs: Tensor) -> Any:
+        outputs = _outputs(operation, call)
+        ctx.operation, ctx.arguments = operation, (call.integers, call.reals, True, call.notes)
+        _save(ctx, operation, inputs, outputs)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
-        return None, None, None, *_gradients(ctx, _backward, list(ctx.needs_input_grad[3:]), seeds)
+        def backward(inputs: list[Tensor], outputs: list[Tensor], filled: list[Tensor]) -> list[Tensor]:
+            return _input_gradients(ctx.operation, Call(inputs, *ctx.arguments), outputs, filled, wanted)
+
+        wanted = list(ctx.needs_input_grad[2:])
+        return None, None, *_gradients(ctx, backward, wanted, seeds)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -194,7 +262,7 @@ _CALL = "int operation, Tensor[] inputs, SymInt[] integers, float[] reals"
 torch.library.define("difflab::forward", f"({_CALL}) -> Tensor[]")
 torch.library.impl("difflab::forward", "default", _forward)
 torch.library.register_fake("difflab::forward", _allocate)
-torch.library.register_autograd("difflab::forward", _differentiate, setup_context=_save)
+torch.library.register_autograd("difflab::forward", _differentiate, setup_context=_set_up)
 torch.library.define("difflab::backward", f"({_CALL}, Tensor[] outputs, Tensor[] seeds, bool[] wanted) -> Tensor[]")
 torch.library.impl("difflab::backward", "default", _backward)
 torch.library.register_fake("difflab::backward", _allocate_gradients)

@@ -5,6 +5,7 @@ adjoint runs the code again.
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from difflab.engine import bridge
+from difflab.engine.purity import repeats
 
 # Called with its constants, then the tensors and the integers. It must be a pure function of them.
 Eager = Callable[..., Sequence[Tensor]]
@@ -34,13 +36,15 @@ def opaquely(
 
 @bridge.constant_when_compiled
 def _handle(function: Eager, inputs: int, results: int, _: tuple[int, ...], *constants: Any) -> int:
-    return bridge.handle(_Opaque(function, constants, inputs, results))
+    modules = [constant for constant in constants if isinstance(constant, torch.nn.Module)]
+    held = tuple(weakref.ref(constant) if isinstance(constant, torch.nn.Module) else constant for constant in constants)
+    return bridge.handle(_Opaque(function, held, inputs, results), owners=modules)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Opaque(bridge.Operation):
     function: Eager
-    constants: tuple[Hashable, ...]
+    constants: tuple[Hashable, ...]  # with a weak reference for each module
     input_count: int
     result_count: int = 0
 
@@ -49,7 +53,7 @@ class _Opaque(bridge.Operation):
 
     def forward(self, call: bridge.Call, outputs: Sequence[Tensor]) -> None:
         with torch.no_grad():
-            results = self.function(*self.constants, call.inputs[: self.input_count], call.integers)
+            results = self._evaluate(call.inputs, call.integers)
         for output, result in zip(outputs, results, strict=True):
             output.copy_(result)
 
@@ -58,7 +62,12 @@ class _Opaque(bridge.Operation):
     ) -> list[Tensor]:
         with bridge.autograd_inside_op():
             inputs = [tensor.detach().requires_grad_(want) for tensor, want in zip(call.inputs, wanted, strict=True)]
-            results = self.function(*self.constants, inputs[: self.input_count], call.integers)
+            results = self._evaluate(inputs, call.integers)
+            if results[0].is_cpu and not all(map(repeats, results, outputs)):  # a GPU does not repeat
+                raise RuntimeError(
+                    "A compiled rollout or render came out differently when backward() computed it again. "
+                    "Leave its modules, and the Python values that its stages read, alone until after backward()."
+                )
             sources = [tensor for tensor in inputs if tensor.requires_grad]
             pairs = [(result, seed) for result, seed in zip(results, seeds, strict=True) if result.requires_grad]
             if not pairs:
@@ -66,3 +75,7 @@ class _Opaque(bridge.Operation):
             reached, weights = zip(*pairs, strict=True)
             found = torch.autograd.grad(reached, sources, weights, materialize_grads=True)
         return [gradient.detach().clone() for gradient in found]
+
+    def _evaluate(self, inputs: Sequence[Tensor], integers: Sequence[int]) -> Sequence[Tensor]:
+        constants = (constant() if isinstance(constant, weakref.ref) else constant for constant in self.constants)
+        return self.function(*constants, inputs[: self.input_count], integers)

@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 
 from difflab.engine import internals, loops, planning
-from difflab.engine.audit import Accesses, Audit
+from difflab.engine.audit import Audit, Rules
+from difflab.engine.footprint import Footprint
+from difflab.engine.journal import ZERO
 from difflab.engine.kernel import Binary, Faults
+from difflab.engine.lanes import MAX_VALUES
 from difflab.engine.program import ACTION, Program, Slot, Workspace, lanes_of
 from difflab.engine.scene import Layout, Mode, Scene
 from difflab.engine.stages import Sweep
+from difflab.engine.step_order import Trace
 
 _DECLARED = 4  # the arguments in the source of a loop; then come dt, the clock, the arrays and the integers
 
@@ -23,7 +27,7 @@ _DECLARED = 4  # the arguments in the source of a loop; then come dt, the clock,
 class _Variant:
     binary: Binary
     fixed: Mapping[Slot, Mapping[int, int]]
-    accesses: list[Accesses]
+    footprints: list[Footprint]
 
     def fits(self, shapes: Mapping[Slot, tuple[int, ...]]) -> bool:
         return all(shapes[slot][axis] == size for slot, axes in self.fixed.items() for axis, size in axes.items())
@@ -62,6 +66,7 @@ class _Binding:
     shapes: Mapping[Slot, tuple[int, ...]]  # of one frame
     arguments: Sequence[_Argument]
     integers: Mapping[str, int]  # the kernel's last arguments
+    traces: list[Trace] | None = None
     ready: _Ready | None = None
     user: object = None  # stands for the group whose memory `ready` points at
 
@@ -95,8 +100,13 @@ def _binding(
         is_fused=is_fused,
         mode=mode,
     )
-    integers, arguments = {"substeps": program.substeps}, []
+    integers, arguments = {"substeps": program.substeps, ZERO: 0}, []
     for place, (slot, _, shape) in enumerate(arrays):
+        if math.prod(shape) > MAX_VALUES:
+            raise ValueError(
+                f"One launch needs {math.prod(shape):,} values of '{slot.name}' or its gradient, and the limit is "
+                f"{MAX_VALUES:,}. Use a smaller batch."
+            )
         integers[f"stride_{place}"] = math.prod(shape[1:]) if shape[0] > 1 else 0
         integers |= {f"size_{place}_{axis}": size for axis, size in enumerate(shapes[slot])}
         kinds = ["array", "gradient"] if mode == "written adjoint" and slot in differentiated else ["array"]
@@ -110,7 +120,13 @@ def _binding(
     for place, sweep in enumerate(sweeps):
         integers |= {f"extent_{place}_{axis}": size for axis, size in enumerate(sweep.extent)}
         integers |= {f"integer_{place}_{name}": value for name, value in sweep.integers}
+        integers[f"mark_{place}"] = 1 + _number_of(plan, number, place)
     return _Binding(layout, shapes, arguments, integers)
+
+
+def _number_of(plan: planning.Plan, launch: int, place: int) -> int:
+    """A forward sweep's place in the whole step."""
+    return sum(len(earlier.sweeps) for earlier in plan.forward[:launch]) + place
 
 
 def _without_sizes(sweep: Sweep) -> Sweep:
@@ -124,41 +140,63 @@ class ElementGroup:
         self._plan, self._number, self._workspace, self._faults = plan, number, workspace, faults
         self._started = started
         self._bindings: dict[Mode, tuple[_Binding, object]] = {}
-        self.accesses: list[Accesses] = []
 
     def forward(self, start: int, stop: int) -> None:
-        self.accesses = self._launch("forward", {}, start, stop).accesses
+        self._launch("forward", {}, start, stop)
 
     def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
         if self._adjoint is not None:
             self._launch(self._adjoint, gradients, start, stop)
+
+    def traces(self) -> Sequence[Trace]:
+        """What each stage touches. Nothing is launched, or compiled to machine code."""
+        return self._traces("forward", {})
+
+    def adjoint_traces(self, gradients: Mapping[Slot, Tensor]) -> Sequence[Trace | None]:
+        """What each stage's own adjoint touches, in the forward order."""
+        sweeps = self._plan.backward[self._number].sweeps
+        if self._adjoint != "written adjoint":
+            return [None] * len(sweeps)
+        found = reversed(self._traces(self._adjoint, gradients))
+        return [next(found) if sweep.stage.kind == "element" else None for sweep in sweeps]
+
+    def _traces(self, mode: Mode, gradients: Mapping[Slot, Tensor]) -> Sequence[Trace]:
+        binding, _ = self._bound(mode, gradients)
+        if binding.traces is None:
+            variant, _ = self._variant(binding, gradients)
+            binding.traces = [Trace(footprint, binding.integers) for footprint in variant.footprints]
+        return binding.traces
 
     @functools.cached_property
     def _adjoint(self) -> Mode | None:
         stages = [sweep.stage for sweep in self._plan.backward[self._number].sweeps if sweep.stage.kind == "element"]
         return None if not stages else "generated adjoint" if stages[0].adjoint is None else "written adjoint"
 
-    def _launch(self, mode: Mode, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> _Variant:
+    def _bound(self, mode: Mode, gradients: Mapping[Slot, Tensor]) -> tuple[_Binding, object]:
         workspace = self._workspace
         if mode not in self._bindings:
             arrays = tuple([(slot, array.dtype, array.shape) for slot, array in workspace.arrays.items()])
             key = self._plan, self._number, workspace.program, arrays, tuple(gradients), mode
             self._bindings[mode] = _binding(*key, workspace.actions.is_cuda, self._started), object()
-        binding, me = self._bindings[mode]
+        return self._bindings[mode]
+
+    def _launch(self, mode: Mode, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
+        workspace = self._workspace
+        binding, me = self._bindings.get(mode) or self._bound(mode, gradients)
         ready = binding.ready = binding.ready or self._bind(binding, gradients)
         if binding.user is not me:
             binding.user = None
             ready.launch.set_number(_DECLARED, float(workspace.dt))
             ready.launch.set_number(_DECLARED + 1, workspace.clock)
             memory = [*workspace.arrays.values(), *gradients.values()]
-            memory += [self._faults.flag(ready.variant.binary)] if ready.variant.binary.index_sites else []
+            memory += [self._faults.flag(ready.variant.binary)] if ready.variant.binary.faults else []
             addresses = [*map(Tensor.data_ptr, memory), 0]
             ready.launch.set_memory([(place, addresses[data], addresses[grad]) for place, data, grad in ready.sources])
             binding.user = me
         ready.launch(start, stop)
-        return ready.variant
 
-    def _bind(self, binding: _Binding, gradients: Mapping[Slot, Tensor]) -> _Ready:
+    def _variant(self, binding: _Binding, gradients: Mapping[Slot, Tensor]) -> tuple[_Variant, Mapping[str, object]]:
+        """A kernel that fits, and its further arguments."""
         arrays = self._workspace.arrays
         views = {name: arrays[slot].view(shape) for name, slot, _, shape in binding.arguments}
         extras = {"dt": 0.0, "clock": 0, **views, **binding.integers}
@@ -168,6 +206,10 @@ class ElementGroup:
             places = enumerate(binding.arguments, _DECLARED + 2)
             variant = _compile(binding, extras, [place for place, argument in places if argument.slot in gradients])
             known.append(variant)
+        return variant, extras
+
+    def _bind(self, binding: _Binding, gradients: Mapping[Slot, Tensor]) -> _Ready:
+        arrays, (variant, extras) = self._workspace.arrays, self._variant(binding, gradients)
         launch = variant.binary.bind([None, 0, 0, len(self._workspace.actions), *extras.values()], self._faults)
         order = [*((slot, False) for slot in arrays), *((slot, True) for slot in gradients)]
         generated = gradients if binding.layout.mode == "generated adjoint" else {}
@@ -176,13 +218,13 @@ class ElementGroup:
             for place, (_, slot, is_gradient, shape) in enumerate(binding.arguments, _DECLARED + 2)
             if launch.takes(place) and 0 not in shape
         ]
-        flag = [(_DECLARED + len(extras), len(order), -1)] if variant.binary.index_sites else []
+        flag = [(_DECLARED + len(extras), len(order), -1)] if variant.binary.faults else []
         return _Ready(variant, launch, sources + flag)
 
 
 def _compile(binding: _Binding, extras: Mapping[str, object], differentiated: Sequence[int]) -> _Variant:
     layout, is_reverse = binding.layout, binding.layout.mode == "generated adjoint"
-    audit = Audit([], reverse=is_reverse, check_indices=True, differentiable=False)
+    audit = Audit(reverse=is_reverse, rules=Rules())
     scene = Scene(layout, binding.shapes, audit)
     # Taichi would otherwise give a batch of under 512 environments to one thread.
     settings = {"make_cpu_multithreading_loop": False} if layout.is_fused else {}
@@ -200,6 +242,4 @@ def _compile(binding: _Binding, extras: Mapping[str, object], differentiated: Se
         dtype=layout.dtype,
         settings=settings,
     )
-    if binary.hazard:
-        raise ValueError(binary.hazard)
-    return _Variant(binary, {slot: axes for slot, axes in scene.fixed.items() if axes}, scene.accesses)
+    return _Variant(binary, {slot: axes for slot, axes in scene.fixed.items() if axes}, scene.footprints)

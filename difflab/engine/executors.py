@@ -16,8 +16,10 @@ from difflab.engine.bridge import Call, Operation
 from difflab.engine.element_group import ElementGroup
 from difflab.engine.kernel import Faults
 from difflab.engine.lanes import MAX_VALUES
-from difflab.engine.program import ACTION, GOAL, Program, Slot, Workspace, check_order
+from difflab.engine.program import ACTION, GOAL, Program, Slot, Workspace
 from difflab.engine.state import State, fields_of
+from difflab.engine.step_order import Survey, Trace
+from difflab.engine.symbols import LARGEST
 
 # A launch is cut short by either: Ctrl-C waits for it, and without gradients its history is all the memory used.
 _LAUNCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
@@ -46,16 +48,16 @@ class StageExecutor:
     def __init__(
         self, program: Program, state: State, parameters: Mapping[str, Tensor], dt: float, limit: float, is_fused: bool
     ) -> None:
-        self._operation = Advance(program, is_fused)
         self._parameters, self._reals = [parameters[name] for name in program.parameters], (dt, limit)
         fields = list(fields_of(state).values())
         batch = max(len(fields[0]), 1)
-        sizes = [field.numel() for field in fields] + [batch * size for size in program.kept_sizes]
-        if max(sizes) * (program.substeps + 1) > MAX_VALUES:
-            raise ValueError(
-                f"One step holds {max(sizes) * (program.substeps + 1):,} values of one field, and the limit is "
-                f"{MAX_VALUES:,}. Use a smaller batch, or fewer substeps."
-            )
+        sizes = _sizes(program, fields, batch, is_fused)
+        inputs = tuple([(tensor.dtype, tensor.shape[1:]) for tensor in (*fields, *self._parameters)])
+        survey = _survey(program, is_fused, inputs, fields[0].device, min(batch, 2))
+        if survey.is_revised:
+            program = survey.program
+            sizes = _sizes(program, fields, batch, is_fused)
+        self._operation = Advance(program, is_fused, survey)
         self.bytes_per_step = max(sum(sizes) * program.substeps * max(field.element_size() for field in fields), 1)
         elements = batch * program.substeps * program.elements
         by_memory = _LAUNCH_BYTES[fields[0].device.type] // self.bytes_per_step
@@ -68,12 +70,51 @@ class StageExecutor:
         return dict(zip([*fields, "actions"], results, strict=False))
 
 
+def _sizes(program: Program, fields: Sequence[Tensor], batch: int, is_fused: bool) -> list[int]:
+    """Of one frame of each array with a history. Refuses what a kernel could not count."""
+    sizes = [field.numel() for field in fields] + [batch * size for size in program.kept_sizes]
+    if max(sizes) * (program.substeps + 1) > MAX_VALUES:
+        raise ValueError(
+            f"One step holds {max(sizes) * (program.substeps + 1):,} values of one field, and the limit is "
+            f"{MAX_VALUES:,}. Use a smaller batch, or fewer substeps."
+        )
+    for sweep in program.sweeps if not is_fused and batch * program.elements > LARGEST else ():
+        if (elements := batch * math.prod(sweep.extent)) > LARGEST and not sweep.in_order:
+            raise ValueError(
+                f"Stage {sweep.stage.name} has {elements:,} elements in the whole batch, and one launch can count "
+                f'{LARGEST:,}. Use a smaller batch, or executor="fused".'
+            )
+    return sizes
+
+
+@functools.lru_cache(maxsize=1024)
+def _survey(
+    program: Program,
+    is_fused: bool,
+    inputs: tuple[tuple[torch.dtype, torch.Size], ...],
+    device: torch.device,
+    batch: int,
+) -> Survey:
+    """Traces the stages for state fields and parameters of these types. A run that needs no revision reuses that."""
+    tensors = [torch.empty(batch, *shape, dtype=dtype, device=device) for dtype, shape in inputs]
+    precision = next((dtype for dtype, _ in inputs if dtype.is_floating_point), torch.float32)
+    actions = torch.empty(batch, 1, program.action_size, dtype=precision, device=device)
+    call = Call([*tensors[: len(program.state)], actions, *tensors[len(program.state) :]], (0, 1), (1.0, math.inf))
+    brief = Advance(dataclasses.replace(program, substeps=min(program.substeps, 2)), is_fused)
+    example, traces = brief.workspace(call, brief.allocate(call)), list[Trace | None]()
+    with runtime.serving(device) as started:
+        for group in brief.groups(example, Faults(device), started, for_adjoint=False):
+            traces += group.traces() if isinstance(group, ElementGroup) else [None]
+    return Survey(example, program, traces)
+
+
 @dataclasses.dataclass(frozen=True)
 class Advance(Operation):
     """From state, actions (or goals) and parameters to the kept frames (and the actions); then the histories."""
 
     program: Program
     is_fused: bool
+    survey: Survey | None = None  # of the program before its revision. Without one, nothing is checked.
 
     @property
     def name(self) -> str:
@@ -118,9 +159,8 @@ class Advance(Operation):
             groups = self.groups(workspace, faults, started, for_adjoint=False)
             for group, start, stop in self._tape(groups, workspace):
                 group.forward(start, stop)
-        if not (plan := self._plan(workspace)).is_checked:
-            check_order(program, [accesses for group in groups for accesses in group.accesses])
-            plan.is_checked = all(isinstance(group, ElementGroup) for group in groups)  # torch code may branch
+        if self.survey is not None:
+            self.survey.check_forward(_torch_traces(groups), bool(call.wants_gradient))
         alarms = {field or name: (workspace.arrays[Slot("scratch", name)], why) for name, why, field in program.alarms}
         divergence.check_run(histories, alarms, call.reals[1], workspace.clock, program.substeps)
         faults.check()
@@ -156,8 +196,13 @@ class Advance(Operation):
             faults = Faults(workspace.actions.device)
             with runtime.serving(workspace.actions.device) as started:
                 groups = self.groups(workspace, faults, started, for_adjoint=True)
+                if self.survey is not None:
+                    self.survey.check_adjoints()
                 for group, start, stop in reversed(self._tape(groups, workspace)):
                     group.backward(gradients, start, stop)
+                if self.survey is not None:
+                    adjoints = [trace for group in groups for trace in group.adjoint_traces(gradients)]
+                    self.survey.check_backward(workspace, _torch_traces(groups), adjoints)
             faults.check()
         gradients |= {slot: gradients[slot].sum(0, keepdim=True) for slot in shared if slot in asked}
         for slot in products.keys() & asked:
@@ -173,12 +218,12 @@ class Advance(Operation):
         fields = len(self.program.state)
         arrays = dict(zip(_history_slots(self.program), outputs[self.result_count :], strict=True))
         arrays.update(zip(_input_slots(self.program)[fields:], call.inputs[fields:], strict=True))
-        return Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps)
+        return Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
 
     def groups(self, workspace: Workspace, faults: Faults, started: object, for_adjoint: bool) -> list[Group]:
-        plan = self._plan(workspace)
+        plan, rewritten = self._plan(workspace), self.survey.written_by_kernels if self.survey else frozenset()
         return [
-            ArrayGroup(sweeps[0], workspace)
+            ArrayGroup(sweeps[0], workspace, rewritten)
             if sweeps[0].stage.kind == "array"
             else ElementGroup(plan, number, workspace, faults, started)
             for number, (sweeps, _) in enumerate(plan.backward if for_adjoint else plan.forward)
@@ -205,6 +250,10 @@ class Advance(Operation):
             for name in self.program.state
         ]
         return [*kept, arrays[Slot("action", ACTION)].transpose(0, 1)] if self.program.is_closed else kept
+
+
+def _torch_traces(groups: Sequence[Group]) -> list[Trace]:
+    return [trace for group in groups if isinstance(group, ArrayGroup) for trace in group.traces()]
 
 
 def _summed_outer(left: Tensor, right: Tensor) -> Tensor:

@@ -9,12 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from difflab.engine import internals
-from difflab.engine.audit import Audit, Reference, Use
+from difflab.engine.audit import Audit, Reference
+from difflab.engine.footprint import Kind
 from difflab.engine.lanes import COLUMNS, MAX_VALUES, Columns, Scattered, bounded
 from difflab.engine.language import ti
 from difflab.engine.program import LANES, Slot, forbidden_write, locate, missing_field
 from difflab.engine.stages import Sweep
+from difflab.engine.symbols import Term
 
+GRADIENT = "grad."  # starts the label of a field's gradient
 _MAX_VECTOR_ENTRIES = 256
 
 
@@ -49,6 +52,9 @@ class Context:
     exclusive: bool  # no other thread touches this environment, so `+=` need not be atomic
     is_adjoint: bool  # a hand-written one
     is_fused: bool
+    # If the stage leaves marks (see `step_order.py`): its own number, and where the marks of a field are.
+    mark: Any = None
+    marks_of: Callable[[str], tuple[Storage, Any]] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,6 +68,8 @@ class Field(Reference):
     _is_gradient: bool
     _offset: Any
     _indices: tuple[Any, ...] = ()
+    _terms: tuple[Term, ...] = ()  # what the indices stand for
+    _view: str = ""
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -72,14 +80,14 @@ class Field(Reference):
         """The whole field with one axis."""
         storage = self._storage
         whole = dataclasses.replace(storage, sizes=[storage.frame_size()], example=(0,), fixed={}, lanes=None)
-        return dataclasses.replace(self, _storage=whole)
+        return dataclasses.replace(self, _storage=whole, _view="flat")
 
     @property
     def blocks(self) -> "Field":
         """The whole of a policy's field, as vectors of LANES numbers."""
         storage = self._storage
         whole = dataclasses.replace(storage, sizes=[storage.frame_size() // LANES, LANES], example=(0, LANES), fixed={})
-        return dataclasses.replace(self, _storage=whole)
+        return dataclasses.replace(self, _storage=whole, _view="blocks")
 
     def __getattr__(self, name: str) -> "Field":
         if name not in ("x", "y", "z", "w"):
@@ -88,22 +96,23 @@ class Field(Reference):
 
     @property
     def _label(self) -> str:
-        return f"{self._frame}.{self._slot.name}"
+        return f"{GRADIENT * self._is_gradient}{self._frame}.{self._slot.name}"
 
     def select(self, indices: Sequence[Any]) -> "Field":
         audit = self._context.audit
         if len(indices) > len(self.shape):
             audit.refuse(f"has too many indices: {self._label} has {len(self._storage.sizes)} axes.", IndexError)
         guarded = (audit.guard(index, size, self._label) for index, size in zip(indices, self.shape, strict=False))
-        return dataclasses.replace(self, _indices=(*self._indices, *guarded))
+        terms = map(audit.follower.term, indices)
+        return dataclasses.replace(self, _indices=(*self._indices, *guarded), _terms=(*self._terms, *terms))
 
-    def resolve(self, use: Use, whole: bool) -> Any:
-        if use in ("assign", "accumulate") or (self.shape and not whole):
-            return self
-        if use == "atomic":
-            self._note_write(is_atomic=True)
-            return self._elements(())[0] if not self.shape else self
-        self._context.audit.accesses.reads.add(self._label)
+    def load(self) -> Any:
+        return self._context.audit.read(self._label, self._terms, self._value(), self._view)
+
+    def element(self) -> Any:
+        return self._elements(())[0]
+
+    def _value(self) -> Any:
         shape = self._vector_shape()
         if self._storage.is_dropped:
             return ti.Matrix.zero(float, *shape) if shape else 0.0
@@ -111,13 +120,12 @@ class Field(Reference):
             return internals.matrix([self._load(element) for element in self._spread_elements()])
         if self._storage.lanes is not None and len(shape) == 1:
             return self._lanes()
-        entries = [self._load(element) for element in self._elements(shape)]
-        if len(shape) == 2:
-            return internals.matrix([entries[row : row + shape[1]] for row in range(0, len(entries), shape[1])])
-        return internals.matrix(entries) if shape else entries[0]
+        return internals.shaped([self._load(element) for element in self._elements(shape)], shape)
 
     def store(self, value: Any, operator: str | None) -> None:
-        self._note_write(is_atomic=operator is not None)
+        if operator not in (None, "Add", "Sub"):
+            self._context.audit.touch(self._label, "read", self._terms, view=self._view)
+        self.note_write("add" if operator in ("Add", "Sub") else "assign", is_atomic=operator is not None)
         shape, value = self._vector_shape(), internals.variable(value)
         if self._storage.is_dropped:
             return None
@@ -162,7 +170,7 @@ class Field(Reference):
             part = internals.subscript(value, lane) if internals.shape_of(value) else value
             internals.store(target, part if operator is None else target + sign * part)
 
-    def _note_write(self, is_atomic: bool) -> None:
+    def note_write(self, kind: Kind, is_atomic: bool) -> None:
         context = self._context
         if not context.is_adjoint:
             problem = forbidden_write(context.sweep, self._slot, self._frame, self._storage.is_float)
@@ -170,8 +178,22 @@ class Field(Reference):
             problem = None if self._is_gradient else "writes to a field. An adjoint may write only to `grad`."
         if problem:
             context.audit.refuse(problem)
-        context.audit.accesses.writes.add(self._label)
+        context.audit.touch(self._label, kind, self._terms, view=self._view)
         context.audit.scatters |= is_atomic and not context.is_fused
+        if context.marks_of is not None and self._label in context.sweep.marked:
+            self._mark(kind, *context.marks_of(self._label))
+
+    def _mark(self, kind: Kind, marks: Storage, offset: Any) -> None:
+        stage, own = self._context.sweep.stage, self._context.mark
+        twin = dataclasses.replace(self, _storage=dataclasses.replace(self._storage, array=marks.array), _offset=offset)
+        left = own if stage.kind == "element" else 0
+        for mark in twin._elements(self._vector_shape()):
+            if kind == "add":
+                internals.store(mark, ti.select((mark < 0) | (left == 0), mark, own))
+            elif stage.is_generated:
+                internals.store(mark, own)
+            else:
+                internals.store(mark, ti.select((mark == 0) | (mark == own), left, -own))
 
     def _vector_shape(self) -> tuple[int, ...]:
         given, storage = len(self._indices), self._storage
@@ -191,7 +213,7 @@ class Field(Reference):
         return internals.subscript(self._storage.array, *self._storage.row, place)
 
     def _elements(self, shape: tuple[int, ...]) -> list[Any]:
-        first = self._offset + self._row() * math.prod(shape)
+        first = self._context.audit.disguised(self._offset + self._row() * math.prod(shape))
         if not shape:
             return [self._element(first)]
         first = bounded(first)

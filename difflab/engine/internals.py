@@ -6,6 +6,8 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
+import numbers
 import operator
 import textwrap
 import types
@@ -21,7 +23,12 @@ from difflab.engine.language import Array, Lanes, ti
 _core, _impl, _kernels, _declarations = ti._lib.core, ti.lang.impl, ti.lang.kernel_impl, ti.lang.kernel_arguments
 _Builder, _builder = ti.lang.ast.ast_transformer.ASTTransformer, ti.lang.ast.ast_transformer.build_stmt
 
+_ops, _Expr = ti.lang.ops, ti.lang.expr.Expr
+_unobserved_atomic_max = _core.expr_atomic_max
+
+ATOMICS = ("add", "sub", "mul", "min", "max", "and", "or", "xor")
 _LARGE_KERNEL = 100  # inlined calls
+_OPERATOR_NAMES = {"expr_bit_and": "and_", "expr_python_mod": "mod", "expr_mod": "raw_mod", "expr_div": "raw_div"}
 
 Kind = Literal["array", "int", "float", "static"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,6 +65,12 @@ def kind_of(annotation: object) -> Kind | None:
     if annotation is int or any(annotation is signed for signed in (ti.i8, ti.i16, ti.i32, ti.i64)):
         return "int"
     return None
+
+
+def integer_range(annotation: object) -> range:
+    """The values of an argument of kind "int"."""
+    bits = next((bits for bits in (8, 16, 64) if annotation is getattr(ti, f"i{bits}")), 32)
+    return range(-(2 ** (bits - 1)), 2 ** (bits - 1))
 
 
 def divert_kernel_calls(destination: Callable[[], Callable[..., None] | None]) -> None:
@@ -119,6 +132,34 @@ def matrix(entries: list[Any]) -> Any:
     return ti.lang.matrix.make_matrix(entries)
 
 
+def shaped(flat: list[Any], shape: Sequence[int]) -> Any:
+    """A number, vector or matrix from its entries, row by row."""
+    if len(shape) == 2:
+        return matrix([flat[row : row + shape[1]] for row in range(0, len(flat), shape[1])])
+    return matrix(flat) if shape else flat[0]
+
+
+def entries(value: Any, shape: Sequence[int]) -> list[Any]:
+    """Row by row. A number stands for each entry."""
+    indices = itertools.product(*map(range, shape))
+    return [subscript(value, *index) if shape_of(value) else value for index in indices]
+
+
+def expression(value: Any) -> Any:
+    return _Expr(value)
+
+
+def if_else(condition: Any, yes: Any, no: Any) -> Any:
+    """Unlike `ti.select`, evaluates one side only."""
+    return _ops.ifte(condition, yes, no)
+
+
+def raised(flag: Any, level: int) -> Any:
+    """An expression that is 0, and raises `flag` to `level` when it is evaluated."""
+    before = _Expr(_unobserved_atomic_max(flag.ptr, _Expr(level, dtype=ti.i32).ptr))
+    return ti.min(before, 0)
+
+
 def matrix_product(left: Any, right: Any) -> Any:
     """`left @ right` as plain sums. Taichi's own adds into a local matrix, which is slow to differentiate."""
     left, right = variable(left), variable(right)
@@ -154,15 +195,24 @@ def is_array(value: object) -> bool:
     return isinstance(value, ti.lang.any_array.AnyArray)
 
 
-def index_or_fault(inside: Any, index: Any, fault: Any, code: int) -> Any:
-    """`index` if `inside`, else 0 after raising `fault` to `code`.
+def is_integer(value: Any) -> bool:
+    """Whether it is a whole number, or a vector or matrix expression of them."""
+    return (
+        bool(_core.is_integral(value.element_type())) if is_expression(value) else isinstance(value, numbers.Integral)
+    )
 
-    One expression and no statement, so that `i > 0 and x[i - 1]` still short-circuits.
-    """
-    expression = ti.lang.expr.Expr
-    raised = expression(_core.expr_atomic_max(fault.ptr, expression(code, dtype=ti.i32).ptr))
-    raised.ptr.type_check(_impl.current_cfg())
-    return ti.lang.ops.ifte(inside, index, ti.min(raised, 0))
+
+def is_number(value: object) -> bool:
+    return isinstance(value, _Expr | numbers.Real)
+
+
+def is_index_type(value: Any) -> bool:
+    return is_expression(value) and bool(value.element_type() == ti.i32)
+
+
+def address(value: object) -> int | None:
+    """Identifies an expression, which Taichi may wrap in several Python objects."""
+    return int(value.ptr.get_raw_address()) if isinstance(value, _Expr) else None
 
 
 @dataclasses.dataclass
@@ -192,11 +242,63 @@ class Site:
         """What an already translated child came to."""
         return getattr(child, "ptr", None)
 
+    def wrapper(self, child: ast.AST) -> str:
+        """Which of `ti.static`, `ti.grouped` and `ti.ndrange` the child is a call of, if any."""
+        return str(_Builder.get_decorator(self.scope, child))
+
     def is_static(self, child: ast.AST) -> bool:
-        return bool(_Builder.get_decorator(self.scope, child) == "static")
+        return self.wrapper(child) == "static"
+
+    @property
+    def is_in_kernel(self) -> bool:
+        """Not in a function that it calls."""
+        return bool(self.scope.is_kernel)
+
+    @property
+    def is_compiled_apart(self) -> bool:
+        """In a `ti.real_func`, which cannot see the kernel's arguments."""
+        return bool(self.scope.is_real_function)
+
+    def translate_loop(self, enter: Callable[[list[Any]], None]) -> None:
+        """Translate a run-time `for`, and call `enter` with its variables just before its body."""
+        names, first = _Builder.get_for_loop_targets(self.node), ast.copy_location(_Callback(), self.node)
+        first.call = lambda: enter([self.scope.get_var_by_name(name) for name in names])
+        with _replaced(self.node, {"body": [first, *self.node.body]}):
+            self.translate()
+
+    def translate_serial_loop(
+        self, bounds: Sequence[tuple[Any, Any]], backwards: bool, enter: Callable[[list[Any], Any], None]
+    ) -> None:
+        """Translate an outermost `for` over these ranges so that one thread runs it, in a known order.
+
+        `enter` gets its variables, and the number that the iteration has when the loop runs forwards.
+        """
+        scope, builder = self.scope, self.scope.ast_builder
+        lengths = [ti.max(ti.cast(stop, ti.i32) - ti.cast(start, ti.i32), 0) for start, stop in bounds]
+        count, turn = _Expr(functools.reduce(operator.mul, lengths, 1)), _Expr(builder.make_id_expr(""))
+        with scope.loop_scope_guard(), scope.variable_scope_guard():
+            ti.loop_config(serialize=True)
+            builder.begin_frontend_range_for(turn.ptr, _Expr(0).ptr, count.ptr, _core.DebugInfo(""))
+            rest = number = variable(count - 1 - turn if backwards else turn)
+            indices: list[Any] = []
+            for axis in reversed(range(len(bounds))):
+                indices.insert(0, variable(ti.cast(bounds[axis][0], ti.i32) + (rest % lengths[axis] if axis else rest)))
+                rest = rest // lengths[axis]
+            variables = [variable(matrix(indices))] if self.wrapper(self.node.iter) == "grouped" else indices
+            for name, value in zip(_Builder.get_for_loop_targets(self.node), variables, strict=True):
+                scope.create_variable(name, value)
+            enter(variables, number)
+            ti.lang.ast.ast_transformer.build_stmts(scope, self.node.body)
+            builder.end_frontend_range_for()
 
     def is_in_static_loop(self) -> bool:
         return bool(self.scope.is_in_static_for())
+
+
+class _Callback(ast.stmt):
+    """A statement that runs Python while it is translated."""
+
+    call: Callable[[], None]
 
 
 class Observer(Protocol):
@@ -205,6 +307,19 @@ class Observer(Protocol):
     scatters: bool  # whether the kernel traced so far adds to memory that other threads may add to
 
     def begin(self, argument: Callable[[str], Any]) -> None: ...
+
+    def combine(self, operator: str, left: Any, right: Any, apply: Callable[[Any, Any], Any]) -> Any:
+        """Takes over each binary operation."""
+
+    def declare(self, value: Any, make: Callable[[Any], Any]) -> Any:
+        """Takes over the making of each local variable."""
+
+    def note_cast(self, result: Any, value: Any) -> None: ...
+
+    def note_vector(self, result: Any, entries: Sequence[Any]) -> None: ...
+
+    def note_change(self, address: int) -> None:
+        """The expression at this address is assigned to."""
 
 
 @contextlib.contextmanager
@@ -219,6 +334,57 @@ def _replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def _operations_observed(observer: Observer) -> Iterator[None]:
+    binary, initialise, cast, assign = _ops._binary_operation, _impl.expr_init, _ops.cast, _ops.assign
+    make_matrix = ti.lang.matrix.make_matrix
+
+    def combine(ours: Callable[..., Any], pythons: object, left: Any, right: Any) -> Any:
+        name = _OPERATOR_NAMES.get(ours.__name__) or ours.__name__.removeprefix("expr_")
+        return observer.combine(name, left, right, functools.partial(binary, ours, pythons))
+
+    def convert(obj: Any, dtype: Any) -> Any:
+        observer.note_cast(result := cast(obj, dtype), obj)
+        return result
+
+    def gather(arr: Sequence[Any], dt: Any = None) -> Any:
+        observer.note_vector(result := make_matrix(arr, dt), arr)
+        return result
+
+    def change(update: Callable[[Any, Any], Any], target: Any, value: Any) -> Any:
+        if isinstance(target, _Expr | _core.Expr):
+            observer.note_change(getattr(target, "ptr", target).get_raw_address())
+        return update(target, value)
+
+    names = [f"expr_atomic_{'bit_' * (name in ('and', 'or', 'xor'))}{name}" for name in ATOMICS]
+    with (
+        _replaced(_ops, {"_binary_operation": combine, "cast": convert, "assign": functools.partial(change, assign)}),
+        _replaced(_core, {name: functools.partial(change, getattr(_core, name)) for name in names}),
+        _replaced(_impl, {"expr_init": lambda value: observer.declare(value, initialise)}),
+        _replaced(ti.lang.matrix, {"make_matrix": gather}),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _compounds_in_float64() -> Iterator[None]:
+    """A type such as `ti.math.vec3` or a `ti.dataclass` takes `float` for float32 when it is made, in any kernel."""
+
+    def widened(dtype: Any) -> Any:
+        return ti.f64 if isinstance(dtype, _core.DataType) and dtype == ti.f32 else dtype
+
+    def reading(name: str, change: Callable[[Any], Any]) -> property:
+        return property(lambda self: change(vars(self)[name]), lambda self, value: vars(self).update({name: value}))
+
+    matrices, structs = ti.lang.matrix.MatrixType, ti.lang.struct.StructType
+    try:
+        matrices.dtype = reading("dtype", widened)
+        structs.members = reading("members", lambda members: {name: widened(t) for name, t in members.items()})
+        yield
+    finally:
+        del matrices.dtype, structs.members
 
 
 @contextlib.contextmanager
@@ -253,9 +419,11 @@ def _observed(observer: Observer, extras: Container[str], declare: Callable[[str
         name: functools.cache(getattr(_kernels, name)) for name in ("getsourcefile", "getsourcelines")
     }
     readers["textwrap"] = types.SimpleNamespace(fill=functools.cache(textwrap.fill), dedent=textwrap.dedent)
+    _builder.build__Callback = lambda scope, node: node.call()
     with (
         _replaced(_builder, hooks),
         _replaced(_kernels, readers),
+        _operations_observed(observer),
         _replaced(ti.lang.ast.ast_transformer_utils.ASTTransformerContext, {"get_pos_info": position}),
     ):
         yield calls
@@ -271,10 +439,12 @@ def _compiler_settings(calls: int, is_reverse: bool, scatters: bool, is_split: b
 
 
 class Compiled:
-    """A kernel compiled for one precision and one list of argument types, in the current runtime.
+    """A kernel for one precision and one list of argument types, in the current runtime.
+
+    It is traced at once, which is when `observer` sees it, and compiled to machine code by `finish`.
 
     `extras` are further arguments that the source does not declare. Each array costs every launch a microsecond, so
-    the kernel gets only those that `observer` looks up by name.
+    the kernel gets only those that `observer` looks up by name. One named "... of x" is typed like argument x.
     Launches hand over pointers, so no tensor's `.grad` is read, written or allocated.
     """
 
@@ -311,21 +481,29 @@ class Compiled:
             if not isinstance(value, Tensor):
                 admit(slot, type(value), name, value)
                 return _declarations.decl_scalar_arg(type(value), name, 0)
-            element, rank, *rest = admit(slot, Lanes if "_lanes" in name else Array, name, value)
+            like = {argument.name: argument.annotation for argument in kernel.arguments}.get(name.partition(" of ")[2])
+            element, rank, *rest = admit(slot, like or (Lanes if "_lanes" in name else Array), name, value)
             return _declarations.decl_ndarray_arg(ti.lang.util.to_taichi_type(element), rank, name, *rest)
 
         given = enumerate(zip(kernel.arguments, arguments, strict=True))
         features = [admit(slot, argument.annotation, argument.name, value) for slot, (argument, value) in given]
         precision = {"default_fp": ti.f64 if dtype == torch.float64 else ti.f32, "default_ip": ti.i32}
         config, key = runtime.prog.config(), (function, 0, kernel.autodiff_mode)
-        with _replaced(runtime, precision), _replaced(config, {**precision, **settings}):
-            with _observed(observer, extras, declare) as calls:
-                kernel.materialize(key, arguments, features)
-            self.kernel = kernel.compiled_kernels[key]
-            with _replaced(
-                config, _compiler_settings(len(calls), reverse, observer.scatters, config.real_matrix_scalarize)
-            ):
-                self.binary = runtime.prog.compile_kernel(config, runtime.prog.get_device_caps(), self.kernel)
+        with (
+            _replaced(runtime, precision),
+            _replaced(config, {**precision, **settings}),
+            _compounds_in_float64() if dtype == torch.float64 else contextlib.nullcontext(),
+            _observed(observer, extras, declare) as calls,
+        ):
+            kernel.materialize(key, arguments, features)
+            chosen = _compiler_settings(len(calls), reverse, observer.scatters, config.real_matrix_scalarize)
+        self.kernel, self._settings = kernel.compiled_kernels[key], {**precision, **settings, **chosen}
+        self.binary: Any = None
+
+    def finish(self) -> None:
+        program = _impl.get_runtime().prog
+        with _replaced(program.config(), self._settings):
+            self.binary = program.compile_kernel(program.config(), program.get_device_caps(), self.kernel)
 
     def bind(self, values: Sequence[Any], gradients: Mapping[int, Tensor]) -> "Bound":
         return Bound(self, values, gradients)

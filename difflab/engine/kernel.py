@@ -11,14 +11,19 @@ import torch
 from torch import Tensor
 
 from difflab.engine import internals, runtime
-from difflab.engine.audit import FAULT, Accesses, Audit
+from difflab.engine.audit import Audit
+from difflab.engine.footprint import Footprint
+from difflab.engine.guards import FAULT
+from difflab.engine.kernel_audit import KernelAudit, Treatment, size_name
 from difflab.engine.lanes import MAX_VALUES
+from difflab.engine.symbols import ANY, Interval, Valuation
 
 PRECISIONS = (torch.float32, torch.float64)
+_PLAIN = Treatment()
 
 
 class Faults:
-    """Where kernels report an index out of range. Reading it waits for the device, so launches share one."""
+    """Where kernels report what a guard has caught. Reading it waits for the device, so launches share one."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -31,12 +36,12 @@ class Faults:
 
     def check(self) -> None:
         for binary, flag in self._flags.items():
-            if binary.index_sites and (code := int(flag)):
-                raise IndexError(binary.index_sites[code - 1])
+            if binary.faults and (code := int(flag)):
+                raise binary.faults[code - 1].error(binary.faults[code - 1].message)
 
 
 class Binary:
-    """One compilation of a kernel, and what the audit learnt from it."""
+    """One tracing of a kernel, which is compiled when it is first bound."""
 
     def __init__(
         self,
@@ -67,12 +72,15 @@ class Binary:
             if audit.failure is not None:
                 raise audit.failure from None
             raise
-        self.accesses, self.hazard, self.index_sites = audit.accesses, audit.hazard, audit.index_sites
+        self.faults = audit.guards.faults
 
     def bind(
         self, values: Sequence[object], faults: Faults, gradients: Mapping[int, Tensor] | None = None
     ) -> internals.Bound:
-        """The last argument, after `values`, is the flag for an index out of range."""
+        """The last argument, after `values`, is the flag for a fault."""
+        if self._compiled.binary is None:
+            with runtime.uninterrupted():
+                self._compiled.finish()
         return self._compiled.bind([*values, faults.flag(self)], gradients or {})
 
 
@@ -96,8 +104,13 @@ class Kernel:
                     "in a file without `from __future__ import annotations`."
                 )
             self.kinds[name] = kind
+        self._ranges = {
+            name: internals.integer_range(signature.parameters[name].annotation)
+            for name, kind in self.kinds.items()
+            if kind == "int"
+        }
         self._check_indices, self._settings = check_indices, settings or {}
-        self._binaries: dict[Hashable, Binary] = {}
+        self._binaries: dict[Hashable, tuple[Binary, Footprint]] = {}
 
     def check(self, name: str, value: object) -> None:
         """Refuse a value that cannot be passed as argument `name`."""
@@ -119,30 +132,38 @@ class Kernel:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         if any(tensor.numel() > MAX_VALUES for tensor in tensors):
             raise ValueError(f"Kernel {self.name} got a tensor of over {MAX_VALUES:,} elements. Split it.")
+        for name, value in zip(self.kinds, arguments, strict=True):
+            if name in self._ranges and int(value) not in self._ranges[name]:  # type: ignore[call-overload]
+                raise ValueError(
+                    f"'{name}' of kernel {self.name} is {value:,}, which its type cannot hold. Use ti.i64."
+                )
         return Launch(self, arguments, *common_type(tensors, f"kernel {self.name}"))
 
-    def binary(self, launch: "Launch", started: object, differentiated: tuple[int, ...] | None = None) -> Binary:
-        types = tuple(
-            (value.dtype, value.dim(), _element_shape(self.function, name, value))
-            if isinstance(value, Tensor)
-            else (type(value), value)
-            if kind == "static"
-            else None
-            for (name, kind), value in zip(self.kinds.items(), launch.arguments, strict=True)
-        )
-        key = started, types, differentiated
+    def traced(
+        self,
+        launch: "Launch",
+        started: object,
+        treatment: Treatment = _PLAIN,
+        extras: Mapping[str, object] | None = None,
+        differentiated: tuple[int, ...] | None = None,
+    ) -> tuple[Binary, Footprint]:
+        key = started, launch.types, treatment, differentiated
         if key not in self._binaries:
-            arrays = [name for name, kind in self.kinds.items() if kind == "array"]
-            audit = Audit(arrays, reverse=differentiated is not None, check_indices=self._check_indices)
-            self._binaries[key] = Binary(
+            is_reverse = differentiated is not None
+            hoists = is_reverse and bool(launch.footprint.loops)
+            audit = KernelAudit(
+                self.kinds, treatment, reverse=is_reverse, hoists=hoists, is_guarded=self._check_indices
+            )
+            binary = Binary(
                 self.function,
                 launch.arguments,
-                {},
+                extras or {},
                 audit,
                 differentiated=differentiated,
                 dtype=launch.dtype,
                 settings=self._settings,
             )
+            self._binaries[key] = binary, audit.footprint()
         return self._binaries[key]
 
 
@@ -155,47 +176,82 @@ class Launch:
     dtype: torch.dtype
     device: torch.device
 
-    def accesses(self, *, for_generated_adjoint: bool) -> Accesses:
-        """Which arrays the kernel reads and writes. Raises if Taichi could not differentiate it, when asked to."""
-        with runtime.serving(self.device) as started:
-            binary = self.kernel.binary(self, started)
-        named = dict(zip(self.kernel.kinds, self.arguments, strict=True))
-        floats = {name for name in binary.accesses.writes if named[name].is_floating_point()}
-        if for_generated_adjoint and floats:
-            if binary.hazard:
-                raise ValueError(binary.hazard)
-            if integers := binary.accesses.writes - floats:
-                raise ValueError(
-                    f"Kernel {self.kernel.name} writes the integer array '{min(integers)}' as well as floats, "
-                    "and its adjoint would write it again. Write integers in a kernel of their own."
-                )
-        return binary.accesses
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        named = zip(self.kernel.kinds, self.arguments, strict=True)
+        return {name: value for name, value in named if isinstance(value, Tensor)}
 
-    def run(self, faults: Faults) -> None:
-        with runtime.serving(self.device) as started:
-            self.kernel.binary(self, started).bind(self.arguments, faults)()
+    @functools.cached_property
+    def types(self) -> Hashable:
+        """All that a compilation depends on."""
+        return tuple(
+            (value.dtype, value.dim(), _element_shape(self.kernel.function, name, value))
+            if isinstance(value, Tensor)
+            else (type(value), value)
+            if kind == "static"
+            else None
+            for (name, kind), value in zip(self.kernel.kinds.items(), self.arguments, strict=True)
+        )
 
-    def run_adjoint(self, gradients: Mapping[int, Tensor], faults: Faults, adjoint: Kernel | None) -> None:
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        with runtime.serving(self.device) as started:
+            return self.kernel.traced(self, started)[1]
+
+    @functools.cached_property
+    def valuation(self) -> Valuation:
+        """It looks into integer arrays when first asked, so use it before anything changes them."""
+        tensors, written = self.tensors, self.footprint.writes
+
+        @functools.cache
+        def contents(array: str) -> Interval:
+            if array in written or not tensors[array].numel():
+                return ANY
+            low, high = torch.aminmax(tensors[array])
+            return int(low), int(high)
+
+        return Valuation(self._numbers, contents)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        named = zip(self.kernel.kinds.items(), self.arguments, strict=True)
+        sizes = {size_name(name, axis): n for name, array in self.tensors.items() for axis, n in enumerate(array.shape)}
+        return sizes | {name: int(value) for (name, kind), value in named if kind == "int"}
+
+    def run(self, faults: Faults, treatment: Treatment = _PLAIN, extras: Mapping[str, object] | None = None) -> None:
+        self.footprint.check_counts(Valuation(self._numbers))
+        with runtime.serving(self.device) as started:
+            binary, _ = self.kernel.traced(self, started, treatment, extras)
+            binary.bind([*self.arguments, *(extras or {}).values()], faults)()
+
+    def run_generated_adjoint(
+        self, gradients: Mapping[int, Tensor], treatment: Treatment, extras: Mapping[str, object]
+    ) -> None:
         """Carry `gradients`, by argument slot, back through this launch. Every written float array needs one."""
-        if adjoint is not None:
-            floats = [(slot, value) for slot, value in enumerate(self.arguments) if is_float_tensor(value)]
-            buffers = [gradients[slot] if slot in gradients else torch.zeros_like(value) for slot, value in floats]
-            launch = adjoint.bind(*self.arguments, *buffers)
-            if spoilt := launch.accesses(for_generated_adjoint=False).writes & set(
-                list(adjoint.kinds)[: len(self.arguments)]
-            ):
-                raise ValueError(f"Adjoint {adjoint.name} writes to '{min(spoilt)}'. It may write only to gradients.")
-            launch.run(faults)
-            return
         with runtime.serving(self.device) as started:
             try:
-                binary = self.kernel.binary(self, started, tuple(sorted(gradients)))
+                binary, _ = self.kernel.traced(self, started, treatment, extras, tuple(sorted(gradients)))
+                bound = binary.bind([*self.arguments, *extras.values()], Faults(self.device), gradients)
             except RuntimeError as error:
                 raise ValueError(
                     f"Taichi cannot differentiate kernel {self.kernel.name}: {error} "
                     "Keep every statement inside a top-level loop, or give it an adjoint of its own."
                 ) from error
-            binary.bind(self.arguments, faults, gradients)()
+            bound()
+
+    def with_adjoint(self, adjoint: Kernel, gradient: Callable[[int, Tensor], Tensor]) -> "Launch":
+        """The launch of a written adjoint. `gradient` gives its buffer for each float argument, by slot."""
+        buffers = [gradient(slot, value) for slot, value in enumerate(self.arguments) if is_float_tensor(value)]
+        launch = adjoint.bind(*self.arguments, *buffers)
+        if spoilt := launch.footprint.writes & set(list(adjoint.kinds)[: len(self.arguments)]):
+            raise ValueError(f"Adjoint {adjoint.name} writes to '{min(spoilt)}'. It may write only to gradients.")
+        return launch
+
+    def run_written_adjoint(self, adjoint: Kernel, gradients: Mapping[int, Tensor], faults: Faults) -> None:
+        launch = self.with_adjoint(
+            adjoint, lambda slot, like: gradients[slot] if slot in gradients else torch.zeros_like(like)
+        )
+        launch.run(faults)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,12 +13,17 @@ from difflab import arguments
 from difflab.engine import bridge
 from difflab.engine.bridge import Call, Operation
 from difflab.engine.kernel import Faults, Kernel, Launch, common_type
+from difflab.engine.launch_order import Remedy, remedy_for
 
 OutputShape = str | Callable[..., Sequence[int]]
 
 
 def op(
-    *, outputs: Mapping[str, OutputShape], adjoint: Callable[..., Any] | None = None, check_indices: bool = True
+    *,
+    outputs: Mapping[str, OutputShape],
+    adjoint: Callable[..., Any] | None = None,
+    check_indices: bool = True,
+    check_order: bool = True,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorate a kernel to make it a function from its inputs to its outputs.
 
@@ -27,7 +32,9 @@ def op(
             Each maps to the name of an input of the same shape, or to a function from the inputs to a shape.
         adjoint: A kernel to use instead of the generated adjoint. It takes the same arguments, then the
             gradient of each float array in the same order, and adds to the gradients of the inputs.
-        check_indices: Raise `IndexError` for an index out of range. Unchecked, one can crash Python.
+        check_indices: Raise for an index out of range or an integer division by zero. Unchecked, they can crash Python.
+        check_order: Keep the gradient right whatever is overwritten. Without it, you vouch that nothing which the
+            kernel reads changes afterwards, and that no two iterations of a loop write one place, sums aside.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,9 +50,12 @@ def op(
         declared = inspect.signature(kernel.function).parameters
         signature = inspect.Signature([declared[name] for name in declared if name not in outputs])
 
+        def operation(*constants: Hashable) -> Operation:
+            return KernelOperation(kernel, backward, tuple(outputs), constants, check_order)
+
         @bridge.constant_when_compiled
         def handle(*constants: Hashable) -> int:
-            return bridge.handle(KernelOperation(kernel, backward, tuple(outputs), constants))
+            return bridge.handle(operation(*constants), owners=[call])
 
         @functools.wraps(kernel.function)
         def call(*positional: object, **keywords: object) -> Any:
@@ -58,7 +68,8 @@ def op(
             for shape in outputs.values():
                 sizes = given[shape].shape if isinstance(shape, str) else shape(*given.values())
                 by_kind["int"] += [len(sizes), *sizes]
-            results = bridge.run(handle(*by_kind["static"]), by_kind["array"], by_kind["int"], by_kind["float"])
+            which = (handle if torch.compiler.is_compiling() else operation)(*by_kind["static"])
+            results = bridge.run(which, by_kind["array"], by_kind["int"], by_kind["float"])
             return results[0] if len(results) == 1 else tuple(results)
 
         call.__signature__ = signature  # type: ignore[attr-defined]
@@ -75,6 +86,7 @@ class KernelOperation(Operation):
     adjoint: Kernel | None
     outputs: tuple[str, ...]
     constants: tuple[Hashable, ...]
+    check_order: bool
 
     @property
     def name(self) -> str:
@@ -95,15 +107,14 @@ class KernelOperation(Operation):
         return [torch.zeros([next(rest) for _ in range(rank)], dtype=dtype, device=device) for rank in rest]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
-        launch = self._launch(call, outputs)
-        writes = launch.accesses(for_generated_adjoint=self.adjoint is None).writes
-        if stray := writes - set(self.outputs):
-            raise ValueError(
-                f"Kernel {self.kernel.name} writes to its input '{min(stray)}'. "
-                "Write to another array, and name that one in outputs."
-            )
+        launch = self.launch(call, outputs)
+        # One thread is too slow on a GPU for a run that needs no gradient.
+        is_plain = self.adjoint is not None or (call.wants_gradient is False and launch.device.type != "cpu")
+        remedy = Remedy() if is_plain else remedy_for(launch, self.check_order)
+        if remedy.refusal and call.wants_gradient:
+            raise ValueError(remedy.refusal)
         faults = Faults(launch.device)
-        launch.run(faults)
+        remedy.run(launch, faults, keeps_journal=False)
         faults.check()
 
     def backward(
@@ -120,9 +131,15 @@ class KernelOperation(Operation):
             slots.index(name): seed.clone(memory_format=torch.contiguous_format)
             for name, seed in zip(written, seeds, strict=True)
         }
-        launch = self._launch(call, outputs)
+        launch = self.launch(call, outputs)
         faults = Faults(launch.device)
-        launch.run_adjoint(found | copies, faults, self.adjoint)
+        if self.adjoint is not None:
+            launch.run_written_adjoint(self.adjoint, found | copies, faults)
+        elif (remedy := remedy_for(launch, self.check_order)).refusal:
+            raise ValueError(remedy.refusal)
+        else:
+            again = self.launch(call, self.allocate(call)) if remedy.treatment.journaled else None
+            remedy.run_adjoint(launch, found | copies, again and remedy.run(again, faults, keeps_journal=True))
         faults.check()
         return list(found.values())
 
@@ -135,6 +152,12 @@ class KernelOperation(Operation):
         }
         return {name: next(sources[kind]) for name, kind in self.kernel.kinds.items() if name not in self.outputs}
 
-    def _launch(self, call: Call, outputs: Sequence[Tensor]) -> Launch:
+    def launch(self, call: Call, outputs: Sequence[Tensor]) -> Launch:
         values = self._inputs(call) | dict(zip(self.outputs, outputs, strict=True))
-        return self.kernel.bind(*(values[name] for name in self.kernel.kinds))
+        launch = self.kernel.bind(*(values[name] for name in self.kernel.kinds))
+        if stray := launch.footprint.writes - set(self.outputs):
+            raise ValueError(
+                f"{launch.footprint.first_write(min(stray)).place} writes to its input '{min(stray)}'. "
+                "Write to another array, and name that one in outputs."
+            )
+        return launch

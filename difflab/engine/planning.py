@@ -30,7 +30,6 @@ class Plan:
     forward: tuple[Launch, ...]
     backward: tuple[Launch, ...]  # in the forward order
     transient: frozenset[Slot]  # holds one frame, which each substep writes again
-    is_checked: bool = False  # whether the order of its reads and writes is known to be safe
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,6 +88,7 @@ def prune(program: Program, asked: Sequence[Slot], sizes: dict[Slot, int]) -> se
 
 def _described(launches: Sequence[Launch]) -> str:
     def name(sweep: Sweep) -> str:
-        return sweep.stage.name + ("" if sweep.margin is None else " (in lanes)")
+        ways = {"in lanes": sweep.margin is not None, "in order": sweep.in_order, "journaled": sweep.journaled}
+        return sweep.stage.name + "".join(f" ({way})" for way, applies in ways.items() if applies)
 
     return " | ".join(", ".join(map(name, launch.sweeps)) for launch in launches)

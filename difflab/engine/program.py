@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from difflab import arguments
-from difflab.engine.audit import Accesses
 from difflab.engine.stages import Sweep
 
 # Actions, goals and a policy's signals have one frame a step; state and scratch, one a substep.
@@ -114,6 +113,7 @@ class Workspace(NamedTuple):
     arrays: Mapping[Slot, Tensor]
     clock: int
     dt: float  # of a substep
+    notes: dict[Any, Any]  # see `bridge.Call`
 
     @property
     def actions(self) -> Tensor:
@@ -142,6 +142,11 @@ def lanes_of(program: Program, slot: Slot) -> int:
     return LANES if is_policys(slot) else next(wide, 0)
 
 
+def marks_of(label: str) -> str:
+    """The scratch field that says which stage last wrote each element of a field such as "next.x"."""
+    return f"marks of {label}"
+
+
 def is_policys(slot: Slot) -> bool:
     return slot.name.startswith(POLICY)
 
@@ -166,27 +171,3 @@ def forbidden_write(sweep: Sweep, slot: Slot, frame: str, is_float: bool) -> str
     if not is_float and sweep.stage.kind == "element":
         return "writes an integer, and its adjoint would write it again. Do that in a @dl.bookkeeping stage."
     return None
-
-
-def check_order(program: Program, accesses: Sequence[Accesses]) -> None:
-    """Refuse a step whose stages overwrite what an adjoint needs, or leave a state field unwritten."""
-    readers: dict[str, str] = {}
-    written: set[str] = set()
-    for sweep, used in zip(program.sweeps, accesses, strict=True):
-        stage = sweep.stage
-        own = dict.fromkeys(used.reads if stage.kind != "bookkeeping" else (), stage.name)
-        earlier, readers = readers, own | readers
-        if spoilt := used.writes & (earlier if sweep.in_order else readers).keys():
-            field = min(spoilt)
-            raise ValueError(
-                f"Stage {stage.name} writes {field}, which stage {readers[field]} has read and its adjoint still "
-                "needs. Finish writing a field in earlier stages than any that reads it: add a scratch field."
-            )
-        if stage.kind == "array" and (again := used.writes & written):
-            raise ValueError(
-                f"Stage {stage.name} replaces {min(again)}, which an earlier stage wrote. Assign to another field."
-            )
-        written |= used.writes
-    for name in program.state:
-        if f"next.{name}" not in written:
-            raise ValueError(f"No stage writes next.{name}, so it would be zero after one step. Write it, or copy it.")

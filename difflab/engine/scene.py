@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
 from difflab.engine import internals
-from difflab.engine.audit import Accesses, Audit
+from difflab.engine.audit import Audit
+from difflab.engine.footprint import Footprint, Loop
 from difflab.engine.frames import Context, Frame, Gradients, Storage
+from difflab.engine.journal import Journal
 from difflab.engine.lanes import COLUMNS, Columns
 from difflab.engine.language import ti
-from difflab.engine.program import PER_STEP, Slot, locate
+from difflab.engine.program import PER_STEP, Slot, locate, marks_of
 from difflab.engine.stages import Sweep
+from difflab.engine.symbols import Counter, Named
 
 Mode = Literal["forward", "generated adjoint", "written adjoint"]
 
@@ -47,7 +50,7 @@ class Scene:
     def __init__(self, layout: Layout, shapes: Mapping[Slot, tuple[int, ...]], audit: Audit) -> None:
         self._layout, self._shapes, self._audit = layout, shapes, audit
         self.stages = [sweep.stage for sweep in layout.sweeps]
-        self.accesses = [Accesses() for _ in layout.sweeps]
+        self.footprints = [Footprint() for _ in layout.sweeps]
         self.fixed: dict[Slot, dict[int, int]] = {slot: {} for slot in shapes}
         # Elements that scatter need atomics: slow on CPU threads, and free in a serial loop.
         self.is_serial = layout.is_alone or (layout.mode != "forward" and not layout.is_fused and not layout.is_cuda)
@@ -74,7 +77,7 @@ class Scene:
         storage, offset = self._place(env, t, "array", slot)
         count = internals.subscript(storage.array, offset)
         overflow = f"Stage {self.stages[stage].name} has a count '{name}' outside its extent. Raise the extent."
-        return self._audit.guard_with(count, capacity + 1, overflow)
+        return self._audit.guards.index(count, capacity + 1, overflow)
 
     @internals.inlined
     def has_lanes(self, stage: int) -> bool:
@@ -100,6 +103,9 @@ class Scene:
         sweep, by_hand = layout.sweeps[number], layout.mode == "written adjoint"
         is_exclusive = (layout.is_fused or self.is_serial) and layout.mode != "generated adjoint"
         context = Context(self._audit, sweep, exclusive=is_exclusive, is_adjoint=by_hand, is_fused=layout.is_fused)
+        if sweep.marked and layout.mode == "forward":
+            marks = functools.partial(self._marks, env, t)
+            context = dataclasses.replace(context, mark=argument(f"mark_{number}"), marks_of=marks)
         time = ti.cast(argument("clock") * argument("substeps") + t, float) * argument("dt")
         constants = {
             **dict(layout.options),
@@ -107,6 +113,7 @@ class Scene:
             "time": time,
             "clock": argument("clock") + self._step(t),
         }
+        self._audit.follower.name(constants["clock"], Named("p.clock"))
         constants |= {name: argument(f"integer_{number}_{name}") for name, _ in sweep.integers}
 
         def frames(kind: str) -> list[Frame]:
@@ -119,12 +126,38 @@ class Scene:
         arguments = [*frames("array"), *indices[: stage.rank], *([Gradients(*frames("gradient"))] if by_hand else [])]
         function = stage.adjoint if by_hand else stage.function
         assert function is not None
-        is_generated = stage.kind == "element" and stage.adjoint is None
-        with self._audit.inside_stage(self.accesses[number], is_generated, stage.check_indices):
+        indices, follower = indices[: stage.rank], self._audit.follower
+        counters = tuple(Counter(0, follower.term(self.capacity(number, axis))) for axis in range(stage.rank))
+        for index, counter in zip(indices, counters, strict=True):
+            follower.name(index, counter)
+        with self._audit.under(
+            footprint=self.footprints[number],
+            is_differentiated=stage.is_generated,
+            is_guarded=stage.check_indices,
+            loop=Loop(counters),
+            journal=self._journal(number, env, t, indices) if sweep.journaled else None,
+            may_alias=stage.check_order and bool(sweep.in_order or sweep.journaled),
+            depth=1,
+        ):
             function(*arguments)
 
+    def _journal(self, number: int, env: Any, t: Any, indices: Sequence[Any]) -> Journal:
+        sweep, row = self._layout.sweeps[number], 0
+        storage, offset = self._place(env, t, "array", Slot("scratch", sweep.journal))
+        for axis, index in enumerate(indices):
+            row = row * self.capacity(number, axis) + index
+
+        def cell(column: Any) -> Any:
+            return internals.subscript(storage.array, *storage.row, offset + row * storage.sizes[1] + column)
+
+        return Journal(sweep.journaled, cell, self._audit.argument)
+
+    def _marks(self, env: Any, t: Any, label: str) -> tuple[Storage, Any]:
+        return self._place(env, t, "array", Slot("scratch", marks_of(label)))
+
     def _step(self, t: Any) -> Any:
-        return t // self._audit.argument("substeps") if self._layout.has_substeps else t
+        with self._audit.under(is_guarded=False, journal=None):
+            return t // self._audit.argument("substeps") if self._layout.has_substeps else t
 
     def _place(self, env: Any, t: Any, kind: str, slot: Slot) -> tuple[Storage, Any]:
         """An array, and where this environment's frame starts in it."""

@@ -29,10 +29,12 @@ class Stage:
         function: Function,
         adjoint: Function | None = None,
         check_indices: bool = True,
+        check_order: bool = True,
     ) -> None:
         function = internals.plain_function(function)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
-        self.kind, self.name, self.check_indices = kind, function.__name__, check_indices
+        self.kind, self.name, self.check_indices, self.check_order = kind, function.__name__, check_indices, check_order
+        self.is_generated = kind == "element" and adjoint is None  # whether Taichi makes its adjoint
         self.rank = len(inspect.signature(function).parameters) - 3
         if self.rank not in ((0,) if kind == "array" else range(MAX_RANK + 1)):
             indices = "" if kind == "array" else f" and up to {MAX_RANK} indices"
@@ -48,8 +50,7 @@ class Stage:
 
         Args:
             count: An integer field of shape (): the first index stops at its value in this step.
-            in_order: Run one element after another, so that each may read what earlier ones wrote. The
-                gradient is right only if nothing is overwritten: write each result to a place of its own.
+            in_order: Run one element after another, so that each may read what earlier ones wrote.
         """
         if len(extent) != self.rank or (count is not None and not extent):
             raise ValueError(f"Stage {self.name} takes {self.rank} indices, so .over() needs {self.rank} sizes.")
@@ -78,6 +79,10 @@ class Sweep:
     is_wide: bool = False  # its own adjoint compiles with vectors kept whole, which rules out -v and abs(v)
     twin: "Sweep | None" = None  # computes the same, and is differentiated in its place
     margin: int | None = None  # its last index may be `lanes.Columns`, but for so many at each end
+    # Set by `step_order.py`: the fields that it reads through a journal, the journal's, and those that it marks.
+    journaled: frozenset[str] = frozenset()
+    journal: str = ""
+    marked: frozenset[str] = frozenset()
 
     def _bound(self, **names: str | int) -> "Sweep":
         """For a stage that serves several fields: what each name in it stands for, a field or an integer of `p`."""
@@ -96,10 +101,20 @@ def traceable(function: Function, by_value: range) -> Any:
 
 
 @overload
-def stage(function: Function, *, adjoint: Function | None = None, check_indices: bool = True) -> Stage: ...
+def stage(
+    function: Function, *, adjoint: Function | None = None, check_indices: bool = True, check_order: bool = True
+) -> Stage: ...
 @overload
-def stage(*, adjoint: Function | None = None, check_indices: bool = True) -> Callable[[Function], Stage]: ...
-def stage(function: Function | None = None, *, adjoint: Function | None = None, check_indices: bool = True) -> Any:
+def stage(
+    *, adjoint: Function | None = None, check_indices: bool = True, check_order: bool = True
+) -> Callable[[Function], Stage]: ...
+def stage(
+    function: Function | None = None,
+    *,
+    adjoint: Function | None = None,
+    check_indices: bool = True,
+    check_order: bool = True,
+) -> Any:
     """Make an element stage from Taichi code for one element of one environment: `f(now, next, p, *indices)`.
 
     `now` holds the state and this step's scratch, `next` the state being built, and `p` the parameters,
@@ -109,9 +124,11 @@ def stage(function: Function | None = None, *, adjoint: Function | None = None, 
     Args:
         adjoint: `f(now, next, p, *indices, grad)`, to use instead of the generated adjoint. It reads the
             gradients of what the stage wrote, and adds to those of what it read: `grad.now`, `grad.next`, `grad.p`.
-        check_indices: Raise `IndexError` for an index out of range. Unchecked, one can crash Python.
+        check_indices: Raise for an index out of range or an integer division by zero. Unchecked, they can crash Python.
+        check_order: Keep the gradient right whatever is overwritten. Without it, you vouch that nothing which the
+            stage reads changes afterwards, and that no two of its elements write one place, sums aside.
     """
-    make = functools.partial(Stage, "element", adjoint=adjoint, check_indices=check_indices)
+    make = functools.partial(Stage, "element", adjoint=adjoint, check_indices=check_indices, check_order=check_order)
     return make if function is None else make(function)
 
 
@@ -132,13 +149,14 @@ def array_stage(function: Function | None = None, *, adjoint: Function | None = 
 
 
 @overload
-def bookkeeping(function: Function, *, check_indices: bool = True) -> Stage: ...
+def bookkeeping(function: Function, *, check_indices: bool = True, check_order: bool = True) -> Stage: ...
 @overload
-def bookkeeping(*, check_indices: bool = True) -> Callable[[Function], Stage]: ...
-def bookkeeping(function: Function | None = None, *, check_indices: bool = True) -> Any:
+def bookkeeping(*, check_indices: bool = True, check_order: bool = True) -> Callable[[Function], Stage]: ...
+def bookkeeping(function: Function | None = None, *, check_indices: bool = True, check_order: bool = True) -> Any:
     """Make a stage with no gradient, written like an element stage.
 
-    It may use any loop, reread and overwrite its own fields, and is the only kind that writes integers.
+    It may use any loop, reread and overwrite its own fields, and is the only kind that writes integers. It may not
+    assign over a float that has a gradient; `check_order=False` lets it, and the gradient then ignores that.
     """
-    make = functools.partial(Stage, "bookkeeping", check_indices=check_indices)
+    make = functools.partial(Stage, "bookkeeping", check_indices=check_indices, check_order=check_order)
     return make if function is None else make(function)
