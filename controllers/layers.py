@@ -68,7 +68,7 @@ def limit_sums(now: dl.Frame, next: dl.Frame, p: dl.Frame, block: int) -> None:
     now.outputs.blocks[block] = _limited(now.sums.blocks[block] + p.bias.blocks[block])
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, check_order=False)  # the twin of `limit_sums` has the gradient of both
 def activate_limited(now: dl.Frame, next: dl.Frame, p: dl.Frame, block: int) -> None:
     now.outputs.blocks[block] = _doubled(_tanh_of_half(now.outputs.blocks[block]))
 

@@ -73,7 +73,7 @@ class _Atomic:
 
 
 class Audit:
-    """The observer of one compilation. What it does with ndarray arguments is in `ArrayAudit`."""
+    """The observer of one compilation. What it does with ndarray arguments is in `KernelAudit`."""
 
     def __init__(self, *, reverse: bool, rules: Rules) -> None:
         self.rules, self.position, self.follower = rules, source.Position(), Follower()
@@ -274,6 +274,13 @@ class Audit:
 
     # Expressions
 
+    def on_Name(self, site: Site) -> Any:
+        site.replace_outer(self.rules.footprint.frozen.variable)
+        return site.translate()
+
+    def _frozen(self, part: Any, whole: Any, key: object) -> Any:
+        return part if internals.is_expression(part) else self.rules.footprint.frozen.part(whole, key, part)
+
     def on_Call(self, site: Site) -> Any:
         node, chain = site.node, source.chain(site.node.func)
         with self.position.at(site):
@@ -328,7 +335,7 @@ class Audit:
             if isinstance(result, Reference):
                 return result if result.shape and site.node not in self._targets else self._resolve(site, result)
             self._note_part(result, site.result(site.node.value), "xyzw".find(name) if len(name) == 1 else None)
-            return result
+            return self._frozen(result, site.result(site.node.value), name)
 
     def on_Subscript(self, site: Site) -> Any:
         with self.position.at(site):
@@ -343,7 +350,7 @@ class Audit:
             if shape := internals.shape_of(value):
                 indices = self._local_indices(site, indices, shape)
             self._note_part(result := internals.subscript(value, *indices), value, index)
-            return result
+            return self._frozen(result, value, index)
 
     def _local_indices(self, site: Site, indices: Sequence[Any], shape: Sequence[int]) -> Sequence[Any]:
         """Into a vector or matrix, made safe."""

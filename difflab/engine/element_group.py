@@ -12,6 +12,7 @@ from torch import Tensor
 from difflab.engine import internals, loops, planning
 from difflab.engine.audit import Audit, Rules
 from difflab.engine.footprint import Footprint
+from difflab.engine.frozen import Frozen
 from difflab.engine.journal import ZERO
 from difflab.engine.kernel import Binary, Faults
 from difflab.engine.lanes import MAX_VALUES
@@ -29,8 +30,10 @@ class _Variant:
     fixed: Mapping[Slot, Mapping[int, int]]
     footprints: list[Footprint]
 
-    def fits(self, shapes: Mapping[Slot, tuple[int, ...]]) -> bool:
-        return all(shapes[slot][axis] == size for slot, axes in self.fixed.items() for axis, size in axes.items())
+    def fits(self, binding: "_Binding") -> bool:
+        sizes = (binding.shapes[slot][axis] == size for slot, axes in self.fixed.items() for axis, size in axes.items())
+        pairs = zip(binding.frozen, self.footprints, strict=True)
+        return all(sizes) and all(frozen in (None, footprint.frozen) for frozen, footprint in pairs)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,6 +69,7 @@ class _Binding:
     shapes: Mapping[Slot, tuple[int, ...]]  # of one frame
     arguments: Sequence[_Argument]
     integers: Mapping[str, int]  # the kernel's last arguments
+    frozen: Sequence[Frozen | None]  # for each of the layout's sweeps, unless this is its first tracing
     traces: list[Trace] | None = None
     ready: _Ready | None = None
     user: object = None  # stands for the group whose memory `ready` points at
@@ -76,19 +80,22 @@ def _binding(
     plan: planning.Plan,
     number: int,
     program: Program,
+    frozen: tuple[Frozen | None, ...],
     arrays: tuple[_Array, ...],
     differentiated: tuple[Slot, ...],
     mode: Mode,
     is_cuda: bool,
     started: object,
 ) -> _Binding:
-    sweeps, is_fused = (plan.forward if mode == "forward" else plan.backward)[number]
+    launches = plan.forward if mode == "forward" else plan.backward
+    sweeps, is_fused = launches[number]
+    numbered = list(enumerate(sweeps, sum(len(earlier.sweeps) for earlier in launches[:number])))  # in the whole step
     if mode != "forward":
-        sweeps = tuple(sweep.twin or sweep for sweep in reversed(sweeps) if sweep.stage.kind == "element")
+        numbered = [(n, sweep.twin or sweep) for n, sweep in reversed(numbered) if sweep.stage.kind == "element"]
     shapes = {slot: tuple(shape[1 if slot.role == "parameter" else 2 :]) for slot, _, shape in arrays}
     precision, batch = next((dtype, shape[0]) for slot, dtype, shape in arrays if slot == Slot("action", ACTION))
     layout = Layout(
-        sweeps=tuple(map(_without_sizes, sweeps)),
+        sweeps=tuple(_without_sizes(sweep) for _, sweep in numbered),
         arrays=tuple((slot, dtype, len(shapes[slot]), lanes_of(program, slot)) for slot, dtype, _ in arrays),
         transient=plan.transient,
         differentiated=differentiated,
@@ -117,16 +124,11 @@ def _binding(
             if lanes := layout.arrays[place][3]:
                 wide = (*rows, size // lanes, lanes)
                 arguments.append(_Argument(f"{kind}_lanes_{place}", slot, kind == "gradient", wide))
-    for place, sweep in enumerate(sweeps):
+    for place, (in_step, sweep) in enumerate(numbered):
         integers |= {f"extent_{place}_{axis}": size for axis, size in enumerate(sweep.extent)}
         integers |= {f"integer_{place}_{name}": value for name, value in sweep.integers}
-        integers[f"mark_{place}"] = 1 + _number_of(plan, number, place)
-    return _Binding(layout, shapes, arguments, integers)
-
-
-def _number_of(plan: planning.Plan, launch: int, place: int) -> int:
-    """A forward sweep's place in the whole step."""
-    return sum(len(earlier.sweeps) for earlier in plan.forward[:launch]) + place
+        integers[f"mark_{place}"] = 1 + in_step
+    return _Binding(layout, shapes, arguments, integers, [frozen[in_step] for in_step, _ in numbered])
 
 
 def _without_sizes(sweep: Sweep) -> Sweep:
@@ -136,9 +138,18 @@ def _without_sizes(sweep: Sweep) -> Sweep:
 class ElementGroup:
     """One launch of a plan, bound to the arrays of one run. Use it while `runtime.serving` yields `started`."""
 
-    def __init__(self, plan: planning.Plan, number: int, workspace: Workspace, faults: Faults, started: object) -> None:
+    def __init__(
+        self,
+        plan: planning.Plan,
+        number: int,
+        workspace: Workspace,
+        frozen: tuple[Frozen | None, ...],
+        faults: Faults,
+        started: object,
+    ) -> None:
+        """`frozen` has an entry for each stage of the step."""
         self._plan, self._number, self._workspace, self._faults = plan, number, workspace, faults
-        self._started = started
+        self._frozen, self._started = frozen, started
         self._bindings: dict[Mode, tuple[_Binding, object]] = {}
 
     def forward(self, start: int, stop: int) -> None:
@@ -176,7 +187,7 @@ class ElementGroup:
         workspace = self._workspace
         if mode not in self._bindings:
             arrays = tuple([(slot, array.dtype, array.shape) for slot, array in workspace.arrays.items()])
-            key = self._plan, self._number, workspace.program, arrays, tuple(gradients), mode
+            key = self._plan, self._number, workspace.program, self._frozen, arrays, tuple(gradients), mode
             self._bindings[mode] = _binding(*key, workspace.actions.is_cuda, self._started), object()
         return self._bindings[mode]
 
@@ -201,7 +212,7 @@ class ElementGroup:
         views = {name: arrays[slot].view(shape) for name, slot, _, shape in binding.arguments}
         extras = {"dt": 0.0, "clock": 0, **views, **binding.integers}
         known = _variants(binding.layout, self._started)
-        variant = next((variant for variant in known if variant.fits(binding.shapes)), None)
+        variant = next((variant for variant in known if variant.fits(binding)), None)
         if variant is None:
             places = enumerate(binding.arguments, _DECLARED + 2)
             variant = _compile(binding, extras, [place for place, argument in places if argument.slot in gradients])
@@ -225,7 +236,7 @@ class ElementGroup:
 def _compile(binding: _Binding, extras: Mapping[str, object], differentiated: Sequence[int]) -> _Variant:
     layout, is_reverse = binding.layout, binding.layout.mode == "generated adjoint"
     audit = Audit(reverse=is_reverse, rules=Rules())
-    scene = Scene(layout, binding.shapes, audit)
+    scene = Scene(layout, binding.shapes, [frozen or Frozen() for frozen in binding.frozen], audit)
     # Taichi would otherwise give a batch of under 512 environments to one thread.
     settings = {"make_cpu_multithreading_loop": False} if layout.is_fused else {}
     is_wide = layout.mode == "written adjoint" and not layout.is_cuda and all(sweep.is_wide for sweep in layout.sweeps)
@@ -242,4 +253,6 @@ def _compile(binding: _Binding, extras: Mapping[str, object], differentiated: Se
         dtype=layout.dtype,
         settings=settings,
     )
+    for footprint in scene.footprints:
+        footprint.frozen.seal()
     return _Variant(binary, {slot: axes for slot, axes in scene.fixed.items() if axes}, scene.footprints)

@@ -222,10 +222,11 @@ class Advance(Operation):
 
     def groups(self, workspace: Workspace, faults: Faults, started: object, for_adjoint: bool) -> list[Group]:
         plan, rewritten = self._plan(workspace), self.survey.written_by_kernels if self.survey else frozenset()
+        frozen = self.survey.frozen if self.survey else (None,) * len(self.program.sweeps)
         return [
             ArrayGroup(sweeps[0], workspace, rewritten)
             if sweeps[0].stage.kind == "array"
-            else ElementGroup(plan, number, workspace, faults, started)
+            else ElementGroup(plan, number, workspace, frozen, faults, started)
             for number, (sweeps, _) in enumerate(plan.backward if for_adjoint else plan.forward)
         ]
 

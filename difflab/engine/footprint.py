@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+from difflab.engine.frozen import Frozen
 from difflab.engine.symbols import LARGEST, Counter, Term, Valuation
 
 Kind = Literal["read", "assign", "add"]
@@ -39,6 +40,7 @@ class Footprint:
     accesses: list[Access] = dataclasses.field(default_factory=list)
     loops: list[Loop] = dataclasses.field(default_factory=list)  # inner ones too
     hazard: str | None = None  # the first construct for which a generated adjoint would be wrong
+    frozen: Frozen = dataclasses.field(default_factory=Frozen)
 
     @functools.cached_property
     def reads(self) -> frozenset[str]:

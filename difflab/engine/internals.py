@@ -242,6 +242,13 @@ class Site:
         """What an already translated child came to."""
         return getattr(child, "ptr", None)
 
+    def replace_outer(self, choose: Callable[[object, str, Any], Any]) -> None:
+        """If this name is no local, let `choose` give its value from its namespace, its name and what it is now."""
+        name, values, function = self.node.id, self.scope.global_vars, self.scope.func.func
+        if name in values and name not in function.__code__.co_varnames:
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+            values[name] = choose(cells.get(name, function.__globals__), name, values[name])
+
     def wrapper(self, child: ast.AST) -> str:
         """Which of `ti.static`, `ti.grouped` and `ti.ndrange` the child is a call of, if any."""
         return str(_Builder.get_decorator(self.scope, child))

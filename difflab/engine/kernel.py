@@ -13,6 +13,7 @@ from torch import Tensor
 from difflab.engine import internals, runtime
 from difflab.engine.audit import Audit
 from difflab.engine.footprint import Footprint
+from difflab.engine.frozen import Frozen
 from difflab.engine.guards import FAULT
 from difflab.engine.kernel_audit import KernelAudit, Treatment, size_name
 from difflab.engine.lanes import MAX_VALUES
@@ -147,12 +148,19 @@ class Kernel:
         extras: Mapping[str, object] | None = None,
         differentiated: tuple[int, ...] | None = None,
     ) -> tuple[Binary, Footprint]:
-        key = started, launch.types, treatment, differentiated
+        is_first = treatment == _PLAIN and differentiated is None
+        frozen = launch.frozen or (None if is_first else launch.footprint.frozen)
+        key = started, launch.types, treatment, differentiated, frozen
         if key not in self._binaries:
             is_reverse = differentiated is not None
             hoists = is_reverse and bool(launch.footprint.loops)
             audit = KernelAudit(
-                self.kinds, treatment, reverse=is_reverse, hoists=hoists, is_guarded=self._check_indices
+                self.kinds,
+                treatment,
+                frozen or Frozen(),
+                reverse=is_reverse,
+                hoists=hoists,
+                is_guarded=self._check_indices,
             )
             binary = Binary(
                 self.function,
@@ -175,6 +183,7 @@ class Launch:
     arguments: tuple[Any, ...]
     dtype: torch.dtype
     device: torch.device
+    frozen: Frozen | None = None  # for a written adjoint, its kernel's
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -242,7 +251,7 @@ class Launch:
     def with_adjoint(self, adjoint: Kernel, gradient: Callable[[int, Tensor], Tensor]) -> "Launch":
         """The launch of a written adjoint. `gradient` gives its buffer for each float argument, by slot."""
         buffers = [gradient(slot, value) for slot, value in enumerate(self.arguments) if is_float_tensor(value)]
-        launch = adjoint.bind(*self.arguments, *buffers)
+        launch = dataclasses.replace(adjoint.bind(*self.arguments, *buffers), frozen=self.footprint.frozen)
         if spoilt := launch.footprint.writes & set(list(adjoint.kinds)[: len(self.arguments)]):
             raise ValueError(f"Adjoint {adjoint.name} writes to '{min(spoilt)}'. It may write only to gradients.")
         return launch

@@ -10,6 +10,7 @@ from typing import Any
 from difflab.engine import hazards, internals, source
 from difflab.engine.audit import Audit, Rules, Write
 from difflab.engine.footprint import Footprint, Kind
+from difflab.engine.frozen import Frozen
 from difflab.engine.internals import Site
 from difflab.engine.journal import Journal
 from difflab.engine.symbols import Named
@@ -36,10 +37,20 @@ class Treatment:
 
 class KernelAudit(Audit):
     def __init__(
-        self, kinds: dict[str, internals.Kind], treatment: Treatment, *, reverse: bool, hoists: bool, is_guarded: bool
+        self,
+        kinds: dict[str, internals.Kind],
+        treatment: Treatment,
+        frozen: Frozen,
+        *,
+        reverse: bool,
+        hoists: bool,
+        is_guarded: bool,
     ) -> None:
         """If it `hoists`, variables beside the loops are computed where they are used, as an adjoint needs."""
-        super().__init__(reverse=reverse, rules=Rules(is_differentiated=True, is_guarded=is_guarded, may_alias=treatment.in_order))
+        rules = Rules(
+            Footprint(frozen=frozen), is_differentiated=True, is_guarded=is_guarded, may_alias=treatment.in_order
+        )
+        super().__init__(reverse=reverse, rules=rules)
         self._kinds, self._treatment, self._hoists = kinds, treatment, hoists
         self._beside: str | None = None  # the place of the first statement that no adjoint can have beside a loop
         self._outer_variables: dict[int | None, Any] = {}  # by address
@@ -49,14 +60,18 @@ class KernelAudit(Audit):
     def footprint(self) -> Footprint:
         """Once the kernel has been traced."""
         found = self.rules.footprint
+        found.frozen.seal()
         if found.loops and self._beside and found.hazard is None:
             found.hazard = hazards.message(self._beside, hazards.BESIDE_LOOP)
         return found
 
     def on_Name(self, site: Site) -> Any:
-        value = site.translate()
-        if site.is_in_kernel and self._kinds.get(site.node.id) == "int":
+        value = super().on_Name(site)
+        kind = self._kinds.get(site.node.id) if site.is_in_kernel else None
+        if kind == "int":
             self.argument(site.node.id)  # which names it
+        elif kind == "static":
+            self.rules.footprint.frozen.admit(value)
         return value
 
     def on_Attribute(self, site: Site) -> Any:

@@ -30,14 +30,19 @@ class Remedy:
     ) -> Tensor | None:
         """Launch, and return the journal if one is needed and kept. `marks` get a 1 where their array is assigned."""
         journal = self._journal(launch, keeps_journal) if self.treatment.journaled else None
-        extras = {**_extras(journal, int(keeps_journal)), **{marks_of(name): marks[name] for name in sorted(marks)}}
+        extras = self._extras(journal, int(keeps_journal)) | {marks_of(name): marks[name] for name in sorted(marks)}
         launch.run(faults, dataclasses.replace(self.treatment, marked=frozenset(marks)), extras)
         return journal if keeps_journal else None
 
     def run_adjoint(self, launch: Launch, gradients: Mapping[int, Tensor], journal: Tensor | None) -> None:
         if journal is not None:
             gradients = {**gradients, len(launch.arguments): torch.zeros_like(journal)}
-        launch.run_generated_adjoint(gradients, self.treatment, _extras(journal, 1))
+        launch.run_generated_adjoint(gradients, self.treatment, self._extras(journal, 1))
+
+    def _extras(self, journal: Tensor | None, row_step: int) -> dict[str, object]:
+        """The hidden arguments that the treatment needs, the journal first."""
+        kept: dict[str, object] = {} if journal is None else {JOURNAL: journal, ROW_STEP: row_step}
+        return kept | ({ZERO: 0} if self.treatment.in_order else {})
 
     def _journal(self, launch: Launch, is_kept: bool) -> Tensor:
         footprint, arrays = launch.footprint, self.treatment.journaled
@@ -87,7 +92,3 @@ def _remedy(footprint: Footprint, valuation: Valuation) -> Remedy:
         journaled.add(read.array)
     shared = prover.shared_write(footprint.accesses)
     return Remedy(Treatment(in_order=bool(journaled or shared), journaled=frozenset(journaled)))
-
-
-def _extras(journal: Tensor | None, row_step: int) -> Mapping[str, object]:
-    return {ZERO: 0} if journal is None else {JOURNAL: journal, ROW_STEP: row_step, ZERO: 0}

@@ -11,6 +11,7 @@ from difflab.engine import internals
 from difflab.engine.audit import Audit
 from difflab.engine.footprint import Footprint, Loop
 from difflab.engine.frames import Context, Frame, Gradients, Storage
+from difflab.engine.frozen import Frozen
 from difflab.engine.journal import Journal
 from difflab.engine.lanes import COLUMNS, Columns
 from difflab.engine.language import ti
@@ -47,10 +48,12 @@ class Layout:
 
 
 class Scene:
-    def __init__(self, layout: Layout, shapes: Mapping[Slot, tuple[int, ...]], audit: Audit) -> None:
+    def __init__(
+        self, layout: Layout, shapes: Mapping[Slot, tuple[int, ...]], frozen: Sequence[Frozen], audit: Audit
+    ) -> None:
         self._layout, self._shapes, self._audit = layout, shapes, audit
         self.stages = [sweep.stage for sweep in layout.sweeps]
-        self.footprints = [Footprint() for _ in layout.sweeps]
+        self.footprints = [Footprint(frozen=values) for values in frozen]
         self.fixed: dict[Slot, dict[int, int]] = {slot: {} for slot in shapes}
         # Elements that scatter need atomics: slow on CPU threads, and free in a serial loop.
         self.is_serial = layout.is_alone or (layout.mode != "forward" and not layout.is_fused and not layout.is_cuda)
@@ -113,6 +116,8 @@ class Scene:
             "time": time,
             "clock": argument("clock") + self._step(t),
         }
+        for _, option in layout.options:
+            self.footprints[number].frozen.admit(option)
         self._audit.follower.name(constants["clock"], Named("p.clock"))
         constants |= {name: argument(f"integer_{number}_{name}") for name, _ in sweep.integers}
 

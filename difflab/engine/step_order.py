@@ -95,6 +95,7 @@ class Survey:
         }
         self._floats = frozenset(label for label, slot in slots.items() if example.arrays[slot].is_floating_point())
         self._findings: dict[tuple[Footprint | None, ...], _Findings] = {}
+        self.frozen = tuple(trace and trace.footprint.frozen for trace in traces)
         self.written_by_kernels = frozenset(label for trace in traces if trace for label in trace.footprint.writes)
         self._hazard = next((trace.footprint.hazard for trace in traces if trace and trace.footprint.hazard), None)
         for trace in filter(None, traces):
