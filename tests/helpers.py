@@ -12,6 +12,15 @@ def close(actual, expected, tolerance=1e-10):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale + 1e-14)
 
 
+def assert_matches(function, reference, *inputs, tolerance=1e-10):
+    """The same values, and the same gradients of a sum with uneven weights."""
+    ours, theirs = function(*inputs), reference(*inputs)
+    close(ours, theirs, tolerance)
+    leaves, weights = [x for x in inputs if x.requires_grad], torch.arange(ours.numel()).to(ours).cos().view_as(ours)
+    for pair in zip(*(torch.autograd.grad(result, leaves, weights) for result in (ours, theirs)), strict=True):
+        close(*pair, tolerance)
+
+
 def leaf(values, device="cpu"):
     return torch.as_tensor(values, dtype=torch.float64).to(device).clone().requires_grad_()
 

@@ -1,3 +1,6 @@
+import gc
+import inspect
+
 import pytest
 import taichi as ti
 import torch
@@ -114,27 +117,15 @@ def reduces(x: Array, y: Array):
         ti.atomic_max(y[0], x[i])
 
 
-def overwrites(x: Array, y: Array):
-    for i in x:
-        y[i] = x[i]
-        y[i] = y[i] * y[i]
-
-
 def edits_its_input(x: Array, y: Array):
     for i in y:
         x[i] = 0
 
 
-def chains(x: Array, y: Array):
-    ti.loop_config(serialize=True)
-    for i in range(1, x.shape[0]):
-        y[i] = y[i - 1] * x[i]
-
-
 def stands_beside(x: Array, y: Array):
-    first = x[0]
+    y[0] = x[0]
     for i in x:
-        y[i] = first * x[i]
+        y[i] += x[i]
 
 
 @pytest.mark.parametrize(
@@ -143,15 +134,21 @@ def stands_beside(x: Array, y: Array):
         (looped, r"test_op.py, line \d+: `for j in range\(3\):`.*ti.static"),
         (waits, "`while .* has no adjoint"),
         (reduces, "torch.amax"),
-        (overwrites, "overwrites a value"),
         (edits_its_input, "writes to its input 'x'"),
-        (chains, "serial loop"),
         (stands_beside, "inside a top-level loop"),
     ],
 )
 def test_a_kernel_whose_gradient_would_be_wrong_is_refused(kernel, message):
     with pytest.raises(ValueError, match=message):
-        dl.op(outputs={"y": "x"})(kernel)(leaf([1, 1])).sum().backward()
+        dl.op(outputs={"y": "x"})(kernel)(leaf([1, 1]))
+
+
+@pytest.mark.parametrize(("kernel", "expected"), [(looped, 444), (waits, 2), (reduces, 2), (stands_beside, 4)])
+def test_such_a_kernel_runs_while_no_gradient_is_wanted(kernel, expected):
+    function = dl.op(outputs={"y": "x"})(kernel)
+    assert function(torch.tensor([2.0])) == expected
+    with torch.no_grad():
+        assert function(leaf([2.0])) == expected
 
 
 def test_a_written_adjoint_frees_a_kernel_from_those_rules(device):
@@ -192,6 +189,24 @@ def test_a_wild_index_raises_instead_of_crashing(device, position):
 def test_wrong_types_are_refused(value, message):
     with pytest.raises(TypeError, match=message):
         square(value)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_op_that_is_gone_is_forgotten(is_compiled):
+    def use():
+        function = dl.op(outputs={"y": "x"})(inspect.unwrap(square))
+        x = leaf([3])
+        y = (torch.compile(function, fullgraph=True, backend="aot_eager") if is_compiled else function)(x)
+        del function
+        torch.compiler.reset()
+        gc.collect()
+        y.backward()
+        close(x.grad, [6])
+
+    before = set(bridge._operations)
+    use()
+    gc.collect()
+    assert set(bridge._operations) <= before
 
 
 def test_the_library_op_is_well_formed(device):

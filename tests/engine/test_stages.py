@@ -127,12 +127,6 @@ def overwrites_now(now, next, p, i):
 
 
 @dl.stage
-def reads_what_it_writes(now, next, p, i):
-    next.x[i] = now.x[i]
-    next.x[i] = next.x[i] * next.x[i]
-
-
-@dl.stage
 def misspells(now, next, p, i):
     next.x[i] = now.y[i]
 
@@ -164,7 +158,6 @@ def captures(now, next, p):
     ("stage", "message"),
     [
         (overwrites_now.over(1), "Write to next.x"),
-        (reads_what_it_writes.over(1), "its adjoint still needs"),
         (misspells.over(1), "now.y, which does not exist"),
         (idles.over(1), "No stage writes next.x"),
         (edits_in_place, "in place"),

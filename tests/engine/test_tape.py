@@ -3,7 +3,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from tests.helpers import close, leaf
+from tests.helpers import assert_matches, close, leaf
 
 Array = ti.types.ndarray()
 
@@ -68,15 +68,150 @@ def test_a_launch_may_bring_its_own_adjoint():
     close(x.grad, [0.5])
 
 
+@ti.kernel
+def pull(t: int, x: Array, force: Array):
+    for i in range(force.shape[0] - 1):
+        tension = ti.sin(x[t, i + 1] - x[t, i])
+        force[i] += tension
+        force[i + 1] -= tension
+
+
+@ti.kernel
+def push(t: int, x: Array, force: Array):
+    for i in force:
+        x[t + 1, i] = x[t, i] + 0.05 * ti.tanh(force[i])
+
+
+@ti.kernel
+def clear(force: Array):
+    for i in force:
+        force[i] = 0
+
+
+@pytest.mark.parametrize(
+    "clearing",
+    [clear, torch.Tensor.zero_, lambda force: force.data.fill_(0), lambda force: force.__setitem__(slice(None), 0)],
+    ids=["kernel", "zero_", "data", "index"],
+)
+def test_a_force_buffer_is_used_again_at_each_step(device, clearing):
+    def ours(start):
+        x, force = torch.cat([start[None], start.new_zeros(200, 8)]), start.new_zeros(8)
+        with dl.Tape():
+            for t in range(200):
+                clearing(force)
+                pull(t, x, force)
+                push(t, x, force)
+        return x[-1]
+
+    def reference(x):
+        for _ in range(200):
+            x = x + 0.05 * torch.nn.functional.pad(x.diff().sin(), (1, 1)).diff().tanh()
+        return x
+
+    assert_matches(ours, reference, leaf(torch.rand(8), device))
+
+
+@ti.kernel
+def swing_in_a_ring(t: int, x: Array):
+    for i in range(x.shape[1]):
+        x[(t + 1) % 2, i] = x[t % 2, i] + 0.01 * ti.sin(x[t % 2, i])
+
+
+@ti.kernel
+def swing_in_place(t: int, x: Array):
+    for i in range(x.shape[1]):
+        x[0, i] += 0.01 * ti.sin(x[0, i])
+
+
+@pytest.mark.parametrize("kernel", [swing_in_a_ring, swing_in_place], ids=["ring", "in place"])
+def test_a_state_without_a_history(device, kernel):
+    def ours(start):
+        x = torch.stack([start, 0 * start])
+        with dl.Tape():
+            for t in range(200):
+                kernel(t, x)
+        return x[0]
+
+    def reference(x):
+        for _ in range(200):
+            x = x + 0.01 * x.sin()
+        return x
+
+    assert_matches(ours, reference, leaf(torch.rand(5), device))
+
+
+def test_backward_repeats_and_leaves_overwritten_buffers_as_the_tape_did():
+    x, y, z = leaf([1.1]), torch.zeros(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64)
+    with dl.Tape():
+        cube(x, y)
+        cube(y, z)
+        cube(z, y)
+    for _ in range(2):
+        close(torch.autograd.grad(y, x, retain_graph=True)[0], 27 * x**26)
+        close(y, x**27)
+
+
+def test_a_history_is_not_copied():
+    start, saved = leaf(torch.rand(50)), {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        x = taped(start, leaf([0.7]))
+    assert x.nbytes <= sum(saved.values()) < 1.2 * x.nbytes
+
+
+def test_an_op_and_a_kernel_under_no_grad_inside_a_tape(device):
+    @dl.op(outputs={"y": "x"})
+    def sine(x: Array, y: Array):
+        for i in x:
+            y[i] = ti.sin(x[i])
+
+    def ours(x):
+        y, z, w = torch.zeros_like(x), torch.zeros_like(x), torch.zeros_like(x)
+        with dl.Tape():
+            cube(x, y)
+            cube(x, z)
+            with torch.no_grad():
+                cube(y, z)
+            cube(sine(y), w)
+        return y + z + w
+
+    assert_matches(ours, lambda x: x**3 + x.detach() ** 9 + (x**3).sin() ** 3, leaf([0.7, 1.1], device))
+
+
+def test_a_tape_without_gradients_runs_anything():
+    @ti.kernel
+    def count_up(x: Array, y: Array):
+        for i in x:
+            while y[i] < 10:
+                y[i] += x[i]
+
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            x, y = torch.tensor([3.0]), torch.zeros(1)
+            with dl.Tape():
+                count_up(x, y)
+                cube(y, y)
+                y += 1
+        assert y == 1729
+
+
+def test_a_kernel_that_overwrites_after_the_tape_is_noticed():
+    x, y, z = leaf([2.0]), torch.zeros(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64)
+    with dl.Tape():
+        cube(x, y)
+        cube(y, z)
+    clear(y.detach())
+    with pytest.raises(RuntimeError, match="has been changed since"):
+        z.backward()
+
+
 def same_tensor(x, y):
-    cube(y, y)
-
-
-def overwritten(x, y):
-    z = torch.zeros_like(y)
     cube(x, y)
-    cube(y, z)
-    cube(z, y)
+    cube(y, y)
 
 
 def into_a_leaf(x, y):
@@ -90,7 +225,7 @@ def torch_in_between(x, y):
 
 def edited(x, y):
     cube(x, y)
-    y.zero_()
+    y.mul_(2)
 
 
 def nested(x, y):
@@ -102,7 +237,6 @@ def nested(x, y):
     ("body", "message"),
     [
         (same_tensor, "also passed as"),
-        (overwritten, "time axis"),
         (into_a_leaf, "a leaf"),
         (torch_in_between, "after the `with` block"),
         (edited, "edits a tensor"),

@@ -1,0 +1,21 @@
+import pytest
+
+from difflab.engine import order
+from tests.fuzzing.judging import judge
+from tests.fuzzing.programs import program
+
+# Two of them read an element again after adding to it by another index, where Taichi would reuse the first value.
+SEEDS = [*range(9), 16, 28]
+
+
+@pytest.mark.parametrize("seed", [*SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 120))])
+def test_a_random_program_equals_its_plain_reading(seed):
+    verdict, detail = judge(program(seed))
+    assert verdict == "right" or (verdict == "refused" and ", line " in detail), detail
+
+
+@pytest.mark.parametrize("kind", range(3), ids=["op", "tape", "stages"])
+def test_the_fuzzer_catches_a_prover_that_overlooks_other_elements(kind, monkeypatch):
+    honest = order.Prover.meeting
+    monkeypatch.setattr(order.Prover, "meeting", lambda *given: min(honest(*given), order.Meeting.IN_ONE_ELEMENT))
+    assert any(judge(program(seed))[0] == "wrong" for seed in range(kind, 60, 3))
