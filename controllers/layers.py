@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import difflab as dl
+from difflab import arguments
 from difflab.engine import divergence
+from difflab.engine.calls import Method, has_global_backward_hooks, is_intercepted
 from difflab.engine.control import OBSERVATION, Control, Sensors, Wiring, with_goal
 from difflab.engine.language import Value, func, ti
 from difflab.engine.program import LANES, POLICY, Product, Scratch
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from difflab.engine.simulator import Simulator
 
 _UNROLLED, _NEURONS = 8, 2  # inputs, and neurons, a turn; more take longer to compile and gain little
+_LINEAR = nn.Linear.forward
 
 
 @func
@@ -83,15 +86,13 @@ def act(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     p.action[i] = now.outputs[i]
 
 
-def runs_as_written(policy: nn.Module, defining_class: type[nn.Module], layers: Sequence[nn.Module]) -> bool:
-    """Whether calling the policy would do no more than apply these layers: no override, and no hook."""
-    hooked = any(
-        getattr(module, f"_{kind}_hooks")
-        for module in policy.modules()
-        for kind in ("forward", "forward_pre", "backward", "backward_pre")
+def runs_as_written(policy: nn.Module, forward: Method, layers: Sequence[nn.Module]) -> bool:
+    """Whether calling the policy would do no more than its built-in `forward` on these plain layers."""
+    if is_intercepted(policy, forward) or has_global_backward_hooks():
+        return False
+    return all(
+        type(layer) is nn.Linear and layer.bias is not None and not is_intercepted(layer, _LINEAR) for layer in layers
     )
-    plain = all(type(layer) is nn.Linear and layer.bias is not None for layer in layers)
-    return plain and not hooked and type(policy).forward is defining_class.forward and "forward" not in vars(policy)
 
 
 def dense_control(
@@ -101,12 +102,13 @@ def dense_control(
     shapes = tuple(weight.shape for weight, _ in pairs)
     _check_sizes(shapes, sensors.size + goal_size, action_size)
     _check_values(sim, [tensor for pair in pairs for tensor in pair])
+    wiring = _wiring(sensors, goal_size, shapes, sim.dtype)
     parameters: dict[str, Tensor] = {}
     for number, (weight, bias) in enumerate(pairs):
         whole = _padded(_padded(weight.unsqueeze(0), 1), 2)
         laid_out = whole.transpose(1, 2), whole.detach(), _padded(bias.unsqueeze(0), 1)
         parameters.update(zip(_names(number, "weights", "rows", "bias"), laid_out, strict=True))
-    return Control(_wiring(sensors, goal_size, shapes, sim.dtype), parameters)
+    return Control(wiring, parameters)
 
 
 @functools.lru_cache(maxsize=256)
@@ -117,6 +119,7 @@ def _wiring(sensors: Sensors, goal_size: int, shapes: Sequence[torch.Size], dtyp
     for number, (width, inputs) in enumerate(shapes):
         weights, rows, bias, sums, outputs = _names(number, "weights", "rows", "bias", "sums", "outputs")
         source, blocks = signals[-1].name, _blocks(width)
+        arguments.count(f"The number of a layer's weights, in blocks of {LANES},", blocks * _blocks(inputs) * LANES**2)
         forward = weigh.over(math.ceil(inputs / _UNROLLED), blocks)
         forward = forward._bound(weights=weights, row=blocks, inputs=source, sums=sums)
         twin = weigh_by_neuron.over(math.ceil(width / _NEURONS), _blocks(inputs))

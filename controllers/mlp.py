@@ -16,8 +16,8 @@ from difflab.engine.modes import outside_inference
 class MLP(StagedPolicy):
     """From (batch, observation_size) to (batch, action_size) in -1..1. `hidden` is one layer's width, or several.
 
-    `rollout` runs it inside the simulator's own kernel, unless it has hooks, a subclass's `forward`, or an
-    observation that is not stages.
+    `rollout` runs it inside the simulator's own kernel, unless it or a layer has hooks or a changed call, or the
+    observation is not stages.
     """
 
     def __init__(self, observation_size: int, action_size: int, hidden: int | Sequence[int] = 32) -> None:
@@ -37,10 +37,13 @@ class MLP(StagedPolicy):
         return [self._widths[0], self._widths[-1], self._widths[1:-1]]
 
     def _is_plain(self) -> bool:
-        return runs_as_written(self, MLP, list(self.layers))
+        return runs_as_written(self, _FORWARD, list(self.layers))
 
     def _control(self, sim: dl.Simulator, state: dl.State, goal_size: int) -> Control | None:
         layers: list[Any] = list(self.layers)
         if (sensors := sensors_of(sim, state)) is None:
             return None
         return dense_control(sim, sim._program_for(state).action_size, sensors, goal_size, layers)
+
+
+_FORWARD = MLP.forward

@@ -39,8 +39,11 @@ class Periodic(StagedPolicy):
         return self._clock.read(state)
 
     def _is_plain(self) -> bool:
-        return runs_as_written(self, Periodic, [self.series])
+        return runs_as_written(self, _FORWARD, [self.series])
 
     def _control(self, sim: dl.Simulator, state: dl.State, goal_size: int) -> Control | None:
         sensors = Sensors((self._clock.sweep(),), self._clock.size)
         return dense_control(sim, sim._program_for(state).action_size, sensors, goal_size, [self.series])
+
+
+_FORWARD = Periodic.forward

@@ -111,7 +111,7 @@ class FollowPath(Task):
         self.goal_size = 2 * arguments.count("dimensions", dimensions)
 
     def goal(self, sim: dl.Simulator, start: dl.State, generator: torch.Generator) -> Tensor:
-        centre = centre_of_mass(sim, start.x).detach()
+        centre = centre_of_mass(sim, start.x)
         sizes, paces = _uniform((2, *centre.shape, 3), generator, centre)
         sizes = self.reach * sizes / sizes.abs().sum(-1, keepdim=True)
         rates = 2 * math.pi / self.period * 2 ** (paces - 1)

@@ -1,5 +1,6 @@
 """`Trainer`: a policy, a simulator and a task, in the optimisation loop."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils import _pytree as pytree
 import difflab as dl
 from difflab import arguments, processes
 from difflab.controllers.tasks import Task
+from difflab.engine.quantities import number
 from difflab.optimisation import Optimisation, held_out, seeded
 
 
@@ -66,15 +68,15 @@ class Trainer:
             clip: The largest norm of the gradient.
             decay: The share of the learning rate left at the end, reached along a half cosine.
         """
-        parts = self.policy, self.sim, self._observe, self._memory
+        parts = self.policy, self.sim, self.task, self._observe, self._memory
         optimisation = Optimisation(
             nn.ModuleList(part for part in parts if isinstance(part, nn.Module)),
             self.losses,
             optimiser or torch.optim.Adam(self.policy.parameters(), 0.01),
             iterations=arguments.count("iterations", iterations, least=0),
             seed=seeded(self._seed, self._trainings).initial_seed(),  # training on must not repeat the episodes
-            clip=clip,
-            decay=decay,
+            clip=None if clip is None else number("clip", clip),
+            decay=number("decay", decay),
             is_noisy=self.task.is_noisy,
             is_shared=self._part is not None,
         )
@@ -97,6 +99,7 @@ class Trainer:
         finally:
             for module, mode in modes.items():
                 module.training = mode
+            torch.clear_autocast_cache()  # it now holds copies of the weights that have no gradient
 
     def losses(self, generator: torch.Generator) -> Iterator[Tensor]:
         """For a loop of your own: the mean loss of one batch, in terms that can each be differentiated and freed."""
@@ -104,13 +107,14 @@ class Trainer:
 
     def _losses(self, batch: int, generator: torch.Generator, part: slice | None = None) -> Iterator[Tensor]:
         sim, task, length = self.sim, self.task, self._truncate or self.task.steps
-        state = task.start(sim, batch, generator)
-        goals, scale = task.goal(sim, state, generator), 1 / batch
-        if part is not None:  # every process draws the whole batch, so that the episodes are those of one process
-            state, goals = pytree.tree_map(lambda field: field[part], state), None if goals is None else goals[:, part]
+        draw, before = functools.partial(self._episodes, batch, part), generator.get_state()
+        (state, goals), scale = draw(generator), 1 / batch
+        if part is not None:
             batch, scale = part.stop - part.start, processes.count() / batch
         memory = self._memory and self._memory(batch)
         for first in range(0, task.steps, length):
+            if first and goals is not None and goals.requires_grad:  # the last term's backward pass freed their graph
+                _, goals = draw(torch.Generator().set_state(before))
             goal = None if goals is None else goals[first : first + length]
             path = dl.rollout(
                 sim,
@@ -130,3 +134,11 @@ class Trainer:
                 )
             yield scale * cost.sum()
             state, memory = path[-1].detach(), pytree.tree_map_only(Tensor, Tensor.detach, path.memory)
+
+    def _episodes(self, batch: int, part: slice | None, generator: torch.Generator) -> tuple[dl.State, Tensor | None]:
+        """Every process draws the whole batch, so that the episodes are those of one process."""
+        state = self.task.start(self.sim, batch, generator)
+        goals = self.task.goal(self.sim, state, generator)
+        if part is None:
+            return state, goals
+        return pytree.tree_map(lambda field: field[part], state), None if goals is None else goals[:, part]

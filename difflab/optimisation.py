@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from difflab import processes
-from difflab.errors import SimulationError
+from difflab.engine.modes import full_precision, outside_inference
+from difflab.errors import RangeError, SimulationError
 
 # A loss, or terms of one, each of which is differentiated and freed before the next is computed.
 Objective = Callable[[torch.Generator], Tensor | Iterable[Tensor]]
@@ -42,6 +43,7 @@ class Optimisation:
         is_shared: Other processes do the same with other parts of a batch, and all take the mean gradient.
     """
 
+    @outside_inference()
     def __init__(
         self,
         module: nn.Module,
@@ -62,6 +64,7 @@ class Optimisation:
             self.load(processes.from_first({name: weight.cpu() for name, weight in self._weights().items()}))
         self._rates = [group["lr"] for group in optimiser.param_groups]
         self._trained = [weight for group in optimiser.param_groups for weight in group["params"]]
+        self._sound: list[Tensor] = []  # their values when the objective last ran
         self.losses: list[float] = []  # losses[n] is after n steps
         self.initial = self.best = self._latest = self._weights()
         self.best_loss = math.inf
@@ -72,22 +75,29 @@ class Optimisation:
     def steps(self) -> int:
         return max(len(self.losses) - 1, 0)
 
+    @outside_inference()
     def run(
         self,
         is_solved: Callable[[], bool] = lambda: False,
         after_step: Callable[[], None] = lambda: None,
         progress: bool = True,
     ) -> None:
-        """Optimise until the last iteration, a solution, a divergence or Ctrl-C, and leave the best weights."""
+        """Optimise until the last iteration, a solution, a divergence or Ctrl-C, and leave the best weights.
+
+        A weight that leaves its range is a divergence. Any other error is the caller's, and is raised.
+        """
         bar = tqdm(total=self._iterations, initial=self.steps, disable=not progress, leave=False, mininterval=0.5)
         try:
             with bar:
                 while self.ending is None:
                     self._iterate(is_solved)
-                    after_step()
+                    try:
+                        after_step()
+                    except RangeError as error:  # it is the first to try the new weights
+                        raise _divergence(error) from error
                     bar.set_postfix(loss=f"{self.losses[-1]:.4g}", refresh=False)
                     bar.update(self.ending is None)
-        except (SimulationError, ValueError, KeyboardInterrupt) as error:  # a weight out of range is a ValueError
+        except (SimulationError, KeyboardInterrupt) as error:
             if not self.losses:
                 raise
             self.ending = "interrupted" if isinstance(error, KeyboardInterrupt) else "diverged"
@@ -99,6 +109,7 @@ class Optimisation:
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._module.load_state_dict(weights, strict=False)
+        torch.clear_autocast_cache()
 
     def state_dict(self) -> dict[str, Any]:
         """Whole only between iterations: in `after_step`."""
@@ -111,6 +122,8 @@ class Optimisation:
         self.losses, self.initial, self.best = state["losses"], state["initial"], state["best"]
         self.best_loss, self.ending, self._latest = state["best_loss"], state["ending"], state["latest"]
         self._optimiser.load_state_dict(state["optimiser"])
+        self.load(self.best)
+        self._sound = [weight.detach().clone() for weight in self._trained]
         self.load(self._latest)
 
     def _iterate(self, is_solved: Callable[[], bool]) -> None:
@@ -134,8 +147,8 @@ class Optimisation:
     def _evaluate(self, step: int, with_gradient: bool) -> float:
         self._optimiser.zero_grad()
         try:
-            total = self._loss(step, with_gradient)
-        except (SimulationError, ValueError) as error:
+            total = self._loss_in_range(step, with_gradient)
+        except Exception as error:
             if self._is_shared:
                 processes.averaged(error, self._trained)
             raise
@@ -152,7 +165,30 @@ class Optimisation:
                 nn.utils.clip_grads_with_norm_(self._trained, self._clip, norm)
         return total
 
+    def _loss_in_range(self, step: int, with_gradient: bool) -> float:
+        """A value out of range is a divergence if the weights moved it there: if the ones before them still work."""
+        present = [weight.detach().clone() for weight in self._trained]
+        try:
+            total = self._loss(step, with_gradient)
+        except RangeError as error:
+            if not self._sound:
+                raise
+            try:
+                self._assign(self._sound)
+                self._loss(step, with_gradient=False)
+            finally:
+                self._assign(present)
+            raise _divergence(error) from error
+        self._sound = present
+        return total
+
+    @torch.no_grad()
+    def _assign(self, values: list[Tensor]) -> None:
+        for weight, value in zip(self._trained, values, strict=True):
+            weight.copy_(value)
+
     def _loss(self, step: int, with_gradient: bool) -> float:
+        torch.clear_autocast_cache()  # it would keep the weights of the first iteration, or some without gradients
         total, generator = 0.0, seeded(self._seed, step)
         with torch.set_grad_enabled(with_gradient), torch.random.fork_rng(devices=[0] * torch.cuda.is_initialized()):
             _seed_modules(int(torch.randint(2**62, (), generator=generator, device="cpu")))
@@ -160,7 +196,8 @@ class Optimisation:
             for term in [loss] if isinstance(loss, Tensor) else loss:
                 total += float(term.detach())
                 if with_gradient:
-                    term.backward()
+                    with full_precision(term.device):  # each op's backward has the type of its forward
+                        term.backward()
         return total
 
     def _weights(self) -> Weights:
@@ -177,6 +214,10 @@ class Optimisation:
 
 def shapes_of(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in weights.items()}
+
+
+def _divergence(error: RangeError) -> SimulationError:
+    return SimulationError(f"{error} Training led there: bound the value, or lower the learning rate.")
 
 
 def _seed_modules(seed: int) -> None:

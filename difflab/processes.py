@@ -56,11 +56,13 @@ def own_part(batch: int) -> slice:
 def averaged(loss: float | Exception, weights: Sequence[Tensor]) -> float:
     """The mean loss, and each weight gets the mean gradient. If any process failed, all raise, and none waits."""
     reports: list[Any] = [None] * count()
-    own = str(loss) if isinstance(loss, Exception) else (loss, [weight.grad is not None for weight in weights])
+    own: Any = loss, [weight.grad is not None for weight in weights]
+    if isinstance(loss, Exception):  # as a type that is sure to pickle
+        kind = next((kind for kind in (SimulationError, ValueError) if isinstance(loss, kind)), RuntimeError)
+        own = kind(f"In process {dist.get_rank()}: {loss}")
     dist.all_gather_object(reports, own)
-    for rank, report in enumerate(reports):
-        if isinstance(report, str):
-            raise SimulationError(f"In process {rank}: {report}")
+    if failures := [report for report in reports if isinstance(report, Exception)]:
+        raise min(failures, key=lambda failure: isinstance(failure, SimulationError))  # a divergence hides no mistake
     for number, weight in enumerate(weights):
         if any(has_gradient[number] for _, has_gradient in reports):
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()

@@ -101,6 +101,34 @@ class ImageContract:
         close(images[0].double(), images[1], self.single_tolerance)
         close(*(torch.autograd.grad(self.loss(image), given[0])[0] for image in images), 10 * self.single_tolerance)
 
+    def single_outcome(self, module, given):
+        for name in getattr(module, "_parameter_names", ()):
+            setattr(module, name, torch.nn.Parameter(getattr(module, name)))
+        image = module(*(tensor.float() for tensor in given))
+        return image, *torch.autograd.grad(self.loss(image), [*given, *module.parameters()])
+
+    def test_autocast_changes_nothing(self, given, device):
+        expected = self.single_outcome(self.make(dtype=torch.float32, device=device), given)
+        with torch.autocast(device.type):
+            module = self.make(dtype=torch.float32, device=device)
+            for pair in zip(self.single_outcome(module, given), expected, strict=True):
+                close(*pair, 1e-5)
+            narrow = [tensor.detach().to(torch.get_autocast_dtype(device.type)) for tensor in given]
+            close(module(*narrow), module(*(tensor.float() for tensor in narrow)), 1e-5)
+
+    def test_what_inference_mode_made_has_gradients_later(self, module, given, device):
+        with torch.inference_mode():
+            built = self.make(dtype=torch.float32, device="cpu").to(device, torch.float64)
+            inferred = [tensor.clone() for tensor in given]
+            for ran in (built, module):
+                close(ran(*inferred), module(*given), self.single_tolerance)
+            dl.gradcheck(module, *inferred)
+        built.load_state_dict(module.state_dict())
+        close(*(torch.autograd.grad(self.loss(ran(*given)), given[0])[0] for ran in (built, module)))
+        weights = list(module.parameters())
+        for pair in zip(*(torch.autograd.grad(self.loss(module(*x)), weights) for x in (inferred, given)), strict=True):
+            close(*pair)
+
     def test_an_empty_batch(self, module, given):
         whole, empty = module(*given), module(*(tensor[:0] for tensor in given))
         assert (empty.shape, empty.dtype, empty.device) == ((0, *whole.shape[1:]), whole.dtype, whole.device)
@@ -252,6 +280,24 @@ class SimulatorContract:
         moved = self.make(dtype=torch.float32, device="cpu").to(sim.device, torch.float64)
         assert_nothing_stays_behind(moved, sim.dtype, sim.device)
         self.assert_same(self.outcome(moved, given), self.outcome(sim, given), self.single_tolerance)
+
+    def test_autocast_changes_nothing(self, sim, given):
+        expected = self.outcome(self.make(dtype=torch.float32, device=sim.device), given)
+        with torch.autocast(sim.device.type):
+            single = self.make(dtype=torch.float32, device=sim.device)
+            found, state = self.outcome(single, given), single.initial_state(**self.start(sim, 2))
+            seen = single.observe(state)
+        self.assert_same(found, expected, self.single_tolerance if sim.device.type == "cuda" else 0)
+        close(seen, single.observe(state), 1e-6)
+
+    def test_what_inference_mode_made_has_gradients_later(self, sim, given):
+        expected, fields = self.outcome(sim, given), {name: given[name] for name in fields_of(sim.initial_state())}
+        with torch.inference_mode():
+            built, copied = self.make(dtype=sim.dtype, device=sim.device), copy.deepcopy(sim)
+            path = dl.rollout(built, built.initial_state(**fields), self.steps, actions=given["actions"])
+        self.assert_same(fields_of(path[-1]), {name: expected[name] for name in fields})
+        for simulator in (built, copied):
+            self.assert_same(self.outcome(simulator, given), expected)
 
     def renderer(self, sim):
         """From a state to images."""

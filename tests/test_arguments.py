@@ -223,6 +223,9 @@ IMAGE = torch.zeros(1, 1, 4, 4)
         ("steps", lambda g: dl.rollout(sim := grower(), sim.initial_state(), g)),
         ("clock", lambda g: dl.rollout(sim := grower(), sim.initial_state().replace(clock=g), 1)),
         ("batch", lambda g: controllers.Trainer(grower(), MLP(2, 2), Walk(2), batch=g)),
+        ("clip", lambda g: controllers.Trainer(grower(), MLP(2, 2), Walk(2)).train(1, clip=g)),
+        ("decay", lambda g: controllers.Trainer(grower(), MLP(2, 2), Walk(2)).train(1, decay=g)),
+        ("tolerance", lambda g: dl.gradcheck(torch.sin, IMAGE, tolerance=g)),
         ("crop_pct", lambda g: Classifier(nn.Flatten(), crop_pct=g)),
         ("footprint", lambda g: morphology.grey_erosion(IMAGE, footprint=[[1, g]])),
         ("footprint", lambda g: morphology.Morphology(morphology.grey_erosion, (1, 2), footprint=[[1, g]])),
@@ -324,6 +327,10 @@ class TestParameterInAList:
 
         optimiser.step(loss)
         close(table.electrodes, [[0.1, -1.3]], 1e-4)
+
+    def test_gradcheck_sees_it_as_part_of_the_whole(self, table):
+        errors = dl.gradcheck(table, table.initial_state(), 3, actions=[[[leaf(1.0)]]] * 3)
+        assert [name for name in errors if "electrodes" in name] == ["parameters.electrodes"]
 
     def test_copies_have_their_own(self, table):
         for twin in (copy.deepcopy(table), pickle.loads(pickle.dumps(table)), copy.deepcopy(table).float()):

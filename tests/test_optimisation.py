@@ -5,6 +5,7 @@ from torch import nn
 import difflab as dl
 from difflab import storage
 from difflab.optimisation import Optimisation
+from difflab.simulators import MPM, Electric
 
 
 def bowl(kind=torch.optim.SGD, rate=0.1, trouble=None, noise=0.0, **keywords):
@@ -45,6 +46,57 @@ def test_trouble_keeps_the_best_so_far(trouble, ending):
     module, optimisation = bowl(trouble=trouble)
     optimisation.run()
     assert (optimisation.ending, module.w.item()) == (ending, pytest.approx(1 - 0.8**3))
+
+
+@pytest.mark.parametrize("error", [ValueError("my own slip"), TypeError("my own slip")])
+def test_a_mistake_is_no_divergence(error):
+    _, optimisation = bowl(trouble=raises(error))
+    with pytest.raises(type(error), match="my own slip"):
+        optimisation.run()
+    assert optimisation.ending is None
+
+
+def sliding(check, iterations=10, after_step=lambda w: None):
+    """Pushes w down from 0.35 by 0.1 a step. `check` gets it, and the number of the iteration."""
+    module = nn.ParameterDict({"w": torch.tensor(0.35)})
+
+    def objective(generator):
+        check(module.w, len(optimisation.losses))
+        return module.w * 1
+
+    optimisation = Optimisation(module, objective, torch.optim.SGD(module.parameters(), 0.1), iterations=iterations)
+    optimisation.run(after_step=lambda: after_step(module.w))
+    return module.w.item(), optimisation
+
+
+def with_mass(mass):
+    return Electric().parameter_values({"mass": mass})
+
+
+@pytest.mark.parametrize("iterations", [4, 10])  # the last is evaluated without a gradient
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda w, _: with_mass(2 * w),
+        lambda w, _: Electric(mass=w),
+        lambda w, _: Electric.from_scene("ring", mass=w),
+        lambda w, _: MPM([[0.5, w.item()]]),
+    ],
+)
+def test_a_learned_value_that_leaves_its_range_has_diverged(check, iterations):
+    w, optimisation = sliding(check, iterations)
+    assert (optimisation.ending, w) == ("diverged", pytest.approx(0.05))
+    assert "-0." in optimisation.cause
+
+
+def test_so_has_one_that_is_first_tried_between_iterations():
+    assert sliding(lambda *_: None, after_step=with_mass)[1].ending == "diverged"
+
+
+@pytest.mark.parametrize("mass", [lambda w, n: 1.5 - n, lambda w, n: w if n < 2 else [[w, w]], lambda w, n: -w])
+def test_a_bad_value_that_training_did_not_cause_is_raised(mass):
+    with pytest.raises(ValueError, match="mass"):
+        sliding(lambda w, iteration: with_mass(mass(w, iteration)))
 
 
 def test_a_run_that_gets_worse_keeps_its_start():

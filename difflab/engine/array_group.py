@@ -129,7 +129,7 @@ class ArrayGroup:
                     f"Stage {stage.name} must assign a tensor of shape {tuple(target.shape)} "
                     f"to {frame}.{name}, not {found}."
                 )
-            written[frame, name] = value.to(target.dtype).expand_as(target)
+            written[frame, name] = value.to(target.dtype).expand(target.shape)  # its values are no input
 
         with watch or contextlib.nullcontext():
             stage.function(*(_Frame(frame, watch.exempt(get) if watch else get, put) for frame in _FRAMES))
@@ -160,8 +160,8 @@ class ArrayGroup:
     def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""
         random_state, problem = self._random_state(), None
-        with autograd_inside_op():
-            read, written = self._evaluate(t, lambda slot, view: view.detach().clone(), watch := Origins())
+        with autograd_inside_op():  # `data` counts edits from 0, where a copy of an inference tensor starts at 1
+            read, written = self._evaluate(t, lambda slot, view: view.detach().clone().data, watch := Origins())
         if any(tensor._version for tensor in read.values()):
             problem = "edits a field in place. Assign a new tensor to a field that it does not read."
         elif any(value.requires_grad for value in written.values()):

@@ -97,7 +97,10 @@ def flat_sensors(state: State) -> Sensors:
 def sensors_of(sim: "Simulator", state: State) -> Sensors | None:
     """The simulator's observation as stages, unless `observe` was replaced without them."""
     owner = next(holder for holder in (sim, *type(sim).__mro__) if "observe" in vars(holder))
-    return sim._sensors(state) if "_sensors" in vars(owner) else None
+    observe, sensors = (vars(owner).get(name) for name in ("observe", "_sensors"))
+    # One that was patched into the class, even with `functools.wraps`, is from another module.
+    is_own = sensors is not None and getattr(observe, "__globals__", None) is sensors.__globals__
+    return sim._sensors(state) if is_own else None
 
 
 def with_goal(sensors: Sensors, goal_size: int) -> Sensors:

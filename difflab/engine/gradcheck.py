@@ -1,6 +1,7 @@
 """`dl.gradcheck`: a simulator, renderer, op or any function against float64 finite differences."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,8 +13,9 @@ from difflab.engine.blame import culprit
 from difflab.engine.bridge import logged_calls
 from difflab.engine.differences import Evaluate, Values, compare
 from difflab.engine.kernel import is_float_tensor
+from difflab.engine.modes import outside_inference, recordable
 from difflab.engine.physical import PhysicalModule
-from difflab.engine.quantities import as_tensor
+from difflab.engine.quantities import as_tensor, number
 from difflab.engine.rollout import rollout
 from difflab.engine.simulator import Simulator
 from difflab.engine.state import State, batch_of, fields_of
@@ -25,6 +27,7 @@ _NO_CULPRIT = (
 )
 
 
+@outside_inference()
 def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5, **keywords: Any) -> dict[str, float]:
     """Check every gradient of `target`, on float64 copies of it and its inputs.
 
@@ -38,6 +41,7 @@ def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5,
     Raises:
         GradientError: An error exceeds `tolerance`. The message names the stage or op that is wrong.
     """
+    tolerance = number("tolerance", tolerance)
     build = _rollout_problem if isinstance(target, Simulator) else _call_problem
     evaluate, values = build(target, *inputs, **keywords)
 
@@ -62,24 +66,34 @@ def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **ke
     sim._check_state(state)
     if keywords.get("policy") is None and keywords.get("actions") is None:
         keywords["actions"] = torch.zeros(steps, batch_of(state), sim._program_for(state).action_size)
-    if keywords.get("actions") is not None:
-        keywords["actions"] = as_tensor("actions", keywords["actions"], sim.dtype, sim.device)
-    keywords["parameters"] = sim.parameter_values(keywords.get("parameters"), batch_of(state))
+    for name in ("actions", "goal"):
+        if keywords.get(name) is not None:
+            keywords[name] = as_tensor(name, keywords[name], sim.dtype, sim.device)
+    keywords["parameters"] = _physical(sim, keywords.get("parameters"), batch_of(state))
 
-    def run(state: State, **arguments: Any) -> list[Any]:
+    def run(sim: Simulator, state: State, **arguments: Any) -> list[Any]:
         path = rollout(sim, state, steps, **arguments)
         return [[getattr(path, name)[1:] for name in fields_of(state)], path.memory]
 
-    return _problem(run, {"state": state, **keywords})
+    return _problem(run, {"sim": sim, "state": state, **keywords})
 
 
 def _call_problem(target: Any, *inputs: Any, **keywords: Any) -> tuple[Evaluate, Values]:
     if isinstance(target, PhysicalModule):
         target = _in_double(target)
-        keywords["parameters"] = target.parameter_values(keywords.get("parameters"), len(inputs[0]))
-        return _problem(lambda inputs, **rest: target(*inputs, **rest), {"inputs": inputs, **keywords})
+        batch = batch_of(inputs[0]) if isinstance(inputs[0], State) else len(inputs[0])
+        keywords["parameters"] = _physical(target, keywords.get("parameters"), batch)
     given = {"module": target, "inputs": inputs, **keywords}
     return _problem(lambda module, inputs, **rest: module(*inputs, **rest), given)
+
+
+def _physical(module: PhysicalModule, overrides: Any, batch: int) -> dict[str, Tensor]:
+    """Every physical parameter as an override. The module, a copy, is left to learn only its other weights."""
+    values = module._overridden(overrides, batch)
+    for name, weight in module.named_parameters():
+        if re.split(r"[.\[]", name.removeprefix("parametrizations."))[0] in values:
+            weight.requires_grad_(False)
+    return values
 
 
 def _problem(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Evaluate, Values]:
@@ -118,4 +132,6 @@ def _weights(leaves: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
 def _in_double(value: Any) -> Any:
     if isinstance(value, nn.Module):
         return copy.deepcopy(value).double()
-    return value.detach().double() if is_float_tensor(value) else value
+    if is_float_tensor(value):
+        value = value.detach().double()
+    return recordable(value) if isinstance(value, Tensor) else value

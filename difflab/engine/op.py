@@ -14,6 +14,7 @@ from difflab.engine import bridge
 from difflab.engine.bridge import Call, Operation
 from difflab.engine.kernel import Faults, Kernel, Launch, common_type
 from difflab.engine.launch_order import Remedy, remedy_for
+from difflab.engine.modes import recordable, widened
 
 OutputShape = str | Callable[..., Sequence[int]]
 
@@ -64,6 +65,7 @@ def op(
             for name, value in given.items():
                 kernel.check(name, value)
                 by_kind[kernel.kinds[name]].append(value)
+            by_kind["array"] = [recordable(widened(array, torch.float32)) for array in by_kind["array"]]
             common_type(by_kind["array"], f"kernel {kernel.name}")
             for shape in outputs.values():
                 sizes = given[shape].shape if isinstance(shape, str) else shape(*given.values())

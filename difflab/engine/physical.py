@@ -144,7 +144,11 @@ class PhysicalModule(nn.Module):
         destination.update({prefix + name: getattr(self, name).detach() for name in self._entries})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """Learned entries that were not stored by themselves come from the whole."""
+        """Learned entries that were not stored by themselves come from the whole. No integer takes a fraction."""
+        for name, kept in self._buffers.items():
+            stored = state_dict.get(prefix + name)
+            if kept is not None and kept.dtype == torch.int32 and isinstance(stored, Tensor) and not stored.is_meta:
+                as_tensor(prefix + name, stored.detach(), kept.dtype, stored.device)
         for name, places in self._entries.items():
             whole = state_dict.get(prefix + name)
             if whole is not None and whole.shape == getattr(self, name).shape:
@@ -265,4 +269,4 @@ def require(
     for extreme in map(float, torch.aminmax(value.detach()) if value.numel() else ()):
         if not (low <= extreme <= high and math.isfinite(extreme)):
             bounds = f" and between {low:g} and {high:g}" if high < math.inf else f" and at least {low:g}"
-            raise ValueError(f"{name} must be finite{bounds if low > -math.inf else ''}, not {extreme:g}.")
+            raise RangeError(f"{name} must be finite{bounds if low > -math.inf else ''}, not {extreme:g}.")

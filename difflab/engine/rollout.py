@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from difflab import arguments
-from difflab.engine import divergence
+from difflab.engine import calls, divergence
 from difflab.engine.checkpoint import recomputed
 from difflab.engine.control import StagedPolicy
 from difflab.engine.executors import Executor
 from difflab.engine.memory import check_memory, first_kept, segment_length
+from difflab.engine.modes import full_precision, recordable
 from difflab.engine.opaque_executor import OpaqueExecutor
+from difflab.engine.physical import Settled
 from difflab.engine.quantities import Quantity, as_tensor
 from difflab.engine.state import State, batch_of, fields_of, make_state
 from difflab.engine.trajectory import Trajectory
@@ -24,6 +26,15 @@ from difflab.errors import SimulationError
 
 if TYPE_CHECKING:
     from difflab.engine.simulator import ExecutorName, Simulator
+
+_POLICY_CHANGED = (
+    "The policy acted differently when a checkpointed segment was computed again. Keep its state "
+    "in memory= or in buffers, leave its weights alone until after backward(), or pass checkpoint=None."
+)
+_STEP_CHANGED = (
+    "The simulator's forward or hooks acted differently when a checkpointed segment was computed again. Keep what "
+    "they remember in the state or in buffers, leave them in place until after backward(), or pass checkpoint=None."
+)
 
 
 def rollout(
@@ -67,17 +78,32 @@ def rollout(
     for name, given in (("observe", observe), ("goal", goal), ("memory", memory)):
         if policy is None and given is not None:
             raise ValueError(f"{name} is only used by a policy. Give one, or leave {name} out.")
+    argument_count = 0  # of the simulator's call, if that is to take the steps
+    if sim._is_intercepted() and not isinstance(parameters, Settled):
+        if (outer := calls.enclosing(sim)) is None:
+            argument_count = calls.step_arguments(sim)
+        else:
+            parameters = {**(outer.parameters or {}), **(parameters or {})}
+            executor = outer.executor if executor == "auto" else executor
+    if argument_count == 1 and (actions is not None or policy is not None) and sim._program_for(state).action_size:
+        raise TypeError(f"{type(sim).__name__}.forward takes no action. Write forward(self, state, action=None).")
+    state = _recordable(state)
     values = sim._values_for_run(parameters, batch)
     goals = None if goal is None else _goals(sim, goal, steps, batch, state.clock)
     shape, control, is_closed = (steps, batch, sim._program_for(state).action_size), None, policy is not None
     is_plain = isinstance(policy, StagedPolicy) and observe is None and memory is None and policy._is_plain()
-    staged = cast(StagedPolicy, policy) if is_plain else None
+    staged = cast(StagedPolicy, policy) if is_plain and not argument_count else None
     stepper: Executor
     if torch.compiler.is_compiling():
         stepper, checkpoint = OpaqueExecutor(sim, values, staged, (checkpoint, executor)), None
     else:
-        control = staged._control(sim, state, 0 if goals is None else goals.shape[2]) if staged is not None else None
-        stepper, staged = sim._executor(executor, state, values, control), None if control is None else staged
+        with full_precision(sim.device):
+            control = None if staged is None else staged._control(sim, state, 0 if goals is None else goals.shape[2])
+            stepper, staged = sim._executor(executor, state, values, control), None if control is None else staged
+    if argument_count:
+        # A step of its own keeps about as much again as a step among many.
+        call = calls.Enclosing(sim, parameters, executor)
+        stepper = calls.CallingExecutor(call, argument_count, 2 * stepper.bytes_per_step)
     if staged is None:
         given = _open_loop(sim, actions, shape, state.clock)
     else:
@@ -104,14 +130,19 @@ def rollout(
     kept = 0 if length is None else first_kept(checkpoint, steps, stepper.bytes_per_step)
     for start, stop in itertools.pairwise([*range(0, kept, length or 1), kept, steps]):
         last = pieces[-1]
-        segment = functools.partial(run.segment, last.state, last.memory, start, stop)
+        segment: Callable[[], _Piece] = functools.partial(run.segment, last.state, last.memory, start, stop)
         if start >= kept or not torch.is_grad_enabled():
             pieces.append(segment())
         else:
             used = [last.state, last.memory, given, goals, values, control and control.parameters]
             inputs = [leaf for leaf in pytree.tree_leaves(used) if isinstance(leaf, Tensor)]
-            modules = [function for function in (policy, observe) if isinstance(function, nn.Module)]
-            pieces.append(recomputed(_repeatable(segment, policy is not None), inputs, modules))
+            called = policy, observe, sim if argument_count else None
+            modules = [function for function in called if isinstance(function, nn.Module)]
+            if policy is not None:
+                segment = _repeatable(segment, _actions_of, _POLICY_CHANGED)
+            if argument_count:
+                segment = _repeatable(segment, _end_of, _STEP_CHANGED)
+            pieces.append(recomputed(segment, inputs, modules))
 
     frames = {name: torch.cat([kept[name] for piece in pieces for kept in piece.frames]) for name in first}
     taken = torch.cat([action for piece in pieces for action in piece.actions]) if is_closed else given
@@ -144,7 +175,8 @@ class _Run:
         piece = _Piece(state, memory, [], [])
         for begin, end, stride in self._launches(start, stop):
             actions = self.given[begin:end] if self.policy is None else self._act(self.policy, piece, begin)
-            frames = self.executor.advance(piece.state, actions, stride)
+            with full_precision(actions.device):
+                frames = self.executor.advance(piece.state, actions, stride)
             if "actions" in frames:
                 piece.actions.append(frames.pop("actions"))
             if end % self.every == 0 or end == self.steps:
@@ -193,24 +225,41 @@ class _Run:
         return piece.actions[-1]
 
 
-def _repeatable(segment: Callable[[], _Piece], has_policy: bool) -> Callable[[], _Piece]:
-    """`segment`, raising if a later call acts otherwise than the first: its gradient would be of another run."""
+# What must repeat, and what must nearly: threads add up in any order, and chaos spreads that rounding.
+_Outcome = Callable[[_Piece], tuple[Tensor, Tensor]]
+
+
+def _repeatable(segment: Callable[[], _Piece], outcome: _Outcome, why: str) -> Callable[[], _Piece]:
+    """`segment`, raising if a later call has another outcome than the first: its gradient would be of another run."""
     first: list[Tensor] = []
 
     def call() -> _Piece:
         piece = segment()
-        actions = torch.cat([action.detach() for action in piece.actions])
+        exact, rough = outcome(piece)
         if not first:
-            first.append(actions)
-        # Threads add up in any order, and chaos spreads that rounding; the first action is free of it.
-        elif not torch.allclose(actions[0], first[0][0]) or (actions - first[0]).norm() > 1e-2 * first[0].norm():
-            raise RuntimeError(
-                "The policy acted differently when a checkpointed segment was computed again. Keep its state "
-                "in memory= or in buffers, leave its weights alone until after backward(), or pass checkpoint=None."
-            )
+            first.extend((exact, rough))
+        elif not torch.allclose(exact, first[0]) or (rough - first[1]).norm() > 1e-2 * first[1].norm():
+            raise RuntimeError(why)
         return piece
 
-    return call if has_policy else segment
+    return call
+
+
+def _actions_of(piece: _Piece) -> tuple[Tensor, Tensor]:
+    actions = torch.cat([action.detach() for action in piece.actions])
+    return actions[0], actions
+
+
+def _end_of(piece: _Piece) -> tuple[Tensor, Tensor]:
+    end = torch.cat([field.detach().flatten().double() for field in fields_of(piece.state).values()])
+    return end[:0], end
+
+
+def _recordable(state: State) -> State:
+    fields = fields_of(state)
+    if torch.compiler.is_compiling() or not any(map(Tensor.is_inference, fields.values())):
+        return state
+    return make_state({name: recordable(field) for name, field in fields.items()}, state.clock)
 
 
 def _open_loop(sim: "Simulator", actions: Tensor | None, shape: tuple[int, int, int], clock: int) -> Tensor:

@@ -1,14 +1,16 @@
 """`dl.Simulator`: state, scratch, parameters and the stages of one step."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from difflab import arguments
+from difflab.engine.calls import as_call, is_intercepted
 from difflab.engine.control import Control, Sensors, flat_sensors
 from difflab.engine.executors import Executor, StageExecutor
 from difflab.engine.physical import Checked, PhysicalModule
@@ -94,6 +96,16 @@ class Simulator(PhysicalModule):
         for name in [sweep.count for sweep in self._program.sweeps if sweep.count] + list(alarms or ()):
             arguments.one_of("count or alarm (an integer scratch field of shape ())", name, counters)
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for name in ("forward", "__call__"):
+            if inspect.isfunction(method := getattr(cls, name)) and method.__code__ is not _CALL.__code__:
+                setattr(cls, name, as_call(method))
+
+    @as_call
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return super().__call__(*arguments, **keywords)
+
     @property
     def dt(self) -> float:
         return self._dt
@@ -132,10 +144,17 @@ class Simulator(PhysicalModule):
                 values[name] = values.get(name, default).expand(batch, *default.shape).clone()
         return make_state({name: values[name] for name in defaults}, clock=0)
 
+    @as_call
     def forward(self, state: State, action: Tensor | None = None) -> State:
-        """One step. `action` is (batch, action_size), and zero if omitted."""
+        """One step. `action` is (batch, action_size), and zero if omitted.
+
+        If it is overridden or has hooks, `rollout` calls it for each step, which is far slower than the stages alone.
+        """
         actions = None if action is None else as_tensor("action", action, self.dtype, self.device).unsqueeze(0)
         return rollout(self, state, 1, actions=actions)[-1]
+
+    def _is_intercepted(self) -> bool:
+        return is_intercepted(self, _FORWARD, _CALL)
 
     def _check_state(self, state: State) -> None:
         """Refuse a state that does not belong to this simulator."""
@@ -210,6 +229,9 @@ class Simulator(PhysicalModule):
     def extra_repr(self) -> str:
         fields = ", ".join(f"{name}={tuple(default.shape)}" for name, default in self._defaults({}).items())
         return f"{fields}, dt={self.dt:g}, substeps={self.substeps}"
+
+
+_FORWARD, _CALL = Simulator.forward, Simulator.__call__
 
 
 def _sweep(given: Sweep | Stage) -> Sweep:

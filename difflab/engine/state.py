@@ -35,7 +35,7 @@ class State:
             arguments.one_of("state field", name, [*fields, "clock"])
             if isinstance(given, (list, tuple, np.ndarray)) and isinstance(old := fields.get(name), Tensor):
                 changes[name] = as_tensor(name, given, old.dtype, old.device)
-        return dataclasses.replace(self, **changes)
+        return type(self)(**{**fields, "clock": self.clock, **changes})  # torch.compile fails on dataclasses.replace
 
     def detach(self) -> Self:
         """The same state, cut from the graph that led to it."""

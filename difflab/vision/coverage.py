@@ -11,6 +11,7 @@ from torch import Tensor
 import difflab as dl
 from difflab.engine.kernel import Faults, Kernel
 from difflab.engine.language import Array, Static, Value, func, ti
+from difflab.errors import RangeError
 
 MAX_FRAGMENTS = 2**28
 
@@ -53,9 +54,19 @@ def _pixels(low: Value, high: Value, size: Value) -> Value:
 
 
 def _rasterise(
-    shapes: Array, is_box: Array, softness: Array, filled: Array, owner: Array, pixel: Array, is_counting: Static
+    shapes: Array,
+    is_box: Array,
+    softness: Array,
+    filled: Array,
+    total: Array,
+    owner: Array,
+    pixel: Array,
+    is_counting: Static,
 ) -> None:
-    """Add each pixel's fragments to `filled`, (batch, rows, columns). Unless counting, store them where it points."""
+    """Add each pixel's fragments to `filled`, (batch, rows, columns). Unless counting, store them where it points.
+
+    Counting adds them to `total` too, and gives up past the limit: the rest could take hours.
+    """
     batch, rows, columns = filled.shape
     for n in range(shapes.shape[0]):
         shape, env = _loaded(shapes, n), n // (shapes.shape[0] // batch)
@@ -63,7 +74,8 @@ def _rasterise(
         if is_box[n]:  # the capsule around it
             long = ti.select(shape[4] > shape[5], b, ti.Vector([-b.y, b.x])) * (reach + softness[env] / 2)
             a, b, reach = shape[0:2] - long, shape[0:2] + long, ti.min(shape[4], shape[5])
-        if reach > 0:
+        if reach > 0 and total[0] <= MAX_FRAGMENTS:
+            found = 0
             reach += softness[env] / 2
             top, bottom = _pixels(ti.min(a.y, b.y) - reach, ti.max(a.y, b.y) + reach, rows)
             for row in range(top, bottom):
@@ -74,10 +86,13 @@ def _rasterise(
                         (row + 0.5 - a.y + ti.Vector([-reach, reach])) / (b.y - a.y), 0, 1
                     )
                 left, right = _pixels(ends.min() - reach, ends.max() + reach, columns)
+                found += ti.max(right - left, 0)
                 for column in range(left, right):
                     place = ti.atomic_add(filled[env, row, column], 1)
                     if ti.static(not is_counting):
                         owner[place], pixel[place] = n, (env * rows + row) * columns + column
+            if ti.static(is_counting):
+                total[0] += found
 
 
 def _sort(starts: Array, owner: Array) -> None:
@@ -97,16 +112,16 @@ _RASTERISE, _SORT = Kernel(_rasterise, check_indices=False), Kernel(_sort, check
 def fragments(shapes: Tensor, is_box: Tensor, softness: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     """Where each pixel's fragments start, and one more for their end; then each fragment's shape and pixel."""
     given, faults = (shapes.detach().contiguous(), is_box, softness.detach().contiguous()), Faults(shapes.device)
-    counts = is_box.new_zeros(len(softness), *size)
-    _RASTERISE.bind(*given, counts, is_box.new_empty(0), is_box.new_empty(0), True).run(faults)
-    starts = torch.nn.functional.pad(counts.flatten().cumsum(0), (1, 0))
-    if (total := int(starts[-1])) > MAX_FRAGMENTS:
-        raise ValueError(
-            f"The shapes cover {total:,} pixels between them, and the limit is {MAX_FRAGMENTS:,}. "
+    counts, found = is_box.new_zeros(len(softness), *size), is_box.new_zeros(1, dtype=torch.int64)
+    _RASTERISE.bind(*given, counts, found, is_box.new_empty(0), is_box.new_empty(0), True).run(faults)
+    if (total := int(found)) > MAX_FRAGMENTS:
+        raise RangeError(
+            f"The shapes cover {total:,} pixels or more between them, and the limit is {MAX_FRAGMENTS:,}. "
             "Use a smaller radius, size or batch."
         )
+    starts = torch.nn.functional.pad(counts.flatten().cumsum(0), (1, 0))
     starts, owner, pixel = starts.int(), is_box.new_empty(total), is_box.new_empty(total)
-    _RASTERISE.bind(*given, starts[:-1].clone().view_as(counts), owner, pixel, False).run(faults)
+    _RASTERISE.bind(*given, starts[:-1].clone().view_as(counts), found, owner, pixel, False).run(faults)
     if shapes.is_cuda:
         _SORT.bind(starts, owner).run(faults)
     return starts, owner, pixel

@@ -16,10 +16,11 @@ from difflab.engine import lanes
 from difflab.engine.bridge import Call, Operation
 from difflab.engine.kernel import Faults, Kernel
 from difflab.engine.language import Array, Lanes, Static, Value, func, ti
+from difflab.errors import RangeError
 
 MAX_VALUES = 2**29  # in the padded images
 _LANES = 16
-_GROUPS = 256  # partial sums of a height's gradient
+_GROUPS, _MOST_SUMS = 256, 2**20  # partial sums of one height's gradient, and of all
 
 
 @func
@@ -99,7 +100,7 @@ def _collect_heights(
     sums: Lanes,
 ) -> None:
     for group, k in ti.ndrange(sums.shape[0], sums.shape[1]):
-        length, total = (blocks + _GROUPS - 1) // _GROUPS, ti.Vector.zero(float, _LANES)
+        length, total = (blocks + sums.shape[0] - 1) // sums.shape[0], ti.Vector.zero(float, _LANES)
         for block in range(group * length, ti.min((group + 1) * length, blocks)):
             start = first + block * _LANES
             value = _run(source, start + offsets[k]) - heights[k]
@@ -157,7 +158,7 @@ class SlidingMinimum(Operation):
             raise ValueError("The footprint must keep at least one cell, and the structure must be finite on it.")
         if padded.numel():
             if padded.amin().isnan() or (call.reals[0] and not padded.isfinite().all()):
-                raise ValueError("The image or cval is NaN, or is infinite under a softness. Replace those values.")
+                raise RangeError("The image or cval is NaN, or is infinite under a softness. Replace those values.")
             layout = _Layout(padded, heights.shape)
             outputs[0].copy_(layout.images(self._levels(call, layout)[-1])[layout.valid])
 
@@ -178,7 +179,9 @@ class SlidingMinimum(Operation):
             for source, least, *window in reversed(steps):
                 given = source, least, flat, *window, layout.first, softness, softness > 0
                 if wanted[1]:
-                    sums = padded.new_empty(_GROUPS, len(window[0]), _LANES)
+                    sums = padded.new_empty(
+                        min(math.ceil(_MOST_SUMS / len(window[0])), _GROUPS), len(window[0]), _LANES
+                    )
                     _COLLECT_HEIGHTS.bind(*given, layout.blocks, sums).run(layout.faults)
                     by_structure[footprint] = -sums.sum((0, 2))
                 if wanted[0]:

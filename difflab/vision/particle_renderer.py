@@ -116,6 +116,9 @@ class ParticleRenderer(Renderer):
             inputs.append(self._given("angle", angle, x.shape[1:2]))
             if self._dimension == 3 or len(angle) != len(x):
                 raise ValueError("angle is for 2-D, with one for each point of each environment.")
+        shapes = x.shape[1] * (1 + ("box" in self._parameter_names)) + len(self.links)
+        self._check_size("batch x pixels x (channels + 1)", len(x), *self._size, self._channels + 1)
+        self._check_size("batch x shapes x the numbers of each", len(x), shapes, max(self._channels + 1, 6))
         return self._image(inputs, parameters, (self._channels, *self._size))
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:

@@ -1,10 +1,12 @@
 """What the renderers share: checking their inputs, and being one op under `torch.compile`."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from difflab import arguments
 from difflab.engine import divergence
 from difflab.engine.compiling import opaquely
 from difflab.engine.modes import full_precision, recordable, widened
@@ -48,6 +50,15 @@ class Renderer(PhysicalModule):
         if value.dim() != len(shape) + 1 or any(not isinstance(size, str) and size != own for size, own in sizes):
             raise ValueError(f"{name} must have shape (batch, {', '.join(map(str, shape))}), not {tuple(value.shape)}.")
         return recordable(value)
+
+    @staticmethod
+    def _check_size(what: str, *sizes: int) -> None:
+        """Before anything so large is allocated."""
+        if (total := math.prod(sizes)) > arguments.MOST:
+            raise ValueError(
+                f"This call needs {total:,} values ({what}), and the limit is {arguments.MOST:,}. "
+                "Use a smaller batch or size."
+            )
 
     def _check_values(self, inputs: Sequence[Tensor]) -> None:
         for name, values in zip(self._inputs, inputs, strict=False):

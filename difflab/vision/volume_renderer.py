@@ -65,7 +65,7 @@ class VolumeRenderer(Renderer):
         `parameters` replaces some for this call, as in `rollout`.
         """
         density = self._given("density", density, ("depth", "rows", "columns"))
-        colour = torch.ones_like(density)[:, None] if colour is None else colour
+        colour = density.new_ones(()).expand_as(density)[:, None] if colour is None else colour
         colour = self._given("colour", colour, ("channels", *density.shape[1:]))
         if len(colour) != len(density) or colour.shape[1] > _MOST_CHANNELS or 0 in colour.shape[1:]:
             raise ValueError(
@@ -74,6 +74,9 @@ class VolumeRenderer(Renderer):
             )
         eye = self.parameter_values(parameters, len(density))["eye"]
         cameras = eye.shape[1] if eye.dim() > 2 else 1
+        per_pixel = colour.shape[1] + 1
+        self._check_size("batch x voxels x (channels + 1)", *density.shape, per_pixel)
+        self._check_size("batch x cameras x pixels x (channels + 1)", len(density), cameras, *self._size, per_pixel)
         return self._image([density, colour], parameters, (cameras, colour.shape[1], *self._size))
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
@@ -88,6 +91,8 @@ class VolumeRenderer(Renderer):
         background = p["background"].view(len(p["background"]), 1, p["background"].shape[1:].numel(), 1, 1)
         if background.shape[2] not in (1, colour.shape[1]):
             raise ValueError(f"background has {background.shape[2]} channels, and the colour {colour.shape[1]}.")
+        views = max(len(p[name]) for name in ("eye", "centre", "up", "field_of_view"))
+        self._check_size("cameras x pixels x 7 for a ray", views, p["eye"].shape[1:-1].numel(), *self._size, 7)
         samples = self._samples or math.ceil(1.5 * max(density.shape[1:]))
         rays = self._rays(p, density.shape[1:], samples)
         grid = torch.cat([colour.movedim(1, 4), density[..., None]], dim=4)

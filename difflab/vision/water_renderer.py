@@ -127,7 +127,9 @@ class WaterRenderer(Renderer):
             raise ValueError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
 
     def _fitting(self, height: Tensor) -> Tensor:
-        return self._given("height", height, self.floor.shape[1:])
+        height = self._given("height", height, self.floor.shape[1:])
+        self._check_size("batch x pixels x channels", *height.shape, 3)
+        return height
 
     def _shift(self, height: Tensor, p: Mapping[str, Tensor]) -> Tensor:
         if not self.refraction:

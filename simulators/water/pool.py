@@ -66,6 +66,7 @@ class Water(dl.Simulator):
         arguments.one_of("boundary", boundary, get_args(Boundary))
         paddles = grids.places("paddles", paddles, shape)
         has_paddles = len(paddles) > 0
+        arguments.count("The number of paddles times the pool's longer side", len(paddles) * max(shape), least=0)
         flat = torch.zeros(()).expand(shape)
         parameters = {"courant": courant, "damping": damping, "paddles": paddles, "paddle_radius": paddle_radius}
         super().__init__(
@@ -114,6 +115,11 @@ class Water(dl.Simulator):
     def _executor(
         self, name: ExecutorName, state: dl.State, parameters: Mapping[str, Tensor], control: Control | None
     ) -> Executor:
-        if name == "stepped" or control is not None or self.device.type != "cpu":
+        if name == "stepped" or control is not None or self.device.type != "cpu" or not self._fits_stencil(state):
             return super()._executor(name, state, parameters, control)
         return StencilExecutor(state, parameters, self.boundary, self.substeps, self.limit)
+
+    def _fits_stencil(self, state: dl.State) -> bool:
+        """It pads each row to whole vectors, and has three weights a substep. The stages check their own sizes."""
+        batch, rows, columns = state.height.shape
+        return 2 * max(batch, 1) * max((rows + 2) * (columns + 33), 3 * self.substeps) <= arguments.MOST

@@ -78,7 +78,7 @@ def test_a_stage_that_divides_by_a_count_of_zero_raises():
 
     scratch = {"count": torch.zeros((), dtype=torch.int32)}
     sim = dl.Simulator(state={"x": torch.ones(3)}, scratch=scratch, stages=[share.over(3)])
-    with pytest.raises(ZeroDivisionError, match="i % now.count"):
+    with pytest.raises(ZeroDivisionError, match=r"i % now\.count"):
         sim(sim.initial_state())
 
 

@@ -1,0 +1,128 @@
+"""Whether calling a module does more than its own `forward`, and a rollout that calls such a simulator at each step."""
+
+import dataclasses
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from difflab.engine.bridge import constant_when_compiled
+from difflab.engine.quantities import Quantity
+from difflab.engine.state import State, batch_of, fields_of
+
+if TYPE_CHECKING:
+    from difflab.engine.simulator import Simulator
+
+Method = Callable[..., Any]
+
+
+def is_intercepted(module: nn.Module, forward: Method, call: Method = nn.Module.__call__) -> bool:
+    """Whether it has another `forward` or `__call__` than these, a hook, or a global forward hook."""
+    return bool(
+        type(module).forward is not forward
+        or type(module).__call__ is not call
+        or "forward" in vars(module)
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
+def has_global_backward_hooks() -> bool:
+    """Torch calls them only for a module that returns tensors, which a simulator does not."""
+    return bool(torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
+
+
+@dataclasses.dataclass(frozen=True)
+class Enclosing:
+    """A call of a simulator that is under way, and what the rollout that made it was given."""
+
+    sim: "Simulator"
+    parameters: Mapping[str, Quantity] | None = None
+    executor: Any = "auto"
+
+    def run(self, function: Method, *arguments: Any, **keywords: Any) -> Any:
+        outer = _thread.calls
+        try:
+            _thread.calls = (self, *outer)
+            return function(*arguments, **keywords)
+        finally:
+            _thread.calls = outer
+
+
+class _Thread(threading.local):  # which torch.compile can trace, unlike a context variable
+    def __init__(self) -> None:
+        self.calls: tuple[Enclosing, ...] = ()
+
+
+_thread = _Thread()
+
+
+def enclosing(sim: "Simulator") -> Enclosing | None:
+    for call in _thread.calls:
+        if call.sim is sim:
+            return call
+    return None
+
+
+def as_call(method: Method) -> Method:
+    """For `forward` and `__call__`: a rollout that starts inside one runs the stages, and does not call it again."""
+
+    @functools.wraps(method)
+    def call(self: "Simulator", *arguments: Any, **keywords: Any) -> Any:
+        if self._is_intercepted() and enclosing(self) is None:
+            return Enclosing(self).run(method, self, *arguments, **keywords)
+        return method(self, *arguments, **keywords)
+
+    return call
+
+
+@constant_when_compiled
+def step_arguments(sim: "Simulator") -> int:
+    """How many of (state, action) its call takes. 0 if it needs others, and so is something else than a step."""
+    for count in (2, 1):
+        try:
+            for method in (sim.__call__, sim.forward):
+                inspect.signature(method).bind(*[None] * count)
+        except TypeError:
+            continue
+        return count
+    return 0
+
+
+@dataclasses.dataclass(frozen=True)
+class CallingExecutor:
+    """Calls the simulator for each step, so that its hooks and its own `forward` count."""
+
+    call: Enclosing
+    argument_count: int
+    bytes_per_step: int
+    longest_launch: int = 1
+
+    def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
+        sim, (action,) = self.call.sim, actions.unbind()
+        if torch.is_grad_enabled() and (sim._backward_hooks or sim._backward_pre_hooks):
+            raise TypeError(
+                f"This {type(sim).__name__} has a backward hook, which torch never calls for a State. "
+                "Use register_hook on a field of the state, in a forward hook."
+            )
+        try:
+            after = self.call.run(sim, *(state, action)[: self.argument_count])
+            sim._check_state(after)
+            if batch_of(after) != batch_of(state):
+                raise ValueError(f"A step turned a batch of {batch_of(state)} into one of {batch_of(after)}.")
+        except (TypeError, ValueError, AttributeError) as error:
+            error.add_note(
+                f"rollout calls this {type(sim).__name__} at each step, since it has hooks or its own forward. "
+                "That must take (state, action) and return the next state; give any other method another name."
+            )
+            raise
+        return {name: field.unsqueeze(0) for name, field in fields_of(after).items()}
