@@ -17,6 +17,7 @@ from difflab.engine.language import Value, func, ti
 from difflab.engine.physical import require
 
 REWIND = 0.25  # of a step: an overlap younger than this is an impact that fell on the step's boundary
+STILL = 1e-4  # of the normal impulse: a slip that so little friction would stop is noise, with no direction
 FAR = 1e12  # stands for infinity, which Taichi's fast arithmetic assumes away
 
 
@@ -41,7 +42,7 @@ def time_of_impact(gap: Value, speed: Value, pull: Value, never: Value) -> Value
 @func
 def rebounds(speed: Value, pull: Value, restitution: Value, dt: Value) -> Value:
     """A contact rests instead if it would part more slowly than the forces on it add in one step."""
-    return -restitution * speed > -pull * dt
+    return -restitution * speed >= -pull * dt  # a tie bounces, so that restitution has its slope at zero
 
 
 @func
@@ -55,6 +56,15 @@ def direction(vector: Value) -> Value:
 def limited(value: Value, bound: Value) -> Value:
     """`value` within `-bound..bound`. A bound of zero wins, so that no friction means no sticking."""
     return ti.select(value >= bound, bound, ti.select(value <= -bound, -bound, value))
+
+
+@func
+def grip(friction: Value, normal: Value, slip: Value) -> Value:
+    """Coulomb's bound on a tangential impulse, where `slip` is the one that would stop the sliding.
+
+    The first trace of friction changes nothing for a contact that is still, so its slope at zero is zero there.
+    """
+    return ti.select((friction > 0) | (abs(slip) > STILL * normal), friction * normal, 0)
 
 
 def finite(value: Tensor) -> Tensor:

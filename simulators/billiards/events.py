@@ -1,6 +1,6 @@
 """Finds a step's impacts in the order in which they happen. Bookkeeping: nothing here has a gradient.
 
-Each ball keeps its own next impact, found among the balls that a hashed grid says are within reach. A tournament
+Each ball keeps its own next impact, found among the balls whose paths `hierarchy.py` says are near. A tournament
 tree yields the earliest. A forecast whose partner has since been hit is made again.
 """
 
@@ -9,6 +9,7 @@ from torch import Tensor
 import difflab as dl
 from difflab.engine.language import Value, func, ti
 from difflab.engine.program import integers
+from difflab.simulators.billiards import hierarchy
 from difflab.simulators.billiards.physics import EVENT, FIRST, SECOND, SECOND_LEG, WALLS, impact, meeting
 from difflab.simulators.contact import REWIND, rebounds, time_of_impact
 
@@ -32,28 +33,8 @@ def scratch(balls: int, rounds: int) -> dict[str, tuple[int, ...] | Tensor]:
         "forecast": integers(balls, len(EVENT)),
         "due": (balls, 2),  # the forecast's time, and its delay
         "tree": integers(2 * balls),
-        "buckets": integers(2 * balls),  # a ball's index plus one, as in `chain`
-        "chain": integers(balls),
+        **hierarchy.scratch(balls),
     }
-
-
-@func
-def _travel(now: dl.Frame, p: dl.Frame, i: Value) -> Value:
-    """How far from its start ball i can get on its current leg."""
-    leg = now.current[i]
-    left = p.dt - leg[6]
-    return (leg[0:2] - now.x[i]).norm() + left * (leg[2:4].norm() + left / 2 * leg[4:6].norm())
-
-
-@func
-def _cell(x: Value, side: Value) -> Value:
-    return int(ti.floor(ti.min(ti.max(x / side, -1e9), 1e9)))
-
-
-@func
-def _bucket(now: dl.Frame, cell: Value) -> Value:
-    mixed = ti.cast(cell.x, ti.u32) * ti.u32(2654435761) + ti.cast(cell.y, ti.u32) * ti.u32(40503)
-    return int(mixed % ti.cast(now.buckets.shape[0], ti.u32))
 
 
 @func
@@ -87,23 +68,20 @@ def _consider(now: dl.Frame, p: dl.Frame, i: Value, j: Value, severity: dl.Frame
 
 
 @func
-def _forecast(now: dl.Frame, p: dl.Frame, i: Value, side: Value, others_reach: Value) -> None:
-    balls, buckets = now.x.shape[0], now.buckets.shape[0]
-    reach = _travel(now, p, i) + p.radius[i] + others_reach
-    low, high = _cell(now.x[i] - reach, side), _cell(now.x[i] + reach, side)
-    is_wide = not (2 * reach / side + 2) ** 2 < buckets
-    cells = buckets if is_wide else (high.x - low.x + 1) * (high.y - low.y + 1)
-    now.due[i, 0], severity = 2 * p.dt, 0.0
-    cell = low
-    for turn in range(ti.min(cells, buckets) + WALLS):
-        j = balls + turn
-        if turn >= WALLS:
-            j = now.buckets[turn - WALLS if is_wide else _bucket(now, cell)] - 1
-            cell = ti.Vector([low.x, cell.y + 1]) if cell.x == high.x else cell + ti.Vector([1, 0])
-        while j >= 0:
-            if j >= balls or (j != i and (now.x[j] - now.x[i]).norm_sqr() <= reach * reach):
-                _consider(now, p, i, j, severity)
-            j = now.chain[j] - 1 if j < balls else -1
+def _forecast(now: dl.Frame, p: dl.Frame, i: Value) -> None:
+    balls, own = now.x.shape[0], now.leaf_of[i]
+    now.due[i, 0], severity, turn, leaf = 2 * p.dt, 0.0, 0, 0
+    while True:
+        j, is_near = balls + turn, True
+        if turn < WALLS:
+            is_near, turn = now.boxes[own, turn] <= p.radius[j], turn + 1
+        else:
+            leaf = hierarchy.next_overlap(now, own, leaf)
+            if leaf == 0:
+                break
+            j = hierarchy.ball_of(now, leaf)
+        if is_near:
+            _consider(now, p, i, j, severity)
 
 
 @func
@@ -116,18 +94,13 @@ def _play_off(now: dl.Frame, node: Value) -> None:
 
 @dl.bookkeeping(check_indices=False)
 def find_impacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    balls, largest, farthest, total_travel = now.x.shape[0], 0.0, 0.0, 0.0
+    balls = now.x.shape[0]
     for i in range(balls + WALLS):
         now.current[i], now.latest[i] = now.legs[i], i
+    hierarchy.build(now, p)
     for i in range(balls):
-        travel = _travel(now, p, i)
-        largest, farthest, total_travel = ti.max(largest, p.radius[i]), ti.max(farthest, travel), total_travel + travel
-    side = 4 * (largest + total_travel / balls)
-    for i in range(balls):
-        bucket = _bucket(now, _cell(now.x[i], side))
-        now.chain[i], now.buckets[bucket], now.tree[balls + i] = now.buckets[bucket], i + 1, i
-    for i in range(balls):
-        _forecast(now, p, i, side, largest + _travel(now, p, i))  # the faster ball of a pair will find it
+        now.tree[balls + i] = i
+        _forecast(now, p, i)
     for node in range(balls - 1):
         _play_off(now, balls - 1 - node)
 
@@ -143,11 +116,11 @@ def find_impacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             now.current[i], now.latest[i], now.spent[i] = first, new, now.spent[i] + 3 - touched
             if j < balls:
                 now.current[j], now.latest[j], now.spent[j] = second, new + 1, now.spent[j] + 1
-                farthest = ti.max(farthest, _travel(now, p, j))
-            farthest = ti.max(farthest, _travel(now, p, i))
+                hierarchy.refit(now, p, j)
+            hierarchy.refit(now, p, i)
         for turn in range(touched):
             ball = i if turn == 0 else j
-            _forecast(now, p, ball, side, largest + farthest)
+            _forecast(now, p, ball)
             node = (balls + ball) // 2
             while node > 0:
                 _play_off(now, node)

@@ -65,7 +65,7 @@ def set_out(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     now.legs[i] = ti.Vector([x.x, x.y, v.x, v.y, acceleration.x, acceleration.y, 0])
 
 
-@dl.stage(check_indices=False)
+@dl.stage(check_indices=False, check_order=False)  # each impact writes legs of its own
 def collide(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     event, new = now.events[k], p.radius.shape[0] + 2 * k
     now.legs[new], now.legs[new + 1] = impact(

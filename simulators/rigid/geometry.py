@@ -32,6 +32,14 @@ def wrench(force: Value, arm: Value) -> Value:
 
 
 @func
+def response(rows: Value, p: dl.Frame, i: Value) -> Value:
+    """From an impulse on a link to body i's change of velocity."""
+    return ti.Matrix(
+        [[p.inverse_mass[i, axis] * rows[row, axis] for row in ti.static(range(2))] for axis in ti.static(range(3))]
+    )
+
+
+@func
 def flight(now: dl.Frame, p: dl.Frame, i: Value, t: Value) -> Value:
     """Body i's pose and velocity, t after the kick, if it meets nothing."""
     return fly(now.pose[i], now.velocity[i], p.gravity[i], t)

@@ -4,16 +4,21 @@ Each link asks for a change of relative velocity and a change of relative positi
 tangent. Sequential impulses (projected Gauss-Seidel; Catto, "Iterative dynamics with temporal coherence", 2005) find
 both at once, as the two columns of each matrix. For a lone impact the second is the first times the time left, so
 the flight after it is exact; for a resting contact it is the parabola of a steady force; and an overlap is pushed
-out without gaining speed.
+out without gaining speed. After an impact, `energy.py` scales the result.
 """
 
 import difflab as dl
 from difflab.engine.language import Value, func, ti
 from difflab.simulators.body_sense import GAIN
-from difflab.simulators.contact import FAR, REWIND, limited, time_of_impact
+from difflab.simulators.contact import FAR, REWIND, grip, limited, time_of_impact
 from difflab.simulators.rigid.contacts import REFINEMENTS
-from difflab.simulators.rigid.geometry import IS_IMPACT, A, B, approach, flight, point_velocity, turned, wrench
+from difflab.simulators.rigid.energy import FORGOTTEN, SCALE
+from difflab.simulators.rigid.geometry import IS_IMPACT, A, B, approach, flight, point_velocity, response, turned, wrench
+from difflab.simulators.rigid.newton import final_change, final_impulse
 from difflab.simulators.springs.physics import tension
+
+_LONGEST_REWIND = 1 + REWIND  # in steps: an impact that another one caused is found a step late
+_PATIENCE = 16  # an overlap that a bounce ends by itself within so many steps is not pushed out
 
 
 @dl.stage(check_indices=False)
@@ -47,14 +52,6 @@ def set_rows(now: dl.Frame, p: dl.Frame, k: Value, normal: Value, arm_a: Value, 
     now.give[k] = rows_a @ response(rows_a, p, now.links[k, A]) + rows_b @ response(rows_b, p, now.links[k, B])
 
 
-@func
-def response(rows: Value, p: dl.Frame, i: Value) -> Value:
-    """From an impulse on a link to body i's change of velocity."""
-    return ti.Matrix(
-        [[p.inverse_mass[i, axis] * rows[row, axis] for row in ti.static(range(2))] for axis in ti.static(range(3))]
-    )
-
-
 @dl.stage(check_indices=False)
 def aim_joint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     pose_a, velocity_a = flight(now, p, p.joints[k, 0], p.dt)
@@ -68,14 +65,14 @@ def aim_joint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     set_rows(now, p, k, ti.Vector([0.0, 1.0]), midway_a, midway_b)
 
 
-@dl.stage(check_indices=False)
+@dl.stage(check_indices=False, check_order=False)  # each turn writes a time of its own
 def refine_time(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     k, done = p.joints.shape[0] + turn // REFINEMENTS, turn % REFINEMENTS
     if now.links[k, IS_IMPACT]:
         t = now.times[k, done]
         normal, gap, _, _, velocity, falling = approach(now, p, now.links[k], t)
         better = t + time_of_impact(gap, normal.dot(velocity), normal.dot(falling), ti.select(gap > 0, 2 * p.dt, 0))
-        now.times[k, done + 1] = ti.select(better > p.dt, p.dt, ti.select(better < -REWIND * p.dt, 0, better))
+        now.times[k, done + 1] = ti.select(better > p.dt, p.dt, ti.select(better < -_LONGEST_REWIND * p.dt, 0, better))
 
 
 @dl.stage(check_indices=False)
@@ -92,13 +89,18 @@ def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> Non
         wanted = ti.max(ti.Vector([rebound + pull * left, left * (rebound + left / 2 * pull)]), 0)
         is_missed = (t >= p.dt) & (gap > 0)
         now.target[k] = ti.Matrix.rows([ti.select(is_missed, -FAR, wanted - free), -slip * ti.Vector([1, left])])
+        now.incoming[k] = ti.Vector([speed, slip])
     else:
         # A gap that this step cannot close leaves room to keep approaching.
-        room = ti.max(gap - p.dt * (p.dt * dl.norm(p.gravity[link[A]]) + ti.max(-speed, 0)), 0)
+        gain = p.dt * dl.norm(p.gravity[link[A]])
+        room = ti.max(gap - p.dt * (gain + ti.max(-speed, 0)), 0)
+        # Newton's law holds for a parting contact too (Moreau), or a jammed body could obey none.
+        own = point_velocity(now.unkicked[link[A]], arm_a) - point_velocity(now.unkicked[link[B]], arm_b)
+        leaving = p.restitution * ti.max(normal.dot(own) - gain - now.slack[k, 0], 0)
+        allowed = ti.Vector([room / p.dt + leaving, ti.min(ti.max(-gap, 0), _PATIENCE * p.dt * leaving)])
         drift = tangent.dot(falling) * left
-        now.target[k] = ti.Matrix.rows(
-            [ti.Vector([-room / p.dt, 0]) - free, -ti.Vector([slip + drift, left * (slip + drift / 2)])]
-        )
+        now.target[k] = ti.Matrix.rows([-allowed - free, -ti.Vector([slip + drift, left * (slip + drift / 2)])])
+        now.incoming[k] = ti.Vector([speed, slip + drift / 2])
 
 
 @dl.stage(check_indices=False)
@@ -108,13 +110,14 @@ def recall(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         now.guess[k] = now.load[now.slots[k]]
 
 
-@dl.stage(check_indices=False)
+@dl.stage(check_indices=False, check_order=False)  # no two links share a slot
 def remember(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     if now.slots[k] >= 0:
-        next.load[now.slots[k]] = now.impulses[1 + now.turn_count - now.link_count + k][:, 0]
+        island = now.island[ti.min(now.links[k, A], now.links[k, B])]
+        next.load[now.slots[k]] = (1 - now.adjustment[island, FORGOTTEN]) * final_impulse(now, k)
 
 
-@dl.stage(check_indices=False)
+@dl.stage(check_indices=False, check_order=False)  # each turn writes entries of its own
 def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     """One link's turn in one round; the first round applies the guesses.
 
@@ -125,9 +128,12 @@ def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     change_b = now.changes[ti.max(2 * turn + 1 - now.back[k, B], 0)]
     old = now.impulses[ti.max(turn + 1 - now.link_count, 0)]
     error = now.target[k] - rows_a @ change_a + rows_b @ change_b
-    normal = ti.max(old[0, :] + error[0, :] / give[0, 0], 0)
+    needed = old[0, :] * give[0, 0] + error[0, :]
+    # Bodies that only rounding presses together stay free, as they are with the least restitution.
+    least = ti.select(needed[0] > now.slack[k, 0], 0, now.slack[k])
+    normal = ti.select(needed > least, needed, 0) / give[0, 0]
     tangent = old[1, :] + (error[1, :] - give[1, 0] * (normal - old[0, :])) / give[1, 1]
-    in_contact = ti.Matrix.rows([normal, limited(tangent, p.friction * normal)])
+    in_contact = ti.Matrix.rows([normal, limited(tangent, grip(p.friction, normal, tangent))])
     step = ti.select(k < p.joints.shape[0], give.inverse() @ error, in_contact - old)
     step = ti.select(turn < now.link_count, now.guess[k].outer_product(ti.Vector([1, p.dt / 2])), step)
     now.impulses[turn + 1] = old + step
@@ -138,7 +144,7 @@ def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
 @dl.stage(check_indices=False)
 def land(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     pose, velocity = flight(now, p, i, p.dt)
-    change = now.changes[now.latest[i]]
+    change = (1 + now.adjustment[now.island[i], SCALE]) * final_change(now, i)
     next.x[i], next.angle[i] = pose[0:2] + change[0:2, 1], pose.z + change[2, 1]
     next.v[i], next.spin[i] = velocity[0:2] + change[0:2, 0], velocity.z + change[2, 0]
 

@@ -47,20 +47,20 @@ def meet_ground(start: Value, v: Value, own: Value, gravity: Value, next: dl.Fra
     up = ti.Vector.unit(v.n, 1)
     gap = start.y - p.ground
     # A point that lay on the ground is only pressed by its springs, and must not bounce from that.
-    stays = (own.y >= 0) & (v.y + p.dt * gravity.y <= 0) & (gap <= -1e-3 * p.dt * (v.y + p.dt * gravity.y))
+    stays = (own.y >= 0) & (v.y + p.dt * gravity.y < 0) & (gap <= -1e-3 * p.dt * (v.y + p.dt * gravity.y))
     lift = ti.select(stays | (gap < REWIND * p.dt * ti.min(v.y, 0)), -gap, 0)
     t = ti.select(stays, 0, time_of_impact(gap + lift, v.y, gravity.y, 2 * p.dt))
     x, arriving = fly(start + lift * up, v, gravity, ti.min(t, p.dt))
     left, level = p.dt - t, 1 - up
+    on_ground = level * x + p.ground * up
     if t > p.dt:
         next.x[i], next.v[i] = x, arriving
     elif not stays and rebounds(arriving.y, gravity.y, p.restitution, p.dt):
         sliding = slowed(level * arriving, -p.friction * (1 + p.restitution) * arriving.y)
-        next.x[i], next.v[i] = fly(x, sliding - p.restitution * arriving.y * up, gravity, left)
+        next.x[i], next.v[i] = fly(on_ground, sliding - p.restitution * arriving.y * up, gravity, left)
     else:
         # The speed that friction can take: at once, from the landing, and over the time left, from the weight.
         by_landing, by_weight = -p.friction * arriving.y, -p.friction * gravity.y * left
-        on_ground = level * x + p.ground * up
         heading, speed = direction(level * (arriving + left * gravity))
         if speed >= by_landing + by_weight:
             mean_velocity = level * (arriving + left / 2 * gravity) - (by_landing + by_weight / 2) * heading

@@ -1,0 +1,106 @@
+"""Sparse Gaussian elimination on 3 x 3 blocks, one row of blocks for each body.
+
+Bookkeeping orders the bodies by minimum degree and lists the operations, which all have one form:
+`target -= left @ inverse(pivot) @ right`. An ordered stage carries them out. Each block is complete before
+it is read, so the generated adjoint is right. A vector is the first column of a block.
+"""
+
+import difflab as dl
+from difflab.engine.language import Value, func, ti
+from difflab.simulators.rigid.geometry import A, B
+
+# Block 0 takes what is added for the world, and is never read. Each body's own blocks follow the identity.
+IDENTITY = 1
+DIAGONAL, RIGHT_SIDE, REDUCED, SOLUTION, _OWN_BLOCKS = range(5)
+OPERATIONS_PER_LINK = 6  # room for the fill of a planar pile
+
+
+def block_count(bodies: int, links: int) -> int:
+    return 2 + _OWN_BLOCKS * (bodies + 1) + 2 * links
+
+
+@func
+def own_block(i: Value, which: Value) -> Value:
+    return 2 + _OWN_BLOCKS * i + which
+
+
+@func
+def _couple(now: dl.Frame, i: Value, j: Value) -> None:
+    if now.block_of[i, j] == 0:
+        now.block_of[i, j] = own_block(now.x.shape[0] + 1, now.coupling_count)
+        now.coupling_count += 1
+        now.degree[i] += 1
+
+
+@func
+def _list(now: dl.Frame, target: Value, left: Value, pivot: Value, right: Value) -> None:
+    if now.operation_count < now.operations.shape[0]:
+        now.operations[now.operation_count] = ti.Vector([target, left, pivot, right])
+    now.operation_count += 1
+
+
+@func
+def _next_pivot(now: dl.Frame) -> Value:
+    """The remaining body with the fewest neighbours, or -1."""
+    best = -1
+    for i in range(now.x.shape[0]):
+        if now.is_piled[now.island[i]] and now.rank[i] == 0 and (best < 0 or now.degree[i] < now.degree[best]):
+            best = i
+    return best
+
+
+@func
+def plan(now: dl.Frame) -> Value:
+    """List the operations for the piled islands, and return whether there is room for them."""
+    world, done = now.x.shape[0], 0
+    for k in range(now.link_count):
+        a, b = now.links[k, A], now.links[k, B]
+        if ti.max(a, b) < world and now.is_piled[now.island[a]]:
+            _couple(now, a, b)
+            _couple(now, b, a)
+    while True:
+        i = _next_pivot(now)
+        if i < 0:
+            break
+        now.order[done], now.rank[i] = i, done + 1
+        done += 1
+        pivot = own_block(i, DIAGONAL)
+        for row in range(world):
+            if now.block_of[row, i] and now.rank[row] == 0:
+                now.degree[row] -= 1
+                _list(now, own_block(row, RIGHT_SIDE), now.block_of[row, i], pivot, own_block(i, RIGHT_SIDE))
+                for j in range(world):
+                    if now.block_of[i, j] and now.rank[j] == 0:
+                        if j != row:
+                            _couple(now, row, j)
+                        target = own_block(row, DIAGONAL) if j == row else now.block_of[row, j]
+                        _list(now, target, now.block_of[row, i], pivot, now.block_of[i, j])
+    for turn in range(done):  # back substitution, in which REDUCED is minus the diagonal times the solution
+        i = now.order[done - 1 - turn]
+        _list(now, own_block(i, REDUCED), IDENTITY, IDENTITY, own_block(i, RIGHT_SIDE))
+        for j in range(world):
+            if now.block_of[i, j] and now.rank[j] > now.rank[i]:
+                _list(now, own_block(i, REDUCED), now.block_of[i, j], own_block(j, DIAGONAL), own_block(j, REDUCED))
+        _list(now, own_block(i, SOLUTION), IDENTITY, own_block(i, DIAGONAL), own_block(i, REDUCED))
+    has_blocks = own_block(world + 1, now.coupling_count) <= now.blocks.shape[0]
+    return has_blocks and now.operation_count <= now.operations.shape[0]
+
+
+@func
+def _solved(matrix: Value, right: Value) -> Value:
+    """inverse(matrix) @ right, by L D L^T. Cofactors would cancel to nothing in float32."""
+    l10, l20 = matrix[1, 0] / matrix[0, 0], matrix[2, 0] / matrix[0, 0]
+    d1, coupling = matrix[1, 1] - l10 * matrix[1, 0], matrix[2, 1] - l20 * matrix[1, 0]
+    l21 = coupling / d1
+    y1 = right[1, :] - l10 * right[0, :]
+    x2 = (right[2, :] - l20 * right[0, :] - l21 * y1) / (matrix[2, 2] - l20 * matrix[2, 0] - l21 * coupling)
+    x1 = y1 / d1 - l21 * x2
+    return ti.Matrix.rows([right[0, :] / matrix[0, 0] - l10 * x1 - l20 * x2, x1, x2])
+
+
+@dl.stage(check_indices=False, check_order=False)  # no block changes once it was read
+def eliminate(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
+    """One operation, for one of two systems with the same pattern."""
+    target, left, pivot, right = now.operations[turn >> 1]
+    system = turn & 1
+    now.blocks[target, system] -= now.blocks[left, system] @ _solved(now.blocks[pivot, system], now.blocks[right, system])
