@@ -86,7 +86,8 @@ def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> Non
     free = ti.Vector([speed + pull * left, gap + left * (speed + left / 2 * pull)])
     if link[IS_IMPACT]:
         rebound = p.restitution * ti.max(-speed, 0)
-        wanted = ti.max(ti.Vector([rebound + pull * left, left * (rebound + left / 2 * pull)]), 0)
+        parting = ti.Vector([rebound + pull * left, left * (rebound + left / 2 * pull)])
+        wanted = ti.select(parting >= 0, parting, 0)  # a tie parts, so that restitution has its slope at zero
         is_missed = (t >= p.dt) & (gap > 0)
         now.target[k] = ti.Matrix.rows([ti.select(is_missed, -FAR, wanted - free), -slip * ti.Vector([1, left])])
         now.incoming[k] = ti.Vector([speed, slip])
