@@ -60,11 +60,11 @@ def limited(value: Value, bound: Value) -> Value:
 
 @func
 def grip(friction: Value, normal: Value, slip: Value) -> Value:
-    """Coulomb's bound on a tangential impulse, where `slip` is the one that would stop the sliding.
+    """The coefficient of friction at a contact, where `slip` is the tangential impulse that would stop its sliding.
 
     The first trace of friction changes nothing for a contact that is still, so its slope at zero is zero there.
     """
-    return ti.select((friction > 0) | (abs(slip) > STILL * normal), friction * normal, 0)
+    return ti.select((friction > 0) | (abs(slip) > STILL * normal), friction, 0)
 
 
 def finite(value: Tensor) -> Tensor:

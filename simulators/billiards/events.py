@@ -112,7 +112,7 @@ def find_impacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         if is_current:
             k, new = now.count, balls + WALLS + 2 * now.count
             now.events[k], now.delays[k], now.count = event, now.due[i, 1], k + 1
-            first, second = impact(now.current[i], now.current[j], event, now.due[i, 1], p)
+            first, second = impact(now.current[i], now.current[j], event, now.due[i, 1], now, p)
             now.current[i], now.latest[i], now.spent[i] = first, new, now.spent[i] + 3 - touched
             if j < balls:
                 now.current[j], now.latest[j], now.spent[j] = second, new + 1, now.spent[j] + 1

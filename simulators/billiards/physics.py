@@ -34,7 +34,7 @@ def meeting(first: Value, second: Value, t: Value, p: dl.Frame, i: Value, j: Val
 
 
 @func
-def impact(first: Value, second: Value, event: Value, delay: Value, p: dl.Frame) -> Value:
+def impact(first: Value, second: Value, event: Value, delay: Value, now: dl.Frame, p: dl.Frame) -> Value:
     """The legs that follow two legs whose bodies touch `delay` after the later one began."""
     i, j = event[FIRST], event[SECOND]
     found = ti.max(first[6], second[6]) + delay
@@ -47,15 +47,19 @@ def impact(first: Value, second: Value, event: Value, delay: Value, p: dl.Frame)
     # A resting contact bears its load for the rest of the step.
     support = ti.select(event[BOUNCES], 0, ti.max(-pull, 0))
     change = ti.Vector([shift, impulse, support]).outer_product(normal) / (p.inverse_mass[i] + p.inverse_mass[j])
-    return changed(first, t, p.inverse_mass[i] * change), changed(second, t, -p.inverse_mass[j] * change)
+    return (
+        _changed(first, t, p.inverse_mass[i] * change, now.legs[i][4:6], p.dt),
+        _changed(second, t, -p.inverse_mass[j] * change, now.legs[j][4:6], p.dt),
+    )
 
 
 @func
-def changed(leg: Value, t: Value, by: Value) -> Value:
+def _changed(leg: Value, t: Value, by: Value, free: Value, dt: Value) -> Value:
+    """A ball that is knocked off its support falls with its `free` acceleration again, or it would gain energy."""
     x, v = at(leg, t)
-    return ti.Vector(
-        [x.x + by[0, 0], x.y + by[0, 1], v.x + by[1, 0], v.y + by[1, 1], leg[4] + by[2, 0], leg[5] + by[2, 1], t]
-    )
+    support = leg[4:6] - free
+    falling = ti.select(by[1, :].dot(support) > dt * support.norm_sqr(), free, leg[4:6]) + by[2, :]
+    return ti.Vector([x.x + by[0, 0], x.y + by[0, 1], v.x + by[1, 0], v.y + by[1, 1], falling.x, falling.y, t])
 
 
 @dl.stage(check_indices=False)
@@ -69,7 +73,7 @@ def set_out(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 def collide(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     event, new = now.events[k], p.radius.shape[0] + 2 * k
     now.legs[new], now.legs[new + 1] = impact(
-        now.legs[event[FIRST_LEG]], now.legs[event[SECOND_LEG]], event, now.delays[k], p
+        now.legs[event[FIRST_LEG]], now.legs[event[SECOND_LEG]], event, now.delays[k], now, p
     )
 
 

@@ -18,7 +18,7 @@ from difflab.simulators.rigid.geometry import A, B, flight
 from difflab.simulators.rigid.newton import final_change, final_impulse
 
 SCALE, FORGOTTEN = range(2)  # the entries of an island's `adjustment`: s - 1, and the share of its loads to forget
-_LARGEST_SCALE = 2
+_LARGEST_SCALE = 8
 
 
 @dl.stage(check_indices=False)

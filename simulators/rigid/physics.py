@@ -10,7 +10,7 @@ out without gaining speed. After an impact, `energy.py` scales the result.
 import difflab as dl
 from difflab.engine.language import Value, func, ti
 from difflab.simulators.body_sense import GAIN
-from difflab.simulators.contact import FAR, REWIND, grip, limited, time_of_impact
+from difflab.simulators.contact import FAR, REWIND, grip, time_of_impact
 from difflab.simulators.rigid.contacts import REFINEMENTS
 from difflab.simulators.rigid.energy import FORGOTTEN, SCALE
 from difflab.simulators.rigid.geometry import IS_IMPACT, A, B, approach, flight, point_velocity, response, turned, wrench
@@ -118,6 +118,22 @@ def remember(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         next.load[now.slots[k]] = (1 - now.adjustment[island, FORGOTTEN]) * final_impulse(now, k)
 
 
+@func
+def _within_cone(holding: Value, needed: Value, presses: Value, give: Value, friction: Value) -> Value:
+    """The impulse that makes a contact stick, if Coulomb's cone holds it, or else the one on the cone's nearer edge.
+
+    There, tangent = lean * normal and (give[0, 0] + lean * give[0, 1]) * normal = needed. Solving for the normal and
+    the tangent in turn would not converge once |lean * give[0, 1]| > give[0, 0].
+    """
+    normal, tangent = holding[0, :], holding[1, :]
+    sticks = abs(tangent) < friction * normal
+    lean = ti.select(presses & (sticks == 0), ti.select(tangent < 0, -1, 1) * grip(friction, normal, tangent), 0)
+    sliding = ti.select(presses, needed, 0) / (give[0, 0] + lean * give[0, 1])
+    return ti.Matrix.rows(
+        [ti.select(presses & sticks, normal, sliding), ti.select(presses & sticks, tangent, lean * sliding)]
+    )
+
+
 @dl.stage(check_indices=False, check_order=False)  # each turn writes entries of its own
 def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     """One link's turn in one round; the first round applies the guesses.
@@ -129,13 +145,12 @@ def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     change_b = now.changes[ti.max(2 * turn + 1 - now.back[k, B], 0)]
     old = now.impulses[ti.max(turn + 1 - now.link_count, 0)]
     error = now.target[k] - rows_a @ change_a + rows_b @ change_b
-    needed = old[0, :] * give[0, 0] + error[0, :]
+    to_hold = give.inverse() @ error
+    needed = give[0, 0] * old[0, :] + give[0, 1] * old[1, :] + error[0, :]
     # Bodies that only rounding presses together stay free, as they are with the least restitution.
-    least = ti.select(needed[0] > now.slack[k, 0], 0, now.slack[k])
-    normal = ti.select(needed > least, needed, 0) / give[0, 0]
-    tangent = old[1, :] + (error[1, :] - give[1, 0] * (normal - old[0, :])) / give[1, 1]
-    in_contact = ti.Matrix.rows([normal, limited(tangent, grip(p.friction, normal, tangent))])
-    step = ti.select(k < p.joints.shape[0], give.inverse() @ error, in_contact - old)
+    presses = needed > ti.select(needed[0] > now.slack[k, 0], 0, now.slack[k])
+    in_contact = _within_cone(old + to_hold, needed, presses, give, p.friction)
+    step = ti.select(k < p.joints.shape[0], to_hold, in_contact - old)
     step = ti.select(turn < now.link_count, now.guess[k].outer_product(ti.Vector([1, p.dt / 2])), step)
     now.impulses[turn + 1] = old + step
     now.changes[2 * turn + 1] = change_a + response(rows_a, p, now.links[k, A]) @ step
