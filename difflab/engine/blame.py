@@ -54,6 +54,9 @@ def _stages(operation: Operation, call: Call, tolerance: float) -> Findings:
     outputs = stepped.allocate(call)
     stepped.forward(call, outputs)
     run = stepped.workspace(call, outputs)
+    # An ordered stage's adjoint gives each environment a row of its own in every gradient.
+    rows = {slot: array.expand(len(run.actions), *array.shape[1:]).contiguous() for slot, array in run.arrays.items()}
+    run = run._replace(arrays=rows)
     # Each probe starts from the real run's values, in a copy that the stage may scribble on.
     scratch = run._replace(arrays={slot: array.clone() for slot, array in run.arrays.items()})
     for substep in _spread(range(run.actions.shape[1] * run.program.substeps)):

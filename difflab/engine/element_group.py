@@ -118,6 +118,7 @@ def _binding(
         integers |= {f"size_{place}_{axis}": size for axis, size in enumerate(shapes[slot])}
         kinds = ["array", "gradient"] if mode == "written adjoint" and slot in differentiated else ["array"]
         rows, size = (shape[:1], math.prod(shape[1:])) if layout.has_rows(slot) else ((), math.prod(shape))
+        assert rows in ((), (batch,)), f"The environments would write past the end of the gradient of {slot.name}."
         for kind in kinds:
             arguments.append(_Argument(f"{kind}_{place}", slot, kind == "gradient", (*rows, size)))
             # Taichi takes two arguments for two memories, so no stage may mix the two views in one loop.

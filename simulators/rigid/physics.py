@@ -97,7 +97,7 @@ def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> Non
         room = ti.max(gap - p.dt * (gain + ti.max(-speed, 0)), 0)
         # Newton's law holds for a parting contact too (Moreau), or a jammed body could obey none.
         own = point_velocity(now.unkicked[link[A]], arm_a) - point_velocity(now.unkicked[link[B]], arm_b)
-        leaving = p.restitution * ti.max(normal.dot(own) - gain - now.slack[k, 0], 0)
+        leaving = p.restitution * ti.select(normal.dot(own) - gain > now.slack[k, 0], normal.dot(own) - gain, 0)
         allowed = ti.Vector([room / p.dt + leaving, ti.min(ti.max(-gap, 0), _PATIENCE * p.dt * leaving)])
         drift = tangent.dot(falling) * left
         now.target[k] = ti.Matrix.rows([-allowed - free, -ti.Vector([slip + drift, left * (slip + drift / 2)])])

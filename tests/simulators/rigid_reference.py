@@ -76,7 +76,7 @@ def step(sim, state, action, p):
                 wanted = wanted - (1e12 if t >= dt and gap > 0 else 0)
                 along = torch.stack([slip, slip * left])
             elif gap < 1e-3 * thickness + 2 * (gain + abs(speed - before) - speed.clamp(max=0)) * dt:
-                left, leaving = dt, p.restitution * (before - gain - noise).relu()
+                left, leaving = dt, p.restitution * (before - gain) * (before - gain > noise)
                 room = (gap / dt - gain + speed.clamp(max=0)).relu()
                 wanted = -torch.stack([room + leaving, torch.minimum((-gap).relu(), 16 * dt * leaving)])
                 along = torch.stack([slip + g[0] * dt, dt * (slip + g[0] * dt / 2)])
