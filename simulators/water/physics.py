@@ -78,4 +78,5 @@ def footprints(paddles: Tensor, radius: Tensor, size: Sequence[int], boundary: s
 
 
 def lift(action: Tensor, down: Tensor, across: Tensor) -> Tensor:
-    return (action.unsqueeze(-1) * down).mT @ across
+    """In float64, since a `backward()` called under autocast would round the gradient of any other product."""
+    return ((action.unsqueeze(-1) * down).mT.double() @ across.double()).to(action.dtype)

@@ -90,3 +90,22 @@ def test_ordered_sweeps_and_policy_stages_are_not_blamed_for_a_later_stage(devic
     sim = dl.Simulator(state={"x": torch.rand(3)}, scratch={"sums": 4}, stages=stages, action_size=1, device=device)
     with pytest.raises(dl.GradientError, match="stage 'finish' is wrong"):
         dl.gradcheck(sim, steps=3, policy=MLP(3, 1).to(device))
+
+
+def test_blame_passes_an_ordered_stage_whose_batch_shares_a_parameter(device):
+    @dl.stage
+    def accumulate(now, next, p, i):
+        now.sums[i + 1] = p.decay[0] * now.sums[i] + now.x[i]
+
+    def doubled(now, next, p, i, grad):
+        grad.now.sums[i + 1] += 2 * grad.next.x[i]
+
+    @dl.stage(adjoint=doubled)
+    def copy(now, next, p, i):
+        next.x[i] = now.sums[i + 1]
+
+    stages = [accumulate.over(4, in_order=True), copy.over(4)]
+    fields = {"state": {"x": [1.0] * 4}, "scratch": {"sums": (5,)}, "parameters": {"decay": [0.5]}}
+    sim = dl.Simulator(**fields, stages=stages, dt=1, device=device)
+    with pytest.raises(dl.GradientError, match=r"stage 'copy' is wrong for now\.sums\. "):
+        dl.gradcheck(sim, sim.initial_state(64), 3)

@@ -206,6 +206,7 @@ def test_an_op_that_is_gone_is_forgotten(is_compiled):
     before = set(bridge._operations)
     use()
     gc.collect()
+    gc.collect()  # the first frees the graph's storage, which the collector cannot see into
     assert set(bridge._operations) <= before
 
 

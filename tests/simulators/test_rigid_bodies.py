@@ -38,7 +38,7 @@ class TestJointedBodies(SimulatorContract):
             gravity=(0.2, -9.8),
             ground=0.0,
             friction=0.4,
-            restitution=0.4,
+            restitution=0.45,
             dt=0.003,
             rounds=3,
             **placement,
