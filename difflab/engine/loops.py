@@ -3,6 +3,8 @@
 from difflab.engine.lanes import COLUMNS
 from difflab.engine.language import Static, ti
 
+_UNROLLED = 32  # Taichi warns of a longer static loop
+
 
 def fused(scene: Static, start: int, stop: int, batch: int) -> None:
     """Every stage of every substep in `start..stop`, one environment to a thread.
@@ -13,23 +15,24 @@ def fused(scene: Static, start: int, stop: int, batch: int) -> None:
     ti.loop_config(serialize=scene.is_serial, block_dim=scene.block)
     for env in range(batch):
         for count in range(stop - start):
-            for stage in ti.static(range(len(scene.stages))):
-                for i in range(scene.extent(stage, 0, env, scene.substep(start, stop, count))):
-                    if ti.static(scene.stages[stage].rank < 2):
-                        scene.call(stage, env, scene.substep(start, stop, count), i, 0, 0)
-                    elif ti.static(scene.has_lanes(stage)):
-                        t = scene.substep(start, stop, count)
-                        for block in range(scene.blocks(stage)):
-                            scene.call(stage, env, t, i, scene.block_of(stage, block), 0)
-                        for j in range(scene.capacity(stage, 1) - scene.blocks(stage) * COLUMNS):
-                            scene.call(stage, env, t, i, scene.left_over(stage, j), 0)
-                    else:
-                        for j in range(scene.capacity(stage, 1)):
-                            if ti.static(scene.stages[stage].rank == 2):
-                                scene.call(stage, env, scene.substep(start, stop, count), i, j, 0)
-                            else:
-                                for k in range(scene.capacity(stage, 2)):
-                                    scene.call(stage, env, scene.substep(start, stop, count), i, j, k)
+            for first in ti.static(range(0, len(scene.stages), _UNROLLED)):
+                for stage in ti.static(range(len(scene.stages))[first : first + _UNROLLED]):
+                    for i in range(scene.extent(stage, 0, env, scene.substep(start, stop, count))):
+                        if ti.static(scene.stages[stage].rank < 2):
+                            scene.call(stage, env, scene.substep(start, stop, count), i, 0, 0)
+                        elif ti.static(scene.has_lanes(stage)):
+                            t = scene.substep(start, stop, count)
+                            for block in range(scene.blocks(stage)):
+                                scene.call(stage, env, t, i, scene.block_of(stage, block), 0)
+                            for j in range(scene.capacity(stage, 1) - scene.blocks(stage) * COLUMNS):
+                                scene.call(stage, env, t, i, scene.left_over(stage, j), 0)
+                        else:
+                            for j in range(scene.capacity(stage, 1)):
+                                if ti.static(scene.stages[stage].rank == 2):
+                                    scene.call(stage, env, scene.substep(start, stop, count), i, j, 0)
+                                else:
+                                    for k in range(scene.capacity(stage, 2)):
+                                        scene.call(stage, env, scene.substep(start, stop, count), i, j, k)
 
 
 def stepped(scene: Static, start: int, stop: int, batch: int) -> None:

@@ -68,9 +68,10 @@ def _consider(now: dl.Frame, p: dl.Frame, i: Value, j: Value, severity: dl.Frame
 
 
 @func
-def _forecast(now: dl.Frame, p: dl.Frame, i: Value) -> None:
+def _forecast(now: dl.Frame, p: dl.Frame, i: Value, after: Value) -> None:
+    """Among the walls, and the balls whose leaves come after leaf `after`."""
     balls, own = now.x.shape[0], now.leaf_of[i]
-    now.due[i, 0], severity, turn, leaf = 2 * p.dt, 0.0, 0, 0
+    now.due[i, 0], severity, turn, leaf = 2 * p.dt, 0.0, 0, after
     while True:
         j, is_near = balls + turn, True
         if turn < WALLS:
@@ -100,7 +101,7 @@ def find_impacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     hierarchy.build(now, p)
     for i in range(balls):
         now.tree[balls + i] = i
-        _forecast(now, p, i)
+        _forecast(now, p, i, now.leaf_of[i])  # one ball of each pair is enough
     for node in range(balls - 1):
         _play_off(now, balls - 1 - node)
 
@@ -120,7 +121,7 @@ def find_impacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             hierarchy.refit(now, p, i)
         for turn in range(touched):
             ball = i if turn == 0 else j
-            _forecast(now, p, ball)
+            _forecast(now, p, ball, 0)
             node = (balls + ball) // 2
             while node > 0:
                 _play_off(now, node)

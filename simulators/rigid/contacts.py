@@ -61,8 +61,6 @@ def _consider(now: dl.Frame, p: dl.Frame, link: Value, quadrant: Value) -> None:
             now.links[k], now.slots[k], now.slack[k] = link, -1, ti.Vector([noise, _SLOP * thickness])
             now.claims[k] = ti.Vector([4 * upper + quadrant, int(abs(downward) > _BEARING * gain)])
             now.link_count += 1
-            now.has_impact |= link[IS_IMPACT]
-            now.has_pile |= b < now.x.shape[0]
         else:
             now.crowded = 1
 
@@ -156,7 +154,8 @@ def _find_islands(now: dl.Frame, p: dl.Frame) -> None:
     for k in range(p.joints.shape[0], now.link_count):
         island = now.island[now.links[k, A]]
         now.is_struck[island] |= now.links[k, IS_IMPACT]
-        now.is_piled[island] |= now.links[k, B] < world
+        if ti.static(p.may_pile):
+            now.is_piled[island] |= now.links[k, B] < world
 
 
 @dl.bookkeeping
@@ -178,12 +177,15 @@ def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     now.contact_count, now.refinement_count = links - joints, REFINEMENTS * (links - joints)
     now.turn_count = p.rounds * links
     _assign_slots(now, p)
-    if now.has_impact or now.has_pile:
+    has_impact, has_pile = 0, 0
+    for k in range(joints, links):
+        has_impact, has_pile = has_impact | now.links[k, IS_IMPACT], has_pile | int(now.links[k, B] < world)
+    if has_impact or has_pile:
         _find_islands(now, p)
-    if now.has_impact:
+    if has_impact:
         now.balanced_bodies, now.balanced_contacts = world, links - joints
-    if now.has_pile:  # noqa: SIM102
-        if elimination.plan(now):
+    if ti.static(p.may_pile):  # noqa: SIM102
+        if has_pile and elimination.plan(now):
             now.piled_bodies, now.piled_links, now.piled_ends = world, links, 2 * links
             now.elimination_count = 2 * now.operation_count
 

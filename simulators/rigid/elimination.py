@@ -103,4 +103,6 @@ def eliminate(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     """One operation, for one of two systems with the same pattern."""
     target, left, pivot, right = now.operations[turn >> 1]
     system = turn & 1
-    now.blocks[target, system] -= now.blocks[left, system] @ _solved(now.blocks[pivot, system], now.blocks[right, system])
+    now.blocks[target, system] -= now.blocks[left, system] @ _solved(
+        now.blocks[pivot, system], now.blocks[right, system]
+    )

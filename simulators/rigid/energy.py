@@ -12,7 +12,7 @@ For a lone impact that gains nothing, the second is 1.
 """
 
 import difflab as dl
-from difflab.engine.language import Value, func, ti
+from difflab.engine.language import ti
 from difflab.simulators.contact import limited
 from difflab.simulators.rigid.geometry import A, B, flight
 from difflab.simulators.rigid.newton import final_change, final_impulse
@@ -25,7 +25,7 @@ _LARGEST_SCALE = 8
 def sum_body_energy(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """Body i's part of A, B and P, and of the work that opposes this step's forces."""
     _, velocity = flight(now, p, i, p.dt)
-    change, mass = final_change(now, i), 1 / p.inverse_mass[i]
+    change, mass = final_change(now, p, i), 1 / p.inverse_mass[i]
     momentum = mass * change[:, 0]
     now.energy[now.island[i]] += ti.Vector(
         [
@@ -42,8 +42,10 @@ def sum_dissipation(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) ->
     """A contact's part of D: from restitution, from friction, and from friction for each unit of it, if all slips."""
     k = p.joints.shape[0] + contact
     a, b = now.links[k, A], now.links[k, B]
-    impulse, speed, slip = final_impulse(now, k), now.incoming[k, 0], now.incoming[k, 1]
-    added_slip = now.rows[k, A, 1].dot(final_change(now, a)[:, 0]) - now.rows[k, B, 1].dot(final_change(now, b)[:, 0])
+    impulse, speed, slip = final_impulse(now, p, k), now.incoming[k, 0], now.incoming[k, 1]
+    added_slip = now.rows[k, A, 1].dot(final_change(now, p, a)[:, 0]) - now.rows[k, B, 1].dot(
+        final_change(now, p, b)[:, 0]
+    )
     mean_slip = slip + added_slip / 2
     now.dissipation[now.island[a]] += ti.Vector(
         [

@@ -26,15 +26,21 @@ def last_turn(now: dl.Frame, k: Value) -> Value:
 
 
 @func
-def final_impulse(now: dl.Frame, k: Value) -> Value:
+def final_impulse(now: dl.Frame, p: dl.Frame, k: Value) -> Value:
     """Along link k's normal and tangent."""
-    return now.impulses[last_turn(now, k)][:, 0] + now.extra_impulse[k, 0]
+    impulse = now.impulses[last_turn(now, k)][:, 0]
+    if ti.static(p.may_pile):
+        impulse += now.extra_impulse[k, 0]
+    return impulse
 
 
 @func
-def final_change(now: dl.Frame, i: Value) -> Value:
+def final_change(now: dl.Frame, p: dl.Frame, i: Value) -> Value:
     """Of body i's velocity and position, as two columns."""
-    return now.changes[now.latest[i]] + now.extra_change[i].transpose()
+    change = now.changes[now.latest[i]]
+    if ti.static(p.may_pile):
+        change += now.extra_change[i].transpose()
+    return change
 
 
 @func

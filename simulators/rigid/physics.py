@@ -13,7 +13,17 @@ from difflab.simulators.body_sense import GAIN
 from difflab.simulators.contact import FAR, REWIND, grip, time_of_impact
 from difflab.simulators.rigid.contacts import REFINEMENTS
 from difflab.simulators.rigid.energy import FORGOTTEN, SCALE
-from difflab.simulators.rigid.geometry import IS_IMPACT, A, B, approach, flight, point_velocity, response, turned, wrench
+from difflab.simulators.rigid.geometry import (
+    IS_IMPACT,
+    A,
+    B,
+    approach,
+    flight,
+    point_velocity,
+    response,
+    turned,
+    wrench,
+)
 from difflab.simulators.rigid.newton import final_change, final_impulse
 from difflab.simulators.springs.physics import tension
 
@@ -115,7 +125,7 @@ def recall(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 def remember(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     if now.slots[k] >= 0:
         island = now.island[ti.min(now.links[k, A], now.links[k, B])]
-        next.load[now.slots[k]] = (1 - now.adjustment[island, FORGOTTEN]) * final_impulse(now, k)
+        next.load[now.slots[k]] = (1 - now.adjustment[island, FORGOTTEN]) * final_impulse(now, p, k)
 
 
 @func
@@ -160,7 +170,7 @@ def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
 @dl.stage(check_indices=False)
 def land(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     pose, velocity = flight(now, p, i, p.dt)
-    change = (1 + now.adjustment[now.island[i], SCALE]) * final_change(now, i)
+    change = (1 + now.adjustment[now.island[i], SCALE]) * final_change(now, p, i)
     next.x[i], next.angle[i] = pose[0:2] + change[0:2, 1], pose.z + change[2, 1]
     next.v[i], next.spin[i] = velocity[0:2] + change[0:2, 0], velocity.z + change[2, 0]
 

@@ -14,11 +14,11 @@ from difflab import arguments
 from difflab.engine.clock import Clock
 from difflab.engine.control import Sensors
 from difflab.engine.physical import Quantity, require
-from difflab.engine.program import Scratch, integers
+from difflab.engine.program import Scratch
 from difflab.engine.runtime import DeviceLike
-from difflab.engine.stages import Sweep
 from difflab.simulators import body_sense, contact, elements
-from difflab.simulators.rigid import contacts, elimination, energy, geometry, newton, physics
+from difflab.simulators.rigid import physics
+from difflab.simulators.rigid.layout import Layout
 from difflab.simulators.rigid.scene import RigidScene
 from difflab.simulators.scene_files import FromScene
 from difflab.simulators.springs.mass_spring import PER_SPRING, check_springs, spring_parameters
@@ -128,9 +128,9 @@ class RigidBodies(FromScene, dl.Simulator):
             "friction": friction,
             "restitution": restitution,
         } | {name: value for name, value in (("inertia", inertia), ("ground", ground)) if value is not None}
-        passes = 1 + arguments.count("rounds", rounds)  # the first applies the last step's loads
+        rounds = arguments.count("rounds", rounds)
         max_contacts = arguments.count("max_contacts", 5 * count - 1 if max_contacts is None else max_contacts, least=0)
-        links = len(pins) + max_contacts
+        layout = Layout.of(count, pins, len(ends), max_contacts, rounds)
         super().__init__(
             state={
                 "x": elements.floats(positions),
@@ -139,10 +139,10 @@ class RigidBodies(FromScene, dl.Simulator):
                 "spin": [0.0] * count,
                 "load": [[0.0, 0.0]] * (len(pins) + 4 * count),
             },
-            scratch=_scratch(count, len(pins), links, passes),
+            scratch=layout.scratch(),
             parameters={name: elements.floats(value) for name, value in parameters.items()},
-            options={"has_dashpots": True, "has_ground": ground is not None},
-            stages=_sweeps(count, len(pins), len(ends), links, passes),
+            options={"has_dashpots": True, "has_ground": ground is not None, **layout.options()},
+            stages=layout.sweeps(),
             alarms={"crowded": f"there were more than {max_contacts} points of contact. Raise max_contacts."},
             action_size=len(ends),
             dt=dt,
@@ -160,12 +160,13 @@ class RigidBodies(FromScene, dl.Simulator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle lists the stages of the version that wrote it. Only its sizes are kept."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        count, joints, passes = len(self.default_x), len(self.joints), 1 + self._rounds
         links = next(field.shape[0] for field in self._program.scratch if field.name == "links")
+        layout = Layout.of(len(self.default_x), self.joints, len(self.springs), links - len(self.joints), self._rounds)
         self._program = dataclasses.replace(
             self._program,
-            scratch=tuple(Scratch.of(*field) for field in _scratch(count, joints, links, passes).items()),
-            sweeps=_sweeps(count, joints, len(self.springs), links, passes),
+            scratch=tuple(Scratch.of(*field) for field in layout.scratch().items()),
+            options=tuple((dict(self._program.options) | layout.options()).items()),
+            sweeps=layout.sweeps(),
         )
 
     @property
@@ -287,67 +288,3 @@ def _spans(centres: Tensor, angles: Tensor, ends: Tensor, anchors: Tensor) -> tu
     arms = torch.view_as_real(turns * torch.complex(*anchors.unbind(-1)))
     points = pad(centres, (0, 0, 0, 1))[ends] + arms
     return points[..., 0, :] - points[..., 1, :], arms
-
-
-def _sweeps(count: int, joints: int, springs: int, links: int, passes: int) -> tuple[Sweep, ...]:
-    max_contacts = links - joints
-    return (
-        physics.gather.over(count),
-        physics.pull.over(springs),
-        physics.kick.over(count),
-        contacts.find_contacts.over()._bound(rounds=passes),
-        physics.aim_joint.over(joints),
-        physics.refine_time.over(contacts.REFINEMENTS * max_contacts, count="refinement_count", in_order=True),
-        physics.aim_contact.over(max_contacts, count="contact_count"),
-        physics.recall.over(links, count="link_count"),
-        physics.push.over(passes * links, count="turn_count", in_order=True),
-        newton.assemble_mass.over(count, 2, count="piled_bodies"),
-        newton.find_error.over(links, 2, count="piled_links"),
-        newton.assemble_link.over(2 * links, 2, count="piled_ends"),
-        elimination.eliminate.over(2 * elimination.OPERATIONS_PER_LINK * links, count="elimination_count", in_order=True),
-        newton.propose.over(links, 2, count="piled_links"),
-        newton.find_blockers.over(),
-        newton.accept.over(links, 2, count="piled_links"),
-        energy.sum_body_energy.over(count, count="balanced_bodies"),
-        energy.sum_dissipation.over(max_contacts, count="balanced_contacts"),
-        energy.balance.over(count, count="balanced_bodies"),
-        physics.remember.over(links, count="link_count"),
-        physics.land.over(count),
-    )
-
-
-def _scratch(count: int, joints: int, links: int, rounds: int) -> dict[str, tuple[int, ...] | Tensor]:
-    return {
-        **dict.fromkeys(("pose", "unkicked", "force", "velocity"), (count + 1, 3)),
-        **dict.fromkeys(("link_count", "contact_count", "refinement_count", "turn_count", "crowded"), integers()),
-        **dict.fromkeys(("has_impact", "balanced_bodies", "balanced_contacts"), integers()),
-        **dict.fromkeys(("has_pile", "piled_bodies", "piled_links", "piled_ends"), integers()),
-        **dict.fromkeys(("coupling_count", "operation_count", "elimination_count"), integers()),
-        **dict.fromkeys(("island", "is_struck", "is_piled", "degree", "rank", "order"), integers(count)),
-        "block_of": integers(count + 1, count + 1),
-        "operations": integers(elimination.OPERATIONS_PER_LINK * links, 4),
-        "blocks": (elimination.block_count(count, links), 2, 3, 3),
-        **dict.fromkeys(("error", "penalty", "proposal", "extra_impulse"), (links, 2, 2)),
-        "share": (links, 2),
-        "blocker": integers(count, 2),
-        "extra_change": (count + 1, 2, 3),
-        "energy": (count, 4),
-        "dissipation": (count, 3),
-        "adjustment": (count, 2),
-        "total": (2,),
-        "links": integers(links, geometry.LINK_SIZE),
-        "slots": integers(links),  # each link's row of `load`, or -1
-        "taken": integers(joints + 4 * count),
-        "claims": integers(links, 2),  # the row that each contact wants, and whether it may bear weight
-        "slack": (links, 2),  # the speed and the overlap that each contact takes for rounding
-        "incoming": (links, 2),  # each contact's speed and slip
-        "guess": (links, 2),
-        "back": integers(links, 2),
-        "latest": integers(count + 1),
-        "times": (links, contacts.REFINEMENTS + 1),
-        "rows": (links, 2, 2, 3),
-        "give": (links, 2, 2),
-        "target": (links, 2, 2),
-        "impulses": (1 + rounds * links, 2, 2),
-        "changes": (1 + 2 * rounds * links, 3, 2),
-    }

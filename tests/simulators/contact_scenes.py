@@ -22,7 +22,9 @@ def body(draw, shape):
 def extent(shape, size, radius, angle):
     """From the centre to the edge, along x and y."""
     cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
-    return [radius] * 2 if shape == "disc" else [(size[0] * cos + size[1] * sin) / 2, (size[0] * sin + size[1] * cos) / 2]
+    return (
+        [radius] * 2 if shape == "disc" else [(size[0] * cos + size[1] * sin) / 2, (size[0] * sin + size[1] * cos) / 2]
+    )
 
 
 def thrown(draw, reach, shapes):
@@ -31,7 +33,10 @@ def thrown(draw, reach, shapes):
     for own in reach:
         while True:
             place = [draw.uniform(-0.6, 0.6), own[1] + draw.uniform(0.01, 1)]
-            if all(any(abs(place[k] - at[k]) > own[k] + its[k] for k in range(2)) for at, its in zip(x, reach, strict=False)):
+            if all(
+                any(abs(place[k] - at[k]) > own[k] + its[k] for k in range(2))
+                for at, its in zip(x, reach, strict=False)
+            ):
                 break
         x.append(place)
     rate = draw.uniform(1, 6)
@@ -42,7 +47,11 @@ def thrown(draw, reach, shapes):
 def landing(draw, reach, shapes):
     """Side by side, all reaching the ground within a step or two."""
     speed, x = draw.uniform(0.5, 4), [[0.55 * k, own[1] + 0.01] for k, own in enumerate(reach)]
-    return x, [[draw.choice([0, draw.gauss()]), -speed] for _ in x], [draw.choice([0, draw.gauss(0, 3), draw.gauss(0, 15)]) for _ in x]
+    return (
+        x,
+        [[draw.choice([0, draw.gauss()]), -speed] for _ in x],
+        [draw.choice([0, draw.gauss(0, 3), draw.gauss(0, 15)]) for _ in x],
+    )
 
 
 def row(draw, reach, shapes):
@@ -112,7 +121,9 @@ def energies(kind, seed, batch, restitution, friction, steps=500, dtype=torch.fl
         right = (given["x"][..., 0] + given["radius"]).amax(1) + 0.2
         given["walls"] = torch.stack([left, given["ground"], right, torch.full_like(left, 2)], dim=1)
     start = sim.initial_state(**{name: given[name] for name in fields})
-    path = dl.rollout(sim, start, steps, parameters={name: given[name] for name in given.keys() & sim.parameter_values()})
+    path = dl.rollout(
+        sim, start, steps, parameters={name: given[name] for name in given.keys() & sim.parameter_values()}
+    )
     each = path.v.square().sum(-1) / 2 - (path.x * given["gravity"][:, None]).sum(-1)
     if kind is RigidBodies:
         is_disc = torch.tensor([shape == "disc" for shape in shapes])

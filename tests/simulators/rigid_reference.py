@@ -107,7 +107,9 @@ def step(sim, state, action, p):
         island = [island[a] if name == island[b] else name for name in island]
     for name in set(island):
         du, dq = (change * q.new_tensor([other == name for other in island]).repeat_interleave(3)[:, None]).T
-        own = [(link, impulse[:, 0]) for link, impulse in zip(links, impulses, strict=True) if island[link.body] == name]
+        own = [
+            (link, impulse[:, 0]) for link, impulse in zip(links, impulses, strict=True) if island[link.body] == name
+        ]
         scale, kept, kinetic = 1, 1, du @ (du / inverse_mass) / 2
         if any(link.contact and link.contact.is_impact for link, _ in own) and kinetic > 0:
             work, lift = end_velocity @ (du / inverse_mass), -falling @ (dq / inverse_mass)
