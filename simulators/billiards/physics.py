@@ -13,6 +13,7 @@ from difflab.simulators.contact import direction, fly
 
 WALLS = 4
 FIRST, SECOND, FIRST_LEG, SECOND_LEG, IS_TIMED, BOUNCES = EVENT = range(6)
+_LIFTING = 8  # in steps of the forces on a ball: a weaker knock leaves it on its support, or piles would jitter
 
 
 @func
@@ -48,17 +49,18 @@ def impact(first: Value, second: Value, event: Value, delay: Value, now: dl.Fram
     support = ti.select(event[BOUNCES], 0, ti.max(-pull, 0))
     change = ti.Vector([shift, impulse, support]).outer_product(normal) / (p.inverse_mass[i] + p.inverse_mass[j])
     return (
-        _changed(first, t, p.inverse_mass[i] * change, now.legs[i][4:6], p.dt),
-        _changed(second, t, -p.inverse_mass[j] * change, now.legs[j][4:6], p.dt),
+        _changed(first, t, p.inverse_mass[i] * change, now.legs[i][4:6], event[BOUNCES], p.dt),
+        _changed(second, t, -p.inverse_mass[j] * change, now.legs[j][4:6], event[BOUNCES], p.dt),
     )
 
 
 @func
-def _changed(leg: Value, t: Value, by: Value, free: Value, dt: Value) -> Value:
+def _changed(leg: Value, t: Value, by: Value, free: Value, bounces: Value, dt: Value) -> Value:
     """A ball that is knocked off its support falls with its `free` acceleration again, or it would gain energy."""
     x, v = at(leg, t)
     support = leg[4:6] - free
-    falling = ti.select(by[1, :].dot(support) > dt * support.norm_sqr(), free, leg[4:6]) + by[2, :]
+    is_lifted = by[1, :].dot(support) > _LIFTING * dt * ti.max(support.norm_sqr(), free.norm_sqr())
+    falling = ti.select(is_lifted & bounces, free, leg[4:6]) + by[2, :]
     return ti.Vector([x.x + by[0, 0], x.y + by[0, 1], v.x + by[1, 0], v.y + by[1, 1], falling.x, falling.y, t])
 
 

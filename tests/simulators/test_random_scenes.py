@@ -117,3 +117,50 @@ def test_an_absurd_number_is_refused_or_gives_finite_results(build, device):
             assert all(tensor.isfinite().all() for tensor in (*last, *gradients)), seed
     assert 0 < len(refusals) < 60
     assert all(message.endswith(".") for message in refusals), refusals  # ours are sentences, and Python's are not
+
+
+def two_balls(draw):
+    """More of them stick in clusters when inelastic, whose motion has jumps too close for finite differences."""
+    kind, keywords, shaken = billiards(draw)
+    return kind, keywords | {"balls": 2, "walls": [0, 0, 0.35, 0.35]}, shaken
+
+
+def edges(sim):
+    """Each parameter with the values 0 and 1 at which its range ends, and the way into it."""
+
+    def allows(name, value):
+        values = sim.parameter_values()
+        try:
+            sim.check_parameters({**values, name: torch.full_like(values[name], value)})
+        except ValueError:
+            return False
+        return True
+
+    for name, value in sim.parameter_values().items():
+        for edge, inward in ((0, 1), (1, -1)) if value.is_floating_point() and value.numel() else ():
+            if allows(name, edge) and not allows(name, edge - inward * 1e-6):
+                yield name, torch.full_like(value, edge), inward
+
+
+@pytest.mark.parametrize("build", [water, springs, two_balls, rigid, electric, mpm])  # Smoke's ranges have no edge
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.slow)], ids=["few", "many"])
+def test_a_parameter_at_the_edge_of_its_range_has_its_one_sided_slope(build, seeds, device):
+    wrong, tried = [], 0
+    for seed in seeds:
+        sim, start, actions = run(build, seed, device)
+        for name, edge, inward in edges(sim):
+
+            def loss(shift, sim=sim, start=start, actions=actions, name=name, edge=edge):
+                path = dl.rollout(sim, start, len(actions), actions=actions, parameters={name: edge + shift})
+                fields = [field for key, field in fields_of(path[-1]).items() if key != "load"]
+                return sum(field.flatten() @ torch.arange(field.numel()).to(field).cos() for field in fields)
+
+            shift = edge.new_zeros((), requires_grad=True)
+            slope, tried = float(torch.autograd.grad(loss(shift), shift)[0]), tried + 1
+            with torch.no_grad():
+                steps = (inward * step for step in (1e-6, 1e-8, 1e-10))
+                estimates = [float(4 * loss(h) - loss(2 * h) - 3 * loss(0)) / (2 * h) for h in steps]
+            if not any(slope == pytest.approx(estimate, rel=1e-3, abs=1e-6) for estimate in estimates):
+                wrong.append((seed, name, inward, slope, estimates))
+    assert tried
+    assert not wrong, "\n".join(map(str, wrong))
