@@ -66,8 +66,10 @@ def find_error(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int, column: int) 
     a, b = now.links[k, A], now.links[k, B]
     normal, tangent = _swept_impulse(now, k, column)
     reached = now.rows[k, A] @ _swept_change(now, a, column) - now.rows[k, B] @ _swept_change(now, b, column)
+    # High in a stack, the first step's load has not arrived yet: a support there is active unless it parts.
+    is_support = now.claims[k, 1] & (abs(now.target[k, 0, column] - reached[0]) <= now.slack[k, column])
     for row in ti.static(range(2)):
-        holds = abs(tangent) < _STUCK * p.friction * normal if ti.static(row) else normal > 0
+        holds = abs(tangent) < _STUCK * p.friction * normal if ti.static(row) else (normal > 0) | is_support
         is_active = (holds | (k < p.joints.shape[0])) & (now.is_piled[now.island[ti.min(a, b)]] > 0)
         now.error[k, column, row] = ti.select(is_active, now.target[k, row, column] - reached[row], 0)
         now.penalty[k, column, row] = ti.select(is_active, _PENALTY / now.give[k, row, row], 0)

@@ -122,7 +122,7 @@ def test_an_absurd_number_is_refused_or_gives_finite_results(build, device):
 def two_balls(draw):
     """More of them stick in clusters when inelastic, whose motion has jumps too close for finite differences."""
     kind, keywords, shaken = billiards(draw)
-    return kind, keywords | {"balls": 2, "walls": [0, 0, 0.35, 0.35]}, shaken
+    return kind, keywords | {"balls": 2, "walls": [0, -torch.inf, 0.35, torch.inf]}, shaken
 
 
 def edges(sim):
