@@ -1,6 +1,8 @@
 """What users stored with any format version still opens whole. The files in `data/format-N` never change."""
 
+import gzip
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -8,8 +10,10 @@ import pytest
 import safetensors.torch
 import torch
 
+import difflab as dl
 from difflab import cli, run_folder, storage
 from difflab.controllers import load_policy, saving
+from difflab.engine.state import fields_of
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies, scene_files
 from tests.helpers import close
 
@@ -31,6 +35,23 @@ def test_a_scene_gives_the_same_simulator_which_loads_its_old_state_dict(stored,
     )
     torch.testing.assert_close({key: sim.state_dict()[key] for key in then}, then)
     sim.load_state_dict(then)
+
+
+def unpickled(stored):
+    return pickle.loads(gzip.decompress((stored / "modules.pickle.gz").read_bytes()))
+
+
+@pytest.mark.parametrize("name", ["springs", "bodies", "balls", "electric", "mpm", "smoke", "water"])
+def test_a_pickled_simulator_and_its_policy_run_as_they_did(stored, name):
+    sim, policy, start, end = unpickled(stored)["simulators"][name]
+    with torch.no_grad():
+        found = dl.rollout(sim, start, 30, policy=policy, every=30)[-1]
+    torch.testing.assert_close(fields_of(found), fields_of(end), rtol=1e-6, atol=1e-6)
+
+
+def test_a_pickled_renderer_draws_what_it_did(stored):
+    for renderer, scene, image in unpickled(stored)["renderers"]:
+        close(renderer(scene), image)
 
 
 def test_a_policy_acts_as_it_did(stored):
