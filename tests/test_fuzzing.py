@@ -5,7 +5,8 @@ from tests.fuzzing.judging import judge
 from tests.fuzzing.programs import program
 
 # Two of them read an element again after adding to it by another index, where Taichi would reuse the first value.
-SEEDS = [*range(9), 16, 28]
+# In the last two, a stack of the size that Taichi gives it would overwrite a loop's counter or a gradient.
+SEEDS = [*range(9), 16, 28, 666, 1859]
 
 
 @pytest.mark.parametrize("seed", [*SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 120))])

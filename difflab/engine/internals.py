@@ -1,12 +1,14 @@
 """Every use of Taichi's private interface. Read this file against Taichi's source before moving the pin."""
 
 import ast
+import collections
 import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
 import itertools
+import math
 import numbers
 import operator
 import textwrap
@@ -28,6 +30,7 @@ _unobserved_atomic_max = _core.expr_atomic_max
 
 ATOMICS = ("add", "sub", "mul", "min", "max", "and", "or", "xor")
 _LARGE_KERNEL = 100  # inlined calls
+_SPARE_ENTRIES = 4  # of a stack: its first zero, a conditional's result, and one that stays empty
 _OPERATOR_NAMES = {"expr_bit_and": "and_", "expr_python_mod": "mod", "expr_mod": "raw_mod", "expr_div": "raw_div"}
 
 Kind = Literal["array", "int", "float", "static"]
@@ -343,10 +346,50 @@ def _replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
             setattr(owner, name, value)
 
 
+class _Stores:
+    """Counts the values stored in each local variable, which an adjoint may have to keep on a stack.
+
+    Left to size its stacks, Taichi gives their 8-byte header 4 bytes, so a full one overwrites its neighbour.
+    """
+
+    def __init__(self) -> None:
+        self._counts = collections.Counter[int]()
+        self._wholes: dict[int, tuple[Any, Any]] = {}  # of each part, which is held so that its address stays its own
+
+    @property
+    def stack_size(self) -> int:
+        return max(self._counts.values(), default=0) + _SPARE_ENTRIES
+
+    def _whole(self, target: Any) -> Any:
+        return self._wholes.setdefault(target.get_raw_address(), (target, target))[1]
+
+    def note_part(self, part: Any, of: Any) -> Any:
+        if of.is_tensor() and not of.is_lvalue() and of.get_raw_address() not in self._wholes:
+            self.note_store(of)  # Taichi puts it in a variable of its own
+        self._wholes[part.get_raw_address()] = part, self._whole(of)
+        return part
+
+    def note_store(self, target: Any) -> None:
+        if not (whole := self._whole(target)).is_external_tensor_expr():
+            self._counts[whole.get_raw_address()] += math.prod(target.get_shape() or ())
+
+
 @contextlib.contextmanager
-def _operations_observed(observer: Observer) -> Iterator[None]:
+def _operations_observed(observer: Observer, stores: _Stores) -> Iterator[None]:
     binary, initialise, cast, assign = _ops._binary_operation, _impl.expr_init, _ops.cast, _ops.assign
     make_matrix = ti.lang.matrix.make_matrix
+    index, index_many = _core.ASTBuilder.expr_subscript, _core.subscript_with_multiple_indices
+
+    def declare(value: Any) -> Any:
+        if isinstance(made := observer.declare(value, initialise), _Expr) and made.ptr.is_lvalue():
+            stores.note_store(made.ptr)
+        return made
+
+    def part(builder: Any, whole: Any, *rest: Any) -> Any:
+        return stores.note_part(index(builder, whole, *rest), whole)
+
+    def parts(whole: Any, *rest: Any) -> Any:
+        return stores.note_part(index_many(whole, *rest), whole)
 
     def combine(ours: Callable[..., Any], pythons: object, left: Any, right: Any) -> Any:
         name = _OPERATOR_NAMES.get(ours.__name__) or ours.__name__.removeprefix("expr_")
@@ -363,13 +406,16 @@ def _operations_observed(observer: Observer) -> Iterator[None]:
     def change(update: Callable[[Any, Any], Any], target: Any, value: Any) -> Any:
         if isinstance(target, _Expr | _core.Expr):
             observer.note_change(getattr(target, "ptr", target).get_raw_address())
+            stores.note_store(getattr(target, "ptr", target))
         return update(target, value)
 
     names = [f"expr_atomic_{'bit_' * (name in ('and', 'or', 'xor'))}{name}" for name in ATOMICS]
     with (
         _replaced(_ops, {"_binary_operation": combine, "cast": convert, "assign": functools.partial(change, assign)}),
         _replaced(_core, {name: functools.partial(change, getattr(_core, name)) for name in names}),
-        _replaced(_impl, {"expr_init": lambda value: observer.declare(value, initialise)}),
+        _replaced(_impl, {"expr_init": declare}),
+        _replaced(_core.ASTBuilder, {"expr_subscript": part}),
+        _replaced(_core, {"subscript_with_multiple_indices": parts}),
         _replaced(ti.lang.matrix, {"make_matrix": gather}),
     ):
         yield
@@ -430,7 +476,6 @@ def _observed(observer: Observer, extras: Container[str], declare: Callable[[str
     with (
         _replaced(_builder, hooks),
         _replaced(_kernels, readers),
-        _operations_observed(observer),
         _replaced(ti.lang.ast.ast_transformer_utils.ASTTransformerContext, {"get_pos_info": position}),
     ):
         yield calls
@@ -501,9 +546,11 @@ class Compiled:
             _replaced(config, {**precision, **settings}),
             _compounds_in_float64() if dtype == torch.float64 else contextlib.nullcontext(),
             _observed(observer, extras, declare) as calls,
+            _operations_observed(observer, stores := _Stores()),
         ):
             kernel.materialize(key, arguments, features)
             chosen = _compiler_settings(len(calls), reverse, observer.scatters, config.real_matrix_scalarize)
+        chosen |= {"ad_stack_size": stores.stack_size} if reverse else {}
         self.kernel, self._settings = kernel.compiled_kernels[key], {**precision, **settings, **chosen}
         self.binary: Any = None
 

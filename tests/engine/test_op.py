@@ -215,3 +215,26 @@ def test_the_library_op_is_well_formed(device):
         square(leaf([1, 2, 3], device))
     ((operation, call),) = calls
     torch.library.opcheck(torch.ops.difflab.forward.default, (bridge.handle(operation), call.inputs, call.integers, []))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_local_that_changes_in_many_branches_has_its_gradient(dtype, device):
+    @dl.op(outputs={"y": "x"})
+    def folded(x: ti.types.ndarray(), y: ti.types.ndarray()):
+        for i in x:
+            v = ti.Vector([x[i], 0.5])
+            for k in ti.static(range(20)):
+                if x[i] > k / 40:
+                    v.x = ti.sin(v.x + v.y)
+                    v[1] += 0.1 * ti.cos(v[i % 2])
+            y[i] = v.x * v.y
+
+    def plain(x):
+        a, b = x, torch.full_like(x, 0.5)
+        for k in range(20):
+            a = torch.where(x > k / 40, (a + b).sin(), a)
+            b = b + (x > k / 40) * 0.1 * torch.where(torch.arange(len(x), device=device) % 2 == 0, a, b).cos()
+        return a * b
+
+    x = torch.rand(64, dtype=dtype, device=device, requires_grad=True)
+    close(*(torch.autograd.grad(function(x).sum(), x)[0] for function in (folded, plain)), 1e-4)
