@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from difflab.engine import hazards, internals, source
-from difflab.engine.following import Follower
+from difflab.engine.following import Follower, Meaning
 from difflab.engine.footprint import Access, Footprint, Kind, Loop
 from difflab.engine.guards import Guards
 from difflab.engine.internals import Site
@@ -28,7 +28,10 @@ _CHECK_INDEX = "Check the extent of its loop, and clamp any index that is comput
 class Reference(internals.Assignable):
     """Part of an array that the engine lends a kernel. The audit resolves it once it knows how the source uses it."""
 
-    shape: tuple[Any, ...]  # of what the indices so far leave
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Of what the indices so far leave."""
+        raise NotImplementedError
 
     def select(self, indices: Sequence[Any]) -> "Reference":
         raise NotImplementedError
@@ -209,7 +212,8 @@ class Audit:
         rank = internals.shape_of(variables[0])[0] if is_grouped else len(variables)
         pairs = bounds if isinstance(bounds, list) else [(None, None)] * rank
         counters = tuple(Counter(*map(self.follower.term, pair)) for pair in pairs)
-        for variable, meaning in zip(variables, [counters] if is_grouped else counters, strict=True):
+        meanings: Sequence[Meaning] = [counters] if is_grouped else counters
+        for variable, meaning in zip(variables, meanings, strict=True):
             self.follower.declare(variable, meaning)
         self.rules.footprint.loops.append(loop := Loop(counters, self.position.place()))
         return loop
@@ -348,7 +352,7 @@ class Audit:
             if isinstance(value, ti.Field):
                 self.refuse("uses a Taichi field, which torch cannot see. Pass a tensor as an ndarray argument.")
             if shape := internals.shape_of(value):
-                indices = self._local_indices(site, indices, shape)
+                indices = tuple(self._local_indices(site, indices, shape))
             self._note_part(result := internals.subscript(value, *indices), value, index)
             return self._frozen(result, value, index)
 

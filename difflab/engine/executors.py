@@ -31,7 +31,9 @@ Group = ElementGroup | ArrayGroup
 class Executor(Protocol):
     """Advances states for one rollout."""
 
-    bytes_per_step: int  # kept for the backward pass
+    @property
+    def bytes_per_step(self) -> int:
+        """Kept for the backward pass."""
 
     @property
     def longest_launch(self) -> int:

@@ -269,7 +269,7 @@ class Site:
         """In a `ti.real_func`, which cannot see the kernel's arguments."""
         return bool(self.scope.is_real_function)
 
-    def translate_loop(self, enter: Callable[[list[Any]], None]) -> None:
+    def translate_loop(self, enter: Callable[[list[Any]], object]) -> None:
         """Translate a run-time `for`, and call `enter` with its variables just before its body."""
         names, first = _Builder.get_for_loop_targets(self.node), ast.copy_location(_Callback(), self.node)
         first.call = lambda: enter([self.scope.get_var_by_name(name) for name in names])
@@ -308,7 +308,7 @@ class Site:
 class _Callback(ast.stmt):
     """A statement that runs Python while it is translated."""
 
-    call: Callable[[], None]
+    call: Callable[[], object]
 
 
 class Observer(Protocol):

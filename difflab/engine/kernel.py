@@ -191,7 +191,7 @@ class Launch:
         return {name: value for name, value in named if isinstance(value, Tensor)}
 
     @functools.cached_property
-    def types(self) -> Hashable:
+    def types(self) -> tuple[object, ...]:
         """All that a compilation depends on."""
         return tuple(
             (value.dtype, value.dim(), _element_shape(self.kernel.function, name, value))

@@ -140,8 +140,10 @@ class KernelOperation(Operation):
         elif (remedy := remedy_for(launch, self.check_order)).refusal:
             raise ValueError(remedy.refusal)
         else:
-            again = self.launch(call, self.allocate(call)) if remedy.treatment.journaled else None
-            remedy.run_adjoint(launch, found | copies, again and remedy.run(again, faults, keeps_journal=True))
+            journal = None
+            if remedy.treatment.journaled:
+                journal = remedy.run(self.launch(call, self.allocate(call)), faults, keeps_journal=True)
+            remedy.run_adjoint(launch, found | copies, journal)
         faults.check()
         return list(found.values())
 

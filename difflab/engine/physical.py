@@ -140,7 +140,7 @@ class PhysicalModule(nn.Module):
             self._buffers.update({name: recordable(kept) for name, kept in self._buffers.items() if kept is not None})
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: getattr(self, name).detach() for name in self._entries})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -154,7 +154,7 @@ class PhysicalModule(nn.Module):
             if whole is not None and whole.shape == getattr(self, name).shape:
                 for entry, index in places.items():
                     state_dict.setdefault(prefix + entry, whole[index].reshape(getattr(self, entry).shape))
-        super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @outside_inference()
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

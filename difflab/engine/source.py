@@ -86,7 +86,7 @@ def loop_bounds(site: Site, value_of: Callable[[ast.AST], Any]) -> list[tuple[An
     is_range = isinstance(over, ast.Call) and isinstance(over.func, ast.Name) and over.func.id == "range"
     if not is_range and site.wrapper(over) != "ndrange":
         return value_of(over)
-    given = []
+    given: list[Any] = []
     for argument in over.args:
         value = value_of(argument)
         if shape := internals.shape_of(value):

@@ -99,7 +99,7 @@ class ParticleRenderer(Renderer):
         """A renderer with a built-in simulator's shapes, precision and device, aimed at where its scene starts."""
         if not hasattr(sim, "_appearance"):
             raise TypeError(f"{type(sim).__name__} does not say how it looks. Use ParticleRenderer(size, radius=...).")
-        keywords = {"dtype": sim.dtype, "device": sim.device, **sim._appearance()}  # type: ignore[operator]
+        keywords = {"dtype": sim.dtype, "device": sim.device, **sim._appearance()}
         if sim.get_buffer("default_x").shape[1] == 3:
             centre, width = keywords.get("centre", [0.5] * 3), keywords.get("width", 1.0)
             keywords["eye"] = [at + width * step for at, step in zip(centre, (0.7, 0.6, 1.6), strict=True)]

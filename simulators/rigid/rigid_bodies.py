@@ -159,7 +159,7 @@ class RigidBodies(FromScene, dl.Simulator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle lists the stages of the version that wrote it. Only its sizes are kept."""
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         links = next(field.shape[0] for field in self._program.scratch if field.name == "links")
         layout = Layout.of(len(self.default_x), self.joints, len(self.springs), links - len(self.joints), self._rounds)
         self._program = dataclasses.replace(
