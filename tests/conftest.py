@@ -19,8 +19,12 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
-        is_quick = config.getoption("--all") or not item.get_closest_marker("slow")
-        return is_quick and (config.getoption("--device") == "cpu" or "device" in item.fixturenames)
+        is_slow = item.get_closest_marker("slow") or (
+            item.get_closest_marker("recompiles") and item.cls.compiles_slowly
+        )
+        return (config.getoption("--all") or not is_slow) and (
+            config.getoption("--device") == "cpu" or "device" in item.fixturenames
+        )
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -146,6 +146,7 @@ class SimulatorContract:
     steps = 200
     reference_tolerance = 1e-9
     single_tolerance = 1e-3
+    compiles_slowly = False  # if so, the tests that need kernels of their own are slow ones
 
     def make(self, **placement):
         """The simulator, given `dtype` and `device`."""
@@ -224,9 +225,11 @@ class SimulatorContract:
 
         self.assert_same(self.outcome(sim, given), self.outcome(sim, given, by_reference), self.reference_tolerance)
 
+    @pytest.mark.recompiles
     def test_fused_equals_stepped(self, sim, given):
         self.assert_same(self.outcome(sim, given, executor="fused"), self.outcome(sim, given, executor="stepped"))
 
+    @pytest.mark.recompiles
     def test_a_batch_equals_its_members(self, sim, given):
         members = [self.outcome(sim, given, members=slice(n, n + 1)) for n in range(2)]
         joined = {name: torch.cat([member[name] for member in members]) for name in members[0]}
@@ -250,6 +253,7 @@ class SimulatorContract:
         state, actions = sim.initial_state(**self.start(sim, 2)), self.actions(sim, 2)[:1].to(sim.device)
         self.assert_same(fields_of(sim(state, actions[0])), fields_of(dl.rollout(sim, state, 1, actions=actions)[-1]))
 
+    @pytest.mark.recompiles
     def test_a_closed_loop_equals_its_actions_replayed(self, sim):
         if not sim.action_size:
             pytest.skip("has no actions")
@@ -267,6 +271,7 @@ class SimulatorContract:
         tracked = self.outcome(sim, given)
         self.assert_same({name: tracked[name] for name in plain}, plain, 1e-9 if sim.device.type == "cuda" else 0)
 
+    @pytest.mark.recompiles
     def test_single_precision_follows_double(self, sim, given):
         single = self.outcome(self.make(dtype=torch.float32, device=sim.device), given)
         assert {(value.dtype, value.device) for value in single.values()} == {(torch.float32, sim.device)}
@@ -281,6 +286,7 @@ class SimulatorContract:
         assert_nothing_stays_behind(moved, sim.dtype, sim.device)
         self.assert_same(self.outcome(moved, given), self.outcome(sim, given), self.single_tolerance)
 
+    @pytest.mark.recompiles
     def test_autocast_changes_nothing(self, sim, given):
         expected = self.outcome(self.make(dtype=torch.float32, device=sim.device), given)
         with torch.autocast(sim.device.type):
@@ -304,6 +310,7 @@ class SimulatorContract:
         return ParticleRenderer.of(sim, 24)
 
     @pytest.mark.parametrize("backend", BACKENDS)
+    @pytest.mark.recompiles
     def test_policy_rollout_renderer_and_loss_compile_whole(self, sim, backend):
         fields, draw = (
             {name: f.to(sim.device).requires_grad_() for name, f in self.start(sim, 2).items()},

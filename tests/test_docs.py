@@ -17,8 +17,8 @@ def snippets(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        # The README's program downloads a classifier.
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "README.md"))
+        # The README's program downloads a classifier, and the tutorial trains at length.
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in ("README.md", "tutorial.md")))
         for page in PAGES
         if snippets(page, "python")
     ],

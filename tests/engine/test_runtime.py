@@ -94,6 +94,7 @@ if __name__ == "__main__":
     assert run_program(tmp_path, RIPPLE + body) == "True\n"
 
 
+@pytest.mark.slow
 def test_a_damaged_kernel_cache_is_filled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TI_OFFLINE_CACHE_FILE_PATH", str(cache := tmp_path / "cache"))
     expected = run_program(tmp_path, RIPPLE + "print(ripple())")
@@ -222,6 +223,7 @@ def test_other_devices_are_refused(name, message):
         Water(4, device=name)
 
 
+@pytest.mark.slow
 def test_a_thousand_iterations_hold_on_to_nothing(tmp_path):
     # In a process of its own: the heap that other tests leave has room to hide a leak.
     source = """

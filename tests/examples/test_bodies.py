@@ -72,7 +72,7 @@ def test_billiards_pots_a_moved_goal_from_a_moved_cue(run, seed):
     [
         "triangle",
         "electric --steps 20",
-        "mass-spring --scene quadruped --steps 20",
+        pytest.param("mass-spring --scene quadruped --steps 20", marks=pytest.mark.slow),
         "mass-spring --controller periodic --steps 20",
         *(pytest.param(words, marks=pytest.mark.slow) for words in ("steer", "billiards", "rigid-body --steps 40")),
     ],

@@ -20,6 +20,7 @@ def test_a_soft_robot_learns_to_walk(run, example, least):
     assert walked(result) >= max(least, 3 * abs(result["initial_metrics"]["body_lengths"]))
 
 
+@pytest.mark.slow
 def test_a_robot_drawn_in_a_picture_learns_and_replays_without_its_files(run, tmp_path, device):
     (folder := tmp_path / "my robots").mkdir()
     picture = Image.new("L", (60, 40), 255)
@@ -39,7 +40,8 @@ def test_a_robot_drawn_in_a_picture_learns_and_replays_without_its_files(run, tm
     assert np.abs(video[0].astype(int) - video[-1]).max() > 50
 
 
-@pytest.mark.parametrize("words", ["--size 64 --steps 60 --iterations 300", pytest.param("", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("words", ["--size 64 --steps 60 --iterations 300", ""])
+@pytest.mark.slow
 def test_smoke_forms_a_picture(run, device, words):
     result = run("smoke", *words.split(), "--learning-rate", 0.015, "--device", device)
     assert result["final_loss"] < result["initial_loss"] / 10

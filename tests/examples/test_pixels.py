@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2))])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_the_modulus_is_found_from_video(run, seed, device):
     result = run("identify", "--seed", seed, "--iterations", 30, "--no-video", "--device", device)
     assert result["initial_metrics"]["youngs_modulus"] == pytest.approx(4 if seed % 2 else 36)
@@ -44,6 +45,7 @@ def test_the_shape_matches_and_the_prior_removes_thin_parts(run):
     assert metrics["thin_pixels"] < metrics["without_prior"]["thin_pixels"] / 3
 
 
+@pytest.mark.slow
 def test_a_cnn_learns_to_steer(run, device):
     result = run("pixel-policy", "--iterations", 60, "--no-video", "--device", device)
     saved = np.load(result["folder"] / "trajectory.npz")

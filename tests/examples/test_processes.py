@@ -24,6 +24,7 @@ def first_gradient(folder):
     return torch.cat([10 * moments["exp_avg"].flatten() for moments in state.values()])
 
 
+@pytest.mark.slow
 def test_two_processes_find_the_gradient_of_one(run, tmp_path):
     alone, done = run("mass-spring", *OPTIONS), torchrun("run", "mass-spring", *OPTIONS, "--out", tmp_path / "two")
     assert done.stdout.count("Results are in") == 1, done.stderr

@@ -81,6 +81,8 @@ class TestOnTheGround(SpringContract):
 
 
 class TestInThreeDimensions(SpringContract):
+    compiles_slowly = True
+
     def make(self, **placement):
         surface = {"ground": 0.01, "friction": 0.7, "restitution": 0.3, "gravity": (0, -6, 0)}
         return MassSpring(TETRAHEDRON, EDGES, dashpot=4, damping=1, dt=0.005, substeps=2, **surface, **placement)

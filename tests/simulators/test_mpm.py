@@ -17,6 +17,7 @@ def stiffening(F, R, mu, lam):
 
 
 class Contract(SimulatorContract):
+    compiles_slowly = True
     """A block thrown into a corner, between obstacles."""
 
     steps, reference_tolerance, single_tolerance = 100, 1e-7, 2e-2

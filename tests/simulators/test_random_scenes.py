@@ -86,7 +86,8 @@ def run(build, seed, device, spoil=lambda draw, keywords: {}):
     return sim, start, (2 * rand(40, len(getattr(start, shaken[0])), sim.action_size) - 1).to(device)
 
 
-KINDS = pytest.mark.parametrize("build", [water, smoke, springs, billiards, rigid, electric, mpm])
+RIGID = pytest.param(rigid, marks=pytest.mark.slow)  # to compile
+KINDS = pytest.mark.parametrize("build", [water, smoke, springs, billiards, RIGID, electric, mpm])
 
 
 @KINDS
@@ -142,7 +143,7 @@ def edges(sim):
                 yield name, torch.full_like(value, edge), inward
 
 
-@pytest.mark.parametrize("build", [water, springs, two_balls, rigid, electric, mpm])  # Smoke's ranges have no edge
+@pytest.mark.parametrize("build", [water, springs, two_balls, RIGID, electric, mpm])  # Smoke's ranges have no edge
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_a_parameter_at_the_edge_of_its_range_has_its_one_sided_slope(build, seeds, device):
     wrong, tried = [], 0

@@ -17,6 +17,7 @@ STANDING = {"gravity": (0, -9.8), "ground": 0.0, "friction": 0.6, **DOUBLE}
 
 
 class TestJointedBodies(SimulatorContract):
+    compiles_slowly = True
     steps = 100
     single_tolerance = 2e-2
     reference_tolerance = 1e-7
@@ -65,6 +66,7 @@ def test_a_resting_box_has_the_gradient_of_staying_put(gap):
     close(x.grad, [[1, 0]], 1e-3)
 
 
+@pytest.mark.slow
 def test_coincident_discs_part_with_finite_gradients():
     discs, x = RigidBodies([[0, 1], [0, 1]], shape="disc", ground=0, **DOUBLE), leaf([[0, 1], [0, 1]])
     end = dl.rollout(discs, discs.initial_state(x=x), 100).x[-1, 0]

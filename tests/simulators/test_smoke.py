@@ -93,6 +93,7 @@ class Contract(SimulatorContract):
 
 
 class TestPeriodicWithSweeps(Contract):
+    compiles_slowly = True
     boundary, sweeps, substeps = "periodic", 6, 1
 
 
