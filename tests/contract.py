@@ -330,6 +330,7 @@ class SimulatorContract:
 
         assert_compiles(loss, [*fields.values(), *policies.parameters()], backend)
 
+    @pytest.mark.recompiles
     def test_its_ops_pass_opcheck(self, sim, given):
         state = sim.initial_state(**{name: given[name].requires_grad_() for name in fields_of(sim.initial_state())})
         assert_ops_are_well_formed(lambda: dl.rollout(sim, state, 3, actions=given["actions"][:3]))
