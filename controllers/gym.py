@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 import difflab as dl
 from difflab import arguments
 from difflab.controllers.tasks import Task
-from difflab.engine.quantities import as_tensor
-from difflab.engine.state import fields_of
+from difflab.engine.model.quantities import as_tensor
+from difflab.engine.model.state import fields_of
 from difflab.optimisation import seeded
 
 __all__ = ["Env", "VectorEnv"]

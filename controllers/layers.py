@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine import divergence
+from difflab.engine.backend.language import Value, func, ti
 from difflab.engine.calls import Method, has_global_backward_hooks, is_intercepted
-from difflab.engine.control import OBSERVATION, Control, Sensors, Wiring, with_goal
-from difflab.engine.language import Value, func, ti
-from difflab.engine.program import LANES, POLICY, Product, Scratch
+from difflab.engine.execution import divergence
+from difflab.engine.model.control import OBSERVATION, Control, Sensors, Wiring, with_goal
+from difflab.engine.model.program import LANES, POLICY, Product, Scratch
 
 if TYPE_CHECKING:
     from difflab.engine.simulator import Simulator

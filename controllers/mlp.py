@@ -9,8 +9,8 @@ from torch import Tensor, nn
 import difflab as dl
 from difflab import arguments
 from difflab.controllers.layers import dense_control, runs_as_written
-from difflab.engine.control import Control, StagedPolicy, sensors_of
-from difflab.engine.modes import outside_inference
+from difflab.engine.autograd.modes import outside_inference
+from difflab.engine.model.control import Control, StagedPolicy, sensors_of
 
 
 class MLP(StagedPolicy):

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 import difflab as dl
 from difflab import arguments
 from difflab.controllers.layers import dense_control, runs_as_written
-from difflab.engine.clock import Clock
-from difflab.engine.control import Control, Sensors, StagedPolicy
-from difflab.engine.modes import outside_inference
+from difflab.engine.autograd.modes import outside_inference
+from difflab.engine.model.clock import Clock
+from difflab.engine.model.control import Control, Sensors, StagedPolicy
 
 
 class Periodic(StagedPolicy):

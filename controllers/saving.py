@@ -8,7 +8,7 @@ from torch import nn
 from difflab import storage
 from difflab.controllers.mlp import MLP
 from difflab.controllers.periodic import Periodic
-from difflab.engine.modes import outside_inference
+from difflab.engine.autograd.modes import outside_inference
 from difflab.optimisation import shapes_of
 
 FORMAT, FILE = 1, "policy.safetensors"

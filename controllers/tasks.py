@@ -7,7 +7,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.quantities import number
+from difflab.engine.model.quantities import number
 
 
 class Task:

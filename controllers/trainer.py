@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 import difflab as dl
 from difflab import arguments, processes
 from difflab.controllers.tasks import Task
-from difflab.engine.quantities import number
+from difflab.engine.model.quantities import number
 from difflab.optimisation import Optimisation, held_out, seeded
 
 

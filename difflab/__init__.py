@@ -10,27 +10,27 @@ from typing import TYPE_CHECKING
 from difflab.errors import GradientError, SimulationError
 
 if TYPE_CHECKING:
-    from difflab.engine.gradcheck import gradcheck
-    from difflab.engine.op import op
+    from difflab.engine.autograd.op import op
+    from difflab.engine.autograd.tape import Tape
+    from difflab.engine.backend.safe_math import clamp, maximum, minimum, norm
+    from difflab.engine.checking.gradcheck import gradcheck
+    from difflab.engine.model.stages import Frame, array_stage, bookkeeping, stage
+    from difflab.engine.model.state import State
+    from difflab.engine.model.trajectory import Trajectory
     from difflab.engine.rollout import rollout
-    from difflab.engine.safe_math import clamp, maximum, minimum, norm
     from difflab.engine.simulator import Simulator
-    from difflab.engine.stages import Frame, array_stage, bookkeeping, stage
-    from difflab.engine.state import State
-    from difflab.engine.tape import Tape
-    from difflab.engine.trajectory import Trajectory
 else:
     # Loaded on first use, so that the command line answers without importing torch.
     _HOMES = {
-        "gradcheck": ["gradcheck"],
-        "op": ["op"],
+        "checking.gradcheck": ["gradcheck"],
+        "autograd.op": ["op"],
         "rollout": ["rollout"],
-        "safe_math": ["clamp", "maximum", "minimum", "norm"],
+        "backend.safe_math": ["clamp", "maximum", "minimum", "norm"],
         "simulator": ["Simulator"],
-        "stages": ["Frame", "array_stage", "bookkeeping", "stage"],
-        "state": ["State"],
-        "tape": ["Tape"],
-        "trajectory": ["Trajectory"],
+        "model.stages": ["Frame", "array_stage", "bookkeeping", "stage"],
+        "model.state": ["State"],
+        "autograd.tape": ["Tape"],
+        "model.trajectory": ["Trajectory"],
     }
 
     def __getattr__(name: str) -> object:

@@ -14,7 +14,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from difflab import arguments
-from difflab.engine.runtime import usable_device
+from difflab.engine.backend.runtime import usable_device
 
 Metrics = Mapping[str, Any]
 Loss = Tensor | Iterable[Tensor]

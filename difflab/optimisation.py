@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from difflab import processes
-from difflab.engine.modes import full_precision, outside_inference
+from difflab.engine.autograd.modes import full_precision, outside_inference
 from difflab.errors import RangeError, SimulationError
 
 # A loss, or terms of one, each of which is differentiated and freed before the next is computed.

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.clock import Clock
-from difflab.engine.control import Sensors
-from difflab.engine.language import ti
-from difflab.engine.stages import Sweep
+from difflab.engine.backend.language import ti
+from difflab.engine.model.clock import Clock
+from difflab.engine.model.control import Sensors
+from difflab.engine.model.stages import Sweep
 
 # Small, so that an untrained policy's feedback is gentle. Strong feedback makes the gradient chaotic.
 GAIN = 0.05

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.language import Value, func, ti
-from difflab.engine.physical import require
+from difflab.engine.backend.language import Value, func, ti
+from difflab.engine.model.physical import require
 
 REWIND = 0.25  # of a step: an overlap younger than this is an impact that fell on the step's boundary
 STILL = 1e-4  # of the normal impulse: a slip that so little friction would stop is noise, with no direction

@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.language import ti
-from difflab.engine.physical import Quantity, require
-from difflab.engine.quantities import constant
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.backend.language import ti
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.physical import Quantity, require
+from difflab.engine.model.quantities import constant
 from difflab.simulators import elements
 from difflab.simulators.contact import fly
 from difflab.simulators.scene_files import FromScene, Number, Pair, Positive, Scene

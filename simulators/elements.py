@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difflab.engine.physical import require
-from difflab.engine.quantities import Quantity, as_tensor, constant
-from difflab.engine.quantities import floats as floats
+from difflab.engine.model.physical import require
+from difflab.engine.model.quantities import Quantity, as_tensor, constant
+from difflab.engine.model.quantities import floats as floats
 
 _CPU = torch.device("cpu")
 _MOST_LABELS = 2**24

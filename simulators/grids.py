@@ -6,7 +6,7 @@ import numbers
 import torch
 
 from difflab import arguments
-from difflab.engine.quantities import Quantity, as_tensor, floats
+from difflab.engine.model.quantities import Quantity, as_tensor, floats
 
 MAX_CELLS, MAX_PLACES = 2**28, 2**16
 

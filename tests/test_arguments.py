@@ -15,7 +15,7 @@ from torch import nn
 import difflab as dl
 from difflab import controllers, simulators, vision
 from difflab.controllers import MLP, FollowPath, Periodic, Steer, Task, Walk
-from difflab.engine.quantities import as_tensor
+from difflab.engine.model.quantities import as_tensor
 from difflab.examples import CAT
 from difflab.simulators import (
     MPM,

@@ -1,6 +1,6 @@
 import pytest
 
-from difflab.engine import order
+from difflab.engine.backend.analysis import order
 from tests.fuzzing.judging import judge
 from tests.fuzzing.programs import program
 

@@ -13,7 +13,7 @@ import torch
 import difflab as dl
 from difflab import cli, run_folder, storage
 from difflab.controllers import load_policy, saving
-from difflab.engine.state import fields_of
+from difflab.engine.model.state import fields_of
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies, scene_files
 from tests.helpers import close
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from difflab.engine.bridge import constant_when_compiled
-from difflab.engine.quantities import Quantity
-from difflab.engine.state import State, batch_of, fields_of
+from difflab.engine.autograd.bridge import constant_when_compiled
+from difflab.engine.model.quantities import Quantity
+from difflab.engine.model.state import State, batch_of, fields_of
 
 if TYPE_CHECKING:
     from difflab.engine.simulator import Simulator

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from difflab.engine.compiling import opaquely
-from difflab.engine.physical import Settled
-from difflab.engine.state import State, fields_of, make_state
+from difflab.engine.autograd.compiling import opaquely
+from difflab.engine.model.physical import Settled
+from difflab.engine.model.state import State, fields_of, make_state
 
 if TYPE_CHECKING:
     from difflab.engine.simulator import Simulator

@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from difflab import arguments
-from difflab.engine import calls, divergence
-from difflab.engine.checkpoint import recomputed
-from difflab.engine.control import StagedPolicy
-from difflab.engine.executors import Executor
-from difflab.engine.memory import check_memory, first_kept, segment_length
-from difflab.engine.modes import full_precision, recordable
+from difflab.engine import calls
+from difflab.engine.autograd.checkpoint import recomputed
+from difflab.engine.autograd.modes import full_precision, recordable
+from difflab.engine.execution import divergence
+from difflab.engine.execution.executors import Executor
+from difflab.engine.execution.memory import check_memory, first_kept, segment_length
+from difflab.engine.model.control import StagedPolicy
+from difflab.engine.model.physical import Settled
+from difflab.engine.model.quantities import Quantity, as_tensor
+from difflab.engine.model.state import State, batch_of, fields_of, make_state
+from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.opaque_executor import OpaqueExecutor
-from difflab.engine.physical import Settled
-from difflab.engine.quantities import Quantity, as_tensor
-from difflab.engine.state import State, batch_of, fields_of, make_state
-from difflab.engine.trajectory import Trajectory
 from difflab.errors import SimulationError
 
 if TYPE_CHECKING:

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
+from difflab.engine.backend.runtime import DeviceLike
 from difflab.engine.calls import as_call, is_intercepted
-from difflab.engine.control import Control, Sensors, flat_sensors
-from difflab.engine.executors import Executor, StageExecutor
-from difflab.engine.physical import Checked, PhysicalModule
-from difflab.engine.program import ACTION, GOAL, Alarm, Program, Scratch
-from difflab.engine.quantities import Quantity, as_tensor, number, tensors_in
+from difflab.engine.execution.executors import Executor, StageExecutor
+from difflab.engine.model.control import Control, Sensors, flat_sensors
+from difflab.engine.model.physical import Checked, PhysicalModule
+from difflab.engine.model.program import ACTION, GOAL, Alarm, Program, Scratch
+from difflab.engine.model.quantities import Quantity, as_tensor, number, tensors_in
+from difflab.engine.model.stages import Stage, Sweep
+from difflab.engine.model.state import State, batch_of, fields_of, make_state
 from difflab.engine.rollout import rollout
-from difflab.engine.runtime import DeviceLike
-from difflab.engine.stages import Stage, Sweep
-from difflab.engine.state import State, batch_of, fields_of, make_state
 
 ExecutorName = Literal["auto", "fused", "stepped"]
 

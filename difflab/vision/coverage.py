@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.kernel import Faults, Kernel
-from difflab.engine.language import Array, Static, Value, func, ti
+from difflab.engine.backend.kernel import Faults, Kernel
+from difflab.engine.backend.language import Array, Static, Value, func, ti
 from difflab.errors import RangeError
 
 MAX_FRAGMENTS = 2**28

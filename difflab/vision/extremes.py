@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difflab.engine import lanes
-from difflab.engine.bridge import Call, Operation
-from difflab.engine.kernel import Faults, Kernel
-from difflab.engine.language import Array, Lanes, Static, Value, func, ti
+from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.backend import lanes
+from difflab.engine.backend.kernel import Faults, Kernel
+from difflab.engine.backend.language import Array, Lanes, Static, Value, func, ti
 from difflab.errors import RangeError
 
 MAX_VALUES = 2**29  # in the padded images

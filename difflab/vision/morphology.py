@@ -21,11 +21,11 @@ import torch
 from torch import Tensor, nn
 
 from difflab import arguments
-from difflab.engine import bridge
-from difflab.engine.kernel import PRECISIONS
-from difflab.engine.modes import outside_inference, widened
-from difflab.engine.quantities import Quantity, as_tensor, refuse_gradient
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.autograd import bridge
+from difflab.engine.autograd.modes import outside_inference, widened
+from difflab.engine.backend.kernel import PRECISIONS
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.quantities import Quantity, as_tensor, refuse_gradient
 from difflab.vision.extremes import MAX_VALUES, SlidingMinimum
 
 __all__ = [

@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.physical import require
-from difflab.engine.quantities import Quantity, as_tensor, constant
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.physical import require
+from difflab.engine.model.quantities import Quantity, as_tensor, constant
 from difflab.vision import coverage, pinhole
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.renderer import Renderer

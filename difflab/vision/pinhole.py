@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from difflab.engine.physical import require
+from difflab.engine.model.physical import require
 
 
 def axes(eye: Tensor, centre: Tensor, up: Tensor) -> Tensor:

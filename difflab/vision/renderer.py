@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
-from difflab.engine import divergence
-from difflab.engine.compiling import opaquely
-from difflab.engine.modes import full_precision, recordable, widened
-from difflab.engine.physical import PhysicalModule, Settled
-from difflab.engine.quantities import Quantity, floats
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.autograd.compiling import opaquely
+from difflab.engine.autograd.modes import full_precision, recordable, widened
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.execution import divergence
+from difflab.engine.model.physical import PhysicalModule, Settled
+from difflab.engine.model.quantities import Quantity, floats
 from difflab.errors import SimulationError
 
 _HIGHEST = 1e12  # its square must fit float32

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from difflab import arguments
-from difflab.engine.physical import Quantity, require
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.physical import Quantity, require
 from difflab.vision import pinhole, ray_march
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.renderer import Renderer

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from difflab.engine.physical import Quantity, require
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.physical import Quantity, require
 from difflab.vision import water_optics as optics
 from difflab.vision.renderer import Renderer
 

@@ -7,8 +7,8 @@ tree yields the earliest. A forecast whose partner has since been hit is made ag
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.language import Value, func, ti
-from difflab.engine.program import integers
+from difflab.engine.backend.language import Value, func, ti
+from difflab.engine.model.program import integers
 from difflab.simulators.billiards import hierarchy
 from difflab.simulators.billiards.physics import EVENT, FIRST, SECOND, SECOND_LEG, WALLS, impact, meeting
 from difflab.simulators.contact import REWIND, rebounds, time_of_impact

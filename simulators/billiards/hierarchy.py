@@ -7,8 +7,8 @@ node k has children 2 k and 2 k + 1. A box is (low x, low y, -high x, -high y), 
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.language import Value, func, ti
-from difflab.engine.program import integers
+from difflab.engine.backend.language import Value, func, ti
+from difflab.engine.model.program import integers
 from difflab.simulators.contact import FAR
 
 _MARGIN = 1.001  # on a radius, for rounding

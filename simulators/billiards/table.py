@@ -12,10 +12,10 @@ from torch.nn.functional import pad
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.physical import Quantity, require
-from difflab.engine.program import Program, Scratch
-from difflab.engine.runtime import DeviceLike
-from difflab.engine.stages import Sweep
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.physical import Quantity, require
+from difflab.engine.model.program import Program, Scratch
+from difflab.engine.model.stages import Sweep
 from difflab.simulators import contact, elements
 from difflab.simulators.billiards import events, physics
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from difflab import arguments
-from difflab.engine import internals
-from difflab.engine.language import Value, func, ti
-from difflab.engine.stages import traceable
+from difflab.engine.backend import internals
+from difflab.engine.backend.language import Value, func, ti
+from difflab.engine.model.stages import traceable
 
 Stress = Callable[..., Any]
 DEFAULTS: dict[str, Any] = {

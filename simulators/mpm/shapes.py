@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from difflab.engine.quantities import number, refuse_gradient
+from difflab.engine.model.quantities import number, refuse_gradient
 from difflab.simulators import elements
 from difflab.simulators.mpm import boundaries
 from difflab.vision.photo import load_silhouette

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.executors import Executor
-from difflab.engine.language import Static, Value, func, ti
-from difflab.engine.program import Scratch
-from difflab.engine.stages import Sweep
+from difflab.engine.backend.language import Static, Value, func, ti
+from difflab.engine.execution.executors import Executor
+from difflab.engine.model.program import Scratch
+from difflab.engine.model.stages import Sweep
 
 MAX_CELLS = {2: 16384, 3: 1024}  # along an axis; a key has 30 bits
 CROWDED = "crowded"

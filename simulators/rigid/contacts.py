@@ -1,7 +1,7 @@
 """Lists the contacts that may act in a step, and the order of the solver's work. Bookkeeping, with no gradient."""
 
 import difflab as dl
-from difflab.engine.language import Value, func, ti
+from difflab.engine.backend.language import Value, func, ti
 from difflab.simulators.contact import FAR, time_of_impact
 from difflab.simulators.rigid import elimination
 from difflab.simulators.rigid.geometry import IS_IMPACT, LINK_SIZE, A, B, approach, point_velocity, seen_from, turned

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from difflab.engine.program import integers
-from difflab.engine.stages import Sweep
+from difflab.engine.model.program import integers
+from difflab.engine.model.stages import Sweep
 from difflab.simulators.rigid import contacts, elimination, energy, geometry, newton, physics
 
 Fields = dict[str, tuple[int, ...] | Tensor]

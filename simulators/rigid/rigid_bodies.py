@@ -11,11 +11,11 @@ from torch.nn.functional import normalize, pad
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.clock import Clock
-from difflab.engine.control import Sensors
-from difflab.engine.physical import Quantity, require
-from difflab.engine.program import Scratch
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.clock import Clock
+from difflab.engine.model.control import Sensors
+from difflab.engine.model.physical import Quantity, require
+from difflab.engine.model.program import Scratch
 from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.rigid import physics
 from difflab.simulators.rigid.layout import Layout

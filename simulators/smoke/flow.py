@@ -11,9 +11,9 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.physical import Quantity, require
-from difflab.engine.runtime import DeviceLike
-from difflab.engine.stages import Stage, Sweep
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.physical import Quantity, require
+from difflab.engine.model.stages import Stage, Sweep
 from difflab.simulators import elements, grids
 from difflab.simulators.smoke import physics, pressure
 

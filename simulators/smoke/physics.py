@@ -5,8 +5,8 @@ line, where every sample of a fluid at rest lies, must be the mean of its two si
 """
 
 import difflab as dl
-from difflab.engine import lanes
-from difflab.engine.language import Static, Value, func, ti
+from difflab.engine.backend import lanes
+from difflab.engine.backend.language import Static, Value, func, ti
 from difflab.simulators.smoke.sampling import CENTRE, add, add_near, near, off_wall, read, sample, sample_adjoint
 
 

@@ -5,8 +5,8 @@ A column `j` may stand for several (see `lanes`), so nothing here branches on on
 """
 
 import difflab as dl
-from difflab.engine import lanes
-from difflab.engine.language import Static, Value, func, ti
+from difflab.engine.backend import lanes
+from difflab.engine.backend.language import Static, Value, func, ti
 
 CENTRE = -1
 

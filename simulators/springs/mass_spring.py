@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.clock import Clock
-from difflab.engine.control import Sensors
-from difflab.engine.physical import Quantity, require
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.model.clock import Clock
+from difflab.engine.model.control import Sensors
+from difflab.engine.model.physical import Quantity, require
 from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.scene_files import FromScene
 from difflab.simulators.springs import physics

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.language import Value, func, ti
+from difflab.engine.backend.language import Value, func, ti
 
 
 @func

@@ -9,12 +9,12 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.clock import Clock
-from difflab.engine.control import Control
-from difflab.engine.executors import Executor
-from difflab.engine.physical import require
-from difflab.engine.quantities import Quantity, constant, floats
-from difflab.engine.runtime import DeviceLike
+from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.execution.executors import Executor
+from difflab.engine.model.clock import Clock
+from difflab.engine.model.control import Control
+from difflab.engine.model.physical import require
+from difflab.engine.model.quantities import Quantity, constant, floats
 from difflab.engine.simulator import ExecutorName
 from difflab.simulators import grids
 from difflab.simulators.water import physics

@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine import buffers, divergence
-from difflab.engine.bridge import Call, Operation
-from difflab.engine.kernel import Faults, Kernel
-from difflab.engine.lanes import run
-from difflab.engine.language import Array, Lanes, Static, Value, func, ti
+from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.backend.kernel import Faults, Kernel
+from difflab.engine.backend.lanes import run
+from difflab.engine.backend.language import Array, Lanes, Static, Value, func, ti
+from difflab.engine.execution import buffers, divergence
 from difflab.simulators.water import physics
 
 _LANE_BYTES = 128  # two cache lines, to which torch aligns its memory, share the arithmetic on one index

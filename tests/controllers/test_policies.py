@@ -4,7 +4,7 @@ from torch import nn
 
 import difflab as dl
 from difflab.controllers import MLP, Periodic, load_policy, save_policy
-from difflab.engine import bridge
+from difflab.engine.autograd import bridge
 from difflab.simulators import Electric, MassSpring
 from tests.helpers import close
 

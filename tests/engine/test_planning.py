@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import difflab as dl
-from difflab.engine import buffers, memory, planning
+from difflab.engine.execution import buffers, memory
+from difflab.engine.model import planning
 from difflab.simulators import MassSpring, Smoke
 from tests.engine.chain import chain
 from tests.helpers import close

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import difflab as dl
-from difflab.engine import internals
+from difflab.engine.backend import internals
 from tests.engine.chain import N, chain
 from tests.helpers import close, leaf
 

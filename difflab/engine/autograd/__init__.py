@@ -1,0 +1,1 @@
+"""Makes kernel launches nodes of torch's graph."""

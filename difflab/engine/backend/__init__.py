@@ -1,0 +1,1 @@
+"""Compiles and launches one Taichi kernel on torch tensors."""

@@ -1,0 +1,292 @@
+"""Compiles a Taichi kernel for the tensors it is given, and launches it or its adjoint on their memory."""
+
+import dataclasses
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from difflab.engine.backend import internals, runtime
+from difflab.engine.backend.analysis.audit import Audit
+from difflab.engine.backend.analysis.footprint import Footprint
+from difflab.engine.backend.analysis.frozen import Frozen
+from difflab.engine.backend.analysis.guards import FAULT
+from difflab.engine.backend.analysis.kernel_audit import KernelAudit, Treatment, size_name
+from difflab.engine.backend.analysis.symbols import ANY, Interval, Valuation
+from difflab.engine.backend.lanes import MAX_VALUES
+
+PRECISIONS = (torch.float32, torch.float64)
+_PLAIN = Treatment()
+
+
+class Faults:
+    """Where kernels report what a guard has caught. Reading it waits for the device, so launches share one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._flags: dict[Binary, Tensor] = {}
+
+    def flag(self, binary: "Binary") -> Tensor:
+        if binary not in self._flags:
+            self._flags[binary] = torch.zeros(1, dtype=torch.int32, device=self._device)
+        return self._flags[binary]
+
+    def check(self) -> None:
+        for binary, flag in self._flags.items():
+            if binary.faults and (code := int(flag)):
+                raise binary.faults[code - 1].error(binary.faults[code - 1].message)
+
+
+class Binary:
+    """One tracing of a kernel, which is compiled when it is first bound."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[object],
+        extras: Mapping[str, object],
+        audit: Audit,
+        *,
+        differentiated: Sequence[int] | None,
+        dtype: torch.dtype,
+        settings: Mapping[str, object],
+    ) -> None:
+        """`differentiated` lists the slots that get a gradient in a generated adjoint; None for a plain launch."""
+        extras = {**extras, FAULT: torch.zeros(1, dtype=torch.int32)}
+        try:
+            with runtime.uninterrupted():
+                self._compiled = internals.Compiled(
+                    function,
+                    arguments,
+                    extras,
+                    with_gradient=[slot in (differentiated or ()) for slot in range(len(arguments) + len(extras))],
+                    dtype=dtype,
+                    reverse=differentiated is not None,
+                    observer=audit,
+                    settings=settings,
+                )
+        except Exception:
+            if audit.failure is not None:
+                raise audit.failure from None
+            raise
+        self.faults = audit.guards.faults
+
+    def bind(
+        self, values: Sequence[object], faults: Faults, gradients: Mapping[int, Tensor] | None = None
+    ) -> internals.Bound:
+        """The last argument, after `values`, is the flag for a fault."""
+        if self._compiled.binary is None:
+            with runtime.uninterrupted():
+                self._compiled.finish()
+        return self._compiled.bind([*values, faults.flag(self)], gradients or {})
+
+
+class Kernel:
+    """A kernel written as Taichi source. Compiles once for each precision, rank and template value."""
+
+    def __init__(
+        self, function: Callable[..., Any], *, check_indices: bool = True, settings: Mapping[str, object] | None = None
+    ) -> None:
+        self.function = internals.plain_function(function)
+        self.name = self.function.__name__
+        signature = inspect.signature(self.function)
+        if signature.return_annotation not in (None, inspect.Signature.empty):
+            raise TypeError(f"Kernel {self.name} returns a value, which gets no gradient. Write it to an array.")
+        self.kinds: dict[str, internals.Kind] = {}
+        for name, parameter in signature.parameters.items():
+            kind = internals.kind_of(parameter.annotation)
+            if kind is None:
+                raise TypeError(
+                    f"Annotate '{name}' of kernel {self.name} as ti.types.ndarray(), int, float or ti.template(), "
+                    "in a file without `from __future__ import annotations`."
+                )
+            self.kinds[name] = kind
+        self._ranges = {
+            name: internals.integer_range(signature.parameters[name].annotation)
+            for name, kind in self.kinds.items()
+            if kind == "int"
+        }
+        self._check_indices, self._settings = check_indices, settings or {}
+        self._binaries: dict[Hashable, tuple[Binary, Footprint]] = {}
+
+    def check(self, name: str, value: object) -> None:
+        """Refuse a value that cannot be passed as argument `name`."""
+        kind = self.kinds[name]
+        if kind == "static":
+            fits, wanted = (isinstance(value, Hashable) and not isinstance(value, Tensor), "a hashable constant")
+        elif kind == "array":
+            fits, wanted = isinstance(value, Tensor), "a torch tensor"
+        else:
+            fits = isinstance(value, numbers.Integral if kind == "int" else numbers.Real)
+            wanted = f"a Python {kind} (only ndarray arguments take tensors and get gradients)"
+        if not fits:
+            raise TypeError(f"'{name}' of kernel {self.name} must be {wanted}, not {type(value).__name__}.")
+
+    def bind(self, *arguments: object) -> "Launch":
+        """This kernel with its arguments, which must be contiguous and stay alive until it has run."""
+        if len(arguments) != len(self.kinds):
+            raise TypeError(f"Kernel {self.name} takes ({', '.join(self.kinds)}), not {len(arguments)} arguments.")
+        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        if any(tensor.numel() > MAX_VALUES for tensor in tensors):
+            raise ValueError(f"Kernel {self.name} got a tensor of over {MAX_VALUES:,} elements. Split it.")
+        for name, value in zip(self.kinds, arguments, strict=True):
+            if name in self._ranges and int(value) not in self._ranges[name]:  # type: ignore[call-overload]
+                raise ValueError(
+                    f"'{name}' of kernel {self.name} is {value:,}, which its type cannot hold. Use ti.i64."
+                )
+        return Launch(self, arguments, *common_type(tensors, f"kernel {self.name}"))
+
+    def traced(
+        self,
+        launch: "Launch",
+        started: object,
+        treatment: Treatment = _PLAIN,
+        extras: Mapping[str, object] | None = None,
+        differentiated: tuple[int, ...] | None = None,
+    ) -> tuple[Binary, Footprint]:
+        is_first = treatment == _PLAIN and differentiated is None
+        frozen = launch.frozen or (None if is_first else launch.footprint.frozen)
+        key = started, launch.types, treatment, differentiated, frozen
+        if key not in self._binaries:
+            is_reverse = differentiated is not None
+            hoists = is_reverse and bool(launch.footprint.loops)
+            audit = KernelAudit(
+                self.kinds,
+                treatment,
+                frozen or Frozen(),
+                reverse=is_reverse,
+                hoists=hoists,
+                is_guarded=self._check_indices,
+            )
+            binary = Binary(
+                self.function,
+                launch.arguments,
+                extras or {},
+                audit,
+                differentiated=differentiated,
+                dtype=launch.dtype,
+                settings=self._settings,
+            )
+            self._binaries[key] = binary, audit.footprint()
+        return self._binaries[key]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A kernel and the arguments of one call. It holds no copies."""
+
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    frozen: Frozen | None = None  # for a written adjoint, its kernel's
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        named = zip(self.kernel.kinds, self.arguments, strict=True)
+        return {name: value for name, value in named if isinstance(value, Tensor)}
+
+    @functools.cached_property
+    def types(self) -> tuple[object, ...]:
+        """All that a compilation depends on."""
+        return tuple(
+            (value.dtype, value.dim(), _element_shape(self.kernel.function, name, value))
+            if isinstance(value, Tensor)
+            else (type(value), value)
+            if kind == "static"
+            else None
+            for (name, kind), value in zip(self.kernel.kinds.items(), self.arguments, strict=True)
+        )
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        with runtime.serving(self.device) as started:
+            return self.kernel.traced(self, started)[1]
+
+    @functools.cached_property
+    def valuation(self) -> Valuation:
+        """It looks into integer arrays when first asked, so use it before anything changes them."""
+        tensors, written = self.tensors, self.footprint.writes
+
+        @functools.cache
+        def contents(array: str) -> Interval:
+            if array in written or not tensors[array].numel():
+                return ANY
+            low, high = torch.aminmax(tensors[array])
+            return int(low), int(high)
+
+        return Valuation(self._numbers, contents)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        named = zip(self.kernel.kinds.items(), self.arguments, strict=True)
+        sizes = {size_name(name, axis): n for name, array in self.tensors.items() for axis, n in enumerate(array.shape)}
+        return sizes | {name: int(value) for (name, kind), value in named if kind == "int"}
+
+    def run(self, faults: Faults, treatment: Treatment = _PLAIN, extras: Mapping[str, object] | None = None) -> None:
+        self.footprint.check_counts(Valuation(self._numbers))
+        with runtime.serving(self.device) as started:
+            binary, _ = self.kernel.traced(self, started, treatment, extras)
+            binary.bind([*self.arguments, *(extras or {}).values()], faults)()
+
+    def run_generated_adjoint(
+        self, gradients: Mapping[int, Tensor], treatment: Treatment, extras: Mapping[str, object]
+    ) -> None:
+        """Carry `gradients`, by argument slot, back through this launch. Every written float array needs one."""
+        with runtime.serving(self.device) as started:
+            try:
+                binary, _ = self.kernel.traced(self, started, treatment, extras, tuple(sorted(gradients)))
+                bound = binary.bind([*self.arguments, *extras.values()], Faults(self.device), gradients)
+            except RuntimeError as error:
+                raise ValueError(
+                    f"Taichi cannot differentiate kernel {self.kernel.name}: {error} "
+                    "Keep every statement inside a top-level loop, or give it an adjoint of its own."
+                ) from error
+            bound()
+
+    def with_adjoint(self, adjoint: Kernel, gradient: Callable[[int, Tensor], Tensor]) -> "Launch":
+        """The launch of a written adjoint. `gradient` gives its buffer for each float argument, by slot."""
+        buffers = [gradient(slot, value) for slot, value in enumerate(self.arguments) if is_float_tensor(value)]
+        launch = dataclasses.replace(adjoint.bind(*self.arguments, *buffers), frozen=self.footprint.frozen)
+        if spoilt := launch.footprint.writes & set(list(adjoint.kinds)[: len(self.arguments)]):
+            raise ValueError(f"Adjoint {adjoint.name} writes to '{min(spoilt)}'. It may write only to gradients.")
+        return launch
+
+    def run_written_adjoint(self, adjoint: Kernel, gradients: Mapping[int, Tensor], faults: Faults) -> None:
+        launch = self.with_adjoint(
+            adjoint, lambda slot, like: gradients[slot] if slot in gradients else torch.zeros_like(like)
+        )
+        launch.run(faults)
+
+
+@functools.lru_cache(maxsize=1024)
+def kernel_of(function: Callable[..., Any]) -> Kernel:
+    """The one `Kernel` of a user's function, so that each tape finds it compiled."""
+    return Kernel(function)
+
+
+def is_float_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def common_type(tensors: Sequence[Tensor], owner: str) -> tuple[torch.dtype, torch.device]:
+    """The one precision and device of some tensors."""
+    devices = {tensor.device for tensor in tensors}
+    precisions = {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
+    if len(devices) != 1:
+        found = " and ".join(sorted(map(str, devices))) or "no tensor"
+        raise ValueError(f"The tensors of {owner} must be on one device; found {found}.")
+    if len(precisions) > 1 or not precisions.issubset(PRECISIONS):
+        found = " and ".join(sorted(map(str, precisions)))
+        raise TypeError(f"The tensors of {owner} must be all float32 or all float64, not {found}. Convert with .to().")
+    return precisions.pop() if precisions else torch.float32, devices.pop()
+
+
+def _element_shape(function: Callable[..., Any], name: str, tensor: Tensor) -> tuple[int, ...]:
+    """The trailing sizes that an ndarray of vectors or matrices fixes at compile time."""
+    rank = getattr(function.__annotations__[name].dtype, "ndim", 0)
+    return tuple(tensor.shape[-rank:]) if rank else ()

@@ -1,0 +1,105 @@
+"""After a failed gradient check, tries each kernel and stage alone to find the one that is wrong."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.backend import runtime
+from difflab.engine.backend.kernel import Faults
+from difflab.engine.checking.differences import Comparison, Values, compare
+from difflab.engine.execution.executors import Advance, Group
+from difflab.engine.model.program import Workspace
+from difflab.errors import SimulationError
+
+_SAMPLES = 12
+_Item = TypeVar("_Item")
+
+
+def culprit(calls: Sequence[tuple[Operation, Call]], tolerance: float) -> str | None:
+    """A sentence that names the first stage or kernel whose adjoint is wrong on its own."""
+    for operation in dict.fromkeys(operation for operation, _ in calls):
+        for call in _spread([call for other, call in calls if other == operation]):
+            call = dataclasses.replace(call, inputs=[tensor.detach() for tensor in call.inputs])
+            is_staged = isinstance(operation, Advance)
+            for name, found in _stages(operation, call, tolerance) if is_staged else _whole(operation, call, tolerance):
+                if wrong := [source for source, comparison in found.items() if comparison.error > tolerance]:
+                    return f"The adjoint of {name} is wrong for {', '.join(wrong)}."
+    return None
+
+
+Findings = Iterator[tuple[str, Mapping[str, Comparison]]]
+
+
+def _whole(operation: Operation, call: Call, tolerance: float) -> Findings:
+    names = operation.input_names
+
+    def evaluate(values: Values) -> list[Tensor]:
+        inputs = [values.get(name, given) for name, given in zip(names, call.inputs, strict=True)]
+        return operation(*inputs, integers=call.integers, reals=call.reals)
+
+    floats = {name: given for name, given in zip(names, call.inputs, strict=True) if given.is_floating_point()}
+    try:
+        yield operation.name, compare(evaluate, floats, tolerance)
+    except SimulationError:
+        return
+
+
+def _stages(operation: Operation, call: Call, tolerance: float) -> Findings:
+    assert isinstance(operation, Advance)
+    stepped = dataclasses.replace(operation, is_fused=False)
+    outputs = stepped.allocate(call)
+    stepped.forward(call, outputs)
+    run = stepped.workspace(call, outputs)
+    # An ordered stage's adjoint gives each environment a row of its own in every gradient.
+    rows = {slot: array.expand(len(run.actions), *array.shape[1:]).contiguous() for slot, array in run.arrays.items()}
+    run = run._replace(arrays=rows)
+    # Each probe starts from the real run's values, in a copy that the stage may scribble on.
+    scratch = run._replace(arrays={slot: array.clone() for slot, array in run.arrays.items()})
+    for substep in _spread(range(run.actions.shape[1] * run.program.substeps)):
+        for number, sweep in enumerate(run.program.sweeps):
+            # A twin's weights get their gradient elsewhere.
+            if sweep.stage.kind != "bookkeeping" and sweep.twin is None:
+                with runtime.serving(run.actions.device) as started:
+                    group = stepped.groups(scratch, Faults(run.actions.device), started, for_adjoint=True)[number]
+                    found = _probe(group, run, scratch, substep, tolerance)
+                yield f"stage '{sweep.stage.name}'", found
+
+
+def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: float) -> dict[str, Comparison]:
+    def fields(workspace: Workspace, labels: set[str]) -> dict[str, Tensor]:
+        views = {label: workspace.view(label, t) for label in sorted(labels)}
+        return {label: view for label, view in views.items() if view.is_floating_point()}
+
+    def evaluate(values: Values) -> list[Tensor]:
+        for label, view in fields(scratch, set(values)).items():
+            view.copy_(values[label])
+        for label, view in fields(scratch, writes).items():
+            # An ordered sweep reads its own field, parts of which earlier stages wrote.
+            view.copy_(run.view(label, t) if label in footprint.reads else torch.zeros_like(view))
+        group.forward(t, t + 1)
+        return [view.clone() for view in fields(scratch, writes).values()]
+
+    def pullback(seeds: Sequence[Tensor]) -> Values:
+        buffers = {slot: torch.zeros_like(array) for slot, array in run.arrays.items() if array.is_floating_point()}
+        gradients = run._replace(arrays={**run.arrays, **buffers})
+        for view, seed in zip(fields(gradients, writes).values(), seeds, strict=True):
+            view.copy_(seed)
+        group.backward(buffers, t, t + 1)
+        return fields(gradients, reads)
+
+    group.forward(t, t + 1)
+    footprint = group.traces()[0].footprint
+    writes, reads = set(footprint.writes), set(footprint.reads - footprint.writes)
+    found = compare(evaluate, fields(run, reads), tolerance, pullback) if writes else {}
+    for slot, array in run.arrays.items():
+        scratch.arrays[slot].copy_(array)
+    return found
+
+
+def _spread(items: Sequence[_Item]) -> list[_Item]:
+    """A few of `items`, evenly spaced, the last first: a run is often at rest when it starts."""
+    return list(items[:: -max(1, len(items) // _SAMPLES)])

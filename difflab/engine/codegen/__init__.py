@@ -1,0 +1,1 @@
+"""Turns the stages of a step into kernels."""

@@ -1,0 +1,1 @@
+"""Runs a step many times, forward and backward, and holds its histories."""

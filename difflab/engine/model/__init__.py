@@ -1,0 +1,1 @@
+"""A simulator as data: its stages, fields, parameters and states."""

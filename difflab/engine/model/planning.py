@@ -1,0 +1,94 @@
+"""Decides how a program runs, in four steps that change no result: fuse, lay out, plan memory, prune.
+
+What is constant over a rollout has been computed before that, in `Simulator._stage_parameters`.
+Set the logger "difflab" to DEBUG to see each new plan.
+"""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from difflab.engine.model.program import ACTION, Program, Slot, is_policys
+from difflab.engine.model.stages import Sweep
+
+_SMALL_PARAMETER = 1024  # values
+
+_log = logging.getLogger("difflab")
+
+
+class Launch(NamedTuple):
+    """Stages that one kernel or one torch call runs."""
+
+    sweeps: tuple[Sweep, ...]
+    is_fused: bool
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    forward: tuple[Launch, ...]
+    backward: tuple[Launch, ...]  # in the forward order
+    transient: frozenset[Slot]  # holds one frame, which each substep writes again
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(program: Program, is_fused: bool, is_cuda: bool) -> Plan:
+    forward, backward = (
+        tuple(lay_out(launch, is_cuda) for launch in fuse(program.sweeps, is_fused, for_adjoint))
+        for for_adjoint in (False, True)
+    )
+    made = Plan(forward, backward, plan_memory(program))
+    _log.debug(
+        "Plan. Forward: %s. Backward: %s. Without history: %s.",
+        _described(forward),
+        _described(backward),
+        ", ".join(sorted(slot.name for slot in made.transient)) or "nothing",
+    )
+    return made
+
+
+def fuse(sweeps: Sequence[Sweep], is_fused: bool, for_adjoint: bool) -> list[Launch]:
+    """Join neighbours, but for torch's stages. Written adjoints cannot share a kernel with generated ones."""
+    runs: list[list[Sweep]] = []
+    for sweep in sweeps:
+        stages = [other.stage for other in (*runs[-1], sweep)] if runs else []
+        adjoints = {stage.adjoint is None for stage in stages if stage.kind == "element" and for_adjoint}
+        if is_fused and stages and all(stage.kind != "array" for stage in stages) and len(adjoints) < 2:
+            runs[-1].append(sweep)
+        else:
+            runs.append([sweep])
+    return [Launch(tuple(run), is_fused or run[0].in_order) for run in runs]
+
+
+def lay_out(launch: Launch, is_cuda: bool) -> Launch:
+    """Columns become vector lanes only in a CPU's fused loop. Elsewhere each has a thread."""
+    if launch.is_fused and not is_cuda:
+        return launch
+    return launch._replace(sweeps=tuple(dataclasses.replace(sweep, margin=None) for sweep in launch.sweeps))
+
+
+def plan_memory(program: Program) -> frozenset[Slot]:
+    """The fields without history, whose one frame stays in the cache. `buffers` reuses the memory of the rest."""
+    return frozenset(Slot("scratch", field.name) for field in program.scratch if field.is_transient)
+
+
+def prune(program: Program, asked: Sequence[Slot], sizes: dict[Slot, int]) -> set[Slot]:
+    """The inputs to differentiate. The adjoint work that leads only to others is compiled away.
+
+    Each mix compiles an adjoint of its own, so cheap inputs come along although nobody asked for them.
+    """
+    physical = [slot for slot in sizes if slot.role == "parameter" and not is_policys(slot)]
+    small = [slot for slot in physical if sizes[slot] <= _SMALL_PARAMETER] if set(physical) & set(asked) else []
+    kept = {*asked, *small, Slot("action", ACTION)} - {Slot("parameter", p.weights) for p in program.products}
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug("Adjoints leave out: %s.", ", ".join(slot.name for slot in sizes if slot not in kept) or "nothing")
+    return kept
+
+
+def _described(launches: Sequence[Launch]) -> str:
+    def name(sweep: Sweep) -> str:
+        ways = {"in lanes": sweep.margin is not None, "in order": sweep.in_order, "journaled": sweep.journaled}
+        return sweep.stage.name + "".join(f" ({way})" for way, applies in ways.items() if applies)
+
+    return " | ".join(", ".join(map(name, launch.sweeps)) for launch in launches)

@@ -1,0 +1,106 @@
+"""The one conversion of a user's numbers. A gradient or a fraction is kept or refused by name, and never dropped."""
+
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from difflab.engine.autograd.modes import recordable
+
+Quantity = Any  # a number, array, tensor or nn.Parameter, or nested sequences of those
+Index = tuple[int, ...]
+
+_CPU = torch.device("cpu")
+_FLAT = (numbers.Number, np.ndarray, np.generic, str, bytes, range, Mapping)
+_DEEPEST = 16  # a list may hold itself
+
+
+def tensors_in(value: Quantity, at: Index = ()) -> Iterator[tuple[Index, Tensor]]:
+    """Every tensor, and where it lies in the nested sequences."""
+    if isinstance(value, Tensor):
+        yield at, value
+    elif len(at) < _DEEPEST and _is_sequence(value):
+        for place, part in enumerate(value):
+            if not isinstance(part, (float, int)):
+                yield from tensors_in(part, (*at, place))
+
+
+def as_tensor(name: str, value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`value` converted. Each tensor in it keeps its place in the graph, and integers must come out unchanged."""
+    if not dtype.is_floating_point:
+        return _whole(name, value, dtype, device)
+    try:
+        return _joined(value, dtype, device)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise TypeError(f"{name} must be a number or an array of numbers: {error}.") from None
+
+
+def constant(name: str, value: Quantity, cure: str = "Detach it") -> Tensor:
+    """Float64 on the CPU, for an argument that has no gradient."""
+    refuse_gradient(name, value, cure)
+    return as_tensor(name, value, torch.float64, _CPU).detach()
+
+
+def number(name: str, value: Quantity) -> float:
+    """For an argument that is one number, and has no gradient."""
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if (found := constant(name, value, cure="Pass a number")).numel() != 1:
+        raise TypeError(f"{name} must be one number, not an array of shape {tuple(found.shape)}.")
+    return float(found)
+
+
+def floats(value: Quantity) -> Quantity:
+    """`value`, unless it is a tensor of integers, which a module would keep as one."""
+    is_integer = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
+    return value.cpu().numpy().astype(float) if is_integer else value
+
+
+def refuse_gradient(name: str, value: Quantity, cure: str) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in tensors_in(value)):
+        raise ValueError(f"{name} requires a gradient, and would get none. {cure}.")
+
+
+def _is_sequence(value: object) -> bool:
+    """By torch's own loose test, which `nn.ParameterList` passes too."""
+    if isinstance(value, (list, tuple)):
+        return True
+    return not isinstance(value, _FLAT) and hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__")
+
+
+def _joined(value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            raise TypeError("it is complex")
+        return recordable(value.to(device, dtype))
+    if isinstance(value, np.ndarray) and not torch.compiler.is_compiling() and np.iscomplexobj(value):
+        raise TypeError("it is complex")
+    if not list(tensors_in(value)):
+        return torch.as_tensor(value, dtype=dtype, device=device)
+    parts = [_joined(part, dtype, device) for part in value]
+    # As in `torch.tensor`, a tensor of one element counts as a number. Matrices alone, such as actions, stay so.
+    are_numbers = [part.dim() == 0 or _is_single(given) for part, given in zip(parts, value, strict=True)]
+    if all(are_numbers) and any(part.dim() < 2 for part in parts):
+        return torch.stack([part.reshape(()) for part in parts])
+    return torch.stack(parts)
+
+
+def _is_single(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
+def _whole(name: str, value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor) and value.dtype == dtype:
+        return recordable(value.to(device))
+    cure = "If it is meant to be a float, build it from floats: torch.tensor(2.0), not torch.tensor(2)"
+    refuse_gradient(f"{name} holds whole numbers, but what was given", value, cure)
+    exact = as_tensor(name, value, torch.float64, device).detach()
+    whole = exact.to(dtype)
+    if torch.compiler.is_compiling():
+        torch._assert_async((whole == exact).all(), f"{name} must hold whole numbers of 32 bits.")
+    elif (changed := whole != exact).any():
+        raise ValueError(f"{name} holds whole numbers of 32 bits, and {exact[changed][0]:g} is not one. {cure}.")
+    return whole

@@ -1,0 +1,90 @@
+"""The state of a batch of environments at one step."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from difflab import arguments
+from difflab.engine.autograd.bridge import constant_when_compiled
+from difflab.engine.model.quantities import as_tensor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class State:
+    """A simulator's fields, each a batch-first tensor, and `clock`, the number of steps taken so far.
+
+    Made by `Simulator.initial_state`. A torch pytree whose leaves are the fields.
+    """
+
+    clock: int = dataclasses.field(default=0, kw_only=True)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor: ...
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields, or the clock, replaced. A list or an array takes its field's type and device."""
+        fields = fields_of(self)
+        for name, given in changes.items():
+            arguments.one_of("state field", name, [*fields, "clock"])
+            if isinstance(given, (list, tuple, np.ndarray)) and isinstance(old := fields.get(name), Tensor):
+                changes[name] = as_tensor(name, given, old.dtype, old.device)
+        return type(self)(**{**fields, "clock": self.clock, **changes})  # torch.compile fails on dataclasses.replace
+
+    def detach(self) -> Self:
+        """The same state, cut from the graph that led to it."""
+        return self.replace(**{name: field.detach() for name, field in fields_of(self).items()})
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """As `nn.Module.to`: integer fields change device, but not type."""
+        moved = {}
+        for name, field in fields_of(self).items():
+            target = field if field.is_floating_point() else torch.empty(0, device=field.device)
+            target = target.to(*args, **kwargs)
+            moved[name] = target if field.is_floating_point() else field.to(target.device)
+        return self.replace(**moved)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_state, (fields_of(self), self.clock)
+
+
+def fields_of(state: State) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(state).items() if name != "clock"}
+
+
+def batch_of(state: State) -> int:
+    return len(next(iter(fields_of(state).values())))
+
+
+def make_state(fields: Mapping[str, Tensor], clock: int) -> State:
+    return _state_class(tuple(fields))(**fields, clock=clock)
+
+
+@constant_when_compiled
+def _state_class(names: tuple[str, ...]) -> type[State]:
+    return _new_state_class(names)
+
+
+@functools.cache
+def _new_state_class(names: tuple[str, ...]) -> type[State]:
+    made = dataclasses.make_dataclass(
+        "State", [(name, Tensor) for name in names], bases=(State,), frozen=True, eq=False
+    )
+
+    def flatten(state: State) -> tuple[list[Tensor], int]:
+        return list(fields_of(state).values()), state.clock
+
+    def flatten_with_keys(state: State) -> tuple[list[tuple[Any, Tensor]], int]:
+        return [(pytree.GetAttrKey(name), field) for name, field in fields_of(state).items()], state.clock
+
+    def unflatten(fields: Iterable[Tensor], clock: int) -> Any:
+        return made(*fields, clock=clock)
+
+    pytree.register_pytree_node(made, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+    return made
