@@ -13,7 +13,8 @@ import imageio.v3 as imageio
 import tyro
 from PIL import Image
 
-from difflab import arguments, run_folder
+from difflab import arguments
+from difflab.experiments import run_folder
 
 _WIDTH, _FILM_WIDTH, _FILM_FRAMES = 800, 400, 48
 

@@ -17,7 +17,7 @@ from difflab import arguments
 from difflab.errors import SimulationError
 
 if TYPE_CHECKING:
-    from difflab.experiment import Experiment
+    from difflab.experiments.experiment import Experiment
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -68,7 +68,8 @@ def experiment(name: str) -> "type[Experiment]":
 def _start(kind: "type[Experiment]", words: Sequence[str], program: str | None) -> None:
     import tyro
 
-    from difflab import processes, runner
+    from difflab import processes
+    from difflab.experiments import runner
 
     description = sys.modules[kind.__module__].__doc__
     options = tyro.cli(kind.options_type(), args=words, prog=program, description=description)
@@ -79,7 +80,8 @@ def _start(kind: "type[Experiment]", words: Sequence[str], program: str | None) 
 def _reopen(folder: Path, is_replay: bool) -> None:
     import pydantic
 
-    from difflab import processes, run_folder, runner
+    from difflab import processes
+    from difflab.experiments import run_folder, runner
 
     with processes.joined(), contextlib.ExitStack() as held:
         is_first = processes.is_first()

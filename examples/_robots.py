@@ -8,10 +8,11 @@ import torch
 from PIL.Image import Image
 
 import difflab as dl
-from difflab.controllers import MLP, Periodic, Walk, policy_experiment
+from difflab.controllers import MLP, Periodic, Walk
 from difflab.controllers.tasks import centre_of_mass
 from difflab.drawing import bodies, panels
-from difflab.experiment import Metrics
+from difflab.experiments import policy_experiment
+from difflab.experiments.experiment import Metrics
 from difflab.simulators import MassSpring, RigidBodies
 
 Robot = MassSpring | RigidBodies

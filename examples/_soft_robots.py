@@ -10,12 +10,12 @@ from PIL.Image import Image
 from torch import Tensor
 
 import difflab as dl
-from difflab import run_folder
-from difflab.controllers import MLP, Walk, policy_experiment, saving
+from difflab.controllers import MLP, Walk, saving
 from difflab.controllers.tasks import centre_of_mass
 from difflab.drawing import canvas, panels
 from difflab.drawing.particles import ParticleMotion
-from difflab.experiment import Metrics
+from difflab.experiments import policy_experiment, run_folder
+from difflab.experiments.experiment import Metrics
 from difflab.simulators import MPM, HalfSpace
 from difflab.simulators.mpm.boundaries import FLOOR
 

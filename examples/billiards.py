@@ -14,8 +14,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import experiment, run_folder
 from difflab.drawing import canvas, panels, plots
+from difflab.experiments import experiment, run_folder
 from difflab.simulators import Billiards
 
 RADIUS, SPACING, APEX = 0.03, 0.07, (0.5, 0.5)

@@ -3,7 +3,7 @@
 import torch
 
 import difflab as dl
-from difflab import fitting
+from difflab.experiments import fitting
 
 MASSES, STEPS = 20, 1000
 

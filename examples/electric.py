@@ -9,9 +9,10 @@ from PIL.Image import Image
 from torch import Tensor
 
 import difflab as dl
-from difflab.controllers import MLP, FollowPath, policy_experiment
+from difflab.controllers import MLP, FollowPath
 from difflab.drawing import canvas, panels
-from difflab.experiment import Metrics
+from difflab.experiments import policy_experiment
+from difflab.experiments.experiment import Metrics
 from difflab.optimisation import held_out
 from difflab.simulators import Electric
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
 import difflab as dl
-from difflab import experiment
 from difflab.drawing import panels
+from difflab.experiments import experiment
 from difflab.optimisation import held_out
 from difflab.simulators import MPM
 from difflab.vision import ParticleRenderer

@@ -9,9 +9,10 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import arguments, experiment, run_folder
-from difflab.controllers import policy_experiment, saving
+from difflab import arguments
+from difflab.controllers import saving
 from difflab.drawing import panels
+from difflab.experiments import experiment, policy_experiment, run_folder
 from difflab.optimisation import held_out
 from difflab.simulators import Electric
 from difflab.vision import ParticleRenderer

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, pad
 
 import difflab as dl
-from difflab import arguments, experiment
+from difflab import arguments
 from difflab.controllers import MLP
 from difflab.drawing import panels
+from difflab.experiments import experiment
 from difflab.simulators import MPM, Sphere
 from difflab.vision import ParticleRenderer, morphology
 from difflab.vision.photo import load_silhouette

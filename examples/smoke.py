@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 import difflab as dl
-from difflab import arguments, experiment
+from difflab import arguments
 from difflab.drawing import panels, plots
+from difflab.experiments import experiment
 from difflab.simulators import Smoke
 from difflab.vision import load_photo
 

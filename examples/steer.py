@@ -7,11 +7,12 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from difflab.controllers import MLP, Steer, policy_experiment
+from difflab.controllers import MLP, Steer
 from difflab.controllers.tasks import centre_of_mass
 from difflab.drawing import panels, plots
 from difflab.examples import _robots
-from difflab.experiment import Metrics
+from difflab.experiments import policy_experiment
+from difflab.experiments.experiment import Metrics
 from difflab.simulators import MassSpring
 
 STRIDES = 6  # in an episode

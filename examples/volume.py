@@ -9,8 +9,9 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, softplus
 
-from difflab import arguments, experiment
+from difflab import arguments
 from difflab.drawing import panels
+from difflab.experiments import experiment
 from difflab.optimisation import held_out
 from difflab.vision import VolumeRenderer
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import difflab as dl
 from difflab.examples import CAT
+from difflab.experiments import attack
 from difflab.simulators import Water
-from difflab.vision import attack
 from difflab.vision.ripples import Ripples
 
 

@@ -10,10 +10,10 @@ import torch
 import difflab as dl
 from difflab.controllers import MLP
 from difflab.examples import CAT
-from difflab.experiment import Metrics
+from difflab.experiments import attack
+from difflab.experiments.experiment import Metrics
 from difflab.optimisation import held_out
 from difflab.simulators import Water
-from difflab.vision import attack
 from difflab.vision.ripples import Ripples
 
 FAINT_SLOPE = 0.01  # root mean square; the trained waves have about ten times this

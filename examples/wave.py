@@ -9,9 +9,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import experiment
 from difflab.drawing import panels, plots
 from difflab.examples import CAT
+from difflab.experiments import experiment
 from difflab.simulators import Water
 from difflab.vision import load_photo
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from difflab import run_folder
+from difflab.experiments import run_folder
 
 fcntl = pytest.importorskip("fcntl")
 

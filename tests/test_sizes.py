@@ -6,7 +6,9 @@ import torch
 import difflab as dl
 from difflab.controllers import MLP, Periodic
 from difflab.simulators import Water
-from difflab.vision import ParticleRenderer, VolumeRenderer, WaterRenderer, coverage, extremes, morphology
+from difflab.vision import ParticleRenderer, VolumeRenderer, WaterRenderer, morphology
+from difflab.vision.morphology import extremes
+from difflab.vision.render import coverage
 from tests.helpers import close, leaf
 
 

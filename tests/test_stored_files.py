@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 
 import difflab as dl
-from difflab import cli, run_folder, storage
+from difflab import cli, storage
 from difflab.controllers import load_policy, saving
 from difflab.engine.model.state import fields_of
+from difflab.experiments import run_folder
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies, scene_files
 from tests.helpers import close
 

@@ -2,9 +2,9 @@
 
 from difflab.vision import morphology
 from difflab.vision.classifier import Classifier
-from difflab.vision.particle_renderer import ParticleRenderer
 from difflab.vision.photo import load_photo
-from difflab.vision.volume_renderer import VolumeRenderer
-from difflab.vision.water_renderer import WaterRenderer
+from difflab.vision.render.particle_renderer import ParticleRenderer
+from difflab.vision.render.volume_renderer import VolumeRenderer
+from difflab.vision.render.water_renderer import WaterRenderer
 
 __all__ = ["Classifier", "ParticleRenderer", "VolumeRenderer", "WaterRenderer", "load_photo", "morphology"]

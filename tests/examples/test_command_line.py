@@ -14,9 +14,10 @@ import pytest
 import torch
 
 from benchmarks import reproduction
-from difflab import cli, run_folder
+from difflab import cli
 from difflab.examples import CAT
 from difflab.examples.wave import Wave
+from difflab.experiments import run_folder
 from tests.helpers import run_program
 
 SMALL = "--size", 32, "--steps", 20, "--iterations", 6

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import difflab as dl
 from difflab.simulators import MPM, Billiards, Electric, MassSpring, RigidBodies, Water
-from difflab.vision import ParticleRenderer, coverage
+from difflab.vision import ParticleRenderer
+from difflab.vision.render import coverage
 from tests.contract import ImageContract
 from tests.helpers import close
 

@@ -10,9 +10,9 @@ from torch.nn.functional import normalize, pad
 from difflab import arguments
 from difflab.engine.backend.runtime import DeviceLike
 from difflab.engine.model.physical import Quantity, require
-from difflab.vision import pinhole, ray_march
 from difflab.vision.photo import MAX_PIXELS
-from difflab.vision.renderer import Renderer
+from difflab.vision.render import pinhole, ray_march
+from difflab.vision.render.renderer import Renderer
 
 _MOST_CHANNELS = 16
 

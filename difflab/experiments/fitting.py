@@ -8,10 +8,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from difflab import experiment
 from difflab.drawing import plots
 from difflab.engine.simulator import Simulator
-from difflab.experiment import Experiment, Metrics
+from difflab.experiments import experiment
+from difflab.experiments.experiment import Experiment, Metrics
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from difflab.engine.backend.runtime import DeviceLike
 from difflab.engine.model.physical import Quantity, require
-from difflab.vision import water_optics as optics
-from difflab.vision.renderer import Renderer
+from difflab.vision.render import water_optics as optics
+from difflab.vision.render.renderer import Renderer
 
 
 class WaterRenderer(Renderer):

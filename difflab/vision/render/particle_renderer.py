@@ -13,9 +13,9 @@ from difflab import arguments
 from difflab.engine.backend.runtime import DeviceLike
 from difflab.engine.model.physical import require
 from difflab.engine.model.quantities import Quantity, as_tensor, constant
-from difflab.vision import coverage, pinhole
 from difflab.vision.photo import MAX_PIXELS
-from difflab.vision.renderer import Renderer
+from difflab.vision.render import coverage, pinhole
+from difflab.vision.render.renderer import Renderer
 
 _NEAREST = 1e-3  # of the distance from the eye to the centre
 _MOST_CHANNELS = 16

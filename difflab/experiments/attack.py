@@ -12,15 +12,16 @@ from PIL import Image
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import arguments, experiment, storage
+from difflab import arguments, storage
 from difflab.drawing import panels
-from difflab.experiment import Experiment, Metrics
+from difflab.experiments import experiment
+from difflab.experiments.experiment import Experiment, Metrics
 from difflab.optimisation import held_out
 from difflab.vision import transforms
 from difflab.vision.classifier import LOCAL, Classifier, timm_name
 from difflab.vision.photo import load_photo, to_picture
+from difflab.vision.render.water_renderer import WaterRenderer
 from difflab.vision.ripples import long_wave_share, steepness
-from difflab.vision.water_renderer import WaterRenderer
 
 SIZE = 256
 MAX_SLOPE, MAX_MEAN_DISPLACEMENT, MIN_LONG_WAVE_SHARE = 0.4, 2.5, 0.9

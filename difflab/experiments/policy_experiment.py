@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import arguments, experiment, run_folder
+from difflab import arguments
 from difflab.controllers import saving
 from difflab.controllers.tasks import Task
 from difflab.controllers.trainer import Trainer
+from difflab.experiments import experiment, run_folder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from difflab import processes, run_folder, storage
+from difflab import processes, storage
 from difflab.drawing import panels, plots
-from difflab.experiment import Experiment, Metrics, Options
+from difflab.experiments import run_folder
+from difflab.experiments.experiment import Experiment, Metrics, Options
 from difflab.optimisation import Optimisation
 
 _CHECKPOINT_SECONDS = 0.5

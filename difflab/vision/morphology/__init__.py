@@ -26,7 +26,7 @@ from difflab.engine.autograd.modes import outside_inference, widened
 from difflab.engine.backend.kernel import PRECISIONS
 from difflab.engine.backend.runtime import DeviceLike
 from difflab.engine.model.quantities import Quantity, as_tensor, refuse_gradient
-from difflab.vision.extremes import MAX_VALUES, SlidingMinimum
+from difflab.vision.morphology.extremes import MAX_VALUES, SlidingMinimum
 
 __all__ = [
     "Morphology",

@@ -1,0 +1,1 @@
+"""What only the command line needs: how an example is defined, run and stored."""

@@ -1,0 +1,1 @@
+"""The renderers and their kernels."""
