@@ -17,7 +17,7 @@ from difflab.engine.backend.analysis.journal import ZERO
 from difflab.engine.backend.kernel import Binary, Faults
 from difflab.engine.backend.lanes import MAX_VALUES
 from difflab.engine.codegen import loops
-from difflab.engine.codegen.scene import Layout, Mode, Scene
+from difflab.engine.codegen.dispatch import Dispatcher, Layout, Mode
 from difflab.engine.codegen.step_order import Trace
 from difflab.engine.model import planning
 from difflab.engine.model.program import ACTION, Program, Slot, Workspace, lanes_of
@@ -239,7 +239,7 @@ class ElementGroup:
 def _compile(binding: _Binding, extras: Mapping[str, object], differentiated: Sequence[int]) -> _Variant:
     layout, is_reverse = binding.layout, binding.layout.mode == "generated adjoint"
     audit = Audit(reverse=is_reverse, rules=Rules())
-    scene = Scene(layout, binding.shapes, [frozen or Frozen() for frozen in binding.frozen], audit)
+    step = Dispatcher(layout, binding.shapes, [frozen or Frozen() for frozen in binding.frozen], audit)
     # Taichi would otherwise give a batch of under 512 environments to one thread.
     settings = {"make_cpu_multithreading_loop": False} if layout.is_fused else {}
     is_wide = layout.mode == "written adjoint" and not layout.is_cuda and all(sweep.is_wide for sweep in layout.sweeps)
@@ -249,13 +249,13 @@ def _compile(binding: _Binding, extras: Mapping[str, object], differentiated: Se
         audit.scatters = False  # each environment has its own memory
     binary = Binary(
         loops.fused if layout.is_fused else loops.stepped,
-        [scene, 0, 0, 0],
+        [step, 0, 0, 0],
         extras,
         audit,
         differentiated=differentiated if is_reverse else None,
         dtype=layout.dtype,
         settings=settings,
     )
-    for footprint in scene.footprints:
+    for footprint in step.footprints:
         footprint.frozen.seal()
-    return _Variant(binary, {slot: axes for slot, axes in scene.fixed.items() if axes}, scene.footprints)
+    return _Variant(binary, {slot: axes for slot, axes in step.fixed.items() if axes}, step.footprints)

@@ -230,7 +230,7 @@ class Field(Reference):
         return ti.cast(element, float) if self._storage.is_float else element
 
 
-class Frame(internals.PassedByReference):
+class FieldSet(internals.PassedByReference):
     """`now`, `next` or `p`, or the gradients of one of them."""
 
     def __init__(

@@ -37,7 +37,7 @@ def _trace(stage: str, read: frozenset[_Key], written: frozenset[_Key]) -> Trace
     return Trace(Footprint(reads + [Access(".".join(key), "assign", f"Stage {stage}") for key in sorted(written)]))
 
 
-class _Frame:
+class _TensorSet:
     """`now`, `next` or `p`: turns attribute access into calls."""
 
     def __init__(self, name: str, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]) -> None:
@@ -132,7 +132,7 @@ class ArrayGroup:
             written[frame, name] = value.to(target.dtype).expand(target.shape)  # its values are no input
 
         with watch or contextlib.nullcontext():
-            stage.function(*(_Frame(frame, watch.exempt(get) if watch else get, put) for frame in _FRAMES))
+            stage.function(*(_TensorSet(frame, watch.exempt(get) if watch else get, put) for frame in _FRAMES))
         return read, written
 
     def _run_adjoint(self, adjoint: Callable[..., Any], gradients: Mapping[Slot, Tensor], t: int) -> None:
@@ -154,8 +154,8 @@ class ArrayGroup:
         def store(frame: str, name: str, new: Tensor) -> None:
             gradient(frame, name).copy_(new)
 
-        grad = Gradients(*(_Frame(frame, gradient, store) for frame in _FRAMES))
-        adjoint(*(_Frame(frame, value, refuse) for frame in _FRAMES), grad)
+        grad = Gradients(*(_TensorSet(frame, gradient, store) for frame in _FRAMES))
+        adjoint(*(_TensorSet(frame, value, refuse) for frame in _FRAMES), grad)
 
     def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""

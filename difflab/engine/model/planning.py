@@ -18,7 +18,7 @@ _SMALL_PARAMETER = 1024  # values
 _log = logging.getLogger("difflab")
 
 
-class Launch(NamedTuple):
+class Bundle(NamedTuple):
     """Stages that one kernel or one torch call runs."""
 
     sweeps: tuple[Sweep, ...]
@@ -27,15 +27,15 @@ class Launch(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Plan:
-    forward: tuple[Launch, ...]
-    backward: tuple[Launch, ...]  # in the forward order
+    forward: tuple[Bundle, ...]
+    backward: tuple[Bundle, ...]  # in the forward order
     transient: frozenset[Slot]  # holds one frame, which each substep writes again
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(program: Program, is_fused: bool, is_cuda: bool) -> Plan:
     forward, backward = (
-        tuple(lay_out(launch, is_cuda) for launch in fuse(program.sweeps, is_fused, for_adjoint))
+        tuple(lay_out(bundle, is_cuda) for bundle in fuse(program.sweeps, is_fused, for_adjoint))
         for for_adjoint in (False, True)
     )
     made = Plan(forward, backward, plan_memory(program))
@@ -48,7 +48,7 @@ def plan(program: Program, is_fused: bool, is_cuda: bool) -> Plan:
     return made
 
 
-def fuse(sweeps: Sequence[Sweep], is_fused: bool, for_adjoint: bool) -> list[Launch]:
+def fuse(sweeps: Sequence[Sweep], is_fused: bool, for_adjoint: bool) -> list[Bundle]:
     """Join neighbours, but for torch's stages. Written adjoints cannot share a kernel with generated ones."""
     runs: list[list[Sweep]] = []
     for sweep in sweeps:
@@ -58,14 +58,14 @@ def fuse(sweeps: Sequence[Sweep], is_fused: bool, for_adjoint: bool) -> list[Lau
             runs[-1].append(sweep)
         else:
             runs.append([sweep])
-    return [Launch(tuple(run), is_fused or run[0].in_order) for run in runs]
+    return [Bundle(tuple(run), is_fused or run[0].in_order) for run in runs]
 
 
-def lay_out(launch: Launch, is_cuda: bool) -> Launch:
+def lay_out(bundle: Bundle, is_cuda: bool) -> Bundle:
     """Columns become vector lanes only in a CPU's fused loop. Elsewhere each has a thread."""
-    if launch.is_fused and not is_cuda:
-        return launch
-    return launch._replace(sweeps=tuple(dataclasses.replace(sweep, margin=None) for sweep in launch.sweeps))
+    if bundle.is_fused and not is_cuda:
+        return bundle
+    return bundle._replace(sweeps=tuple(dataclasses.replace(sweep, margin=None) for sweep in bundle.sweeps))
 
 
 def plan_memory(program: Program) -> frozenset[Slot]:
@@ -86,9 +86,9 @@ def prune(program: Program, asked: Sequence[Slot], sizes: dict[Slot, int]) -> se
     return kept
 
 
-def _described(launches: Sequence[Launch]) -> str:
+def _described(bundles: Sequence[Bundle]) -> str:
     def name(sweep: Sweep) -> str:
         ways = {"in lanes": sweep.margin is not None, "in order": sweep.in_order, "journaled": sweep.journaled}
         return sweep.stage.name + "".join(f" ({way})" for way, applies in ways.items() if applies)
 
-    return " | ".join(", ".join(map(name, launch.sweeps)) for launch in launches)
+    return " | ".join(", ".join(map(name, bundle.sweeps)) for bundle in bundles)

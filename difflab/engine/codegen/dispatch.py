@@ -15,7 +15,7 @@ from difflab.engine.backend.analysis.journal import Journal
 from difflab.engine.backend.analysis.symbols import Counter, Named
 from difflab.engine.backend.lanes import COLUMNS, Columns
 from difflab.engine.backend.language import ti
-from difflab.engine.codegen.frames import Context, Frame, Gradients, Storage
+from difflab.engine.codegen.frames import Context, FieldSet, Gradients, Storage
 from difflab.engine.model.program import PER_STEP, Slot, locate, marks_of
 from difflab.engine.model.stages import Sweep
 
@@ -47,7 +47,7 @@ class Layout:
         return on_threads and self.mode == "generated adjoint" and slot in self.differentiated
 
 
-class Scene:
+class Dispatcher:
     def __init__(
         self, layout: Layout, shapes: Mapping[Slot, tuple[int, ...]], frozen: Sequence[Frozen], audit: Audit
     ) -> None:
@@ -121,10 +121,10 @@ class Scene:
         self._audit.follower.name(constants["clock"], Named("p.clock"))
         constants |= {name: argument(f"integer_{number}_{name}") for name, _ in sweep.integers}
 
-        def frames(kind: str) -> list[Frame]:
+        def frames(kind: str) -> list[FieldSet]:
             slots = [slot for slot, dtype, _, _ in layout.arrays if kind == "array" or dtype.is_floating_point]
             return [
-                Frame(context, name, slots, functools.partial(self._place, env, at, kind), known, kind == "gradient")
+                FieldSet(context, name, slots, functools.partial(self._place, env, at, kind), known, kind == "gradient")
                 for name, at, known in (("now", t, {}), ("next", t + 1, {}), ("p", t, constants))
             ]
 
