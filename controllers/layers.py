@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab import arguments
+from difflab.engine.backend import torch_internals
 from difflab.engine.backend.language import Value, func, ti
-from difflab.engine.calls import Method, has_global_backward_hooks, is_intercepted
+from difflab.engine.calls import Method, is_intercepted
 from difflab.engine.execution import divergence
 from difflab.engine.model.control import OBSERVATION, Control, Sensors, Wiring, with_goal
 from difflab.engine.model.program import LANES, POLICY, Product, Scratch
@@ -88,7 +89,7 @@ def act(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 
 def runs_as_written(policy: nn.Module, forward: Method, layers: Sequence[nn.Module]) -> bool:
     """Whether calling the policy would do no more than its built-in `forward` on these plain layers."""
-    if is_intercepted(policy, forward) or has_global_backward_hooks():
+    if is_intercepted(policy, forward) or torch_internals.has_global_backward_hooks():
         return False
     return all(
         type(layer) is nn.Linear and layer.bias is not None and not is_intercepted(layer, _LINEAR) for layer in layers

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 import difflab as dl
 from difflab import arguments, processes
 from difflab.controllers.tasks import Task
+from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.model.quantities import number
 from difflab.optimisation import Optimisation, held_out, seeded
 

@@ -8,6 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from difflab.errors import GradientError, SimulationError
+from difflab.released_names import forward_released_modules
+
+forward_released_modules()
 
 if TYPE_CHECKING:
     from difflab.engine.autograd.op import op

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
-from difflab.engine.autograd.bridge import constant_when_compiled
+from difflab.engine.backend import torch_internals
 from difflab.engine.model.quantities import Quantity
 from difflab.engine.model.state import State, batch_of, fields_of
 
@@ -27,18 +26,9 @@ def is_intercepted(module: nn.Module, forward: Method, call: Method = nn.Module.
         type(module).forward is not forward
         or type(module).__call__ is not call
         or "forward" in vars(module)
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
+        or torch_internals.has_forward_hooks(module)
+        or torch_internals.has_backward_hooks(module)
     )
-
-
-def has_global_backward_hooks() -> bool:
-    """Torch calls them only for a module that returns tensors, which a simulator does not."""
-    return bool(torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +75,7 @@ def as_call(method: Method) -> Method:
     return call
 
 
-@constant_when_compiled
+@torch_internals.constant_when_compiled
 def step_arguments(sim: "Simulator") -> int:
     """How many of (state, action) its call takes. 0 if it needs others, and so is something else than a step."""
     for count in (2, 1):
@@ -109,7 +99,7 @@ class CallingExecutor:
 
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
         sim, (action,) = self.call.sim, actions.unbind()
-        if torch.is_grad_enabled() and (sim._backward_hooks or sim._backward_pre_hooks):
+        if torch.is_grad_enabled() and torch_internals.has_backward_hooks(sim):
             raise TypeError(
                 f"This {type(sim).__name__} has a backward hook, which torch never calls for a State. "
                 "Use register_hook on a field of the state, in a forward hook."

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from difflab import arguments
 from difflab.engine import calls
 from difflab.engine.autograd.checkpoint import recomputed
 from difflab.engine.autograd.modes import full_precision, recordable
+from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.execution import divergence
 from difflab.engine.execution.executors import Executor
 from difflab.engine.execution.memory import check_memory, first_kept, segment_length

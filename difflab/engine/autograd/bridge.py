@@ -7,12 +7,10 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,12 +88,6 @@ class Recorder(Protocol):
 open_tape: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("tape", default=None)
 
 
-def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
 # A compiled graph takes only tensors and numbers, so there an operation travels as its number in this table.
 _operations: dict[int, Operation] = {}
 _owners: dict[int, list[weakref.ref[Any]]] = {}
@@ -130,20 +122,6 @@ def logged_calls() -> Iterator[list[tuple[Operation, Call]]]:
         yield log
     finally:
         _call_log.reset(token)
-
-
-@contextlib.contextmanager
-def autograd_inside_op() -> Iterator[None]:
-    """Record a graph inside a `torch.library` op, which runs below autograd."""
-    keys = torch._C.DispatchKey
-    with (
-        torch.inference_mode(False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # hides a checkpoint's
-        torch.enable_grad(),
-    ):
-        yield
 
 
 def refuse_second_derivatives() -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from difflab.engine.autograd import bridge
 from difflab.engine.autograd.purity import repeats
+from difflab.engine.backend import torch_internals
 
 # Called with its constants, then the tensors and the integers. It must be a pure function of them.
 Eager = Callable[..., Sequence[Tensor]]
@@ -34,7 +35,7 @@ def opaquely(
     )
 
 
-@bridge.constant_when_compiled
+@torch_internals.constant_when_compiled
 def _handle(function: Eager, inputs: int, results: int, _: tuple[int, ...], *constants: Any) -> int:
     modules = [constant for constant in constants if isinstance(constant, torch.nn.Module)]
     held = tuple(weakref.ref(constant) if isinstance(constant, torch.nn.Module) else constant for constant in constants)
@@ -60,7 +61,7 @@ class _Opaque(bridge.Operation):
     def backward(
         self, call: bridge.Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
-        with bridge.autograd_inside_op():
+        with torch_internals.autograd_inside_op():
             inputs = [tensor.detach().requires_grad_(want) for tensor, want in zip(call.inputs, wanted, strict=True)]
             results = self._evaluate(inputs, call.integers)
             if results[0].is_cpu and not all(map(repeats, results, outputs)):  # a GPU does not repeat

@@ -13,6 +13,7 @@ from difflab import arguments
 from difflab.engine.autograd import bridge
 from difflab.engine.autograd.bridge import Call, Operation
 from difflab.engine.autograd.modes import recordable, widened
+from difflab.engine.backend import torch_internals
 from difflab.engine.backend.kernel import Faults, Kernel, Launch, common_type
 from difflab.engine.backend.launch_order import Remedy, remedy_for
 
@@ -54,7 +55,7 @@ def op(
         def operation(*constants: Hashable) -> Operation:
             return KernelOperation(kernel, backward, tuple(outputs), constants, check_order)
 
-        @bridge.constant_when_compiled
+        @torch_internals.constant_when_compiled
         def handle(*constants: Hashable) -> int:
             return bridge.handle(operation(*constants), owners=[call])
 

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
+
+from difflab.engine.backend import torch_internals
+from difflab.engine.backend.torch_internals import pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _IN_PLACE = {"__setitem__"} | {
@@ -53,7 +55,7 @@ class Origins(TorchFunctionMode):
         """`function`, which is not followed, and whose tensors are given and so not from outside."""
 
         def call(*arguments: object) -> Any:
-            with torch._C.DisableTorchFunction():
+            with torch_internals.without_torch_function():
                 result = function(*arguments)
             if isinstance(result, Tensor):
                 self._known.setdefault(id(result), (result, Origin(0, 0)))
@@ -67,7 +69,7 @@ class Origins(TorchFunctionMode):
         origin = Origin(hash((name, given.calls)), given.values)
         changed = pytree.tree_leaves(result)
         if args and isinstance(args[0], Tensor) and edits_in_place(name):
-            changed += [args[0], args[0]._base]
+            changed += [args[0], torch_internals.base_of(args[0])]
         self._known.update((id(tensor), (tensor, origin)) for tensor in changed if isinstance(tensor, Tensor))
         return result
 
@@ -88,7 +90,7 @@ def checksum(values: Any) -> object:
     """Changes with nearly any edit of a tensor or an array."""
     if isinstance(values, np.ndarray):
         return hash(values.tobytes())
-    with torch._C.DisableTorchFunction():
+    with torch_internals.without_torch_function():
         flat = values.detach()
         flat = flat.coalesce().values() if flat.is_sparse else flat if flat.layout == torch.strided else flat.values()
         flat = flat.resolve_conj().resolve_neg().flatten().contiguous()

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from difflab.engine.autograd import bridge
 from difflab.engine.autograd.op import KernelOperation
 from difflab.engine.autograd.purity import edits_in_place
 from difflab.engine.autograd.tape_recorder import Recorder
-from difflab.engine.backend import internals
+from difflab.engine.backend import internals, torch_internals
 from difflab.engine.backend.kernel import kernel_of
+from difflab.engine.backend.torch_internals import pytree
 
 _AFTERWARDS = "Do it after the `with` block (another tape may follow), or call .detach() first."
 _ASSIGNMENTS = ("zero_", "fill_", "copy_", "__setitem__", "normal_", "uniform_")
@@ -78,11 +78,11 @@ class _TorchGuard(TorchFunctionMode):
         self.recorder = Recorder()
 
     def launch(self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch_internals.without_torch_function():
             self.recorder.launch(kernel_of(kernel), None if adjoint is None else kernel_of(adjoint), arguments)
 
     def take_over(self, operation: bridge.Operation, call: bridge.Call) -> list[Tensor]:
-        with torch._C.DisableTorchFunction():
+        with torch_internals.without_torch_function():
             if not torch.is_grad_enabled() or not any(map(self.recorder.awaits_gradient, call.inputs)):
                 return bridge.run_eagerly(operation, call)
             if not isinstance(operation, KernelOperation):
@@ -102,8 +102,7 @@ class _TorchGuard(TorchFunctionMode):
         if edited := [t for t in pytree.tree_leaves(first) if isinstance(t, Tensor) and recorder.has_seen(t)]:
             return self._edit(name, functools.partial(function, *args, **kwargs), edited, given, args)
         result = function(*args, **kwargs)
-        # Torch turns off both kinds of derivative inside an autograd.Function, and only this one under no_grad.
-        is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        is_in_function = torch_internals.is_in_autograd_function()
         if (torch.is_grad_enabled() or is_in_function) and any(map(recorder.awaits_gradient, given)):
             keeps_no_values = name.endswith("_like") or name.startswith(("new_", "detach"))
             produced = [args[0]] if name == "__setitem__" else pytree.tree_leaves(result)

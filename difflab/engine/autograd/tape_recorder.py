@@ -8,6 +8,7 @@ from torch import Tensor
 
 from difflab.engine.autograd.tape_memory import Memory, Window
 from difflab.engine.autograd.tape_replay import Adjoint, Cut, Entry, Part, Recording, Replay, overlap
+from difflab.engine.backend import torch_internals
 from difflab.engine.backend.analysis.footprint import Box
 from difflab.engine.backend.analysis.order import Prover
 from difflab.engine.backend.kernel import Faults, Kernel, Launch, is_float_tensor
@@ -174,6 +175,6 @@ def _is_left_to(adjoint: Kernel, launch: Launch, name: str) -> bool:
 
 def _owner(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a slice of, so that all its slices share one gradient."""
-    base = tensor._base
+    base = torch_internals.base_of(tensor)
     is_slice = base is not None and base.dtype == tensor.dtype and base.requires_grad == tensor.requires_grad
     return base if base is not None and is_slice else tensor

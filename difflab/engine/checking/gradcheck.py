@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from difflab.engine.autograd.bridge import logged_calls
 from difflab.engine.autograd.modes import outside_inference, recordable
 from difflab.engine.backend.kernel import is_float_tensor
+from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.checking.blame import culprit
 from difflab.engine.checking.differences import Evaluate, Values, compare
 from difflab.engine.model.physical import PhysicalModule

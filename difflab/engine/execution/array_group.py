@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difflab.engine.autograd.bridge import autograd_inside_op
 from difflab.engine.autograd.purity import Origin, Origins, repeats
+from difflab.engine.backend import torch_internals
 from difflab.engine.backend.analysis.footprint import Access, Footprint
 from difflab.engine.codegen.frames import Gradients
 from difflab.engine.codegen.step_order import Trace
@@ -84,7 +84,7 @@ class ArrayGroup:
                 self._check_repeats(start, watch, *self._evaluate(start, lambda slot, view: view, watch))
             self._run_adjoint(adjoint, gradients, start)
             return
-        with autograd_inside_op():
+        with torch_internals.autograd_inside_op():
             read, written = self._evaluate(start, lambda s, view: view.detach().requires_grad_(s in gradients), watch)
             self._check_repeats(start, watch, read, written)
             sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
@@ -160,9 +160,11 @@ class ArrayGroup:
     def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""
         random_state, problem = self._random_state(), None
-        with autograd_inside_op():  # `data` counts edits from 0, where a copy of an inference tensor starts at 1
+        with (
+            torch_internals.autograd_inside_op()
+        ):  # `data` counts edits from 0, where a copy of an inference tensor starts at 1
             read, written = self._evaluate(t, lambda slot, view: view.detach().clone().data, watch := Origins())
-        if any(tensor._version for tensor in read.values()):
+        if any(torch_internals.edit_count(tensor) for tensor in read.values()):
             problem = "edits a field in place. Assign a new tensor to a field that it does not read."
         elif any(value.requires_grad for value in written.values()):
             problem = "uses an outside tensor that requires a gradient. Make that tensor one of the parameters."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from difflab.engine.autograd.modes import recordable
+from difflab.engine.backend import torch_internals
 
 Quantity = Any  # a number, array, tensor or nn.Parameter, or nested sequences of those
 Index = tuple[int, ...]
@@ -100,7 +101,7 @@ def _whole(name: str, value: Quantity, dtype: torch.dtype, device: torch.device)
     exact = as_tensor(name, value, torch.float64, device).detach()
     whole = exact.to(dtype)
     if torch.compiler.is_compiling():
-        torch._assert_async((whole == exact).all(), f"{name} must hold whole numbers of 32 bits.")
+        torch_internals.assert_in_graph((whole == exact).all(), f"{name} must hold whole numbers of 32 bits.")
     elif (changed := whole != exact).any():
         raise ValueError(f"{name} holds whole numbers of 32 bits, and {exact[changed][0]:g} is not one. {cure}.")
     return whole

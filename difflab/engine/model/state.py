@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from difflab import arguments
-from difflab.engine.autograd.bridge import constant_when_compiled
+from difflab.engine.backend import torch_internals
+from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.model.quantities import as_tensor
 
 
@@ -66,7 +66,7 @@ def make_state(fields: Mapping[str, Tensor], clock: int) -> State:
     return _state_class(tuple(fields))(**fields, clock=clock)
 
 
-@constant_when_compiled
+@torch_internals.constant_when_compiled
 def _state_class(names: tuple[str, ...]) -> type[State]:
     return _new_state_class(names)
 

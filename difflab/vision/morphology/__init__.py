@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from difflab import arguments
 from difflab.engine.autograd import bridge
 from difflab.engine.autograd.modes import outside_inference, widened
+from difflab.engine.backend import torch_internals
 from difflab.engine.backend.kernel import PRECISIONS
 from difflab.engine.backend.runtime import DeviceLike
 from difflab.engine.model.quantities import Quantity, as_tensor, refuse_gradient
@@ -226,7 +227,7 @@ class _Window:
         return bridge.run(_handle(self._is_flat), [image, heights, mask], reals=[self._softness])[0]
 
 
-@bridge.constant_when_compiled
+@torch_internals.constant_when_compiled
 def _handle(is_flat: bool) -> int:
     return bridge.handle(SlidingMinimum(is_flat))
 

@@ -1,0 +1,67 @@
+"""Every call of torch's private interface. The tests run it on the lowest version allowed, and on the latest."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.utils import _pytree
+
+pytree = _pytree
+without_torch_function = torch._C.DisableTorchFunction
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+@contextlib.contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """Record a graph inside a `torch.library` op, which runs below autograd."""
+    keys = torch._C.DispatchKey
+    with (
+        torch.inference_mode(False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # hides a checkpoint's
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def is_in_autograd_function() -> bool:
+    """There torch turns off both kinds of derivative. `no_grad` leaves forward mode on."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def edit_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Its own, or global ones."""
+    own = module._forward_hooks or module._forward_pre_hooks
+    return bool(own or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_backward_hooks() -> bool:
+    """Torch calls them only for a module that returns tensors, which a simulator does not."""
+    return bool(torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
