@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +14,8 @@ from difflab.engine.backend import torch_internals
 from difflab.engine.backend.language import Value, func, ti
 from difflab.engine.calls import Method, is_intercepted
 from difflab.engine.execution import divergence
-from difflab.engine.model.control import OBSERVATION, Control, Sensors, Wiring, with_goal
+from difflab.engine.model.control import OBSERVATION, Control, Controlled, Sensors, Wiring, with_goal
 from difflab.engine.model.program import LANES, POLICY, Product, Scratch
-
-if TYPE_CHECKING:
-    from difflab.engine.simulator import Simulator
 
 _UNROLLED, _NEURONS = 8, 2  # inputs, and neurons, a turn; more take longer to compile and gain little
 _LINEAR = nn.Linear.forward
@@ -97,7 +93,7 @@ def runs_as_written(policy: nn.Module, forward: Method, layers: Sequence[nn.Modu
 
 
 def dense_control(
-    sim: "Simulator", action_size: int, sensors: Sensors, goal_size: int, layers: Sequence[nn.Linear]
+    sim: Controlled, action_size: int, sensors: Sensors, goal_size: int, layers: Sequence[nn.Linear]
 ) -> Control:
     pairs = [(layer.weight, layer.bias) for layer in layers]
     shapes = tuple(weight.shape for weight, _ in pairs)
@@ -160,7 +156,7 @@ def _check_sizes(shapes: Sequence[torch.Size], observation_size: int, action_siz
         )
 
 
-def _check_values(sim: "Simulator", weights: Sequence[Tensor]) -> None:
+def _check_values(sim: Controlled, weights: Sequence[Tensor]) -> None:
     wanted = sim.dtype, sim.device
     for weight in weights:
         if (weight.dtype, weight.device) != wanted:

@@ -10,7 +10,7 @@ import difflab as dl
 from difflab import arguments
 from difflab.controllers.layers import dense_control, runs_as_written
 from difflab.engine.autograd.modes import outside_inference
-from difflab.engine.model.control import Control, StagedPolicy, sensors_of
+from difflab.engine.model.control import Control, Controlled, StagedPolicy, sensors_of
 
 
 class MLP(StagedPolicy):
@@ -39,7 +39,7 @@ class MLP(StagedPolicy):
     def _is_plain(self) -> bool:
         return runs_as_written(self, _FORWARD, list(self.layers))
 
-    def _control(self, sim: dl.Simulator, state: dl.State, goal_size: int) -> Control | None:
+    def _control(self, sim: Controlled, state: dl.State, goal_size: int) -> Control | None:
         layers: list[Any] = list(self.layers)
         if (sensors := sensors_of(sim, state)) is None:
             return None

@@ -9,7 +9,7 @@ from difflab import arguments
 from difflab.controllers.layers import dense_control, runs_as_written
 from difflab.engine.autograd.modes import outside_inference
 from difflab.engine.model.clock import Clock
-from difflab.engine.model.control import Control, Sensors, StagedPolicy
+from difflab.engine.model.control import Control, Controlled, Sensors, StagedPolicy
 
 
 class Periodic(StagedPolicy):
@@ -35,13 +35,13 @@ class Periodic(StagedPolicy):
         clock = self._clock
         return [self.series.out_features, clock.period, clock.harmonics, self.series.in_features - clock.size]
 
-    def _observe(self, sim: dl.Simulator, state: dl.State) -> Tensor:
+    def _observe(self, sim: Controlled, state: dl.State) -> Tensor:
         return self._clock.read(state)
 
     def _is_plain(self) -> bool:
         return runs_as_written(self, _FORWARD, [self.series])
 
-    def _control(self, sim: dl.Simulator, state: dl.State, goal_size: int) -> Control | None:
+    def _control(self, sim: Controlled, state: dl.State, goal_size: int) -> Control | None:
         sensors = Sensors((self._clock.sweep(),), self._clock.size)
         return dense_control(sim, sim._program_for(state).action_size, sensors, goal_size, [self.series])
 

@@ -40,9 +40,10 @@ def main(words: Sequence[str] | None = None) -> None:
             _reopen(given.folder, is_replay=given.command == "replay")
 
 
-def run_script(kind: "type[Experiment]", words: Sequence[str]) -> None:
+def run_script(kind: "type[Experiment]") -> None:
+    """Run an example's file by itself, with the options of `difflab run`."""
     with _as_a_command():
-        _start(kind, words, program=None)
+        _start(kind, sys.argv[1:], program=None)
 
 
 def examples() -> dict[str, str]:

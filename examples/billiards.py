@@ -14,6 +14,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 import difflab as dl
+from difflab import cli
 from difflab.drawing import canvas, panels, plots
 from difflab.experiments import experiment, run_folder
 from difflab.simulators import Billiards
@@ -154,4 +155,4 @@ class Shot(experiment.Experiment):
 
 
 if __name__ == "__main__":
-    Shot.main()
+    cli.run_script(Shot)

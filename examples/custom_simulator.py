@@ -3,6 +3,7 @@
 import torch
 
 import difflab as dl
+from difflab import cli
 from difflab.experiments import fitting
 
 MASSES, STEPS = 20, 1000
@@ -44,4 +45,4 @@ class FitChain(fitting.Fit):
 
 
 if __name__ == "__main__":
-    FitChain.main()
+    cli.run_script(FitChain)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from difflab import cli
 from difflab.examples import _soft_robots
 
 
@@ -21,4 +22,4 @@ class Elastic3D(_soft_robots.SoftWalking):
 
 
 if __name__ == "__main__":
-    Elastic3D.main()
+    cli.run_script(Elastic3D)

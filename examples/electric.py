@@ -9,6 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 import difflab as dl
+from difflab import cli
 from difflab.controllers import MLP, FollowPath
 from difflab.drawing import canvas, panels
 from difflab.experiments import policy_experiment
@@ -77,4 +78,4 @@ class ElectricPaths(policy_experiment.PolicyExperiment):
 
 
 if __name__ == "__main__":
-    ElectricPaths.main()
+    cli.run_script(ElectricPaths)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
 import difflab as dl
+from difflab import cli
 from difflab.drawing import panels
 from difflab.experiments import experiment
 from difflab.optimisation import held_out
@@ -131,4 +132,4 @@ class Identify(experiment.Experiment):
 
 
 if __name__ == "__main__":
-    Identify.main()
+    cli.run_script(Identify)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from difflab import cli
 from difflab.examples import _robots
 from difflab.simulators import MassSpring
 
@@ -26,4 +27,4 @@ class SpringWalk(_robots.Walking):
 
 
 if __name__ == "__main__":
-    SpringWalk.main()
+    cli.run_script(SpringWalk)

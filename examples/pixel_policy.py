@@ -9,7 +9,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import arguments
+from difflab import arguments, cli
 from difflab.controllers import saving
 from difflab.drawing import panels
 from difflab.experiments import experiment, policy_experiment, run_folder
@@ -108,4 +108,4 @@ class PixelPolicy(experiment.Experiment):
 
 
 if __name__ == "__main__":
-    PixelPolicy.main()
+    cli.run_script(PixelPolicy)

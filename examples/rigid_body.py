@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from difflab import cli
 from difflab.examples import _robots
 from difflab.simulators import RigidBodies
 
@@ -22,4 +23,4 @@ class RigidWalk(_robots.Walking):
 
 
 if __name__ == "__main__":
-    RigidWalk.main()
+    cli.run_script(RigidWalk)

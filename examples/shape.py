@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, pad
 
 import difflab as dl
-from difflab import arguments
+from difflab import arguments, cli
 from difflab.controllers import MLP
 from difflab.drawing import panels
 from difflab.experiments import experiment
@@ -153,4 +153,4 @@ def fish() -> Tensor:
 
 
 if __name__ == "__main__":
-    Shape.main()
+    cli.run_script(Shape)

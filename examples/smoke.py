@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 import difflab as dl
-from difflab import arguments
+from difflab import arguments, cli
 from difflab.drawing import panels, plots
 from difflab.experiments import experiment
 from difflab.simulators import Smoke
@@ -94,4 +94,4 @@ def yin_yang(size: int) -> Tensor:
 
 
 if __name__ == "__main__":
-    SmokePicture.main()
+    cli.run_script(SmokePicture)

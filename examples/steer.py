@@ -7,6 +7,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from difflab import cli
 from difflab.controllers import MLP, Steer
 from difflab.controllers.tasks import centre_of_mass
 from difflab.drawing import panels, plots
@@ -67,4 +68,4 @@ class Steering(policy_experiment.PolicyExperiment):
 
 
 if __name__ == "__main__":
-    Steering.main()
+    cli.run_script(Steering)

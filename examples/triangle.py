@@ -12,6 +12,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 import difflab as dl
+from difflab import cli
 from difflab.drawing import canvas, panels
 from difflab.engine.backend.language import (  # `ti.types.ndarray()` and `ti.kernel`, with types for mypy
     Array,
@@ -98,4 +99,4 @@ def draw(corners: Tensor) -> Image:
 
 
 if __name__ == "__main__":
-    Triangle.main()
+    cli.run_script(Triangle)

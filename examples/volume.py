@@ -9,7 +9,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, softplus
 
-from difflab import arguments
+from difflab import arguments, cli
 from difflab.drawing import panels
 from difflab.experiments import experiment
 from difflab.optimisation import held_out
@@ -108,4 +108,4 @@ def knot(side: int) -> Tensor:
 
 
 if __name__ == "__main__":
-    Volume.main()
+    cli.run_script(Volume)

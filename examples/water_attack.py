@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import difflab as dl
+from difflab import cli
 from difflab.examples import CAT
 from difflab.experiments import attack
 from difflab.simulators import Water
@@ -36,4 +37,4 @@ class WaterAttack(attack.Attack):
 
 
 if __name__ == "__main__":
-    WaterAttack.main()
+    cli.run_script(WaterAttack)

@@ -8,6 +8,7 @@ import dataclasses
 import torch
 
 import difflab as dl
+from difflab import cli
 from difflab.controllers import MLP
 from difflab.examples import CAT
 from difflab.experiments import attack
@@ -61,4 +62,4 @@ class WaterPaddles(attack.Attack):
 
 
 if __name__ == "__main__":
-    WaterPaddles.main()
+    cli.run_script(WaterPaddles)

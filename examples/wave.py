@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import difflab as dl
+from difflab import cli
 from difflab.drawing import panels, plots
 from difflab.examples import CAT
 from difflab.experiments import experiment
@@ -74,4 +75,4 @@ class Wave(experiment.Experiment):
 
 
 if __name__ == "__main__":
-    Wave.main()
+    cli.run_script(Wave)

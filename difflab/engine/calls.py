@@ -5,17 +5,15 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from difflab.engine.backend import torch_internals
+from difflab.engine.dynamics import Dynamics
 from difflab.engine.model.quantities import Quantity
 from difflab.engine.model.state import State, batch_of, fields_of
-
-if TYPE_CHECKING:
-    from difflab.engine.simulator import Simulator
 
 Method = Callable[..., Any]
 
@@ -35,7 +33,7 @@ def is_intercepted(module: nn.Module, forward: Method, call: Method = nn.Module.
 class Enclosing:
     """A call of a simulator that is under way, and what the rollout that made it was given."""
 
-    sim: "Simulator"
+    sim: Dynamics
     parameters: Mapping[str, Quantity] | None = None
     executor: Any = "auto"
 
@@ -56,7 +54,7 @@ class _Thread(threading.local):  # which torch.compile can trace, unlike a conte
 _thread = _Thread()
 
 
-def enclosing(sim: "Simulator") -> Enclosing | None:
+def enclosing(sim: Dynamics) -> Enclosing | None:
     for call in _thread.calls:
         if call.sim is sim:
             return call
@@ -67,7 +65,7 @@ def as_call(method: Method) -> Method:
     """For `forward` and `__call__`: a rollout that starts inside one runs the stages, and does not call it again."""
 
     @functools.wraps(method)
-    def call(self: "Simulator", *arguments: Any, **keywords: Any) -> Any:
+    def call(self: Dynamics, *arguments: Any, **keywords: Any) -> Any:
         if self._is_intercepted() and enclosing(self) is None:
             return Enclosing(self).run(method, self, *arguments, **keywords)
         return method(self, *arguments, **keywords)
@@ -76,7 +74,7 @@ def as_call(method: Method) -> Method:
 
 
 @torch_internals.constant_when_compiled
-def step_arguments(sim: "Simulator") -> int:
+def step_arguments(sim: Dynamics) -> int:
     """How many of (state, action) its call takes. 0 if it needs others, and so is something else than a step."""
     for count in (2, 1):
         try:

@@ -2,27 +2,31 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from difflab.engine.autograd.compiling import opaquely
+from difflab.engine.dynamics import Dynamics
 from difflab.engine.model.physical import Settled
 from difflab.engine.model.state import State, fields_of, make_state
 
-if TYPE_CHECKING:
-    from difflab.engine.simulator import Simulator
-
 
 class OpaqueExecutor:
-    """Each launch is an eager rollout with these `options`. It takes in a built-in `policy`, if given one."""
+    """Each launch is an eager `rollout` with these `options`. It takes in a built-in `policy`, if given one."""
 
     bytes_per_step, longest_launch = 1, sys.maxsize
 
     def __init__(
-        self, sim: "Simulator", values: Mapping[str, Tensor], policy: nn.Module | None, options: tuple[Any, Any]
+        self,
+        rollout: Any,
+        sim: Dynamics,
+        values: Mapping[str, Tensor],
+        policy: nn.Module | None,
+        options: tuple[Any, Any],
     ) -> None:
+        self._rollout = rollout
         self._sim, self._values, self._policy, self._options = sim, values, policy, options
 
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
@@ -31,16 +35,20 @@ class OpaqueExecutor:
         if policy is not None:
             examples["actions"] = actions.new_empty(*actions.shape[:2], self._sim.action_size)
         inputs = [actions, *fields.values(), *self._values.values(), *(() if policy is None else policy.parameters())]
-        constants = self._sim, policy, *self._options
+        constants = self._rollout, self._sim, policy, *self._options
         results = opaquely(_eager, constants, inputs, list(examples.values()), (state.clock, every))
         return dict(zip(examples, results, strict=True))
 
 
 def _eager(
-    sim: "Simulator", policy: Any, checkpoint: Any, executor: Any, inputs: Sequence[Tensor], integers: Sequence[int]
+    rollout: Any,
+    sim: Dynamics,
+    policy: Any,
+    checkpoint: Any,
+    executor: Any,
+    inputs: Sequence[Tensor],
+    integers: Sequence[int],
 ) -> list[Tensor]:
-    from difflab.engine.rollout import rollout
-
     given, rest, (clock, every) = inputs[0], iter(inputs[1:]), integers
     state = make_state({name: next(rest) for name in sim._program.state}, clock)
     keywords = {"every": every, "checkpoint": checkpoint, "executor": executor}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from difflab.engine import calls
 from difflab.engine.autograd.checkpoint import recomputed
 from difflab.engine.autograd.modes import full_precision, recordable
 from difflab.engine.backend.torch_internals import pytree
+from difflab.engine.dynamics import Dynamics, ExecutorName
 from difflab.engine.execution import divergence
 from difflab.engine.execution.executors import Executor
 from difflab.engine.execution.memory import check_memory, first_kept, segment_length
@@ -24,9 +25,6 @@ from difflab.engine.model.state import State, batch_of, fields_of, make_state
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.opaque_executor import OpaqueExecutor
 from difflab.errors import SimulationError
-
-if TYPE_CHECKING:
-    from difflab.engine.simulator import ExecutorName, Simulator
 
 _POLICY_CHANGED = (
     "The policy acted differently when a checkpointed segment was computed again. Keep its state "
@@ -39,7 +37,7 @@ _STEP_CHANGED = (
 
 
 def rollout(
-    sim: "Simulator",
+    sim: Dynamics,
     state: State,
     steps: int,
     *,
@@ -51,7 +49,7 @@ def rollout(
     parameters: Mapping[str, Quantity] | None = None,
     every: int = 1,
     checkpoint: int | Literal["auto"] | None = "auto",
-    executor: "ExecutorName" = "auto",
+    executor: ExecutorName = "auto",
 ) -> Trajectory:
     """Advance `state` by `steps`, differentiably.
 
@@ -96,7 +94,7 @@ def rollout(
     staged = cast(StagedPolicy, policy) if is_plain and not argument_count else None
     stepper: Executor
     if torch.compiler.is_compiling():
-        stepper, checkpoint = OpaqueExecutor(sim, values, staged, (checkpoint, executor)), None
+        stepper, checkpoint = OpaqueExecutor(rollout, sim, values, staged, (checkpoint, executor)), None
     else:
         with full_precision(sim.device):
             control = None if staged is None else staged._control(sim, state, 0 if goals is None else goals.shape[2])
@@ -163,7 +161,7 @@ class _Piece:
 
 @dataclasses.dataclass(frozen=True)
 class _Run:
-    sim: "Simulator"
+    sim: Dynamics
     executor: Executor
     steps: int
     every: int
@@ -263,7 +261,7 @@ def _recordable(state: State) -> State:
     return make_state({name: recordable(field) for name, field in fields.items()}, state.clock)
 
 
-def _open_loop(sim: "Simulator", actions: Tensor | None, shape: tuple[int, int, int], clock: int) -> Tensor:
+def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, int, int], clock: int) -> Tensor:
     if actions is None:
         return torch.zeros((), dtype=sim.dtype, device=sim.device).expand(shape)
     actions = as_tensor("actions", actions, sim.dtype, sim.device)
@@ -273,7 +271,7 @@ def _open_loop(sim: "Simulator", actions: Tensor | None, shape: tuple[int, int, 
     return actions.expand(shape)
 
 
-def _goals(sim: "Simulator", goal: Tensor, steps: int, batch: int, clock: int) -> Tensor:
+def _goals(sim: Dynamics, goal: Tensor, steps: int, batch: int, clock: int) -> Tensor:
     goal = as_tensor("goal", goal, sim.dtype, sim.device)
     if goal.shape[:-1] not in ((batch,), (steps, batch)):
         raise ValueError(f"goal must have shape ({batch}, k) or ({steps}, {batch}, k), not {tuple(goal.shape)}.")
@@ -282,7 +280,7 @@ def _goals(sim: "Simulator", goal: Tensor, steps: int, batch: int, clock: int) -
     return goal
 
 
-def _observer(sim: "Simulator", policy: object) -> Callable[[State], Tensor]:
+def _observer(sim: Dynamics, policy: object) -> Callable[[State], Tensor]:
     return functools.partial(policy._observe, sim) if isinstance(policy, StagedPolicy) else sim.observe
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import math
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -100,10 +99,3 @@ class Experiment(nn.Module):
     def options_type(cls) -> type[Options]:
         declared: type[Options] = inspect.get_annotations(cls.__init__)["options"]
         return declared
-
-    @classmethod
-    def main(cls) -> None:
-        """Run as a script, with the options of `difflab run`."""
-        from difflab import cli
-
-        cli.run_script(cls, sys.argv[1:])

@@ -11,13 +11,13 @@ from torch import Tensor
 import difflab as dl
 from difflab import arguments
 from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.dynamics import ExecutorName
 from difflab.engine.execution.executors import Executor
 from difflab.engine.model.clock import Clock
 from difflab.engine.model.control import Control, Sensors
 from difflab.engine.model.physical import Quantity, require
 from difflab.engine.model.program import Alarm, Program, Scratch, integers
 from difflab.engine.model.state import make_state
-from difflab.engine.simulator import ExecutorName
 from difflab.errors import RangeError
 from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.mpm import boundaries, physics, shapes, sparse_grid

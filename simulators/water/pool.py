@@ -10,12 +10,12 @@ from torch import Tensor
 import difflab as dl
 from difflab import arguments
 from difflab.engine.backend.runtime import DeviceLike
+from difflab.engine.dynamics import ExecutorName
 from difflab.engine.execution.executors import Executor
 from difflab.engine.model.clock import Clock
 from difflab.engine.model.control import Control
 from difflab.engine.model.physical import require
 from difflab.engine.model.quantities import Quantity, constant, floats
-from difflab.engine.simulator import ExecutorName
 from difflab.simulators import grids
 from difflab.simulators.water import physics
 from difflab.simulators.water.stencil import StencilExecutor

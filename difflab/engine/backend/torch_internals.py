@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 
@@ -65,3 +66,7 @@ def has_backward_hooks(module: nn.Module) -> bool:
 def has_global_backward_hooks() -> bool:
     """Torch calls them only for a module that returns tensors, which a simulator does not."""
     return bool(torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0

@@ -4,16 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from difflab.engine.model.program import POLICY, Product, Program, Scratch
 from difflab.engine.model.stages import Frame, Sweep, stage
 from difflab.engine.model.state import State, fields_of
-
-if TYPE_CHECKING:
-    from difflab.engine.simulator import Simulator
 
 
 class Sensors(NamedTuple):
@@ -21,6 +19,22 @@ class Sensors(NamedTuple):
 
     sweeps: tuple[Sweep, ...]
     size: int
+
+
+class Controlled(Protocol):
+    """What a policy needs of a simulator."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def observe(self, state: State) -> Tensor: ...
+
+    def _sensors(self, state: State) -> Sensors: ...
+
+    def _program_for(self, state: State) -> Program: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,7 +72,7 @@ def _as_control(sweep: Sweep) -> Sweep:
 class StagedPolicy(nn.Module):
     """A policy that `rollout` may run as stages instead of calling it."""
 
-    def _observe(self, sim: "Simulator", state: State) -> Tensor:
+    def _observe(self, sim: Controlled, state: State) -> Tensor:
         """What the policy is called with, when it is called."""
         return sim.observe(state)
 
@@ -66,7 +80,7 @@ class StagedPolicy(nn.Module):
         """Whether calling it does no more than its stages would."""
         raise NotImplementedError
 
-    def _control(self, sim: "Simulator", state: State, goal_size: int) -> Control | None:
+    def _control(self, sim: Controlled, state: State, goal_size: int) -> Control | None:
         """None if the simulator has no stages for what it sees."""
         raise NotImplementedError
 
@@ -94,7 +108,7 @@ def flat_sensors(state: State) -> Sensors:
     return Sensors(tuple(sweeps), offset)
 
 
-def sensors_of(sim: "Simulator", state: State) -> Sensors | None:
+def sensors_of(sim: Controlled, state: State) -> Sensors | None:
     """The simulator's observation as stages, unless `observe` was replaced without them."""
     owner = next(holder for holder in (sim, *type(sim).__mro__) if "observe" in vars(holder))
     observe, sensors = (vars(owner).get(name) for name in ("observe", "_sensors"))

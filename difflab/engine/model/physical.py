@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from difflab import arguments
 from difflab.engine.autograd.modes import outside_inference, recordable
+from difflab.engine.backend import torch_internals
 from difflab.engine.backend.kernel import PRECISIONS
 from difflab.engine.backend.runtime import DeviceLike, usable_device
 from difflab.engine.model.quantities import Index, as_tensor, refuse_gradient, tensors_in
@@ -185,7 +185,9 @@ class PhysicalModule(nn.Module):
         if torch.compiler.is_compiling():
             return values
         checked = self._check(values)
-        may_have_tangents = forward_ad._current_level >= 0  # copies would lose them, where the run must refuse them
+        may_have_tangents = (
+            torch_internals.is_in_forward_mode()
+        )  # copies would lose them, where the run must refuse them
         if may_have_tangents or any(value.requires_grad for value in values.values()):
             return {name: recordable(value) for name, value in values.items()}
         return checked
