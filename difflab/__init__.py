@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from difflab.engine.autograd.tape import Tape
     from difflab.engine.backend.safe_math import clamp, maximum, minimum, norm
     from difflab.engine.checking.gradcheck import gradcheck
+    from difflab.engine.linearisation import linearise
     from difflab.engine.model.stages import Frame, array_stage, bookkeeping, stage
     from difflab.engine.model.state import State
     from difflab.engine.model.trajectory import Trajectory
@@ -27,6 +28,7 @@ else:
     _HOMES = {
         "checking.gradcheck": ["gradcheck"],
         "autograd.op": ["op"],
+        "linearisation": ["linearise"],
         "rollout": ["rollout"],
         "backend.safe_math": ["clamp", "maximum", "minimum", "norm"],
         "simulator": ["Simulator"],
@@ -59,6 +61,7 @@ __all__ = [
     "bookkeeping",
     "clamp",
     "gradcheck",
+    "linearise",
     "maximum",
     "minimum",
     "norm",

@@ -89,6 +89,18 @@ class ImageContract:
         for pair in zip(*(torch.autograd.grad(self.loss(image), leaves) for image in images), strict=True):
             close(*pair, 1e-8)
 
+    def test_torch_func_equals_autograd(self, module, given):
+        def loss(weights, inputs):
+            return self.loss(torch.func.functional_call(module, weights, tuple(inputs)))
+
+        weights = dict(module.named_parameters())
+        apart = torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0))(weights, [x[:, None] for x in given])
+        for member in range(2):
+            own = [x[member : member + 1] for x in given]
+            expected = torch.autograd.grad(loss(weights, own), [*weights.values(), *own])
+            for found, right in zip([*apart[0].values(), *apart[1]], expected, strict=True):
+                close(found[member], right)
+
     def test_copies_behave_alike(self, module, given):
         for twin in (pickle.loads(pickle.dumps(module)), copy.deepcopy(module)):
             close(twin(*given), module(*given))
@@ -334,6 +346,45 @@ class SimulatorContract:
     def test_its_ops_pass_opcheck(self, sim, given):
         state = sim.initial_state(**{name: given[name].requires_grad_() for name in fields_of(sim.initial_state())})
         assert_ops_are_well_formed(lambda: dl.rollout(sim, state, 3, actions=given["actions"][:3]))
+
+    @pytest.mark.recompiles
+    def test_torch_func_equals_autograd(self, sim, given):
+        names, floats = fields_of(sim.initial_state()), {name: given[name] for name in given if name != "actions"}
+
+        def end(values, actions):
+            state = sim.initial_state(**{name: values[name] for name in names})
+            parameters = {name: value for name, value in values.items() if name not in names}
+            last = fields_of(dl.rollout(sim, state, 10, actions=actions, parameters=parameters)[-1])
+            return torch.stack([field.sin().sum() for field in last.values()])
+
+        def plain(actions):
+            leaves = {name: value.clone().requires_grad_() for name, value in floats.items()}
+            found = torch.autograd.grad(end(leaves, actions).sum(), list(leaves.values()), materialize_grads=True)
+            return dict(zip(leaves, found, strict=True))
+
+        plans = torch.stack([given["actions"][:10], given["actions"][10:20]])
+        found = torch.func.vmap(torch.func.jacrev(end), in_dims=(None, 0))(floats, plans)
+        for member, actions in enumerate(plans):
+            self.assert_same({name: rows[member].sum(0) for name, rows in found.items()}, plain(actions))
+
+    @pytest.mark.recompiles
+    def test_linearise_equals_finite_differences(self, sim):
+        actions = self.actions(sim, 2).to(sim.device)
+        with torch.no_grad():
+            state = dl.rollout(sim, sim.initial_state(**self.start(sim, 2)), 5, actions=actions[:5])[-1]
+            by_state, by_action = dl.linearise(sim, state, actions[5])
+        fields = {name: field for name, field in fields_of(state).items() if field.is_floating_point()}
+        shifts, push = {name: torch.randn_like(field) for name, field in fields.items()}, torch.randn_like(actions[5])
+
+        def flat(values):
+            return torch.cat([values[name].reshape(2, -1) for name in fields], dim=1)
+
+        def after(by):
+            moved = state.replace(**{name: field + by * shifts[name] for name, field in fields.items()})
+            return flat(fields_of(sim(moved, actions[5] + by * push)))
+
+        predicted = by_state @ flat(shifts)[..., None] + by_action @ push[..., None]
+        close(predicted[..., 0], (after(1e-8) - after(-1e-8)) / 2e-8, 1e-5)
 
     def test_an_empty_batch(self, sim):
         fields = {name: field.requires_grad_() for name, field in fields_of(sim.initial_state(batch=0)).items()}

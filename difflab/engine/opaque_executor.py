@@ -1,4 +1,4 @@
-"""The executor of a rollout that `torch.compile` is tracing."""
+"""The executor of a rollout under `torch.compile` or `torch.func`."""
 
 import sys
 from collections.abc import Mapping, Sequence

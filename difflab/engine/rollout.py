@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from difflab import arguments
 from difflab.engine import calls
 from difflab.engine.autograd.checkpoint import recomputed
-from difflab.engine.autograd.modes import full_precision, recordable
+from difflab.engine.autograd.modes import full_precision, is_traced, recordable
 from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.dynamics import Dynamics, ExecutorName
 from difflab.engine.execution import divergence
@@ -93,7 +93,7 @@ def rollout(
     is_plain = isinstance(policy, StagedPolicy) and observe is None and memory is None and policy._is_plain()
     staged = cast(StagedPolicy, policy) if is_plain and not argument_count else None
     stepper: Executor
-    if torch.compiler.is_compiling():
+    if is_traced():
         stepper, checkpoint = OpaqueExecutor(rollout, sim, values, staged, (checkpoint, executor)), None
     else:
         with full_precision(sim.device):
@@ -121,7 +121,7 @@ def rollout(
     length = segment_length(checkpoint, steps, stepper.bytes_per_step, state_bytes)
     sources = [*fields_of(state).values(), given, *values.values()]
     is_recorded = torch.is_grad_enabled() and (is_closed or any(source.requires_grad for source in sources))
-    if not torch.compiler.is_compiling():
+    if not is_traced():
         check_memory(steps, every, length, stepper.bytes_per_step * is_recorded, state_bytes, sim.device)
 
     first = {name: field.unsqueeze(0) for name, field in fields_of(state).items()}
@@ -256,7 +256,7 @@ def _end_of(piece: _Piece) -> tuple[Tensor, Tensor]:
 
 def _recordable(state: State) -> State:
     fields = fields_of(state)
-    if torch.compiler.is_compiling() or not any(map(Tensor.is_inference, fields.values())):
+    if is_traced() or not any(map(Tensor.is_inference, fields.values())):
         return state
     return make_state({name: recordable(field) for name, field in fields.items()}, state.clock)
 
@@ -285,7 +285,7 @@ def _observer(sim: Dynamics, policy: object) -> Callable[[State], Tensor]:
 
 
 def _check_finite(name: str, values: Tensor, clock: int) -> None:
-    if not torch.compiler.is_compiling() and not divergence.within([values]):
+    if not is_traced() and not divergence.within([values]):
         step, environment, _ = (~values.isfinite()).nonzero()[0].tolist()
         message = (
             f"The {name} at step {clock + step} is not finite in environment {environment}. "

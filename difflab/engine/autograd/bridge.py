@@ -12,6 +12,9 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
+from difflab.engine.autograd import transforms
+from difflab.engine.backend import torch_internals
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -67,11 +70,25 @@ def run(
         outputs: list[Tensor] = torch.ops.difflab.forward(operation, tensors, list(integers), list(reals))
         return outputs
     operation = operation if isinstance(operation, Operation) else _operations[operation]
+    if torch_internals.is_transforming():
+        return _run_transformed(operation, tensors, list(integers), list(reals))
     wants_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     call = Call(tensors, list(integers), list(reals), wants_gradient)
     if (tape := open_tape.get()) is not None:
         return tape.take_over(operation, call)
     return run_eagerly(operation, call)
+
+
+def _run_transformed(
+    operation: Operation, inputs: list[Tensor], integers: list[int], reals: list[float]
+) -> list[Tensor]:
+    def forward(plain: Sequence[Tensor]) -> list[Tensor]:
+        return _outputs(operation, Call(plain, integers, reals))
+
+    def backward(plain: list[Tensor], outputs: list[Tensor], seeds: list[Tensor], wanted: list[bool]) -> list[Tensor]:
+        return _input_gradients(operation, Call(plain, integers, reals), outputs, seeds, wanted)
+
+    return transforms.apply(forward, backward, operation.result_count, inputs)
 
 
 def run_eagerly(operation: Operation, call: Call) -> list[Tensor]:
@@ -233,7 +250,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise RuntimeError("difflab has no forward-mode derivatives. Use backward() or torch.autograd.grad.")
+        raise RuntimeError(transforms.NO_FORWARD_MODE)
 
 
 _CALL = "int operation, Tensor[] inputs, SymInt[] integers, float[] reals"

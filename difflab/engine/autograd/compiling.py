@@ -1,4 +1,4 @@
-"""Under `torch.compile`, a rollout or a render is one opaque op that runs the eager code.
+"""Under `torch.compile` and `torch.func`, a rollout or a render is one opaque op that runs the eager code.
 
 That code checks values and sizes its arrays by them, which no graph can hold. The op keeps only its inputs, so its
 adjoint runs the code again.
@@ -28,6 +28,8 @@ def opaquely(
     integers: Sequence[int] = (),
 ) -> list[Tensor]:
     """What `function` returns, which has the shapes and types of `examples`."""
+    if not torch.compiler.is_compiling():
+        return bridge.run(_Opaque(function, constants, len(inputs), len(examples)), [*inputs, *examples], integers)
     # An id makes the compiler guard on which module it is, and not only on what the module holds.
     identities = tuple(id(constant) for constant in constants if isinstance(constant, torch.nn.Module))
     return bridge.run(
@@ -45,7 +47,7 @@ def _handle(function: Eager, inputs: int, results: int, _: tuple[int, ...], *con
 @dataclasses.dataclass(frozen=True)
 class _Opaque(bridge.Operation):
     function: Eager
-    constants: tuple[Hashable, ...]  # with a weak reference for each module
+    constants: tuple[Hashable, ...]  # in a compiled graph, with a weak reference for each module
     input_count: int
     result_count: int = 0
 
@@ -66,8 +68,9 @@ class _Opaque(bridge.Operation):
             results = self._evaluate(inputs, call.integers)
             if results[0].is_cpu and not all(map(repeats, results, outputs)):  # a GPU does not repeat
                 raise RuntimeError(
-                    "A compiled rollout or render came out differently when backward() computed it again. "
-                    "Leave its modules, and the Python values that its stages read, alone until after backward()."
+                    "A rollout or render under torch.compile or torch.func came out differently when backward() "
+                    "computed it again. Leave its modules, and the Python values that its stages read, alone until "
+                    "after backward()."
                 )
             sources = [tensor for tensor in inputs if tensor.requires_grad]
             pairs = [(result, seed) for result, seed in zip(results, seeds, strict=True) if result.requires_grad]

@@ -7,6 +7,13 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from difflab.engine.backend import torch_internals
+
+
+def is_traced() -> bool:
+    """Whether tensors may have no values to look at, as under `torch.compile` and `torch.func`."""
+    return torch.compiler.is_compiling() or torch_internals.is_transforming()
+
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Switches autocast off."""
@@ -32,6 +39,6 @@ def outside_inference() -> Iterator[None]:
 
 def recordable(tensor: Tensor) -> Tensor:
     """A copy, if `tensor` was made in inference mode and autograd may now have to save it."""
-    if torch.compiler.is_compiling() or not tensor.is_inference() or torch.is_inference_mode_enabled():
+    if is_traced() or not tensor.is_inference() or torch.is_inference_mode_enabled():
         return tensor
     return tensor.clone()

@@ -41,6 +41,8 @@ class Tape:
     def __enter__(self) -> "Tape":
         if bridge.open_tape.get() is not None:
             raise RuntimeError("Tapes do not nest. End the first `with dl.Tape()` block before the next.")
+        if torch_internals.is_transforming():
+            raise RuntimeError("A Tape writes in place, so torch.func cannot transform it. Use dl.op, or backward().")
         _divert_kernel_calls()
         self._guard = _TorchGuard()
         self._token = bridge.open_tape.set(self._guard)

@@ -27,11 +27,24 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 
 
 @contextlib.contextmanager
+def _saved_tensor_hooks_allowed() -> Iterator[None]:
+    """`torch.func.grad` forbids them for its wrapped tensors, of which an op sees none."""
+    refusal = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    torch._C._autograd._saved_tensors_hooks_enable()
+    try:
+        yield
+    finally:
+        if refusal is not None:
+            torch._C._autograd._saved_tensors_hooks_disable(refusal)
+
+
+@contextlib.contextmanager
 def autograd_inside_op() -> Iterator[None]:
     """Record a graph inside a `torch.library` op, which runs below autograd."""
     keys = torch._C.DispatchKey
     with (
         torch.inference_mode(False),
+        _saved_tensor_hooks_allowed(),
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # hides a checkpoint's
@@ -70,3 +83,8 @@ def has_global_backward_hooks() -> bool:
 
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func.grad`, `vmap` or their like are under way."""
+    return torch._C._are_functorch_transforms_active()

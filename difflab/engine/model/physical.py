@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from difflab import arguments
-from difflab.engine.autograd.modes import outside_inference, recordable
+from difflab.engine.autograd.modes import is_traced, outside_inference, recordable
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.kernel import PRECISIONS
 from difflab.engine.backend.runtime import DeviceLike, usable_device
@@ -20,7 +20,7 @@ from difflab.errors import RangeError, SimulationError
 
 
 class Settled(dict[str, Tensor]):
-    """Parameters that a compiled call hands to the eager one, which must not apply a subclass's methods again."""
+    """Parameters that a traced call hands to the eager one, which must not apply a subclass's methods again."""
 
 
 class Checked(dict[str, Tensor]):
@@ -172,7 +172,7 @@ class PhysicalModule(nn.Module):
     def parameter_values(self, overrides: Mapping[str, Quantity] | None = None, batch: int = 1) -> dict[str, Tensor]:
         """Every physical parameter with a leading axis of 1 or `batch`, after `overrides` and checking."""
         values = self._overridden(overrides, batch)
-        if not torch.compiler.is_compiling():  # a compiled run makes the checks when it runs
+        if not is_traced():  # a traced run makes the checks when it runs
             self._check(values)
         return values
 
@@ -182,7 +182,7 @@ class PhysicalModule(nn.Module):
         if is_replaced and not isinstance(overrides, Settled):
             overrides = self.parameter_values(overrides, batch)
         values = self._overridden(overrides, batch)
-        if torch.compiler.is_compiling():
+        if is_traced():
             return values
         checked = self._check(values)
         may_have_tangents = (
@@ -194,6 +194,8 @@ class PhysicalModule(nn.Module):
 
     def _overridden(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
         self._check_precision()
+        if isinstance(overrides, Settled):
+            return dict(overrides)
         values = {name: getattr(self, name).unsqueeze(0) for name in self._parameter_names}
         for name, given in (overrides or {}).items():
             arguments.one_of("parameter", name, values)

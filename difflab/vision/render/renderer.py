@@ -8,7 +8,7 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.engine.autograd.compiling import opaquely
-from difflab.engine.autograd.modes import full_precision, recordable, widened
+from difflab.engine.autograd.modes import full_precision, is_traced, recordable, widened
 from difflab.engine.backend.runtime import DeviceLike
 from difflab.engine.execution import divergence
 from difflab.engine.model.physical import PhysicalModule, Settled
@@ -33,7 +33,7 @@ class Renderer(PhysicalModule):
     ) -> Tensor:
         """`shape` is that of what one environment comes to."""
         values = dict(self._values_for_run(overrides, len(inputs[0])))
-        if torch.compiler.is_compiling():
+        if is_traced():
             example = inputs[0].new_empty(len(inputs[0]), *shape)
             return opaquely(_eager, (self,), [*values.values(), *inputs], [example])[0]
         self._check_values(inputs)
@@ -62,7 +62,7 @@ class Renderer(PhysicalModule):
 
     def _check_values(self, inputs: Sequence[Tensor]) -> None:
         for name, values in zip(self._inputs, inputs, strict=False):
-            if not torch.compiler.is_compiling() and not divergence.within([values], _HIGHEST):
+            if not is_traced() and not divergence.within([values], _HIGHEST):
                 environment = int((~(values.abs() < _HIGHEST)).nonzero()[0, 0])
                 message = f"'{name}' is NaN or has blown up in environment {environment}. Check what produced it."
                 raise SimulationError(message, environment=environment, field=name)
