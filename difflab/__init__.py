@@ -13,6 +13,7 @@ from difflab.released_names import forward_released_modules
 forward_released_modules()
 
 if TYPE_CHECKING:
+    from difflab.drawing.film import film
     from difflab.engine.autograd.op import op
     from difflab.engine.autograd.tape import Tape
     from difflab.engine.backend.safe_math import clamp, maximum, minimum, norm
@@ -26,22 +27,23 @@ if TYPE_CHECKING:
 else:
     # Loaded on first use, so that the command line answers without importing torch.
     _HOMES = {
-        "checking.gradcheck": ["gradcheck"],
-        "autograd.op": ["op"],
-        "linearisation": ["linearise"],
-        "rollout": ["rollout"],
-        "backend.safe_math": ["clamp", "maximum", "minimum", "norm"],
-        "simulator": ["Simulator"],
-        "model.stages": ["Frame", "array_stage", "bookkeeping", "stage"],
-        "model.state": ["State"],
-        "autograd.tape": ["Tape"],
-        "model.trajectory": ["Trajectory"],
+        "drawing.film": ["film"],
+        "engine.checking.gradcheck": ["gradcheck"],
+        "engine.autograd.op": ["op"],
+        "engine.linearisation": ["linearise"],
+        "engine.rollout": ["rollout"],
+        "engine.backend.safe_math": ["clamp", "maximum", "minimum", "norm"],
+        "engine.simulator": ["Simulator"],
+        "engine.model.stages": ["Frame", "array_stage", "bookkeeping", "stage"],
+        "engine.model.state": ["State"],
+        "engine.autograd.tape": ["Tape"],
+        "engine.model.trajectory": ["Trajectory"],
     }
 
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                globals()[name] = getattr(import_module(f"difflab.engine.{home}"), name)
+                globals()[name] = getattr(import_module(f"difflab.{home}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'difflab' has no attribute {name!r}")
 
@@ -60,6 +62,7 @@ __all__ = [
     "array_stage",
     "bookkeeping",
     "clamp",
+    "film",
     "gradcheck",
     "linearise",
     "maximum",

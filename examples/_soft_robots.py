@@ -1,13 +1,11 @@
 """What the examples with soft robots share: building one at either size, measuring its walk, and drawing it."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from PIL.Image import Image
-from torch import Tensor
 
 import difflab as dl
 from difflab.controllers import MLP, Walk, saving
@@ -16,8 +14,9 @@ from difflab.drawing import canvas, panels
 from difflab.drawing.particles import ParticleMotion
 from difflab.experiments import policy_experiment, run_folder
 from difflab.experiments.experiment import Metrics
-from difflab.simulators import MPM, HalfSpace
+from difflab.simulators import MPM
 from difflab.simulators.mpm.boundaries import FLOOR
+from difflab.simulators.mpm.shapes import obstacle_points
 
 _FRAMES = 128  # at least, if there are as many steps
 
@@ -83,7 +82,11 @@ class SoftWalking(policy_experiment.PolicyExperiment):
 
 def motion(sim: MPM, path: dl.Trajectory) -> ParticleMotion:
     """The first environment. A muscle is blue while it pulls and red while it pushes."""
-    x, muscle, fixed = path.x[:, 0].cpu(), sim.muscle.cpu(), _obstacle_points(sim)
+    x, muscle, fixed = (
+        path.x[:, 0].cpu(),
+        sim.muscle.cpu(),
+        obstacle_points(sim.obstacles, sim.grid, sim.default_x.shape[1]),
+    )
     actions = path.actions[(path.steps - path.steps[0] - 1).clamp(min=0), 0].cpu()
     shades = torch.tensor(
         [[*(canvas.signed(-a, (205, 205, 210)) for a in row), canvas.GOLD] for row in actions.tolist()]
@@ -97,13 +100,3 @@ def motion(sim: MPM, path: dl.Trajectory) -> ParticleMotion:
         start=float(centre_of_mass(sim, path.x[0, 0])[0]),
         length=max(sim.width, 1 / 16),
     )
-
-
-def _obstacle_points(sim: MPM) -> Tensor:
-    """Obstacles, to draw like particles. An upright plane in 3-D would hide the scene, and is left out."""
-    dimension, count = sim.default_x.shape[1], min(2 * sim.grid, math.floor(2 ** (20 / sim.default_x.shape[1])))
-    shown = [o for o in sim.obstacles if not isinstance(o, HalfSpace) or dimension == 2 or o.normal[1] > 0]
-    if not shown:
-        return torch.empty(0, dimension)
-    points = torch.cartesian_prod(*[(torch.arange(count) + 0.5) / count] * dimension)
-    return points[torch.stack([obstacle.contains(points) for obstacle in shown]).any(0)]

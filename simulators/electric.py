@@ -101,6 +101,9 @@ class Electric(FromScene, dl.Simulator):
     def _appearance(self) -> dict[str, Any]:
         return elements.framing(torch.cat([self.electrodes, self.default_x]), margin=1.1)
 
+    def _scenery(self) -> dict[str, Any]:
+        return {"fixed": self.electrodes}
+
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         require(values, "electrodes", (self.action_size, 2), -math.inf)
         require(values, "strength", (), -math.inf)

@@ -1,6 +1,6 @@
 """Plots as pictures, drawn without pyplot and its global state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import matplotlib
 import numpy as np
@@ -59,3 +59,14 @@ def heat_map(values: Tensor, low: float, high: float, colours: str = "gray") -> 
     """A (rows, columns) grid, one cell to a pixel."""
     shares = ((values - low) / (high - low)).clamp(0, 1).cpu().numpy()
     return Image.fromarray(matplotlib.colormaps[colours](shares, bytes=True)).convert("RGB")
+
+
+def moving_curve(name: str, rows: Tensor) -> Iterator[Image.Image]:
+    """One picture for each of `rows`, on the same axes."""
+    axes = new_axes("", "index", name)
+    (curve,) = axes.plot(rows[0].numpy(), marker="o" if rows.shape[1] <= 32 else "")
+    axes.update_datalim([(0, float(extreme)) for extreme in rows.aminmax()])
+    axes.autoscale_view()
+    for row in rows:
+        curve.set_ydata(row.numpy())
+        yield picture_of(axes)

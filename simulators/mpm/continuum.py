@@ -211,6 +211,10 @@ class MPM(FromScene, dl.Simulator):
     def _appearance(self) -> dict[str, Any]:
         return {"radius": 0.4 / self._grid}  # neighbours half a cell apart leave no hole
 
+    def _scenery(self) -> dict[str, Any]:
+        fixed = shapes.obstacle_points(self._obstacles, self._grid, self.default_x.shape[1])
+        return {"fixed": fixed, "is_liquid": self.is_liquid, "ground": boundaries.FLOOR / self._grid}
+
     def _part_shares(self) -> Tensor:
         parts, is_seen = self.part.clamp(min=0), (self.part >= 0).to(self.dtype)
         return is_seen / is_seen.new_zeros(self._parts).index_add(0, parts, is_seen).clamp(min=1)[parts]

@@ -190,3 +190,13 @@ def _corners(low: Point, high: Point) -> tuple[Tensor, Tensor]:
     if first.shape != second.shape or not (first < second).all():
         raise ValueError(f"low must be below high along every axis, not {list(low)} and {list(high)}.")
     return first, second
+
+
+def obstacle_points(obstacles: Sequence[Obstacle], grid: int, dimension: int) -> Tensor:
+    """Obstacles, to draw like particles. An upright plane in 3-D would hide the scene, and is left out."""
+    count = min(2 * grid, math.floor(2 ** (20 / dimension)))
+    shown = [o for o in obstacles if not isinstance(o, HalfSpace) or dimension == 2 or o.normal[1] > 0]
+    if not shown:
+        return torch.empty(0, dimension)
+    points = torch.cartesian_prod(*[(torch.arange(count) + 0.5) / count] * dimension)
+    return points[torch.stack([obstacle.contains(points) for obstacle in shown]).any(0)]

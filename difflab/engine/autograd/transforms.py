@@ -44,7 +44,7 @@ class _Transformable(torch.autograd.Function):
 
         def pull_back(given: Sequence[Tensor]) -> Sequence[Tensor]:
             inputs, outputs, seeds = given[: len(wanted)], given[len(wanted) : -result_count], given[-result_count:]
-            return backward(list(inputs), list(outputs), list(seeds), wanted)
+            return list(backward(list(inputs), list(outputs), list(seeds), wanted))
 
         found = iter(_Transformable.apply(pull_back, None, *ctx.saved_tensors, *seeds[:result_count]))
         return None, None, *(next(found) if want else None for want in wanted)

@@ -1,9 +1,11 @@
 """Compiles a Taichi kernel for the tensors it is given, and launches it or its adjoint on their memory."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import numbers
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +20,9 @@ from difflab.engine.backend.analysis.guards import FAULT
 from difflab.engine.backend.analysis.kernel_audit import KernelAudit, Treatment, size_name
 from difflab.engine.backend.analysis.symbols import ANY, Interval, Valuation
 from difflab.engine.backend.lanes import MAX_VALUES
+from difflab.engine.backend.waiting import notice_after
 
+_PATIENCE = 2  # seconds of compiling before a terminal is told
 PRECISIONS = (torch.float32, torch.float64)
 _PLAIN = Treatment()
 
@@ -54,11 +58,14 @@ class Binary:
         differentiated: Sequence[int] | None,
         dtype: torch.dtype,
         settings: Mapping[str, object],
+        name: str,
     ) -> None:
         """`differentiated` lists the slots that get a gradient in a generated adjoint; None for a plain launch."""
         extras = {**extras, FAULT: torch.zeros(1, dtype=torch.int32)}
+        what = name if differentiated is None else f"the gradient of {name}"
+        self._notice, started = f"difflab: compiling {what}. Later runs will find it in the cache.", time.monotonic()
         try:
-            with runtime.uninterrupted():
+            with runtime.uninterrupted(), notice_after(_PATIENCE, self._notice):
                 self._compiled = internals.Compiled(
                     function,
                     arguments,
@@ -73,14 +80,15 @@ class Binary:
             if audit.failure is not None:
                 raise audit.failure from None
             raise
-        self.faults = audit.guards.faults
+        self.faults, self._patience = audit.guards.faults, _PATIENCE - (time.monotonic() - started)
 
     def bind(
         self, values: Sequence[object], faults: Faults, gradients: Mapping[int, Tensor] | None = None
     ) -> internals.Bound:
         """The last argument, after `values`, is the flag for a fault."""
         if self._compiled.binary is None:
-            with runtime.uninterrupted():
+            notice = notice_after(self._patience, self._notice) if self._patience > 0 else contextlib.nullcontext()
+            with runtime.uninterrupted(), notice:
                 self._compiled.finish()
         return self._compiled.bind([*values, faults.flag(self)], gradients or {})
 
@@ -170,6 +178,7 @@ class Kernel:
                 differentiated=differentiated,
                 dtype=launch.dtype,
                 settings=self._settings,
+                name=f"kernel {self.name}",
             )
             self._binaries[key] = binary, audit.footprint()
         return self._binaries[key]

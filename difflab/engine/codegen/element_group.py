@@ -255,6 +255,7 @@ def _compile(binding: _Binding, extras: Mapping[str, object], differentiated: Se
         differentiated=differentiated if is_reverse else None,
         dtype=layout.dtype,
         settings=settings,
+        name=f"stage {layout.sweeps[0].stage.name}" + f" and {len(layout.sweeps) - 1} more" * (len(layout.sweeps) > 1),
     )
     for footprint in step.footprints:
         footprint.frozen.seal()

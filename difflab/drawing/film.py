@@ -1,0 +1,89 @@
+"""`dl.film`: a trajectory as a video, drawn from what its fields are called and how they are shaped."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from difflab import arguments, storage
+from difflab.drawing import panels, plots
+from difflab.drawing.points import Points
+from difflab.engine.model.quantities import number
+from difflab.engine.model.state import fields_of
+from difflab.engine.model.trajectory import Trajectory
+from difflab.engine.simulator import Simulator
+
+_SIDE = 480  # pixels
+_LONGEST = 20  # seconds, past which frames are skipped
+_LIKELIEST = ("x", "positions", "position", "pos", "density", "height")
+
+
+def film(
+    sim: Simulator,
+    path: Trajectory,
+    file: str | os.PathLike[str],
+    *,
+    environment: int = 0,
+    field: str | None = None,
+    rate: float = 30,
+) -> Path:
+    """Draw one environment of a rollout, with no display, and return the file's path.
+
+    A field of shape (n, 2 or 3) is drawn as points, a grid as colours, and a row of numbers as a curve.
+
+    Args:
+        file: Ends in .mp4, .gif or .webp.
+        field: The one to draw. By default `x`, `density` or `height`, or else the first that holds floats.
+        rate: Frames a second. A film is at most 20 seconds long, and skips frames evenly to fit.
+    """
+    if not isinstance(path, Trajectory):
+        raise TypeError(f"film draws the Trajectory that rollout returns, not a {type(path).__name__}.")
+    sim._check_state(path[0])
+    file, rate = Path(file), number("rate", rate)
+    arguments.one_of("film format", file.suffix.lower(), (".mp4", ".gif", ".webp"))
+    if not 1 <= rate <= 100:
+        raise ValueError(f"rate must be between 1 and 100 frames a second, not {rate:g}.")
+    names = [name for name, values in fields_of(path[0]).items() if values.is_floating_point()]
+    field = field or next((name for name in (*_LIKELIEST, *names) if name in names), "")
+    arguments.one_of("float field", field, names)
+    environment = arguments.count("environment", environment, least=0, most=getattr(path, field).shape[1] - 1)
+    kept = torch.linspace(0, len(path) - 1, min(len(path), int(_LONGEST * rate)), device="cpu").round().long()
+    fields = {name: getattr(path, name).detach()[kept, environment].cpu() for name in names}
+    with torch.no_grad():
+        pictures = _pictures(sim, fields, field)
+        frames = (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
+        if file.suffix.lower() == ".mp4":
+            panels.save_video(frames, file, rate, hold=False)
+        else:
+            with storage.atomically(file) as partial:
+                next(frames).save(partial, save_all=True, append_images=frames, duration=round(1000 / rate), loop=0)
+    return file
+
+
+def _pictures(sim: Simulator, fields: Mapping[str, Tensor], name: str) -> Iterator[Image.Image]:
+    values = fields[name]
+    shape = values.shape[1:]
+    if not values.numel() or len(shape) > 4:
+        raise ValueError(f"{name} has shape {tuple(shape)}, which is neither points nor a grid. Choose another field=.")
+    if shape[-1:] in ((2,), (3,)) and (len(shape) == 2 or name in _LIKELIEST[:4]):
+        return Points.of(sim, values.reshape(len(values), -1, shape[-1]), fields.get("angle")).frames(_SIDE)
+    if len(shape) < 2:
+        return plots.moving_curve(name, values.reshape(len(values), -1))
+    if len(shape) > 2 and shape[-1] == len(shape) - 1:  # a vector in each cell
+        values = values.norm(dim=-1)
+    elif len(shape) > 2 and shape[0] == len(shape) - 1:
+        values = values.norm(dim=1)
+    return _heat_maps(values.flatten(1, -3).mean(1) if values.dim() > 3 else values)
+
+
+def _heat_maps(grids: Tensor) -> Iterator[Image.Image]:
+    """On one scale, which is centred on zero if the values have both signs."""
+    low, high = map(float, grids.aminmax())
+    reach = max(-low, high)
+    scale = (-reach, reach, "RdBu_r") if min(-low, high) > 0.02 * reach else (low, high + (high == low), "magma")
+    rows, columns = (math.ceil(_SIDE * side / max(grids.shape[1:])) for side in grids.shape[1:])
+    return (plots.heat_map(grid, *scale).resize((columns, rows), Image.Resampling.BILINEAR) for grid in grids)

@@ -1,0 +1,129 @@
+"""Any simulator's points, with the shapes, links and surroundings that its parameters describe."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from difflab.drawing.bodies import Array, flat
+from difflab.drawing.canvas import BLUE, EARTH, GOLD, GREY, INK, PAPER, Canvas, Colour, mixed
+from difflab.engine.simulator import Simulator
+
+_CORNERS = np.array([1 + 1j, -1 + 1j, -1 - 1j, 1 - 1j]) / 2
+_MOST_OUTLINED = 500  # points
+
+
+@dataclasses.dataclass(frozen=True)
+class Points:
+    """On the page, whose points are complex numbers x + iy. An index of -1 is the world."""
+
+    x: Array  # (frames, n)
+    nearness: Array  # (frames, n), in 0..1
+    angle: Array  # (frames, n)
+    radius: Array  # (n,), zero for a mere dot
+    box: Array  # (n,): width + i height, zero for a disc
+    is_liquid: Array  # (n,)
+    links: Array  # (m, 2)
+    anchors: Array  # (m, 2)
+    fixed: Array  # points of scenery
+    ground: float | None
+    walls: Array | None  # x0, y0, x1, y1
+
+    @classmethod
+    def of(cls, sim: Simulator, x: Tensor, angle: Tensor | None) -> Self:
+        """`x` is (frames, n, 2 or 3). A built-in says how it looks, and others go by their parameters' names."""
+        values: dict[str, Any] = {name: value[0] for name, value in sim.parameter_values().items()}
+        count, is_flat = x.shape[1], x.shape[2] == 2
+        pairs = (value for value in values.values() if not value.is_floating_point() and value.shape[1:] == (2,))
+        values["links"] = next((ends for ends in pairs if ((ends >= 0) & (ends < count)).all()), [])
+        for hook in ("_appearance", "_scenery"):
+            values |= getattr(sim, hook, dict)()
+
+        def given(name: str, *shape: int) -> Array:
+            """Zeros, if there is none or it is something else of that name."""
+            value = torch.as_tensor(values.get(name, 0.0)).detach().cpu().numpy()
+            return np.broadcast_to(value if value.shape in (shape, shape[1:], ()) else 0.0, shape)
+
+        links = torch.as_tensor(values["links"]).cpu().numpy().astype(int).reshape(-1, 2)
+        depth = x[..., -1].numpy() * (not is_flat)
+        fixed = given("fixed", len(values.get("fixed", ())), x.shape[2])
+        return cls(
+            x=flat(x.numpy()) @ (1, 1j),
+            nearness=1 - (depth.max() - depth) / max(np.ptp(depth), 1e-12),
+            angle=angle.numpy() if angle is not None and angle.shape == x.shape[:2] else np.zeros(x.shape[:2]),
+            radius=np.abs(given("radius", count)),
+            box=given("box", count, 2) @ (1, 1j),
+            is_liquid=given("is_liquid", count),
+            links=links,
+            anchors=given("link_anchors", len(links), 2, 2) @ (1, 1j),
+            fixed=flat(fixed) @ (1, 1j),
+            ground=float(given("ground")) + _far_edge(x) if "ground" in values else None,
+            walls=given("walls", 4) if "walls" in values and is_flat else None,
+        )
+
+    def frames(self, side: int) -> Iterator[Image]:
+        """From a camera that stands still, and sees the whole run."""
+        low, high = self._bounds()
+        extent = 1.1 * np.maximum(high - low, 0.35 * max((high - low).max(), 1e-9))
+        width, height = (math.ceil(length) for length in extent * side * min(1.5 / extent[0], 1 / extent[1]))
+        for frame in range(len(self.x)):
+            canvas = Canvas((width, height), (low + high) / 2, extent[0])
+            self._draw_scenery(canvas)
+            self._draw_bodies(canvas, frame)
+            yield canvas.picture()
+
+    def _bounds(self) -> tuple[Array, Array]:
+        reach = (self.radius + np.abs(self.box) / 2) * (1 + 1j)
+        pins = self.anchors[self.links < 0]
+        seen = _pairs(np.concatenate([(self.x - reach).ravel(), (self.x + reach).ravel(), self.fixed, pins]))
+        low, high = seen.min(0), seen.max(0)
+        edges = [] if self.walls is None else list(zip((0, 1, 0, 1), self.walls, strict=True))
+        near = 3 * (high - low).max()
+        for axis, edge in edges + ([] if self.ground is None else [(1, self.ground)]):
+            if low[axis] - near <= edge <= high[axis] + near:
+                low[axis], high[axis] = min(low[axis], edge), max(high[axis], edge)
+        return low, high
+
+    def _draw_scenery(self, canvas: Canvas) -> None:
+        (left, bottom), (right, top) = canvas.low, canvas.high
+        if self.ground is not None and self.ground > bottom:
+            canvas.polygon([(left, self.ground), (right, self.ground), (right, bottom), (left, bottom)], EARTH)
+        if self.walls is not None:
+            x0, y0, x1, y1 = self.walls.clip([left - 1, bottom - 1] * 2, [right + 1, top + 1] * 2)
+            canvas.line([(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)], GREY, 3)
+        size = max(float(self.radius.min()), 4 * canvas.pixel)
+        canvas.discs(_pairs(self.fixed), size, np.broadcast_to(GREY, (len(self.fixed), 3)))
+
+    def _draw_bodies(self, canvas: Canvas, frame: int) -> None:
+        x, turns = np.append(self.x[frame], 0), np.exp(1j * np.append(self.angle[frame], 0))
+        for ends in x[self.links] + turns[self.links] * self.anchors:
+            canvas.line(_pairs(ends), GREY, 1.5)
+        outline = INK if len(x) <= _MOST_OUTLINED else None
+        for i in np.argsort(self.nearness[frame], kind="stable"):
+            colour = self._colour(frame, i)
+            if self.box[i]:
+                corners = _CORNERS.real * self.box[i].real + 1j * _CORNERS.imag * self.box[i].imag
+                canvas.polygon(_pairs(x[i] + turns[i] * corners), colour, INK)
+            else:
+                radius = max(self.radius[i], (3 if outline else 1.5) * canvas.pixel)
+                canvas.disc(_pairs(x[i]), radius, colour, outline if radius > 5 * canvas.pixel else None)
+                if self.angle[-1, i] != self.angle[0, i]:
+                    canvas.line(_pairs(x[i] + turns[i] * np.array([0, radius])), INK, 1)
+
+    def _colour(self, frame: int, i: int) -> Colour:
+        own = BLUE if self.is_liquid[i] else GOLD if self.radius[i] or self.box[i] else INK
+        return mixed(PAPER, own, 0.35 + 0.65 * self.nearness[frame, i])
+
+
+def _pairs(points: Any) -> Array:
+    return np.stack([np.real(points), np.imag(points)], axis=-1)
+
+
+def _far_edge(x: Tensor) -> float:
+    """How far up the page a level ground's far edge lies."""
+    return float(flat(np.array([0, 0, float(x[..., 2].min())]))[1]) if x.shape[2] == 3 else 0.0

@@ -1,0 +1,93 @@
+import imageio.v3 as imageio
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageSequence
+
+import difflab as dl
+from tests.simulators import test_random_scenes as scenes
+
+
+@dl.array_stage
+def drift(now, next, p):
+    next.u = now.u + 0.1
+
+
+@dl.array_stage
+def roll(now, next, p):
+    next.u = now.u.roll((1, 1), (1, -1))
+
+
+def own(u, stage=drift, **parameters):
+    sim = dl.Simulator(state={"u": u}, stages=[stage], parameters=parameters)
+    return sim, dl.rollout(sim, sim.initial_state(2), 5)
+
+
+def frames_of(file):
+    """Without their captions."""
+    with Image.open(file) as image:
+        return np.stack([np.asarray(frame.convert("RGB"))[:-30] for frame in ImageSequence.Iterator(image)]).astype(int)
+
+
+@pytest.mark.parametrize(
+    "build", [scenes.water, scenes.smoke, scenes.springs, scenes.billiards, scenes.RIGID, scenes.electric, scenes.mpm]
+)
+def test_every_built_in_is_seen_to_move(build, tmp_path, device):
+    sim, start, actions = scenes.run(build, 0, device)
+    frames = frames_of(dl.film(sim, dl.rollout(sim, start, 40, actions=actions, every=10), tmp_path / "run.gif"))
+    assert len(frames) == 5
+    assert np.abs(frames[0] - frames[-1]).max() > 50
+
+
+@pytest.mark.parametrize("shape", [(7, 2), (7, 3), (9,), (6, 8), (2, 6, 8), (6, 8, 2), (4, 5, 6), (3, 4, 5, 6)])
+def test_a_users_field_of_any_shape_is_seen_to_move(shape, tmp_path):
+    frames = frames_of(dl.film(*own(torch.randn(shape), drift if len(shape) == 2 else roll), tmp_path / "é.webp"))
+    assert len(frames) == 6
+    assert np.abs(frames[0] - frames[-1]).max() > 30
+
+
+def test_a_point_is_drawn_where_it_is_with_y_up(tmp_path):
+    frames = frames_of(dl.film(*own([[0.0, 0.0]], radius=0.05), tmp_path / "ball.gif"))
+    rows, columns = np.array([np.argwhere(frame[..., 2] < 100).mean(0) for frame in frames]).T
+    pixels_a_step = 0.1 * frames.shape[2] / (1.1 * 0.6)
+    assert np.diff(columns) == pytest.approx(pixels_a_step, abs=1.5)
+    assert np.diff(rows) == pytest.approx(-pixels_a_step, abs=1.5)
+
+
+def test_pairs_of_indices_are_drawn_as_links(tmp_path):
+    apart, linked = (
+        frames_of(dl.film(*own([[0.0, 0.0], [1.0, 0.0]], **parameters), tmp_path / "pair.gif"))[0]
+        for parameters in ({}, {"threads": torch.tensor([[0, 1]])})
+    )
+    assert (linked.min((0, 2)) < 200).sum() > 10 * (apart.min((0, 2)) < 200).sum()
+
+
+def test_a_long_run_is_thinned_to_twenty_seconds(tmp_path):
+    sim, _ = own([[0.0, 0.0]])
+    file = dl.film(sim, dl.rollout(sim, sim.initial_state(), 100), str(tmp_path / "-long.MP4"), rate=2)
+    assert imageio_ffmpeg.count_frames_and_secs(file) == (40, pytest.approx(20, abs=0.6))
+
+
+def test_the_environment_is_the_one_asked_for(tmp_path):
+    sim, _ = own(torch.zeros(4, 4))
+    path = dl.rollout(sim, sim.initial_state(u=torch.stack([torch.zeros(4, 4), torch.eye(4)])), 0)
+    flat, striped = (imageio.imread(dl.film(sim, path, tmp_path / "one.gif", environment=n))[0, :-30] for n in (0, 1))
+    assert len(np.unique(flat.reshape(-1, flat.shape[-1]), axis=0)) == 1 < len(np.unique(striped[..., 0]))
+
+
+@pytest.mark.parametrize(
+    ("file", "keywords", "message"),
+    [
+        ("run.avi", {}, r"\.mp4"),
+        ("run.gif", {"field": "v"}, "float field"),
+        ("run.gif", {"environment": 2}, "environment"),
+        ("run.gif", {"rate": 0}, "rate must be"),
+        ("no folder/run.gif", {}, "Check that its folder exists"),
+        ("no folder/run.mp4", {}, "Check that its folder exists"),
+    ],
+)
+def test_a_slip_is_named_and_writes_nothing(file, keywords, message, tmp_path):
+    with pytest.raises((ValueError, OSError), match=message):
+        dl.film(*own([[0.0, 0.0]]), tmp_path / file, **keywords)
+    assert not list(tmp_path.iterdir())
