@@ -109,3 +109,29 @@ def test_blame_passes_an_ordered_stage_whose_batch_shares_a_parameter(device):
     sim = dl.Simulator(**fields, stages=stages, dt=1, device=device)
     with pytest.raises(dl.GradientError, match=r"stage 'copy' is wrong for now\.sums\. "):
         dl.gradcheck(sim, sim.initial_state(64), 3)
+
+
+def test_a_wrong_kernel_on_a_tape_is_named():
+    @ti.kernel
+    def square(t: int, x: Array, f: Array):
+        for i in f:
+            f[i] = x[t, i] ** 2
+
+    def advance(t: int, x: Array, f: Array):
+        for i in f:
+            x[t + 1, i] += x[t, i] + 0.01 * f[i]
+
+    def misses_f(t: int, x: Array, f: Array, dx: Array, df: Array):
+        for i in f:
+            dx[t, i] += dx[t + 1, i]
+
+    def run(start):
+        x, f = torch.cat([start[None], start.new_zeros(10, 3)]), torch.zeros_like(start)
+        with dl.Tape() as tape:
+            for t in range(10):
+                square(t, x, f)
+                tape.launch(advance, t, x, f, adjoint=misses_f)
+        return x[-1]
+
+    with pytest.raises(dl.GradientError, match=r"kernel 'advance' is wrong for f\."):
+        dl.gradcheck(run, torch.rand(3))

@@ -35,7 +35,7 @@ def test_a_time_loop_matches_torch_and_is_one_node(device):
     for _ in range(300):
         expected = expected + 0.01 * rate * expected.sin()
     x = taped(start, rate)
-    assert len(x.grad_fn.next_functions) == 2
+    assert sum(node is not None for node, _ in x.grad_fn.next_functions) == 2
     close(x[-1], expected)
     theirs = torch.autograd.grad(expected.square().sum(), [start, rate])
     for _ in range(2):

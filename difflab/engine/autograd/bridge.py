@@ -31,6 +31,8 @@ class Call:
 class Operation:
     """Kernel launches that make one node of torch's graph. Hashable, and holds code but no data."""
 
+    is_in_place = False  # if so, its results are some of its inputs
+
     @property
     def name(self) -> str:
         raise NotImplementedError
@@ -92,7 +94,7 @@ def _run_transformed(
 
 
 def run_eagerly(operation: Operation, call: Call) -> list[Tensor]:
-    if (log := _call_log.get()) is not None:
+    if (log := call_log.get()) is not None and not operation.is_in_place:
         log.append((operation, dataclasses.replace(call, notes={})))
     return list(_Eager.apply(operation, call, *call.inputs))
 
@@ -111,7 +113,7 @@ _owners: dict[int, list[weakref.ref[Any]]] = {}
 _handles: dict[Operation, int] = {}
 _unused_handles = itertools.count()
 _table_lock = threading.Lock()
-_call_log: contextvars.ContextVar[list[tuple[Operation, Call]] | None] = contextvars.ContextVar("calls", default=None)
+call_log: contextvars.ContextVar[list[tuple[Operation, Call]] | None] = contextvars.ContextVar("calls", default=None)
 
 
 def handle(operation: Operation, owners: Sequence[object] = ()) -> int:
@@ -134,16 +136,11 @@ def _forget(number: int) -> None:
 def logged_calls() -> Iterator[list[tuple[Operation, Call]]]:
     """Collect every operation called meanwhile, so that `gradcheck` can try each alone."""
     log: list[tuple[Operation, Call]] = []
-    token = _call_log.set(log)
+    token = call_log.set(log)
     try:
         yield log
     finally:
-        _call_log.reset(token)
-
-
-def refuse_second_derivatives() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("difflab has no second derivatives. Call backward() without create_graph=True.")
+        call_log.reset(token)
 
 
 def _allocate(operation: int, inputs: list[Tensor], integers: list[int], reals: list[float]) -> list[Tensor]:
@@ -206,7 +203,8 @@ def _gradients(
     ctx: Any, backward: Callable[..., list[Tensor]], wanted: list[bool], seeds: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """`backward` takes the inputs, the outputs and the seeds."""
-    refuse_second_derivatives()
+    if torch.is_grad_enabled():
+        raise RuntimeError("difflab has no second derivatives. Call backward() without create_graph=True.")
     saved = list(ctx.saved_tensors)
     inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
     results = outputs[: ctx.result_count]
@@ -237,6 +235,8 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, operation: Operation, call: Call, *inputs: Tensor) -> Any:
         outputs = _outputs(operation, call)
         ctx.operation, ctx.arguments = operation, (call.integers, call.reals, True, call.notes)
+        if operation.is_in_place:
+            ctx.mark_dirty(*outputs)
         _save(ctx, operation, inputs, outputs)
         return tuple(outputs)
 

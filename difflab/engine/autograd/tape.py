@@ -1,5 +1,7 @@
 """`dl.Tape`: records plain kernel calls, and joins them to torch's graph as one node."""
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -66,6 +68,39 @@ class Tape:
         self._guard.launch(kernel, *arguments, adjoint=adjoint)
 
 
+@dataclasses.dataclass(frozen=True)
+class _LoneLaunch(bridge.Operation):
+    """One launch of a tape, on a tape of its own, so that `gradcheck` can try it alone."""
+
+    kernel: Callable[..., Any]
+    adjoint: Callable[..., Any] | None
+    arguments: tuple[object, ...] = dataclasses.field(compare=False)  # with None for each tensor
+
+    @staticmethod
+    def of(kernel: Callable[..., Any], adjoint: Any, given: Sequence[object]) -> tuple["_LoneLaunch", bridge.Call]:
+        others = tuple(None if isinstance(value, Tensor) else value for value in given)
+        tensors = [value.detach().clone() for value in given if isinstance(value, Tensor)]
+        return _LoneLaunch(kernel, adjoint, others), bridge.Call(tensors)
+
+    @property
+    def name(self) -> str:
+        return f"kernel '{kernel_of(self.kernel).name}'"
+
+    @property
+    def input_names(self) -> Sequence[str]:
+        return [name for name, kind in kernel_of(self.kernel).kinds.items() if kind == "array"]
+
+    def __call__(self, *inputs: Tensor, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> list[Tensor]:
+        copies, kinds = [tensor.clone() for tensor in inputs], kernel_of(self.kernel).kinds.values()
+        rest = iter(copies)
+        with Tape() as tape:
+            given = (
+                next(rest) if kind == "array" else value for kind, value in zip(kinds, self.arguments, strict=False)
+            )
+            tape.launch(self.kernel, *given, adjoint=self.adjoint)
+        return [tensor for tensor in copies if tensor.is_floating_point()]
+
+
 @functools.cache
 def _divert_kernel_calls() -> None:
     internals.divert_kernel_calls(
@@ -77,10 +112,14 @@ class _TorchGuard(TorchFunctionMode):
     """Sees all that runs between launches. It records what it can, and refuses what would lose a gradient."""
 
     def __init__(self) -> None:
-        self.recorder = Recorder()
+        self.recorder, self._launches = Recorder(), collections.Counter[Callable[..., Any]]()
 
     def launch(self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None) -> None:
         with torch_internals.without_torch_function():
+            if (log := bridge.call_log.get()) is not None:
+                self._launches[kernel] += 1
+                if self._launches[kernel].bit_count() == 1:  # the 1st, 2nd, 4th...: copies of all would be quadratic
+                    log.append(_LoneLaunch.of(kernel, adjoint, arguments))
             self.recorder.launch(kernel_of(kernel), None if adjoint is None else kernel_of(adjoint), arguments)
 
     def take_over(self, operation: bridge.Operation, call: bridge.Call) -> list[Tensor]:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from difflab.engine.autograd import bridge
 from difflab.engine.autograd.tape_memory import Memory, Window
-from difflab.engine.autograd.tape_replay import Adjoint, Cut, Entry, Part, Recording, Replay, overlap
+from difflab.engine.autograd.tape_replay import Adjoint, Cut, Entry, Part, Replay, overlap
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.analysis.footprint import Box
 from difflab.engine.backend.analysis.order import Prover
@@ -40,7 +41,8 @@ class Recorder:
         torch.autograd.graph.increment_version([self._tensors[number] for number in self._written])
         if any(self._has_gradient(self._tensors[number]) for number in floats) and self._entries:
             blocks, needed = [block.data for block in self._memory.blocks], self._memory.needed()
-            Replay.apply(Recording(self._entries, floats, blocks, self._memory.kept, needed), *self._tensors)
+            replay = Replay(self._entries, floats, len(self._tensors), len(blocks), needed)
+            bridge.run_eagerly(replay, bridge.Call([*self._tensors, *blocks, *self._memory.kept]))
 
     def launch(self, kernel: Kernel, adjoint: Kernel | None, given: Sequence[Any], check_order: bool = True) -> None:
         for name, value in zip(kernel.kinds, given, strict=False):

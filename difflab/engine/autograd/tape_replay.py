@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from difflab.engine.autograd.bridge import refuse_second_derivatives
+from difflab.engine.autograd.bridge import Call, Operation
 from difflab.engine.autograd.purity import checksum
 from difflab.engine.autograd.tape_memory import Copy, Window
 from difflab.engine.backend.kernel import Faults, Kernel
@@ -48,45 +48,46 @@ class Entry(NamedTuple):
     copies: Sequence[Copy]
 
 
-class Recording(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Replay(Operation):
+    """Its launches have run already. Its inputs are the tape's tensors, their blocks of memory, and what it kept."""
+
     entries: Sequence[Entry]
     written: Sequence[int]  # the float tensors, by number
-    blocks: Sequence[Tensor]
-    kept: Sequence[Tensor]
+    tensor_count: int
+    block_count: int
     needed: Mapping[int, int]  # see `Memory.needed`
 
+    is_in_place = True
 
-class Replay(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, recording: Recording, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.entries, ctx.written, ctx.block_count = recording.entries, recording.written, len(recording.blocks)
+    @property
+    def result_count(self) -> int:
+        return len(self.written)
+
+    def allocate(self, call: Call) -> list[Tensor]:
+        return [call.inputs[number] for number in self.written]
+
+    def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
         # A kernel that runs after the tape tells torch nothing of what it overwrites.
-        ctx.needed, ctx.checksums = recording.needed, _checksums(recording.blocks, recording.kept, recording.needed)
-        results = tuple(tensors[number] for number in recording.written)
-        ctx.mark_dirty(*results)
-        ctx.save_for_backward(*tensors, *recording.blocks, *recording.kept)
-        return results
+        call.notes["checksums"] = _checksums(*self._memory(call), self.needed)
 
-    @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivatives()
-        wanted, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
-        tensors, rest = saved[: len(wanted)], [tensor.contiguous() for tensor in saved[len(wanted) :]]
-        blocks, kept = rest[: ctx.block_count], rest[ctx.block_count :]
-        if _checksums(blocks, kept, ctx.needed) != ctx.checksums:
+    def backward(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        blocks, kept = self._memory(call)
+        if _checksums(blocks, kept, self.needed) != call.notes["checksums"]:
             raise RuntimeError(
                 "A tensor that was on a tape has been changed since, and the gradient needs it as it was. "
                 "Call backward() before you run more kernels on it, or give those a clone."
             )
-        for number in {copy.block for entry in ctx.entries for copy in entry.copies}:
+        for number in {copy.block for entry in self.entries for copy in entry.copies}:
             blocks[number] = blocks[number].clone()
-        gradients = {
-            number: tensor.new_zeros(tensor.numel()) for number, tensor in enumerate(tensors) if wanted[number]
-        }
-        for number, seed in zip(ctx.written, seeds, strict=True):
+        asked = {number: tensor for number, tensor in enumerate(call.inputs) if wanted[number]}
+        gradients = {number: tensor.new_zeros(tensor.numel()) for number, tensor in asked.items()}
+        for number, seed in zip(self.written, seeds, strict=True):
             gradients[number] = seed.clone(memory_format=torch.contiguous_format).view(-1)
         faults: dict[torch.device, Faults] = {}
-        for adjoint, cuts, copies in reversed(ctx.entries):
+        for adjoint, cuts, copies in reversed(self.entries):
             if adjoint is not None:
                 _run(adjoint, blocks, kept, gradients, faults)
             for tensor, window, mask in cuts:
@@ -95,7 +96,11 @@ class Replay(torch.autograd.Function):
                 copy.restore(blocks, kept)
         for found in faults.values():
             found.check()
-        return None, *(gradients[n].view(tensors[n].shape) if want else None for n, want in enumerate(wanted))
+        return [gradients[number].view(tensor.shape) for number, tensor in asked.items()]
+
+    def _memory(self, call: Call) -> tuple[list[Tensor], Sequence[Tensor]]:
+        rest = call.inputs[self.tensor_count :]
+        return list(rest[: self.block_count]), rest[self.block_count :]
 
 
 def _checksums(blocks: Sequence[Tensor], kept: Sequence[Tensor], needed: Mapping[int, int]) -> list[object]:

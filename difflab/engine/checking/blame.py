@@ -21,8 +21,8 @@ _Item = TypeVar("_Item")
 
 def culprit(calls: Sequence[tuple[Operation, Call]], tolerance: float) -> str | None:
     """A sentence that names the first stage or kernel whose adjoint is wrong on its own."""
-    for operation in dict.fromkeys(operation for operation, _ in calls):
-        for call in _spread([call for other, call in calls if other == operation]):
+    for kind in dict.fromkeys(operation for operation, _ in calls):
+        for operation, call in _spread([pair for pair in calls if pair[0] == kind]):
             call = dataclasses.replace(call, inputs=[tensor.detach() for tensor in call.inputs])
             is_staged = isinstance(operation, Advance)
             for name, found in _stages(operation, call, tolerance) if is_staged else _whole(operation, call, tolerance):

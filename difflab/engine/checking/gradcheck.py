@@ -22,7 +22,7 @@ from difflab.engine.simulator import Simulator
 from difflab.errors import GradientError
 
 _NO_CULPRIT = (
-    "No stage or op is wrong on its own. Look for a kernel on a Tape, a float written by a bookkeeping stage, "
+    "No stage or kernel is wrong on its own. Look for a float written by a bookkeeping stage, "
     "a detach, or a jump or kink at this very point."
 )
 
