@@ -35,9 +35,9 @@ def loss_plot(losses: Sequence[float], title: str) -> Image.Image:
 def curves(title: str, x_label: str, y_label: str, dashed: Tensor, solid: Tensor) -> Image.Image:
     """The columns of `solid` against those of `dashed`, which sets the scale."""
     axes = new_axes(title, x_label, y_label)
-    axes.plot(dashed.cpu(), "--", color="0.5", linewidth=1)
+    axes.plot(dashed.numpy(force=True), "--", color="0.5", linewidth=1)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
-    axes.plot(solid.cpu(), linewidth=1.5)
+    axes.plot(solid.numpy(force=True), linewidth=1.5)
     return picture_of(axes)
 
 
@@ -49,7 +49,7 @@ def landscape(
     cells = axes.pcolormesh(*places.movedim(-1, 0).cpu().numpy(), values.cpu().numpy(), norm="log", shading="nearest")
     axes.figure.colorbar(cells)
     for (name, points), (marker, colour) in zip(marks.items(), (("o", "white"), ("*", "red")), strict=False):
-        axes.plot(*points.cpu().T, marker, color=colour, markeredgecolor="black", markersize=9, label=name)
+        axes.plot(*points.numpy(force=True).T, marker, color=colour, markeredgecolor="black", markersize=9, label=name)
     axes.set_yscale("log")
     axes.legend(loc="lower right")
     return picture_of(axes)
