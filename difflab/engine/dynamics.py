@@ -1,6 +1,7 @@
 """A simulator's state, scratch and parameters, and the stages of one step."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal
@@ -154,7 +155,7 @@ class Dynamics(PhysicalModule):
         if isinstance(values, Checked) and (known := values.derived) is not None and known[0] is plain:
             return known[1], known[2]
         arrays, options = self._stage_parameters(values, state), (*plain.options, *self._options_for(values).items())
-        program = dataclasses.replace(plain, options=options, parameters=tuple(arrays))
+        program = _with_inputs(plain, options, tuple(arrays))
         if isinstance(values, Checked):  # as copies, since some are views of constants that their owner may edit
             arrays = {name: array.clone(memory_format=torch.contiguous_format) for name, array in arrays.items()}
             values.derived = plain, program, arrays
@@ -194,6 +195,12 @@ class Dynamics(PhysicalModule):
     def extra_repr(self) -> str:
         fields = ", ".join(f"{name}={tuple(default.shape)}" for name, default in self._defaults({}).items())
         return f"{fields}, dt={self.dt:g}, substeps={self.substeps}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_inputs(program: Program, options: tuple[tuple[str, Hashable], ...], parameters: tuple[str, ...]) -> Program:
+    """The same object each time, which every later cache finds without comparing its stages."""
+    return dataclasses.replace(program, options=options, parameters=parameters)
 
 
 def _sweep(given: Sweep | Stage) -> Sweep:

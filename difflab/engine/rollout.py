@@ -145,7 +145,7 @@ def rollout(
 
     frames = {name: torch.cat([kept[name] for piece in pieces for kept in piece.frames]) for name in first}
     taken = torch.cat([action for piece in pieces for action in piece.actions]) if is_closed else given
-    clocks = [state.clock + step for step in (*range(0, steps, every), steps)]
+    clocks = [*range(state.clock, state.clock + steps, every), state.clock + steps]
     return Trajectory(frames, clocks, taken, pieces[-1].memory)
 
 

@@ -237,7 +237,7 @@ class Launch:
         return sizes | {name: int(value) for (name, kind), value in named if kind == "int"}
 
     def run(self, faults: Faults, treatment: Treatment = _PLAIN, extras: Mapping[str, object] | None = None) -> None:
-        self.footprint.check_counts(Valuation(self._numbers))
+        _check_counts(self.footprint, tuple(self._numbers.items()))
         with runtime.serving(self.device) as started:
             binary, _ = self.kernel.traced(self, started, treatment, extras)
             binary.bind([*self.arguments, *(extras or {}).values()], faults)()
@@ -270,6 +270,11 @@ class Launch:
             adjoint, lambda slot, like: gradients[slot] if slot in gradients else torch.zeros_like(like)
         )
         launch.run(faults)
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_counts(footprint: Footprint, numbers: tuple[tuple[str, int], ...]) -> None:
+    footprint.check_counts(Valuation(dict(numbers)))
 
 
 @functools.lru_cache(maxsize=1024)
