@@ -19,7 +19,8 @@ from difflab.engine.simulator import Simulator
 
 _SIDE = 480  # pixels
 _LONGEST = 20  # seconds, past which frames are skipped
-_LIKELIEST = ("x", "positions", "position", "pos", "density", "height")
+_POSITIONS = ("x", "positions", "position", "pos")
+_LIKELIEST = (*_POSITIONS, "density", "height")
 
 
 def film(
@@ -69,7 +70,7 @@ def _pictures(sim: Simulator, fields: Mapping[str, Tensor], name: str) -> Iterat
     shape = values.shape[1:]
     if not values.numel() or len(shape) > 4:
         raise ValueError(f"{name} has shape {tuple(shape)}, which is neither points nor a grid. Choose another field=.")
-    if shape[-1:] in ((2,), (3,)) and (len(shape) == 2 or name in _LIKELIEST[:4]):
+    if shape[-1:] in ((2,), (3,)) and (len(shape) == 2 or name in _POSITIONS):
         return Points.of(sim, values.reshape(len(values), -1, shape[-1]), fields.get("angle")).frames(_SIDE)
     if len(shape) < 2:
         return plots.moving_curve(name, values.reshape(len(values), -1))

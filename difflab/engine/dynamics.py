@@ -17,7 +17,7 @@ from difflab.engine.model.physical import Checked, PhysicalModule
 from difflab.engine.model.program import ACTION, GOAL, Alarm, Program, Scratch
 from difflab.engine.model.quantities import Quantity, as_tensor, number, tensors_in
 from difflab.engine.model.stages import Stage, Sweep
-from difflab.engine.model.state import State, batch_of, fields_of, make_state
+from difflab.engine.model.state import State, batch_of, fields_of, flattened, make_state
 
 ExecutorName = Literal["auto", "fused", "stepped"]
 
@@ -98,8 +98,7 @@ class Dynamics(PhysicalModule):
 
     def observe(self, state: State) -> Tensor:
         """What a policy sees, (batch, observation_size). Unless overridden: every float field, flattened."""
-        floats = [field for field in fields_of(state).values() if field.is_floating_point()]
-        return torch.cat([field.reshape(len(field), math.prod(field.shape[1:])) for field in floats], dim=1)
+        return flattened([field for field in fields_of(state).values() if field.is_floating_point()])
 
     def initial_state(self, batch: int = 1, **fields: Quantity) -> State:
         """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from difflab import arguments
 from difflab.engine.autograd.modes import recordable
 from difflab.engine.model.quantities import Quantity, as_tensor
-from difflab.engine.model.state import State, batch_of, fields_of
+from difflab.engine.model.state import State, batch_of, fields_of, flattened
 from difflab.engine.rollout import rollout
 from difflab.engine.simulator import Simulator
 
@@ -50,12 +50,8 @@ def linearise(
         values = {name: recordable(values[name].detach()) for name in parameters or ()}
         values = {name: value if len(value) == 1 else copies(value) for name, value in values.items()}
         after = rollout(sim, state.replace(**fields), 1, actions=actions[None], parameters=values)[-1]
-        diagonal = _flat([getattr(after, name) for name in floats]).view(batch, size, size).diagonal(dim1=1, dim2=2)
+        diagonal = flattened([getattr(after, name) for name in floats]).view(batch, size, size).diagonal(dim1=1, dim2=2)
         *by_state, by_action = torch.autograd.grad(
             diagonal.sum(), [*(fields[name] for name in floats), actions], materialize_grads=True
         )
-    return _flat(by_state).view(batch, size, size), by_action.reshape(batch, size, action_size)
-
-
-def _flat(fields: list[Tensor]) -> Tensor:
-    return torch.cat([field.reshape(len(field), math.prod(field.shape[1:])) for field in fields], dim=1)
+    return flattened(by_state).view(batch, size, size), by_action.reshape(batch, size, action_size)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from difflab.engine.autograd import transforms
+from difflab.engine.autograd.modes import full_precision
 from difflab.engine.backend import torch_internals
 
 
@@ -147,13 +148,8 @@ def _allocate(operation: int, inputs: list[Tensor], integers: list[int], reals: 
     return _operations[operation].allocate(Call(inputs, integers, reals))
 
 
-def _without_autocast(inputs: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    is_on = torch.is_autocast_enabled(device := "cuda" if inputs[0].is_cuda else "cpu")
-    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
-
-
 def _outputs(operation: Operation, call: Call) -> list[Tensor]:
-    with _without_autocast(call.inputs):
+    with full_precision(call.inputs[0].device):
         outputs = operation.allocate(call)
         operation.forward(call, outputs)
     return outputs
@@ -164,7 +160,7 @@ def _input_gradients(
 ) -> list[Tensor]:
     # Saved tensors may come back from a hook with other strides.
     call = Call([tensor.contiguous() for tensor in call.inputs], call.integers, call.reals, True, call.notes)
-    with _without_autocast(call.inputs):
+    with full_precision(call.inputs[0].device):
         gradients = operation.backward(call, [tensor.contiguous() for tensor in outputs], seeds, wanted)
     return [gradient.contiguous() for gradient in gradients]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -60,6 +61,11 @@ def fields_of(state: State) -> dict[str, Tensor]:
 
 def batch_of(state: State) -> int:
     return len(next(iter(fields_of(state).values())))
+
+
+def flattened(fields: Iterable[Tensor]) -> Tensor:
+    """Side by side, (batch, all their values)."""
+    return torch.cat([field.reshape(len(field), math.prod(field.shape[1:])) for field in fields], dim=1)
 
 
 def make_state(fields: Mapping[str, Tensor], clock: int) -> State:
