@@ -1,6 +1,5 @@
 """Dense tanh layers as stages. Neurons go in blocks of `LANES`, each of which is one vector."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -10,12 +9,13 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab import arguments
+from difflab.engine import simd
 from difflab.engine.backend import torch_internals
-from difflab.engine.backend.language import Value, func, ti
 from difflab.engine.calls import Method, is_intercepted
 from difflab.engine.execution import divergence
-from difflab.engine.model.control import OBSERVATION, Control, Controlled, Sensors, Wiring, with_goal
-from difflab.engine.model.program import LANES, POLICY, Product, Scratch
+from difflab.engine.model.control import OBSERVATION, Control, Plant, Sensors, Wiring, act, with_goal
+from difflab.engine.model.program import LANES, POLICY, Scratch
+from difflab.language import Value, func, ti
 
 _UNROLLED, _NEURONS = 8, 2  # inputs, and neurons, a turn; more take longer to compile and gain little
 _LINEAR = nn.Linear.forward
@@ -41,7 +41,12 @@ def _doubled(tanh: Value) -> Value:
     return 2 * tanh / (1 + tanh * tanh)
 
 
-@dl.stage(check_indices=False)
+def _weights_gradient(now: dl.Frame, next: dl.Frame, p: dl.Frame, grad: dl.Frame) -> Tensor:
+    """One matrix product, which is several times faster than a sum at every step."""
+    return torch.mm(now.inputs.flatten(0, 1).transpose(0, 1), grad.now.sums.flatten(0, 1)).unsqueeze(0)
+
+
+@dl.stage(finish={"weights": _weights_gradient}, check_indices=False)
 def weigh(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int, block: int) -> None:
     total = ti.Vector.zero(float, LANES)
     for k in ti.static(range(_UNROLLED)):
@@ -78,11 +83,6 @@ def activate_double(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     now.outputs[i] = ti.tanh(now.sums[i] + p.bias[i])
 
 
-@dl.stage(check_indices=False)
-def act(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    p.action[i] = now.outputs[i]
-
-
 def runs_as_written(policy: nn.Module, forward: Method, layers: Sequence[nn.Module]) -> bool:
     """Whether calling the policy would do no more than its built-in `forward` on these plain layers."""
     if is_intercepted(policy, forward) or torch_internals.has_global_backward_hooks():
@@ -92,14 +92,12 @@ def runs_as_written(policy: nn.Module, forward: Method, layers: Sequence[nn.Modu
     )
 
 
-def dense_control(
-    sim: Controlled, action_size: int, sensors: Sensors, goal_size: int, layers: Sequence[nn.Linear]
-) -> Control:
+def dense_control(plant: Plant, sensors: Sensors, goal_size: int, layers: Sequence[nn.Linear]) -> Control:
     pairs = [(layer.weight, layer.bias) for layer in layers]
     shapes = tuple(weight.shape for weight, _ in pairs)
-    _check_sizes(shapes, sensors.size + goal_size, action_size)
-    _check_values(sim, [tensor for pair in pairs for tensor in pair])
-    wiring = _wiring(sensors, goal_size, shapes, sim.dtype)
+    _check_sizes(shapes, sensors.size + goal_size, plant.action_size)
+    _check_values(plant.example, [tensor for pair in pairs for tensor in pair])
+    wiring = _wiring(sensors, goal_size, shapes, plant.example.dtype)
     parameters: dict[str, Tensor] = {}
     for number, (weight, bias) in enumerate(pairs):
         whole = _padded(_padded(weight.unsqueeze(0), 1), 2)
@@ -111,25 +109,24 @@ def dense_control(
 @functools.lru_cache(maxsize=256)
 def _wiring(sensors: Sensors, goal_size: int, shapes: Sequence[torch.Size], dtype: torch.dtype) -> Wiring:
     """For layers of these (neurons, inputs)."""
-    sweeps, products = list(with_goal(sensors, goal_size).sweeps), []
-    signals = [Scratch(OBSERVATION, (LANES * _blocks(shapes[0][1]),), False)]
+    sweeps = with_goal(sensors, goal_size)
+    signals = [*sensors.scratch, Scratch(OBSERVATION, (LANES * _blocks(shapes[0][1]),), False)]
     for number, (width, inputs) in enumerate(shapes):
         weights, rows, bias, sums, outputs = _names(number, "weights", "rows", "bias", "sums", "outputs")
         source, blocks = signals[-1].name, _blocks(width)
         arguments.count(f"The number of a layer's weights, in blocks of {LANES},", blocks * _blocks(inputs) * LANES**2)
         forward = weigh.over(math.ceil(inputs / _UNROLLED), blocks)
-        forward = forward._bound(weights=weights, row=blocks, inputs=source, sums=sums)
+        forward = forward.bind(weights=weights, row=blocks, inputs=source, sums=sums)
         twin = weigh_by_neuron.over(math.ceil(width / _NEURONS), _blocks(inputs))
-        twin = twin._bound(weights=rows, row=_blocks(inputs), inputs=source, sums=sums)
+        twin = twin.bind(weights=rows, row=_blocks(inputs), inputs=source, sums=sums)
         whole, first, rest, exact = (
-            stage.over(width if stage is activate_double else blocks)._bound(sums=sums, bias=bias, outputs=outputs)
+            stage.over(width if stage is activate_double else blocks).bind(sums=sums, bias=bias, outputs=outputs)
             for stage in (activate_single, limit_sums, activate_limited, activate_double)
         )
-        activate = [dataclasses.replace(first, twin=whole), rest] if dtype == torch.float32 else [exact]
-        sweeps += [dataclasses.replace(forward, twin=twin), *activate]
+        activate = [simd.with_twin(first, whole), rest] if dtype == torch.float32 else [exact]
+        sweeps += [simd.with_twin(forward, twin), *activate]
         signals += [Scratch(name, (LANES * blocks,), False) for name in (sums, outputs)]
-        products.append(Product(weights, source, sums))
-    return Wiring([*sweeps, act.over(shapes[-1][0])._bound(outputs=signals[-1].name)], signals, products)
+    return Wiring([*sweeps, act.over(shapes[-1][0]).bind(outputs=signals[-1].name)], signals)
 
 
 def _names(layer: int, *parts: str) -> list[str]:
@@ -156,7 +153,7 @@ def _check_sizes(shapes: Sequence[torch.Size], observation_size: int, action_siz
         )
 
 
-def _check_values(sim: Controlled, weights: Sequence[Tensor]) -> None:
+def _check_values(sim: Tensor, weights: Sequence[Tensor]) -> None:
     wanted = sim.dtype, sim.device
     for weight in weights:
         if (weight.dtype, weight.device) != wanted:

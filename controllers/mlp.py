@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import difflab as dl
 from difflab import arguments
 from difflab.controllers.layers import dense_control, runs_as_written
 from difflab.engine.autograd.modes import outside_inference
-from difflab.engine.model.control import Control, Controlled, StagedPolicy, sensors_of
+from difflab.engine.model.control import Control, Plant, StagedPolicy
 
 
 class MLP(StagedPolicy):
@@ -39,11 +38,9 @@ class MLP(StagedPolicy):
     def _is_plain(self) -> bool:
         return runs_as_written(self, _FORWARD, list(self.layers))
 
-    def _control(self, sim: Controlled, state: dl.State, goal_size: int) -> Control | None:
+    def _control(self, plant: Plant, goal_size: int) -> Control | None:
         layers: list[Any] = list(self.layers)
-        if (sensors := sensors_of(sim, state)) is None:
-            return None
-        return dense_control(sim, sim._program_for(state).action_size, sensors, goal_size, layers)
+        return None if plant.sensors is None else dense_control(plant, plant.sensors, goal_size, layers)
 
 
 _FORWARD = MLP.forward

@@ -1,5 +1,6 @@
 """`Periodic`: an open-loop gait."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from difflab import arguments
 from difflab.controllers.layers import dense_control, runs_as_written
 from difflab.engine.autograd.modes import outside_inference
 from difflab.engine.model.clock import Clock
-from difflab.engine.model.control import Control, Controlled, Sensors, StagedPolicy
+from difflab.engine.model.control import Control, Plant, Sensors, StagedPolicy
 
 
 class Periodic(StagedPolicy):
@@ -35,15 +36,15 @@ class Periodic(StagedPolicy):
         clock = self._clock
         return [self.series.out_features, clock.period, clock.harmonics, self.series.in_features - clock.size]
 
-    def _observe(self, sim: Controlled, state: dl.State) -> Tensor:
-        return self._clock.read(state)
+    def _observer(self) -> Callable[[dl.State], Tensor]:
+        return self._clock.read
 
     def _is_plain(self) -> bool:
         return runs_as_written(self, _FORWARD, [self.series])
 
-    def _control(self, sim: Controlled, state: dl.State, goal_size: int) -> Control | None:
-        sensors = Sensors((self._clock.sweep(),), self._clock.size)
-        return dense_control(sim, sim._program_for(state).action_size, sensors, goal_size, [self.series])
+    def _control(self, plant: Plant, goal_size: int) -> Control | None:
+        sensors = Sensors((self._clock.stage(),), self._clock.size)
+        return dense_control(plant, sensors, goal_size, [self.series])
 
 
 _FORWARD = Periodic.forward

@@ -1,6 +1,6 @@
 """Differentiable simulation and rendering: Taichi kernels as PyTorch modules.
 
-The public interface is each `__all__`: here, and in `simulators`, `controllers`, `vision` and `examples`.
+The public interface is each `__all__`: here, and in `simulators`, `controllers`, `vision`, `language` and `examples`.
 Every other module is private, and may change.
 """
 
@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from difflab.errors import GradientError, SimulationError
-from difflab.released_names import forward_released_modules
+from difflab.migration import forward_released_modules
 
 forward_released_modules()
 
@@ -17,10 +17,20 @@ if TYPE_CHECKING:
     from difflab.engine.autograd.op import op
     from difflab.engine.autograd.tape import Tape
     from difflab.engine.backend.safe_math import clamp, maximum, minimum, norm
+    from difflab.engine.blocks.neighbours import Neighbours
+    from difflab.engine.blocks.solve import Solve
     from difflab.engine.checking.gradcheck import gradcheck
     from difflab.engine.linearisation import linearise
+    from difflab.engine.model.allowed import Allowed
+    from difflab.engine.model.capacity import capacity
+    from difflab.engine.model.clock import Clock
+    from difflab.engine.model.hooks import hook
+    from difflab.engine.model.operation import Operation
+    from difflab.engine.model.program import integers, transient
+    from difflab.engine.model.quantities import constant
     from difflab.engine.model.stages import Frame, array_stage, bookkeeping, stage
     from difflab.engine.model.state import State
+    from difflab.engine.model.step import Step
     from difflab.engine.model.trajectory import Trajectory
     from difflab.engine.rollout import rollout
     from difflab.engine.simulator import Simulator
@@ -35,6 +45,16 @@ else:
         "engine.backend.safe_math": ["clamp", "maximum", "minimum", "norm"],
         "engine.simulator": ["Simulator"],
         "engine.model.stages": ["Frame", "array_stage", "bookkeeping", "stage"],
+        "engine.blocks.neighbours": ["Neighbours"],
+        "engine.blocks.solve": ["Solve"],
+        "engine.model.allowed": ["Allowed"],
+        "engine.model.capacity": ["capacity"],
+        "engine.model.clock": ["Clock"],
+        "engine.model.hooks": ["hook"],
+        "engine.model.operation": ["Operation"],
+        "engine.model.program": ["integers", "transient"],
+        "engine.model.quantities": ["constant"],
+        "engine.model.step": ["Step"],
         "engine.model.state": ["State"],
         "engine.autograd.tape": ["Tape"],
         "engine.model.trajectory": ["Trajectory"],
@@ -52,18 +72,28 @@ else:
 
 
 __all__ = [
+    "Allowed",
+    "Clock",
     "Frame",
     "GradientError",
+    "Neighbours",
+    "Operation",
     "SimulationError",
     "Simulator",
+    "Solve",
     "State",
+    "Step",
     "Tape",
     "Trajectory",
     "array_stage",
     "bookkeeping",
+    "capacity",
     "clamp",
+    "constant",
     "film",
     "gradcheck",
+    "hook",
+    "integers",
     "linearise",
     "maximum",
     "minimum",
@@ -71,4 +101,5 @@ __all__ = [
     "op",
     "rollout",
     "stage",
+    "transient",
 ]

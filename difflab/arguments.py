@@ -3,6 +3,7 @@
 import difflib
 import numbers
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 MOST = 2**30  # kernels count in 32 bits
 MOST_SEED = 2**63 - 1
@@ -25,6 +26,12 @@ def sides(size: int | Sequence[int], most: int) -> tuple[int, int]:
     if len(found) != 2 or found[0] * found[1] > most:
         raise ValueError(f"size must be n or (rows, columns), whose product is at most {most:,}, not {size}.")
     return found[0], found[1]
+
+
+def floats(value: Any) -> Any:
+    """`value`, unless it is a tensor of integers, which a module would keep as one."""
+    is_integer = hasattr(value, "is_floating_point") and not (value.is_floating_point() or value.is_complex())
+    return value.cpu().numpy().astype(float) if is_integer else value
 
 
 def one_of(what: str, value: object, known: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from torch.nn.functional import interpolate
 
 import difflab as dl
 from difflab import arguments, cli
-from difflab.drawing import panels, plots
+from difflab.drawing import film, panels, plots
 from difflab.experiments import experiment
 from difflab.simulators import Smoke
 from difflab.vision import load_photo
@@ -55,13 +55,13 @@ class SmokePicture(experiment.Experiment):
         # A sum of coarse and fine grids, so that large eddies are learnt as quickly as small ones.
         self.levels = nn.ParameterList(torch.zeros(1, 2, *[max(size >> k, 1)] * 2) for k in range(_LEVELS))
 
-    def densities(self, every: int) -> Tensor:
+    def stir(self, every: int) -> dl.Trajectory:
         velocity = torch.cat([interpolate(level, self.target.shape, mode="bilinear") for level in self.levels]).sum(0)
         start = self.fluid.initial_state(velocity=velocity.permute(1, 2, 0), density=self.stripes)
-        return dl.rollout(self.fluid, start, self.steps, every=every).density[:, 0]
+        return dl.rollout(self.fluid, start, self.steps, every=every)
 
     def loss(self, generator: torch.Generator | None = None) -> Tensor:
-        return (self.densities(self.steps)[-1] - self.target).square().mean()
+        return (self.stir(self.steps).density[-1, 0] - self.target).square().mean()
 
     def measure(self) -> experiment.Metrics:
         return {"mean_squared_error": float(self.loss())}
@@ -71,12 +71,15 @@ class SmokePicture(experiment.Experiment):
         return fall >= 10, f"The loss fell {fall:,.1f}-fold (target: 10-fold)."
 
     def picture(self) -> Image.Image:
-        shown = {"step 0": self.stripes, f"step {self.steps}": self.densities(self.steps)[-1], "target": self.target}
+        shown = {
+            "step 0": self.stripes,
+            f"step {self.steps}": self.stir(self.steps).density[-1, 0],
+            "target": self.target,
+        }
         return panels.in_a_row(*(panel(density, caption) for caption, density in shown.items()))
 
     def frames(self) -> Iterator[Image.Image]:
-        every = max(1, self.steps // 100)
-        return (panel(d, f"step {min(n * every, self.steps)}") for n, d in enumerate(self.densities(every)))
+        return film.frames(self.fluid, self.stir(max(1, self.steps // 100)))
 
 
 def panel(density: Tensor, caption: str) -> Image.Image:

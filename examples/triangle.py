@@ -14,12 +14,8 @@ from torch import Tensor, nn
 import difflab as dl
 from difflab import cli
 from difflab.drawing import canvas, panels
-from difflab.engine.backend.language import (  # `ti.types.ndarray()` and `ti.kernel`, with types for mypy
-    Array,
-    kernel,
-    ti,
-)
 from difflab.experiments import experiment, run_folder
+from difflab.language import Array, kernel, ti  # `ti.types.ndarray()` and `ti.kernel`, with types for mypy
 
 CORNERS = (0.0, 0.0), (0.1, 0.0), (0.0, 0.1)
 STEPS, DT, STIFFNESS, DRAG = 100, 0.03, 100.0, 10.0

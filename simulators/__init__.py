@@ -5,6 +5,7 @@ from difflab.simulators.electric import Electric
 from difflab.simulators.mpm.continuum import MPM
 from difflab.simulators.mpm.shapes import Box, HalfSpace, Silhouette, Sphere
 from difflab.simulators.rigid.rigid_bodies import RigidBodies
+from difflab.simulators.scene_files import FromScene, Scene
 from difflab.simulators.smoke.flow import Smoke
 from difflab.simulators.springs.mass_spring import MassSpring
 from difflab.simulators.water.pool import Water
@@ -14,9 +15,11 @@ __all__ = [
     "Billiards",
     "Box",
     "Electric",
+    "FromScene",
     "HalfSpace",
     "MassSpring",
     "RigidBodies",
+    "Scene",
     "Silhouette",
     "Smoke",
     "Sphere",

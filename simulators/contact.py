@@ -7,14 +7,10 @@ that the gap closes. That moment depends on the state, and its derivative is wha
 `gap`, `speed` and `pull` are a distance along a contact's normal and its first two derivatives.
 """
 
-import math
-from collections.abc import Mapping
-
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
-from difflab.engine.model.physical import require
+from difflab.language import Value, func, ti
 
 REWIND = 0.25  # of a step: an overlap younger than this is an impact that fell on the step's boundary
 STILL = 1e-4  # of the normal impulse: a slip that so little friction would stop is noise, with no direction
@@ -71,8 +67,11 @@ def finite(value: Tensor) -> Tensor:
     return value.clamp(-FAR, FAR)
 
 
-def check_surface(values: Mapping[str, Tensor]) -> None:
-    require(values, "restitution", (), 0, 1)
-    require({"friction": finite(values["friction"])}, "friction", (), 0)
-    if "ground" in values:
-        require(values, "ground", (), -math.inf)
+FRICTION = dl.Allowed(least=0, finite=False)
+
+
+def surface(has_ground: bool) -> dict[str, dl.Allowed]:
+    """The parameters of what a body lands on."""
+    return {"restitution": dl.Allowed(least=0, most=1), "friction": FRICTION} | (
+        {"ground": dl.Allowed()} if has_ground else {}
+    )

@@ -1,6 +1,5 @@
 """`Electric`: a charged ball among electrodes, after the DiffTaichi paper's example of that name."""
 
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -9,13 +8,11 @@ from pydantic import Field
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.backend.language import ti
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.physical import Quantity, require
-from difflab.engine.model.quantities import constant
+from difflab import arguments
+from difflab.language import Device, Quantity, ti
 from difflab.simulators import elements
 from difflab.simulators.contact import fly
-from difflab.simulators.scene_files import FromScene, Number, Pair, Positive, Scene
+from difflab.simulators.scene_files import FromScene, NonNegative, Number, Pair, Positive, Scene
 
 _SQUARE = ((-1, -1), (0, -1), (1, -1), (1, 0), (1, 1), (0, 1), (-1, 1), (-1, 0))
 
@@ -40,10 +37,11 @@ class ElectricScene(Scene):
     start: Pair | None = None
     strength: Number | None = None
     mass: Positive | None = None
+    damping: NonNegative | None = None
     softening: Positive | None = None
 
 
-class Electric(FromScene, dl.Simulator):
+class Electric(FromScene, dl.Simulator, scene=ElectricScene):
     """A charged ball on a table, pushed and pulled by fixed electrodes.
 
     State: `x` and `v`, both (batch, 1, 2).
@@ -58,7 +56,6 @@ class Electric(FromScene, dl.Simulator):
         softening: The electrodes' depth below the table, which keeps the force finite.
     """
 
-    _scene_type = ElectricScene
     electrodes: Tensor
     default_x: Tensor
 
@@ -74,10 +71,10 @@ class Electric(FromScene, dl.Simulator):
         dt: float = 0.02,
         substeps: int = 1,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
-        place = constant("start", start, cure="Pass it to initial_state(x=...)")
-        count = len(elements.positions("electrodes", electrodes, (2,)))
+        place = dl.constant("start", start, cure="Pass it to initial_state(x=...)")
+        elements.positions("electrodes", electrodes, (2,))
         parameters = {
             "electrodes": electrodes,
             "strength": strength,
@@ -87,10 +84,8 @@ class Electric(FromScene, dl.Simulator):
         }
         super().__init__(
             state={"x": elements.positions("[start]", place[None], (2,)).numpy(), "v": [[0.0, 0.0]]},
-            scratch={"force": (2,)},
-            parameters={name: elements.floats(value) for name, value in parameters.items()},
-            stages=[repel.over(count), roll],
-            action_size=count,
+            parameters={name: arguments.floats(value) for name, value in parameters.items()},
+            stages=(),
             dt=dt,
             substeps=substeps,
             dtype=dtype,
@@ -98,15 +93,20 @@ class Electric(FromScene, dl.Simulator):
         )
         self.parameter_values()
 
-    def _appearance(self) -> dict[str, Any]:
-        return elements.framing(torch.cat([self.electrodes, self.default_x]), margin=1.1)
+    @dl.hook
+    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
+        count = len(self.electrodes)
+        return dl.Step([repel.over(count), roll], scratch={"force": 2}, action_size=count)
 
-    def _scenery(self) -> dict[str, Any]:
-        return {"fixed": self.electrodes}
+    @dl.hook
+    def declare(self) -> Mapping[str, dl.Allowed]:
+        return {
+            "electrodes": dl.Allowed((self.action_size, 2)),
+            "strength": dl.Allowed(),
+            "damping": dl.Allowed(least=0),
+            **dict.fromkeys(("mass", "softening"), dl.Allowed(least=1e-12)),
+        }
 
-    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
-        require(values, "electrodes", (self.action_size, 2), -math.inf)
-        require(values, "strength", (), -math.inf)
-        require(values, "damping", (), 0)
-        for name in ("mass", "softening"):
-            require(values, name, (), 1e-12)
+    @dl.hook
+    def appearance(self) -> dict[str, Any]:
+        return elements.framing(torch.cat([self.electrodes, self.default_x]), margin=1.1) | {"fixed": self.electrodes}

@@ -1,23 +1,20 @@
 """Arguments that several simulators share: one value or one for each element, and pairs of indices."""
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from difflab.engine.model.physical import require
-from difflab.engine.model.quantities import Quantity, as_tensor, constant
-from difflab.engine.model.quantities import floats as floats
+import difflab as dl
+from difflab.language import Quantity
 
-_CPU = torch.device("cpu")
 _MOST_LABELS = 2**24
 
 
 def plain(name: str, given: Quantity) -> Tensor:
-    """A float64 copy to compute defaults and sizes from. An argument that goes nowhere else needs `constant`."""
-    return as_tensor(name, given, torch.float64, _CPU).detach()
+    """A float64 copy to compute defaults and sizes from. An argument that goes nowhere else needs `dl.constant`."""
+    with torch.no_grad():
+        return dl.constant(name, given)
 
 
 def positions(name: str, given: Quantity, dimensions: tuple[int, ...]) -> Tensor:
@@ -30,7 +27,7 @@ def positions(name: str, given: Quantity, dimensions: tuple[int, ...]) -> Tensor
 
 def pairs(name: str, given: Quantity, count: int, least: int = 0) -> Tensor:
     """(m, 2) indices from `least` to below `count`, two different ones in each row."""
-    indices = constant(name, given)
+    indices = dl.constant(name, given)
     indices = indices.reshape(0, 2) if not indices.numel() else indices
     if indices.dim() != 2 or indices.shape[1] != 2 or (indices != indices.round()).any():
         raise ValueError(f"{name} must be a list of pairs of indices, such as [[0, 1], [1, 2]].")
@@ -44,25 +41,12 @@ def pairs(name: str, given: Quantity, count: int, least: int = 0) -> Tensor:
 
 def labels(name: str, given: Quantity, count: int) -> Tensor:
     """(count,) indices, where -1 means none, from one for all elements or one for each."""
-    indices = constant(name, given)
+    indices = dl.constant(name, given)
     if indices.shape not in ((), (count,)):
         raise ValueError(f"{name} must be one index, or one for each of {count}, not of shape {tuple(indices.shape)}.")
     if (wrong := (indices != indices.round()) | (indices < -1) | (indices > _MOST_LABELS)).any():
         raise ValueError(f"{name} must hold whole numbers from -1 to {_MOST_LABELS:,}, not {indices[wrong][0]:g}.")
     return indices.int().expand(count).clone()
-
-
-def require_each(
-    values: Mapping[str, Tensor], name: str, shape: tuple[int, ...], low: float = -math.inf, is_strict: bool = False
-) -> None:
-    """As `require`, for a parameter that may leave out the first axis of `shape` to be the same for all elements."""
-    own = tuple(values[name].shape[1:])
-    if own not in (shape, shape[1:]):
-        one = f"have shape {shape[1:]}" if shape[1:] else "be one number"
-        raise ValueError(f"{name} must {one}, or have shape {shape} to give each its own, not {own}.")
-    require(values, name, own, low)
-    if is_strict and (values[name] == low).any():
-        raise ValueError(f"{name} must be greater than {low:g}.")
 
 
 def each(value: Tensor, *shape: int) -> Tensor:

@@ -6,7 +6,8 @@ import numbers
 import torch
 
 from difflab import arguments
-from difflab.engine.model.quantities import Quantity, as_tensor, floats
+from difflab.language import Quantity
+from difflab.simulators import elements
 
 MAX_CELLS, MAX_PLACES = 2**28, 2**16
 
@@ -18,7 +19,7 @@ def places(name: str, given: Quantity, shape: tuple[int, int]) -> Quantity:
         index = torch.arange(count, dtype=torch.float64, device="cpu")
         unit = torch.stack([(index + 0.5) / count, (0.5 + index * (math.sqrt(5) - 1) / 2) % 1], dim=1)
         return (unit * (unit.new_tensor(shape) - 1)).numpy()
-    places = as_tensor(name, given, torch.float64, torch.device("cpu"))
+    places = elements.plain(name, given)
     if places.numel() and (places.dim() != 2 or places.shape[1] != 2):
         raise ValueError(f"{name} must be a count or a list of (row, column), not of shape {tuple(places.shape)}.")
-    return floats(given) if places.numel() else places.detach().reshape(0, 2).numpy()
+    return arguments.floats(given) if places.numel() else places.reshape(0, 2).numpy()

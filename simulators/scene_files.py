@@ -34,15 +34,16 @@ class Table(pydantic.BaseModel):
 
 
 class Scene(Table):
+    """The keys of a simulator's scene files, as a pydantic model. `kind` is what they give as `simulator`."""
+
     kind: ClassVar[str]
-    shaping: ClassVar[tuple[str, ...]] = ()  # keys that others are computed from, so a change to one comes first
+    _shaping: ClassVar[tuple[str, ...]] = ()  # keys that others are computed from, so a change to one comes first
     _folder: Path
 
     format: int
     simulator: str
     dt: Positive | None = None
     substeps: Annotated[int, Field(ge=1)] | None = None
-    damping: NonNegative | None = None
 
     def keywords(self) -> dict[str, Any]:
         """The simulator's arguments."""
@@ -54,6 +55,7 @@ class Scene(Table):
 
 
 class ClockedScene(Scene):
+    damping: NonNegative | None = None
     clock_period: Annotated[int, Field(ge=1)] | None = None
     clock_harmonics: Annotated[int, Field(ge=0, le=1000)] | None = None
 
@@ -67,7 +69,14 @@ class BodyScene(ClockedScene):
 
 
 class FromScene:
+    """Gives a simulator scene files: `class Mine(FromScene, dl.Simulator, scene=MyScene)`."""
+
     _scene_type: ClassVar[type[Scene]]
+
+    def __init_subclass__(cls, scene: type[Scene] | None = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if scene is not None:
+            cls._scene_type = scene
 
     @classmethod
     def from_scene(cls, scene: str | os.PathLike[str], **changes: Any) -> Self:
@@ -104,9 +113,8 @@ def _locate(scene: str | os.PathLike[str], kind: str) -> Path:
     if isinstance(scene, str) and scene in _names(kind):
         return _BUILT_IN / kind / f"{scene}.toml"
     if not Path(scene).is_file():
-        raise FileNotFoundError(
-            f"There is no scene {str(scene)!r}. Give a TOML file, or one of: {', '.join(_names(kind))}."
-        )
+        others = f", or one of: {', '.join(_names(kind))}" if _names(kind) else ""
+        raise FileNotFoundError(f"There is no scene {str(scene)!r}. Give a TOML file{others}.")
     return Path(scene)
 
 
@@ -124,7 +132,7 @@ def _read(path: Path, schema: type[Scene], changes: Mapping[str, Any]) -> Scene:
         found = f"is {content['simulator']!r}" if "simulator" in content else "is missing"
         raise ValueError(f"'simulator' {found}. A scene for this simulator says simulator = \"{schema.kind}\".")
     try:
-        scene = schema.model_validate(content | {key: changes[key] for key in schema.shaping if key in changes})
+        scene = schema.model_validate(content | {key: changes[key] for key in schema._shaping if key in changes})
     except pydantic.ValidationError as error:
         raise ValueError(_explain(error, schema)) from None
     scene._folder = path.parent

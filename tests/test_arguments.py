@@ -123,6 +123,7 @@ def build(kind, samples, **changes):
 def test_the_table_has_every_public_class():
     public = {getattr(module, name) for module in (simulators, controllers, vision) for name in module.__all__}
     left = set(filter(inspect.isclass, public)) - {row[0] for row in (*TABLE, *SHAPES)}
+    left -= {simulators.FromScene, simulators.Scene}  # which are only subclassed
     assert left == {controllers.Trainer, Classifier}  # which have tests of their own below
 
 

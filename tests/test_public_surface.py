@@ -12,12 +12,21 @@ from pathlib import Path
 import torch
 
 from difflab import cli
-from difflab.engine.model.stages import Stage
+from difflab.engine.model.stages import Stage, Sweep
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies
 from difflab.simulators.scene_files import _tables
 
 LISTING = Path(__file__).with_name("public_surface.txt")
-MODULES = ["", ".simulators", ".controllers", ".controllers.gym", ".vision", ".vision.morphology", ".examples"]
+MODULES = [
+    "",
+    ".simulators",
+    ".controllers",
+    ".controllers.gym",
+    ".vision",
+    ".vision.morphology",
+    ".examples",
+    ".language",
+]
 MADE_BY_DIFFLAB = ("State", "Trajectory", "Stage", "Tape")  # or with no arguments
 
 
@@ -55,6 +64,7 @@ def surface():
         for name in module.__all__:
             yield from lines_of(f"{module.__name__}.{name}", getattr(module, name))
     yield from lines_of("Stage", Stage)
+    yield from lines_of("Stage.over(...).bind", Sweep.bind)
     for example in cli.examples():
         for field in dataclasses.fields(cli.experiment(example).options_type()):
             yield f"difflab run {example} --{field.name.replace('_', '-')}"

@@ -41,28 +41,35 @@ def film(
         field: The one to draw. By default `x`, `density` or `height`, or else the first that holds floats.
         rate: Frames a second. A film is at most 20 seconds long, and skips frames evenly to fit.
     """
-    if not isinstance(path, Trajectory):
-        raise TypeError(f"film draws the Trajectory that rollout returns, not a {type(path).__name__}.")
-    sim._check_state(path[0])
     file, rate = Path(file), number("rate", rate)
     arguments.one_of("film format", file.suffix.lower(), (".mp4", ".gif", ".webp"))
     if not 1 <= rate <= 100:
         raise ValueError(f"rate must be between 1 and 100 frames a second, not {rate:g}.")
+    pictures = frames(sim, path, environment, field, most=int(_LONGEST * rate))
+    if file.suffix.lower() == ".mp4":
+        panels.save_video(pictures, file, rate, hold=False)
+    else:
+        with storage.atomically(file) as partial:
+            next(pictures).save(partial, save_all=True, append_images=pictures, duration=round(1000 / rate), loop=0)
+    return file
+
+
+def frames(
+    sim: Simulator, path: Trajectory, environment: int = 0, field: str | None = None, most: int = 30 * _LONGEST
+) -> Iterator[Image.Image]:
+    """The pictures of `film`. An example's video shows those from before and after it learns side by side."""
+    if not isinstance(path, Trajectory):
+        raise TypeError(f"film draws the Trajectory that rollout returns, not a {type(path).__name__}.")
+    sim._check_state(path[0])
     names = [name for name, values in fields_of(path[0]).items() if values.is_floating_point()]
     field = field or next((name for name in (*_LIKELIEST, *names) if name in names), "")
     arguments.one_of("float field", field, names)
     environment = arguments.count("environment", environment, least=0, most=getattr(path, field).shape[1] - 1)
-    kept = torch.linspace(0, len(path) - 1, min(len(path), int(_LONGEST * rate)), device="cpu").round().long()
+    kept = torch.linspace(0, len(path) - 1, min(len(path), most), device="cpu").round().long()
     fields = {name: getattr(path, name).detach()[kept, environment].cpu() for name in names}
     with torch.no_grad():
         pictures = _pictures(sim, fields, field)
-        frames = (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
-        if file.suffix.lower() == ".mp4":
-            panels.save_video(frames, file, rate, hold=False)
-        else:
-            with storage.atomically(file) as partial:
-                next(frames).save(partial, save_all=True, append_images=frames, duration=round(1000 / rate), loop=0)
-    return file
+    return (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
 
 
 def _pictures(sim: Simulator, fields: Mapping[str, Tensor], name: str) -> Iterator[Image.Image]:

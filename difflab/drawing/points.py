@@ -13,6 +13,7 @@ from torch import Tensor
 from difflab.drawing.bodies import Array, flat
 from difflab.drawing.canvas import BLUE, EARTH, GOLD, GREY, INK, PAPER, Canvas, Colour, mixed
 from difflab.engine.simulator import Simulator
+from difflab.vision.render.appearance import appearance_of
 
 _CORNERS = np.array([1 + 1j, -1 + 1j, -1 - 1j, 1 - 1j]) / 2
 _MOST_OUTLINED = 500  # points
@@ -36,13 +37,12 @@ class Points:
 
     @classmethod
     def of(cls, sim: Simulator, x: Tensor, angle: Tensor | None) -> Self:
-        """`x` is (frames, n, 2 or 3). A built-in says how it looks, and others go by their parameters' names."""
+        """`x` is (frames, n, 2 or 3). What the simulator's `appearance` leaves out goes by its parameters' names."""
         values: dict[str, Any] = {name: value[0] for name, value in sim.parameter_values().items()}
         count, is_flat = x.shape[1], x.shape[2] == 2
         pairs = (value for value in values.values() if not value.is_floating_point() and value.shape[1:] == (2,))
         values["links"] = next((ends for ends in pairs if ((ends >= 0) & (ends < count)).all()), [])
-        for hook in ("_appearance", "_scenery"):
-            values |= getattr(sim, hook, dict)()
+        values |= appearance_of(sim) or {}
 
         def given(name: str, *shape: int) -> Array:
             """Zeros, if there is none or it is something else of that name."""

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from difflab.engine.backend import torch_internals
 from difflab.engine.dynamics import Dynamics
-from difflab.engine.model.quantities import Quantity
 from difflab.engine.model.state import State, batch_of, fields_of
+from difflab.language import Quantity
 
 Method = Callable[..., Any]
 

@@ -20,11 +20,12 @@ from difflab.engine.execution.executors import Executor
 from difflab.engine.execution.memory import check_memory, first_kept, segment_length
 from difflab.engine.model.control import StagedPolicy
 from difflab.engine.model.physical import Settled
-from difflab.engine.model.quantities import Quantity, as_tensor
+from difflab.engine.model.quantities import as_tensor
 from difflab.engine.model.state import State, batch_of, fields_of, make_state
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.opaque_executor import OpaqueExecutor
 from difflab.errors import SimulationError
+from difflab.language import Quantity
 
 _POLICY_CHANGED = (
     "The policy acted differently when a checkpointed segment was computed again. Keep its state "
@@ -84,12 +85,12 @@ def rollout(
         else:
             parameters = {**(outer.parameters or {}), **(parameters or {})}
             executor = outer.executor if executor == "auto" else executor
-    if argument_count == 1 and (actions is not None or policy is not None) and sim._program_for(state).action_size:
+    if argument_count == 1 and (actions is not None or policy is not None) and sim._action_size(state):
         raise TypeError(f"{type(sim).__name__}.forward takes no action. Write forward(self, state, action=None).")
     state = _recordable(state)
     values = sim._values_for_run(parameters, batch)
     goals = None if goal is None else _goals(sim, goal, steps, batch, state.clock)
-    shape, control, is_closed = (steps, batch, sim._program_for(state).action_size), None, policy is not None
+    shape, control, is_closed = (steps, batch, sim._action_size(state)), None, policy is not None
     is_plain = isinstance(policy, StagedPolicy) and observe is None and memory is None and policy._is_plain()
     staged = cast(StagedPolicy, policy) if is_plain and not argument_count else None
     stepper: Executor
@@ -97,7 +98,8 @@ def rollout(
         stepper, checkpoint = OpaqueExecutor(rollout, sim, values, staged, (checkpoint, executor)), None
     else:
         with full_precision(sim.device):
-            control = None if staged is None else staged._control(sim, state, 0 if goals is None else goals.shape[2])
+            goal_size = 0 if goals is None else goals.shape[2]
+            control = None if staged is None else staged._control(sim._plant(state), goal_size)
             stepper, staged = sim._executor(executor, state, values, control), None if control is None else staged
     if argument_count:
         # A step of its own keeps about as much again as a step among many.
@@ -114,7 +116,7 @@ def rollout(
         every=every,
         given=given,
         policy=policy,
-        observe=observe or _observer(sim, policy),
+        observe=observe or _observer(sim, policy, state, values),
         goals=None if goals is None or policy is None else goals.unbind(),
     )
     state_bytes = sum(field.numel() * field.element_size() for field in fields_of(state).values())
@@ -280,8 +282,11 @@ def _goals(sim: Dynamics, goal: Tensor, steps: int, batch: int, clock: int) -> T
     return goal
 
 
-def _observer(sim: Dynamics, policy: object) -> Callable[[State], Tensor]:
-    return functools.partial(policy._observe, sim) if isinstance(policy, StagedPolicy) else sim.observe
+def _observer(sim: Dynamics, policy: object, state: State, values: Mapping[str, Tensor]) -> Callable[[State], Tensor]:
+    if isinstance(policy, StagedPolicy) and (own := policy._observer()) is not None:
+        return own
+    is_sensed = policy is not None and sim._observes_by_stages() and sim._sensed_size(state) is not None
+    return sim._sensor(state, values) if is_sensed else sim.observe
 
 
 def _check_finite(name: str, values: Tensor, clock: int) -> None:

@@ -17,9 +17,8 @@ class Simulator(Dynamics):
 
     Args:
         state: The default value of each field, for one environment. An integer tensor makes an integer field.
-        stages: What one substep runs, in order: `stage.over(...)`, or a stage that takes no indices.
-        scratch: The shape of each field that lives for one substep. An integer tensor in place of a
-            shape makes an integer field of its shape.
+        stages: What one substep runs, as for `Step`. It may be empty in a subclass that has a `build` hook.
+        scratch: As for `Step`. An integer tensor in place of a shape makes an integer field of its shape.
         parameters: Constants or `nn.Parameter`s, which become attributes. Stages read them as `p.name`.
         options: Python constants for `ti.static`, also read as `p.name`. Each new value compiles again.
         action_size: The length of `p.action`.

@@ -4,11 +4,10 @@ Each ball keeps its own next impact, found among the balls whose paths `hierarch
 tree yields the earliest. A forecast whose partner has since been hit is made again.
 """
 
-from torch import Tensor
+from typing import Any
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
-from difflab.engine.model.program import integers
+from difflab.language import Value, func, ti
 from difflab.simulators.billiards import hierarchy
 from difflab.simulators.billiards.physics import EVENT, FIRST, SECOND, SECOND_LEG, WALLS, impact, meeting
 from difflab.simulators.contact import REWIND, rebounds, time_of_impact
@@ -18,21 +17,21 @@ _OVERLAP = 1e-3  # of a radius: any more is pushed apart
 _TUNNEL = 0.5  # of a radius: an impact that would go this deep may not be put off
 
 
-def scratch(balls: int, rounds: int) -> dict[str, tuple[int, ...] | Tensor]:
+def scratch(balls: int, rounds: int) -> dict[str, Any]:
     bodies, capacity = balls + WALLS, balls * rounds
     return {
         "legs": (bodies + 2 * capacity, 7),
-        "events": integers(capacity, len(EVENT)),
+        "events": dl.integers(capacity, len(EVENT)),
         "delays": (capacity,),
-        "count": integers(),
-        "latest": integers(bodies),  # each body's last leg
-        "overwhelmed": integers(),
+        "count": dl.integers(),
+        "latest": dl.integers(bodies),  # each body's last leg
+        "overwhelmed": dl.integers(),
         # The search's own:
         "current": (bodies, 7),
-        "spent": integers(bodies),  # in halves of an impact, which two balls share
-        "forecast": integers(balls, len(EVENT)),
+        "spent": dl.integers(bodies),  # in halves of an impact, which two balls share
+        "forecast": dl.integers(balls, len(EVENT)),
         "due": (balls, 2),  # the forecast's time, and its delay
-        "tree": integers(2 * balls),
+        "tree": dl.integers(2 * balls),
         **hierarchy.scratch(balls),
     }
 

@@ -4,19 +4,18 @@ It is a complete binary tree, built in each substep by splitting the balls at th
 node k has children 2 k and 2 k + 1. A box is (low x, low y, -high x, -high y), so that a union is a minimum.
 """
 
-from torch import Tensor
+from typing import Any
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
-from difflab.engine.model.program import integers
+from difflab.language import Value, func, ti
 from difflab.simulators.contact import FAR
 
 _MARGIN = 1.001  # on a radius, for rounding
 
 
-def scratch(balls: int) -> dict[str, tuple[int, ...] | Tensor]:
+def scratch(balls: int) -> dict[str, Any]:
     leaves = 1 << (balls - 1).bit_length()
-    return {"boxes": (2 * leaves, 4), "ball_at": integers(balls), "leaf_of": integers(balls)}
+    return {"boxes": (2 * leaves, 4), "ball_at": dl.integers(balls), "leaf_of": dl.integers(balls)}
 
 
 @func

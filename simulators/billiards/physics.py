@@ -8,7 +8,7 @@ The four walls are bodies after the balls: still, infinitely heavy, with their p
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.contact import direction, fly
 
 WALLS = 4

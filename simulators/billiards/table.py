@@ -1,7 +1,5 @@
 """`Billiards`: the arguments and checks around the balls' physics."""
 
-import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +10,7 @@ from torch.nn.functional import pad
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.physical import Quantity, require
-from difflab.engine.model.program import Program, Scratch
-from difflab.engine.model.stages import Sweep
+from difflab.language import Device, Quantity
 from difflab.simulators import contact, elements
 from difflab.simulators.billiards import events, physics
 
@@ -43,8 +38,6 @@ class Billiards(dl.Simulator):
             few balls, falling to 8 for 32 or more. Memory grows with it, and tall piles get firmer.
     """
 
-    _per_element = ("radius", "mass")
-
     def __init__(
         self,
         *,
@@ -58,7 +51,7 @@ class Billiards(dl.Simulator):
         substeps: int = 1,
         rounds: int | None = None,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         balls = None if balls is None else arguments.count("balls", balls, most=2**22)
         rounds = None if rounds is None else arguments.count("rounds", rounds)
@@ -67,10 +60,8 @@ class Billiards(dl.Simulator):
         rack = _rack(balls or 1, elements.plain("radius", radius), elements.plain("walls", walls))
         super().__init__(
             state={"x": rack.numpy(), "v": (0 * rack).numpy()},
-            scratch=events.scratch(1, 1),
-            parameters={name: elements.floats(value) for name, value in parameters.items()},
-            stages=_sweeps(1, 1),
-            alarms={"overwhelmed": _OVERWHELMED},
+            parameters={name: arguments.floats(value) for name, value in parameters.items()},
+            stages=(),
             dt=dt,
             substeps=substeps,
             dtype=dtype,
@@ -83,39 +74,52 @@ class Billiards(dl.Simulator):
     def balls(self) -> int | None:
         return self._balls
 
-    @property
-    def action_size(self) -> int:
-        return 2 * len(self._defaults({})["x"])
+    @dl.hook
+    def defaults(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Tensor]:
+        if "x" not in shapes:
+            if self._balls is None:
+                raise ValueError("Say how many balls there are: Billiards(balls=n), or initial_state(x=positions).")
+            return {}
+        if len(shape := shapes["x"]) < 2 or shape[0] == 0:
+            raise ValueError(f"x must have shape (batch, n, 2) with at least one ball, not {shape}.")
+        return dict.fromkeys(("x", "v"), torch.zeros(shape[0], 2, dtype=self.dtype, device=self.device))
+
+    @dl.hook
+    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
+        balls = shapes["x"][0]
+        rounds = self._rounds or min(max(256 // balls, 8), 64)
+        return dl.Step(
+            [
+                physics.set_out.over(balls),
+                events.find_impacts.over().bind(rounds=rounds),
+                physics.collide.over(balls * rounds, count="count", in_order=True),
+                physics.arrive.over(balls),
+            ],
+            scratch=events.scratch(balls, rounds),
+            action_size=2 * balls,
+            alarms={"overwhelmed": _OVERWHELMED},
+        )
+
+    @dl.hook
+    def declare(self) -> Mapping[str, dl.Allowed]:
+        return {
+            **dict.fromkeys(("radius", "mass"), dl.Allowed((self._balls,), each=True, above=0)),
+            "restitution": dl.Allowed(least=0, most=1),
+            "gravity": dl.Allowed((2,)),
+        }
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
-        for name in ("radius", "mass"):
-            count = self._balls or (values[name].shape[1:] or (1,))[0]
-            elements.require_each(values, name, (count,), 0, is_strict=True)
-        require(values, "restitution", (), 0, 1)
-        require(values, "gravity", (2,), -math.inf)
+        super().check_parameters(values)
         walls = contact.finite(values["walls"])
         diameter = 2 * elements.each(values["radius"], 1).amax(1, keepdim=True)
         if walls.shape[1:] != (4,) or (walls[:, 2:] - walls[:, :2] < diameter).any():
             raise ValueError("walls must be (x0, y0, x1, y1), with room for a ball between x0 and x1, and y0 and y1.")
 
-    def _defaults(self, given: Mapping[str, Quantity]) -> dict[str, Tensor]:
-        if "x" not in given:
-            if self._balls is None:
-                raise ValueError("Say how many balls there are: Billiards(balls=n), or initial_state(x=positions).")
-            return super()._defaults(given)
-        shape = tuple(given["x"].shape if isinstance(given["x"], Tensor) else elements.plain("x", given["x"]).shape)
-        if len(shape) < 2 or shape[-2] == 0:
-            raise ValueError(f"x must have shape (batch, n, 2) with at least one ball, not {shape}.")
-        return dict.fromkeys(("x", "v"), torch.zeros(shape[-2], 2, dtype=self.dtype, device=self.device))
-
-    def _program_for(self, state: dl.State) -> Program:
-        balls = state.x.shape[1]
-        return _resized(self._program, balls, self._rounds or min(max(256 // balls, 8), 64))
-
-    def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
-        balls = state.x.shape[1]
+    @dl.hook(cache=True)
+    def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
+        balls = shapes["x"][0]
         for name in ("radius", "mass"):
-            elements.require_each({name: values[name].detach()}, name, (balls,))
+            dl.Allowed((balls,), each=True).check(name, values[name])
         radius, walls = elements.each(values["radius"], balls), contact.finite(values["walls"])
         return {
             "radius": pad(radius, (0, physics.WALLS)) + pad(walls * walls.new_tensor([1, 1, -1, -1]), (balls, 0)),
@@ -126,28 +130,14 @@ class Billiards(dl.Simulator):
             "tolerance": walls.new_tensor([1e-6 if self.dtype == torch.float32 else 1e-12]),
         }
 
-    def _appearance(self) -> dict[str, Any]:
+    @dl.hook
+    def appearance(self) -> dict[str, Any]:
         values = {name: value[0].detach() for name, value in self.parameter_values().items()}
         view = elements.framing(values["walls"].view(2, 2), margin=1) if values["walls"].isfinite().all() else {}
         return view | {"radius": values["radius"]}
 
     def extra_repr(self) -> str:
         return f"balls={self._balls}, dt={self.dt:g}, substeps={self.substeps}"
-
-
-def _sweeps(balls: int, rounds: int) -> tuple[Sweep, ...]:
-    return (
-        physics.set_out.over(balls),
-        events.find_impacts.over()._bound(rounds=rounds),
-        physics.collide.over(balls * rounds, count="count", in_order=True),
-        physics.arrive.over(balls),
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _resized(program: Program, balls: int, rounds: int) -> Program:
-    scratch = tuple(Scratch.of(name, given) for name, given in events.scratch(balls, rounds).items())
-    return dataclasses.replace(program, scratch=scratch, sweeps=_sweeps(balls, rounds), action_size=2 * balls)
 
 
 def _rack(balls: int, radius: Tensor, walls: Tensor) -> Tensor:

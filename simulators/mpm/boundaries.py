@@ -1,7 +1,7 @@
 """The floor, the walls and obstacles, which act on the velocity of the grid's nodes."""
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.contact import direction
 from difflab.simulators.mpm.sparse_grid import place_of
 

@@ -1,6 +1,6 @@
 """`MPM`: the arguments, checks and observation around the material point method."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,15 +10,9 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.dynamics import ExecutorName
-from difflab.engine.execution.executors import Executor
-from difflab.engine.model.clock import Clock
-from difflab.engine.model.control import Control, Sensors
-from difflab.engine.model.physical import Quantity, require
-from difflab.engine.model.program import Alarm, Program, Scratch, integers
-from difflab.engine.model.state import make_state
+from difflab.engine import simd
 from difflab.errors import RangeError
+from difflab.language import Device, Quantity
 from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.mpm import boundaries, physics, shapes, sparse_grid
 from difflab.simulators.mpm.materials import BUILT_IN, DEFAULTS, Material, Stress, material_of
@@ -26,15 +20,10 @@ from difflab.simulators.mpm.scene import MPMScene
 from difflab.simulators.mpm.transfer import WIDTH
 from difflab.simulators.scene_files import FromScene
 
-_PER_PARTICLE = ("youngs_modulus", "poisson_ratio", "density", "yield_strain", "muscle_strength")
 _COURANT_LIMIT, _SAFE_COURANT = 1.3, 0.6  # solids at rest blow up from about 1, and liquid from 0.7
-_ESCAPED = (
-    "a particle's 'x' was about to leave the unit box at over a cell a substep. "
-    "Use more substeps, or smaller speeds and forces."
-)
 
 
-class MPM(FromScene, dl.Simulator):
+class MPM(FromScene, dl.Simulator, scene=MPMScene):
     """Solids and liquid as particles in the unit square or cube, with y up, a floor and walls.
 
     State: `x` and `v`, (batch, n, 2 or 3). `C`, the velocity's gradient, and `F`, the deformation, are matrices.
@@ -65,8 +54,6 @@ class MPM(FromScene, dl.Simulator):
         clock_harmonics: How many multiples of that frequency it shows.
     """
 
-    _scene_type = MPMScene
-    _per_element = (*_PER_PARTICLE, "fibre", "obstacle_friction")
     default_x: Tensor
     density: Tensor
     muscle: Tensor
@@ -100,7 +87,7 @@ class MPM(FromScene, dl.Simulator):
         clock_period: int = 314,
         clock_harmonics: int = 2,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         x = elements.positions("particles", particles, (2, 3))
         count, dimension = x.shape
@@ -133,23 +120,10 @@ class MPM(FromScene, dl.Simulator):
         }
         self._grid, self._parts, self._obstacles = int(grid), int(part.max()) + 1, tuple(obstacles)
         at_rest = torch.eye(dimension, device="cpu").expand(count, -1, -1).numpy()
-        is_rotated = dimension == 3 and any(kind.needs_rotation for kind in materials)
         super().__init__(
-            state={"x": elements.floats(particles), "v": (0 * x).numpy(), "C": 0 * at_rest, "F": at_rest.copy()},
-            scratch={
-                **dict.fromkeys(["affine", "R"] if is_rotated else ["affine"], at_rest.shape),
-                **dict.fromkeys(["part_x", "part_v"], (self._parts, dimension)),
-                "total": (dimension,),
-            },
-            parameters={name: elements.floats(value) for name, value in parameters.items()},
-            options={
-                "dimension": dimension,
-                "materials": materials,
-                "has_muscles": bool(muscle.max() >= 0),
-                "has_obstacles": bool(obstacles),
-            },
-            stages=[stage.over(count) for stage in [physics.rotate] * is_rotated + [physics.respond]],
-            action_size=int(muscle.max()) + 1,
+            state={"x": arguments.floats(particles), "v": (0 * x).numpy(), "C": 0 * at_rest, "F": at_rest.copy()},
+            parameters={name: arguments.floats(value) for name, value in parameters.items()},
+            stages=(),
             dt=dt,
             substeps=substeps,
             dtype=dtype,
@@ -159,7 +133,8 @@ class MPM(FromScene, dl.Simulator):
         constants = {"muscle": muscle, "part": part, "_material": which, "_obstacle_kinds": kinds}
         for name, value in (constants | {"_obstacle_shapes": vectors.numpy()}).items():
             self.register_constant(name, value)
-        self._materials, self._clock = materials, Clock(clock_period, clock_harmonics)
+        self._muscles = int(muscle.max()) + 1
+        self._materials, self._clock = materials, dl.Clock(clock_period, clock_harmonics)
         self.parameter_values()
 
     @property
@@ -185,8 +160,8 @@ class MPM(FromScene, dl.Simulator):
         count, dimension = self.default_x.shape
         return self.density.expand(count) / float(2 * self._grid) ** dimension
 
-    @property
-    def _body_mass(self) -> Tensor:
+    @dl.hook
+    def body_mass(self) -> Tensor:
         return self.mass * (self.part >= 0)
 
     @property
@@ -195,51 +170,79 @@ class MPM(FromScene, dl.Simulator):
         along = self.default_x[self.part >= 0, 0]
         return float(along.max() - along.min())
 
-    def observe(self, state: dl.State) -> Tensor:
-        def means(field: Tensor) -> Tensor:
-            sums = field.new_zeros(len(field), self._parts, field.shape[2])
-            return sums.index_add(1, self.part.clamp(min=0), self._part_shares()[:, None] * field)
+    @dl.hook
+    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
+        (count, dimension), cells = shapes["x"], self._grid
+        blocks = dl.capacity("blocks_needed", expected=functools.partial(_blocks_at_start, cells, self.limit))
+        nodes, matrices = blocks * 2**dimension, (count, dimension, dimension)
+        is_rotated = dimension == 3 and any(kind.needs_rotation for kind in self._materials)
+        stages = [
+            *([boundaries.find_obstacle.over(nodes, count="nodes")] if self._obstacles else []),
+            *([physics.rotate.over(count)] if is_rotated else []),
+            physics.respond.over(count),
+            simd.with_whole_vectors(physics.scatter.over(count)),
+            physics.accelerate.over(nodes, count="nodes"),
+            simd.with_whole_vectors(physics.gather.over(count)),
+        ]
+        scratch: dict[str, Any] = dict.fromkeys(["affine", "R"] if is_rotated else ["affine"], matrices)
+        scratch |= dict.fromkeys(("momentum", "velocity"), simd.vectors(nodes, WIDTH))
+        scratch |= {"normal": (nodes, dimension), "obstacle": dl.integers(nodes)} if self._obstacles else {}
+        of_parts = body_sense.observation(self._clock, self._parts, dimension, x="part_x", v="part_v")
+        return dl.Step(
+            [sparse_grid.step(count, blocks, dimension, cells), *(stage.bind(cells=cells) for stage in stages)],
+            scratch=scratch,
+            options={
+                "dimension": dimension,
+                "materials": self._materials,
+                "has_muscles": self._muscles > 0,
+                "has_obstacles": bool(self._obstacles),
+            },
+            action_size=self._muscles,
+            observation=dl.Step(
+                [physics.add_to_part.over(count), of_parts],
+                scratch=dict.fromkeys(("part_x", "part_v"), (self._parts, dimension)),
+            ),
+        )
 
-        return body_sense.observe(self._clock, make_state({"x": means(state.x), "v": means(state.v)}, state.clock))
+    @dl.hook
+    def declare(self) -> Mapping[str, dl.Allowed]:
+        count, dimension = self.default_x.shape
+        return {
+            **dict.fromkeys(("youngs_modulus", "yield_strain"), dl.Allowed((count,), each=True, least=0)),
+            **dict.fromkeys(("muscle_strength", "poisson_ratio"), dl.Allowed((count,), each=True)),
+            "density": dl.Allowed((count,), each=True, above=0),
+            "fibre": dl.Allowed((count, dimension), each=True),
+            "damping": dl.Allowed(least=0),
+            **dict.fromkeys(("friction", "wall_friction"), contact.FRICTION),
+            "obstacle_friction": dl.Allowed((len(self._obstacles),), each=True, least=0, finite=False),
+        }
 
-    def _sensors(self, state: dl.State) -> Sensors:
-        parts = state.x.new_empty(0, self._parts, state.x.shape[2])
-        sweeps, size = body_sense.sensors(self._clock, make_state({"x": parts}, state.clock))
-        of_parts = (sweep._bound(x="part_x", v="part_v") for sweep in sweeps)
-        return Sensors((physics.add_to_part.over(len(self.part)), *of_parts), size)
-
-    def _appearance(self) -> dict[str, Any]:
-        return {"radius": 0.4 / self._grid}  # neighbours half a cell apart leave no hole
-
-    def _scenery(self) -> dict[str, Any]:
-        fixed = shapes.obstacle_points(self._obstacles, self._grid, self.default_x.shape[1])
-        return {"fixed": fixed, "is_liquid": self.is_liquid, "ground": boundaries.FLOOR / self._grid}
+    @dl.hook
+    def appearance(self) -> dict[str, Any]:
+        return {
+            "radius": 0.4 / self._grid,  # neighbours half a cell apart leave no hole
+            "fixed": shapes.obstacle_points(self._obstacles, self._grid, self.default_x.shape[1]),
+            "is_liquid": self.is_liquid,
+            "ground": boundaries.FLOOR / self._grid,
+        }
 
     def _part_shares(self) -> Tensor:
         parts, is_seen = self.part.clamp(min=0), (self.part >= 0).to(self.dtype)
         return is_seen / is_seen.new_zeros(self._parts).index_add(0, parts, is_seen).clamp(min=1)[parts]
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
-        count, dimension = self.default_x.shape
-        for name, size in (("muscle", self.action_size), ("part", self._parts), ("_obstacle_kinds", 3)):
+        super().check_parameters(values)
+        for name, size in (("muscle", self._muscles), ("part", self._parts), ("_obstacle_kinds", 3)):
             if ((labels := getattr(self, name)) >= size).any():
                 raise ValueError(f"{name} holds {int(labels.max())}, but this simulator has {size}. Build a new one.")
-        for name, low, is_strict in (("youngs_modulus", 0, False), ("density", 0, True), ("yield_strain", 0, False)):
-            elements.require_each(values, name, (count,), low, is_strict)
-        for name in ("muscle_strength", "poisson_ratio"):
-            elements.require_each(values, name, (count,))
         for ratio in map(float, values["poisson_ratio"].aminmax() if len(values["poisson_ratio"]) else ()):
             if not -1 < ratio < 0.5:
                 cure = "A ratio of 0.5 is infinitely stiff: 0.45 is nearly incompressible."
                 raise ValueError(f"poisson_ratio must be above -1 and below 0.5, not {ratio:g}. {cure}")
-        elements.require_each(values, "fibre", (count, dimension))
         if not values["fibre"].any(-1).all():
             raise ValueError("A fibre is a direction, and must not be all zeros.")
-        require(values, "gravity", (dimension,) if values["gravity"].dim() > 1 else (), -math.inf)
-        require(values, "damping", (), 0)
-        frictions = {name: contact.finite(value) for name, value in values.items() if name.endswith("friction")}
-        for name in frictions:
-            elements.require_each(frictions, name, (len(self._obstacles),) if name == "obstacle_friction" else (), 0)
+        gravity = values["gravity"]
+        dl.Allowed(self.default_x.shape[1:] if gravity.dim() > 1 else ()).check("gravity", gravity)
         self._check_stability(values)
 
     def _check_stability(self, values: Mapping[str, Tensor]) -> None:
@@ -259,24 +262,26 @@ class MPM(FromScene, dl.Simulator):
         mu = modulus / (2 * (1 + ratio))
         return mu, 2 * mu * ratio / (1 - 2 * ratio)
 
-    def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
-        count, dimension = self.default_x.shape
-        each = {name: elements.each(values[name], count) for name in _PER_PARTICLE}
+    @dl.hook(cache=True)
+    def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
+        dimension = shapes["x"][1]
         (mu, lam), gravity = self._lame(values), values["gravity"]
-        unit = each["density"].detach().amax(1, keepdim=True)  # of mass: motion is the same in any, but rounding is not
-        fibre = elements.each(values["fibre"], count, dimension)
+        unit = (
+            values["density"].detach().amax(1, keepdim=True)
+        )  # of mass: motion is the same in any, but rounding is not
+        fibre = values["fibre"]
         down = -torch.eye(dimension, dtype=self.dtype, device=self.device)[1]
         return {
             "mu": mu / unit,
             "lam": lam / unit,
-            "density": each["density"] / unit,
-            "yield_strain": each["yield_strain"],
-            "muscle_strength": each["muscle_strength"] * (self.muscle >= 0) / unit,
+            "density": values["density"] / unit,
+            "yield_strain": values["yield_strain"],
+            "muscle_strength": values["muscle_strength"] * (self.muscle >= 0) / unit,
             "fibre": fibre / fibre.norm(dim=2, keepdim=True),
             "gravity": gravity if gravity.dim() > 1 else gravity[:, None] * down,
             "retained": torch.exp(-self.dt / self.substeps * values["damping"]),
             **{name: contact.finite(values[name]) for name in ("friction", "wall_friction")},
-            "obstacle_friction": elements.each(contact.finite(values["obstacle_friction"]), len(self._obstacles)),
+            "obstacle_friction": contact.finite(values["obstacle_friction"]),
             "obstacle_kinds": self._obstacle_kinds[None],
             "obstacle_shapes": self._obstacle_shapes[None],
             "material": self._material[None],
@@ -285,33 +290,10 @@ class MPM(FromScene, dl.Simulator):
             "part_share": self._part_shares()[None],
         }
 
-    def _executor(
-        self, name: ExecutorName, state: dl.State, parameters: Mapping[str, Tensor], control: Control | None
-    ) -> Executor:
-        _check_inside(state.x, self.limit)
-        program, arrays = self._hoisted(parameters, state)
-        return sparse_grid.GrowingExecutor(
-            lambda blocks: self._staged(self._with_grid(program, blocks), name, state, arrays, control),
-            sparse_grid.blocks_in_use(state.x, self._grid),
-        )
 
-    def _with_grid(self, program: Program, blocks: int) -> Program:
-        """The particles' own stages, and around them those of a grid with room for so many blocks."""
-        count, dimension = self.default_x.shape
-        nodes = blocks * 2**dimension
-        scratch = [Scratch(name, (nodes, WIDTH), False, is_wide=True) for name in ("momentum", "velocity")]
-        sweeps = sparse_grid.sweeps(count, blocks)
-        if self._obstacles:
-            scratch += [Scratch.of("normal", (nodes, dimension)), Scratch.of("obstacle", integers(nodes))]
-            sweeps.append(boundaries.find_obstacle.over(nodes, count="nodes"))
-        scatter, gather = (dataclasses.replace(s.over(count), is_wide=True) for s in (physics.scatter, physics.gather))
-        sweeps += [*program.sweeps, scatter, physics.accelerate.over(nodes, count="nodes"), gather]
-        return dataclasses.replace(
-            program,
-            scratch=(*program.scratch, *sparse_grid.scratch(count, blocks, dimension), *scratch),
-            sweeps=tuple(sweep._bound(cells=self._grid) for sweep in sweeps),
-            alarms=(Alarm("escaped", _ESCAPED, field="x"), Alarm(sparse_grid.CROWDED, "the grid ran out of room.")),
-        )
+def _blocks_at_start(cells: int, limit: float, state: dl.State) -> int:
+    _check_inside(state.x, limit)
+    return sparse_grid.blocks_in_use(state.x, cells)
 
 
 def _materials(given: str | Stress | Sequence[str | Stress], count: int) -> tuple[tuple[Material, ...], Tensor]:

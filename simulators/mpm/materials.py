@@ -10,9 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from difflab import arguments
-from difflab.engine.backend import internals
-from difflab.engine.backend.language import Value, func, ti
-from difflab.engine.model.stages import traceable
+from difflab.language import Value, as_func, func, ti
 
 Stress = Callable[..., Any]
 DEFAULTS: dict[str, Any] = {
@@ -68,8 +66,9 @@ def keep_up_to_yield(F: Value, R: Value, yield_strain: Value) -> Value:
     return ti.select(is_yielding, ratio ** (1 / F.n) * kept, F)
 
 
+@ti.data_oriented  # so that a ti.func may take it
 @dataclasses.dataclass(frozen=True)
-class Material(internals.PassedByReference):
+class Material:
     function: Stress
     needs_rotation: bool = True
     memory: str = "all"  # what it keeps of a deformation
@@ -97,9 +96,9 @@ def material_of(given: str | Stress) -> Material:
         return BUILT_IN[given]
     if len(inspect.signature(given).parameters) != 4:
         raise TypeError("A material's stress function must take (F, R, mu, lam).")
-    return Material(internals.plain_function(given))
+    return Material(inspect.unwrap(given))
 
 
 @functools.lru_cache(maxsize=1024)
 def _traced(function: Stress) -> Any:
-    return traceable(function, by_value=range(4))
+    return as_func(function, by_value=range(4))

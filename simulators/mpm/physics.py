@@ -5,7 +5,7 @@ Every particle stands for the same volume, which cancels, so its density serves 
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.mpm import boundaries, rotation
 from difflab.simulators.mpm.sparse_grid import place_of
 from difflab.simulators.mpm.transfer import WIDTH, deposit, moments, narrowed, weight_gradient, widened

@@ -4,7 +4,7 @@ R maximises trace(R^T F). That maximum is the sum of F's singular values, the sm
 R is undefined where two of them add up to zero: there it is one of the nearest rotations, with gradient 0.
 """
 
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 
 _WELL_POSED = 0.02  # the product of the sums of two singular values, over the cube of the sum of all; at most 8 / 27
 _UNDEFINED = 1e-12  # likewise

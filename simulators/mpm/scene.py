@@ -1,7 +1,7 @@
 """The keys of an MPM scene. Bodies are filled on one lattice, and a later one replaces any that it overlaps."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 import torch
@@ -72,7 +72,8 @@ class Obstacle(Shaped):
 
 
 class MPMScene(ClockedScene, Matter):
-    kind, shaping = "mpm", ("grid",)
+    kind = "mpm"
+    _shaping: ClassVar[tuple[str, ...]] = ("grid",)
 
     grid: Annotated[int, Field(ge=8)] = DEFAULTS["grid"]
     gravity: Number | Vector | None = None

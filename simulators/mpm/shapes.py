@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from difflab.engine.model.quantities import number, refuse_gradient
+import difflab as dl
 from difflab.simulators import elements
 from difflab.simulators.mpm import boundaries
 from difflab.vision.photo import load_silhouette
@@ -30,7 +30,7 @@ class Solid:
     def fill(self, spacing: float) -> Tensor:
         """The points inside of a lattice that all shapes share, (n, 2 or 3). MPM wants a spacing of half a cell."""
         _refuse_gradients(self, "Its points lie on a lattice. Detach it, and move the points in initial_state(x=...)")
-        spacing = number("spacing", spacing)
+        spacing = _number("spacing", spacing)
         return ((self._sites(spacing) + 0.5) * spacing).to(torch.get_default_dtype())
 
     def _sites(self, spacing: float) -> Tensor:
@@ -94,7 +94,7 @@ class Sphere(Solid):
     @property
     def _radius(self) -> float:
         with torch.no_grad():
-            return number("radius", self.radius)
+            return _number("radius", self.radius)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +175,14 @@ def obstacle_arrays(obstacles: Sequence[Obstacle], dimension: int) -> tuple[Tens
 
 def _refuse_gradients(shape: Solid | HalfSpace, cure: str) -> None:
     for name, given in vars(shape).items():
-        refuse_gradient(f"The {name} of a {type(shape).__name__}", given, cure)
+        if name in ("low", "high", "centre", "radius", "point", "normal"):
+            dl.constant(f"The {name} of a {type(shape).__name__}", given, cure)
+
+
+def _number(name: str, given: float) -> float:
+    if (found := dl.constant(name, given, cure="Pass a number")).numel() != 1:
+        raise TypeError(f"{name} must be one number, not an array of shape {tuple(found.shape)}.")
+    return float(found)
 
 
 def _point(name: str, given: Point) -> Tensor:

@@ -4,23 +4,20 @@ Nodes go in blocks, two along each axis. A particle's three nodes an axis then l
 Blocks are found through hash tables, whose keys are their packed coordinates.
 """
 
-import dataclasses
-import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.backend.language import Static, Value, func, ti
-from difflab.engine.execution.executors import Executor
-from difflab.engine.model.program import Scratch
-from difflab.engine.model.stages import Sweep
+from difflab.language import Static, Value, func, ti
 
 MAX_CELLS = {2: 16384, 3: 1024}  # along an axis; a key has 30 bits
-CROWDED = "crowded"
 _PROBES = 64  # a table that needs more counts as full
-_GROWTH = 1.2  # from one capacity to the next
+_ESCAPED = (
+    "a particle's 'x' was about to leave the unit box at over a cell a substep. "
+    "Use more substeps, or smaller speeds and forces."
+)
 
 
 @func
@@ -94,13 +91,13 @@ def number_blocks(now: dl.Frame, next: dl.Frame, p: dl.Frame, slot: int) -> None
         block = ti.atomic_add(now.blocks, 1)
         if block < now.key.shape[0]:
             now.numbers[slot], now.key[block] = block, now.keys[slot]
-        else:
-            now.crowded = 1
 
 
 @dl.bookkeeping(check_indices=False)
 def count_nodes(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    now.blocks = ti.min(now.blocks, now.key.shape[0])
+    room = now.key.shape[0]
+    now.blocks_needed = ti.max(now.blocks, now.crowded * (room + 1))  # a full table asks for more room too
+    now.blocks = ti.min(now.blocks, room)
     now.nodes = now.blocks * 2**p.dimension
 
 
@@ -130,25 +127,21 @@ def place_of(now: dl.Frame, p: dl.Frame, node: Value) -> Value:
     return origin(now, p, node >> p.dimension) + corner(node, p.dimension)
 
 
-def sweeps(particles: int, blocks: int) -> list[Sweep]:
-    return [
-        claim_blocks.over(particles),
-        number_blocks.over(_slots(blocks)),
+def step(particles: int, blocks: Any, dimension: int, cells: int) -> dl.Step:
+    """`blocks` is the capacity that `blocks_needed` counts."""
+    slots = 2 * blocks + _PROBES
+    stages = [
+        claim_blocks.over(particles).bind(cells=cells),
+        number_blocks.over(slots),
         count_nodes.over(),
         link_blocks.over(blocks, count="blocks"),
         find_home.over(particles),
     ]
-
-
-def scratch(particles: int, blocks: int, dimension: int) -> list[Scratch]:
-    shapes: dict[str, tuple[int, ...]] = {"home": (particles,), "key": (blocks,), "reach": (blocks * 2**dimension,)}
-    shapes |= dict.fromkeys(("home_keys", "keys", "numbers"), (_slots(blocks),))
-    shapes |= dict.fromkeys(("blocks", "nodes", "escaped", CROWDED), ())
-    return [Scratch(name, shape, is_integer=True) for name, shape in shapes.items()]
-
-
-def _slots(blocks: int) -> int:
-    return 2 * blocks + _PROBES
+    shapes: dict[str, tuple[Any, ...]] = {"home": (particles,), "key": (blocks,), "reach": (blocks * 2**dimension,)}
+    shapes |= dict.fromkeys(("home_keys", "keys", "numbers"), (slots,))
+    shapes |= dict.fromkeys(("blocks", "nodes", "escaped", "crowded"), ())
+    scratch = {name: dl.integers(*shape) for name, shape in shapes.items()}
+    return dl.Step(stages, scratch=scratch, alarms={"escaped": (_ESCAPED, "x")})
 
 
 def blocks_in_use(x: Tensor, cells: int) -> int:
@@ -161,30 +154,3 @@ def blocks_in_use(x: Tensor, cells: int) -> int:
     corners = torch.cartesian_prod(*[torch.arange(2, device=x.device)] * dimension)
     blocks = (homes[:, None] + (corners * strides[:-1]).sum(1)).unique()
     return int((blocks // strides[-1]).bincount(minlength=1).max())
-
-
-@dataclasses.dataclass
-class GrowingExecutor:
-    """Runs with room for some more blocks than the start needs, and repeats a launch that outgrows it."""
-
-    build: Callable[[int], Executor]
-    blocks: int
-
-    def __post_init__(self) -> None:
-        self._latest = self._grown()
-        self._by_clock: dict[int, Executor] = {}  # a checkpointed segment must come out in the same shapes again
-        self.bytes_per_step, self.longest_launch = self._latest.bytes_per_step, self._latest.longest_launch
-
-    def advance(self, state: dl.State, actions: Tensor, every: int) -> dict[str, Tensor]:
-        while True:
-            try:
-                return self._by_clock.setdefault(state.clock, self._latest).advance(state, actions, every)
-            except dl.SimulationError as error:
-                if error.field != CROWDED:
-                    raise
-            self._by_clock[state.clock] = self._latest = self._grown()
-
-    def _grown(self) -> Executor:
-        # Few different capacities, since each is a program that the process remembers.
-        self.blocks = math.ceil(_GROWTH ** math.ceil(math.log(_GROWTH * self.blocks + 32, _GROWTH)))
-        return self.build(self.blocks)

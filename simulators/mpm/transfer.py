@@ -6,7 +6,7 @@ The adjoints of both transfers are made of the same three sums as the transfers 
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.mpm.sparse_grid import origin
 
 WIDTH = 4

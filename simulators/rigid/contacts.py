@@ -1,7 +1,7 @@
 """Lists the contacts that may act in a step, and the order of the solver's work. Bookkeeping, with no gradient."""
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.contact import FAR, time_of_impact
 from difflab.simulators.rigid import elimination
 from difflab.simulators.rigid.geometry import IS_IMPACT, LINK_SIZE, A, B, approach, point_velocity, seen_from, turned
@@ -102,6 +102,13 @@ def _consider_pair(now: dl.Frame, p: dl.Frame, first: Value, second: Value) -> N
             corner, other = other, corner
 
 
+@dl.bookkeeping
+def bound_reach(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    """A circle for each body. Those of two bodies overlap if `_may_touch` holds for them."""
+    travel = (now.velocity[i][0:2].norm() + p.gravity[i].norm() * p.dt) * p.dt
+    now.reach[i] = (1 + 2 * _MARGIN) * (_size(p, i) + 2 * travel)
+
+
 @func
 def _may_touch(now: dl.Frame, p: dl.Frame, a: Value, b: Value) -> Value:
     closing = (now.velocity[a] - now.velocity[b])[0:2].norm() + 2 * p.gravity[a].norm() * p.dt
@@ -165,11 +172,13 @@ def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         now.links[k] = ti.Vector([p.joints[k, 0], p.joints[k, 1]] + [0] * (LINK_SIZE - 2))
         now.slots[k] = k
     now.link_count = joints
+    row, rows = 0, ti.min(now.pairs_count, now.pairs.shape[0])
     for a in range(world):
-        for turn in range(world - a - (not p.has_ground)):
-            b = a + 1 + turn
-            is_candidate = b == world
-            if b < world:
+        b = a
+        while b < world:  # each neighbour of a, and then the ground
+            b, is_candidate = world, int(p.has_ground)
+            if row < rows and now.pairs[row, 0] == a:
+                b, row = now.pairs[row, 1], row + 1
                 is_candidate = _may_touch(now, p, a, b)
             if is_candidate:
                 _consider_pair(now, p, a, b)

@@ -6,7 +6,7 @@ it is read, so the generated adjoint is right. A vector is the first column of a
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.rigid.geometry import A, B
 
 # Block 0 takes what is added for the world, and is never read. Each body's own blocks follow the identity.

@@ -12,7 +12,7 @@ For a lone impact that gains nothing, the second is 1.
 """
 
 import difflab as dl
-from difflab.engine.backend.language import ti
+from difflab.language import ti
 from difflab.simulators.contact import limited
 from difflab.simulators.rigid.geometry import A, B, flight
 from difflab.simulators.rigid.newton import final_change, final_impulse

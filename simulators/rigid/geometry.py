@@ -7,7 +7,7 @@ A contact is a corner of body `a` against body `b`: against one face of it, or f
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.contact import direction, fly, limited
 
 # A link is a joint or a contact, in integers. A face is its outward axis, and a corner its two signs.

@@ -1,14 +1,13 @@
 """The stages of a rigid-body step in their order, and the scratch fields between them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from difflab.engine.model.program import integers
-from difflab.engine.model.stages import Sweep
+import difflab as dl
 from difflab.simulators.rigid import contacts, elimination, energy, geometry, newton, physics
 
-Fields = dict[str, tuple[int, ...] | Tensor]
+Fields = dict[str, Any]
 
 
 class Layout(NamedTuple):
@@ -31,10 +30,7 @@ class Layout(NamedTuple):
     def passes(self) -> int:
         return 1 + self.rounds  # the first applies the last step's loads
 
-    def options(self) -> dict[str, bool]:
-        return {"may_pile": self.may_pile}
-
-    def sweeps(self) -> tuple[Sweep, ...]:
+    def step(self) -> dl.Step:
         bodies, links = self.bodies, self.links
         operations = elimination.OPERATIONS_PER_LINK * links
         newton_step = (
@@ -46,11 +42,13 @@ class Layout(NamedTuple):
             newton.find_blockers.over(),
             newton.accept.over(links, 2, count="piled_links"),
         )
-        return (
+        stages: tuple[Any, ...] = (
             physics.gather.over(bodies),
             physics.pull.over(self.springs),
             physics.kick.over(bodies),
-            contacts.find_contacts.over()._bound(rounds=self.passes),
+            contacts.bound_reach.over(bodies),
+            dl.Neighbours("x", radius="reach"),
+            contacts.find_contacts.over().bind(rounds=self.passes),
             physics.aim_joint.over(self.joints),
             physics.refine_time.over(contacts.REFINEMENTS * self.max_contacts, count="refinement_count", in_order=True),
             physics.aim_contact.over(self.max_contacts, count="contact_count"),
@@ -63,27 +61,31 @@ class Layout(NamedTuple):
             physics.remember.over(links, count="link_count"),
             physics.land.over(bodies),
         )
+        alarms = {"crowded": f"there were more than {self.max_contacts} points of contact. Raise max_contacts."}
+        return dl.Step(stages, scratch=self._scratch(), options={"may_pile": self.may_pile}, alarms=alarms)
 
-    def scratch(self) -> Fields:
+    def _scratch(self) -> Fields:
         bodies, links = self.bodies, self.links
         return {
             **dict.fromkeys(("pose", "unkicked", "force", "velocity"), (bodies + 1, 3)),
-            **dict.fromkeys(("link_count", "contact_count", "refinement_count", "turn_count", "crowded"), integers()),
-            **dict.fromkeys(("balanced_bodies", "balanced_contacts"), integers()),
-            **dict.fromkeys(("island", "is_struck"), integers(bodies)),
+            **dict.fromkeys(
+                ("link_count", "contact_count", "refinement_count", "turn_count", "crowded"), dl.integers()
+            ),
+            **dict.fromkeys(("balanced_bodies", "balanced_contacts"), dl.integers()),
+            **dict.fromkeys(("island", "is_struck"), dl.integers(bodies)),
             "energy": (bodies, 4),
             "dissipation": (bodies, 3),
             "adjustment": (bodies, 2),
-            "total": (2,),
-            "links": integers(links, geometry.LINK_SIZE),
-            "slots": integers(links),  # each link's row of `load`, or -1
-            "taken": integers(self.joints + 4 * bodies),
-            "claims": integers(links, 2),  # the row that each contact wants, and whether it may bear weight
+            "reach": (bodies,),
+            "links": dl.integers(links, geometry.LINK_SIZE),
+            "slots": dl.integers(links),  # each link's row of `load`, or -1
+            "taken": dl.integers(self.joints + 4 * bodies),
+            "claims": dl.integers(links, 2),  # the row that each contact wants, and whether it may bear weight
             "slack": (links, 2),  # the speed and the overlap that each contact takes for rounding
             "incoming": (links, 2),  # each contact's speed and slip
             "guess": (links, 2),
-            "back": integers(links, 2),
-            "latest": integers(bodies + 1),
+            "back": dl.integers(links, 2),
+            "latest": dl.integers(bodies + 1),
             "times": (links, contacts.REFINEMENTS + 1),
             "rows": (links, 2, 2, 3),
             "give": (links, 2, 2),
@@ -96,15 +98,15 @@ class Layout(NamedTuple):
     def _newton_scratch(self) -> Fields:
         bodies, links = self.bodies, self.links
         return {
-            **dict.fromkeys(("piled_bodies", "piled_links", "piled_ends"), integers()),
-            **dict.fromkeys(("coupling_count", "operation_count", "elimination_count"), integers()),
-            **dict.fromkeys(("is_piled", "degree", "rank", "order"), integers(bodies)),
-            "block_of": integers(bodies + 1, bodies + 1),
-            "operations": integers(elimination.OPERATIONS_PER_LINK * links, 4),
+            **dict.fromkeys(("piled_bodies", "piled_links", "piled_ends"), dl.integers()),
+            **dict.fromkeys(("coupling_count", "operation_count", "elimination_count"), dl.integers()),
+            **dict.fromkeys(("is_piled", "degree", "rank", "order"), dl.integers(bodies)),
+            "block_of": dl.integers(bodies + 1, bodies + 1),
+            "operations": dl.integers(elimination.OPERATIONS_PER_LINK * links, 4),
             "blocks": (elimination.block_count(bodies, links), 2, 3, 3),
             **dict.fromkeys(("error", "penalty", "proposal", "extra_impulse"), (links, 2, 2)),
             "share": (links, 2),
-            "blocker": integers(bodies, 2),
+            "blocker": dl.integers(bodies, 2),
             "extra_change": (bodies + 1, 2, 3),
         }
 

@@ -11,7 +11,7 @@ a contact would begin to pull or to slip. All this is done twice: column 0 is fo
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.rigid.elimination import DIAGONAL, IDENTITY, RIGHT_SIDE, SOLUTION, own_block
 from difflab.simulators.rigid.geometry import A, B, response
 

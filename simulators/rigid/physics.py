@@ -8,7 +8,7 @@ out without gaining speed. After an impact, `energy.py` scales the result.
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.body_sense import GAIN
 from difflab.simulators.contact import FAR, REWIND, grip, time_of_impact
 from difflab.simulators.rigid.contacts import REFINEMENTS

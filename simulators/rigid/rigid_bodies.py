@@ -1,7 +1,5 @@
 """`RigidBodies`: the arguments, checks and observation around the rigid-body physics."""
 
-import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,23 +9,19 @@ from torch.nn.functional import normalize, pad
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.clock import Clock
-from difflab.engine.model.control import Sensors
-from difflab.engine.model.physical import Quantity, require
-from difflab.engine.model.program import Scratch
+from difflab.language import Device, Quantity
 from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.rigid import physics
 from difflab.simulators.rigid.layout import Layout
 from difflab.simulators.rigid.scene import RigidScene
 from difflab.simulators.scene_files import FromScene
-from difflab.simulators.springs.mass_spring import PER_SPRING, check_springs, spring_parameters
+from difflab.simulators.springs.mass_spring import allowed_springs, spring_parameters
 from difflab.simulators.springs.stability import check_stability
 
 Shape = Literal["box", "disc"]
 
 
-class RigidBodies(FromScene, dl.Simulator):
+class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
     """Boxes and discs in the plane, with y up, held by pin joints and moved by springs that are muscles.
 
     State: `x` and `v` (batch, n, 2); `angle`, anticlockwise in radians, and its rate `spin` (batch, n).
@@ -54,8 +48,6 @@ class RigidBodies(FromScene, dl.Simulator):
         max_contacts: Points of contact at one time; more raise `SimulationError`. By default, 5 n - 1.
     """
 
-    _scene_type = RigidScene
-    _per_element = (*PER_SPRING, "size", "radius", "mass", "inertia")
     joints: Tensor
     springs: Tensor
     ground: Tensor | None
@@ -95,7 +87,7 @@ class RigidBodies(FromScene, dl.Simulator):
         clock_period: int = 256,
         clock_harmonics: int = 5,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         centres = elements.positions("positions", positions, (2,))
         count = len(centres)
@@ -130,21 +122,16 @@ class RigidBodies(FromScene, dl.Simulator):
         } | {name: value for name, value in (("inertia", inertia), ("ground", ground)) if value is not None}
         rounds = arguments.count("rounds", rounds)
         max_contacts = arguments.count("max_contacts", 5 * count - 1 if max_contacts is None else max_contacts, least=0)
-        layout = Layout.of(count, pins, len(ends), max_contacts, rounds)
         super().__init__(
             state={
-                "x": elements.floats(positions),
+                "x": arguments.floats(positions),
                 "v": (0 * centres).numpy(),
                 "angle": angles.numpy(),
                 "spin": [0.0] * count,
                 "load": [[0.0, 0.0]] * (len(pins) + 4 * count),
             },
-            scratch=layout.scratch(),
-            parameters={name: elements.floats(value) for name, value in parameters.items()},
-            options={"has_dashpots": True, "has_ground": ground is not None, **layout.options()},
-            stages=layout.sweeps(),
-            alarms={"crowded": f"there were more than {max_contacts} points of contact. Raise max_contacts."},
-            action_size=len(ends),
+            parameters={name: arguments.floats(value) for name, value in parameters.items()},
+            stages=(),
             dt=dt,
             substeps=substeps,
             dtype=dtype,
@@ -154,20 +141,8 @@ class RigidBodies(FromScene, dl.Simulator):
             self.ground = None
         for name, indices in (("joints", pins), ("springs", ends), ("layer", layers), ("is_disc", is_disc)):
             self.register_constant(name, indices.int())
-        self._clock, self._rounds = Clock(clock_period, clock_harmonics), rounds
+        self._clock, self._rounds, self._max_contacts = dl.Clock(clock_period, clock_harmonics), rounds, max_contacts
         self.parameter_values()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle lists the stages of the version that wrote it. Only its sizes are kept."""
-        super().__setstate__(state)
-        links = next(field.shape[0] for field in self._program.scratch if field.name == "links")
-        layout = Layout.of(len(self.default_x), self.joints, len(self.springs), links - len(self.joints), self._rounds)
-        self._program = dataclasses.replace(
-            self._program,
-            scratch=tuple(Scratch.of(*field) for field in layout.scratch().items()),
-            options=tuple((dict(self._program.options) | layout.options()).items()),
-            sweeps=layout.sweeps(),
-        )
 
     @property
     def rounds(self) -> int:
@@ -184,17 +159,33 @@ class RigidBodies(FromScene, dl.Simulator):
         reach = half[:, 0] * self.default_angle.cos().abs() + half[:, 1] * self.default_angle.sin().abs() + radius
         return float((self.default_x[:, 0] + reach).max() - (self.default_x[:, 0] - reach).min())
 
-    def observe(self, state: dl.State) -> Tensor:
-        turning = body_sense.GAIN * torch.stack(
-            [state.angle.sin(), state.angle.cos(), body_sense.GAIN * state.spin], dim=2
+    @dl.hook
+    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
+        count, springs = shapes["x"][0], len(self.springs)
+        seen = body_sense.observation(self._clock, count, 2, more=3 * count)
+        turning = physics.sense_turning.over(count).bind(offset=body_sense.size(self._clock, count, 2))
+        return dl.Step(
+            [Layout.of(count, self.joints, springs, self._max_contacts, self._rounds).step()],
+            action_size=springs,
+            observation=dl.Step([seen, turning]),
         )
-        return torch.cat([body_sense.observe(self._clock, state), turning.flatten(1)], dim=1)
 
-    def _sensors(self, state: dl.State) -> Sensors:
-        (sweeps, size), count = body_sense.sensors(self._clock, state), state.x.shape[1]
-        return Sensors((*sweeps, physics.sense_turning.over(count)._bound(offset=size)), size + 3 * count)
+    @dl.hook
+    def declare(self) -> Mapping[str, dl.Allowed]:
+        count = len(self.default_x)
+        has_inertia = hasattr(self, "inertia")
+        return {
+            **dict.fromkeys(["radius", "mass", *["inertia"] * has_inertia], dl.Allowed((count,), each=True, above=0)),
+            "size": dl.Allowed((count, 2), each=True, above=0),
+            "joint_anchors": dl.Allowed((len(self.joints), 2, 2)),
+            "spring_anchors": dl.Allowed((len(self.springs), 2, 2)),
+            "gravity": dl.Allowed((2,)),
+            **allowed_springs(len(self.springs)),
+            **contact.surface(self.ground is not None),
+        }
 
-    def _appearance(self) -> dict[str, Any]:
+    @dl.hook
+    def appearance(self) -> dict[str, Any]:
         values = {name: value.detach() for name, value in self.parameter_values().items()}
         half, radius = (part[0] for part in self._outline(values))
         reach = (half.norm(dim=1) + radius)[:, None]
@@ -206,16 +197,10 @@ class RigidBodies(FromScene, dl.Simulator):
         )
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        super().check_parameters(values)
         count, ends = len(self.default_x), self.springs
-        for name, shape in {"size": (count, 2), "radius": (count,), "mass": (count,), "inertia": (count,)}.items():
-            if name in values:
-                elements.require_each(values, name, shape, 0, is_strict=True)
-        for name, links in (("joint", self.joints), ("spring", ends)):
-            elements.pairs(f"{name}s", links, count, -1)
-            require(values, f"{name}_anchors", (len(links), 2, 2), -math.inf)
-        check_springs(values, len(ends))
-        require(values, "gravity", (2,), -math.inf)
-        contact.check_surface(values)
+        for name, links in (("joints", self.joints), ("springs", ends)):
+            elements.pairs(name, links, count, -1)
         # Joints make bodies harder to turn, so with any, free bodies would overstate how fast springs vibrate.
         if not len(self.joints):
             spans, arms = _spans(self.default_x, self.default_angle, ends, values["spring_anchors"])
@@ -234,7 +219,8 @@ class RigidBodies(FromScene, dl.Simulator):
                 self.substeps,
             )
 
-    def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
+    @dl.hook(cache=True)
+    def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         count, (half, radius) = len(self.default_x), self._outline(values)
         ground = contact.finite(values["ground"]) if "ground" in values else radius.new_zeros(1)
         world = torch.stack([torch.full_like(ground, contact.FAR), ground], dim=1)[:, None]
@@ -248,6 +234,8 @@ class RigidBodies(FromScene, dl.Simulator):
             "inverse_mass": self._inverse_mass(values),
             "gravity": pad(elements.each(values["gravity"], count, 2), (0, 1, 0, 1)),
             "friction": contact.finite(values["friction"]),
+            "has_ground": "ground" in values,
+            "has_dashpots": True,
         }
 
     def _outline(self, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

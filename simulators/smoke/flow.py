@@ -1,20 +1,17 @@
 """`Smoke`: the arguments and checks around an incompressible flow."""
 
-import dataclasses
 import itertools
-import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.physical import Quantity, require
-from difflab.engine.model.stages import Stage, Sweep
-from difflab.simulators import elements, grids
+from difflab.engine import simd
+from difflab.language import Device, Quantity
+from difflab.simulators import grids
 from difflab.simulators.smoke import physics, pressure
 
 Boundary = Literal["periodic", "walled"]
@@ -38,7 +35,7 @@ class Smoke(dl.Simulator):
         fan_radius: The standard deviation of a fan's Gaussian footprint.
     """
 
-    _per_element = ("source",)
+    fans: Tensor
     _response: Tensor
 
     def __init__(
@@ -53,7 +50,7 @@ class Smoke(dl.Simulator):
         fan_radius: Quantity = 4.0,
         substeps: int = 1,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         shape = arguments.sides(size, grids.MAX_CELLS)
         arguments.one_of("boundary", boundary, get_args(Boundary))
@@ -62,50 +59,55 @@ class Smoke(dl.Simulator):
         fans = grids.places("fans", fans, shape)
         parameters = {"buoyancy": buoyancy, "source": source, "fans": fans, "fan_radius": fan_radius}
         self._shape, self._is_walled, zero = shape, boundary == "walled", torch.zeros(())
-        sweeps = pressure_iterations if 0 < (pressure_iterations or 0) <= pressure.MOST_SWEEPS else 0
-        guesses = [*(f"guess_{number}" for number in range(sweeps or 0)), "pressure"]
-
-        def everywhere(stage: Stage, **names: str | int) -> Sweep:
-            return dataclasses.replace(stage.over(*shape)._bound(**names), margin=1)
-
-        relaxing: list[Sweep | Stage] = [
-            everywhere(pressure.relax, guess=old, better=new, is_last=int(new == "pressure"))
-            for old, new in itertools.pairwise(guesses)
-        ]
+        self._relaxations = pressure_iterations if pressure_iterations in range(pressure.MOST_SWEEPS + 1) else 0
         super().__init__(
             state={"velocity": zero.expand(*shape, 2), "density": zero.expand(shape)},
-            scratch={"moved": (*shape, 2), **dict.fromkeys(["divergence", *guesses], shape)},
-            parameters={name: elements.floats(value) for name, value in parameters.items()},
-            options={"is_walled": self._is_walled},
-            stages=[
-                everywhere(physics.advect),
-                *([physics.blow.over(len(fans), *shape)] if len(fans) else []),
-                everywhere(physics.diverge),
-                *(relaxing or [pressure.solve]),
-                everywhere(physics.project),
-                everywhere(physics.carry),
-            ],
-            action_size=2 * len(fans),
+            parameters={name: arguments.floats(value) for name, value in parameters.items()},
+            stages=(),
             substeps=substeps,
             dtype=dtype,
             device=device,
         )
-        transient = tuple(dataclasses.replace(field, is_transient=True) for field in self._program.scratch)
-        self._program = dataclasses.replace(self._program, scratch=transient)
         self.register_constant("_response", pressure.response(shape, self._is_walled, pressure_iterations).numpy())
         self.parameter_values()
 
-    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
-        require(values, "buoyancy", (), -math.inf)
-        require(values, "source", self._shape if values["source"].dim() > 1 else (), -math.inf)
-        require(values, "fans", (self.action_size // 2, 2), -math.inf)
-        elements.require_each(values, "fan_radius", (), 0, is_strict=True)
+    @dl.hook
+    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
+        shape, fans = self._shape, len(self.fans)
+        guesses = [*(f"guess_{number}" for number in range(self._relaxations or 0)), "pressure"]
+        advect, diverge, relax, project, carry = (
+            simd.in_columns(stage.over(*shape), margin=1)
+            for stage in (physics.advect, physics.diverge, pressure.relax, physics.project, physics.carry)
+        )
+        sweeps = [
+            relax.bind(guess=old, better=new, is_last=int(new == "pressure"))
+            for old, new in itertools.pairwise(guesses)
+        ]
+        forces = [physics.blow.over(fans, *shape)] if fans else []
+        return dl.Step(
+            [advect, *forces, diverge, dl.Step(sweeps or [pressure.solve]), project, carry],
+            scratch={
+                "moved": dl.transient((*shape, 2)),
+                **dict.fromkeys(["divergence", *guesses], dl.transient(shape)),
+            },
+            options={"is_walled": self._is_walled},
+            action_size=2 * fans,
+        )
 
-    def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
-        source = values["source"]
+    @dl.hook
+    def declare(self) -> Mapping[str, dl.Allowed]:
+        return {
+            "buoyancy": dl.Allowed(),
+            "source": dl.Allowed(self._shape, each=2),
+            "fans": dl.Allowed((self.action_size // 2, 2)),
+            "fan_radius": dl.Allowed(above=0),
+        }
+
+    @dl.hook(cache=True)
+    def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         return {
             "buoyancy": values["buoyancy"],
-            "source": source if source.dim() > 1 else source[:, None, None].expand(-1, *self._shape),
+            "source": values["source"],
             "response": self._response[None],
             "fan_rows": self._footprints(values, 0),
             "fan_columns": self._footprints(values, 1),

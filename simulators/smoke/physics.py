@@ -5,8 +5,8 @@ line, where every sample of a fluid at rest lies, must be the mean of its two si
 """
 
 import difflab as dl
-from difflab.engine.backend import lanes
-from difflab.engine.backend.language import Static, Value, func, ti
+from difflab.engine import simd
+from difflab.language import Static, Value, func, ti
 from difflab.simulators.smoke.sampling import CENTRE, add, add_near, near, off_wall, read, sample, sample_adjoint
 
 
@@ -36,7 +36,7 @@ def advect_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, g
                 grad.now.velocity, ti.static(1 - axis), i + a - 1 + axis, j + b - axis, p, -p.dt / 4 * pull[1 - axis]
             )
     lift = -p.dt * read(grad.now.moved, 0, i, j, p)
-    grad.p.buoyancy += lanes.total(lift * smoke_at_face(now, i, j, p))
+    grad.p.buoyancy += simd.total(lift * smoke_at_face(now, i, j, p))
     for a in ti.static(range(2)):
         add_near(grad.now.density, CENTRE, i - a, j, p, lift * p.buoyancy / 2)
 

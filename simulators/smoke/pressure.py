@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.smoke.sampling import CENTRE, near
 
 MOST_SWEEPS = 8  # as stages; the transforms are quicker than more

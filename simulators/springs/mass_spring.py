@@ -1,17 +1,14 @@
 """`MassSpring`: the arguments, checks and observation around the spring physics."""
 
-import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.clock import Clock
-from difflab.engine.model.control import Sensors
-from difflab.engine.model.physical import Quantity, require
+from difflab import arguments
+from difflab.language import Device, Quantity
 from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.scene_files import FromScene
 from difflab.simulators.springs import physics
@@ -21,7 +18,7 @@ from difflab.simulators.springs.stability import check_stability
 PER_SPRING = ("stiffness", "rest_length", "actuation", "dashpot")
 
 
-class MassSpring(FromScene, dl.Simulator):
+class MassSpring(FromScene, dl.Simulator, scene=MassSpringScene):
     """Point masses in 2-D or 3-D, with y up, joined by springs that are muscles.
 
     State: `x` and `v`, both (batch, points, 2 or 3).
@@ -45,8 +42,6 @@ class MassSpring(FromScene, dl.Simulator):
         clock_harmonics: How many multiples of that frequency it shows.
     """
 
-    _scene_type = MassSpringScene
-    _per_element = (*PER_SPRING, "mass")
     springs: Tensor
     ground: Tensor | None
     default_x: Tensor
@@ -71,7 +66,7 @@ class MassSpring(FromScene, dl.Simulator):
         clock_period: int = 157,
         clock_harmonics: int = 5,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         shape = elements.positions("points", points, (2, 3))
         ends = elements.pairs("springs", springs, len(shape))
@@ -88,12 +83,9 @@ class MassSpring(FromScene, dl.Simulator):
             "restitution": restitution,
         } | ({} if ground is None else {"ground": ground})
         super().__init__(
-            state={"x": elements.floats(points), "v": (0 * shape).numpy()},
-            scratch={"force": shape.shape, "total": shape.shape[1:]},
-            parameters={name: elements.floats(value) for name, value in parameters.items()},
-            options={"has_ground": ground is not None},
-            stages=[physics.pull.over(len(ends)), physics.move.over(len(shape))],
-            action_size=len(ends),
+            state={"x": arguments.floats(points), "v": (0 * shape).numpy()},
+            parameters={name: arguments.floats(value) for name, value in parameters.items()},
+            stages=(),
             dt=dt,
             substeps=substeps,
             dtype=dtype,
@@ -102,7 +94,7 @@ class MassSpring(FromScene, dl.Simulator):
         if ground is None:
             self.ground = None
         self.register_constant("springs", ends)
-        self._clock = Clock(clock_period, clock_harmonics)
+        self._clock = dl.Clock(clock_period, clock_harmonics)
         self.parameter_values()
 
     @property
@@ -114,47 +106,58 @@ class MassSpring(FromScene, dl.Simulator):
         """The default state's extent along x."""
         return float(self.default_x[:, 0].max() - self.default_x[:, 0].min())
 
-    def observe(self, state: dl.State) -> Tensor:
-        return body_sense.observe(self._clock, state)
+    @dl.hook
+    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
+        (count, dimension), springs = shapes["x"], len(self.springs)
+        return dl.Step(
+            [physics.pull.over(springs), physics.move.over(count)],
+            scratch={"force": (count, dimension)},
+            action_size=springs,
+            observation=body_sense.observation(self._clock, count, dimension),
+        )
 
-    def _sensors(self, state: dl.State) -> Sensors:
-        return body_sense.sensors(self._clock, state)
+    @dl.hook
+    def declare(self) -> Mapping[str, dl.Allowed]:
+        count, dimension = self.default_x.shape
+        return {
+            **allowed_springs(len(self.springs)),
+            **contact.surface(self.ground is not None),
+            "mass": dl.Allowed((count,), each=True, above=0),
+            "gravity": dl.Allowed((dimension,)),
+        }
 
-    def _appearance(self) -> dict[str, Any]:
+    @dl.hook(cache=True)
+    def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
+        return {
+            **{name: values[name] for name in ("gravity", "restitution", "ground") if name in values},
+            **spring_parameters(values, self.springs, self.dt / self.substeps),
+            "inverse_mass": values["mass"].reciprocal(),
+            "friction": contact.finite(values["friction"]),
+            "has_ground": "ground" in values,
+            "has_dashpots": values["dashpot"].requires_grad or bool(values["dashpot"].any()),
+        }
+
+    @dl.hook
+    def appearance(self) -> dict[str, Any]:
         return elements.framing(self.default_x) | {"links": self.springs}
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
-        (count, dimension), ends = self.default_x.shape, self.springs
+        super().check_parameters(values)
+        count, ends = len(self.default_x), self.springs
         elements.pairs("springs", ends, count)
-        check_springs(values, len(ends))
-        elements.require_each(values, "mass", (count,), 0, is_strict=True)
-        require(values, "gravity", (dimension,), -math.inf)
-        contact.check_surface(values)
         along = torch.nn.functional.normalize(self.default_x[ends[:, 0]] - self.default_x[ends[:, 1]], dim=1)
         stiffness, dashpot = (elements.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
         inverse_mass = 1 / elements.each(values["mass"], count)[..., None]
         jacobian = torch.stack([along, -along], dim=1)[None]
         check_stability(jacobian, ends, inverse_mass, stiffness, dashpot, values["damping"], self.dt, self.substeps)
 
-    def _options_for(self, values: Mapping[str, Tensor]) -> Mapping[str, Hashable]:
-        return {"has_dashpots": values["dashpot"].requires_grad or bool(values["dashpot"].any())}
 
-    def _stage_parameters(self, values: Mapping[str, Tensor], state: dl.State) -> Mapping[str, Tensor]:
-        return {
-            **{name: values[name] for name in ("gravity", "restitution", "ground") if name in values},
-            **spring_parameters(values, self.springs, self.dt / self.substeps),
-            "inverse_mass": elements.each(values["mass"].reciprocal(), state.x.shape[1]),
-            "friction": contact.finite(values["friction"]),
-        }
-
-
-def check_springs(values: Mapping[str, Tensor], count: int) -> None:
-    for name in PER_SPRING:
-        elements.require_each(values, name, (count,), -math.inf if name == "actuation" else 0)
-    require(values, "damping", (), 0)
+def allowed_springs(count: int) -> dict[str, dl.Allowed]:
+    each = dict.fromkeys(PER_SPRING, dl.Allowed((count,), each=True, least=0))
+    return each | {"actuation": dl.Allowed((count,), each=True), "damping": dl.Allowed(least=0)}
 
 
 def spring_parameters(values: Mapping[str, Tensor], ends: Tensor, dt: float) -> dict[str, Tensor]:
     """What `physics.tension` reads, and the share of its velocity that drag leaves a body after a substep."""
-    each = {name: elements.each(values[name], ends.shape[0]) for name in PER_SPRING}
+    each = {name: values[name] for name in PER_SPRING}
     return {**each, "springs": ends[None], "retained": torch.exp(-dt * values["damping"])}

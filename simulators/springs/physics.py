@@ -5,7 +5,7 @@ its rest length. The ground has Newton's restitution and Coulomb's friction.
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 from difflab.simulators.contact import REWIND, direction, fly, rebounds, time_of_impact
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 
 
 @func
@@ -48,8 +48,7 @@ def half_kick(height: dl.Frame, now: dl.Frame, p: dl.Frame, i: Value, j: Value) 
 
 @dl.array_stage
 def press(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    down, across = footprints(p.paddles, p.paddle_radius, now.height.shape[1:], p.boundary)
-    now.lift = lift(p.action, down, across)
+    now.lift = lift(p.action, p.down, p.across)
 
 
 @dl.stage(check_indices=False)

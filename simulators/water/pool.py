@@ -2,23 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.dynamics import ExecutorName
-from difflab.engine.execution.executors import Executor
-from difflab.engine.model.clock import Clock
-from difflab.engine.model.control import Control
-from difflab.engine.model.physical import require
-from difflab.engine.model.quantities import Quantity, constant, floats
+from difflab.language import Device, Quantity
 from difflab.simulators import grids
 from difflab.simulators.water import physics
-from difflab.simulators.water.stencil import StencilExecutor
+from difflab.simulators.water.stencil import Stencil
 
 Boundary = Literal["reflect", "fixed", "periodic"]
 
@@ -45,6 +39,7 @@ class Water(dl.Simulator):
     """
 
     gauges: Tensor
+    paddles: Tensor
 
     def __init__(
         self,
@@ -60,29 +55,25 @@ class Water(dl.Simulator):
         clock_harmonics: int = 16,
         substeps: int = 1,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         shape = arguments.sides(size, grids.MAX_CELLS)
         arguments.one_of("boundary", boundary, get_args(Boundary))
         paddles = grids.places("paddles", paddles, shape)
-        has_paddles = len(paddles) > 0
         arguments.count("The number of paddles times the pool's longer side", len(paddles) * max(shape), least=0)
         flat = torch.zeros(()).expand(shape)
         parameters = {"courant": courant, "damping": damping, "paddles": paddles, "paddle_radius": paddle_radius}
         super().__init__(
             state={"height": flat, "velocity": flat},
-            scratch=dict.fromkeys(["midway", "lift"] if has_paddles else ["midway"], shape),
-            parameters={name: floats(value) for name, value in parameters.items()},
-            options={"boundary": boundary, "has_paddles": has_paddles},
-            stages=[*[physics.press] * has_paddles, physics.kick_and_drift.over(*shape), physics.kick.over(*shape)],
-            action_size=len(paddles),
+            parameters={name: arguments.floats(value) for name, value in parameters.items()},
+            stages=(),
             substeps=substeps,
             dtype=dtype,
             device=device,
         )
         self._shape, self._boundary = shape, boundary
-        self._clock = Clock(clock_period, clock_harmonics)
-        cells = constant("gauges", grids.places("gauges", gauges, shape)).round()
+        self._clock = dl.Clock(clock_period, clock_harmonics)
+        cells = dl.constant("gauges", grids.places("gauges", gauges, shape)).round()
         if not ((cells >= 0) & (cells < torch.tensor(shape, device="cpu"))).all():
             raise ValueError(f"gauges must lie in the pool: each (row, column) at least 0 and below {shape}.")
         self.register_constant("gauges", cells.int())
@@ -99,27 +90,35 @@ class Water(dl.Simulator):
     def observe(self, state: dl.State) -> Tensor:
         return torch.cat([self._clock.read(state), state.height[:, self.gauges[:, 0], self.gauges[:, 1]]], dim=1)
 
-    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
-        require(values, "courant", (), 0)
-        require(values, "damping", (), 0)
+    @dl.hook
+    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
+        shape, paddles = self._shape, len(self.paddles)
+        return dl.Step(
+            [*([physics.press] if paddles else []), physics.kick_and_drift.over(*shape), physics.kick.over(*shape)],
+            scratch=dict.fromkeys(["midway", "lift"] if paddles else ["midway"], shape),
+            options={"boundary": self._boundary, "has_paddles": paddles > 0},
+            action_size=paddles,
+            operation=Stencil(self._boundary, self.substeps, has_paddles=paddles > 0),
+        )
+
+    @dl.hook
+    def declare(self) -> Mapping[str, dl.Allowed]:
+        of_paddles = {"paddles": dl.Allowed((self.action_size, 2)), "paddle_radius": dl.Allowed(least=1e-3)}
+        return dict.fromkeys(("courant", "damping"), dl.Allowed(least=0)) | (of_paddles if self.action_size else {})
+
+    @dl.hook(cache=True)
+    def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
+        derived = {name: values[name] for name in ("courant", "damping")}
         if self.action_size:
-            require(values, "paddles", (self.action_size, 2), -math.inf)
-            require(values, "paddle_radius", (), 1e-3)
+            factors = physics.footprints(values["paddles"], values["paddle_radius"], self._shape, self._boundary)
+            derived["down"], derived["across"] = factors
+        return derived
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        super().check_parameters(values)
         if (values["courant"] > _COURANT_LIMIT * self.substeps).any():
             fastest = float(values["courant"].max())
             raise ValueError(
                 f"A Courant number of {fastest:g} is unstable: the limit is 0.707 for each substep. "
                 f"Lower courant, or use substeps={math.ceil(fastest / _COURANT_LIMIT)}."
             )
-
-    def _executor(
-        self, name: ExecutorName, state: dl.State, parameters: Mapping[str, Tensor], control: Control | None
-    ) -> Executor:
-        if name == "stepped" or control is not None or self.device.type != "cpu" or not self._fits_stencil(state):
-            return super()._executor(name, state, parameters, control)
-        return StencilExecutor(state, parameters, self.boundary, self.substeps, self.limit)
-
-    def _fits_stencil(self, state: dl.State) -> bool:
-        """It pads each row to whole vectors, and has three weights a substep. The stages check their own sizes."""
-        batch, rows, columns = state.height.shape
-        return 2 * max(batch, 1) * max((rows + 2) * (columns + 33), 3 * self.substeps) <= arguments.MOST

@@ -8,8 +8,7 @@ The two scalar parameters get their gradients from a tangent that is carried for
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.autograd.bridge import Call, Operation
-from difflab.engine.backend.kernel import Faults, Kernel
-from difflab.engine.backend.lanes import run
-from difflab.engine.backend.language import Array, Lanes, Static, Value, func, ti
-from difflab.engine.execution import buffers, divergence
+from difflab import arguments
+from difflab.engine import simd
+from difflab.language import Array, Lanes, Static, Value, func, ti
 from difflab.simulators.water import physics
 
 _LANE_BYTES = 128  # two cache lines, to which torch aligns its memory, share the arithmetic on one index
@@ -31,7 +28,7 @@ _LAUNCH_CELLS = 2**25
 
 @func
 def _laplacian(x: Static, cells: Static, n: Value, pitch: Value, lanes: Static) -> Value:
-    beside = run(cells, n * lanes - 1, lanes) + run(cells, n * lanes + 1, lanes)
+    beside = simd.run(cells, n * lanes - 1, lanes) + simd.run(cells, n * lanes + 1, lanes)
     return x[n - pitch] + x[n + pitch] + beside - 4 * x[n]
 
 
@@ -94,119 +91,97 @@ def _propagate(
                     z[n + to_y] = a * own + (b * gap + c * curvature)
 
 
-_KERNEL = Kernel(
+_KERNEL = simd.Kernel(
     _propagate, check_indices=False, settings={"real_matrix_scalarize": False, "make_cpu_multithreading_loop": False}
 )
 
 
-class StencilExecutor:
-    """Within a step, `height - lift` obeys the free wave equation, so paddles need no kernel of their own."""
-
-    def __init__(
-        self, state: dl.State, parameters: Mapping[str, Tensor], boundary: str, substeps: int, limit: float
-    ) -> None:
-        self._operation, self._limit = _Propagate(boundary, substeps), limit
-        batch, *size = state.height.shape
-        self._decay = torch.exp(-parameters["damping"] / (2 * substeps)).expand(batch)
-        self._kick = (parameters["courant"].square() / (2 * substeps)).expand(batch)
-        self._footprints: list[Tensor] = []
-        if parameters["paddles"].numel():
-            self._footprints = physics.footprints(parameters["paddles"], parameters["paddle_radius"], size, boundary)
-        padded_cells = max(batch, 1) * (size[0] + 2) * (size[1] + 32)
-        self.longest_launch = 1 if self._footprints else max(1, _LAUNCH_CELLS // (padded_cells * substeps))
-        self.bytes_per_step = max(1, 3 * state.height.nbytes // self.longest_launch)
-
-    def advance(self, state: dl.State, actions: Tensor, every: int) -> dict[str, Tensor]:
-        lift = physics.lift(actions[0], *self._footprints) if self._footprints else None
-        height, velocity = self._operation(
-            state.height if lift is None else state.height - lift,
-            state.velocity,
-            self._decay,
-            self._kick,
-            integers=(state.clock, every, len(actions) // every),
-            reals=(self._limit,),
-        )
-        return {"height": height if lift is None else height + lift, "velocity": velocity}
-
-
 @dataclasses.dataclass(frozen=True)
-class _Propagate(Operation):
-    """From a free surface to its kept frames. `decay` and `kick` are the factors of half a substep."""
+class Stencil(dl.Operation):
+    """Within a step, `height - lift` obeys the free wave equation, so paddles need no kernel of their own."""
 
     boundary: str
     substeps: int
+    has_paddles: bool
 
-    name = "the wave stencil"
-    input_names = ("height", "velocity", "decay", "kick")
-    result_count = 2
+    def longest(self, now: Any) -> int:
+        """It pads each row to whole vectors, and has three weights a substep. The stages check their own sizes."""
+        batch, rows, columns = now.height.shape
+        cells = max(batch, 1) * (rows + 2) * (columns + 33)
+        if not now.height.is_cpu or 2 * max(cells, 3 * max(batch, 1) * self.substeps) > arguments.MOST:
+            return 0
+        return 1 if self.has_paddles else max(1, _LAUNCH_CELLS // (cells * self.substeps))
 
-    def allocate(self, call: Call) -> list[Tensor]:
-        return [field.new_empty(call.integers[2], *field.shape) for field in call.inputs[:2]]
-
-    def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
-        (clock, every, _), (limit,) = call.integers, call.reals
-        starts = [field[None] for field in call.inputs[:2]]
-        for kept, frames in zip(outputs, self._run(call, starts, [self._weights(call)]), strict=True):
-            kept.copy_(frames[:, :, 0])
-        if not divergence.within([*starts, *outputs], limit):
-            histories = [torch.cat(pair).transpose(0, 1) for pair in zip(starts, outputs, strict=True)]
-            divergence.check_history(
-                dict(zip(self.input_names, histories, strict=False)), limit, clock, Fraction(1, every)
-            )
+    def forward(self, now: Any, p: Any, every: int) -> Mapping[str, Tensor]:
+        lift = self._lift(p)
+        starts = self._starts(now, lift)
+        height, velocity = (field[:, :, 0] for field in self._run(p, every, starts, [self._weights(p, every)]))
+        return {"height": height if lift is None else height + lift, "velocity": velocity}
 
     def backward(
-        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
-    ) -> list[Tensor]:
-        found: list[Tensor] = []
-        if wanted[0] or wanted[1]:
+        self, now: Any, p: Any, every: int, seeds: Mapping[str, Tensor], wanted: Collection[str]
+    ) -> Mapping[str, Tensor]:
+        found, by_field = {}, [seeds["height"], seeds["velocity"]]
+        if set(wanted) - {"p.courant", "p.damping"}:
             # Each pass takes the factor of y from the one after it in time, and the first pass's is left over.
-            a, b, c = np.moveaxis(self._weights(call)[:, ::-1], 2, 0)
+            a, b, c = np.moveaxis(self._weights(p, every)[:, ::-1], 2, 0)
             later = np.concatenate([np.ones_like(b[:, :1]), b[:, :-1]], axis=1)
             transposed, scale = np.stack([a - b + later, later, c], axis=2), b[:, -1]
-            velocity, height = self._run(call, [seed.flip(0) for seed in reversed(seeds)], [transposed], scale)
-            both = height[-1, :, 0].clone(), velocity[-1, :, 0] * velocity.new_tensor(scale.copy())[:, None, None]
-            found += [gradient for gradient, want in zip(both, wanted, strict=False) if want]
-        for parameter in (2, 3):
-            if wanted[parameter]:
-                starts = [field[None] for field in call.inputs[:2]]
-                layers = self._run(
-                    call, starts, [self._weights(call), self._weights(call, self.input_names[parameter])]
-                )
-                products = [(seed * both[:, :, 1]).sum((0, 2, 3)) for seed, both in zip(seeds, layers, strict=True)]
-                found.append(products[0] + products[1])
+            velocity, height = self._run(p, every, [seed.flip(0) for seed in reversed(by_field)], [transposed], scale)
+            found["now.height"] = height[-1, :, 0].clone()
+            found["now.velocity"] = velocity[-1, :, 0] * velocity.new_tensor(scale.copy())[:, None, None]
+            found["p.action"] = torch.zeros_like(p.action)
+            if self.has_paddles:  # lift[i, j] is the sum over paddles of action down[i] across[j]
+                by_lift, action = seeds["height"][0] - found["now.height"], p.action[0, :, :, None]
+                by_down = p.across @ by_lift.mT
+                found |= {"p.action": (by_down * p.down).sum(2)[None], "p.down": action * by_down}
+                found |= {"p.across": action * (p.down @ by_lift)} if "p.across" in wanted else {}
+        for name in (name for name in ("courant", "damping") if f"p.{name}" in wanted):
+            weights = [self._weights(p, every), self._weights(p, every, by=name)]
+            layers = self._run(p, every, self._starts(now, self._lift(p)), weights)
+            products = [(seed * both[:, :, 1]).sum((0, 2, 3)) for seed, both in zip(by_field, layers, strict=True)]
+            found[f"p.{name}"] = products[0] + products[1]
         return found
 
-    def _weights(self, call: Call, by: str | None = None) -> NDArray[np.float64]:
+    def _lift(self, p: Any) -> Tensor | None:
+        return physics.lift(p.action[0], p.down, p.across) if self.has_paddles else None
+
+    def _starts(self, now: Any, lift: Tensor | None) -> list[Tensor]:
+        return [(now.height if lift is None else now.height - lift)[None], now.velocity[None]]
+
+    def _weights(self, p: Any, every: int, by: str | None = None) -> NDArray[np.float64]:
         """(batch, passes, 3), or their derivative `by` a parameter. A middle pass joins two substeps' kicks."""
-        dt, tables = 1 / self.substeps, []
-        for d, k in zip(call.inputs[2].tolist(), call.inputs[3].tolist(), strict=True):
-            table = {
-                None: [[1 + dt * d, dt * d, dt * k], [1, -d * d, dt * (1 + d * d) * k], [0, -d / dt, d * k]],
-                "decay": [[dt, dt, 0], [0, -2 * d, dt * 2 * d * k], [0, -1 / dt, k]],
-                "kick": [[0, 0, dt], [0, 0, dt * (1 + d * d)], [0, 0, d]],
-            }
-            tables.append(table[by])
+        dt, batch, tables = 1 / self.substeps, p.action.shape[1], []
+        decay = torch.exp(p.damping / (-2 * self.substeps))
+        for d, courant in zip(decay.expand(batch).tolist(), p.courant.expand(batch).tolist(), strict=True):
+            k = courant**2 * dt / 2  # with d, the kick and the decay of half a substep
+            factor, table = {
+                None: (1, [[1 + dt * d, dt * d, dt * k], [1, -d * d, dt * (1 + d * d) * k], [0, -d / dt, d * k]]),
+                "damping": (-d * dt / 2, [[dt, dt, 0], [0, -2 * d, dt * 2 * d * k], [0, -1 / dt, k]]),
+                "courant": (courant * dt, [[0, 0, dt], [0, 0, dt * (1 + d * d)], [0, 0, d]]),
+            }[by]
+            tables.append(factor * np.array(table))
         weights = np.array(tables).reshape(-1, 3, 3)
-        if by is None and call.inputs[0].dtype == torch.float32:
+        if by is None and p.action.dtype == torch.float32:
             # Where a = 1 + b must hold, rounding them apart would push level water ever higher.
             weights[:, :, :2] = np.round(weights[:, :, :2] * 2**22) / 2**22
-        return weights.repeat([1, call.integers[1] * self.substeps - 1, 1], axis=1)
+        return weights.repeat([1, every * self.substeps - 1, 1], axis=1)
 
     def _run(
-        self, call: Call, given: Sequence[Tensor], weights: Sequence[NDArray[np.float64]], scale: Any = 1.0
+        self, p: Any, every: int, given: Sequence[Tensor], weights: Sequence[NDArray[np.float64]], scale: Any = 1.0
     ) -> list[Tensor]:
         """Pad the given frames of `x` and `y`. Returns the last `y` and `x`, (frames, batch, layers, rows, columns)."""
-        example, frames = call.inputs[0], call.integers[2]
-        batch, rows, columns = example.shape
+        example, frames = given[0], len(p.action) // every
+        _, batch, rows, columns = example.shape
         lanes = _LANE_BYTES // example.element_size()
         pitch = math.ceil((columns + 2) / lanes)
-        z = buffers.zeros((batch, frames, 2, len(weights), rows + 2, pitch * lanes), example.dtype, example)
+        z = simd.aligned_zeros((batch, frames, 2, len(weights), rows + 2, pitch * lanes), example.dtype, example)
         inner = list(z[..., 1:-1, 1 : columns + 1].transpose(0, 2))
         for field, values in zip(inner, given, strict=True):
             field[: len(values), :, 0] = values
         table, scale = example.new_tensor(np.stack(weights, axis=1)), example.new_tensor(scale * np.ones(batch))
         sizes = frames, rows, columns, pitch, lanes, len(weights)
         _KERNEL.bind(z.view(-1, lanes), z.view(-1), table, scale, *sizes, self.boundary, batch == 1).run(
-            Faults(z.device)
+            simd.Faults(z.device)
         )
         return inner if table.shape[2] % 2 else inner[::-1]

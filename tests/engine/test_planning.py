@@ -1,6 +1,5 @@
 """No step of planning may change a gradient. The contract covers fusing, and environments on threads."""
 
-import dataclasses
 import gc
 import logging
 
@@ -18,11 +17,11 @@ from tests.helpers import close
 @pytest.fixture
 def smoke():
     """From 21 columns: two runs of lanes, and five left over."""
-    sim = Smoke((7, 21), pressure_iterations=2, dtype=torch.float64)
     fields = {"velocity": 3 * torch.randn(2, 7, 21, 2).double(), "density": torch.rand(2, 7, 21).double()}
 
     def gradients():
         planning.plan.cache_clear()
+        sim = Smoke((7, 21), pressure_iterations=2, dtype=torch.float64)
         start = sim.initial_state(**{name: field.requires_grad_() for name, field in fields.items()})
         return torch.cat(
             [
@@ -43,13 +42,7 @@ def test_lanes(smoke, monkeypatch):
 
 def test_fields_without_history(smoke, monkeypatch):
     expected = smoke()
-    monkeypatch.setattr(
-        Smoke,
-        "_program_for",
-        lambda sim, _: dataclasses.replace(
-            sim._program, scratch=tuple(dataclasses.replace(f, is_transient=False) for f in sim._program.scratch)
-        ),
-    )
+    monkeypatch.setattr(dl, "transient", lambda shape: shape)
     close(smoke(), expected)
 
 

@@ -95,9 +95,10 @@ def _run_transformed(
 
 
 def run_eagerly(operation: Operation, call: Call) -> list[Tensor]:
+    outputs = list(_Eager.apply(operation, call, *call.inputs))
     if (log := call_log.get()) is not None and not operation.is_in_place:
         log.append((operation, dataclasses.replace(call, notes={})))
-    return list(_Eager.apply(operation, call, *call.inputs))
+    return outputs
 
 
 class Recorder(Protocol):

@@ -20,7 +20,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from difflab.engine.backend.language import Array, Lanes, ti
+from difflab.language import Array, Lanes, ti
 
 _core, _impl, _kernels, _declarations = ti._lib.core, ti.lang.impl, ti.lang.kernel_impl, ti.lang.kernel_arguments
 _Builder, _builder = ti.lang.ast.ast_transformer.ASTTransformer, ti.lang.ast.ast_transformer.build_stmt

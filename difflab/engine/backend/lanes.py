@@ -8,7 +8,7 @@ import dataclasses
 from typing import Any
 
 from difflab.engine.backend import internals
-from difflab.engine.backend.language import Static, Value, func, ti
+from difflab.language import Static, Value, func, ti
 
 COLUMNS = 8
 MAX_VALUES = 2**30  # in an array that is indexed through `bounded`

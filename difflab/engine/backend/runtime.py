@@ -13,9 +13,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from difflab.engine.backend import internals, kernel_cache
-from difflab.engine.backend.language import ti
-
-DeviceLike = torch.device | str | None
+from difflab.language import ti
 
 _CACHE_BYTES = 2**30  # Taichi's own 100 MB would drop kernels that took a minute to compile
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from difflab.engine.backend import internals
-from difflab.engine.backend.language import Value, func, ti
+from difflab.language import Value, func, ti
 
 
 @func

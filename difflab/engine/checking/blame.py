@@ -61,8 +61,8 @@ def _stages(operation: Operation, call: Call, tolerance: float) -> Findings:
     scratch = run._replace(arrays={slot: array.clone() for slot, array in run.arrays.items()})
     for substep in _spread(range(run.actions.shape[1] * run.program.substeps)):
         for number, sweep in enumerate(run.program.sweeps):
-            # A twin's weights get their gradient elsewhere.
-            if sweep.stage.kind != "bookkeeping" and sweep.twin is None:
+            # A finishing step gives its part of the gradient elsewhere.
+            if sweep.is_differentiated and sweep.twin is None and not sweep.stage.finish:
                 with runtime.serving(run.actions.device) as started:
                     group = stepped.groups(scratch, Faults(run.actions.device), started, for_adjoint=True)[number]
                     found = _probe(group, run, scratch, substep, tolerance)

@@ -65,7 +65,7 @@ def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **ke
     state = sim.initial_state() if state is None else state.to(torch.float64)
     sim._check_state(state)
     if keywords.get("policy") is None and keywords.get("actions") is None:
-        keywords["actions"] = torch.zeros(steps, batch_of(state), sim._program_for(state).action_size)
+        keywords["actions"] = torch.zeros(steps, batch_of(state), sim._action_size(state))
     for name in ("actions", "goal"):
         if keywords.get(name) is not None:
             keywords[name] = as_tensor(name, keywords[name], sim.dtype, sim.device)

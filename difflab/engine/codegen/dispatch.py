@@ -14,10 +14,10 @@ from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.journal import Journal
 from difflab.engine.backend.analysis.symbols import Counter, Named
 from difflab.engine.backend.lanes import COLUMNS, Columns
-from difflab.engine.backend.language import ti
 from difflab.engine.codegen.frames import Context, FieldSet, Gradients, Storage
-from difflab.engine.model.program import PER_STEP, Slot, locate, marks_of
+from difflab.engine.model.program import PER_STEP, TIMELESS, Slot, locate, marks_of
 from difflab.engine.model.stages import Sweep
+from difflab.language import ti
 
 Mode = Literal["forward", "generated adjoint", "written adjoint"]
 
@@ -70,17 +70,16 @@ class Dispatcher:
 
     @internals.inlined
     def extent(self, stage: int, axis: int, env: Any, t: Any) -> Any:
-        capacity, name = self.capacity(stage, axis), self._layout.sweeps[stage].count
-        if self._layout.sweeps[stage].is_control and self._layout.has_substeps:
-            return ti.select(t % self._audit.argument("substeps") == 0, capacity, 0)
-        if name is None:
-            return capacity
-        slot = locate(list(self._shapes), "now", name)
-        assert slot is not None
-        storage, offset = self._place(env, t, "array", slot)
-        count = internals.subscript(storage.array, offset)
-        overflow = f"Stage {self.stages[stage].name} has a count '{name}' outside its extent. Raise the extent."
-        return self._audit.guards.index(count, capacity + 1, overflow)
+        extent, sweep = self.capacity(stage, axis), self._layout.sweeps[stage]
+        if sweep.count is not None:
+            slot = locate(list(self._shapes), "now", sweep.count)
+            assert slot is not None
+            storage, offset = self._place(env, t, "array", slot)
+            overflow = f"Stage {sweep.stage.name} has a count '{sweep.count}' outside its extent. Raise the extent."
+            extent = self._audit.guards.index(internals.subscript(storage.array, offset), extent + 1, overflow)
+        if sweep.is_control and self._layout.has_substeps:
+            return ti.select(t % self._audit.argument("substeps") == 0, extent, 0)
+        return extent
 
     @internals.inlined
     def has_lanes(self, stage: int) -> bool:
@@ -111,12 +110,12 @@ class Dispatcher:
             context = dataclasses.replace(context, mark=argument(f"mark_{number}"), marks_of=marks)
         time = ti.cast(argument("clock") * argument("substeps") + t, float) * argument("dt")
         constants = {
-            **dict(layout.options),
+            **dict(layout.options + sweep.constants),
             "dt": argument("dt"),
             "time": time,
             "clock": argument("clock") + self._step(t),
         }
-        for _, option in layout.options:
+        for _, option in layout.options + sweep.constants:
             self.footprints[number].frozen.admit(option)
         self._audit.follower.name(constants["clock"], Named("p.clock"))
         constants |= {name: argument(f"integer_{number}_{name}") for name, _ in sweep.integers}
@@ -183,5 +182,5 @@ class Dispatcher:
             is_dropped=is_dropped,
         )
         frame = self._step(t) if slot.role in PER_STEP else t
-        frame = 0 if slot.role == "parameter" or slot in layout.transient else frame
+        frame = 0 if slot.role in TIMELESS or slot in layout.transient else frame
         return storage, (0 if storage.row else env * argument(f"stride_{number}")) + frame * storage.frame_size()

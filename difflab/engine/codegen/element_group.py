@@ -20,7 +20,7 @@ from difflab.engine.codegen import loops
 from difflab.engine.codegen.dispatch import Dispatcher, Layout, Mode
 from difflab.engine.codegen.step_order import Trace
 from difflab.engine.model import planning
-from difflab.engine.model.program import ACTION, Program, Slot, Workspace, lanes_of
+from difflab.engine.model.program import ACTION, TIMELESS, Program, Slot, Workspace, lanes_of
 from difflab.engine.model.stages import Sweep
 
 _DECLARED = 4  # the arguments in the source of a loop; then come dt, the clock, the arrays and the integers
@@ -94,7 +94,7 @@ def _binding(
     numbered = list(enumerate(sweeps, sum(len(earlier.sweeps) for earlier in launches[:number])))  # in the whole step
     if mode != "forward":
         numbered = [(n, sweep.twin or sweep) for n, sweep in reversed(numbered) if sweep.stage.kind == "element"]
-    shapes = {slot: tuple(shape[1 if slot.role == "parameter" else 2 :]) for slot, _, shape in arrays}
+    shapes = {slot: tuple(shape[1 if slot.role in TIMELESS else 2 :]) for slot, _, shape in arrays}
     precision, batch = next((dtype, shape[0]) for slot, dtype, shape in arrays if slot == Slot("action", ACTION))
     layout = Layout(
         sweeps=tuple(_without_sizes(sweep) for _, sweep in numbered),
@@ -145,6 +145,7 @@ class ElementGroup:
         self,
         plan: planning.Plan,
         number: int,
+        first: Sweep,
         workspace: Workspace,
         frozen: tuple[Frozen | None, ...],
         faults: Faults,
@@ -152,7 +153,7 @@ class ElementGroup:
     ) -> None:
         """`frozen` has an entry for each stage of the step."""
         self._plan, self._number, self._workspace, self._faults = plan, number, workspace, faults
-        self._frozen, self._started = frozen, started
+        self.first, self._frozen, self._started = first, frozen, started
         self._bindings: dict[Mode, tuple[_Binding, object]] = {}
 
     def forward(self, start: int, stop: int) -> None:

@@ -13,9 +13,9 @@ from difflab.engine.backend.analysis.audit import Audit, Reference
 from difflab.engine.backend.analysis.footprint import Kind
 from difflab.engine.backend.analysis.symbols import Term
 from difflab.engine.backend.lanes import COLUMNS, MAX_VALUES, Columns, Scattered, bounded
-from difflab.engine.backend.language import ti
 from difflab.engine.model.program import LANES, Slot, forbidden_write, locate, missing_field
 from difflab.engine.model.stages import Sweep
+from difflab.language import ti
 
 GRADIENT = "grad."  # starts the label of a field's gradient
 _MAX_VECTOR_ENTRIES = 256
@@ -249,7 +249,7 @@ class FieldSet(internals.PassedByReference):
     def __getattr__(self, name: str) -> Field:
         if name.startswith("_"):
             raise AttributeError(name)
-        slot = locate(self._slots, self._name, dict(self._context.sweep.aliases).get(name, name))
+        slot = locate(self._slots, self._name, self._context.sweep.meaning(name))
         if slot is None:
             self._context.audit.refuse(missing_field(self._slots, self._name, name))
         storage, offset = self._place(slot)

@@ -1,7 +1,7 @@
 """The two kernels that run element stages. `step` is a `Dispatcher`, which exists only while they compile."""
 
 from difflab.engine.backend.lanes import COLUMNS
-from difflab.engine.backend.language import Static, ti
+from difflab.language import Static, ti
 
 _UNROLLED = 32  # Taichi warns of a longer static loop
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from difflab.engine.backend.analysis.footprint import Access, Footprint, Loop
 from difflab.engine.backend.analysis.order import Meeting, Prover
 from difflab.engine.backend.analysis.symbols import Valuation
+from difflab.engine.codegen.declared import broken_declarations
 from difflab.engine.codegen.frames import GRADIENT
 from difflab.engine.model.program import Program, Scratch, Slot, Workspace, locate, marks_of
 
@@ -74,7 +75,7 @@ class _Step:
                     yield from (
                         _Cover(number, access, stage) for stage in sorted(set(map(self.stage_of.__getitem__, hidden)))
                     )
-            for access in accesses if sweep.stage.kind != "bookkeeping" else ():
+            for access in accesses if sweep.is_differentiated else ():
                 if access.kind != "read" and access.array in self.floats:
                     written.setdefault(access.array, []).append(access)
 
@@ -97,9 +98,14 @@ class Survey:
         self._findings: dict[tuple[Footprint | None, ...], _Findings] = {}
         self.frozen = tuple(trace and trace.footprint.frozen for trace in traces)
         self.written_by_kernels = frozenset(label for trace in traces if trace for label in trace.footprint.writes)
+        self.read_by_kernels = frozenset(label for trace in traces if trace for label in trace.footprint.reads)
         self._hazard = next((trace.footprint.hazard for trace in traces if trace and trace.footprint.hazard), None)
         for trace in filter(None, traces):
             trace.footprint.check_counts(Valuation(trace.numbers))
+        for sweep, seen in zip(program.sweeps, traces, strict=True):
+            for access in seen.footprint.accesses if seen and sweep.is_control else ():
+                if access.array.startswith("next.") or slots[access.array].role == "scratch":
+                    raise ValueError(f"{access.place} uses {access.array}, but an observation comes before the step.")
         self.program = self._revised({label: example.arrays[slot].shape[2:] for label, slot in slots.items()})
         self.is_revised = self.program != program
 
@@ -124,6 +130,16 @@ class Survey:
                     sweep = dataclasses.replace(sweep, journaled=journaled, journal=scratch[-1].name)
             sweeps[number] = sweep
         return dataclasses.replace(self._plain, sweeps=tuple(sweeps), scratch=(*self._plain.scratch, *scratch))
+
+    def written_for(self, solve: object, torch_stages: Sequence[Trace]) -> list[str]:
+        """The float fields that the stages of a solve's residual write."""
+        pairs = zip(self._plain.sweeps, self._completed(torch_stages), strict=True)
+        writes = [trace.footprint.writes for sweep, trace in pairs if (sweep.solve, sweep.role) == (solve, "residual")]
+        return sorted(self._floats & frozenset().union(*writes))
+
+    def _completed(self, torch_stages: Sequence[Trace]) -> list[Trace]:
+        shown = iter(torch_stages)
+        return [trace or next(shown) for trace in self._traces]
 
     def check_forward(self, torch_stages: Sequence[Trace], wants_gradient: bool) -> None:
         """After a run, which has shown what the torch stages touch."""
@@ -155,10 +171,9 @@ class Survey:
     def _judged(self, torch_stages: Sequence[Trace], adjoints: Sequence[Trace | None]) -> _Findings:
         key = tuple([trace and trace.footprint for trace in (*torch_stages, *adjoints)])
         if key not in self._findings:
-            shown = iter(torch_stages)
-            traces = [trace or next(shown) for trace in self._traces]
+            traces = self._completed(torch_stages)
             written = {label for trace in traces for label in trace.footprint.writes}
-            for name in self._plain.state:
+            for name in self._plain.advanced:
                 if f"next.{name}" not in written:
                     raise ValueError(
                         f"No stage writes next.{name}, so it would be zero after one step. Write it, or copy it."
@@ -168,7 +183,9 @@ class Survey:
 
     def _judge(self, traces: Sequence[Trace], adjoints: Sequence[Trace | None]) -> _Findings:
         step = _Step(self._plain, self._floats, [_with_reads(*pair) for pair in zip(traces, adjoints, strict=True)])
-        problems = [self._hazard]
+        found = zip(self.program.sweeps, traces, adjoints, strict=True)
+        seen = [(sweep, trace.footprint, adjoint and adjoint.footprint) for sweep, trace, adjoint in found]
+        problems = [self._hazard, *broken_declarations(self.program, seen, self._floats)]
         for number, read, write in step.overwrites():
             if read.array not in self.program.sweeps[number].journaled:
                 problems.append(

@@ -40,14 +40,47 @@ def _trace(stage: str, read: frozenset[_Key], written: frozenset[_Key]) -> Trace
 class _TensorSet:
     """`now`, `next` or `p`: turns attribute access into calls."""
 
-    def __init__(self, name: str, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]) -> None:
-        vars(self).update(_name=name, _get=get, _put=put)
+    def __init__(
+        self, name: str, meaning: Callable[[str], str], get: Callable[..., Any], put: Callable[..., None]
+    ) -> None:
+        vars(self).update(_name=name, _meaning=meaning, _get=get, _put=put)
 
     def __getattr__(self, field: str) -> Any:
-        return self._get(self._name, field)
+        return self._get(self._name, self._meaning(field))
 
     def __setattr__(self, field: str, value: Any) -> None:
-        self._put(self._name, field, value)
+        self._put(self._name, self._meaning(field), value)
+
+
+def _frames(sweep: Sweep, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]) -> list[_TensorSet]:
+    return [_TensorSet(frame, sweep.meaning, get, put) for frame in _FRAMES]
+
+
+def finished_gradient(
+    finish: Callable[..., Tensor], sweep: Sweep, slot: Slot, run: Workspace, gradients: Mapping[Slot, Tensor]
+) -> Tensor:
+    """What a stage's finishing step gives the parameter `slot`, from whole histories."""
+
+    def frames(arrays: Mapping[Slot, Tensor], constants: Mapping[str, object]) -> list[_TensorSet]:
+        def get(frame: str, name: str) -> Any:
+            if frame == "p" and name in constants:
+                return constants[name]
+            if (found := locate(list(arrays), frame, name)) is None:
+                raise ValueError(f"finish= of stage {sweep.stage.name} {missing_field(list(arrays), frame, name)}")
+            if found.role == "state":
+                return arrays[found][:, 1:] if frame == "next" else arrays[found][:, :-1]
+            return arrays[found]
+
+        def refuse(frame: str, name: str, _: Any) -> None:
+            raise ValueError(f"finish= of stage {sweep.stage.name} assigns {frame}.{name}. Return the gradient.")
+
+        return _frames(sweep, get, refuse)
+
+    named = dict(run.program.options + sweep.integers + sweep.constants, dt=run.dt)
+    found, own = finish(*frames(run.arrays, named), Gradients(*frames(gradients, {}))), run.arrays[slot].shape
+    if not isinstance(found, Tensor) or found.shape not in (own, (len(run.actions), *own[1:])):
+        raise ValueError(f"finish= of stage {sweep.stage.name} must return a tensor of shape {tuple(own)}.")
+    return found.sum_to_size(own)
 
 
 class ArrayGroup:
@@ -56,7 +89,7 @@ class ArrayGroup:
     def __init__(self, sweep: Sweep, workspace: Workspace, rewritten: Container[str]) -> None:
         """`rewritten` has the fields that kernels write, which may no longer hold what this stage assigned."""
         self._rewritten = rewritten
-        self._sweep, self._stage, self._workspace = sweep, sweep.stage, workspace
+        self.first, self._stage, self._workspace = sweep, sweep.stage, workspace
         self._notes: _Notes = workspace.notes.setdefault(sweep, _Notes())
         self._read_by_adjoint: set[_Key] = set()
 
@@ -68,7 +101,7 @@ class ArrayGroup:
         self._notes.read.update(read)
         self._notes.written.update(written)
         for (frame, name), value in written.items():
-            self._view(self._workspace.arrays, frame, name, start).copy_(value.detach())
+            self._view(self._workspace.arrays, frame, name, start).data.copy_(value.detach())  # see `implicit.py`
 
     def traces(self) -> Sequence[Trace]:
         """What the stage has touched so far."""
@@ -78,6 +111,8 @@ class ArrayGroup:
         return [_trace(self._stage.name, frozenset(self._read_by_adjoint), frozenset())]
 
     def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
+        if not self.first.is_differentiated:
+            return
         watch, adjoint = Origins() if start == 0 else None, self._stage.adjoint
         if adjoint is not None:
             if watch is not None:
@@ -117,7 +152,7 @@ class ArrayGroup:
 
         def put(frame: str, name: str, value: Any) -> None:
             target = self._view(workspace.arrays, frame, name, t)
-            if problem := forbidden_write(self._sweep, self._slot(frame, name), frame, target.is_floating_point()):
+            if problem := forbidden_write(self.first, self._slot(frame, name), frame, target.is_floating_point()):
                 raise ValueError(f"Stage {stage.name} {problem}")
             if (
                 not isinstance(value, Tensor)
@@ -132,7 +167,7 @@ class ArrayGroup:
             written[frame, name] = value.to(target.dtype).expand(target.shape)  # its values are no input
 
         with watch or contextlib.nullcontext():
-            stage.function(*(_TensorSet(frame, watch.exempt(get) if watch else get, put) for frame in _FRAMES))
+            stage.function(*_frames(self.first, watch.exempt(get) if watch else get, put))
         return read, written
 
     def _run_adjoint(self, adjoint: Callable[..., Any], gradients: Mapping[Slot, Tensor], t: int) -> None:
@@ -154,8 +189,7 @@ class ArrayGroup:
         def store(frame: str, name: str, new: Tensor) -> None:
             gradient(frame, name).copy_(new)
 
-        grad = Gradients(*(_TensorSet(frame, gradient, store) for frame in _FRAMES))
-        adjoint(*(_TensorSet(frame, value, refuse) for frame in _FRAMES), grad)
+        adjoint(*_frames(self.first, value, refuse), Gradients(*_frames(self.first, gradient, store)))
 
     def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""
@@ -198,7 +232,8 @@ class ArrayGroup:
         workspace = self._workspace
         time = (workspace.clock * workspace.program.substeps + t) * workspace.dt
         clock = workspace.clock + t // workspace.program.substeps
-        return {**dict(workspace.program.options), "dt": workspace.dt, "time": time, "clock": clock}
+        named = dict(workspace.program.options + self.first.integers + self.first.constants)
+        return {**named, "dt": workspace.dt, "time": time, "clock": clock}
 
     def _in_precision(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._workspace.actions.dtype) if tensor.is_floating_point() else tensor

@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from difflab.engine.model.program import Slot, Workspace
 from difflab.errors import SimulationError
 
 
@@ -47,17 +48,31 @@ def check_history(histories: Mapping[str, Tensor], limit: float, clock: int, fra
     raise SimulationError(message, step, environment, name)
 
 
-def check_run(
-    histories: Mapping[str, Tensor], alarms: Mapping[str, tuple[Tensor, str]], limit: float, clock: int, substeps: int
-) -> None:
-    """Raise for whichever came first: a divergence, or one of the `alarms`, each (batch, substeps) flags and why."""
-    rung = [(flags.T.nonzero()[0].tolist(), name) for name, (flags, _) in alarms.items() if flags.any()]
+class OutgrownError(Exception):
+    """A run is void, since it `needed` more room for some counts."""
+
+    def __init__(self, needed: Mapping[str, int]) -> None:
+        super().__init__(needed)
+        self.needed = needed
+
+
+def check_run(histories: Mapping[str, Tensor], run: Workspace, limit: float) -> None:
+    """Raise for whichever came first: a divergence, a count past its room, or an alarm."""
+    rung, substeps = [], run.program.substeps
+    for alarm in run.program.alarms:
+        values = run.arrays[Slot("scratch", alarm.name)]
+        if (flags := values if alarm.room is None else values > alarm.room).any():
+            substep, environment = flags.T.nonzero()[0].tolist()
+            rung.append((substep, environment, alarm, int(values[:, substep].max())))
     if not rung:
-        return check_history(histories, limit, clock, substeps)
-    (substep, environment), name = min(rung, key=lambda place: place[0][0])
-    check_history({field: history[:, : substep + 1] for field, history in histories.items()}, limit, clock, substeps)
-    step = clock + substep // substeps + 1
-    raise SimulationError(f"At step {step}, in environment {environment}, {alarms[name][1]}", step, environment, name)
+        return check_history(histories, limit, run.clock, substeps)
+    substep, environment, alarm, count = min(rung, key=lambda found: found[0])  # capacities are listed first
+    check_history({name: history[:, : substep + 1] for name, history in histories.items()}, limit, run.clock, substeps)
+    if alarm.room is not None:
+        raise OutgrownError({alarm.name: count})
+    step = run.clock + substep // substeps + 1
+    message = f"At step {step}, in environment {environment}, {alarm.message}"
+    raise SimulationError(message, step, environment, alarm.field or alarm.name)
 
 
 def report_gradient(histories: Mapping[str, Tensor], clock: int, substeps: int) -> NoReturn:

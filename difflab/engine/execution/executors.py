@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,9 +18,11 @@ from difflab.engine.backend.lanes import MAX_VALUES
 from difflab.engine.codegen.element_group import ElementGroup
 from difflab.engine.codegen.step_order import Survey, Trace
 from difflab.engine.execution import buffers, divergence
-from difflab.engine.execution.array_group import ArrayGroup
+from difflab.engine.execution.array_group import ArrayGroup, finished_gradient
+from difflab.engine.execution.implicit import SolveGroup
 from difflab.engine.model import planning
-from difflab.engine.model.program import ACTION, GOAL, Program, Slot, Workspace
+from difflab.engine.model.program import ACTION, GOAL, TIMELESS, Program, Slot, Workspace
+from difflab.engine.model.stages import Sweep
 from difflab.engine.model.state import State, fields_of
 
 # A launch is cut short by either: Ctrl-C waits for it, and without gradients its history is all the memory used.
@@ -28,6 +30,7 @@ _LAUNCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
 _LAUNCH_ELEMENTS = 2**24
 
 Group = ElementGroup | ArrayGroup
+_Runner = TypeVar("_Runner", bound=Group | SolveGroup)
 
 
 class Executor(Protocol):
@@ -61,6 +64,9 @@ class StageExecutor:
         if survey.is_revised:
             program = survey.program
             sizes = _sizes(program, fields, batch, is_fused)
+        if program.is_observation:  # few read any parameter
+            named = zip(program.parameters, self._parameters, strict=True)
+            self._parameters = [p if f"p.{name}" in survey.read_by_kernels else p.detach() for name, p in named]
         self._operation = Advance(program, is_fused, survey)
         self.bytes_per_step = max(sum(sizes) * program.substeps * max(field.element_size() for field in fields), 1)
         elements = batch * program.substeps * program.elements
@@ -71,7 +77,7 @@ class StageExecutor:
         fields = fields_of(state)
         inputs = *fields.values(), actions.transpose(0, 1), *self._parameters
         results = self._operation(*inputs, integers=(state.clock, every), reals=self._reals)
-        return dict(zip([*fields, "actions"], results, strict=False))
+        return dict(zip([*self._operation.program.advanced, "actions"], results, strict=False))
 
 
 def _sizes(program: Program, fields: Sequence[Tensor], batch: int, is_fused: bool) -> list[int]:
@@ -126,33 +132,28 @@ class Advance(Operation):
 
     @property
     def result_count(self) -> int:
-        return len(self.program.state) + self.program.is_closed
+        return len(self.program.advanced) + self.program.is_closed
 
     def allocate(self, call: Call) -> list[Tensor]:
         program = self.program
-        fields, given = call.inputs[: len(program.state)], call.inputs[len(program.state)]
+        fields, given = call.inputs[: len(program.advanced)], call.inputs[len(program.state)]
         (batch, steps, _), (_, every) = given.shape, call.integers
         substeps = steps * program.substeps
 
-        def zeros(frames: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-            return buffers.zeros((batch, frames, *shape), dtype, given)
+        def zeros(frames: int, shape: Sequence[int], is_integer: bool) -> Tensor:
+            return buffers.zeros((batch, frames, *shape), torch.int32 if is_integer else given.dtype, given)
 
         return [
             *(field.new_empty(steps // every, *field.shape) for field in fields),
             *([given.new_empty(steps, batch, program.action_size)] if program.is_closed else []),
-            *(zeros(substeps + 1, field.shape[1:], field.dtype) for field in fields),
-            *(
-                zeros(
-                    1 if field.is_transient else substeps, field.shape, torch.int32 if field.is_integer else given.dtype
-                )
-                for field in program.scratch
-            ),
-            *(zeros(steps, signal.shape, given.dtype) for signal in program.signals),
-            *([zeros(steps, [program.action_size], given.dtype)] if program.is_closed else []),
+            *(zeros(substeps + 1, field.shape[1:], not field.is_floating_point()) for field in fields),
+            *(zeros(1 if field.is_transient else substeps, field.shape, field.is_integer) for field in program.scratch),
+            *(zeros(steps, signal.shape, signal.is_integer) for signal in program.signals),
+            *([zeros(steps, [program.action_size], False)] if program.is_closed else []),
         ]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
-        program, workspace = self.program, self.workspace(call, outputs)
+        workspace = self.workspace(call, outputs)
         histories = self._histories(workspace.arrays)
         for history, field in zip(histories.values(), call.inputs, strict=False):
             history[:, 0] = field
@@ -165,8 +166,7 @@ class Advance(Operation):
                 group.forward(start, stop)
         if self.survey is not None:
             self.survey.check_forward(_torch_traces(groups), bool(call.wants_gradient))
-        alarms = {field or name: (workspace.arrays[Slot("scratch", name)], why) for name, why, field in program.alarms}
-        divergence.check_run(histories, alarms, call.reals[1], workspace.clock, program.substeps)
+        divergence.check_run(histories, workspace, call.reals[1])
         faults.check()
         for result, view in zip(outputs, self._results(workspace.arrays, call), strict=False):
             assert view is not None
@@ -177,10 +177,7 @@ class Advance(Operation):
     ) -> list[Tensor]:
         workspace = self.workspace(call, outputs)
         asked = [slot for slot, want in zip(_input_slots(self.program), wanted, strict=True) if want]
-        products = {Slot("parameter", product.weights): product for product in self.program.products}
-        sizes = {
-            slot: math.prod(array.shape[1:]) for slot, array in workspace.arrays.items() if slot.role == "parameter"
-        }
+        sizes = {slot: math.prod(array.shape[1:]) for slot, array in workspace.arrays.items() if slot.role in TIMELESS}
         needed = {*_history_slots(self.program), *planning.prune(self.program, asked, sizes)}
         batch = len(workspace.actions)
         own = {slot: _accumulator(workspace.arrays[slot], batch) for slot in sizes if slot in needed}
@@ -199,7 +196,7 @@ class Advance(Operation):
         if batch:
             faults = Faults(workspace.actions.device)
             with runtime.serving(workspace.actions.device) as started:
-                groups = self.groups(workspace, faults, started, for_adjoint=True)
+                groups = self._adjoint_groups(workspace, faults, started)
                 if self.survey is not None:
                     self.survey.check_adjoints()
                 for group, start, stop in reversed(self._tape(groups, workspace)):
@@ -209,9 +206,9 @@ class Advance(Operation):
                     self.survey.check_backward(workspace, _torch_traces(groups), adjoints)
             faults.check()
         gradients |= {slot: gradients[slot].sum(0, keepdim=True) for slot in shared if slot in asked}
-        for slot in products.keys() & asked:
-            inputs, sums = (Slot("signal", name) for name in (products[slot].inputs, products[slot].sums))
-            gradients[slot] = _summed_outer(workspace.arrays[inputs], gradients[sums])
+        for slot, sweep, finish in (entry for entry in self.program.finishes if entry[0] in asked):
+            part = finished_gradient(finish, sweep, slot, workspace, gradients)
+            gradients[slot] = gradients[slot] + part if slot in gradients else part
         found = [gradients[slot][:, 0].clone() if slot.role == "state" else gradients[slot] for slot in asked]
         found = [gradient.to(workspace.actions.dtype) if gradient.dim() == 1 else gradient for gradient in found]
         if not divergence.within(found) and divergence.within(seeds):
@@ -219,7 +216,7 @@ class Advance(Operation):
         return found
 
     def workspace(self, call: Call, outputs: Sequence[Tensor]) -> Workspace:
-        fields = len(self.program.state)
+        fields = len(self.program.advanced)
         arrays = dict(zip(_history_slots(self.program), outputs[self.result_count :], strict=True))
         arrays.update(zip(_input_slots(self.program)[fields:], call.inputs[fields:], strict=True))
         return Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
@@ -228,18 +225,32 @@ class Advance(Operation):
         plan, rewritten = self._plan(workspace), self.survey.written_by_kernels if self.survey else frozenset()
         frozen = self.survey.frozen if self.survey else (None,) * len(self.program.sweeps)
         return [
-            ArrayGroup(sweeps[0], workspace, rewritten)
-            if sweeps[0].stage.kind == "array"
-            else ElementGroup(plan, number, workspace, frozen, faults, started)
-            for number, (sweeps, _) in enumerate(plan.backward if for_adjoint else plan.forward)
+            ArrayGroup(first, workspace, rewritten)
+            if first.stage.kind == "array"
+            else ElementGroup(plan, number, first, workspace, frozen, faults, started)
+            for number, ((first, *_), _) in enumerate(plan.backward if for_adjoint else plan.forward)
         ]
+
+    def _adjoint_groups(self, workspace: Workspace, faults: Faults, started: object) -> list[Group | SolveGroup]:
+        def part(check: Sweep, role: str, for_adjoint: bool) -> list[Group]:
+            groups = self.groups(workspace, faults, started, for_adjoint)
+            return [group for group in groups if (group.first.solve, group.first.role) == (check.solve, role)]
+
+        def solver(check: Sweep) -> SolveGroup:
+            assert self.survey is not None
+            written = self.survey.written_for(check.solve, _torch_traces(groups))
+            return SolveGroup(check, workspace, part(check, "residual", True), part(check, "inverse", False), written)
+
+        groups = self.groups(workspace, faults, started, for_adjoint=True)
+        return [solver(group.first) if group.first.role == "check" else group for group in groups]
 
     def _plan(self, workspace: Workspace) -> planning.Plan:
         return planning.plan(self.program, self.is_fused, workspace.actions.is_cuda)
 
-    def _tape(self, groups: Sequence[Group], workspace: Workspace) -> list[tuple[Group, int, int]]:
+    def _tape(self, groups: Sequence[_Runner], workspace: Workspace) -> list[tuple[_Runner, int, int]]:
         """The launches of the forward pass in order, each with its range of substeps."""
         substeps = workspace.actions.shape[1] * self.program.substeps
+        groups = [group for group in groups if group.first.role != "inverse"]
         if self.is_fused and len(groups) == 1 and isinstance(groups[0], ElementGroup):
             return [(groups[0], 0, substeps)]
         return [(group, t, t + 1) for t, group in itertools.product(range(substeps), groups)]
@@ -252,18 +263,13 @@ class Advance(Operation):
         stride, histories = call.integers[1] * self.program.substeps, self._histories(arrays)
         kept = [
             histories[name][:, stride::stride].transpose(0, 1) if name in histories else None
-            for name in self.program.state
+            for name in self.program.advanced
         ]
         return [*kept, arrays[Slot("action", ACTION)].transpose(0, 1)] if self.program.is_closed else kept
 
 
-def _torch_traces(groups: Sequence[Group]) -> list[Trace]:
+def _torch_traces(groups: Sequence[Group | SolveGroup]) -> list[Trace]:
     return [trace for group in groups if isinstance(group, ArrayGroup) for trace in group.traces()]
-
-
-def _summed_outer(left: Tensor, right: Tensor) -> Tensor:
-    """(1, m, n), from (batch, steps, m) and (batch, steps, n)."""
-    return torch.mm(left.flatten(0, 1).transpose(0, 1), right.flatten(0, 1)).unsqueeze(0)
 
 
 def _accumulator(parameter: Tensor, batch: int) -> Tensor:
@@ -280,7 +286,7 @@ def _accumulator(parameter: Tensor, batch: int) -> Tensor:
 @functools.lru_cache(maxsize=1024)
 def _input_slots(program: Program) -> tuple[Slot, ...]:
     return (
-        *(Slot("state", name) for name in program.state),
+        *(Slot("observed" if program.is_observation else "state", name) for name in program.state),
         Slot("action", GOAL if program.is_closed else ACTION),
         *(Slot("parameter", name) for name in program.parameters),
     )
@@ -289,7 +295,7 @@ def _input_slots(program: Program) -> tuple[Slot, ...]:
 @functools.lru_cache(maxsize=1024)
 def _history_slots(program: Program) -> tuple[Slot, ...]:
     return (
-        *(Slot("state", name) for name in program.state),
+        *(Slot("state", name) for name in program.advanced),
         *(Slot("scratch", field.name) for field in program.scratch),
         *(Slot("signal", signal.name) for signal in program.signals),
         *([Slot("action", ACTION)] if program.is_closed else []),

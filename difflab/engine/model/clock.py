@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
-from difflab.engine.backend.language import ti
 from difflab.engine.model.stages import Frame, Sweep, bookkeeping
 from difflab.engine.model.state import State, fields_of
+from difflab.language import ti
 
 
 @bookkeeping(check_indices=False)
@@ -25,7 +25,9 @@ def sense_clock(now: Frame, next: Frame, p: Frame) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Clock:
-    period: int  # in steps
+    """The sines and cosines of `harmonics` multiples of a frequency that repeats in `period` steps."""
+
+    period: int
     harmonics: int
 
     def __post_init__(self) -> None:
@@ -43,6 +45,6 @@ class Clock:
         angles = 2 * math.pi * (state.clock % self.period) / self.period * turns
         return torch.cat([angles.sin(), angles.cos()]).expand(len(example), -1)
 
-    def sweep(self) -> Sweep:
+    def stage(self) -> Sweep:
         """`read` as a stage, which starts the observation."""
-        return sense_clock.over()._bound(period=self.period, harmonics=self.harmonics)
+        return sense_clock.over().bind(period=self.period, harmonics=self.harmonics)

@@ -3,15 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from difflab.engine.model.program import POLICY, Product, Program, Scratch
+from difflab.engine.model.program import POLICY, Program, Scratch
 from difflab.engine.model.stages import Frame, Sweep, stage
-from difflab.engine.model.state import State, fields_of
+from difflab.engine.model.state import State
 
 
 class Sensors(NamedTuple):
@@ -19,22 +18,15 @@ class Sensors(NamedTuple):
 
     sweeps: tuple[Sweep, ...]
     size: int
+    scratch: tuple[Scratch, ...] = ()
 
 
-class Controlled(Protocol):
+class Plant(NamedTuple):
     """What a policy needs of a simulator."""
 
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def device(self) -> torch.device: ...
-
-    def observe(self, state: State) -> Tensor: ...
-
-    def _sensors(self, state: State) -> Sensors: ...
-
-    def _program_for(self, state: State) -> Program: ...
+    example: Tensor  # of its precision and device
+    action_size: int
+    sensors: Sensors | None  # None if its observation is not stages
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +35,6 @@ class Wiring:
 
     sweeps: Sequence[Sweep]
     signals: Sequence[Scratch]
-    products: Sequence[Product]
 
 
 class Control(NamedTuple):
@@ -61,7 +52,6 @@ def _joined(program: Program, wiring: Wiring, parameters: tuple[str, ...]) -> Pr
         sweeps=(*map(_as_control, wiring.sweeps), *program.sweeps),
         parameters=(*program.parameters, *parameters),
         signals=tuple(wiring.signals),
-        products=tuple(wiring.products),
     )
 
 
@@ -72,15 +62,15 @@ def _as_control(sweep: Sweep) -> Sweep:
 class StagedPolicy(nn.Module):
     """A policy that `rollout` may run as stages instead of calling it."""
 
-    def _observe(self, sim: Controlled, state: State) -> Tensor:
-        """What the policy is called with, when it is called."""
-        return sim.observe(state)
+    def _observer(self) -> Callable[[State], Tensor] | None:
+        """What the policy is called with, when it is called, if not the simulator's observation."""
+        return None
 
     def _is_plain(self) -> bool:
         """Whether calling it does no more than its stages would."""
         raise NotImplementedError
 
-    def _control(self, sim: Controlled, state: State, goal_size: int) -> Control | None:
+    def _control(self, plant: Plant, goal_size: int) -> Control | None:
         """None if the simulator has no stages for what it sees."""
         raise NotImplementedError
 
@@ -98,25 +88,36 @@ def sense_goal(now: Frame, next: Frame, p: Frame, i: int) -> None:
     now.observation[p.offset + i] = p.goal[i]
 
 
-def flat_sensors(state: State) -> Sensors:
+@stage(check_indices=False)
+def act(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    p.action[i] = now.outputs[i]
+
+
+def flat_sensors(shapes: Mapping[str, Sequence[int]]) -> Sensors:
+    """These fields, side by side."""
     sweeps, offset = [], 0
-    for name, field in fields_of(state).items():
-        if field.is_floating_point():
-            size = math.prod(field.shape[1:])
-            sweeps.append(sense_field.over(size)._bound(field=name, offset=offset))
-            offset += size
+    for name, shape in shapes.items():
+        sweeps.append(sense_field.over(size := math.prod(shape)).bind(field=name, offset=offset))
+        offset += size
     return Sensors(tuple(sweeps), offset)
 
 
-def sensors_of(sim: Controlled, state: State) -> Sensors | None:
-    """The simulator's observation as stages, unless `observe` was replaced without them."""
-    owner = next(holder for holder in (sim, *type(sim).__mro__) if "observe" in vars(holder))
-    observe, sensors = (vars(owner).get(name) for name in ("observe", "_sensors"))
-    # One that was patched into the class, even with `functools.wraps`, is from another module.
-    is_own = sensors is not None and getattr(observe, "__globals__", None) is sensors.__globals__
-    return sim._sensors(state) if is_own else None
+def with_goal(sensors: Sensors, goal_size: int) -> list[Sweep]:
+    sweeps = [*sensors.sweeps, sense_goal.over(goal_size).bind(offset=sensors.size)]
+    return [sweep.bind(observation=OBSERVATION) for sweep in sweeps]
 
 
-def with_goal(sensors: Sensors, goal_size: int) -> Sensors:
-    sweeps = [*sensors.sweeps, sense_goal.over(goal_size)._bound(offset=sensors.size)]
-    return Sensors(tuple(sweep._bound(observation=OBSERVATION) for sweep in sweeps), sensors.size + goal_size)
+@functools.lru_cache(maxsize=1024)
+def observing(program: Program, sensors: Sensors) -> Program:
+    """The sensors alone, for the state and parameters of `program`."""
+    sweeps = *sensors.sweeps, act.over(sensors.size).bind(outputs="observation")
+    return dataclasses.replace(
+        program,
+        sweeps=tuple(map(_as_control, sweeps)),
+        signals=(Scratch("observation", (sensors.size,), is_integer=False), *sensors.scratch),
+        action_size=sensors.size,
+        scratch=(),
+        alarms=(),
+        substeps=1,
+        is_observation=True,
+    )

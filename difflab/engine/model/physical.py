@@ -1,8 +1,6 @@
 """The base of simulators and renderers: a module whose physical parameters can all have gradients."""
 
 import functools
-import keyword
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
@@ -13,10 +11,13 @@ from difflab import arguments
 from difflab.engine.autograd.modes import is_traced, outside_inference, recordable
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.kernel import PRECISIONS
-from difflab.engine.backend.runtime import DeviceLike, usable_device
+from difflab.engine.backend.runtime import usable_device
+from difflab.engine.model.allowed import Allowed
 from difflab.engine.model.quantities import Index, as_tensor, refuse_gradient, tensors_in
-from difflab.engine.model.quantities import Quantity as Quantity
+from difflab.engine.model.step import check_name
 from difflab.errors import RangeError, SimulationError
+from difflab.language import Device, Quantity
+from difflab.migration import migrated
 
 
 class Settled(dict[str, Tensor]):
@@ -44,14 +45,13 @@ class PhysicalModule(nn.Module):
     """
 
     _example: Tensor
-    _per_element: tuple[str, ...] = ()  # parameters with two shapes, which `check_parameters` tells apart
     _entries: Mapping[str, Mapping[str, Index]] = {}  # of each parameter, the names and places of those in its list
 
     def __init__(
         self,
         parameters: Mapping[str, Quantity],
         dtype: torch.dtype | None,
-        device: DeviceLike,
+        device: Device,
         others: Iterable[Quantity] = (),
     ) -> None:
         """Without `dtype` or `device`, follow the tensors among the parameters and `others`."""
@@ -72,7 +72,7 @@ class PhysicalModule(nn.Module):
         self._fixed_shapes: dict[str, torch.Size] = {}
         self._parameter_names = tuple(parameters)
         for name, value in parameters.items():
-            self._check_name(name, "parameter", taken=dir(self))
+            check_name(name, "parameter", taken=dir(self))
             if isinstance(value, nn.Parameter):
                 self.register_parameter(name, value)
             else:
@@ -134,8 +134,11 @@ class PhysicalModule(nn.Module):
             )
         super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_checked": None}  # type: ignore[no-untyped-call]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(migrated(type(self), state))  # type: ignore[no-untyped-call]
         with outside_inference():
             self._buffers.update({name: recordable(kept) for name, kept in self._buffers.items() if kept is not None})
 
@@ -185,9 +188,7 @@ class PhysicalModule(nn.Module):
         if is_traced():
             return values
         checked = self._check(values)
-        may_have_tangents = (
-            torch_internals.is_in_forward_mode()
-        )  # copies would lose them, where the run must refuse them
+        may_have_tangents = torch_internals.is_in_forward_mode()  # which copies would lose, and the run must refuse
         if may_have_tangents or any(value.requires_grad for value in values.values()):
             return {name: recordable(value) for name, value in values.items()}
         return checked
@@ -201,8 +202,11 @@ class PhysicalModule(nn.Module):
             arguments.one_of("parameter", name, values)
             shape = tuple(values[name].shape[1:])
             value = as_tensor(name, given, values[name].dtype, self.device)
-            is_free = name in self._per_element
             values[name] = value = value.unsqueeze(0) if value.shape in (shape, ()) else value
+            allowed = (
+                self._hook_declare().get(name) if value.shape[1:] != shape or len(value) not in (1, batch) else None
+            )
+            is_free = allowed is not None and (allowed.each or allowed.shape is None)
             if len(value) not in (1, batch) or not (is_free or value.shape[1:] == shape):
                 rest = "one value, or one for each element" if is_free else f"shape {shape}"
                 raise ValueError(
@@ -227,6 +231,9 @@ class PhysicalModule(nn.Module):
                     raise SimulationError(message, field=name)
             checked = Checked(values, constants)
             try:
+                for name, allowed in self._hook_declare().items():  # whatever a subclass checks: stages rely on it
+                    arguments.one_of("declared parameter", name, checked)
+                    allowed._check_shape(name, checked[name])
                 self.check_parameters(checked)
             except ValueError as error:
                 if type(error) is ValueError:
@@ -236,16 +243,19 @@ class PhysicalModule(nn.Module):
         return checked
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
-        """Override to raise `ValueError` for values that make no sense. Each has a leading axis."""
+        """Override to raise `ValueError` for values that make no sense. Each has a leading axis.
+
+        This one checks the ranges that the `declare` hook gives, so call it first.
+        """
+        for name, allowed in self._hook_declare().items():
+            allowed.check(name, values[name])
+
+    def _hook_declare(self) -> Mapping[str, Allowed]:
+        return {}
 
     def _check_precision(self) -> None:
         if self.dtype not in PRECISIONS:
             raise TypeError(f"{type(self).__name__} runs in torch.float32 or torch.float64, not {self.dtype}.")
-
-    @staticmethod
-    def _check_name(name: str, what: str, taken: Iterable[str]) -> None:
-        if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_") or name in taken:
-            raise ValueError(f"{name!r} cannot name a {what}: it is taken, or is not a public identifier. Rename it.")
 
 
 _PARAMETER_VALUES = PhysicalModule.parameter_values
@@ -260,17 +270,3 @@ def _same(values: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
         (value.dtype, value.device) == (others[name].dtype, others[name].device) and torch.equal(value, others[name])
         for name, value in values.items()
     )
-
-
-def require(
-    values: Mapping[str, Tensor], name: str, shape: tuple[int, ...], low: float, high: float = math.inf
-) -> None:
-    """Refuse a parameter unless it has this shape after its leading axis, and finite values in `low..high`."""
-    value = values[name]
-    if value.shape[1:] != shape:
-        wanted = f"have shape {shape}" if shape else "be one number"
-        raise ValueError(f"{name} must {wanted}, not an array of shape {tuple(value.shape[1:])}.")
-    for extreme in map(float, torch.aminmax(value.detach()) if value.numel() else ()):
-        if not (low <= extreme <= high and math.isfinite(extreme)):
-            bounds = f" and between {low:g} and {high:g}" if high < math.inf else f" and at least {low:g}"
-            raise RangeError(f"{name} must be finite{bounds if low > -math.inf else ''}, not {extreme:g}.")

@@ -1,6 +1,6 @@
 """Decides how a program runs, in four steps that change no result: fuse, lay out, plan memory, prune.
 
-What is constant over a rollout has been computed before that, in `Simulator._stage_parameters`.
+What is constant over a rollout has been computed before that, by the simulator's `derive`.
 Set the logger "difflab" to DEBUG to see each new plan.
 """
 
@@ -50,11 +50,18 @@ def plan(program: Program, is_fused: bool, is_cuda: bool) -> Plan:
 
 def fuse(sweeps: Sequence[Sweep], is_fused: bool, for_adjoint: bool) -> list[Bundle]:
     """Join neighbours, but for torch's stages. Written adjoints cannot share a kernel with generated ones."""
+
+    def launched_apart(sweep: Sweep) -> object:
+        """The backward pass of a solve runs some of its stages many times."""
+        is_apart = sweep.role == "inverse" or (for_adjoint and sweep.role in ("residual", "check"))
+        return (sweep.solve, sweep.role) if is_apart else None
+
     runs: list[list[Sweep]] = []
     for sweep in sweeps:
         stages = [other.stage for other in (*runs[-1], sweep)] if runs else []
         adjoints = {stage.adjoint is None for stage in stages if stage.kind == "element" and for_adjoint}
-        if is_fused and stages and all(stage.kind != "array" for stage in stages) and len(adjoints) < 2:
+        may_join = is_fused and stages and launched_apart(sweep) == launched_apart(runs[-1][0])
+        if may_join and all(stage.kind != "array" for stage in stages) and len(adjoints) < 2:
             runs[-1].append(sweep)
         else:
             runs.append([sweep])
@@ -80,7 +87,7 @@ def prune(program: Program, asked: Sequence[Slot], sizes: dict[Slot, int]) -> se
     """
     physical = [slot for slot in sizes if slot.role == "parameter" and not is_policys(slot)]
     small = [slot for slot in physical if sizes[slot] <= _SMALL_PARAMETER] if set(physical) & set(asked) else []
-    kept = {*asked, *small, Slot("action", ACTION)} - {Slot("parameter", p.weights) for p in program.products}
+    kept = {*asked, *small, Slot("action", ACTION)} - {slot for slot, _, _ in program.finishes}
     if _log.isEnabledFor(logging.DEBUG):
         _log.debug("Adjoints leave out: %s.", ", ".join(slot.name for slot in sizes if slot not in kept) or "nothing")
     return kept

@@ -6,18 +6,18 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from difflab import arguments
-from difflab.engine.model.stages import Sweep
+from difflab.engine.model.capacity import Size, checked_size
+from difflab.engine.model.stages import Function, Sweep
 
-# Actions, goals and a policy's signals have one frame a step; state and scratch, one a substep.
-Role = Literal["state", "scratch", "signal", "action", "parameter"]
+# State and scratch have one frame a substep; actions, goals and a policy's signals, one a step.
+# Parameters have no time, and nor has a state that is only observed.
+Role = Literal["state", "scratch", "signal", "action", "parameter", "observed"]
 ACTION, GOAL = "action", "goal"
 # Starts the names of a policy's arrays, so that none clashes with a simulator's. They hold whole blocks of LANES.
 POLICY = "policy "
-PER_STEP = ("signal", "action")
+PER_STEP, TIMELESS = ("signal", "action"), ("parameter", "observed")
 LANES = 16
 
 
@@ -26,31 +26,32 @@ class Scratch:
     name: str
     shape: tuple[int, ...]
     is_integer: bool
-    is_wide: bool = False  # its last axis, a power of two, is one SIMD vector, and stages use it only whole
-    # No adjoint reads it, so it has no history. Nothing clears it or its gradient: the first writer assigns.
+    is_wide: bool = False  # see `simd.vectors`
     is_transient: bool = False
 
     @staticmethod
-    def of(name: str, given: int | Sequence[int] | Tensor) -> "Scratch":
+    def of(name: str, given: "Size | Sequence[Size] | Tensor | Scratch") -> "Scratch":
+        if isinstance(given, Scratch):
+            return dataclasses.replace(given, name=name)
         if isinstance(given, Tensor):
             return Scratch(name, tuple(given.shape), is_integer=not given.is_floating_point())
-        shape = given if isinstance(given, Sequence) else [given]
-        return Scratch(name, tuple(arguments.count(f"A size of {name}", size, least=0) for size in shape), False)
+        shape: Any = given if isinstance(given, Sequence) else [given]
+        sizes: Any = tuple(checked_size(f"A size of {name or 'a scratch field'}", size) for size in shape)
+        return Scratch(name, sizes, is_integer=False)
 
 
-def integers(*shape: int) -> Tensor:
-    """Declares an integer scratch field."""
-    return torch.zeros((), dtype=torch.int32, device="cpu").expand(shape)
+def integers(*shape: Size) -> Scratch:
+    """Declares a scratch field of 32-bit integers."""
+    return dataclasses.replace(Scratch.of("", shape), is_integer=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """Says that a stage adds `inputs @ weights` to `sums`. The gradient of the weights is then one matrix product
-    after the run, which is several times faster than adding to it at every step."""
+def transient(field: Size | Sequence[Size] | Scratch) -> Scratch:
+    """Declares a scratch field, from a shape or `integers(...)`, that keeps no history, as no adjoint reads it.
 
-    weights: str
-    inputs: str
-    sums: str
+    Nothing clears it or its gradient. You vouch that each substep assigns every element before reading it, and that the
+    hand-written adjoint of its last reader assigns every element of its gradient.
+    """
+    return dataclasses.replace(Scratch.of("", field), is_transient=True)
 
 
 class Alarm(NamedTuple):
@@ -59,6 +60,7 @@ class Alarm(NamedTuple):
     name: str
     message: str
     field: str | None = None  # the one to blame, if not the alarm itself
+    room: int | None = None  # if it is the count of a capacity, which may reach this
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Program:
     alarms: tuple[Alarm, ...] = ()
     # With a policy among the stages, goals come in and actions go out.
     signals: tuple[Scratch, ...] = ()
-    products: tuple[Product, ...] = ()
+    is_observation: bool = False  # it takes no step, and its one action is the observation
 
     def __hash__(self) -> int:
         return hash((self.state, self.parameters, self.options, self.sweeps[-1].extent))  # all would take too long
@@ -83,6 +85,17 @@ class Program:
     @property
     def is_closed(self) -> bool:
         return bool(self.signals)
+
+    @property
+    def advanced(self) -> tuple[str, ...]:
+        """The state fields that have a history, and come out."""
+        return () if self.is_observation else self.state
+
+    @functools.cached_property
+    def finishes(self) -> list[tuple["Slot", Sweep, Function]]:
+        """Each parameter whose gradient a stage's finishing step gives."""
+        found = ((sweep, *entry) for sweep in self.sweeps for entry in sweep.stage.finish.items())
+        return [(Slot("parameter", sweep.meaning(name)), sweep, finish) for sweep, name, finish in found]
 
     @functools.cached_property
     def kept_sizes(self) -> list[int]:
@@ -120,16 +133,18 @@ class Workspace(NamedTuple):
         """Also the example of the run's batch, precision and device."""
         return self.arrays[Slot("action", ACTION)]
 
+    def slot(self, label: str) -> Slot:
+        slot = locate(list(self.arrays), *label.split("."))
+        assert slot is not None
+        return slot
+
     def view(self, label: str, substep: int) -> Tensor:
         """What a stage means by a label such as "now.x", for all environments."""
-        frame, name = label.split(".")
-        slot = locate(list(self.arrays), frame, name)
-        assert slot is not None
-        return self.frame_of(self.arrays[slot], slot, frame, substep)
+        return self.frame_of(self.arrays[slot := self.slot(label)], slot, label.partition(".")[0], substep)
 
     def frame_of(self, array: Tensor, slot: Slot, frame: str, substep: int) -> Tensor:
         """The part of a slot's array, or of its gradient, that a frame sees."""
-        if slot.role == "parameter":
+        if slot.role in TIMELESS:
             return array
         if array.shape[1] == 1 and slot.role == "scratch":
             return array[:, 0]
@@ -153,7 +168,7 @@ def is_policys(slot: Slot) -> bool:
 
 def locate(slots: Sequence[Slot], frame: str, name: str) -> Slot | None:
     """The array that a stage means by `frame.name`."""
-    roles = {"now": ("state", "scratch", "signal"), "next": ("state",), "p": ("parameter", "action")}[frame]
+    roles = {"now": ("state", "observed", "scratch", "signal"), "next": ("state",), "p": ("parameter", "action")}[frame]
     return next((slot for slot in slots if slot.name == name and slot.role in roles), None)
 
 
@@ -166,7 +181,7 @@ def forbidden_write(sweep: Sweep, slot: Slot, frame: str, is_float: bool) -> str
     """Why a stage may not write to this array, if it may not."""
     if frame == "p" and not (sweep.is_control and slot.name == ACTION):
         return "writes to a parameter. Write to a scratch field."
-    if frame == "now" and slot.role == "state":
+    if frame == "now" and slot.role in ("state", "observed"):
         return f"overwrites the current state. Write to next.{slot.name}."
     if not is_float and sweep.stage.kind == "element":
         return "writes an integer, and its adjoint would write it again. Do that in a @dl.bookkeeping stage."

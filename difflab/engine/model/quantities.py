@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from difflab.engine.autograd.modes import recordable
 from difflab.engine.backend import torch_internals
+from difflab.language import Quantity
 
-Quantity = Any  # a number, array, tensor or nn.Parameter, or nested sequences of those
 Index = tuple[int, ...]
 
 _CPU = torch.device("cpu")
@@ -40,7 +39,7 @@ def as_tensor(name: str, value: Quantity, dtype: torch.dtype, device: torch.devi
 
 
 def constant(name: str, value: Quantity, cure: str = "Detach it") -> Tensor:
-    """Float64 on the CPU, for an argument that has no gradient."""
+    """Any numbers as float64 on the CPU. If they require a gradient, an error gives `name` and `cure`."""
     refuse_gradient(name, value, cure)
     return as_tensor(name, value, torch.float64, _CPU).detach()
 
@@ -52,12 +51,6 @@ def number(name: str, value: Quantity) -> float:
     if (found := constant(name, value, cure="Pass a number")).numel() != 1:
         raise TypeError(f"{name} must be one number, not an array of shape {tuple(found.shape)}.")
     return float(found)
-
-
-def floats(value: Quantity) -> Quantity:
-    """`value`, unless it is a tensor of integers, which a module would keep as one."""
-    is_integer = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
-    return value.cpu().numpy().astype(float) if is_integer else value
 
 
 def refuse_gradient(name: str, value: Quantity, cure: str) -> None:

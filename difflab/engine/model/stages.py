@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import inspect
-import types
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
-from difflab import arguments
 from difflab.engine.backend import internals
-from difflab.engine.backend.language import Static, ti
+from difflab.engine.model.capacity import Capacity, Size, checked_size
+from difflab.engine.model.quantities import tensors_in
+from difflab.language import Static, as_func
 
 if TYPE_CHECKING:
     Frame: TypeAlias = Any
@@ -30,10 +30,12 @@ class Stage:
         adjoint: Function | None = None,
         check_indices: bool = True,
         check_order: bool = True,
+        finish: Mapping[str, Function] | None = None,
     ) -> None:
         function = internals.plain_function(function)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self.kind, self.name, self.check_indices, self.check_order = kind, function.__name__, check_indices, check_order
+        self.finish = dict(finish or {})
         self.is_generated = kind == "element" and adjoint is None  # whether Taichi makes its adjoint
         self.rank = len(inspect.signature(function).parameters) - 3
         if self.rank not in ((0,) if kind == "array" else range(MAX_RANK + 1)):
@@ -42,21 +44,25 @@ class Stage:
         if adjoint is not None and len(inspect.signature(adjoint).parameters) != self.rank + 4:
             raise TypeError(f"The adjoint of stage {self.name} must take the stage's arguments and then `grad`.")
         by_value = range(3, 3 + self.rank)
-        self.function = function if kind == "array" else traceable(function, by_value)
-        self.adjoint = adjoint if kind == "array" or adjoint is None else traceable(adjoint, by_value)
+        self.function = function if kind == "array" else as_func(function, by_value)
+        self.adjoint = adjoint if kind == "array" or adjoint is None else as_func(adjoint, by_value)
 
-    def over(self, *extent: int, count: str | None = None, in_order: bool = False) -> "Sweep":
+    def over(self, *extent: Size, count: str | None = None, in_order: bool = False) -> "Sweep":
         """This stage for every index below `extent`, which has one size for each of its indices.
 
         Args:
             count: An integer field of shape (): the first index stops at its value in this step.
+                If the first size is a plain `capacity`, it is that one's by default.
             in_order: Run one element after another, so that each may read what earlier ones wrote.
         """
         if len(extent) != self.rank or (count is not None and not extent):
             raise ValueError(f"Stage {self.name} takes {self.rank} indices, so .over() needs {self.rank} sizes.")
         if in_order and (self.adjoint is not None or self.rank != 1):
             raise ValueError(f"To run in order, stage {self.name} must have one index and no adjoint of its own.")
-        return Sweep(self, tuple(arguments.count("An extent", size, least=0) for size in extent), count, in_order)
+        sizes: Any = tuple(checked_size("An extent", size) for size in extent)
+        if sizes and isinstance(first := sizes[0], Capacity) and (first.scale, first.offset) == (1, 0):
+            count = count or first.count
+        return Sweep(self, sizes, count, in_order)
 
     def __reduce__(self) -> str:
         return str(vars(self)["__qualname__"])  # pickled and copied by name, like the function it replaces
@@ -65,53 +71,81 @@ class Stage:
         return f"<{self.kind} stage {self.name}>"
 
 
+class Solving(NamedTuple):
+    """The scratch fields of a `Solve`."""
+
+    unknown: str
+    residual: str
+    right_side: str
+    solution: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     """A stage and the elements it runs over."""
 
     stage: Stage
-    extent: tuple[int, ...]
+    extent: tuple[int, ...]  # with capacities, until they have their room
     count: str | None = None
     in_order: bool = False
     aliases: tuple[tuple[str, str], ...] = ()
     integers: tuple[tuple[str, int], ...] = ()
+    constants: tuple[tuple[str, Hashable], ...] = ()
     is_control: bool = False  # runs once a step, before the first substep, and may write `p.action`
-    is_wide: bool = False  # its own adjoint compiles with vectors kept whole, which rules out -v and abs(v)
-    twin: "Sweep | None" = None  # computes the same, and is differentiated in its place
-    margin: int | None = None  # its last index may be `lanes.Columns`, but for so many at each end
+    solve: Solving | None = None
+    role: Literal["find", "residual", "check", "inverse"] | None = None  # in that solve
+    # Set by `simd.py`.
+    is_wide: bool = False
+    twin: "Sweep | None" = None
+    margin: int | None = None
     # Set by `step_order.py`: the fields that it reads through a journal, the journal's, and those that it marks.
     journaled: frozenset[str] = frozenset()
     journal: str = ""
     marked: frozenset[str] = frozenset()
 
-    def _bound(self, **names: str | int) -> "Sweep":
-        """For a stage that serves several fields: what each name in it stands for, a field or an integer of `p`."""
-        aliases = tuple((name, value) for name, value in names.items() if isinstance(value, str))
-        integers = tuple((name, value) for name, value in names.items() if isinstance(value, int))
-        return dataclasses.replace(self, aliases=self.aliases + aliases, integers=self.integers + integers)
+    def bind(self, **names: Hashable) -> "Sweep":
+        """For a stage that serves several fields: what each name in its source stands for here.
+
+        A string is another field or parameter. An int is read as `p.name` when the stage runs.
+        Anything else is an option of this stage alone, which compiles again for each new value.
+        """
+        if any(not isinstance(value, Hashable) or any(tensors_in(value)) for value in names.values()):
+            raise TypeError("bind takes names of fields, ints and hashable constants. Tensors go in parameters.")
+        aliases = {name: value for name, value in names.items() if isinstance(value, str)}
+        integers = {name: value for name, value in names.items() if type(value) is int}
+        constants = {name: value for name, value in names.items() if name not in aliases and name not in integers}
+        return dataclasses.replace(
+            self,
+            aliases=tuple((aliases | {name: aliases.get(old, old) for name, old in self.aliases}).items()),
+            integers=tuple((dict(self.integers) | integers).items()),
+            constants=tuple((dict(self.constants) | constants).items()),
+        )
+
+    def meaning(self, name: str) -> str:
+        """The field that a name in the stage's source stands for."""
+        return dict(self.aliases).get(name, name)
+
+    @property
+    def is_differentiated(self) -> bool:
+        return self.stage.kind != "bookkeeping" and self.role not in ("find", "inverse")
 
 
-def traceable(function: Function, by_value: range) -> Any:
-    """The function as a `ti.func`, whatever its annotations say. Arguments not in `by_value` go by reference."""
-    function = internals.plain_function(function)
-    bare = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, function.__closure__)
-    names = inspect.signature(function).parameters
-    bare.__annotations__ = {name: Static for place, name in enumerate(names) if place not in by_value}
-    return ti.func(bare)
+class _Keywords(TypedDict, total=False):
+    adjoint: Function | None
+    finish: Mapping[str, Function] | None
+    check_indices: bool
+    check_order: bool
 
 
 @overload
-def stage(
-    function: Function, *, adjoint: Function | None = None, check_indices: bool = True, check_order: bool = True
-) -> Stage: ...
+def stage(function: Function, **keywords: Unpack[_Keywords]) -> Stage: ...
 @overload
-def stage(
-    *, adjoint: Function | None = None, check_indices: bool = True, check_order: bool = True
-) -> Callable[[Function], Stage]: ...
+def stage(**keywords: Unpack[_Keywords]) -> Callable[[Function], Stage]: ...
 def stage(
     function: Function | None = None,
     *,
     adjoint: Function | None = None,
+    finish: Mapping[str, Function] | None = None,
     check_indices: bool = True,
     check_order: bool = True,
 ) -> Any:
@@ -124,11 +158,16 @@ def stage(
     Args:
         adjoint: `f(now, next, p, *indices, grad)`, to use instead of the generated adjoint. It reads the
             gradients of what the stage wrote, and adds to those of what it read: `grad.now`, `grad.next`, `grad.p`.
+        finish: For a parameter's name, torch code `f(now, next, p, grad)` that returns its gradient, in place of the
+            adjoint's sum at every step. It runs after the adjoints of many substeps, on fields of shape
+            (batch, substeps, ...). The stage may then only add to what it writes.
         check_indices: Raise for an index out of range or an integer division by zero. Unchecked, they can crash Python.
         check_order: Keep the gradient right whatever is overwritten. Without it, you vouch that nothing which the
             stage reads changes afterwards, and that no two of its elements write one place, sums aside.
     """
-    make = functools.partial(Stage, "element", adjoint=adjoint, check_indices=check_indices, check_order=check_order)
+    make = functools.partial(
+        Stage, "element", adjoint=adjoint, finish=finish, check_indices=check_indices, check_order=check_order
+    )
     return make if function is None else make(function)
 
 

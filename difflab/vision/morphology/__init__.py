@@ -25,8 +25,8 @@ from difflab.engine.autograd import bridge
 from difflab.engine.autograd.modes import outside_inference, widened
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.kernel import PRECISIONS
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.quantities import Quantity, as_tensor, refuse_gradient
+from difflab.engine.model.quantities import as_tensor, refuse_gradient
+from difflab.language import Device, Quantity
 from difflab.vision.morphology.extremes import MAX_VALUES, SlidingMinimum
 
 __all__ = [
@@ -145,7 +145,7 @@ class Morphology(nn.Module):
         *,
         softness: float = 0.0,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
         **options: Any,
     ) -> None:
         super().__init__()

@@ -15,8 +15,8 @@ from torch import Tensor
 from difflab.engine.autograd.bridge import Call, Operation
 from difflab.engine.backend import lanes
 from difflab.engine.backend.kernel import Faults, Kernel
-from difflab.engine.backend.language import Array, Lanes, Static, Value, func, ti
 from difflab.errors import RangeError
+from difflab.language import Array, Lanes, Static, Value, func, ti
 
 MAX_VALUES = 2**29  # in the padded images
 _LANES = 16

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import difflab as dl
 from difflab.engine.backend.kernel import Faults, Kernel
-from difflab.engine.backend.language import Array, Static, Value, func, ti
 from difflab.errors import RangeError
+from difflab.language import Array, Static, Value, func, ti
 
 MAX_FRAGMENTS = 2**28
 

@@ -10,11 +10,11 @@ from torch.nn.functional import pad
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.physical import require
-from difflab.engine.model.quantities import Quantity, as_tensor, constant
+from difflab.engine.model.quantities import as_tensor, constant
+from difflab.language import Device, Quantity
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.render import coverage, pinhole
+from difflab.vision.render.appearance import RENDERED, appearance_of
 from difflab.vision.render.renderer import Renderer
 
 _NEAREST = 1e-3  # of the distance from the eye to the centre
@@ -48,7 +48,6 @@ class ParticleRenderer(Renderer):
     """
 
     _inputs = ("x", "angle")
-    _per_element = ("radius", "colour", "opacity", "box", "link_radius", "link_colour", "background")
     links: Tensor
 
     def __init__(
@@ -71,7 +70,7 @@ class ParticleRenderer(Renderer):
         up: Quantity = (0.0, 1.0, 0.0),
         field_of_view: Quantity = 40.0,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         shape, dimension, cpu = arguments.sides(size, MAX_PIXELS), 2 if eye is None else 3, torch.device("cpu")
         ends, shades = constant("links", links), as_tensor("colour", colour, torch.float64, cpu)
@@ -96,10 +95,10 @@ class ParticleRenderer(Renderer):
 
     @classmethod
     def of(cls, sim: dl.Simulator, size: int | Sequence[int] = 128, **changes: Any) -> Self:
-        """A renderer with a built-in simulator's shapes, precision and device, aimed at where its scene starts."""
-        if not hasattr(sim, "_appearance"):
+        """A renderer with the `appearance`, precision and device of a simulator, aimed at where its scene starts."""
+        if (appearance := appearance_of(sim)) is None:
             raise TypeError(f"{type(sim).__name__} does not say how it looks. Use ParticleRenderer(size, radius=...).")
-        keywords = {"dtype": sim.dtype, "device": sim.device, **sim._appearance()}
+        keywords = {"dtype": sim.dtype, "device": sim.device, **{k: v for k, v in appearance.items() if k in RENDERED}}
         if sim.get_buffer("default_x").shape[1] == 3:
             centre, width = keywords.get("centre", [0.5] * 3), keywords.get("width", 1.0)
             keywords["eye"] = [at + width * step for at, step in zip(centre, (0.7, 0.6, 1.6), strict=True)]
@@ -121,19 +120,23 @@ class ParticleRenderer(Renderer):
         self._check_size("batch x shapes x the numbers of each", len(x), shapes, max(self._channels + 1, 6))
         return self._image(inputs, parameters, (self._channels, *self._size))
 
+    def _hook_declare(self) -> Mapping[str, dl.Allowed]:
+        free = "radius", "colour", "opacity", "box", "link_radius", "link_colour", "background"
+        return {name: dl.Allowed(None) for name in free if name in self._parameter_names}
+
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         colour, point, links = (self._channels,), (self._dimension,), len(self.links)
         shapes = {"radius": (), "opacity": (), "box": (2,), "link_radius": (), "colour": colour, "link_colour": colour}
         for name in shapes.keys() & values.keys():
             each = values[name].shape[1:2] if values[name].dim() > len(shapes[name]) + 1 else ()
-            bounds = (-math.inf, math.inf) if "colour" in name else (0, 1 if name == "opacity" else math.inf)
-            require(values, name, (*each, *shapes[name]), *bounds)
+            least, most = -math.inf if "colour" in name else 0, 1 if name == "opacity" else math.inf
+            dl.Allowed((*each, *shapes[name]), least=least, most=most).check(name, values[name])
         shapes = {"centre": point, "eye": point, "up": point, "link_anchors": (links, 2, *point)}
         shapes["background"] = {1: (), 2: colour}.get(values["background"].dim(), (*colour, *self._size))
         for name in shapes.keys() & values.keys():
-            require(values, name, shapes[name], -math.inf)
+            dl.Allowed(shapes[name]).check(name, values[name])
         for name in values.keys() & {"softness", "width", "field_of_view"}:
-            require(values, name, (), 1e-6)
+            dl.Allowed(least=1e-6).check(name, values[name])
         if "eye" in values:
             pinhole.check(values)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from difflab.engine.model.physical import require
+from difflab.engine.model.allowed import Allowed
 
 
 def axes(eye: Tensor, centre: Tensor, up: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def focal_length(field_of_view: Tensor, columns: int) -> Tensor:
 
 def check(values: Mapping[str, Tensor]) -> None:
     """Each has a leading axis, and may have one for cameras after it."""
-    require(values, "field_of_view", values["field_of_view"].shape[1:], 1e-3, 179)
+    Allowed(None, least=1e-3, most=179).check("field_of_view", values["field_of_view"])
     eye, centre, up = (
         values[name] if values[name].dim() > 2 else values[name][:, None] for name in ("eye", "centre", "up")
     )

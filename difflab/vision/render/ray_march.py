@@ -5,7 +5,7 @@ and its step, both in voxels along the grid's axes, and the step's length. It is
 """
 
 import difflab as dl
-from difflab.engine.backend.language import Array, Lanes, Static, Value, func, ti
+from difflab.language import Array, Lanes, Static, Value, func, ti
 
 
 @func

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
+from difflab.arguments import floats
 from difflab.engine.autograd.compiling import opaquely
 from difflab.engine.autograd.modes import full_precision, is_traced, recordable, widened
-from difflab.engine.backend.runtime import DeviceLike
 from difflab.engine.execution import divergence
 from difflab.engine.model.physical import PhysicalModule, Settled
-from difflab.engine.model.quantities import Quantity, floats
 from difflab.errors import SimulationError
+from difflab.language import Device, Quantity
 
 _HIGHEST = 1e12  # its square must fit float32
 
@@ -21,7 +21,7 @@ _HIGHEST = 1e12  # its square must fit float32
 class Renderer(PhysicalModule):
     _inputs: tuple[str, ...]  # the names of what `_draw` is given
 
-    def __init__(self, parameters: Mapping[str, Quantity], dtype: torch.dtype | None, device: DeviceLike) -> None:
+    def __init__(self, parameters: Mapping[str, Quantity], dtype: torch.dtype | None, device: Device) -> None:
         super().__init__({name: floats(value) for name, value in parameters.items()}, dtype, device)
 
     def _draw(self, inputs: Sequence[Tensor], p: dict[str, Tensor]) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from difflab import arguments
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.physical import Quantity, require
+from difflab.engine.model.allowed import Allowed
+from difflab.language import Device, Quantity
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.render import pinhole, ray_march
 from difflab.vision.render.renderer import Renderer
@@ -34,7 +34,6 @@ class VolumeRenderer(Renderer):
     """
 
     _inputs = ("density", "colour")
-    _per_element = ("eye", "centre", "up", "field_of_view", "background")
 
     def __init__(
         self,
@@ -47,7 +46,7 @@ class VolumeRenderer(Renderer):
         background: Quantity = 0.0,
         samples: int | None = None,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         parameters = {"eye": eye, "centre": centre, "up": up, "field_of_view": field_of_view, "background": background}
         super().__init__(parameters, dtype, device)
@@ -79,11 +78,14 @@ class VolumeRenderer(Renderer):
         self._check_size("batch x cameras x pixels x (channels + 1)", len(density), cameras, *self._size, per_pixel)
         return self._image([density, colour], parameters, (cameras, colour.shape[1], *self._size))
 
+    def _hook_declare(self) -> Mapping[str, Allowed]:
+        return dict.fromkeys(("eye", "centre", "up", "field_of_view", "background"), Allowed(None))
+
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         cameras = values["eye"].shape[1:2] if values["eye"].dim() > 2 else (1,)
         for name, shape in {"eye": (3,), "centre": (3,), "up": (3,), "field_of_view": ()}.items():
-            require(values, name, (*cameras, *shape) if values[name].dim() > len(shape) + 1 else shape, -math.inf)
-        require(values, "background", values["background"].shape[1:2], -math.inf)
+            Allowed((*cameras, *shape) if values[name].dim() > len(shape) + 1 else shape).check(name, values[name])
+        Allowed((None,), each=True).check("background", values["background"])
         pinhole.check(values)
 
     def _draw(self, inputs: Sequence[Tensor], p: dict[str, Tensor]) -> Tensor:

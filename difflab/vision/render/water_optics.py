@@ -1,7 +1,7 @@
 """The kernels of `WaterRenderer`. Vectors are (row, column, up), and every parameter has a batch axis."""
 
 import difflab as dl
-from difflab.engine.backend.language import Array, Static, Value, func, ti
+from difflab.language import Array, Static, Value, func, ti
 
 _KNEE = 0.8  # highlights above this brightness are compressed
 _HALO = 6.0  # how sharply the sky brightens toward the sun

@@ -1,13 +1,12 @@
 """`WaterRenderer`: a pool seen from straight above, with a picture on its floor."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from difflab.engine.backend.runtime import DeviceLike
-from difflab.engine.model.physical import Quantity, require
+from difflab.engine.model.allowed import Allowed
+from difflab.language import Device, Quantity
 from difflab.vision.render import water_optics as optics
 from difflab.vision.render.renderer import Renderer
 
@@ -52,7 +51,7 @@ class WaterRenderer(Renderer):
         sun_brightness: Quantity = 50.0,
         sun_width: Quantity = 0.06,
         dtype: torch.dtype | None = None,
-        device: DeviceLike = None,
+        device: Device = None,
     ) -> None:
         parameters = {
             "floor": floor,
@@ -73,7 +72,7 @@ class WaterRenderer(Renderer):
                 f"floor must have shape (3, rows, columns), not {tuple(self.floor.shape)}. Use load_photo."
             )
         # Only here: an optimiser may step a floor a little past its range later.
-        require(self.parameter_values(), "floor", tuple(self.floor.shape), 0, 1)
+        Allowed(None, least=0, most=1).check("floor", self.parameter_values()["floor"])
 
     def forward(self, height: Tensor, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
         """`parameters` replaces physical parameters for this call, as in `rollout`."""
@@ -115,14 +114,19 @@ class WaterRenderer(Renderer):
         self._check_values([height])
         return self._shift(height, _for_each(self._values_for_run(parameters, len(height)), len(height)))
 
+    def _hook_declare(self) -> Mapping[str, Allowed]:
+        return {
+            "floor": Allowed(self.floor.shape),
+            "refractive_index": Allowed(least=1),
+            "sunlit": Allowed(least=0, most=1),
+            "sun_width": Allowed(least=1e-6),
+            "sun_direction": Allowed((3,)),
+            **dict.fromkeys(("depth", "sun_brightness"), Allowed(least=0)),
+            **dict.fromkeys(("attenuation", "sky"), Allowed((3,), least=0)),
+        }
+
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
-        require(values, "floor", tuple(self.floor.shape), -math.inf)
-        require(values, "refractive_index", (), 1)
-        require(values, "sunlit", (), 0, 1)
-        require(values, "sun_width", (), 1e-6)
-        require(values, "sun_direction", (3,), -math.inf)
-        for name, shape in (("depth", ()), ("attenuation", (3,)), ("sky", (3,)), ("sun_brightness", ())):
-            require(values, name, shape, 0)
+        super().check_parameters(values)
         if (values["sun_direction"][:, 2] <= 0).any():
             raise ValueError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
 

@@ -20,7 +20,7 @@ from difflab.engine.backend.analysis.guards import Guards
 from difflab.engine.backend.analysis.journal import ZERO, Journal
 from difflab.engine.backend.analysis.symbols import Counter, Loaded, Named, Term
 from difflab.engine.backend.internals import Site
-from difflab.engine.backend.language import ti
+from difflab.language import ti
 
 _DIVISIONS = ("floordiv", "mod", "raw_div", "raw_mod")
 _CHECK_INDEX = "Check the extent of its loop, and clamp any index that is computed from a float."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from difflab.engine.backend import internals
-from difflab.engine.backend.language import ti
+from difflab.language import ti
 
 FAULT = "difflab_fault"  # the hidden argument in which a kernel leaves the number of a fault, from 1
 

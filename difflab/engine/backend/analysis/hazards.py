@@ -6,7 +6,7 @@ from typing import Any
 from difflab.engine.backend import internals
 from difflab.engine.backend.analysis import source
 from difflab.engine.backend.internals import Site
-from difflab.engine.backend.language import ti
+from difflab.language import ti
 
 INNER_LOOP = (
     "is a run-time inner loop, whose adjoint Taichi gets wrong. Unroll it with ti.static(range(n)), "

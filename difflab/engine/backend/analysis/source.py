@@ -8,7 +8,7 @@ from typing import Any
 
 from difflab.engine.backend import internals
 from difflab.engine.backend.internals import Site
-from difflab.engine.backend.language import ti
+from difflab.language import ti
 
 _TAICHI = str(Path(ti.__file__).parent)
 

@@ -1,4 +1,4 @@
-"""Lets a pickle find a class or a function under the name of the module that held it when it was written."""
+"""Opens the pickles of earlier releases, which name private modules and hold private attributes."""
 
 import importlib
 import sys
@@ -33,3 +33,24 @@ def forward_released_modules() -> None:
     for package, names in _MOVED.items():
         for name in names.split():
             sys.modules.setdefault(name, _Forwarding(name, package))
+
+
+def migrated(kind: type, state: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a pickled simulator or renderer, as this version keeps them."""
+    state = {**state, "_checked": None}
+    if (program := state.pop("_program", None)) is None:
+        return state
+    scratch = {field.name: field for field in program.scratch}
+    state |= {"_fields": program.state, "_substeps": program.substeps, "_built": {}}
+    built_in = {base.__name__ for base in kind.__mro__ if base.__module__.startswith("difflab.simulators.")}
+    if "RigidBodies" in built_in:
+        state["_max_contacts"] = scratch["links"].shape[0] - len(state["_buffers"]["joints"])
+    if "Smoke" in built_in:
+        state["_relaxations"] = sum(name.startswith("guess_") for name in scratch)
+    if "MPM" in built_in:
+        state |= {"_muscles": program.action_size}
+    if built_in:  # which builds today's stages from its sizes
+        return state | {"_given_step": {}}
+    alarms = {alarm.name: alarm.message for alarm in program.alarms}
+    step = {"stages": program.sweeps, "scratch": scratch, "options": dict(program.options), "alarms": alarms}
+    return state | {"_given_step": step | {"action_size": program.action_size}}

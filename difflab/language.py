@@ -1,13 +1,15 @@
-"""Taichi without its banner, and the annotations and decorators that kernel source needs to pass mypy."""
+"""Taichi without its banner, and the annotations and decorators with which a simulator's source passes mypy."""
 
 import inspect
 import os
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 os.environ.setdefault("ENABLE_TAICHI_HEADER_PRINT", "False")
 
 import taichi as ti
+import torch
 
 if TYPE_CHECKING:
     Array: TypeAlias = Any
@@ -20,6 +22,9 @@ else:
     Static = ti.template()  # known at compile time, or passed by reference
     Value = inspect.Parameter.empty  # a number, vector or matrix: what Taichi takes no annotation to mean
 
+Quantity: TypeAlias = Any  # a number, array, tensor or nn.Parameter, or nested sequences of those
+Device: TypeAlias = torch.device | str | None
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -28,10 +33,22 @@ def func(function: _Function) -> _Function:
     return cast(_Function, ti.func(function))
 
 
+def as_func(function: Callable[..., Any], by_value: Container[int]) -> Any:
+    """A function or `ti.func` as a new `ti.func`, whatever its annotations say.
+
+    The arguments at the places `by_value` are copied, and the others are passed by reference.
+    """
+    function = inspect.unwrap(function)
+    bare = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, function.__closure__)
+    names = inspect.signature(function).parameters
+    bare.__annotations__ = {name: Static for place, name in enumerate(names) if place not in by_value}
+    return ti.func(bare)
+
+
 def kernel(function: _Function) -> _Function:
     """`ti.kernel`, keeping the function's type, and allowing `-> None`."""
     function.__annotations__.pop("return", None)
     return cast(_Function, ti.kernel(function))
 
 
-__all__ = ["Array", "Lanes", "Static", "Value", "func", "kernel", "ti"]
+__all__ = ["Array", "Device", "Lanes", "Quantity", "Static", "Value", "as_func", "func", "kernel", "ti"]

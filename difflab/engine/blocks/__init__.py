@@ -1,0 +1,1 @@
+"""Building blocks that stand among the stages of a step."""

@@ -1,0 +1,88 @@
+"""`dl.Solve`: an equation inside a step, whose solution has an implicit gradient."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from difflab import arguments
+from difflab.engine.blocks.fields import entry, entry_count
+from difflab.engine.model.program import integers
+from difflab.engine.model.quantities import number
+from difflab.engine.model.stages import Frame, Solving, Stage, Sweep, bookkeeping
+from difflab.engine.model.step import Block, Step
+from difflab.language import ti
+
+Stages = Sequence[Sweep | Stage]
+
+
+class Solve(Block):
+    """Finds the scratch field `unknown`, x, at which the scratch field `residual`, r(x, inputs), is zero.
+
+    No iteration is kept or differentiated. The backward pass solves (dr/dx)ᵀ λ = x̄ by GMRES, with products from the
+    adjoint of `stages`, and then runs that adjoint with -λ. Either solve raises `SimulationError` if it falls short.
+
+    Args:
+        unknown: The name of a float scratch field.
+        residual: The name of another, with as many numbers.
+        find: Bookkeeping or array stages that write the unknown, by any means.
+        stages: Ordinary stages that compute the residual from it.
+        tolerance: The largest magnitude in the residual that counts as zero.
+        inverse: Bookkeeping or array stages that write `now.solution`, roughly (dr/dx)⁻ᵀ `now.right_side`. They
+            run only in the backward pass, and may read what `find` left, such as a factored matrix. The nearer
+            they are, the fewer products GMRES needs. The gradient is the same.
+    """
+
+    def __init__(
+        self, unknown: str, residual: str, *, find: Stages, stages: Stages, tolerance: float, inverse: Stages = ()
+    ) -> None:
+        self._names = Solving(unknown, residual, f"{unknown}_right_side", f"{unknown}_solution")
+        self._tolerance = number("tolerance", tolerance)
+        if not 0 < self._tolerance < math.inf:
+            raise ValueError(f"tolerance must be positive and finite, not {tolerance}.")
+        if unknown == residual or not find or not stages:
+            raise ValueError("A Solve needs two different fields, a stage in find, and one in stages.")
+        self._sweeps = [*self._as("find", find), *self._as("residual", stages)]
+        self._inverse = [sweep.bind(**_buffers(self._names)) for sweep in self._as("inverse", inverse)]
+
+    def _as(self, role: Literal["find", "residual", "check", "inverse"], given: Stages) -> list[Sweep]:
+        sweeps = [entry.over() if isinstance(entry, Stage) else entry for entry in given]
+        for sweep in sweeps:
+            if not isinstance(sweep, Sweep):
+                raise TypeError(f"{sweep!r} is not a stage. A Solve holds only stages: put other blocks before it.")
+            if role in ("find", "inverse") and sweep.stage.kind == "element":
+                raise TypeError(f"Nothing in {role} has a gradient. Make {sweep.stage.name} a @dl.bookkeeping stage.")
+        return [dataclasses.replace(sweep, solve=self._names, role=role) for sweep in sweeps]
+
+    def _step(self, shapes: Mapping[str, Sequence[Any]], state: Mapping[str, Sequence[int]]) -> Step:
+        unknown, residual, right_side, solution = self._names
+        for name in (unknown, residual):
+            arguments.one_of("scratch field to solve with", name, [known for known in shapes if known not in state])
+        sizes = [shapes[name] for name in (unknown, residual)]
+        if not all(isinstance(size, int) for shape in sizes for size in shape) or len({*map(math.prod, sizes)}) > 1:
+            raise ValueError(f"{unknown} and {residual} must have fixed shapes and as many numbers, not {sizes}.")
+        alarm = f"{unknown}_is_unsolved"
+        message = (
+            f"the solve for '{unknown}' did not converge: '{residual}' is not within {self._tolerance:g} of zero. "
+            "Give it more iterations, a shorter step or float64, or raise its tolerance."
+        )
+        check = _check_residual.over().bind(residual=residual, is_unsolved=alarm, tolerance=self._tolerance)
+        buffers = {right_side: shapes[unknown], solution: shapes[residual]} if self._inverse else {}
+        return Step(
+            [*self._sweeps, *self._as("check", [check]), *self._inverse],
+            scratch={alarm: integers(), **buffers},
+            alarms={alarm: (message, unknown)},
+        )
+
+
+def _buffers(names: Solving) -> dict[str, str]:
+    return {"right_side": names.right_side, "solution": names.solution}
+
+
+@bookkeeping(check_indices=False)
+def _check_residual(now: Frame, next: Frame, p: Frame) -> None:
+    """By the bits of each magnitude, where NaN is the largest. Taichi's fast arithmetic would assume it away."""
+    largest = ti.i64(0)
+    for k in range(entry_count(now, "residual")):
+        largest = ti.max(largest, ti.bit_cast(ti.cast(entry(now, "residual", k), ti.f64), ti.i64) & ti.i64(2**63 - 1))
+    now.is_unsolved = int(largest > ti.bit_cast(ti.cast(p.tolerance, ti.f64), ti.i64))

@@ -1,0 +1,29 @@
+"""`dl.Operation`: many steps at once, with an adjoint of their own."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+
+class Operation:
+    """A quicker way to what a simulator's stages compute. Subclass it, and pass one as `Step(operation=)`.
+
+    `now` has the state's fields, (batch, ...). `p` has what stages find there, each parameter with a leading axis of
+    1 or the batch, but `p.action` is (steps, batch, action_size). Neither may be edited.
+    The stages still run for `executor="stepped"`, and around a built-in policy that can join their kernel.
+    """
+
+    def longest(self, now: Any) -> int:
+        """The most steps to take in one call. 0 leaves this rollout to the stages."""
+        return 1024
+
+    def forward(self, now: Any, p: Any, every: int) -> Mapping[str, Tensor]:
+        """Each field after every `every`-th step, (steps // every, batch, ...). `every` divides the steps."""
+        raise NotImplementedError
+
+    def backward(
+        self, now: Any, p: Any, every: int, seeds: Mapping[str, Tensor], wanted: Collection[str]
+    ) -> Mapping[str, Tensor]:
+        """The gradient of each `wanted` input, such as "now.x" or "p.action", from those of what `forward` gave."""
+        raise NotImplementedError

@@ -1,0 +1,18 @@
+"""What a simulator's `appearance` hook may say of its points."""
+
+from typing import Any
+
+from difflab import arguments
+from difflab.engine.simulator import Simulator
+
+RENDERED = ("centre", "width", "radius", "box", "links", "link_anchors", "link_radius")  # as for `ParticleRenderer`
+_FILMED = ("fixed", "ground", "walls", "is_liquid")
+
+
+def appearance_of(sim: Simulator) -> dict[str, Any] | None:
+    if sim._hook_appearance is None:
+        return None
+    appearance = dict(sim._hook_appearance())
+    for key in appearance:
+        arguments.one_of("key of an appearance", key, RENDERED + _FILMED)
+    return appearance
