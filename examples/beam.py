@@ -67,15 +67,19 @@ def balance(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 
 @func
 def factor(now: dl.Frame, p: dl.Frame) -> None:
-    """Eliminate M / dt^2 + sum of B^T D B, which is block tridiagonal, from the tip. `pivot` has the inverses."""
+    """Eliminate the residual's derivative, which is block tridiagonal, from the tip. `pivot` has the inverses."""
     outer = ti.Matrix.zero(float, 3, 3)  # what the nodes further out add to this one's block
     for turn in range(now.x.shape[0]):
         k = now.x.shape[0] - 1 - turn
-        by_first, by_second, stiffness, _ = element(now, p, k)
+        by_first, by_second, stiffness, strain = element(now, p, k)
+        length, stress = p.spacing + strain[0], stiffness @ strain
+        along, across = by_second[0, :], by_second[1, :]
+        turning = along.outer_product(across) + across.outer_product(along)
+        geometric = stress[0] * length * across.outer_product(across) - (stress[1] + stress[2]) / length * turning
         inertia = ti.Matrix.identity(float, 3) * p.mass[k].outer_product(ti.Vector([1, 1, 1])) / p.dt**2
-        pivot = (outer + inertia + by_second.transpose() @ stiffness @ by_second).inverse()
-        coupling = by_first.transpose() @ stiffness @ by_second
-        outer = by_first.transpose() @ stiffness @ by_first - coupling @ pivot @ coupling.transpose()
+        pivot = (outer + inertia + geometric + by_second.transpose() @ stiffness @ by_second).inverse()
+        coupling = by_first.transpose() @ stiffness @ by_second - geometric
+        outer = geometric + by_first.transpose() @ stiffness @ by_first - coupling @ pivot @ coupling.transpose()
         now.pivot[k], now.coupling[k] = pivot, coupling
 
 
@@ -110,8 +114,8 @@ def newton(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
 
 
 @dl.bookkeeping
-def precondition(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    """Newton's matrix leaves out how B turns. The gradient is exact all the same."""
+def reuse_factors(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    """The derivative is symmetric, so Newton's last factors serve the backward pass too."""
     substitute(now, now.right_side, now.solution)
 
 
@@ -134,7 +138,7 @@ class Beam(dl.Simulator):
             "imbalance",
             find=[newton.over().bind(iterations=iterations)],
             stages=[balance.over(nodes)],
-            inverse=[precondition],
+            inverse=[reuse_factors],
             tolerance=TOLERANCE,
         )
         super().__init__(

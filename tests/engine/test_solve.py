@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import difflab as dl
-from difflab.engine.execution.gmres import gmres
+from difflab.engine.execution.gmres import solve
 from tests.contract import SimulatorContract
 from tests.helpers import close
 
@@ -223,7 +223,7 @@ def test_gmres_equals_a_direct_solve(n, kind, is_single, seed):
     matrix[1] = torch.eye(n)  # which is done long before the others
     b = torch.randn(4, n, dtype=torch.float64) * torch.tensor([1e-20, 1, 0, 1e10])[:, None]
     dtype = torch.float32 if is_single else torch.float64
-    found, errors = gmres(lambda x: (matrix.to(dtype) @ x[..., None])[..., 0], b.to(dtype), None)
-    assert not errors.any()
+    found, errors = solve(lambda x: (matrix.to(dtype) @ x[..., None])[..., 0], b.to(dtype), None)
+    assert errors is None
     for pair in zip(found.double(), torch.linalg.solve(matrix, b), strict=True):
         assert (pair[0] - pair[1]).norm() <= (1e-4 if is_single else 1e-8) * pair[1].norm()

@@ -19,8 +19,8 @@ Stages = Sequence[Sweep | Stage]
 class Solve(Block):
     """Finds the scratch field `unknown`, x, at which the scratch field `residual`, r(x, inputs), is zero.
 
-    No iteration is kept or differentiated. The backward pass solves (dr/dx)ᵀ λ = x̄ by GMRES, with products from the
-    adjoint of `stages`, and then runs that adjoint with -λ. Either solve raises `SimulationError` if it falls short.
+    No iteration is kept or differentiated. The backward pass solves (dr/dx)ᵀ λ = x̄, with products from the adjoint
+    of `stages`, and then runs that adjoint with -λ. Either solve raises `SimulationError` if it falls short.
 
     Args:
         unknown: The name of a float scratch field.
@@ -30,7 +30,8 @@ class Solve(Block):
         tolerance: The largest magnitude in the residual that counts as zero.
         inverse: Bookkeeping or array stages that write `now.solution`, roughly (dr/dx)⁻ᵀ `now.right_side`. They
             run only in the backward pass, and may read what `find` left, such as a factored matrix. The nearer
-            they are, the fewer products GMRES needs. The gradient is the same.
+            they are, the quicker it is, and the gradient is the same. Without them, up to 128 unknowns are solved
+            densely, and more by GMRES alone.
     """
 
     def __init__(

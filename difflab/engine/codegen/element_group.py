@@ -156,6 +156,11 @@ class ElementGroup:
         self.first, self._frozen, self._started = first, frozen, started
         self._bindings: dict[Mode, tuple[_Binding, object]] = {}
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether its adjoint takes a range of substeps."""
+        return self._plan.backward[self._number].is_fused
+
     def forward(self, start: int, stop: int) -> None:
         self._launch("forward", {}, start, stop)
 

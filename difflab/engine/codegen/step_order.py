@@ -131,11 +131,15 @@ class Survey:
             sweeps[number] = sweep
         return dataclasses.replace(self._plain, sweeps=tuple(sweeps), scratch=(*self._plain.scratch, *scratch))
 
-    def written_for(self, solve: object, torch_stages: Sequence[Trace]) -> list[str]:
-        """The float fields that the stages of a solve's residual write."""
-        pairs = zip(self._plain.sweeps, self._completed(torch_stages), strict=True)
-        writes = [trace.footprint.writes for sweep, trace in pairs if (sweep.solve, sweep.role) == (solve, "residual")]
-        return sorted(self._floats & frozenset().union(*writes))
+    def written_for(self, solve: object, torch_stages: Sequence[Trace]) -> dict[str, bool]:
+        """The float fields that the stages of a solve's residual write, and whether each may get a gradient besides."""
+        written, read = set[str](), set[str]()
+        for sweep, (footprint, _) in zip(self._plain.sweeps, self._completed(torch_stages), strict=True):
+            if (sweep.solve, sweep.role) == (solve, "residual"):
+                written |= footprint.writes & self._floats
+            elif sweep.is_differentiated:
+                read |= footprint.reads
+        return {label: label in read or label.startswith("next.") for label in sorted(written)}
 
     def _completed(self, torch_stages: Sequence[Trace]) -> list[Trace]:
         shown = iter(torch_stages)

@@ -1,4 +1,4 @@
-"""Restarted GMRES (Saad and Schultz, 1986) for a batch of systems A x = b, each known only by its products."""
+"""Solves a batch of systems A x = b, each known only by its products."""
 
 from collections.abc import Callable
 
@@ -9,17 +9,36 @@ Linear = Callable[[Tensor], Tensor]  # of (batch, n)
 
 _BASIS_VALUES, _FEWEST, _MOST = 2**24, 30, 500  # which set the products between restarts
 _RESTARTS = 50
+_DIGITS, _FEWEST_DIGITS = 0.75, 0.6  # the share of its type's digits that A x must have right, or at least if it stalls
+_REFINEMENT = 8  # the least factor by which a pass of refinement must cut the remainder
 _PROGRESS = 0.9  # a restart must leave less than this share of the remainder
 _ROUNDING = 1000  # a remainder of so many times what one product rounds away is as good as it gets
 _WORST = 0.02  # and then only up to this share of b, or the huge x of a singular system would pass
 
 
-def gmres(product: Linear, b: Tensor, preconditioner: Linear | None) -> tuple[Tensor, Tensor]:
-    """Returns x, and for each system 0 if it converged, or else |b - A x| / |b|. A b that is not finite gives NaN."""
+def solve(product: Linear, b: Tensor, preconditioner: Linear | None) -> tuple[Tensor, Tensor | None]:
+    """Returns x, and if any system did not converge, |b - A x| / |b| for each that did not.
+
+    With a good preconditioner P, iterative refinement is enough: x += P (b - A x). Restarted GMRES (Saad and Schultz,
+    1986) takes over when that is slow. A b that is not finite gives NaN.
+    """
+    if preconditioner is not None:
+        x, before, size = preconditioner(b), 1.0, b.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(b.dtype).tiny)
+        while (left := float(((remainder := b - product(x)) / size).abs_().max())) < before / _REFINEMENT:
+            if left <= torch.finfo(b.dtype).eps ** _DIGITS:
+                return x, None
+            x, before = x + preconditioner(remainder), left
+        if left <= torch.finfo(b.dtype).eps ** _FEWEST_DIGITS:  # rounding stopped it
+            return x, None
+    x, errors = _gmres(product, b, preconditioner)
+    return x, errors if errors.any() else None
+
+
+def _gmres(product: Linear, b: Tensor, preconditioner: Linear | None) -> tuple[Tensor, Tensor]:
     epsilon, size = torch.finfo(b.dtype).eps, b.double().norm(dim=1, keepdim=True)
     unit = torch.where((size > 0) & size.isfinite(), b / size, 0)
     x, remainder, left, gain = torch.zeros_like(unit), unit, unit.norm(dim=1), torch.zeros_like(size[:, 0])
-    target = epsilon**0.8
+    target = epsilon**_DIGITS
 
     def times_a(vector: Tensor) -> Tensor:
         nonlocal gain
@@ -40,7 +59,9 @@ def gmres(product: Linear, b: Tensor, preconditioner: Linear | None) -> tuple[Te
         left = remainder.norm(dim=1)
         if not has_progressed.any():
             break
-    floor = (_ROUNDING * epsilon * gain * x.norm(dim=1)).clamp(min=epsilon**0.55, max=min(_WORST, epsilon**0.25))
+    floor = (_ROUNDING * epsilon * gain * x.norm(dim=1)).clamp(
+        min=epsilon**_FEWEST_DIGITS, max=min(_WORST, epsilon**0.25)
+    )
     return (x * size).to(b.dtype), torch.where(left <= floor, 0, left)
 
 
