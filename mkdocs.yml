@@ -14,6 +14,8 @@ nav:
       - training.md
       - vision.md
       - your-own-physics.md
+      - blocks.md
+      - contract.md
       - pitfalls.md
   - Reference:
       - api.md

@@ -43,7 +43,7 @@ def _doubled(tanh: Value) -> Value:
 
 def _weights_gradient(now: dl.Frame, next: dl.Frame, p: dl.Frame, grad: dl.Frame) -> Tensor:
     """One matrix product, which is several times faster than a sum at every step."""
-    return torch.mm(now.inputs.flatten(0, 1).transpose(0, 1), grad.now.sums.flatten(0, 1)).unsqueeze(0)
+    return torch.mm(now.inputs.flatten(0, 1).T, grad.now.sums.flatten(0, 1)).unsqueeze(0)
 
 
 @dl.stage(finish={"weights": _weights_gradient}, check_indices=False)

@@ -51,4 +51,4 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, ti.kernel(function))
 
 
-__all__ = ["Array", "Device", "Lanes", "Quantity", "Static", "Value", "as_func", "func", "kernel", "ti"]
+__all__ = ["Array", "Device", "Quantity", "Static", "Value", "as_func", "func", "kernel", "ti"]

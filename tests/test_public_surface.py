@@ -48,7 +48,7 @@ def lines_of(name, thing):
         inherited = {key for base in own[1:] if base.__name__ in ("Simulator", "Task") for key in dir(base)}
         inherited |= {"extra_repr", "train"} if issubclass(thing, torch.nn.Module) else set()
         for key in sorted({key for base in own for key in vars(base)} - inherited):
-            if not key.startswith("_"):
+            if not key.startswith(("_", "model_")):  # the second is pydantic's
                 yield from lines_of(f"{name}.{key}", getattr(thing, key))
 
 

@@ -16,6 +16,7 @@ from difflab.controllers import load_policy, saving
 from difflab.engine.model.state import fields_of
 from difflab.experiments import run_folder
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies, scene_files
+from tests import stored_objects
 from tests.helpers import close
 
 NEWEST = max(run_folder.FORMAT, saving.FORMAT, scene_files.FORMAT)
@@ -48,6 +49,26 @@ def test_a_pickled_simulator_and_its_policy_run_as_they_did(stored, name):
     with torch.no_grad():
         found = dl.rollout(sim, start, 30, policy=policy, every=30)[-1]
     torch.testing.assert_close(fields_of(found), fields_of(end), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["own", "springs", "bodies", "balls", "electric", "mpm", "smoke", "water"])
+def test_what_torch_saved_rolls_out_as_a_simulator_built_anew(stored, name):
+    with gzip.open(stored / "saved.pt.gz") as file:
+        then, anew = torch.load(file, weights_only=False)[name], stored_objects.simulators()[name]
+    sim, path = then["sim"], then["path"]
+    torch.testing.assert_close(anew.state_dict(), then["state_dict"])
+    anew.load_state_dict(then["state_dict"])
+    assert (path.steps.tolist(), path[-1].clock, sim.observation_size) == ([0, 6, 12], 12, anew.observation_size)
+    with torch.no_grad():
+        runs = [
+            dl.rollout(one, path[0], stored_objects.STEPS, policy=then["gait"], every=6)
+            for one in (anew, sim, pickle.loads(pickle.dumps(sim)))
+        ]
+    for run in runs:
+        torch.testing.assert_close(fields_of(run[-1]), fields_of(runs[0][-1]), rtol=0, atol=0)
+        torch.testing.assert_close(
+            (fields_of(run[-1]), run.actions), (fields_of(path[-1]), path.actions), rtol=1e-4, atol=1e-5
+        )
 
 
 def test_a_pickled_renderer_draws_what_it_did(stored):

@@ -185,15 +185,13 @@ class Dynamics(PhysicalModule):
         """The fields' shapes, if they can differ from those that the constructor was given."""
         if self._hook_defaults is None:
             return ()
-        defaults = self._defaults({} if state is None else fields_of(state))
-        return tuple([(name, tuple([int(size) for size in field.shape])) for name, field in defaults.items()])
-
-    def _shapes(self, key: _ShapeKey) -> Shapes:
-        return dict(key) or {name: tuple(getattr(self, f"default_{name}").shape) for name in self._fields}
+        fields = self._defaults({}) if state is None else fields_of(state)
+        first = int(state is not None)  # past the batch
+        return tuple([(name, tuple([int(size) for size in field.shape[first:]])) for name, field in fields.items()])
 
     def _build(self, key: _ShapeKey) -> Built:
         if key not in self._built:
-            shapes = self._shapes(key)
+            shapes = dict(key) or {name: tuple(getattr(self, f"default_{name}").shape) for name in self._fields}
             parts = [Step(**self._given_step), *([] if self._hook_build is None else [self._hook_build(shapes)])]
             self._built[key] = assemble(Step(parts), shapes, self._parameter_names, self._substeps)
         return self._built[key]
@@ -263,14 +261,13 @@ class Dynamics(PhysicalModule):
 
     def _hoisted(self, values: Mapping[str, Tensor], state: State) -> tuple[Built, Program, Mapping[str, Tensor]]:
         """The program for these parameters, and what its stages find in `p`. Kept while the parameters are."""
-        built = self._build(key := self._key(state))
+        built = self._build(self._key(state))
         if isinstance(values, Checked) and (known := values.derived) is not None and known[0] is built:
             return built, known[1], known[2]
         with full_precision(self.device):
-            derived = self._derived(values, self._shapes(key))
-        arrays = {
-            name: self._as_input(name, v, batch_of(state)) for name, v in derived.items() if isinstance(v, Tensor)
-        }
+            derived = self._derived(values, built.shapes)
+        like, batch = self._example, batch_of(state)
+        arrays = {name: _as_input(name, v, like, batch) for name, v in derived.items() if isinstance(v, Tensor)}
         options = {name: value for name, value in derived.items() if name not in arrays}
         program = _with_inputs(built.program, tuple(options.items()), tuple(arrays))
         if isinstance(values, Checked) and self._caches_derive:
@@ -280,7 +277,10 @@ class Dynamics(PhysicalModule):
         return built, program, arrays
 
     def _derived(self, values: Mapping[str, Tensor], shapes: Shapes) -> Mapping[str, Any]:
-        values = {**values, **{name: allowed._spread(values[name]) for name, allowed in self._hook_declare().items()}}
+        values = {
+            **values,
+            **{name: allowed._spread(values[name]) for name, allowed in self._declared().items() if allowed.each},
+        }
         if self._hook_derive is None:
             return values
         if not self._caches_derive:
@@ -292,17 +292,6 @@ class Dynamics(PhysicalModule):
                             "one of the parameters, or compute a parameter from it and pass parameters= to rollout."
                         )
         return self._hook_derive(values, shapes)
-
-    def _as_input(self, name: str, array: Tensor, batch: int) -> Tensor:
-        if array.dim() == 0 or len(array) not in (1, batch):
-            raise ValueError(
-                f"derive() gives {name} the shape {tuple(array.shape)}. It needs a leading axis of 1 or the batch "
-                f"({batch}): try {name}[None]."
-            )
-        dtype = self.dtype if array.is_floating_point() else torch.int32
-        return (
-            array if (array.dtype, array.device) == (dtype, self.device) else as_tensor(name, array, dtype, self.device)
-        )
 
     def extra_repr(self) -> str:
         fields = ", ".join(f"{name}={tuple(default.shape)}" for name, default in self._defaults({}).items())
@@ -317,6 +306,17 @@ def _sizes(sim: Dynamics, _: int, key: _ShapeKey) -> tuple[int, int | None]:
     """Of the action and the step's own observation. The id makes the compiler guard on which simulator it is."""
     built = sim._build(key)
     return built.program.action_size, built.sensors and built.sensors.size
+
+
+def _as_input(name: str, array: Tensor, like: Tensor, batch: int) -> Tensor:
+    if array.shape[:1] not in ((1,), (batch,)):
+        raise ValueError(
+            f"derive() gives {name} the shape {tuple(array.shape)}. It needs a leading axis of 1 or the batch "
+            f"({batch}): try {name}[None]."
+        )
+    if array.dtype in (like.dtype, torch.int32) and array.device == like.device:
+        return array
+    return as_tensor(name, array, like.dtype if array.is_floating_point() else torch.int32, like.device)
 
 
 def _sensed(sim: Dynamics, inputs: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:

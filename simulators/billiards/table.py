@@ -118,7 +118,7 @@ class Billiards(dl.Simulator):
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         balls = shapes["x"][0]
-        for name in ("radius", "mass"):
+        for name in (name for name in ("radius", "mass") if values[name].shape[1:] not in ((), (balls,))):
             dl.Allowed((balls,), each=True).check(name, values[name])
         radius, walls = elements.each(values["radius"], balls), contact.finite(values["walls"])
         return {

@@ -209,6 +209,38 @@ def test_bad_arguments(parts, message):
         ring(**parts)
 
 
+def test_two_large_solves_in_a_row_need_no_inverse():
+    """Each undoes 1 + diffusion, in 300 unknowns."""
+
+    @dl.array_stage
+    def divide_modes(now, next, p):
+        wave = torch.fft.rfftfreq(300, dtype=torch.float64) * torch.pi
+        now.new = torch.fft.irfft(torch.fft.rfft(now.old) / (1 + 4 * p.rate[:, None] * wave.sin() ** 2))
+
+    @dl.stage
+    def diffuse(now, next, p, i):
+        around = now.new[(i + 1) % 300] + now.new[(i + 299) % 300]
+        now.miss[i] = now.new[i] - p.rate * (around - 2 * now.new[i]) - now.old[i]
+
+    @dl.stage
+    def keep(now, next, p, i):
+        next.u[i] = now.second[i] + now.first[i] ** 2 / 10
+
+    def solve(old, new):
+        find, check = (
+            sweep.bind(old=old, new=new, miss=f"{new}_miss") for sweep in (divide_modes.over(), diffuse.over(300))
+        )
+        return dl.Solve(new, f"{new}_miss", find=[find], stages=[check], tolerance=1e-9)
+
+    sim = dl.Simulator(
+        state={"u": torch.randn(300)},
+        scratch=dict.fromkeys(("first", "second", "first_miss", "second_miss"), 300),
+        parameters={"rate": 50.0},
+        stages=[solve("u", "first"), solve("first", "second"), keep.over(300)],
+    )
+    dl.gradcheck(sim, sim.initial_state(u=torch.randn(2, 300)), 3, tolerance=1e-6)
+
+
 def test_it_is_pickled_with_its_simulator():
     close(gradients(pickle.loads(pickle.dumps(ring()))), gradients(ring()))
 

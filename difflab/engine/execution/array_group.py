@@ -65,7 +65,7 @@ def finished_gradient(
         def get(frame: str, name: str) -> Any:
             if frame == "p" and name in constants:
                 return constants[name]
-            if (found := locate(list(arrays), frame, name)) is None:
+            if (found := locate(arrays, frame, name)) is None:
                 raise ValueError(f"finish= of stage {sweep.stage.name} {missing_field(list(arrays), frame, name)}")
             if found.role == "state":
                 return arrays[found][:, 1:] if frame == "next" else arrays[found][:, :-1]
@@ -78,9 +78,9 @@ def finished_gradient(
 
     named = dict(run.program.options + sweep.integers + sweep.constants, dt=run.dt)
     found, own = finish(*frames(run.arrays, named), Gradients(*frames(gradients, {}))), run.arrays[slot].shape
-    if not isinstance(found, Tensor) or found.shape not in (own, (len(run.actions), *own[1:])):
+    if not isinstance(found, Tensor) or found.shape not in (own, (run.actions.shape[0], *own[1:])):
         raise ValueError(f"finish= of stage {sweep.stage.name} must return a tensor of shape {tuple(own)}.")
-    return found.sum_to_size(own)
+    return found if found.shape == own else found.sum(0, keepdim=True)
 
 
 class ArrayGroup:
@@ -239,9 +239,8 @@ class ArrayGroup:
         return tensor.to(self._workspace.actions.dtype) if tensor.is_floating_point() else tensor
 
     def _slot(self, frame: str, name: str) -> Slot:
-        slots = list(self._workspace.arrays)
-        if (slot := locate(slots, frame, name)) is None:
-            raise ValueError(f"Stage {self._stage.name} {missing_field(slots, frame, name)}")
+        if (slot := locate(self._workspace.arrays, frame, name)) is None:
+            raise ValueError(f"Stage {self._stage.name} {missing_field(list(self._workspace.arrays), frame, name)}")
         return slot
 
     def _view(self, arrays: Mapping[Slot, Tensor], frame: str, name: str, t: int) -> Tensor:

@@ -14,8 +14,7 @@ from difflab.errors import SimulationError
 
 def within(tensors: Iterable[Tensor], limit: float = math.inf) -> bool:
     """Whether every value is a number of magnitude below `limit`. Waits for the device once."""
-    floats = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
-    floats = [tensor.detach() for tensor in floats] if torch.is_grad_enabled() else floats
+    floats = [t.detach() if t.requires_grad else t for t in tensors if t.is_floating_point() and t.numel()]
     extremes = [end for tensor in floats for end in torch.aminmax(tensor)]
     values = torch.stack(extremes).tolist() if floats and floats[0].is_cuda else map(Tensor.item, extremes)
     return all(abs(value) < limit for value in values)

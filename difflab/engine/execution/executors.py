@@ -21,7 +21,7 @@ from difflab.engine.execution import buffers, divergence
 from difflab.engine.execution.array_group import ArrayGroup, finished_gradient
 from difflab.engine.execution.implicit import SolveGroup
 from difflab.engine.model import planning
-from difflab.engine.model.program import ACTION, GOAL, TIMELESS, Program, Slot, Workspace
+from difflab.engine.model.program import ACTION, TIMELESS, Program, Slot, Workspace
 from difflab.engine.model.stages import Sweep
 from difflab.engine.model.state import State, fields_of
 
@@ -55,18 +55,21 @@ class StageExecutor:
     def __init__(
         self, program: Program, state: State, parameters: Mapping[str, Tensor], dt: float, limit: float, is_fused: bool
     ) -> None:
-        self._parameters, self._reals = [parameters[name] for name in program.parameters], (dt, limit)
         fields = list(fields_of(state).values())
-        batch = max(len(fields[0]), 1)
+        batch, self._reals = max(len(fields[0]), 1), (dt, limit)
         sizes = _sizes(program, fields, batch, is_fused)
-        inputs = tuple([(tensor.dtype, tensor.shape[1:]) for tensor in (*fields, *self._parameters)])
-        survey = _survey(program, is_fused, inputs, fields[0].device, min(batch, 2))
+
+        def surveyed(program: Program) -> Survey:
+            tensors = *fields, *(parameters[name] for name in program.parameters)
+            inputs = tuple([(tensor.dtype, tensor.shape[1:]) for tensor in tensors])
+            return _survey(program, is_fused, inputs, fields[0].device, min(batch, 2))
+
+        if program.is_observation:  # which runs at every step, and reads few parameters
+            program = _without_unread(program, surveyed(program))
+        self._parameters, survey = [parameters[name] for name in program.parameters], surveyed(program)
         if survey.is_revised:
             program = survey.program
             sizes = _sizes(program, fields, batch, is_fused)
-        if program.is_observation:  # few read any parameter
-            named = zip(program.parameters, self._parameters, strict=True)
-            self._parameters = [p if f"p.{name}" in survey.read_by_kernels else p.detach() for name, p in named]
         self._operation = Advance(program, is_fused, survey)
         self.bytes_per_step = max(sum(sizes) * program.substeps * max(field.element_size() for field in fields), 1)
         elements = batch * program.substeps * program.elements
@@ -78,6 +81,12 @@ class StageExecutor:
         inputs = *fields.values(), actions.transpose(0, 1), *self._parameters
         results = self._operation(*inputs, integers=(state.clock, every), reals=self._reals)
         return dict(zip([*self._operation.program.advanced, "actions"], results, strict=False))
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_unread(program: Program, survey: Survey) -> Program:
+    read = tuple(name for name in program.parameters if f"p.{name}" in survey.read_by_kernels)
+    return dataclasses.replace(program, parameters=read)
 
 
 def _sizes(program: Program, fields: Sequence[Tensor], batch: int, is_fused: bool) -> list[int]:
@@ -110,7 +119,8 @@ def _survey(
     precision = next((dtype for dtype, _ in inputs if dtype.is_floating_point), torch.float32)
     actions = torch.empty(batch, 1, program.action_size, dtype=precision, device=device)
     call = Call([*tensors[: len(program.state)], actions, *tensors[len(program.state) :]], (0, 1), (1.0, math.inf))
-    brief = Advance(dataclasses.replace(program, substeps=min(program.substeps, 2)), is_fused)
+    # Not an equal copy, which would get into caches, and have to be compared at every launch.
+    brief = Advance(program if program.substeps <= 2 else dataclasses.replace(program, substeps=2), is_fused)
     example, traces = brief.workspace(call, brief.allocate(call)), list[Trace | None]()
     with runtime.serving(device) as started:
         for group in brief.groups(example, Faults(device), started, for_adjoint=False):
@@ -156,11 +166,11 @@ class Advance(Operation):
         workspace = self.workspace(call, outputs)
         histories = self._histories(workspace.arrays)
         for history, field in zip(histories.values(), call.inputs, strict=False):
-            history[:, 0] = field
+            history.select(1, 0).copy_(field)
         if workspace.actions.shape[0] == 0:
             return
-        faults = Faults(workspace.actions.device)
-        with runtime.serving(workspace.actions.device) as started:
+        faults = Faults(device := workspace.actions.device)
+        with runtime.serving(device) as started:
             groups = self.groups(workspace, faults, started, for_adjoint=False)
             for group, start, stop in self._tape(groups, workspace):
                 group.forward(start, stop)
@@ -176,12 +186,12 @@ class Advance(Operation):
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
         workspace = self.workspace(call, outputs)
-        asked = [slot for slot, want in zip(_input_slots(self.program), wanted, strict=True) if want]
+        asked = [slot for slot, want in zip(self.program.input_slots, wanted, strict=True) if want]
         sizes = {slot: math.prod(array.shape[1:]) for slot, array in workspace.arrays.items() if slot.role in TIMELESS}
-        needed = {*_history_slots(self.program), *planning.prune(self.program, asked, sizes)}
-        batch = len(workspace.actions)
+        needed = {*self.program.history_slots, *planning.prune(self.program, asked, sizes)}
+        batch = workspace.actions.shape[0]
         own = {slot: _accumulator(workspace.arrays[slot], batch) for slot in sizes if slot in needed}
-        shared = [slot for slot in own if len(workspace.arrays[slot]) != batch]
+        shared = [slot for slot in own if workspace.arrays[slot].shape[0] != batch]
         workspace = workspace._replace(arrays={**workspace.arrays, **own})
         gradients = {
             slot: buffers.zeros(array.shape, array.dtype, array)
@@ -194,8 +204,8 @@ class Advance(Operation):
             if view is not None:
                 view.copy_(seed)
         if batch:
-            faults = Faults(workspace.actions.device)
-            with runtime.serving(workspace.actions.device) as started:
+            faults = Faults(device := workspace.actions.device)
+            with runtime.serving(device) as started:
                 groups = self._adjoint_groups(workspace, faults, started)
                 if self.survey is not None:
                     self.survey.check_adjoints()
@@ -209,7 +219,7 @@ class Advance(Operation):
         for slot, sweep, finish in (entry for entry in self.program.finishes if entry[0] in asked):
             part = finished_gradient(finish, sweep, slot, workspace, gradients)
             gradients[slot] = gradients[slot] + part if slot in gradients else part
-        found = [gradients[slot][:, 0].clone() if slot.role == "state" else gradients[slot] for slot in asked]
+        found = [gradients[slot].select(1, 0).clone() if slot.role == "state" else gradients[slot] for slot in asked]
         found = [gradient.to(workspace.actions.dtype) if gradient.dim() == 1 else gradient for gradient in found]
         if not divergence.within(found) and divergence.within(seeds):
             divergence.report_gradient(self._histories(gradients), workspace.clock, self.program.substeps)
@@ -217,8 +227,8 @@ class Advance(Operation):
 
     def workspace(self, call: Call, outputs: Sequence[Tensor]) -> Workspace:
         fields = len(self.program.advanced)
-        arrays = dict(zip(_history_slots(self.program), outputs[self.result_count :], strict=True))
-        arrays.update(zip(_input_slots(self.program)[fields:], call.inputs[fields:], strict=True))
+        arrays = dict(zip(self.program.history_slots, outputs[self.result_count :], strict=True))
+        arrays.update(zip(self.program.input_slots[fields:], call.inputs[fields:], strict=True))
         return Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
 
     def groups(self, workspace: Workspace, faults: Faults, started: object, for_adjoint: bool) -> list[Group]:
@@ -232,6 +242,8 @@ class Advance(Operation):
         ]
 
     def _adjoint_groups(self, workspace: Workspace, faults: Faults, started: object) -> list[Group | SolveGroup]:
+        groups = self.groups(workspace, faults, started, for_adjoint=True)
+
         def part(check: Sweep, role: str, for_adjoint: bool) -> list[Group]:
             groups = self.groups(workspace, faults, started, for_adjoint)
             return [group for group in groups if (group.first.solve, group.first.role) == (check.solve, role)]
@@ -241,7 +253,6 @@ class Advance(Operation):
             written = self.survey.written_for(check.solve, _torch_traces(groups))
             return SolveGroup(check, workspace, part(check, "residual", True), part(check, "inverse", False), written)
 
-        groups = self.groups(workspace, faults, started, for_adjoint=True)
         return [solver(group.first) if group.first.role == "check" else group for group in groups]
 
     def _plan(self, workspace: Workspace) -> planning.Plan:
@@ -280,23 +291,4 @@ def _accumulator(parameter: Tensor, batch: int) -> Tensor:
     """
     if parameter.dim() == 1 and parameter.is_floating_point():
         parameter = parameter.double()
-    return parameter if len(parameter) == batch else parameter.expand(batch, *parameter.shape[1:]).contiguous()
-
-
-@functools.lru_cache(maxsize=1024)
-def _input_slots(program: Program) -> tuple[Slot, ...]:
-    return (
-        *(Slot("observed" if program.is_observation else "state", name) for name in program.state),
-        Slot("action", GOAL if program.is_closed else ACTION),
-        *(Slot("parameter", name) for name in program.parameters),
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _history_slots(program: Program) -> tuple[Slot, ...]:
-    return (
-        *(Slot("state", name) for name in program.advanced),
-        *(Slot("scratch", field.name) for field in program.scratch),
-        *(Slot("signal", signal.name) for signal in program.signals),
-        *([Slot("action", ACTION)] if program.is_closed else []),
-    )
+    return parameter if parameter.shape[0] == batch else parameter.expand(batch, *parameter.shape[1:]).contiguous()

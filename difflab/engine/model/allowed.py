@@ -56,7 +56,9 @@ class Allowed:
     def _spread(self, value: Tensor) -> Tensor:
         if not self.each or self.shape is None or None in self.shape or value.dim() > len(self.shape):
             return value
-        return value[(slice(None), *[None] * self.each)].expand(-1, *self.shape)  # type: ignore[arg-type]
+        for _ in range(self.each):
+            value = value.unsqueeze(1)
+        return value.expand(-1, *self.shape)  # type: ignore[arg-type]
 
     def _range(self, found: float) -> str:
         words = {

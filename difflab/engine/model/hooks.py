@@ -21,7 +21,7 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     `shapes` gives each state field's shape, without the batch.
 
     - `build(self, shapes)` returns a `Step`, which follows the constructor's. It is called once for each `shapes`.
-    - `declare(self)` returns an `Allowed` for each parameter that is to be checked.
+    - `declare(self)` returns an `Allowed` for each parameter that is to be checked. It is called once.
     - `derive(self, values, shapes)` returns what stages find in `p`, from the parameters, once a rollout.
       A tensor has a leading axis of 1 or the batch. Anything else is an option.
     - `defaults(self, shapes)` returns each field's default, given the shapes of only the fields that were passed.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -19,6 +19,11 @@ ACTION, GOAL = "action", "goal"
 POLICY = "policy "
 PER_STEP, TIMELESS = ("signal", "action"), ("parameter", "observed")
 LANES = 16
+_ROLES: dict[str, tuple[Role, ...]] = {
+    "now": ("state", "observed", "scratch", "signal"),
+    "next": ("state",),
+    "p": ("parameter", "action"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +85,10 @@ class Program:
     is_observation: bool = False  # it takes no step, and its one action is the observation
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
         return hash((self.state, self.parameters, self.options, self.sweeps[-1].extent))  # all would take too long
 
     @property
@@ -90,6 +99,23 @@ class Program:
     def advanced(self) -> tuple[str, ...]:
         """The state fields that have a history, and come out."""
         return () if self.is_observation else self.state
+
+    @functools.cached_property
+    def input_slots(self) -> tuple["Slot", ...]:
+        return (
+            *(Slot("observed" if self.is_observation else "state", name) for name in self.state),
+            Slot("action", GOAL if self.is_closed else ACTION),
+            *(Slot("parameter", name) for name in self.parameters),
+        )
+
+    @functools.cached_property
+    def history_slots(self) -> tuple["Slot", ...]:
+        return (
+            *(Slot("state", name) for name in self.advanced),
+            *(Slot("scratch", field.name) for field in self.scratch),
+            *(Slot("signal", signal.name) for signal in self.signals),
+            *([_ACTIONS] if self.is_closed else []),
+        )
 
     @functools.cached_property
     def finishes(self) -> list[tuple["Slot", Sweep, Function]]:
@@ -115,6 +141,9 @@ class Slot(NamedTuple):
     name: str
 
 
+_ACTIONS = Slot("action", ACTION)
+
+
 class Workspace(NamedTuple):
     """The arrays of one run of a program, environment first.
 
@@ -131,10 +160,10 @@ class Workspace(NamedTuple):
     @property
     def actions(self) -> Tensor:
         """Also the example of the run's batch, precision and device."""
-        return self.arrays[Slot("action", ACTION)]
+        return self.arrays[_ACTIONS]
 
     def slot(self, label: str) -> Slot:
-        slot = locate(list(self.arrays), *label.split("."))
+        slot = locate(self.arrays, *label.split("."))
         assert slot is not None
         return slot
 
@@ -166,10 +195,9 @@ def is_policys(slot: Slot) -> bool:
     return slot.name.startswith(POLICY)
 
 
-def locate(slots: Sequence[Slot], frame: str, name: str) -> Slot | None:
+def locate(slots: Container[Slot], frame: str, name: str) -> Slot | None:
     """The array that a stage means by `frame.name`."""
-    roles = {"now": ("state", "observed", "scratch", "signal"), "next": ("state",), "p": ("parameter", "action")}[frame]
-    return next((slot for slot in slots if slot.name == name and slot.role in roles), None)
+    return next((Slot(role, name) for role in _ROLES[frame] if (role, name) in slots), None)
 
 
 def missing_field(slots: Sequence[Slot], frame: str, name: str) -> str:

@@ -60,7 +60,7 @@ def fields_of(state: State) -> dict[str, Tensor]:
 
 
 def batch_of(state: State) -> int:
-    return len(next(iter(fields_of(state).values())))
+    return next(iter(fields_of(state).values())).shape[0]
 
 
 def flattened(fields: Iterable[Tensor]) -> Tensor:

@@ -55,6 +55,7 @@ class Step:
 
 
 class Built(NamedTuple):
+    shapes: Shapes
     program: Program  # whose sizes may still be capacities
     capacities: Sequence[tuple[str, Expected]]
     sensors: Sensors | None
@@ -95,7 +96,7 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
     )
     observation = next((part.observation for part in reversed(steps) if part.observation), None)
     operation = next((part.operation for part in reversed(steps) if part.operation), None)
-    return Built(program, capacities, _sensors(observation, shapes, fields) if observation else None, operation)
+    return Built(shapes, program, capacities, _sensors(observation, shapes, fields) if observation else None, operation)
 
 
 def _flattened(part: object, shapes: Shapes, fields: dict[str, Scratch]) -> Iterator[Step | Sweep]:
