@@ -35,22 +35,38 @@ def forward_released_modules() -> None:
             sys.modules.setdefault(name, _Forwarding(name, package))
 
 
+def after_migration() -> Any:
+    """Stands in a class for an attribute that `migrated` adds, in case a subclass's `__setstate__` never calls ours."""
+    return _Late()
+
+
+class _Late:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: object, kind: type) -> Any:
+        if module is None or "_program" not in vars(module):
+            raise AttributeError(self._name)
+        module.__dict__ = migrated(kind, vars(module))
+        return vars(module)[self._name]
+
+
 def migrated(kind: type, state: dict[str, Any]) -> dict[str, Any]:
     """The attributes of a pickled simulator or renderer, as this version keeps them."""
     state = {**state, "_checked": None}
     if (program := state.pop("_program", None)) is None:
         return state
     scratch = {field.name: field for field in program.scratch}
-    state |= {"_fields": program.state, "_substeps": program.substeps, "_built": {}}
+    state |= {"_step_fields": program.state, "_step_substeps": program.substeps, "_steps_built": {}}
     built_in = {base.__name__ for base in kind.__mro__ if base.__module__.startswith("difflab.simulators.")}
     if "RigidBodies" in built_in:
         state["_max_contacts"] = scratch["links"].shape[0] - len(state["_buffers"]["joints"])
     if "Smoke" in built_in:
         state["_relaxations"] = sum(name.startswith("guess_") for name in scratch)
     if "MPM" in built_in:
-        state |= {"_muscles": program.action_size}
+        state |= {"_muscle_actions": program.action_size}
     if built_in:  # which builds today's stages from its sizes
-        return state | {"_given_step": {}}
+        return state | {"_step_given": {}}
     alarms = {alarm.name: alarm.message for alarm in program.alarms}
     step = {"stages": program.sweeps, "scratch": scratch, "options": dict(program.options), "alarms": alarms}
-    return state | {"_given_step": step | {"action_size": program.action_size}}
+    return state | {"_step_given": step | {"action_size": program.action_size}}

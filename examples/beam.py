@@ -156,7 +156,7 @@ class Beam(dl.Simulator):
         )
 
     @dl.hook
-    def declare(self) -> dict[str, dl.Allowed]:
+    def declare(self, shapes: object) -> dict[str, dl.Allowed]:
         return {"modulus": dl.Allowed(above=0)}
 
     @dl.hook

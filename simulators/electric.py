@@ -99,7 +99,7 @@ class Electric(FromScene, dl.Simulator, scene=ElectricScene):
         return dl.Step([repel.over(count), roll], scratch={"force": 2}, action_size=count)
 
     @dl.hook
-    def declare(self) -> Mapping[str, dl.Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         return {
             "electrodes": dl.Allowed((self.action_size, 2)),
             "strength": dl.Allowed(),

@@ -71,6 +71,12 @@ def test_what_torch_saved_rolls_out_as_a_simulator_built_anew(stored, name):
         )
 
 
+def test_a_subclass_that_sets_its_own_state_is_migrated_too(stored, monkeypatch):
+    monkeypatch.setattr(dl.Simulator, "__setstate__", lambda sim, state: vars(sim).update(state), raising=False)
+    for name in ("smoke", "springs"):
+        test_a_pickled_simulator_and_its_policy_run_as_they_did(stored, name)
+
+
 def test_a_pickled_renderer_draws_what_it_did(stored):
     for renderer, scene, image in unpickled(stored)["renderers"]:
         close(renderer(scene), image)

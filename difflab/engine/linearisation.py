@@ -8,6 +8,7 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.engine.autograd.modes import recordable
+from difflab.engine.dynamics import sizes
 from difflab.engine.model.quantities import as_tensor
 from difflab.engine.model.state import State, batch_of, fields_of, flattened
 from difflab.engine.rollout import rollout
@@ -30,7 +31,7 @@ def linearise(
         A, (batch, n, n), and B, (batch, n, action_size).
     """
     sim._check_state(state)
-    batch, action_size = batch_of(state), sim._action_size(state)
+    batch, action_size = batch_of(state), sizes(sim, state).action
     floats = [name for name, field in fields_of(state).items() if field.is_floating_point()]
     size = sum(math.prod(getattr(state, name).shape[1:]) for name in floats)
     arguments.count(f"The size of the Jacobians of {batch} states of {size:,} values", batch * size * size, least=0)

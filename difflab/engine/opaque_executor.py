@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from difflab.engine.autograd.compiling import opaquely
-from difflab.engine.dynamics import Dynamics
+from difflab.engine.dynamics import Dynamics, sizes
 from difflab.engine.model.physical import Settled
 from difflab.engine.model.state import State, fields_of, make_state
 
@@ -33,7 +33,7 @@ class OpaqueExecutor:
         fields, policy = fields_of(state), self._policy
         examples = {name: field.new_empty(len(actions) // every, *field.shape) for name, field in fields.items()}
         if policy is not None:
-            examples["actions"] = actions.new_empty(*actions.shape[:2], self._sim._action_size(state))
+            examples["actions"] = actions.new_empty(*actions.shape[:2], sizes(self._sim, state).action)
         inputs = [actions, *fields.values(), *self._values.values(), *(() if policy is None else policy.parameters())]
         constants = self._rollout, self._sim, policy, *self._options
         results = opaquely(_eager, constants, inputs, list(examples.values()), (state.clock, every))
@@ -50,7 +50,7 @@ def _eager(
     integers: Sequence[int],
 ) -> list[Tensor]:
     given, rest, (clock, every) = inputs[0], iter(inputs[1:]), integers
-    state = make_state({name: next(rest) for name in sim._fields}, clock)
+    state = make_state({name: next(rest) for name in sim._step_fields}, clock)
     keywords = {"every": every, "checkpoint": checkpoint, "executor": executor}
     keywords["parameters"] = Settled({name: next(rest) for name in sim._parameter_names})
     if policy is None:

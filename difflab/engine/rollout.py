@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from difflab import arguments
-from difflab.engine import calls
+from difflab.engine import calls, stepping
 from difflab.engine.autograd.checkpoint import recomputed
 from difflab.engine.autograd.modes import full_precision, is_traced, recordable
 from difflab.engine.backend.torch_internals import pytree
-from difflab.engine.dynamics import Dynamics, ExecutorName
+from difflab.engine.dynamics import Dynamics, sizes
 from difflab.engine.execution import divergence
 from difflab.engine.execution.executors import Executor
 from difflab.engine.execution.memory import check_memory, first_kept, segment_length
@@ -50,7 +50,7 @@ def rollout(
     parameters: Mapping[str, Quantity] | None = None,
     every: int = 1,
     checkpoint: int | Literal["auto"] | None = "auto",
-    executor: ExecutorName = "auto",
+    executor: stepping.ExecutorName = "auto",
 ) -> Trajectory:
     """Advance `state` by `steps`, differentiably.
 
@@ -85,12 +85,12 @@ def rollout(
         else:
             parameters = {**(outer.parameters or {}), **(parameters or {})}
             executor = outer.executor if executor == "auto" else executor
-    if argument_count == 1 and (actions is not None or policy is not None) and sim._action_size(state):
+    if argument_count == 1 and (actions is not None or policy is not None) and sizes(sim, state).action:
         raise TypeError(f"{type(sim).__name__}.forward takes no action. Write forward(self, state, action=None).")
     state = _recordable(state)
     values = sim._values_for_run(parameters, batch)
     goals = None if goal is None else _goals(sim, goal, steps, batch, state.clock)
-    shape, control, is_closed = (steps, batch, sim._action_size(state)), None, policy is not None
+    shape, control, is_closed = (steps, batch, sizes(sim, state).action), None, policy is not None
     is_plain = isinstance(policy, StagedPolicy) and observe is None and memory is None and policy._is_plain()
     staged = cast(StagedPolicy, policy) if is_plain and not argument_count else None
     stepper: Executor
@@ -99,8 +99,9 @@ def rollout(
     else:
         with full_precision(sim.device):
             goal_size = 0 if goals is None else goals.shape[2]
-            control = None if staged is None else staged._control(sim._plant(state), goal_size)
-            stepper, staged = sim._executor(executor, state, values, control), None if control is None else staged
+            control = None if staged is None else staged._control(stepping.plant_of(sim, state), goal_size)
+            stepper = stepping.executor_for(sim, executor, state, values, control)
+            staged = None if control is None else staged
     if argument_count:
         # A step of its own keeps about as much again as a step among many.
         call = calls.Enclosing(sim, parameters, executor)
@@ -285,8 +286,7 @@ def _goals(sim: Dynamics, goal: Tensor, steps: int, batch: int, clock: int) -> T
 def _observer(sim: Dynamics, policy: object, state: State, values: Mapping[str, Tensor]) -> Callable[[State], Tensor]:
     if isinstance(policy, StagedPolicy) and (own := policy._observer()) is not None:
         return own
-    is_sensed = policy is not None and sim._observes_by_stages() and sim._sensed_size(state) is not None
-    return sim._sensor(state, values) if is_sensed else sim.observe
+    return sim.observe if policy is None else stepping.observer_for(sim, state, values)
 
 
 def _check_finite(name: str, values: Tensor, clock: int) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from difflab.engine import stepping
 from difflab.engine.calls import as_call, is_intercepted
-from difflab.engine.dynamics import Dynamics
+from difflab.engine.dynamics import Dynamics, sizes
 from difflab.engine.model.quantities import as_tensor
 from difflab.engine.model.state import State
 from difflab.engine.rollout import rollout
@@ -33,6 +34,13 @@ class Simulator(Dynamics):
         for name in ("forward", "__call__"):
             if inspect.isfunction(method := getattr(cls, name)) and method.__code__ is not _CALL.__code__:
                 setattr(cls, name, as_call(method))
+
+    observe = stepping.observe
+
+    @property
+    def observation_size(self) -> int:
+        size = sizes(self, None).observation if stepping.is_observed_by_stages(self) else None
+        return self.observe(self.initial_state()).shape[1] if size is None else size
 
     @as_call
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

@@ -101,7 +101,7 @@ class Billiards(dl.Simulator):
         )
 
     @dl.hook
-    def declare(self) -> Mapping[str, dl.Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         return {
             **dict.fromkeys(("radius", "mass"), dl.Allowed((self._balls,), each=True, above=0)),
             "restitution": dl.Allowed(least=0, most=1),

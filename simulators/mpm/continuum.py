@@ -133,7 +133,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         constants = {"muscle": muscle, "part": part, "_material": which, "_obstacle_kinds": kinds}
         for name, value in (constants | {"_obstacle_shapes": vectors.numpy()}).items():
             self.register_constant(name, value)
-        self._muscles = int(muscle.max()) + 1
+        self._muscle_actions = int(muscle.max()) + 1
         self._materials, self._clock = materials, dl.Clock(clock_period, clock_harmonics)
         self.parameter_values()
 
@@ -194,10 +194,10 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             options={
                 "dimension": dimension,
                 "materials": self._materials,
-                "has_muscles": self._muscles > 0,
+                "has_muscles": self._muscle_actions > 0,
                 "has_obstacles": bool(self._obstacles),
             },
-            action_size=self._muscles,
+            action_size=self._muscle_actions,
             observation=dl.Step(
                 [physics.add_to_part.over(count), of_parts],
                 scratch=dict.fromkeys(("part_x", "part_v"), (self._parts, dimension)),
@@ -205,7 +205,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         )
 
     @dl.hook
-    def declare(self) -> Mapping[str, dl.Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         count, dimension = self.default_x.shape
         return {
             **dict.fromkeys(("youngs_modulus", "yield_strain"), dl.Allowed((count,), each=True, least=0)),
@@ -216,6 +216,14 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             **dict.fromkeys(("friction", "wall_friction"), contact.FRICTION),
             "obstacle_friction": dl.Allowed((len(self._obstacles),), each=True, least=0, finite=False),
         }
+
+    @dl.hook
+    def observe(self, state: dl.State) -> Tensor:
+        def means(field: Tensor) -> Tensor:
+            sums = field.new_zeros(len(field), self._parts, field.shape[2])
+            return sums.index_add(1, self.part.clamp(min=0), self._part_shares()[:, None] * field)
+
+        return body_sense.observe(self._clock, state, means(state.x), means(state.v))
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:
@@ -232,7 +240,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
-        for name, size in (("muscle", self._muscles), ("part", self._parts), ("_obstacle_kinds", 3)):
+        for name, size in (("muscle", self._muscle_actions), ("part", self._parts), ("_obstacle_kinds", 3)):
             if ((labels := getattr(self, name)) >= size).any():
                 raise ValueError(f"{name} holds {int(labels.max())}, but this simulator has {size}. Build a new one.")
         for ratio in map(float, values["poisson_ratio"].aminmax() if len(values["poisson_ratio"]) else ()):

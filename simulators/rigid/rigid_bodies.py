@@ -171,18 +171,24 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
         )
 
     @dl.hook
-    def declare(self) -> Mapping[str, dl.Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         count = len(self.default_x)
-        has_inertia = hasattr(self, "inertia")
         return {
-            **dict.fromkeys(["radius", "mass", *["inertia"] * has_inertia], dl.Allowed((count,), each=True, above=0)),
+            **dict.fromkeys(
+                ["radius", "mass", *["inertia"] * ("inertia" in shapes)], dl.Allowed((count,), each=True, above=0)
+            ),
             "size": dl.Allowed((count, 2), each=True, above=0),
             "joint_anchors": dl.Allowed((len(self.joints), 2, 2)),
             "spring_anchors": dl.Allowed((len(self.springs), 2, 2)),
             "gravity": dl.Allowed((2,)),
             **allowed_springs(len(self.springs)),
-            **contact.surface(self.ground is not None),
+            **contact.surface("ground" in shapes),
         }
+
+    @dl.hook
+    def observe(self, state: dl.State) -> Tensor:
+        turning = torch.stack([state.angle.sin(), state.angle.cos(), body_sense.GAIN * state.spin], dim=2).flatten(1)
+        return torch.cat([body_sense.observe(self._clock, state, state.x, state.v), body_sense.GAIN * turning], dim=1)
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:

@@ -95,7 +95,7 @@ class Smoke(dl.Simulator):
         )
 
     @dl.hook
-    def declare(self) -> Mapping[str, dl.Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         return {
             "buoyancy": dl.Allowed(),
             "source": dl.Allowed(self._shape, each=2),

@@ -117,11 +117,11 @@ class MassSpring(FromScene, dl.Simulator, scene=MassSpringScene):
         )
 
     @dl.hook
-    def declare(self) -> Mapping[str, dl.Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         count, dimension = self.default_x.shape
         return {
             **allowed_springs(len(self.springs)),
-            **contact.surface(self.ground is not None),
+            **contact.surface("ground" in shapes),
             "mass": dl.Allowed((count,), each=True, above=0),
             "gravity": dl.Allowed((dimension,)),
         }
@@ -136,6 +136,10 @@ class MassSpring(FromScene, dl.Simulator, scene=MassSpringScene):
             "has_ground": "ground" in values,
             "has_dashpots": values["dashpot"].requires_grad or bool(values["dashpot"].any()),
         }
+
+    @dl.hook
+    def observe(self, state: dl.State) -> Tensor:
+        return body_sense.observe(self._clock, state, state.x, state.v)
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:

@@ -102,7 +102,7 @@ class Water(dl.Simulator):
         )
 
     @dl.hook
-    def declare(self) -> Mapping[str, dl.Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         of_paddles = {"paddles": dl.Allowed((self.action_size, 2)), "paddle_radius": dl.Allowed(least=1e-3)}
         return dict.fromkeys(("courant", "damping"), dl.Allowed(least=0)) | (of_paddles if self.action_size else {})
 

@@ -41,7 +41,7 @@ def add_energy(now, next, p, i):
 
 @dl.stage
 def show(now, next, p):
-    now.observation[p.offset], now.observation[p.offset + 1] = ti.sqrt(1 + now.energy), now.x[0, 1]
+    now.observation[p.offset], now.observation[p.offset + 1] = ti.sqrt(1 + now.energy), now.x[0, 1] + p.dt * p.time
 
 
 class BeadsScene(Scene):
@@ -74,10 +74,10 @@ class Beads(FromScene, dl.Simulator, scene=BeadsScene):
         )
 
     @dl.hook
-    def declare(self):
+    def declare(self, shapes):
         return {"stiffness": dl.Allowed(least=0, below=100), "mass": dl.Allowed((None,), each=True, above=0)}
 
-    @dl.hook
+    @dl.hook(cache=True)
     def derive(self, values, shapes):
         mass = values["mass"].reshape(len(values["mass"]), values["mass"].shape[1:].numel()).expand(-1, shapes["x"][0])
         return {"stiffness": values["stiffness"], "inverse_mass": 1 / mass, "is_driven": True}
@@ -110,7 +110,9 @@ class TestBeads(SimulatorContract):
 
 def seen(state, mass):
     energy = (mass * state.v.square().sum(2)).sum(1) / 2
-    return torch.cat([Beads.clock.read(state), (1 + energy[:, None]).sqrt(), state.x[:, 0, 1:]], dim=1)
+    return torch.cat(
+        [Beads.clock.read(state), (1 + energy[:, None]).sqrt(), state.x[:, 0, 1:] + 0.05**2 * state.clock], dim=1
+    )
 
 
 def test_one_observation_serves_a_call_a_built_in_policy_and_any_other():
@@ -171,6 +173,47 @@ def test_a_subclass_extends_a_hook_and_derive_is_never_stale():
         sim(sim.initial_state())
 
 
+def test_a_forgotten_mark_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"Forgetful\.declare is never called"):
+
+        class Forgetful(dl.Simulator):
+            @dl.hook
+            def build(self, shapes): ...
+
+            def declare(self, shapes): ...
+
+
+@dl.stage
+def index_a_number(now, next, p, i):
+    next.x[i], next.v[i] = p.stiffness[i] * now.x[i], now.v[i]
+
+
+@dl.stage
+def use_the_action(now, next, p, i):
+    next.x[i], next.v[i] = now.x[i] + p.action[:], now.v[i]
+
+
+NEAR = dl.Neighbours("x", "h")
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda sim: sim.cuont, r"build\(\) failed: .* no attribute 'cuont'"),
+        (lambda sim: [accelerate.over(3)], "must return a dl.Step, not a list"),
+        (lambda sim: dl.Step([accelerate.over(3)], observation=[show.bind(offset=0)]), "observation must be a dl.Step"),
+        (lambda sim: dl.Step([index_a_number.over(3)]), "indexes a single number"),
+        (lambda sim: dl.Step([use_the_action.over(3)]), "Give the step an action_size"),
+        (lambda sim: dl.Step([NEAR]), r"uses p\.h, which does not exist"),
+        (lambda sim: dl.Step([accelerate.over(NEAR.size), dl.Neighbours("x", 1)]), "before any stage counts it"),
+    ],
+)
+def test_a_newcomers_slips_get_their_cure(build, message):
+    sim = type("Slip", (Beads,), {"build": lambda sim, shapes: build(sim)})()
+    with pytest.raises((TypeError, ValueError), match=message):
+        dl.rollout(sim, sim.initial_state(), 1 + sim.action_size)
+
+
 def test_a_derived_array_must_have_a_leading_axis():
     class Slip(Beads):
         def derive(self, values, shapes):
@@ -180,7 +223,7 @@ def test_a_derived_array_must_have_a_leading_axis():
         Slip()(Slip().initial_state(5))
 
 
-@pytest.mark.parametrize("name", HOOKS)
+@pytest.mark.parametrize("name", [*HOOKS, "_build", "_derive", "_fields"])
 def test_a_released_programs_own_names_win(name):
     def refuse(self, unrelated=None):
         raise AssertionError("This is no hook.")
@@ -197,9 +240,18 @@ def test_a_released_programs_own_names_win(name):
         close(centre_of_mass(sim, sim.default_x), [0.5, 0])
         ParticleRenderer.of(sim)
     stages = [integrate.over(1).bind(rate="value")]
-    assert getattr(dl.Simulator(state={"value": [1.0]}, parameters={name: 2.0}, stages=stages), name) == 2
+    if name in HOOKS:
+        assert getattr(dl.Simulator(state={"value": [1.0]}, parameters={name: 2.0}, stages=stages), name) == 2
     own = type("Own", (dl.Simulator,), {name: refuse})(state={"value": [1.0]}, stages=stages)
     assert own(own.initial_state()).value == 1
+
+
+def test_a_built_ins_observe_is_plain_torch():
+    sim = MassSpring([[0, 0], [1, 0]], [[0, 1]], dtype=torch.float64)
+    sim.ground = 0.0  # an attribute, and no parameter
+    start = pickle.loads(pickle.dumps(sim)).initial_state()
+    assert torch.autograd.gradgradcheck(lambda x: sim.observe(start.replace(x=x)).sin(), start.x.requires_grad_())
+    assert dl.Simulator.observe(sim, start).shape == (1, 8)
 
 
 def test_a_pickle_holds_no_stages_and_a_simulator_is_freed_at_once():
@@ -257,6 +309,15 @@ def test_an_operation_stands_in_for_the_stages_and_is_checked_like_them():
         dl.gradcheck(decaying(slip=0))
     with pytest.raises(dl.SimulationError, match="step 12: 'u'"):
         dl.rollout(sim, sim.initial_state(), 30, parameters={"kept": 10.0})
+    with pytest.raises(ValueError, match="stands in for all the stages"):
+        dl.Simulator(state={"u": [1.0]}, stages=[dl.Step([decay.over(1)], operation=Powers()), carry.over(1)])
+
+
+def test_a_bound_name_hides_an_option_and_may_stand_for_one():
+    for meaning, expected in (("rate", 0.5), ("other", 4), ("kept", 3)):
+        stages, options = [decay.over(1).bind(kept=meaning)], {"kept": 3.0, "other": 4.0}
+        sim = dl.Simulator(state={"u": [1.0]}, parameters={"rate": 0.5}, options=options, stages=stages)
+        assert sim(sim.initial_state()).u == expected
 
 
 def outer(now, next, p, grad):
@@ -283,10 +344,20 @@ def peek(now, next, p, i):
     next.u[i] += p.matrix[i, i]
 
 
+@dl.stage
+def look_ahead(now, next, p, i):
+    now.early[i] = next.u[i]
+
+
 def mixing(first):
     stages = [first.over(3), mix.over(3, 3).bind(weights="matrix")]
     return dl.Simulator(
-        state={"u": [0.3, -0.5, 0.9]}, parameters={"matrix": torch.randn(3, 3)}, stages=stages, dt=0.1, substeps=2
+        state={"u": [0.3, -0.5, 0.9]},
+        scratch={"early": 3},
+        parameters={"matrix": torch.randn(3, 3)},
+        stages=stages,
+        dt=0.1,
+        substeps=2,
     )
 
 
@@ -297,7 +368,12 @@ def test_a_finishing_step_gives_a_parameters_gradient():
 
 
 @pytest.mark.parametrize(
-    ("first", "message"), [(carry_by_assigning, "needs next.u and its gradient"), (peek, "peek reads p.matrix")]
+    ("first", "message"),
+    [
+        (carry_by_assigning, "needs next.u and its gradient"),
+        (peek, "peek reads p.matrix"),
+        (look_ahead, "look_ahead changes that"),
+    ],
 )
 def test_a_finishing_step_that_would_be_wrong_is_refused(first, message):
     with pytest.raises(ValueError, match=message):
@@ -381,5 +457,5 @@ def test_built_in_simulators_and_examples_use_no_private_name_of_the_engine():
     sim = dl.Simulator(state={"u": 1.0}, stages=[carry.over(1)])
     objects = [sim, sim.initial_state(), dl.Allowed(), dl.Trajectory, dl.Operation]
     hidden = {name for name, _ in private_names("difflab/engine")} & {name for thing in objects for name in dir(thing)}
-    assert {"_hook_build", "_example", "_executor"} <= hidden
+    assert {"_hook_build", "_example", "_check_state"} <= hidden
     assert sorted({use for use in private_names("simulators", "examples") if use[0] in hidden}) == []

@@ -30,6 +30,7 @@ def listed(x, radius, name="radius"):
     sim = dl.Simulator(
         state={"x": x[0], "order": torch.zeros(count, count, dtype=torch.int32)},
         parameters={"radius": radius},
+        options={"reach": 0.25},
         stages=[dl.Neighbours("x", name, expected=0), note, stay.over(count)],
         limit=torch.inf,
     )
@@ -62,7 +63,7 @@ def test_it_lists_just_the_pairs_that_overlap_in_order(dimension, dtype, count, 
     assert listed(scale * x, scale * radius) == [overlapping(scale * member, scale * radius) for member in x]
 
 
-@pytest.mark.parametrize("name", ["radius", 0.25])
+@pytest.mark.parametrize("name", ["radius", "reach", 0.25])
 def test_one_radius_for_all(name):
     x = torch.randn(1, 60, 2)
     assert listed(x, torch.tensor(0.25), name) == [overlapping(x[0], torch.tensor(0.25))]

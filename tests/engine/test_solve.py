@@ -57,7 +57,7 @@ def newton(u, action, speed, dt):
 
 @dl.array_stage
 def newton_in_torch(now, next, p):
-    now.after = newton(now.u, p.action, p.speed, p.dt)
+    now.after = newton(now.u, p.action, p.speed, p.dt) + torch.zeros_like(now.after)  # which it may read
 
 
 @dl.bookkeeping
@@ -74,6 +74,18 @@ def mislead(now, next, p):
 def balance_in_torch(now, next, p):
     now.flux = p.speed[:, None] * now.after
     now.imbalance = now.after - now.u - p.dt * (p.action - now.after**3 - now.flux + now.flux.roll(1, 1))
+
+
+@dl.stage
+def rescale(now, next, p, i):
+    """It overwrites what it read, and so gets a journal."""
+    now.imbalance[i] = now.imbalance[i] * (1 + p.speed)
+
+
+@dl.stage
+def accumulate(now, next, p, i):
+    """It runs in order."""
+    now.imbalance[i + 1] = now.imbalance[i + 1] + now.imbalance[i] / 2
 
 
 def ring(sweeps=40, tolerance=1e-5, substeps=1, dtype=torch.float64, device=None, **parts):
@@ -125,6 +137,8 @@ def gradients(sim, **keywords):
         {"find": [newton_in_torch], "stages": [balance_in_torch]},
         {"inverse": [divide.over(N)]},
         {"inverse": [mislead]},
+        {"stages": [flow.over(N), balance.over(N), rescale.over(N)]},
+        {"stages": [flow.over(N), balance.over(N), accumulate.over(N - 1)]},
     ],
 )
 def test_the_gradient_is_the_same_however_it_is_found(parts):
@@ -148,6 +162,8 @@ def test_a_solve_that_falls_short_says_where():
     start = sim.initial_state(u=torch.stack([torch.zeros(N), torch.arange(N).cos()])).replace(clock=4)
     with pytest.raises(dl.SimulationError, match="step 5, in environment 1, the solve for 'after' did not converge"):
         dl.rollout(sim, start, 3)
+    with pytest.raises(dl.SimulationError, match=r"Its magnitude is \d.* indexed 'now.\w+' out of range"):
+        dl.rollout(ring(sweeps=2, stages=[flow.over(N + 1), balance.over(N)]), start, 3)
 
 
 @dl.bookkeeping
@@ -191,8 +207,40 @@ def test_a_residual_may_not_lean_on_what_has_no_gradient():
         now.miss = now.root - now.work
 
     sim = lone([compare], [assemble])
-    with pytest.raises(ValueError, match=r"compare reads now\.work, which has no gradient"):
+    with pytest.raises(ValueError, match=r"now\.work needs a gradient, and has none"):
         dl.rollout(sim, sim.initial_state(u=torch.ones(2, requires_grad=True)), 1)
+
+
+@dl.bookkeeping
+def copy_state(now, next, p):
+    now.root, next.u[1] = 1, now.u[1]
+
+
+@dl.stage
+def compare_with_state(now, next, p):
+    now.miss = now.root - now.u[0]
+
+
+@dl.stage
+def keep_only_root(now, next, p):
+    next.u[0] = now.root
+
+
+@pytest.mark.parametrize(
+    ("find", "after", "miss", "message"),
+    [
+        (copy_state, [], (), r"next\.u needs a gradient"),
+        (guess_one, [guess_one], (), r"guess_one changes now\.root"),
+        (guess_one, [], dl.transient(()), "needs the history of miss"),
+    ],
+)
+def test_what_would_lose_the_gradient_is_refused(find, after, miss, message):
+    solve = dl.Solve("root", "miss", find=find, stages=compare_with_state, tolerance=1e-6)
+    sim = dl.Simulator(
+        state={"u": [1.0, 1.0]}, scratch={"root": (), "miss": miss}, stages=[solve, *after, keep_only_root]
+    )
+    with pytest.raises(ValueError, match=message):
+        dl.gradcheck(sim, steps=2)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from PIL import Image, ImageDraw
 
 import difflab as dl
+from difflab.engine.stepping import executor_for
 from difflab.simulators import MPM, Box, HalfSpace, Silhouette, Sphere
 from tests.contract import SimulatorContract
 from tests.helpers import close
@@ -116,7 +117,7 @@ def test_a_block_pressed_into_a_wall_stays_in_the_box():
 def test_memory_follows_the_occupied_cells():
     def kept(grid):
         sim = MPM(0.5 + Box((0, 0), (10 / grid, 10 / grid)).fill(0.5 / grid), grid=grid, dt=1e-6)
-        return sim._executor("auto", sim.initial_state(), sim.parameter_values(), None).bytes_per_step
+        return executor_for(sim, "auto", sim.initial_state(), sim.parameter_values(), None).bytes_per_step
 
     assert kept(8192) == kept(64)
 

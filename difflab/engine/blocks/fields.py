@@ -3,6 +3,7 @@
 from typing import Any
 
 from difflab.engine.backend import internals
+from difflab.engine.codegen.frames import Field
 
 
 @internals.inlined
@@ -13,12 +14,13 @@ def entry_count(frame: Any, name: str) -> Any:
 @internals.inlined
 def entry(frame: Any, name: str, index: Any) -> Any:
     """Counting through all its axes. One of shape () has its value at every index."""
-    field = getattr(frame, name)
+    if not isinstance(field := getattr(frame, name), Field):  # an option
+        return field
     return (field.flat.select([index]) if field.shape else field).load()
 
 
 @internals.inlined
 def fits(frame: Any, name: str, count: Any) -> Any:
     """Whether it has shape () or (count,)."""
-    shape = getattr(frame, name).shape
+    shape: Any = getattr(getattr(frame, name), "shape", ())
     return shape[0] == count if len(shape) == 1 else not shape

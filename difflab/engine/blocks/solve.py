@@ -13,7 +13,7 @@ from difflab.engine.model.stages import Frame, Solving, Stage, Sweep, bookkeepin
 from difflab.engine.model.step import Block, Step
 from difflab.language import ti
 
-Stages = Sequence[Sweep | Stage]
+Stages = Sequence[Sweep | Stage] | Sweep | Stage
 
 
 class Solve(Block):
@@ -47,7 +47,8 @@ class Solve(Block):
         self._inverse = [sweep.bind(**_buffers(self._names)) for sweep in self._as("inverse", inverse)]
 
     def _as(self, role: Literal["find", "residual", "check", "inverse"], given: Stages) -> list[Sweep]:
-        sweeps = [entry.over() if isinstance(entry, Stage) else entry for entry in given]
+        listed = [given] if isinstance(given, Stage | Sweep) else given
+        sweeps = [entry.over() if isinstance(entry, Stage) else entry for entry in listed]
         for sweep in sweeps:
             if not isinstance(sweep, Sweep):
                 raise TypeError(f"{sweep!r} is not a stage. A Solve holds only stages: put other blocks before it.")
@@ -59,13 +60,15 @@ class Solve(Block):
         unknown, residual, right_side, solution = self._names
         for name in (unknown, residual):
             arguments.one_of("scratch field to solve with", name, [known for known in shapes if known not in state])
-        sizes = [shapes[name] for name in (unknown, residual)]
-        if not all(isinstance(size, int) for shape in sizes for size in shape) or len({*map(math.prod, sizes)}) > 1:
+        sizes = [tuple(shapes[name]) for name in (unknown, residual)]
+        if not all(isinstance(size, int) for shape in sizes for size in shape) or not 0 < math.prod(
+            sizes[0]
+        ) == math.prod(sizes[1]):
             raise ValueError(f"{unknown} and {residual} must have fixed shapes and as many numbers, not {sizes}.")
         alarm = f"{unknown}_is_unsolved"
         message = (
-            f"the solve for '{unknown}' did not converge: '{residual}' is not within {self._tolerance:g} of zero. "
-            "Give it more iterations, a shorter step or float64, or raise its tolerance."
+            f"the solve for '{unknown}' did not converge. Give it more iterations, a shorter step or float64, or raise "
+            f"its tolerance: '{residual}' must be within {self._tolerance:g} of zero."
         )
         check = _check_residual.over().bind(residual=residual, is_unsolved=alarm, tolerance=self._tolerance)
         buffers = {right_side: shapes[unknown], solution: shapes[residual]} if self._inverse else {}

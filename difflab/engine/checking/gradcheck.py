@@ -14,6 +14,7 @@ from difflab.engine.backend.kernel import is_float_tensor
 from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.checking.blame import culprit
 from difflab.engine.checking.differences import Evaluate, Values, compare
+from difflab.engine.dynamics import sizes
 from difflab.engine.model.physical import PhysicalModule
 from difflab.engine.model.quantities import as_tensor, number
 from difflab.engine.model.state import State, batch_of, fields_of
@@ -23,7 +24,7 @@ from difflab.errors import GradientError
 
 _NO_CULPRIT = (
     "No stage or kernel is wrong on its own. Look for a float written by a bookkeeping stage, "
-    "a detach, or a jump or kink at this very point."
+    "a Solve that stops short of float64's digits, a detach, or a jump or kink at this very point."
 )
 
 
@@ -65,7 +66,7 @@ def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **ke
     state = sim.initial_state() if state is None else state.to(torch.float64)
     sim._check_state(state)
     if keywords.get("policy") is None and keywords.get("actions") is None:
-        keywords["actions"] = torch.zeros(steps, batch_of(state), sim._action_size(state))
+        keywords["actions"] = torch.zeros(steps, batch_of(state), sizes(sim, state).action)
     for name in ("actions", "goal"):
         if keywords.get(name) is not None:
             keywords[name] = as_tensor(name, keywords[name], sim.dtype, sim.device)

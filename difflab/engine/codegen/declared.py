@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from difflab.engine.backend.analysis.footprint import Footprint
 from difflab.engine.codegen.frames import GRADIENT
 from difflab.engine.model.program import Program
-from difflab.engine.model.stages import Sweep
+from difflab.engine.model.stages import Solving, Sweep
 
 # A stage, what it touches, and what its own adjoint touches, once that has run.
 Seen = Sequence[tuple[Sweep, Footprint, Footprint | None]]
@@ -17,14 +17,26 @@ def broken_declarations(program: Program, seen: Seen, floats: frozenset[str]) ->
         yield from _of_transient(label, seen, label in floats)
     for slot, sweep, _ in program.finishes:
         yield from _of_finish(f"p.{slot.name}", sweep, seen)
+    for solve in dict.fromkeys(sweep.solve for sweep, _, _ in seen if sweep.solve):
+        yield from _of_solve(solve, seen, floats)
+        for field in (field for field in program.scratch if field.is_transient and field.name in solve):
+            yield f"A Solve needs the history of {field.name}. Declare it without dl.transient."
+
+
+def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[str]:
+    unknown, read = f"now.{solve.unknown}", {a for sweep, own, _ in seen if sweep.is_differentiated for a in own.reads}
+    if not {unknown, f"now.{solve.residual}"} <= floats:
+        yield f"A Solve needs {solve.unknown} and {solve.residual} to be floats. Declare each by its shape."
     for sweep, footprint, _ in seen:
-        if sweep.solve is not None and sweep.role in ("find", "inverse"):
-            for label in sorted(footprint.writes & floats - {f"now.{sweep.solve.unknown}"}):
-                for other in (other for other, own, _ in seen if other.is_differentiated and label in own.reads):
-                    yield (
-                        f"Stage {other.stage.name} reads {label}, which has no gradient: {sweep.stage.name} writes it "
-                        f"while solving for {sweep.solve.unknown}. Compute it in a stage before the Solve."
-                    )
+        role = sweep.role if sweep.solve == solve else None
+        if unknown in footprint.writes and role != "find" and not sweep.stage.is_generated:
+            yield f"Stage {sweep.stage.name} changes {unknown}, which its Solve's find must write. Use another field."
+        for label in sorted(footprint.writes & floats - {unknown}) if role in ("find", "inverse") else ():
+            if label in read or label.startswith("next."):
+                yield (
+                    f"{label} needs a gradient, and has none: {sweep.stage.name} writes it while solving for "
+                    f"{solve.unknown}. Compute it in a stage outside find."
+                )
 
 
 def _of_transient(label: str, seen: Seen, is_float: bool) -> Iterator[str]:
@@ -43,13 +55,15 @@ def _of_transient(label: str, seen: Seen, is_float: bool) -> Iterator[str]:
 
 
 def _of_finish(label: str, finishing: Sweep, seen: Seen) -> Iterator[str]:
-    written = {array for sweep, footprint, _ in seen if sweep.stage is finishing.stage for array in footprint.writes}
-    read = {array for sweep, footprint, _ in seen if sweep.stage is finishing.stage for array in footprint.reads}
-    for sweep, footprint, _ in (entry for entry in seen if entry[0].is_differentiated):
+    place, own = next((place, entry[1]) for place, entry in enumerate(seen) if entry[0] is finishing)
+    for number, (sweep, footprint, _) in enumerate(seen):
+        if not sweep.is_differentiated:
+            continue
         if label in footprint.reads and label.removeprefix("p.") not in map(sweep.meaning, sweep.stage.finish):
             yield f"Stage {sweep.stage.name} reads {label}, whose gradient comes only from finish=. Give it one too."
-        if spoilt := footprint.assigns & written or (sweep.stage is finishing.stage and read & sweep.journaled):
+        changed = footprint.assigns | (footprint.reads if number <= place else frozenset())
+        if spoilt := changed & own.writes or (sweep is finishing and sweep.journaled):
             yield (
                 f"finish= of stage {finishing.stage.name} needs {min(spoilt)} and its gradient as they were, and stage "
-                f"{sweep.stage.name} changes them. Only add to what that stage writes, and keep what it reads."
+                f"{sweep.stage.name} changes that. Let it add to a field of its own, and keep what it reads."
             )

@@ -111,7 +111,7 @@ class Dispatcher:
         time = ti.cast(argument("clock") * argument("substeps") + t, float) * argument("dt")
         constants = {
             **dict(layout.options + sweep.constants),
-            "dt": argument("dt"),
+            "dt": argument("dt") * argument("substeps") if sweep.is_control else argument("dt"),
             "time": time,
             "clock": argument("clock") + self._step(t),
         }
@@ -119,6 +119,8 @@ class Dispatcher:
             self.footprints[number].frozen.admit(option)
         self._audit.follower.name(constants["clock"], Named("p.clock"))
         constants |= {name: argument(f"integer_{number}_{name}") for name, _ in sweep.integers}
+        meanings = ((name, sweep.meaning(name)) for name in (*constants, *dict(sweep.aliases)))
+        constants = {name: constants[meaning] for name, meaning in meanings if meaning in constants}
 
         def frames(kind: str) -> list[FieldSet]:
             slots = [slot for slot, dtype, _, _ in layout.arrays if kind == "array" or dtype.is_floating_point]

@@ -198,6 +198,8 @@ class Field(Reference):
     def _vector_shape(self) -> tuple[int, ...]:
         given, storage = len(self._indices), self._storage
         rest = storage.example[given:]
+        if self._slot.role == "action" and rest == (0,):
+            self._context.audit.refuse("uses p.action, which is empty. Give the step an action_size.")
         if len(rest) > 2 or not 0 < functools.reduce(operator.mul, rest, 1) <= _MAX_VECTOR_ENTRIES:
             self._context.audit.refuse(f"treats an array of shape {rest} as one vector or matrix. Give more indices.")
         return tuple(storage.fix(axis) for axis in range(given, len(storage.example)))
@@ -251,7 +253,7 @@ class FieldSet(internals.PassedByReference):
             raise AttributeError(name)
         slot = locate(self._slots, self._name, self._context.sweep.meaning(name))
         if slot is None:
-            self._context.audit.refuse(missing_field(self._slots, self._name, name))
+            self._context.audit.refuse(missing_field(self._slots, self._name, self._context.sweep.meaning(name)))
         storage, offset = self._place(slot)
         return Field(self._context, storage, slot, self._name, self._is_gradient, offset)
 

@@ -52,7 +52,7 @@ class _Step:
             # A stage may be in a step twice, with one footprint.
             loops = {access.loop: access.loop and Loop(access.loop.counters) for access in found}
             own = [dataclasses.replace(access, loop=loops[access.loop]) for access in found]
-            own = [access for access in own if access.kind != "read" or sweep.stage.kind != "bookkeeping"]
+            own = [access for access in own if access.kind != "read" or sweep.is_differentiated]
             if sweep.count and sweep.stage.kind == "element":
                 own.insert(0, Access(f"now.{sweep.count}", "read", f"its count='{sweep.count}'"))
             self.by_stage.append(own)
@@ -106,6 +106,12 @@ class Survey:
             for access in seen.footprint.accesses if seen and sweep.is_control else ():
                 if access.array.startswith("next.") or slots[access.array].role == "scratch":
                     raise ValueError(f"{access.place} uses {access.array}, but an observation comes before the step.")
+        for count in (alarm.name for alarm in program.alarms if alarm.room is not None):
+            writers = [n for n, seen in enumerate(traces) if seen is None or f"now.{count}" in seen.footprint.writes]
+            for sweep in (s for s in program.sweeps[: min(writers, default=None)] if s.count == count):
+                raise ValueError(
+                    f"Stage {sweep.stage.name} runs over {count} before any stage counts it. Reorder them."
+                )
         self.program = self._revised({label: example.arrays[slot].shape[2:] for label, slot in slots.items()})
         self.is_revised = self.program != program
 
@@ -134,9 +140,9 @@ class Survey:
     def written_for(self, solve: object, torch_stages: Sequence[Trace]) -> dict[str, bool]:
         """The float fields that the stages of a solve's residual write, and whether each may get a gradient besides."""
         written, read = set[str](), set[str]()
-        for sweep, (footprint, _) in zip(self._plain.sweeps, self._completed(torch_stages), strict=True):
+        for sweep, (footprint, _) in zip(self.program.sweeps, self._completed(torch_stages), strict=True):
             if (sweep.solve, sweep.role) == (solve, "residual"):
-                written |= footprint.writes & self._floats
+                written |= footprint.writes & self._floats | ({f"now.{sweep.journal}"} if sweep.journal else set())
             elif sweep.is_differentiated:
                 read |= footprint.reads
         return {label: label in read or label.startswith("next.") for label in sorted(written)}

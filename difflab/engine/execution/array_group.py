@@ -67,6 +67,10 @@ def finished_gradient(
                 return constants[name]
             if (found := locate(arrays, frame, name)) is None:
                 raise ValueError(f"finish= of stage {sweep.stage.name} {missing_field(list(arrays), frame, name)}")
+            if any(field.is_transient and field.name == name for field in run.program.scratch) and frame == "now":
+                raise ValueError(
+                    f"finish= of stage {sweep.stage.name} needs the history of {name}, which is transient."
+                )
             if found.role == "state":
                 return arrays[found][:, 1:] if frame == "next" else arrays[found][:, :-1]
             return arrays[found]

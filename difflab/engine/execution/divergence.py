@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from difflab.engine.backend.kernel import Faults
 from difflab.engine.model.program import Slot, Workspace
 from difflab.errors import SimulationError
 
@@ -55,8 +56,8 @@ class OutgrownError(Exception):
         self.needed = needed
 
 
-def check_run(histories: Mapping[str, Tensor], run: Workspace, limit: float) -> None:
-    """Raise for whichever came first: a divergence, a count past its room, or an alarm."""
+def check_run(histories: Mapping[str, Tensor], run: Workspace, limit: float, faults: Faults) -> None:
+    """Raise for whichever came first: a divergence, a count past its room, or an alarm. Then for a fault."""
     rung, substeps = [], run.program.substeps
     for alarm in run.program.alarms:
         values = run.arrays[Slot("scratch", alarm.name)]
@@ -64,13 +65,20 @@ def check_run(histories: Mapping[str, Tensor], run: Workspace, limit: float) -> 
             substep, environment = flags.T.nonzero()[0].tolist()
             rung.append((substep, environment, alarm, int(values[:, substep].max())))
     if not rung:
-        return check_history(histories, limit, run.clock, substeps)
+        check_history(histories, limit, run.clock, substeps)
+        return faults.check()
     substep, environment, alarm, count = min(rung, key=lambda found: found[0])  # capacities are listed first
     check_history({name: history[:, : substep + 1] for name, history in histories.items()}, limit, run.clock, substeps)
     if alarm.room is not None:
         raise OutgrownError({alarm.name: count})
     step = run.clock + substep // substeps + 1
     message = f"At step {step}, in environment {environment}, {alarm.message}"
+    for solve in {sweep.solve for sweep in run.program.sweeps if sweep.solve and sweep.solve.unknown == alarm.field}:
+        message += f" Its magnitude is {run.view(f'now.{solve.residual}', substep)[environment].abs().max():.2g}."
+    try:
+        faults.check()
+    except (IndexError, ZeroDivisionError) as fault:  # which may be the cause, or have followed from it
+        message += f" But first see to this: {fault}"
     raise SimulationError(message, step, environment, alarm.field or alarm.name)
 
 

@@ -176,8 +176,7 @@ class Advance(Operation):
                 group.forward(start, stop)
         if self.survey is not None:
             self.survey.check_forward(_torch_traces(groups), bool(call.wants_gradient))
-        divergence.check_run(histories, workspace, call.reals[1])
-        faults.check()
+        divergence.check_run(histories, workspace, call.reals[1], faults)
         for result, view in zip(outputs, self._results(workspace.arrays, call), strict=False):
             assert view is not None
             result.copy_(view)

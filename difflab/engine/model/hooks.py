@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from difflab import arguments
+from difflab.engine.model.physical import PhysicalModule
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NAMES = ("build", "declare", "derive", "defaults", "appearance", "body_mass")
@@ -21,12 +24,13 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     `shapes` gives each state field's shape, without the batch.
 
     - `build(self, shapes)` returns a `Step`, which follows the constructor's. It is called once for each `shapes`.
-    - `declare(self)` returns an `Allowed` for each parameter that is to be checked. It is called once.
+    - `declare(self, shapes)` returns an `Allowed` for each parameter to check. Here `shapes` are the parameters'.
     - `derive(self, values, shapes)` returns what stages find in `p`, from the parameters, once a rollout.
       A tensor has a leading axis of 1 or the batch. Anything else is an option.
     - `defaults(self, shapes)` returns each field's default, given the shapes of only the fields that were passed.
     - `appearance(self)` returns how `film` and `ParticleRenderer.of` draw the points.
     - `body_mass(self)` returns each point's weight in the centre of mass that tasks follow.
+    - `observe(self, state)` is torch code that, you vouch, equals the step's `observation`, which so stays in use.
 
     Args:
         cache: For `derive`: you vouch that it reads nothing that changes but `values` and registered constants.
@@ -34,7 +38,7 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     """
     if method is None:
         return functools.partial(hook, cache=cache)
-    arguments.one_of("hook", getattr(method, "__name__", method), _NAMES)
+    arguments.one_of("hook", getattr(method, "__name__", method), (*_NAMES, "observe"))
     return _Hook(method, cache)
 
 
@@ -43,11 +47,18 @@ class _Hook:
     method: Callable[..., Any]
     cache: bool
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        if owner.__module__.startswith("difflab.simulators."):  # whose subclasses may have the name for anything
+    def __set_name__(self, owner: Any, name: str) -> None:
+        if name == "observe":
+            owner.observe = owner._hook_observe = self.method
+            return
+        if is_built_in := owner.__module__.startswith("difflab.simulators."):  # subclasses may have any use for it
             delattr(owner, name)
             setattr(owner, f"_hook_{name}", self.method)
         else:
             setattr(owner, name, self.method)
             setattr(owner, f"_hook_{name}", lambda module, *given: getattr(module, name)(*given))
-        setattr(owner, f"_caches_{name}", self.cache)
+        if name == "derive":  # whoever overrides it has not vouched for the cache
+            owner._hook_is_cached = lambda sim: self.cache and (is_built_in or type(sim).derive is self.method)
+        for other in (other for other in _NAMES if inspect.isfunction(vars(owner).get(other))):
+            if getattr(owner, f"_hook_{other}", None) in (None, getattr(PhysicalModule, f"_hook_{other}", None)):
+                warnings.warn(f"{owner.__name__}.{other} is never called. Mark it with @dl.hook.", stacklevel=2)

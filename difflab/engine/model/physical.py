@@ -45,7 +45,7 @@ class PhysicalModule(nn.Module):
     """
 
     _example: Tensor
-    _allowed: Mapping[str, Allowed] | None = None
+    _hook_declarations: Mapping[str, Allowed] | None = None
     _entries: Mapping[str, Mapping[str, Index]] = {}  # of each parameter, the names and places of those in its list
 
     def __init__(
@@ -136,7 +136,7 @@ class PhysicalModule(nn.Module):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_checked": None, "_allowed": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_checked": None, "_hook_declarations": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrated(type(self), state))  # type: ignore[no-untyped-call]
@@ -204,7 +204,7 @@ class PhysicalModule(nn.Module):
             shape = tuple(values[name].shape[1:])
             value = as_tensor(name, given, values[name].dtype, self.device)
             values[name] = value = value.unsqueeze(0) if value.shape in (shape, ()) else value
-            allowed = self._declared().get(name) if value.shape[1:] != shape or len(value) not in (1, batch) else None
+            allowed = declarations(self).get(name) if value.shape[1:] != shape or len(value) not in (1, batch) else None
             is_free = allowed is not None and (allowed.each or allowed.shape is None)
             if len(value) not in (1, batch) or not (is_free or value.shape[1:] == shape):
                 rest = "one value, or one for each element" if is_free else f"shape {shape}"
@@ -230,7 +230,7 @@ class PhysicalModule(nn.Module):
                     raise SimulationError(message, field=name)
             checked = Checked(values, constants)
             try:
-                for name, allowed in self._declared().items():  # whatever a subclass checks: stages rely on it
+                for name, allowed in declarations(self).items():  # whatever a subclass checks: stages rely on it
                     arguments.one_of("declared parameter", name, checked)
                     allowed._check_shape(name, checked[name])
                 self.check_parameters(checked)
@@ -246,15 +246,10 @@ class PhysicalModule(nn.Module):
 
         This one checks the ranges that the `declare` hook gives, so call it first.
         """
-        for name, allowed in self._declared().items():
+        for name, allowed in declarations(self).items():
             allowed.check(name, values[name])
 
-    def _declared(self) -> Mapping[str, Allowed]:
-        if self._allowed is None:
-            self._allowed = self._hook_declare()
-        return self._allowed
-
-    def _hook_declare(self) -> Mapping[str, Allowed]:
+    def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
         return {}
 
     def _check_precision(self) -> None:
@@ -263,6 +258,14 @@ class PhysicalModule(nn.Module):
 
 
 _PARAMETER_VALUES = PhysicalModule.parameter_values
+
+
+def declarations(module: PhysicalModule) -> Mapping[str, Allowed]:
+    if module._hook_declarations is None:
+        module._hook_declarations = module._hook_declare(
+            {name: tuple(getattr(module, name).shape) for name in module._parameter_names}
+        )
+    return module._hook_declarations
 
 
 def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:

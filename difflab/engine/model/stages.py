@@ -64,6 +64,10 @@ class Stage:
             count = count or first.count
         return Sweep(self, sizes, count, in_order)
 
+    def bind(self, **names: Hashable) -> "Sweep":
+        """`over().bind(...)`, for a stage that takes no indices."""
+        return self.over().bind(**names)
+
     def __reduce__(self) -> str:
         return str(vars(self)["__qualname__"])  # pickled and copied by name, like the function it replaces
 

@@ -95,7 +95,10 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
         alarms=tuple(Alarm(name, why) if isinstance(why, str) else Alarm(name, *why) for name, why in alarms),
     )
     observation = next((part.observation for part in reversed(steps) if part.observation), None)
-    operation = next((part.operation for part in reversed(steps) if part.operation), None)
+    operation = next((part.operation for part in steps if part.operation), None)
+    for part in (part for part in steps if part.operation):
+        if sum(isinstance(inner, Sweep) for inner in _flattened(part, shapes, fields)) < len(sweeps):
+            raise ValueError("An operation stands in for all the stages. Give it to a Step that holds them all.")
     return Built(shapes, program, capacities, _sensors(observation, shapes, fields) if observation else None, operation)
 
 
@@ -121,7 +124,9 @@ def _bare(sizes: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(dataclasses.replace(size, expected=0) if isinstance(size, Capacity) else size for size in sizes)
 
 
-def _sensors(observation: Step, shapes: Shapes, taken: Collection[str]) -> Sensors:
+def _sensors(observation: object, shapes: Shapes, taken: Collection[str]) -> Sensors:
+    if not isinstance(observation, Step):
+        raise TypeError('observation must be a dl.Step(stages, scratch={"observation": size}).')
     built = assemble(observation, shapes, (), substeps=1)
     program, fields = built.program, {field.name: field for field in built.program.scratch}
     has_torch = any(sweep.stage.kind == "array" for sweep in program.sweeps)

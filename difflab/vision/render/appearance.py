@@ -10,9 +10,9 @@ _FILMED = ("fixed", "ground", "walls", "is_liquid")
 
 
 def appearance_of(sim: Simulator) -> dict[str, Any] | None:
-    if sim._hook_appearance is None:
+    if (hook := getattr(sim, "_hook_appearance", None)) is None:
         return None
-    appearance = dict(sim._hook_appearance())
+    appearance = dict(hook())
     for key in appearance:
         arguments.one_of("key of an appearance", key, RENDERED + _FILMED)
     return appearance

@@ -120,9 +120,9 @@ class ParticleRenderer(Renderer):
         self._check_size("batch x shapes x the numbers of each", len(x), shapes, max(self._channels + 1, 6))
         return self._image(inputs, parameters, (self._channels, *self._size))
 
-    def _hook_declare(self) -> Mapping[str, dl.Allowed]:
+    def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         free = "radius", "colour", "opacity", "box", "link_radius", "link_colour", "background"
-        return {name: dl.Allowed(None) for name in free if name in self._parameter_names}
+        return {name: dl.Allowed(None) for name in free if name in shapes}
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         colour, point, links = (self._channels,), (self._dimension,), len(self.links)

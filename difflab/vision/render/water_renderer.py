@@ -114,7 +114,7 @@ class WaterRenderer(Renderer):
         self._check_values([height])
         return self._shift(height, _for_each(self._values_for_run(parameters, len(height)), len(height)))
 
-    def _hook_declare(self) -> Mapping[str, Allowed]:
+    def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
         return {
             "floor": Allowed(self.floor.shape),
             "refractive_index": Allowed(least=1),

@@ -354,6 +354,8 @@ class Audit:
                 self.refuse("uses a Taichi field, which torch cannot see. Pass a tensor as an ndarray argument.")
             if shape := internals.shape_of(value):
                 indices = tuple(self._local_indices(site, indices, shape))
+            elif internals.is_number(value):
+                self.refuse("indexes a single number. Drop the index, or give each element a value.", TypeError)
             self._note_part(result := internals.subscript(value, *indices), value, index)
             return self._frozen(result, value, index)
 

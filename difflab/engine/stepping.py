@@ -1,0 +1,164 @@
+"""From a simulator and one rollout's parameters to what takes its steps, and what observes them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from difflab import arguments
+from difflab.engine.autograd.compiling import opaquely
+from difflab.engine.autograd.modes import full_precision, is_traced, recordable
+from difflab.engine.backend import torch_internals
+from difflab.engine.dynamics import Dynamics, built, sizes
+from difflab.engine.execution.executors import Executor, StageExecutor
+from difflab.engine.execution.growing import GrowingExecutor
+from difflab.engine.execution.operation_executor import OperationExecutor
+from difflab.engine.model.control import Control, Plant, flat_sensors, observing
+from difflab.engine.model.physical import Checked, Settled, declarations
+from difflab.engine.model.program import Program
+from difflab.engine.model.quantities import as_tensor
+from difflab.engine.model.state import State, batch_of, fields_of, flattened, make_state
+from difflab.engine.model.step import TAKEN_BY_P, Built, Shapes, check_name, check_options
+
+ExecutorName = Literal["auto", "fused", "stepped"]
+Values = Mapping[str, Tensor]
+
+_LARGEST_FUSED_ON_GPU = 256  # elements a substep; one GPU thread runs them all
+
+
+def executor_for(sim: Dynamics, name: ExecutorName, state: State, values: Values, control: Control | None) -> Executor:
+    step, program, arrays = _hoisted(sim, values, state)
+    if step.operation is not None and name != "stepped" and control is None:
+        own = OperationExecutor(step.operation, program, state, arrays, (sim.dt / sim.substeps, sim.limit))
+        if own.longest_launch > 0:
+            return own
+    staged = functools.partial(_staged, sim, name, state, arrays, control)
+    expected: dict[str, int] = {}
+    for count, given in step.capacities:
+        found = arguments.count(f"The expected {count}", given(state), least=0) if callable(given) else given
+        expected[count] = max(found, expected.get(count, 0))
+    return GrowingExecutor(program, expected, staged) if expected else staged(program)
+
+
+def _staged(
+    sim: Dynamics, name: ExecutorName, state: State, arrays: Values, control: Control | None, program: Program
+) -> Executor:
+    parallel = (math.prod(sweep.extent) for sweep in program.sweeps if not sweep.in_order)
+    is_fused = name == "fused" or (name == "auto" and (sim._example.is_cpu or sum(parallel) <= _LARGEST_FUSED_ON_GPU))
+    if control is not None:
+        program, arrays = control.joined_to(program), {**arrays, **control.parameters}
+    return StageExecutor(program, state, arrays, sim.dt, sim.limit, is_fused)
+
+
+def _hoisted(sim: Dynamics, values: Values, state: State) -> tuple[Built, Program, Values]:
+    """The program for these parameters, and what its stages find in `p`. Kept while the parameters are."""
+    step, like, batch = built(sim, state), sim._example, batch_of(state)
+    if isinstance(values, Checked) and (known := values.derived) and known[0] is step and known[1] == batch:
+        return step, known[2], known[3]
+    with full_precision(like.device):
+        derived = _derived(sim, values, step.shapes)
+    arrays = {name: _as_input(name, value, like, batch) for name, value in derived.items() if isinstance(value, Tensor)}
+    options = tuple((name, value) for name, value in derived.items() if name not in arrays)
+    check_options(dict(options), ())
+    program = _with_inputs(step.program, options, tuple(arrays))
+    if isinstance(values, Checked) and sim._hook_is_cached():
+        # As copies, since some are views of constants that their owner may edit.
+        arrays = {name: array.clone(memory_format=torch.contiguous_format) for name, array in arrays.items()}
+        values.derived = step, batch, program, arrays
+    return step, program, arrays
+
+
+def _derived(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
+    spread = {name: allowed._spread(values[name]) for name, allowed in declarations(sim).items() if allowed.each}
+    values = {**values, **spread}
+    if sim._hook_derive is None:
+        return values
+    if not sim._hook_is_cached():
+        with torch_internals.autograd_inside_op():
+            alone = sim._hook_derive({name: value.detach().clone() for name, value in values.items()}, shapes)
+        for name in (name for name, value in alone.items() if isinstance(value, Tensor) and value.requires_grad):
+            raise ValueError(
+                f"derive() makes {name} from an outside tensor that requires a gradient. Take that tensor from "
+                "`values`, as one of the parameters, or compute a parameter from it and pass parameters= to rollout."
+            )
+    return sim._hook_derive(values, shapes)
+
+
+def _as_input(name: str, array: Tensor, like: Tensor, batch: int) -> Tensor:
+    if array.shape[:1] not in ((1,), (batch,)):
+        raise ValueError(
+            f"derive() gives {name} the shape {tuple(array.shape)}. It needs a leading axis of 1 or the batch "
+            f"({batch}): try {name}[None]."
+        )
+    if array.dtype in (like.dtype, torch.int32) and array.device == like.device:
+        return array
+    return as_tensor(name, array, like.dtype if array.is_floating_point() else torch.int32, like.device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_inputs(program: Program, options: tuple[tuple[str, Hashable], ...], parameters: tuple[str, ...]) -> Program:
+    """The same object each time, which every later cache finds without comparing its stages."""
+    for name in parameters:
+        check_name(name, "parameter", taken=(*TAKEN_BY_P, *dict(program.options)))
+    return dataclasses.replace(program, options=tuple(dict(program.options + options).items()), parameters=parameters)
+
+
+def observe(self: Dynamics, state: State) -> Tensor:
+    """What a policy sees, (batch, observation_size): the step's `observation`, or else every float field."""
+    floats = [field for field in fields_of(state).values() if field.is_floating_point()]
+    if self._hook_observe or sizes(self, state).observation is None:
+        return flattened(floats)
+    if floats and (floats[0].dtype, floats[0].device) != (self.dtype, self.device):
+        state = state.to(self.device, self.dtype)
+    self._check_state(state)
+    seen = _sensor(self, state, self._values_for_run(None, batch_of(state)))(state)
+    return seen.to(floats[0]) if floats else seen
+
+
+def is_observed_by_stages(sim: Dynamics) -> bool:
+    """Whether `observe` has not been replaced by something else."""
+    return type(sim).observe is (type(sim)._hook_observe or observe) and "observe" not in vars(sim)
+
+
+def observer_for(sim: Dynamics, state: State, values: Values) -> Callable[[State], Tensor]:
+    """`sim.observe`, with a rollout's parameters, and without the work that is the same at every step."""
+    has_stages = is_observed_by_stages(sim) and not sim._hook_observe and sizes(sim, state).observation is not None
+    return _sensor(sim, state, values) if has_stages else sim.observe
+
+
+def plant_of(sim: Dynamics, state: State) -> Plant:
+    step = built(sim, state)
+    shapes = {name: field.shape[1:] for name, field in fields_of(state).items() if field.is_floating_point()}
+    sensors = step.sensors or (None if sim._hook_observe else flat_sensors(shapes))
+    return Plant(sim._example, step.program.action_size, sensors if is_observed_by_stages(sim) else None)
+
+
+def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Tensor]:
+    if is_traced():
+        return functools.partial(_sense_opaquely, sim, values)
+    step, program, arrays = _hoisted(sim, values, state)
+    assert step.sensors is not None
+    executor = _staged(sim, "auto", state, arrays, None, observing(program, step.sensors))
+    no_goal = sim._example.new_empty(1, batch_of(state), 0)
+
+    def sense(state: State) -> Tensor:
+        fields = {name: recordable(field) for name, field in fields_of(state).items()}
+        return executor.advance(make_state(fields, state.clock), no_goal, 1)["actions"].squeeze(0).clone()
+
+    return sense
+
+
+def _sense_opaquely(sim: Dynamics, values: Values, state: State) -> Tensor:
+    example = sim._example.new_empty(batch_of(state), sizes(sim, state).observation or 0)
+    return opaquely(_sensed, (sim,), [*fields_of(state).values(), *values.values()], [example], (state.clock,))[0]
+
+
+def _sensed(sim: Dynamics, inputs: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:
+    rest = iter(inputs)
+    state = make_state({name: next(rest) for name in sim._step_fields}, integers[0])
+    values = Settled(zip(sim._parameter_names, rest, strict=True))
+    return [_sensor(sim, state, sim._values_for_run(values, batch_of(state)))(state)]
