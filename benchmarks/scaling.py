@@ -26,10 +26,11 @@ def _walker(times: int) -> MassSpring:
 
 
 def _grains(times: int) -> grains.Grains:
-    """A bed of them, ten deep, that settles on the floor."""
+    """A bed of them, ten deep, that has settled on the floor."""
     sim = grains.Grains(rows=10, columns=100 * times)
     start = sim.get_buffer("default_x")
     start.copy_(0.75 * (start - start.amin(0)) + start.new_tensor([1, grains.RADIUS]))
+    start.copy_(dl.rollout(sim, sim.initial_state(), 60, every=60).x[-1, 0].detach())
     return sim
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab import cli
-from difflab.drawing import film, panels, plots
+from difflab.drawing import panels, plots
 from difflab.examples import CAT
 from difflab.experiments import experiment
 from difflab.simulators import Water
@@ -42,11 +42,11 @@ class Wave(experiment.Experiment):
         self.register_buffer("target", grey - grey.mean())
         self.start = nn.Parameter(torch.zeros_like(grey))
 
-    def ripple(self, every: int) -> dl.Trajectory:
-        return dl.rollout(self.water, self.water.initial_state(height=self.start), self.steps, every=every)
+    def heights(self, every: int) -> Tensor:
+        return dl.rollout(self.water, self.water.initial_state(height=self.start), self.steps, every=every).height[:, 0]
 
     def loss(self, generator: torch.Generator | None = None) -> Tensor:
-        return (self.ripple(max(self.steps, 1)).height[-1, 0] - self.target).square().mean()
+        return (self.heights(max(self.steps, 1))[-1] - self.target).square().mean()
 
     def optimiser(self) -> torch.optim.Optimizer:
         # The loss is a quadratic whose curvature is at most 2 / cells, which suits plain momentum.
@@ -65,12 +65,13 @@ class Wave(experiment.Experiment):
         return panels.captioned(shades.resize((256, 256)), caption)
 
     def picture(self) -> Image.Image:
-        last = self.ripple(max(self.steps, 1)).height[-1, 0]
+        last = self.heights(max(self.steps, 1))[-1]
         shown = {"step 0": self.start, f"step {self.steps} ": last, "target": self.target}
         return panels.in_a_row(*(self.panel(height, caption) for caption, height in shown.items()))
 
     def frames(self) -> Iterator[Image.Image]:
-        return film.frames(self.water, self.ripple(max(1, self.steps // 128)))
+        every = max(1, self.steps // 128)
+        return (self.panel(h, f"step {min(n * every, self.steps)}") for n, h in enumerate(self.heights(every)))
 
 
 if __name__ == "__main__":
