@@ -126,7 +126,8 @@ class FollowPath(Task):
 
 def centre_of_mass(sim: dl.Simulator, x: Tensor) -> Tensor:
     """Of positions (..., n, 2 or 3), weighted by the hook `body_mass`, or by `sim.mass` if each has its own."""
-    mass = hook() if (hook := getattr(sim, "_hook_body_mass", None)) else getattr(sim, "mass", None)
+    hook = getattr(sim, "_hook_body_mass", None)
+    mass = getattr(sim, "mass", None) if hook is None else hook()
     if isinstance(mass, Tensor) and mass.shape == x.shape[-2:-1]:
         return (x * (mass / mass.sum())[:, None]).sum(-2)
     return x.mean(-2)

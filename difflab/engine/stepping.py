@@ -110,7 +110,7 @@ def _with_inputs(program: Program, options: tuple[tuple[str, Hashable], ...], pa
 def observe(self: Dynamics, state: State) -> Tensor:
     """What a policy sees, (batch, observation_size): the step's `observation`, or else every float field."""
     floats = [field for field in fields_of(state).values() if field.is_floating_point()]
-    if self._hook_observe or sizes(self, state).observation is None:
+    if self._hook_observe is not None or sizes(self, state).observation is None:
         return flattened(floats)
     if floats and (floats[0].dtype, floats[0].device) != (self.dtype, self.device):
         state = state.to(self.device, self.dtype)
@@ -121,12 +121,14 @@ def observe(self: Dynamics, state: State) -> Tensor:
 
 def is_observed_by_stages(sim: Dynamics) -> bool:
     """Whether `observe` has not been replaced by something else."""
-    return type(sim).observe is (type(sim)._hook_observe or observe) and "observe" not in vars(sim)
+    return type(sim).observe is (
+        observe if sim._hook_observe is None else type(sim)._hook_observe
+    ) and "observe" not in vars(sim)
 
 
 def observer_for(sim: Dynamics, state: State, values: Values) -> Callable[[State], Tensor]:
     """`sim.observe`, with a rollout's parameters, and without the work that is the same at every step."""
-    has_stages = is_observed_by_stages(sim) and not sim._hook_observe and sizes(sim, state).observation is not None
+    has_stages = is_observed_by_stages(sim) and sim._hook_observe is None and sizes(sim, state).observation is not None
     return _sensor(sim, state, values) if has_stages else sim.observe
 
 
