@@ -137,12 +137,42 @@ def soft() -> Job:
     return _job(loss, jnp.asarray(problems.soft_actions()))
 
 
+def cloth() -> Job:
+    """The tutorial's cloth in a wind of 0.5, four substeps a step; gradient to the actions."""
+    (points, threads), n, dt = problems.cloth_body(), problems.CLOTH_SIDE, problems.CLOTH_DT / problems.CLOTH_SUBSTEPS
+    a, b = threads.T
+    length = np.linalg.norm(points[a] - points[b], axis=1)[:, None]
+
+    def substep(state: Any, given: Any) -> Any:
+        (x, v), (action, time) = state, given
+        span = x[b] - x[a]
+        pull = 2000 * (1 - length / jnp.linalg.norm(span, axis=1, keepdims=True)) * span
+        grid, speed = x.reshape(n, n, 3), v.reshape(n, n, 3)
+        normal = jnp.cross(grid[1:, 1:] - grid[:-1, :-1], grid[1:, :-1] - grid[:-1, 1:])
+        normal /= jnp.linalg.norm(normal, axis=2, keepdims=True)
+        air = jnp.array([0, 0, 0.5]) * (1 + jnp.sin(2 * time) / 2) - speed[1:, :-1]
+        press = 3 / 4 * (air * normal).sum(2, keepdims=True) * normal
+        corners = [jnp.pad(press, [(i, 1 - i), (j, 1 - j), (0, 0)]) for i in (0, 1) for j in (0, 1)]
+        force = sum(corners[1:], corners[0]).reshape(-1, 3)
+        v = np.exp(-dt) * v + dt * (force.at[a].add(pull).at[b].add(-pull) + jnp.array([0, -9.8, 0]))
+        v = v.at[:n].set(jnp.array([0, 0, 2]) * action)
+        return (x + dt * v, v), None
+
+    def sway(actions: Any) -> Any:
+        given = jnp.repeat(actions, 4, 0), dt * jnp.arange(4 * len(actions))
+        (x, _), _ = jax.lax.scan(substep, (jnp.asarray(points), jnp.zeros_like(points)), given)
+        return (x[-n:, 2] ** 2).mean()
+
+    return _job(lambda actions: jax.vmap(sway, 1)(actions).mean(), jnp.asarray(problems.cloth_actions()))
+
+
 JAX: dict[str, Callable[[], Job]] = {
     "wave": wave,
     "walker": walker,
     "walker-64": functools.partial(walker, 64),
     "smoke": smoke,
     "soft": soft,
+    "cloth-64": cloth,
 }
 # As much work, but not the same numbers.
 OTHER_SCHEME = dict.fromkeys(("walker", "walker-64"), "its contact is simpler") | {"smoke": "its grid is not staggered"}

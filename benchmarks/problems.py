@@ -7,6 +7,7 @@ WAVE_SIZE, WAVE_STEPS, WAVE_COURANT = 256, 256, 3**-0.5
 WALKER_STEPS, WALKER_LAYERS = 682, ((32, 92), (46, 32))
 SMOKE_SIZE, SMOKE_STEPS, SMOKE_SWEEPS = 110, 100, 6
 SOFT_GRID, SOFT_STEPS, SOFT_DT, SOFT_LAME, SOFT_GRAVITY, SOFT_STRENGTH = 128, 1024, 1e-3, 10.0, 3.8, 4.0
+CLOTH_SIDE, CLOTH_BATCH, CLOTH_STEPS, CLOTH_DT, CLOTH_SUBSTEPS = 8, 64, 150, 0.02, 4
 
 
 def wave_start() -> NDArray[np.float32]:
@@ -39,3 +40,16 @@ def soft_body() -> tuple[NDArray[np.float32], NDArray[np.int64]]:
 def soft_actions() -> NDArray[np.float32]:
     actions: NDArray[np.float32] = np.tanh(0.3 * np.sin(0.02 * np.arange(SOFT_STEPS)[:, None] + np.arange(4)))
     return actions.astype(np.float32)
+
+
+def cloth_body() -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """The tutorial's cloth: its points, and the threads between neighbours."""
+    rows, columns = np.indices((CLOTH_SIDE, CLOTH_SIDE)).reshape(2, -1) / (CLOTH_SIDE - 1)
+    points = np.stack([columns, 1 - rows, 0 * rows], 1).astype(np.float32)
+    return points, np.argwhere(np.triu(np.linalg.norm(points[:, None] - points, axis=2) < 1.5 / (CLOTH_SIDE - 1), 1))
+
+
+def cloth_actions() -> NDArray[np.float32]:
+    phases = 0.1 * np.arange(CLOTH_STEPS)[:, None, None] + np.arange(CLOTH_BATCH)[:, None]
+    actions: NDArray[np.float32] = 0.2 * np.sin(phases).astype(np.float32)
+    return actions

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 import difflab as dl
-from benchmarks import morphology, problems
+from benchmarks import cloth, morphology, problems
 from benchmarks.measure import GradientJob, Job
 from difflab.controllers import MLP
 from difflab.examples import custom_simulator
@@ -70,11 +71,41 @@ def chain_eager(device: str) -> Job:
     return GradientJob(loss, [stiffness, drag])
 
 
-def walker(device: str, batch: int = 1) -> Job:
-    robot, (weights, shifts) = MassSpring.from_scene("walker", device=device), problems.walker_inputs(batch)
-    policy = MLP(robot.observation_size, robot.action_size, hidden=len(weights[0])).to(device)
+class _Counting(nn.Module):
+    """A network that cannot be traced, since it counts its calls."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.calls = network, [0]
+
+    def forward(self, observation: Tensor) -> Any:
+        self.calls[0] += 1
+        return self.network(observation)
+
+
+def _walker_policy(device: str, kind: str) -> nn.Module:
+    weights, _ = problems.walker_inputs(1)
+    policy = MLP(weights[0].shape[1], len(weights[1]), hidden=len(weights[0])).to(device)
     for (name, weight), value in zip(policy.named_parameters(), (weights[0], 0, weights[1], 0), strict=True):
         weight.requires_grad_(name.endswith("weight")).data[:] = torch.as_tensor(value)
+    sequential = nn.Sequential(policy.layers[0], nn.Tanh(), policy.layers[1], nn.Tanh())
+    return {"MLP": policy, "sequential": sequential, "untraceable": _Counting(sequential)}[kind]
+
+
+def policy_alone(device: str) -> Job:
+    """Called as often as the walker calls it, and differentiated, to its inputs too."""
+    policy = _walker_policy(device, "untraceable")
+    seen = torch.ones(1, problems.WALKER_LAYERS[0][1], device=device, requires_grad=True)
+
+    def loss() -> Tensor:
+        return torch.stack([policy(seen) for _ in range(problems.WALKER_STEPS)]).mean()
+
+    return GradientJob(loss, [seen, *(weight for weight in policy.parameters() if weight.requires_grad)])
+
+
+def walker(device: str, batch: int = 1, kind: str = "MLP") -> Job:
+    robot, (_, shifts) = MassSpring.from_scene("walker", device=device), problems.walker_inputs(batch)
+    policy = _walker_policy(device, kind)
     start, steps = robot.initial_state(x=robot.default_x + torch.tensor(shifts, device=device)), problems.WALKER_STEPS
 
     def loss() -> Tensor:
@@ -83,8 +114,8 @@ def walker(device: str, batch: int = 1) -> Job:
     return GradientJob(loss, [weight for weight in policy.parameters() if weight.requires_grad])
 
 
-def smoke(device: str) -> Job:
-    fluid = Smoke(problems.SMOKE_SIZE, pressure_iterations=problems.SMOKE_SWEEPS, device=device)
+def smoke(device: str, sweeps: int | None = problems.SMOKE_SWEEPS) -> Job:
+    fluid = Smoke(problems.SMOKE_SIZE, pressure_iterations=sweeps, device=device)
     velocity, density = (torch.tensor(field, device=device) for field in problems.smoke_inputs())
 
     def loss() -> Tensor:
@@ -116,20 +147,37 @@ def soft(device: str) -> Job:
     return GradientJob(loss, [actions])
 
 
+def cloth_batch(device: str) -> Job:
+    sim, steps = cloth.simulator().to(device), problems.CLOTH_STEPS
+    actions = torch.tensor(problems.cloth_actions(), device=device, requires_grad=True)
+
+    def loss() -> Tensor:
+        path = dl.rollout(sim, sim.initial_state(batch=problems.CLOTH_BATCH), steps, actions=actions, every=steps)
+        return path.x[-1, :, -cloth.N :, 2].square().mean()
+
+    return GradientJob(loss, [actions])
+
+
 OURS: dict[str, Callable[[str], Job]] = {
     "wave": wave,
     "wave-10000": functools.partial(wave, steps=10_000, with_speed=True),
     "chain": chain,
     "walker": walker,
     "walker-64": functools.partial(walker, batch=64),
+    "walker-sequential": functools.partial(walker, kind="sequential"),
+    "walker-untraceable": functools.partial(walker, kind="untraceable"),
     "smoke": smoke,
+    "smoke-exact": functools.partial(smoke, sweeps=None),
     "soft": soft,
+    "cloth-64": cloth_batch,
     "erosion": morphology.erosion,
     "erosion-3d": morphology.erosion_3d,
 }
 PEERS: dict[str, dict[str, Callable[[str], Job]]] = {
     "wave": {"eager PyTorch": wave_eager},
     "chain": {"eager PyTorch": chain_eager},
+    "walker-sequential": {"MLP": walker},
+    "walker-untraceable": {"the policy alone": policy_alone},
     "erosion": {"Kornia": morphology.erosion_kornia},
     "erosion-3d": {"SciPy": morphology.erosion_3d_scipy},
 }

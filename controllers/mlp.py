@@ -7,17 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from difflab import arguments
-from difflab.controllers.layers import dense_control, runs_as_written
+from difflab.controllers.layers import if_plain
 from difflab.engine.autograd.modes import outside_inference
-from difflab.engine.model.control import Control, Plant, StagedPolicy
+from difflab.engine.model.control import StagedPolicy
 
 
 class MLP(StagedPolicy):
-    """From (batch, observation_size) to (batch, action_size) in -1..1. `hidden` is one layer's width, or several.
-
-    `rollout` runs it inside the simulator's own kernel, unless it or a layer has hooks or a changed call, or the
-    observation is not stages.
-    """
+    """From (batch, observation_size) to (batch, action_size) in -1..1. `hidden` is one layer's width, or several."""
 
     def __init__(self, observation_size: int, action_size: int, hidden: int | Sequence[int] = 32) -> None:
         super().__init__()
@@ -35,12 +31,8 @@ class MLP(StagedPolicy):
     def _arguments(self) -> list[Any]:
         return [self._widths[0], self._widths[-1], self._widths[1:-1]]
 
-    def _is_plain(self) -> bool:
-        return runs_as_written(self, _FORWARD, list(self.layers))
-
-    def _control(self, plant: Plant, goal_size: int) -> Control | None:
-        layers: list[Any] = list(self.layers)
-        return None if plant.sensors is None else dense_control(plant, plant.sensors, goal_size, layers)
+    def _plain_layers(self) -> list[nn.Linear] | None:
+        return if_plain(self, _FORWARD, self.layers)
 
 
 _FORWARD = MLP.forward

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab import arguments
-from difflab.controllers.layers import dense_control, runs_as_written
+from difflab.controllers.layers import if_plain
 from difflab.engine.autograd.modes import outside_inference
 from difflab.engine.model.clock import Clock
-from difflab.engine.model.control import Control, Plant, Sensors, StagedPolicy
+from difflab.engine.model.control import Plant, Sensors, StagedPolicy
 
 
 class Periodic(StagedPolicy):
@@ -39,12 +39,11 @@ class Periodic(StagedPolicy):
     def _observer(self) -> Callable[[dl.State], Tensor]:
         return self._clock.read
 
-    def _is_plain(self) -> bool:
-        return runs_as_written(self, _FORWARD, [self.series])
+    def _sensors(self, plant: Plant) -> Sensors:
+        return Sensors((self._clock.stage(),), self._clock.size)
 
-    def _control(self, plant: Plant, goal_size: int) -> Control | None:
-        sensors = Sensors((self._clock.stage(),), self._clock.size)
-        return dense_control(plant, sensors, goal_size, [self.series])
+    def _plain_layers(self) -> list[nn.Linear] | None:
+        return if_plain(self, _FORWARD, [self.series])
 
 
 _FORWARD = Periodic.forward

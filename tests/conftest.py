@@ -1,3 +1,5 @@
+import contextlib
+import math
 import os
 
 os.environ["TI_SKIP_VERSION_CHECK"] = "ON"
@@ -6,6 +8,10 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import hypothesis
 import pytest
 import torch
+
+from difflab.engine import stepping
+from difflab.engine.backend import kernel
+from difflab.engine.backend.native import schedule
 
 pytest.register_assert_rewrite("tests.contract")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -38,3 +44,42 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's number of threads for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def shared_by_threads(threads):
+    """A block in which threads share every stage that they may, however small. Only it has three."""
+
+    @contextlib.contextmanager
+    def block():
+        before = torch.get_num_threads()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(schedule, "_WORTH_A_PART", -math.inf)
+            patch.setattr(schedule, "_WORTH_A_THREAD", 0)
+            threads(3)
+            yield
+            threads(before)
+
+    return block
+
+
+@pytest.fixture
+def compile_by_taichi():
+    """A block in which the CPU takes the route that a GPU does."""
+
+    @contextlib.contextmanager
+    def block():
+        with pytest.MonkeyPatch.context() as patch:
+            for module in (kernel, stepping):
+                patch.setattr(module, "may_be_native", lambda device: False)
+            yield
+
+    return block

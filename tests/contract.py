@@ -247,6 +247,24 @@ class SimulatorContract:
         joined = {name: torch.cat([member[name] for member in members]) for name in members[0]}
         self.assert_same(self.outcome(sim, given), joined)
 
+    @pytest.mark.recompiles
+    def test_environments_as_lanes_equal_a_small_batch(self, sim, given):
+        """Nine leave lanes idle."""
+        order = [0, 1, 1, 0, 0, 0, 1, 0, 1]
+        expected = {name: value[order] for name, value in self.outcome(sim, given).items()}
+        self.assert_same(self.outcome(sim, given, members=order), expected)
+
+    def test_threads_on_one_scene_change_nothing(self, sim, given, shared_by_threads):
+        expected = self.outcome(sim, given, members=slice(1))
+        with shared_by_threads():
+            self.assert_same(self.outcome(sim, given, members=slice(1)), expected)
+
+    @pytest.mark.slow
+    def test_taichis_fused_kernels_agree(self, sim, given, compile_by_taichi):
+        expected = self.outcome(sim, given, executor="fused")
+        with compile_by_taichi():
+            self.assert_same(self.outcome(sim, given, executor="fused"), expected)
+
     @pytest.mark.parametrize("checkpoint", [37, pytest.param(1, marks=pytest.mark.slow)])
     def test_checkpointed_equals_not(self, sim, given, checkpoint):
         whole = self.outcome(sim, given, checkpoint=None)

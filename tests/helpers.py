@@ -1,8 +1,13 @@
+import itertools
+import linecache
 import subprocess
 import sys
 import textwrap
 
+import taichi as ti
 import torch
+
+_files = itertools.count()
 
 
 def close(actual, expected, tolerance=1e-10):
@@ -23,6 +28,14 @@ def assert_matches(function, reference, *inputs, tolerance=1e-10):
 
 def leaf(values, device="cpu"):
     return torch.as_tensor(values, dtype=torch.float64).to(device).clone().requires_grad_()
+
+
+def defined(source, **names):
+    """What Python source defines, with its text where Taichi looks for it."""
+    file = f"<source {next(_files)}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), names := {"ti": ti, "__name__": __name__, **names})
+    return names
 
 
 def run_program(folder, source):

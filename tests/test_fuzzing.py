@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from difflab.engine.backend.analysis import order
@@ -10,13 +12,17 @@ SEEDS = [*range(9), 16, 28, 666, 1859]
 
 
 @pytest.mark.parametrize("seed", [*SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 120))])
-def test_a_random_program_equals_its_plain_reading(seed):
-    verdict, detail = judge(program(seed))
+@pytest.mark.parametrize("compiler", ["difflab", "Taichi"])
+def test_a_random_program_equals_its_plain_reading(seed, compiler, compile_by_taichi):
+    with compile_by_taichi() if compiler == "Taichi" else contextlib.nullcontext():
+        verdict, detail = judge(program(seed))
     assert verdict == "right" or (verdict == "refused" and ", line " in detail), detail
 
 
 @pytest.mark.parametrize("kind", range(3), ids=["op", "tape", "stages"])
-def test_the_fuzzer_catches_a_prover_that_overlooks_other_elements(kind, monkeypatch):
+def test_the_fuzzer_catches_a_prover_that_overlooks_other_elements(kind, monkeypatch, compile_by_taichi):
+    """With Taichi's compiler, since difflab's has a proof of its own."""
     honest = order.Prover.meeting
     monkeypatch.setattr(order.Prover, "meeting", lambda *given: min(honest(*given), order.Meeting.IN_ONE_ELEMENT))
-    assert any(judge(program(seed))[0] == "wrong" for seed in range(kind, 60, 3))
+    with compile_by_taichi():
+        assert any(judge(program(seed))[0] == "wrong" for seed in range(kind, 60, 3))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, cast
 
@@ -12,21 +13,24 @@ from torch import Tensor, nn
 from difflab import arguments
 from difflab.engine import calls, stepping
 from difflab.engine.autograd.checkpoint import recomputed
-from difflab.engine.autograd.modes import full_precision, is_traced, recordable
+from difflab.engine.autograd.modes import full_precision, is_traced
 from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.dynamics import Dynamics, sizes
 from difflab.engine.execution import divergence
-from difflab.engine.execution.executors import Executor
+from difflab.engine.execution.executors import Executor, stepper_of
 from difflab.engine.execution.memory import check_memory, first_kept, segment_length
 from difflab.engine.model.control import StagedPolicy
 from difflab.engine.model.physical import Settled
+from difflab.engine.model.program import OBSERVATION
 from difflab.engine.model.quantities import as_tensor
 from difflab.engine.model.state import State, batch_of, fields_of, make_state
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.opaque_executor import OpaqueExecutor
+from difflab.engine.policies.wiring import control_of, lookahead_for
 from difflab.errors import SimulationError
 from difflab.language import Quantity
 
+_FEW = 256  # numbers, which Python looks through sooner than torch does
 _POLICY_CHANGED = (
     "The policy acted differently when a checkpointed segment was computed again. Keep its state "
     "in memory= or in buffers, leave its weights alone until after backward(), or pass checkpoint=None."
@@ -87,20 +91,28 @@ def rollout(
             executor = outer.executor if executor == "auto" else executor
     if argument_count == 1 and (actions is not None or policy is not None) and sizes(sim, state).action:
         raise TypeError(f"{type(sim).__name__}.forward takes no action. Write forward(self, state, action=None).")
-    state = _recordable(state)
+    state = stepping.recordable_state(state)
     values = sim._values_for_run(parameters, batch)
     goals = None if goal is None else _goals(sim, goal, steps, batch, state.clock)
     shape, control, is_closed = (steps, batch, sizes(sim, state).action), None, policy is not None
-    is_plain = isinstance(policy, StagedPolicy) and observe is None and memory is None and policy._is_plain()
-    staged = cast(StagedPolicy, policy) if is_plain and not argument_count else None
+    staged = policy if observe is None and memory is None and not argument_count else None  # if it may become stages
+    is_built_in = isinstance(staged, StagedPolicy) and staged._plain_layers() is not None
     stepper: Executor
     if is_traced():
-        stepper, checkpoint = OpaqueExecutor(rollout, sim, values, staged, (checkpoint, executor)), None
+        staged = staged if is_built_in else None
+        stepper = OpaqueExecutor(rollout, sim, values, cast(Any, staged), (checkpoint, executor))
+        checkpoint = None
     else:
+        staged = staged if is_built_in or not torch.is_autocast_enabled(sim.device.type) else None
         with full_precision(sim.device):
             goal_size = 0 if goals is None else goals.shape[2]
-            control = None if staged is None else staged._control(stepping.plant_of(sim, state), goal_size)
-            stepper = stepping.executor_for(sim, executor, state, values, control)
+            plant = (
+                stepping.plant_of(sim, state) if policy is not None and observe is None and not argument_count else None
+            )
+            control = None if staged is None or plant is None else control_of(staged, plant, goal_size)
+            stepper = stepping.executor_for(
+                sim, executor, state, values, control or (plant and lookahead_for(policy, plant))
+            )
             staged = None if control is None else staged
     if argument_count:
         # A step of its own keeps about as much again as a step among many.
@@ -175,22 +187,38 @@ class _Run:
 
     def segment(self, state: State, memory: Any, start: int, stop: int) -> _Piece:
         piece = _Piece(state, memory, [], [])
+        if self.policy is not None:
+            return self._in_turns(self.policy, piece, start, stop)
         for begin, end, stride in self._launches(start, stop):
-            actions = self.given[begin:end] if self.policy is None else self._act(self.policy, piece, begin)
-            with full_precision(actions.device):
-                frames = self.executor.advance(piece.state, actions, stride)
+            with full_precision(self.given.device):
+                frames = self.executor.advance(piece.state, self.given[begin:end], stride)
             if "actions" in frames:
                 piece.actions.append(frames.pop("actions"))
-            if end % self.every == 0 or end == self.steps:
+            if self._is_kept(end):
                 piece.frames.append(frames)
             piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, state.clock + end - start)
         return piece
 
+    def _in_turns(self, policy: Callable[..., Any], piece: _Piece, start: int, stop: int) -> _Piece:
+        """The policy and the simulator take turns."""
+        take_step, actions, kept, seen = stepper_of(self.executor), [], [], None
+        for step in range(start, stop):
+            actions.append(self._act(policy, self.observe(piece.state) if seen is None else seen, piece, step))
+            fields = take_step(piece.state, actions[-1])
+            seen = fields.pop(OBSERVATION, None)
+            kept += [fields] if self._is_kept(step + 1) else []
+            piece.state = make_state(fields, piece.state.clock + 1)
+        piece.actions += [torch.stack(actions)] if actions else []
+        piece.frames += [{name: torch.stack([fields[name] for fields in kept]) for name in kept[0]}] if kept else []
+        return piece
+
+    def _is_kept(self, step: int) -> bool:
+        return step % self.every == 0 or step == self.steps
+
     def _launches(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Cut a segment so that each launch returns only kept frames, evenly spaced, or else only its last."""
-        longest = self.executor.longest_launch if self.policy is None else 1
         while start < stop:
-            room = min(stop - start, longest)
+            room = min(stop - start, self.executor.longest_launch)
             if start % self.every == 0 and room >= self.every:
                 length, stride = room - room % self.every, self.every
             else:
@@ -198,8 +226,7 @@ class _Run:
             yield start, start + length, stride
             start += length
 
-    def _act(self, policy: Callable[..., Any], piece: _Piece, step: int) -> Tensor:
-        seen = self.observe(piece.state)
+    def _act(self, policy: Callable[..., Any], seen: Tensor, piece: _Piece, step: int) -> Tensor:
         if self.goals is not None:
             if seen.dim() != 2:
                 raise ValueError(
@@ -222,9 +249,9 @@ class _Run:
             raise ValueError(
                 f"The policy must return shape (batch, action_size) = {wanted}, not {tuple(action.shape)}."
             )
-        piece.actions.append(action.to(self.sim.dtype).unsqueeze(0))
-        _check_finite("action", piece.actions[-1], piece.state.clock)
-        return piece.actions[-1]
+        action = action if action.dtype == self.given.dtype else action.to(self.given.dtype)
+        _check_finite("action", action, piece.state.clock)
+        return action
 
 
 # What must repeat, and what must nearly: threads add up in any order, and chaos spreads that rounding.
@@ -240,11 +267,19 @@ def _repeatable(segment: Callable[[], _Piece], outcome: _Outcome, why: str) -> C
         exact, rough = outcome(piece)
         if not first:
             first.extend((exact, rough))
-        elif not torch.allclose(exact, first[0]) or (rough - first[1]).norm() > 1e-2 * first[1].norm():
+        elif (
+            not torch.allclose(exact, first[0], atol=_rounding(exact))
+            or (rough - first[1]).norm() > 1e-2 * first[1].norm()
+        ):
             raise RuntimeError(why)
         return piece
 
     return call
+
+
+def _rounding(values: Tensor) -> float:
+    """A sum that comes out near zero still has the rounding of its terms, which a GPU adds in any order."""
+    return 100 * torch.finfo(values.dtype).eps * float(values.abs().max()) if values.numel() else 0.0
 
 
 def _actions_of(piece: _Piece) -> tuple[Tensor, Tensor]:
@@ -255,13 +290,6 @@ def _actions_of(piece: _Piece) -> tuple[Tensor, Tensor]:
 def _end_of(piece: _Piece) -> tuple[Tensor, Tensor]:
     end = torch.cat([field.detach().flatten().double() for field in fields_of(piece.state).values()])
     return end[:0], end
-
-
-def _recordable(state: State) -> State:
-    fields = fields_of(state)
-    if is_traced() or not any(map(Tensor.is_inference, fields.values())):
-        return state
-    return make_state({name: recordable(field) for name, field in fields.items()}, state.clock)
 
 
 def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, int, int], clock: int) -> Tensor:
@@ -290,8 +318,10 @@ def _observer(sim: Dynamics, policy: object, state: State, values: Mapping[str, 
 
 
 def _check_finite(name: str, values: Tensor, clock: int) -> None:
-    if not is_traced() and not divergence.within([values]):
-        step, environment, _ = (~values.isfinite()).nonzero()[0].tolist()
+    if is_traced() or (values.dim() == 2 and values.numel() <= _FEW and math.isfinite(sum(map(sum, values.tolist())))):
+        return
+    if not divergence.within([values]):
+        step, environment, _ = (~values.isfinite()).reshape(-1, *values.shape[-2:]).nonzero()[0].tolist()
         message = (
             f"The {name} at step {clock + step} is not finite in environment {environment}. "
             "Check what was passed in, or the policy and the learning rate that trained it."

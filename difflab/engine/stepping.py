@@ -13,12 +13,14 @@ from difflab import arguments
 from difflab.engine.autograd.compiling import opaquely
 from difflab.engine.autograd.modes import full_precision, is_traced, recordable
 from difflab.engine.backend import torch_internals
+from difflab.engine.backend.kernel import may_be_native
 from difflab.engine.dynamics import Dynamics, built, sizes
-from difflab.engine.execution.executors import Executor, StageExecutor
+from difflab.engine.execution.executors import Executor, StageExecutor, single_step
 from difflab.engine.execution.growing import GrowingExecutor
 from difflab.engine.execution.operation_executor import OperationExecutor
-from difflab.engine.model.control import Control, Plant, flat_sensors, observing
+from difflab.engine.model.control import Control, Lookahead, Plant, flat_sensors, observing
 from difflab.engine.model.physical import Checked, Settled, declarations
+from difflab.engine.model.planning import Route
 from difflab.engine.model.program import Program
 from difflab.engine.model.quantities import as_tensor
 from difflab.engine.model.state import State, batch_of, fields_of, flattened, make_state
@@ -27,10 +29,13 @@ from difflab.engine.model.step import TAKEN_BY_P, Built, Shapes, check_name, che
 ExecutorName = Literal["auto", "fused", "stepped"]
 Values = Mapping[str, Tensor]
 
-_LARGEST_FUSED_ON_GPU = 256  # elements a substep; one GPU thread runs them all
+# Estimates: the elements that one GPU thread runs while Python makes a launch, and the threads that fill a GPU.
+_ELEMENTS_A_LAUNCH, _GPU_THREADS = 128, 2**15
 
 
-def executor_for(sim: Dynamics, name: ExecutorName, state: State, values: Values, control: Control | None) -> Executor:
+def executor_for(
+    sim: Dynamics, name: ExecutorName, state: State, values: Values, control: Control | Lookahead | None
+) -> Executor:
     step, program, arrays = _hoisted(sim, values, state)
     if step.operation is not None and name != "stepped" and control is None:
         own = OperationExecutor(step.operation, program, state, arrays, (sim.dt / sim.substeps, sim.limit))
@@ -45,13 +50,25 @@ def executor_for(sim: Dynamics, name: ExecutorName, state: State, values: Values
 
 
 def _staged(
-    sim: Dynamics, name: ExecutorName, state: State, arrays: Values, control: Control | None, program: Program
+    sim: Dynamics,
+    name: ExecutorName,
+    state: State,
+    arrays: Values,
+    control: Control | Lookahead | None,
+    program: Program,
 ) -> Executor:
-    parallel = (math.prod(sweep.extent) for sweep in program.sweeps if not sweep.in_order)
-    is_fused = name == "fused" or (name == "auto" and (sim._example.is_cpu or sum(parallel) <= _LARGEST_FUSED_ON_GPU))
     if control is not None:
         program, arrays = control.joined_to(program), {**arrays, **control.parameters}
-    return StageExecutor(program, state, arrays, sim.dt, sim.limit, is_fused)
+    route: Route = "native" if may_be_native(sim.device) else "fused"
+    if name == "stepped" or (name == "auto" and route == "fused" and not _fuses_on_gpu(program, batch_of(state))):
+        route = "stepped"
+    return StageExecutor(program, state, arrays, sim.dt, sim.limit, route)
+
+
+def _fuses_on_gpu(program: Program, batch: int) -> bool:
+    """Whether a thread for each environment is sooner done than a launch for each stage, the policy's included."""
+    parallel = sum(math.prod(sweep.extent) for sweep in program.sweeps if not sweep.in_order)
+    return parallel * (1 - batch / _GPU_THREADS) <= _ELEMENTS_A_LAUNCH * len(program.sweeps)
 
 
 def _hoisted(sim: Dynamics, values: Values, state: State) -> tuple[Built, Program, Values]:
@@ -136,7 +153,9 @@ def plant_of(sim: Dynamics, state: State) -> Plant:
     step = built(sim, state)
     shapes = {name: field.shape[1:] for name, field in fields_of(state).items() if field.is_floating_point()}
     sensors = step.sensors or (None if sim._hook_observe else flat_sensors(shapes))
-    return Plant(sim._example, step.program.action_size, sensors if is_observed_by_stages(sim) else None)
+    return Plant(
+        sim._example, batch_of(state), step.program.action_size, sensors if is_observed_by_stages(sim) else None
+    )
 
 
 def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Tensor]:
@@ -145,13 +164,19 @@ def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Te
     step, program, arrays = _hoisted(sim, values, state)
     assert step.sensors is not None
     executor = _staged(sim, "auto", state, arrays, None, observing(program, step.sensors))
-    no_goal = sim._example.new_empty(1, batch_of(state), 0)
+    no_goal = sim._example.new_empty(batch_of(state), 0)
 
     def sense(state: State) -> Tensor:
-        fields = {name: recordable(field) for name, field in fields_of(state).items()}
-        return executor.advance(make_state(fields, state.clock), no_goal, 1)["actions"].squeeze(0).clone()
+        return single_step(executor, recordable_state(state), no_goal)["actions"].clone()
 
     return sense
+
+
+def recordable_state(state: State) -> State:
+    fields = fields_of(state)
+    if is_traced() or not any(map(Tensor.is_inference, fields.values())):
+        return state
+    return make_state({name: recordable(field) for name, field in fields.items()}, state.clock)
 
 
 def _sense_opaquely(sim: Dynamics, values: Values, state: State) -> Tensor:

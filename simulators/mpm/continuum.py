@@ -10,7 +10,6 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine import simd
 from difflab.errors import RangeError
 from difflab.language import Device, Quantity
 from difflab.simulators import body_sense, contact, elements
@@ -180,12 +179,12 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             *([boundaries.find_obstacle.over(nodes, count="nodes")] if self._obstacles else []),
             *([physics.rotate.over(count)] if is_rotated else []),
             physics.respond.over(count),
-            simd.with_whole_vectors(physics.scatter.over(count)),
+            physics.scatter.over(count),
             physics.accelerate.over(nodes, count="nodes"),
-            simd.with_whole_vectors(physics.gather.over(count)),
+            physics.gather.over(count),
         ]
         scratch: dict[str, Any] = dict.fromkeys(["affine", "R"] if is_rotated else ["affine"], matrices)
-        scratch |= dict.fromkeys(("momentum", "velocity"), simd.vectors(nodes, WIDTH))
+        scratch |= dict.fromkeys(("momentum", "velocity"), (nodes, WIDTH))
         scratch |= {"normal": (nodes, dimension), "obstacle": dl.integers(nodes)} if self._obstacles else {}
         of_parts = body_sense.observation(self._clock, self._parts, dimension, x="part_x", v="part_v")
         return dl.Step(
@@ -274,9 +273,8 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         dimension = shapes["x"][1]
         (mu, lam), gravity = self._lame(values), values["gravity"]
-        unit = (
-            values["density"].detach().amax(1, keepdim=True)
-        )  # of mass: motion is the same in any, but rounding is not
+        # Motion is the same in any unit of mass, but rounding is not.
+        unit = values["density"].detach().amax(1, keepdim=True)
         fibre = values["fibre"]
         down = -torch.eye(dimension, dtype=self.dtype, device=self.device)[1]
         return {

@@ -71,18 +71,23 @@ def insert(now: dl.Frame, table: dl.Frame, new_key: Value) -> None:
 
 
 @dl.bookkeeping(check_indices=False)
-def claim_blocks(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+def find_key(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     x, travel = now.x[i], p.dt * now.v[i]
     ahead = ti.select(abs(travel) * p.cells > 1, x + travel, x)  # so fast that it could jump the wall's nodes
     if not (ti.min(x, ahead).min() >= 0 and ti.max(x, ahead).max() <= 1):
         now.escaped = 1
     # Block 0 starts at node -2. The clamp follows the cast, which may be of NaN.
-    key = packed(ti.min(ti.max(ti.cast(x * p.cells + 1.5, int), 0), p.cells + 1) >> 1)
-    now.home[i] = key
-    if now.home_keys[find(now.home_keys, key)] != key:
+    now.home[i] = packed(ti.min(ti.max(ti.cast(x * p.cells + 1.5, int), 0), p.cells + 1) >> 1)
+
+
+@dl.bookkeeping(check_indices=False)
+def claim_blocks(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    """A CPU runs this on one thread, so it leaves a block to the particle before, if that has the same."""
+    key = now.home[i]
+    if (i == 0 or key != now.home[i - 1]) and now.home_keys[find(now.home_keys, key)] != key:
         insert(now, now.home_keys, key)
-        for k in range(2**x.n):
-            insert(now, now.keys, key + packed(corner(k, x.n)) - 1)
+        for k in range(2**p.dimension):
+            insert(now, now.keys, key + packed(corner(k, p.dimension)) - 1)
 
 
 @dl.bookkeeping(check_indices=False)
@@ -131,7 +136,8 @@ def step(particles: int, blocks: Any, dimension: int, cells: int) -> dl.Step:
     """`blocks` is the capacity that `blocks_needed` counts."""
     slots = 2 * blocks + _PROBES
     stages = [
-        claim_blocks.over(particles).bind(cells=cells),
+        find_key.over(particles).bind(cells=cells),
+        claim_blocks.over(particles),
         number_blocks.over(slots),
         count_nodes.over(),
         link_blocks.over(blocks, count="blocks"),

@@ -9,7 +9,6 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine import simd
 from difflab.language import Device, Quantity
 from difflab.simulators import grids
 from difflab.simulators.smoke import physics, pressure
@@ -76,7 +75,7 @@ class Smoke(dl.Simulator):
         shape, fans = self._shape, len(self.fans)
         guesses = [*(f"guess_{number}" for number in range(self._relaxations or 0)), "pressure"]
         advect, diverge, relax, project, carry = (
-            simd.in_columns(stage.over(*shape), margin=1)
+            stage.over(*shape)
             for stage in (physics.advect, physics.diverge, pressure.relax, physics.project, physics.carry)
         )
         sweeps = [

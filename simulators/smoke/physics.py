@@ -5,7 +5,6 @@ line, where every sample of a fluid at rest lies, must be the mean of its two si
 """
 
 import difflab as dl
-from difflab.engine import simd
 from difflab.language import Static, Value, func, ti
 from difflab.simulators.smoke.sampling import CENTRE, add, add_near, near, off_wall, read, sample, sample_adjoint
 
@@ -36,7 +35,7 @@ def advect_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, g
                 grad.now.velocity, ti.static(1 - axis), i + a - 1 + axis, j + b - axis, p, -p.dt / 4 * pull[1 - axis]
             )
     lift = -p.dt * read(grad.now.moved, 0, i, j, p)
-    grad.p.buoyancy += simd.total(lift * smoke_at_face(now, i, j, p))
+    grad.p.buoyancy += lift * smoke_at_face(now, i, j, p)
     for a in ti.static(range(2)):
         add_near(grad.now.density, CENTRE, i - a, j, p, lift * p.buoyancy / 2)
 
@@ -59,7 +58,7 @@ def blow(now: dl.Frame, next: dl.Frame, p: dl.Frame, fan: int, i: int, j: int) -
 
 def diverge_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, grad: dl.Frame) -> None:
     for axis in ti.static(range(2)):
-        add(grad.now.moved, axis, i, j, p, 0 - slope(grad.now.divergence, axis, i, j, p))
+        add(grad.now.moved, axis, i, j, p, -slope(grad.now.divergence, axis, i, j, p))
 
 
 @dl.stage(adjoint=diverge_adjoint, check_indices=False)

@@ -1,11 +1,9 @@
 """Reads a staggered grid at any index or between cells, and sends gradients back the same way.
 
 `axis` names a velocity component, which lies on its cell's lower face along that axis, or is `CENTRE` for a density.
-A column `j` may stand for several (see `simd`), so nothing here branches on one value.
 """
 
 import difflab as dl
-from difflab.engine import simd
 from difflab.language import Static, Value, func, ti
 
 CENTRE = -1
@@ -14,9 +12,7 @@ CENTRE = -1
 @func
 def line(k: Value, size: Value, crosses: Static, p: dl.Frame) -> Value:
     """Where an index from -1 to below twice the size is stored. Flow that `crosses` a wall is zero at it and beyond."""
-    if ti.static(simd.is_columns(k)):
-        return k
-    elif ti.static(not p.is_walled):
+    if ti.static(not p.is_walled):
         return ti.math.clamp(ti.select(k < 0, k + size, ti.select(k >= size, k - size, k)), 0, size - 1)
     else:
         return ti.select(k >= size, 0 if ti.static(crosses) else size - 1, ti.max(k, 0))
@@ -36,7 +32,7 @@ def column(field: dl.Frame, axis: Static, j: Value, p: dl.Frame) -> Value:
 def off_wall(value: Value, axis: Static, i: Value, j: Value, p: dl.Frame) -> Value:
     """Line 0 stands for both walls."""
     if ti.static(p.is_walled and axis != CENTRE):
-        return ti.select((simd.spread(j) if ti.static(axis) else i) == 0, 0, value)
+        return ti.select((j if ti.static(axis) else i) == 0, 0, value)
     else:
         return value
 
@@ -44,17 +40,17 @@ def off_wall(value: Value, axis: Static, i: Value, j: Value, p: dl.Frame) -> Val
 @func
 def read(field: dl.Frame, axis: Static, i: Value, j: Value, p: dl.Frame) -> Value:
     if ti.static(axis == CENTRE):
-        return field[simd.at(i, j)]
+        return field[i, j]
     else:
-        return off_wall(field[simd.at(i, j, axis)], axis, i, j, p)
+        return off_wall(field[i, j, axis], axis, i, j, p)
 
 
 @func
 def add(field: dl.Frame, axis: Static, i: Value, j: Value, p: dl.Frame, amount: Value) -> None:
     if ti.static(axis == CENTRE):
-        field[simd.at(i, j)] += amount
+        field[i, j] += amount
     else:
-        field[simd.at(i, j, axis)] += off_wall(amount, axis, i, j, p)
+        field[i, j, axis] += off_wall(amount, axis, i, j, p)
 
 
 @func
@@ -72,9 +68,9 @@ def add_near(field: dl.Frame, axis: Static, i: Value, j: Value, p: dl.Frame, amo
 def split(index: Value, shift: Value, size: Value, p: dl.Frame) -> Value:
     whole = ti.floor(shift)
     if ti.static(p.is_walled):
-        return index + simd.to_integer(ti.math.clamp(whole, -size - 1, size + 1)), shift - whole
+        return index + int(ti.math.clamp(whole, -size - 1, size + 1)), shift - whole
     else:
-        return index + simd.to_integer(whole - size * ti.floor((whole + 0.5) * (1 / size))), shift - whole
+        return index + int(whole - size * ti.floor((whole + 0.5) * (1 / size))), shift - whole
 
 
 @func
@@ -86,7 +82,7 @@ def mix(a: Value, b: Value, share: Value) -> Value:
 def sample(field: dl.Frame, axis: Static, i: Value, j: Value, down: Value, across: Value, p: dl.Frame) -> Value:
     """The field at (i + down, j + across), bilinearly."""
     top, s = split(i, down, field.shape[0], p)
-    left, t = split(simd.spread(j), across, field.shape[1], p)
+    left, t = split(j, across, field.shape[1], p)
     i0, i1 = row(field, axis, top, p), row(field, axis, top + 1, p)
     j0, j1 = column(field, axis, left, p), column(field, axis, left + 1, p)
     upper = mix(read(field, axis, i0, j0, p), read(field, axis, i0, j1, p), t)
@@ -107,7 +103,7 @@ def sample_adjoint(
 ) -> Value:
     """Adds to the field's gradient, and returns the shift's. On a grid line, as at rest, both slopes count half."""
     top, s = split(i, down, field.shape[0], p)
-    left, t = split(simd.spread(j), across, field.shape[1], p)
+    left, t = split(j, across, field.shape[1], p)
     i0, i1 = row(field, axis, top, p), row(field, axis, top + 1, p)
     j0, j1 = column(field, axis, left, p), column(field, axis, left + 1, p)
     a, b = read(field, axis, i0, j0, p), read(field, axis, i0, j1, p)
@@ -117,7 +113,7 @@ def sample_adjoint(
     add(grad, axis, i1, j0, p, seed * s * (1 - t))
     add(grad, axis, i1, j1, p, seed * s * t)
     by_down, by_across = mix(c - a, d - b, t), mix(b - a, d - c, s)
-    if simd.anywhere((s == 0) | (t == 0)):
+    if s == 0 or t == 0:
         above, before = row(field, axis, top - 1, p), column(field, axis, left - 1, p)
         over_two_rows = mix(c - read(field, axis, above, j0, p), d - read(field, axis, above, j1, p), t)
         over_two_columns = mix(b - read(field, axis, i0, before, p), d - read(field, axis, i1, before, p), s)

@@ -46,9 +46,14 @@ def half_kick(height: dl.Frame, now: dl.Frame, p: dl.Frame, i: Value, j: Value) 
     return p.dt / 2 * p.courant * p.courant * curvature
 
 
-@dl.array_stage
-def press(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    now.lift = lift(p.action, p.down, p.across)
+@dl.stage(check_indices=False)
+def press(now: dl.Frame, next: dl.Frame, p: dl.Frame, paddle: int, i: int, j: int) -> None:
+    now.lift[i, j] += p.action[paddle] * p.down[paddle, i] * p.across[paddle, j]
+
+
+@dl.stage
+def read_gauge(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    now.observation[p.offset + k] = now.height[p.gauges[k, 0], p.gauges[k, 1]]
 
 
 @dl.stage(check_indices=False)
@@ -74,8 +79,3 @@ def footprints(paddles: Tensor, radius: Tensor, size: Sequence[int], boundary: s
         exponent = (offset / radius[:, None, None]).square() / 2
         factors.append(torch.where(exponent < 36, torch.exp(-exponent), 0))  # tails would be slow denormals
     return factors
-
-
-def lift(action: Tensor, down: Tensor, across: Tensor) -> Tensor:
-    """In float64, since a `backward()` called under autocast would round the gradient of any other product."""
-    return ((action.unsqueeze(-1) * down).mT.double() @ across.double()).to(action.dtype)

@@ -87,6 +87,7 @@ class Water(dl.Simulator):
     def boundary(self) -> Boundary:
         return self._boundary
 
+    @dl.hook
     def observe(self, state: dl.State) -> Tensor:
         return torch.cat([self._clock.read(state), state.height[:, self.gauges[:, 0], self.gauges[:, 1]]], dim=1)
 
@@ -94,11 +95,19 @@ class Water(dl.Simulator):
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
         shape, paddles = self._shape, len(self.paddles)
         return dl.Step(
-            [*([physics.press] if paddles else []), physics.kick_and_drift.over(*shape), physics.kick.over(*shape)],
+            [
+                *([physics.press.over(paddles, *shape)] if paddles else []),
+                physics.kick_and_drift.over(*shape),
+                physics.kick.over(*shape),
+            ],
             scratch=dict.fromkeys(["midway", "lift"] if paddles else ["midway"], shape),
             options={"boundary": self._boundary, "has_paddles": paddles > 0},
             action_size=paddles,
-            operation=Stencil(self._boundary, self.substeps, has_paddles=paddles > 0),
+            observation=dl.Step(
+                [self._clock.stage(), physics.read_gauge.over(len(self.gauges)).bind(offset=self._clock.size)],
+                scratch={"observation": self._clock.size + len(self.gauges)},
+            ),
+            operation=None if paddles else Stencil(self._boundary, self.substeps),
         )
 
     @dl.hook
@@ -108,7 +117,7 @@ class Water(dl.Simulator):
 
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
-        derived = {name: values[name] for name in ("courant", "damping")}
+        derived = {name: values[name] for name in ("courant", "damping")} | {"gauges": self.gauges[None]}
         if self.action_size:
             factors = physics.footprints(values["paddles"], values["paddle_radius"], self._shape, self._boundary)
             derived["down"], derived["across"] = factors

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import difflab as dl
-from difflab.engine.backend import internals
+from difflab.engine.backend import kernel
+from difflab.engine.backend.native import machine
 from tests.engine.chain import N, chain
 from tests.helpers import close, leaf
 
@@ -177,7 +178,8 @@ def test_six_hundred_simulators_leave_nothing_behind(monkeypatch):
 
     for number in range(20):
         use(number)
-    monkeypatch.setattr(internals, "Compiled", None)  # any compilation now fails
+    monkeypatch.setattr(kernel, "Compiled", None)  # any tracing now fails
+    monkeypatch.setattr(machine, "load", None)  # and so does new machine code
     before, random_state = resident(), torch.get_rng_state()
     for number in range(600):
         use(number)

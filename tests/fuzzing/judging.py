@@ -1,7 +1,5 @@
 """Runs a program through difflab's public interface, and compares that with its plain reading."""
 
-import linecache
-
 import numpy as np
 import taichi as ti
 import torch
@@ -9,6 +7,7 @@ import torch
 import difflab as dl
 from tests.fuzzing.programs import ROWS, N
 from tests.fuzzing.reading import read
+from tests.helpers import defined
 
 
 def judge(program):
@@ -33,11 +32,7 @@ def judge(program):
 
 
 def _loaded(program):
-    file = f"<program {program.seed}>"
-    linecache.cache[file] = len(program.source), None, program.source.splitlines(keepends=True), file
-    names = {"ti": ti, "dl": dl, "A": ti.types.ndarray(), "no_grad": torch.no_grad, "__name__": __name__}
-    exec(compile(program.source, file, "exec"), names)
-    return names
+    return defined(program.source, dl=dl, A=ti.types.ndarray(), no_grad=torch.no_grad)
 
 
 def _op(names, settings, x, u, gather):

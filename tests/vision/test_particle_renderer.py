@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import difflab as dl
+from difflab.engine.autograd import compiling
 from difflab.simulators import MPM, Billiards, Electric, MassSpring, RigidBodies, Water
 from difflab.vision import ParticleRenderer
 from difflab.vision.render import coverage
@@ -158,3 +159,16 @@ def test_bad_input_names_the_cure(keywords, x, error, message):
         ParticleRenderer(**keywords)(x)
     with pytest.raises(TypeError, match="radius="):
         ParticleRenderer.of(Water(8))
+
+
+def test_a_checkpoint_that_repeats_inexactly_may_cover_other_pixels(monkeypatch):
+    """As on a GPU, whose sums round differently each time."""
+    monkeypatch.setattr(compiling, "INEXACT", ("cpu",))
+    camera, x = ParticleRenderer(32, radius=0.1, dtype=torch.float64), torch.rand(1, 40, 2, dtype=torch.float64)
+    weights, shifts = torch.randn(1, 3, 32, 32, dtype=torch.float64), iter([0.0, 0.01, 0.01])
+
+    def loss(x):
+        return (camera(x + next(shifts)) * weights).sum()
+
+    (found,) = torch.autograd.grad(torch.utils.checkpoint.checkpoint(loss, x.requires_grad_(), use_reentrant=False), x)
+    close(found, *torch.autograd.grad(loss(x), x))

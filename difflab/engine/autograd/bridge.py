@@ -196,16 +196,21 @@ def _save(ctx: Any, operation: Operation, inputs: Sequence[Tensor], outputs: Seq
     ctx.set_materialize_grads(False)
 
 
+def refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("difflab has no second derivatives. Call backward() without create_graph=True.")
+
+
 def _gradients(
     ctx: Any, backward: Callable[..., list[Tensor]], wanted: list[bool], seeds: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """`backward` takes the inputs, the outputs and the seeds."""
-    if torch.is_grad_enabled():
-        raise RuntimeError("difflab has no second derivatives. Call backward() without create_graph=True.")
+    refuse_second_derivatives()
     saved = list(ctx.saved_tensors)
     inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
     results = outputs[: ctx.result_count]
-    filled = [torch.zeros_like(result) if seed is None else seed for result, seed in zip(results, seeds, strict=False)]
+    pairs = zip(results, seeds, strict=False)
+    filled = [result.new_zeros(()).expand_as(result) if seed is None else seed for result, seed in pairs]
     found = iter(backward(inputs, outputs, filled))
     return [next(found) if want else None for want in wanted]
 
@@ -251,10 +256,13 @@ class _Eager(torch.autograd.Function):
 
 
 _CALL = "int operation, Tensor[] inputs, SymInt[] integers, float[] reals"
-torch.library.define("difflab::forward", f"({_CALL}) -> Tensor[]")
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # Taichi launches on a stream of its own, and the checks wait for the device
+torch.library.define("difflab::forward", f"({_CALL}) -> Tensor[]", tags=_TAGS)
 torch.library.impl("difflab::forward", "default", _forward)
 torch.library.register_fake("difflab::forward", _allocate)
 torch.library.register_autograd("difflab::forward", _differentiate, setup_context=_set_up)
-torch.library.define("difflab::backward", f"({_CALL}, Tensor[] outputs, Tensor[] seeds, bool[] wanted) -> Tensor[]")
+torch.library.define(
+    "difflab::backward", f"({_CALL}, Tensor[] outputs, Tensor[] seeds, bool[] wanted) -> Tensor[]", tags=_TAGS
+)
 torch.library.impl("difflab::backward", "default", _backward)
 torch.library.register_fake("difflab::backward", _allocate_gradients)

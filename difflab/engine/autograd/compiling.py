@@ -16,6 +16,8 @@ from difflab.engine.autograd import bridge
 from difflab.engine.autograd.purity import repeats
 from difflab.engine.backend import torch_internals
 
+INEXACT = ["cuda"]  # devices that do not repeat bit for bit
+
 # Called with its constants, then the tensors and the integers. It must be a pure function of them.
 Eager = Callable[..., Sequence[Tensor]]
 
@@ -66,7 +68,7 @@ class _Opaque(bridge.Operation):
         with torch_internals.autograd_inside_op():
             inputs = [tensor.detach().requires_grad_(want) for tensor, want in zip(call.inputs, wanted, strict=True)]
             results = self._evaluate(inputs, call.integers)
-            if results[0].is_cpu and not all(map(repeats, results, outputs)):  # a GPU does not repeat
+            if results[0].device.type not in INEXACT and not all(map(repeats, results, outputs)):
                 raise RuntimeError(
                     "A rollout or render under torch.compile or torch.func came out differently when backward() "
                     "computed it again. Leave its modules, and the Python values that its stages read, alone until "

@@ -7,7 +7,7 @@ import inspect
 import numbers
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +16,12 @@ from difflab.engine.backend import internals, runtime
 from difflab.engine.backend.analysis.audit import Audit
 from difflab.engine.backend.analysis.footprint import Footprint
 from difflab.engine.backend.analysis.frozen import Frozen
-from difflab.engine.backend.analysis.guards import FAULT
+from difflab.engine.backend.analysis.guards import FAULT, Fault
 from difflab.engine.backend.analysis.kernel_audit import KernelAudit, Treatment, size_name
-from difflab.engine.backend.analysis.symbols import ANY, Interval, Valuation
-from difflab.engine.backend.lanes import MAX_VALUES
+from difflab.engine.backend.analysis.symbols import ANY, MAX_VALUES, Interval, Valuation
+from difflab.engine.backend.internals.compiling import Bound, Compiled
+from difflab.engine.backend.internals.recording import Recorder
+from difflab.engine.backend.native_kernel import NativeKernel
 from difflab.engine.backend.waiting import notice_after
 
 _PATIENCE = 2  # seconds of compiling before a terminal is told
@@ -33,6 +35,11 @@ class Faults:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._flags: dict[Binary, Tensor] = {}
+        self._first: Fault | None = None
+
+    def report(self, fault: Fault) -> None:
+        """For a launch that has ended, and so needs no flag."""
+        self._first = self._first or fault
 
     def flag(self, binary: "Binary") -> Tensor:
         if binary not in self._flags:
@@ -40,6 +47,8 @@ class Faults:
         return self._flags[binary]
 
     def check(self) -> None:
+        if self._first is not None:
+            raise self._first.error(self._first.message)
         for binary, flag in self._flags.items():
             if binary.faults and (code := int(flag)):
                 raise binary.faults[code - 1].error(binary.faults[code - 1].message)
@@ -59,22 +68,24 @@ class Binary:
         dtype: torch.dtype,
         settings: Mapping[str, object],
         name: str,
+        recorder: Recorder | None = None,
     ) -> None:
         """`differentiated` lists the slots that get a gradient in a generated adjoint; None for a plain launch."""
-        extras = {**extras, FAULT: torch.zeros(1, dtype=torch.int32)}
+        extras = extras if recorder else {**extras, FAULT: torch.zeros(1, dtype=torch.int32)}
         what = name if differentiated is None else f"the gradient of {name}"
         self._notice, started = f"difflab: compiling {what}. Later runs will find it in the cache.", time.monotonic()
         try:
             with runtime.uninterrupted(), notice_after(_PATIENCE, self._notice):
-                self._compiled = internals.Compiled(
+                self._compiled = Compiled(
                     function,
                     arguments,
                     extras,
-                    with_gradient=[slot in (differentiated or ()) for slot in range(len(arguments) + len(extras))],
+                    differentiated=differentiated or (),
                     dtype=dtype,
                     reverse=differentiated is not None,
                     observer=audit,
                     settings=settings,
+                    recorder=recorder,
                 )
         except Exception:
             if audit.failure is not None:
@@ -82,9 +93,7 @@ class Binary:
             raise
         self.faults, self._patience = audit.guards.faults, _PATIENCE - (time.monotonic() - started)
 
-    def bind(
-        self, values: Sequence[object], faults: Faults, gradients: Mapping[int, Tensor] | None = None
-    ) -> internals.Bound:
+    def bind(self, values: Sequence[object], faults: Faults, gradients: Mapping[int, Tensor] | None = None) -> Bound:
         """The last argument, after `values`, is the flag for a fault."""
         if self._compiled.binary is None:
             notice = notice_after(self._patience, self._notice) if self._patience > 0 else contextlib.nullcontext()
@@ -93,12 +102,16 @@ class Binary:
         return self._compiled.bind([*values, faults.flag(self)], gradients or {})
 
 
+class _Traced(NamedTuple):
+    binary: Binary
+    footprint: Footprint
+    native: NativeKernel | None
+
+
 class Kernel:
     """A kernel written as Taichi source. Compiles once for each precision, rank and template value."""
 
-    def __init__(
-        self, function: Callable[..., Any], *, check_indices: bool = True, settings: Mapping[str, object] | None = None
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], *, check_indices: bool = True) -> None:
         self.function = internals.plain_function(function)
         self.name = self.function.__name__
         signature = inspect.signature(self.function)
@@ -118,8 +131,8 @@ class Kernel:
             for name, kind in self.kinds.items()
             if kind == "int"
         }
-        self._check_indices, self._settings = check_indices, settings or {}
-        self._binaries: dict[Hashable, tuple[Binary, Footprint]] = {}
+        self._check_indices = check_indices
+        self._tracings: dict[Hashable, _Traced] = {}
 
     def check(self, name: str, value: object) -> None:
         """Refuse a value that cannot be passed as argument `name`."""
@@ -155,20 +168,21 @@ class Kernel:
         treatment: Treatment = _PLAIN,
         extras: Mapping[str, object] | None = None,
         differentiated: tuple[int, ...] | None = None,
-    ) -> tuple[Binary, Footprint]:
-        is_first = treatment == _PLAIN and differentiated is None
+        is_native: bool = False,
+    ) -> "_Traced":
+        is_first = treatment == _PLAIN and differentiated is None and is_native == may_be_native(launch.device)
         frozen = launch.frozen or (None if is_first else launch.footprint.frozen)
-        key = started, launch.types, treatment, differentiated, frozen
-        if key not in self._binaries:
-            is_reverse = differentiated is not None
-            hoists = is_reverse and bool(launch.footprint.loops)
+        key = started, launch.types, treatment, differentiated, frozen, is_native
+        if key not in self._tracings:
+            is_reverse, recorder = differentiated is not None, Recorder() if is_native else None
             audit = KernelAudit(
                 self.kinds,
                 treatment,
                 frozen or Frozen(),
                 reverse=is_reverse,
-                hoists=hoists,
+                hoists=is_reverse and bool(launch.footprint.loops),
                 is_guarded=self._check_indices,
+                nests=is_native,
             )
             binary = Binary(
                 self.function,
@@ -177,11 +191,21 @@ class Kernel:
                 audit,
                 differentiated=differentiated,
                 dtype=launch.dtype,
-                settings=self._settings,
+                settings={},
                 name=f"kernel {self.name}",
+                recorder=recorder,
             )
-            self._binaries[key] = binary, audit.footprint()
-        return self._binaries[key]
+            footprint, native = audit.footprint(), None
+            if recorder is not None:
+                native = NativeKernel(
+                    self.name, recorder.recording(), footprint, not (audit.scatters or recorder.is_serial)
+                )
+            self._tracings[key] = _Traced(binary, footprint, native)
+        return self._tracings[key]
+
+
+def may_be_native(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,7 +238,7 @@ class Launch:
     @functools.cached_property
     def footprint(self) -> Footprint:
         with runtime.serving(self.device) as started:
-            return self.kernel.traced(self, started)[1]
+            return self.kernel.traced(self, started, is_native=may_be_native(self.device)).footprint
 
     @functools.cached_property
     def valuation(self) -> Valuation:
@@ -239,16 +263,42 @@ class Launch:
     def run(self, faults: Faults, treatment: Treatment = _PLAIN, extras: Mapping[str, object] | None = None) -> None:
         _check_counts(self.footprint, tuple(self._numbers.items()))
         with runtime.serving(self.device) as started:
-            binary, _ = self.kernel.traced(self, started, treatment, extras)
-            binary.bind([*self.arguments, *(extras or {}).values()], faults)()
+            if not self._run_natively(started, faults, treatment, extras or {}, None):
+                binary = self.kernel.traced(self, started, treatment, extras).binary
+                binary.bind([*self.arguments, *(extras or {}).values()], faults)()
+
+    def _run_natively(
+        self,
+        started: object,
+        faults: Faults,
+        treatment: Treatment,
+        extras: Mapping[str, object],
+        gradients: Mapping[int, Tensor] | None,
+    ) -> bool:
+        """Returns whether it could."""
+        if not may_be_native(self.device):
+            return False
+        binary, _, native = self.kernel.traced(self, started, treatment, extras, is_native=True)
+        assert native is not None
+        convert: dict[str, Callable[[Any], object]] = {"int": int, "float": float}
+        named = zip(self.kernel.kinds.items(), self.arguments, strict=True)
+        given = {name: convert[kind](value) if kind in convert else value for (name, kind), value in named} | dict(
+            extras
+        )
+        by_name = None if gradients is None else {[*given][slot]: gradient for slot, gradient in gradients.items()}
+        if code := native.run(given, self._numbers, self.dtype, by_name):
+            faults.report(binary.faults[code - 1])
+        return code is not None
 
     def run_generated_adjoint(
         self, gradients: Mapping[int, Tensor], treatment: Treatment, extras: Mapping[str, object]
     ) -> None:
         """Carry `gradients`, by argument slot, back through this launch. Every written float array needs one."""
         with runtime.serving(self.device) as started:
+            if self._run_natively(started, Faults(self.device), treatment, extras, gradients):
+                return
             try:
-                binary, _ = self.kernel.traced(self, started, treatment, extras, tuple(sorted(gradients)))
+                binary = self.kernel.traced(self, started, treatment, extras, tuple(sorted(gradients))).binary
                 bound = binary.bind([*self.arguments, *extras.values()], Faults(self.device), gradients)
             except RuntimeError as error:
                 raise ValueError(

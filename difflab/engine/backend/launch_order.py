@@ -11,9 +11,8 @@ from difflab.engine.backend.analysis.footprint import Footprint
 from difflab.engine.backend.analysis.journal import ZERO
 from difflab.engine.backend.analysis.kernel_audit import JOURNAL, ROW_STEP, Treatment, marks_of
 from difflab.engine.backend.analysis.order import Prover
-from difflab.engine.backend.analysis.symbols import Valuation
+from difflab.engine.backend.analysis.symbols import MAX_VALUES, Valuation
 from difflab.engine.backend.kernel import Faults, Launch
-from difflab.engine.backend.lanes import MAX_VALUES
 
 _NONE: Mapping[str, Tensor] = {}
 

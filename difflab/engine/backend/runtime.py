@@ -47,14 +47,18 @@ def usable_device(device: torch.device | str) -> torch.device:
     return device
 
 
-@contextlib.contextmanager
-def serving(device: torch.device) -> Iterator[object]:
-    """Hold the runtime for launches on `device`. Yields a token that changes whenever it restarts."""
+def check_not_forked() -> None:
     if _is_inherited:
         raise RuntimeError(
             "This process was forked after Taichi started, and would hang. Start workers with "
             "multiprocessing.get_context('spawn'), or DataLoader(multiprocessing_context='spawn')."
         )
+
+
+@contextlib.contextmanager
+def serving(device: torch.device) -> Iterator[object]:
+    """Hold the runtime for launches on `device`. Yields a token that changes whenever it restarts."""
+    check_not_forked()
     with _lock:
         started = internals.current_runtime()
         if started is None or _prepared(started) != device.type:
@@ -64,13 +68,17 @@ def serving(device: torch.device) -> Iterator[object]:
         if device.type == "cpu":
             yield started
             return
-        # Taichi launches on the default stream; order that with the stream torch is using.
+        # Taichi launches on the default stream. Torch's work in between joins it there, after all that came before.
         usable_device(device)
         theirs, ours = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
-        if theirs != ours:
-            ours.wait_stream(theirs)
-        yield started
-        if theirs != ours:
+        if theirs == ours:
+            yield started
+            return
+        ours.wait_stream(theirs)
+        try:
+            with torch.cuda.stream(ours):
+                yield started
+        finally:
             theirs.wait_stream(ours)
 
 
@@ -121,7 +129,8 @@ def _start(device_type: str) -> None:
     if internals.current_device_type() != device_type:
         raise RuntimeError(
             f"Taichi started on {internals.current_device_type()} instead of {device_type}. "
-            "Unset TI_ARCH, and check the GPU driver."
+            "Unset TI_ARCH, and check the GPU driver. Taichi loads it as libcuda.so, and a container may have only "
+            "libcuda.so.1: link the one name to the other, in a folder that is on LD_LIBRARY_PATH."
         )
 
 

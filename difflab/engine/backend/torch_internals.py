@@ -53,9 +53,20 @@ def autograd_inside_op() -> Iterator[None]:
         yield
 
 
+def saves_through_hooks() -> bool:
+    """Whether autograd hands what it saves to someone else, as it does in a checkpoint."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and hooks[0] is not Tensor.detach
+
+
 def is_in_autograd_function() -> bool:
     """There torch turns off both kinds of derivative. `no_grad` leaves forward mode on."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def library_path() -> str:
+    """Of a library through which those that torch has loaded can be reached."""
+    return str(torch._C.__file__)
 
 
 def base_of(view: Tensor) -> Tensor | None:

@@ -11,7 +11,7 @@ from difflab.engine.autograd.bridge import Call, Operation
 from difflab.engine.backend import runtime
 from difflab.engine.backend.kernel import Faults
 from difflab.engine.checking.differences import Comparison, Values, compare
-from difflab.engine.execution.executors import Advance, Group
+from difflab.engine.execution.advance import Advance, Group
 from difflab.engine.model.program import Workspace
 from difflab.errors import SimulationError
 
@@ -50,7 +50,7 @@ def _whole(operation: Operation, call: Call, tolerance: float) -> Findings:
 
 def _stages(operation: Operation, call: Call, tolerance: float) -> Findings:
     assert isinstance(operation, Advance)
-    stepped = dataclasses.replace(operation, is_fused=False)
+    stepped = Advance(operation.program, "stepped", operation.survey)
     outputs = stepped.allocate(call)
     stepped.forward(call, outputs)
     run = stepped.workspace(call, outputs)
@@ -62,7 +62,7 @@ def _stages(operation: Operation, call: Call, tolerance: float) -> Findings:
     for substep in _spread(range(run.actions.shape[1] * run.program.substeps)):
         for number, sweep in enumerate(run.program.sweeps):
             # A finishing step gives its part of the gradient elsewhere.
-            if sweep.is_differentiated and sweep.twin is None and not sweep.stage.finish:
+            if sweep.is_differentiated and not sweep.stage.finish:
                 with runtime.serving(run.actions.device) as started:
                     group = stepped.groups(scratch, Faults(run.actions.device), started, for_adjoint=True)[number]
                     found = _probe(group, run, scratch, substep, tolerance)

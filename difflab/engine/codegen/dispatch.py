@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,8 +15,7 @@ from difflab.engine.backend.analysis.footprint import Footprint, Loop
 from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.journal import Journal
 from difflab.engine.backend.analysis.symbols import Counter, Named
-from difflab.engine.backend.lanes import COLUMNS, Columns
-from difflab.engine.codegen.frames import Context, FieldSet, Gradients, Storage
+from difflab.engine.codegen.frames import Context, FieldSet, Finder, Gradients, Storage
 from difflab.engine.model.program import PER_STEP, TIMELESS, Slot, locate, marks_of
 from difflab.engine.model.stages import Sweep
 from difflab.language import ti
@@ -27,16 +28,17 @@ class Layout:
     """All that a kernel depends on, but for the sizes of its vectors. Simulators of any size share it."""
 
     sweeps: tuple[Sweep, ...]  # without their sizes
-    arrays: tuple[tuple[Slot, torch.dtype, int, int], ...]  # each with its rank and its lanes
-    transient: frozenset[Slot]
+    arrays: tuple[tuple[Slot, torch.dtype, int], ...]  # each with its rank
     differentiated: tuple[Slot, ...]
     options: tuple[tuple[str, Hashable], ...]
     dtype: torch.dtype
-    has_substeps: bool
-    is_cuda: bool
-    is_alone: bool  # one fused environment, which is not worth waking a worker thread for
-    is_fused: bool
     mode: Mode
+    # For Taichi's compiler. difflab's launcher sees to these.
+    transient: frozenset[Slot] = frozenset()
+    has_substeps: bool = False
+    is_cuda: bool = False
+    is_alone: bool = False  # one fused environment, which is not worth waking a worker thread for
+    is_fused: bool = False
 
     def has_rows(self, slot: Slot) -> bool:
         """Whether the kernel indexes this array by environment first.
@@ -57,7 +59,7 @@ class Dispatcher:
         self.fixed: dict[Slot, dict[int, int]] = {slot: {} for slot in shapes}
         # Elements that scatter need atomics: slow on CPU threads, and free in a serial loop.
         self.is_serial = layout.is_alone or (layout.mode != "forward" and not layout.is_fused and not layout.is_cuda)
-        self.margins = [sweep.margin for sweep in layout.sweeps]
+        self._is_exclusive = (layout.is_fused or self.is_serial) and layout.mode != "generated adjoint"
         self.block = 32 if layout.is_cuda else 1
 
     @internals.inlined
@@ -68,52 +70,40 @@ class Dispatcher:
     def capacity(self, stage: int, axis: int) -> Any:
         return self._audit.argument(f"extent_{stage}_{axis}") if axis < self.stages[stage].rank else 1
 
-    @internals.inlined
-    def extent(self, stage: int, axis: int, env: Any, t: Any) -> Any:
+    def _count(self, stage: int, axis: int, env: Any, t: Any) -> Any:
         extent, sweep = self.capacity(stage, axis), self._layout.sweeps[stage]
         if sweep.count is not None:
             slot = locate(list(self._shapes), "now", sweep.count)
             assert slot is not None
-            storage, offset = self._place(env, t, "array", slot)
+            (count,) = self._storage(env, t, "array", "next" if sweep.looks_ahead else "now", slot).elements(())
             overflow = f"Stage {sweep.stage.name} has a count '{sweep.count}' outside its extent. Raise the extent."
-            extent = self._audit.guards.index(internals.subscript(storage.array, offset), extent + 1, overflow)
-        if sweep.is_control and self._layout.has_substeps:
-            return ti.select(t % self._audit.argument("substeps") == 0, extent, 0)
+            extent = self._audit.guards.index(count, extent + 1, overflow)
         return extent
 
     @internals.inlined
-    def has_lanes(self, stage: int) -> bool:
-        return self.margins[stage] is not None
-
-    @internals.inlined
-    def blocks(self, stage: int) -> Any:
-        """How many runs of columns fit between the margins."""
-        return ti.max(self.capacity(stage, 1) - 2 * self.margins[stage], 0) // COLUMNS  # type: ignore[operator]
-
-    @internals.inlined
-    def block_of(self, stage: int, block: Any) -> Columns:
-        return Columns(internals.variable(self.margins[stage] + block * COLUMNS))
-
-    @internals.inlined
-    def left_over(self, stage: int, count: Any) -> Any:
-        """The columns that are in no run, in order."""
-        return ti.select(count < self.margins[stage], count, count + self.blocks(stage) * COLUMNS)
+    def extent(self, stage: int, axis: int, env: Any, t: Any) -> Any:
+        extent, sweep = self._count(stage, axis, env, t), self._layout.sweeps[stage]
+        if sweep.is_control and self._layout.has_substeps:
+            return ti.select((t + int(sweep.looks_ahead)) % self._audit.argument("substeps") == 0, extent, 0)
+        return extent
 
     @internals.inlined
     def call(self, number: int, env: Any, t: Any, *indices: Any) -> None:
         layout, stage, argument = self._layout, self.stages[number], self._audit.argument
         sweep, by_hand = layout.sweeps[number], layout.mode == "written adjoint"
-        is_exclusive = (layout.is_fused or self.is_serial) and layout.mode != "generated adjoint"
-        context = Context(self._audit, sweep, exclusive=is_exclusive, is_adjoint=by_hand, is_fused=layout.is_fused)
+        context = Context(
+            self._audit, sweep, exclusive=self._is_exclusive, is_adjoint=by_hand, is_fused=layout.is_fused
+        )
         if sweep.marked and layout.mode == "forward":
             marks = functools.partial(self._marks, env, t)
             context = dataclasses.replace(context, mark=argument(f"mark_{number}"), marks_of=marks)
-        time = ti.cast(argument("clock") * argument("substeps") + t, float) * argument("dt")
+        ahead = int(sweep.looks_ahead)
+        time = ti.cast(argument("clock") * argument("substeps") + t + ahead, float) * argument("dt")
         constants = {
             **dict(layout.options + sweep.constants),
             "dt": argument("dt") * argument("substeps") if sweep.is_control else argument("dt"),
             "time": time,
-            "clock": argument("clock") + self._step(t),
+            "clock": argument("clock") + self._step(t) + ahead,
         }
         for _, option in layout.options + sweep.constants:
             self.footprints[number].frozen.admit(option)
@@ -123,10 +113,17 @@ class Dispatcher:
         constants = {name: constants[meaning] for name, meaning in meanings if meaning in constants}
 
         def frames(kind: str) -> list[FieldSet]:
-            slots = [slot for slot, dtype, _, _ in layout.arrays if kind == "array" or dtype.is_floating_point]
+            slots = [slot for slot, dtype, _ in layout.arrays if kind == "array" or dtype.is_floating_point]
             return [
-                FieldSet(context, name, slots, functools.partial(self._place, env, at, kind), known, kind == "gradient")
-                for name, at, known in (("now", t, {}), ("next", t + 1, {}), ("p", t, constants))
+                FieldSet(
+                    context,
+                    name,
+                    slots,
+                    functools.partial(self._storage, env, t, kind, "next" if ahead else name),
+                    known,
+                    kind == "gradient",
+                )
+                for name, known in (("now", {}), ("next", {}), ("p", constants))
             ]
 
         arguments = [*frames("array"), *indices[: stage.rank], *([Gradients(*frames("gradient"))] if by_hand else [])]
@@ -149,40 +146,72 @@ class Dispatcher:
 
     def _journal(self, number: int, env: Any, t: Any, indices: Sequence[Any]) -> Journal:
         sweep, row = self._layout.sweeps[number], 0
-        storage, offset = self._place(env, t, "array", Slot("scratch", sweep.journal))
+        storage = self._storage(env, t, "array", "now", Slot("scratch", sweep.journal))
         for axis, index in enumerate(indices):
             row = row * self.capacity(number, axis) + index
+        return Journal(sweep.journaled, lambda column: storage.elements([row, column])[0], self._audit.argument)
 
-        def cell(column: Any) -> Any:
-            return internals.subscript(storage.array, *storage.row, offset + row * storage.sizes[1] + column)
-
-        return Journal(sweep.journaled, cell, self._audit.argument)
-
-    def _marks(self, env: Any, t: Any, label: str) -> tuple[Storage, Any]:
-        return self._place(env, t, "array", Slot("scratch", marks_of(label)))
+    def _marks(self, env: Any, t: Any, label: str) -> Storage:
+        return self._storage(env, t, "array", "now", Slot("scratch", marks_of(label)))
 
     def _step(self, t: Any) -> Any:
         with self._audit.under(is_guarded=False, journal=None):
             return t // self._audit.argument("substeps") if self._layout.has_substeps else t
 
-    def _place(self, env: Any, t: Any, kind: str, slot: Slot) -> tuple[Storage, Any]:
-        """An array, and where this environment's frame starts in it."""
+    def _storage(self, env: Any, t: Any, kind: str, frame: str, slot: Slot) -> Storage:
+        dtype, rank = next((dtype, rank) for other, dtype, rank in self._layout.arrays if other == slot)
+        frame = frame if slot.role == "state" else "p" if slot.role in ("parameter", "action") else "now"
+        is_dropped = kind == "gradient" and slot not in self._layout.differentiated
+        sizes = [self._audit.argument(size_name(slot, axis)) for axis in range(rank)]
+        find = self._finder(env, t, "array" if is_dropped else kind, frame, slot, sizes)
+        return Storage(find, sizes, self._shapes[slot], dtype.is_floating_point, self.fixed[slot], is_dropped)
+
+    def _finder(self, env: Any, t: Any, kind: str, frame: str, slot: Slot, sizes: Sequence[Any]) -> Finder:
+        """The kernel has the whole array, flat."""
         argument, layout = self._audit.argument, self._layout
         number = [array[0] for array in layout.arrays].index(slot)
-        _, dtype, rank, width = layout.arrays[number]
-        is_dropped = kind == "gradient" and slot not in layout.differentiated
-        source = "array" if is_dropped else kind
-        storage = Storage(
-            array=argument(f"{source}_{number}"),
-            sizes=[argument(f"size_{number}_{axis}") for axis in range(rank)],
-            example=self._shapes[slot],
-            is_float=dtype.is_floating_point,
-            fixed=self.fixed[slot],
-            lanes=argument(f"{source}_lanes_{number}") if width else None,
-            width=width,
-            row=(env,) if layout.has_rows(slot) else (),
-            is_dropped=is_dropped,
-        )
-        frame = self._step(t) if slot.role in PER_STEP else t
-        frame = 0 if slot.role in TIMELESS or slot in layout.transient else frame
-        return storage, (0 if storage.row else env * argument(f"stride_{number}")) + frame * storage.frame_size()
+        array, rows = argument(f"{kind}_{number}"), (env,) if layout.has_rows(slot) else ()
+        moment = self._step(t) if slot.role in PER_STEP else t + 1 if frame == "next" else t
+        moment = 0 if slot.role in TIMELESS or slot in layout.transient else moment
+        start = (0 if rows else env * argument(f"stride_{number}")) + moment * functools.reduce(operator.mul, sizes, 1)
+
+        def find(sizes: Sequence[Any], indices: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
+            row: Any = 0
+            for index, size in zip(indices, sizes, strict=False):
+                row = row * size + index
+            first = self._audit.disguised(start + row * math.prod(shape))
+            first = internals.variable(first) if shape else first  # or Taichi would repeat it for each entry
+            return [internals.subscript(array, *rows, first + k if k else first) for k in range(math.prod(shape))]
+
+        return find
+
+
+def size_name(slot: Slot, axis: int) -> str:
+    return f"size {axis} of {slot.role} {slot.name}"
+
+
+def without_sizes(sweep: Sweep) -> Sweep:
+    return dataclasses.replace(sweep, extent=(), integers=tuple((name, 0) for name, _ in sweep.integers))
+
+
+def integers_of(number: int, in_step: int, sweep: Sweep) -> dict[str, int]:
+    """The arguments of the stage that is `number` in its kernel, and `in_step` in the whole step."""
+    extents = {f"extent_{number}_{axis}": size for axis, size in enumerate(sweep.extent)}
+    return (
+        extents
+        | {f"integer_{number}_{name}": value for name, value in sweep.integers}
+        | {f"mark_{number}": 1 + in_step}
+    )
+
+
+def fits(
+    fixed: Mapping[Slot, Mapping[int, int]],
+    footprints: Sequence[Footprint],
+    shapes: Mapping[Slot, Sequence[int]],
+    frozen: Sequence[Frozen | None],
+) -> bool:
+    """Whether a tracing serves arrays of these shapes, and took these values from outside, where any are given."""
+    sizes = (shapes[slot][axis] == size for slot, axes in fixed.items() for axis, size in axes.items())
+    return all(sizes) and all(
+        own in (None, footprint.frozen) for own, footprint in zip(frozen, footprints, strict=True)
+    )

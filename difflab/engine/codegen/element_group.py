@@ -1,4 +1,4 @@
-"""Compiles and launches consecutive element and bookkeeping stages as one kernel."""
+"""Compiles and launches consecutive element and bookkeeping stages as one Taichi kernel."""
 
 import dataclasses
 import functools
@@ -9,18 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from difflab.engine.backend import internals
 from difflab.engine.backend.analysis.audit import Audit, Rules
 from difflab.engine.backend.analysis.footprint import Footprint
 from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.journal import ZERO
+from difflab.engine.backend.analysis.symbols import MAX_VALUES
+from difflab.engine.backend.internals.compiling import Bound
 from difflab.engine.backend.kernel import Binary, Faults
-from difflab.engine.backend.lanes import MAX_VALUES
 from difflab.engine.codegen import loops
-from difflab.engine.codegen.dispatch import Dispatcher, Layout, Mode
+from difflab.engine.codegen.dispatch import Dispatcher, Layout, Mode, fits, integers_of, size_name, without_sizes
 from difflab.engine.codegen.step_order import Trace
 from difflab.engine.model import planning
-from difflab.engine.model.program import ACTION, TIMELESS, Program, Slot, Workspace, lanes_of
+from difflab.engine.model.program import ACTION, TIMELESS, Program, Slot, Workspace
 from difflab.engine.model.stages import Sweep
 
 _DECLARED = 4  # the arguments in the source of a loop; then come dt, the clock, the arrays and the integers
@@ -31,11 +31,6 @@ class _Variant:
     binary: Binary
     fixed: Mapping[Slot, Mapping[int, int]]
     footprints: list[Footprint]
-
-    def fits(self, binding: "_Binding") -> bool:
-        sizes = (binding.shapes[slot][axis] == size for slot, axes in self.fixed.items() for axis, size in axes.items())
-        pairs = zip(binding.frozen, self.footprints, strict=True)
-        return all(sizes) and all(frozen in (None, footprint.frozen) for frozen, footprint in pairs)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,7 +53,7 @@ class _Argument(NamedTuple):
 
 class _Ready(NamedTuple):
     variant: _Variant
-    launch: internals.Bound
+    launch: Bound
     # Each array argument's place, and where its data and gradient are among the arrays, gradients and fault flag.
     sources: Sequence[tuple[int, int, int]]
 
@@ -93,12 +88,12 @@ def _binding(
     sweeps, is_fused = launches[number]
     numbered = list(enumerate(sweeps, sum(len(earlier.sweeps) for earlier in launches[:number])))  # in the whole step
     if mode != "forward":
-        numbered = [(n, sweep.twin or sweep) for n, sweep in reversed(numbered) if sweep.stage.kind == "element"]
+        numbered = [(n, sweep) for n, sweep in reversed(numbered) if sweep.stage.kind == "element"]
     shapes = {slot: tuple(shape[1 if slot.role in TIMELESS else 2 :]) for slot, _, shape in arrays}
     precision, batch = next((dtype, shape[0]) for slot, dtype, shape in arrays if slot == Slot("action", ACTION))
     layout = Layout(
-        sweeps=tuple(_without_sizes(sweep) for _, sweep in numbered),
-        arrays=tuple((slot, dtype, len(shapes[slot]), lanes_of(program, slot)) for slot, dtype, _ in arrays),
+        sweeps=tuple(without_sizes(sweep) for _, sweep in numbered),
+        arrays=tuple((slot, dtype, len(shapes[slot])) for slot, dtype, _ in arrays),
         transient=plan.transient,
         differentiated=differentiated,
         options=program.options,
@@ -117,25 +112,15 @@ def _binding(
                 f"{MAX_VALUES:,}. Use a smaller batch."
             )
         integers[f"stride_{place}"] = math.prod(shape[1:]) if shape[0] > 1 else 0
-        integers |= {f"size_{place}_{axis}": size for axis, size in enumerate(shapes[slot])}
+        integers |= {size_name(slot, axis): size for axis, size in enumerate(shapes[slot])}
         kinds = ["array", "gradient"] if mode == "written adjoint" and slot in differentiated else ["array"]
         rows, size = (shape[:1], math.prod(shape[1:])) if layout.has_rows(slot) else ((), math.prod(shape))
         assert rows in ((), (batch,)), f"The environments would write past the end of the gradient of {slot.name}."
         for kind in kinds:
             arguments.append(_Argument(f"{kind}_{place}", slot, kind == "gradient", (*rows, size)))
-            # Taichi takes two arguments for two memories, so no stage may mix the two views in one loop.
-            if lanes := layout.arrays[place][3]:
-                wide = (*rows, size // lanes, lanes)
-                arguments.append(_Argument(f"{kind}_lanes_{place}", slot, kind == "gradient", wide))
     for place, (in_step, sweep) in enumerate(numbered):
-        integers |= {f"extent_{place}_{axis}": size for axis, size in enumerate(sweep.extent)}
-        integers |= {f"integer_{place}_{name}": value for name, value in sweep.integers}
-        integers[f"mark_{place}"] = 1 + in_step
+        integers |= integers_of(place, in_step, sweep)
     return _Binding(layout, shapes, arguments, integers, [frozen[in_step] for in_step, _ in numbered])
-
-
-def _without_sizes(sweep: Sweep) -> Sweep:
-    return dataclasses.replace(sweep, extent=(), twin=None, integers=tuple((name, 0) for name, _ in sweep.integers))
 
 
 class ElementGroup:
@@ -221,7 +206,7 @@ class ElementGroup:
         views = {name: arrays[slot].view(shape) for name, slot, _, shape in binding.arguments}
         extras = {"dt": 0.0, "clock": 0, **views, **binding.integers}
         known = _variants(binding.layout, self._started)
-        variant = next((variant for variant in known if variant.fits(binding)), None)
+        variant = next((v for v in known if fits(v.fixed, v.footprints, binding.shapes, binding.frozen)), None)
         if variant is None:
             places = enumerate(binding.arguments, _DECLARED + 2)
             variant = _compile(binding, extras, [place for place, argument in places if argument.slot in gradients])
@@ -248,9 +233,6 @@ def _compile(binding: _Binding, extras: Mapping[str, object], differentiated: Se
     step = Dispatcher(layout, binding.shapes, [frozen or Frozen() for frozen in binding.frozen], audit)
     # Taichi would otherwise give a batch of under 512 environments to one thread.
     settings = {"make_cpu_multithreading_loop": False} if layout.is_fused else {}
-    is_wide = layout.mode == "written adjoint" and not layout.is_cuda and all(sweep.is_wide for sweep in layout.sweeps)
-    if is_wide or any(sweep.margin is not None for sweep in layout.sweeps):
-        settings["real_matrix_scalarize"] = False
     if layout.is_fused:
         audit.scatters = False  # each environment has its own memory
     binary = Binary(

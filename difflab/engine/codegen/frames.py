@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,35 +11,37 @@ from difflab.engine.backend import internals
 from difflab.engine.backend.analysis.audit import Audit, Reference
 from difflab.engine.backend.analysis.footprint import Kind
 from difflab.engine.backend.analysis.symbols import Term
-from difflab.engine.backend.lanes import COLUMNS, MAX_VALUES, Columns, Scattered, bounded
-from difflab.engine.model.program import LANES, Slot, forbidden_write, locate, missing_field
+from difflab.engine.model.program import Slot, forbidden_write, locate, missing_field
 from difflab.engine.model.stages import Sweep
 from difflab.language import ti
 
 GRADIENT = "grad."  # starts the label of a field's gradient
 _MAX_VECTOR_ENTRIES = 256
 
+# From the sizes of a view, its first indices and the shape that those leave, to the elements there.
+Finder = Callable[[Sequence[Any], Sequence[Any], tuple[int, ...]], list[Any]]
+
 
 @dataclasses.dataclass
 class Storage:
-    """One flat array of the kernel being compiled."""
+    """One frame of one array, in the kernel being compiled."""
 
-    array: Any
-    sizes: list[Any]  # of a frame's axes: run-time values, so that a new size needs no new kernel
+    find: Finder
+    sizes: list[Any]  # of its axes: run-time values, so that a new size needs no new kernel
     example: tuple[int, ...]
     is_float: bool
     fixed: dict[int, int]  # the axes that were loaded as vectors, whose sizes the kernel does depend on
-    lanes: Any  # the same memory as vectors, or None
-    width: int = LANES  # of those
-    row: tuple[Any, ...] = ()  # the environment, if that is an index of its own
     is_dropped: bool = False  # a gradient that nobody wants, so that what leads to it is compiled away
 
     def fix(self, axis: int) -> int:
         self.sizes[axis] = self.fixed[axis] = self.example[axis]
         return self.example[axis]
 
-    def frame_size(self) -> Any:
-        return functools.reduce(operator.mul, self.sizes, 1)
+    def elements(self, indices: Sequence[Any], shape: tuple[int, ...] = ()) -> list[Any]:
+        return self.find(self.sizes, indices, shape)
+
+    def flattened(self) -> "Storage":
+        return dataclasses.replace(self, sizes=[functools.reduce(operator.mul, self.sizes, 1)], example=(0,), fixed={})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Context:
     is_fused: bool
     # If the stage leaves marks (see `step_order.py`): its own number, and where the marks of a field are.
     mark: Any = None
-    marks_of: Callable[[str], tuple[Storage, Any]] | None = None
+    marks_of: Callable[[str], Storage] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +67,6 @@ class Field(Reference):
     _slot: Slot
     _frame: str
     _is_gradient: bool
-    _offset: Any
     _indices: tuple[Any, ...] = ()
     _terms: tuple[Term, ...] = ()  # what the indices stand for
     _view: str = ""
@@ -78,16 +78,7 @@ class Field(Reference):
     @property
     def flat(self) -> "Field":
         """The whole field with one axis."""
-        storage = self._storage
-        whole = dataclasses.replace(storage, sizes=[storage.frame_size()], example=(0,), fixed={}, lanes=None)
-        return dataclasses.replace(self, _storage=whole, _view="flat")
-
-    @property
-    def blocks(self) -> "Field":
-        """The whole of a policy's field, as vectors of LANES numbers."""
-        storage = self._storage
-        whole = dataclasses.replace(storage, sizes=[storage.frame_size() // LANES, LANES], example=(0, LANES), fixed={})
-        return dataclasses.replace(self, _storage=whole, _view="blocks")
+        return dataclasses.replace(self, _storage=self._storage.flattened(), _view="flat")
 
     def __getattr__(self, name: str) -> "Field":
         if name not in ("x", "y", "z", "w"):
@@ -116,10 +107,6 @@ class Field(Reference):
         shape = self._vector_shape()
         if self._storage.is_dropped:
             return ti.Matrix.zero(float, *shape) if shape else 0.0
-        if self._is_spread:
-            return internals.matrix([self._load(element) for element in self._spread_elements()])
-        if self._storage.lanes is not None and len(shape) == 1:
-            return self._lanes()
         return internals.shaped([self._load(element) for element in self._elements(shape)], shape)
 
     def store(self, value: Any, operator: str | None) -> None:
@@ -128,47 +115,17 @@ class Field(Reference):
         self.note_write("add" if operator in ("Add", "Sub") else "assign", is_atomic=operator is not None)
         shape, value = self._vector_shape(), internals.variable(value)
         if self._storage.is_dropped:
-            return None
-        if self._is_spread:
-            return self._store_spread(value, operator)
+            return
         if isinstance(value, list | tuple):
             value = internals.matrix(list(value))
         if internals.shape_of(value) not in ((), shape):
             self._context.audit.refuse(f"writes a value of shape {internals.shape_of(value)} to one of shape {shape}.")
-        is_wide = self._storage.lanes is not None and len(shape) == 1
-        entries = [()] if is_wide else itertools.product(*map(range, shape))
-        for entry, target in zip(entries, [self._lanes()] if is_wide else self._elements(shape), strict=True):
+        for entry, target in zip(itertools.product(*map(range, shape)), self._elements(shape), strict=True):
             part = internals.subscript(value, *entry) if entry and internals.shape_of(value) else value
             if self._context.exclusive and operator in ("Add", "Sub"):
                 internals.store(target, target + part if operator == "Add" else target - part)
             else:
                 internals.store(target, part, operator)
-
-    @property
-    def _is_spread(self) -> bool:
-        return any(isinstance(index, Columns | Scattered) for index in self._indices)
-
-    def _spread_elements(self) -> list[Any]:
-        """One for each lane."""
-        for axis in range(2, len(self._indices)):  # components, which follow a grid's two axes
-            self._storage.fix(axis)
-        plain = (
-            i.first if isinstance(i, Columns) else i.indices if isinstance(i, Scattered) else i for i in self._indices
-        )
-        place = self._offset + dataclasses.replace(self, _indices=tuple(plain))._row()
-        if not isinstance(self._indices[1], Columns):
-            places = bounded(place)
-            return [self._element(internals.subscript(places, lane)) for lane in range(COLUMNS)]
-        first, stride = bounded(place), math.prod(self._storage.example[2:])
-        return [self._element(first + lane * stride) for lane in range(COLUMNS)]
-
-    def _store_spread(self, value: Any, operator: str | None) -> None:
-        targets, sign = self._spread_elements(), -1 if operator == "Sub" else 1
-        if operator is not None and isinstance(self._indices[1], Columns):  # no two lanes share a place
-            value, operator = internals.variable(internals.matrix(targets) + sign * value), None
-        for lane, target in enumerate(targets):
-            part = internals.subscript(value, lane) if internals.shape_of(value) else value
-            internals.store(target, part if operator is None else target + sign * part)
 
     def note_write(self, kind: Kind, is_atomic: bool) -> None:
         context = self._context
@@ -181,13 +138,12 @@ class Field(Reference):
         context.audit.touch(self._label, kind, self._terms, view=self._view)
         context.audit.scatters |= is_atomic and not context.is_fused
         if context.marks_of is not None and self._label in context.sweep.marked:
-            self._mark(kind, *context.marks_of(self._label))
+            self._mark(kind, context.marks_of(self._label))
 
-    def _mark(self, kind: Kind, marks: Storage, offset: Any) -> None:
+    def _mark(self, kind: Kind, marks: Storage) -> None:
         stage, own = self._context.sweep.stage, self._context.mark
-        twin = dataclasses.replace(self, _storage=dataclasses.replace(self._storage, array=marks.array), _offset=offset)
         left = own if stage.kind == "element" else 0
-        for mark in twin._elements(self._vector_shape()):
+        for mark in marks.find(self._storage.sizes, self._indices, self._vector_shape()):
             if kind == "add":
                 internals.store(mark, ti.select((mark < 0) | (left == 0), mark, own))
             elif stage.is_generated:
@@ -204,28 +160,8 @@ class Field(Reference):
             self._context.audit.refuse(f"treats an array of shape {rest} as one vector or matrix. Give more indices.")
         return tuple(storage.fix(axis) for axis in range(given, len(storage.example)))
 
-    def _row(self) -> Any:
-        """The indices given so far, as one."""
-        row: Any = 0
-        for index, size in zip(self._indices, self._storage.sizes, strict=False):
-            row = row * size + index
-        return row
-
-    def _element(self, place: Any) -> Any:
-        return internals.subscript(self._storage.array, *self._storage.row, place)
-
     def _elements(self, shape: tuple[int, ...]) -> list[Any]:
-        first = self._context.audit.disguised(self._offset + self._row() * math.prod(shape))
-        if not shape:
-            return [self._element(first)]
-        first = bounded(first)
-        return [self._element(first + entry if entry else first) for entry in range(math.prod(shape))]
-
-    def _lanes(self) -> Any:
-        """The last axis as one element. Only then can LLVM see that its numbers are neighbours, and use SIMD."""
-        # The mask changes nothing, but stops LLVM from rewriting the index so that it loses sight of that.
-        first, mask = self._offset >> (self._storage.width.bit_length() - 1), MAX_VALUES // self._storage.width - 1
-        return internals.subscript(self._storage.lanes, *self._storage.row, (first + self._row()) & mask)
+        return self._storage.elements(self._indices, shape)
 
     def _load(self, element: Any) -> Any:
         # An adjoint holds scalar parameters as float64, so that their gradients add up accurately.
@@ -240,7 +176,7 @@ class FieldSet(internals.PassedByReference):
         context: Context,
         name: str,
         slots: Sequence[Slot],
-        place: Callable[[Slot], tuple[Storage, Any]],
+        place: Callable[[Slot], Storage],
         constants: Mapping[str, object],
         is_gradient: bool = False,
     ) -> None:
@@ -254,8 +190,7 @@ class FieldSet(internals.PassedByReference):
         slot = locate(self._slots, self._name, self._context.sweep.meaning(name))
         if slot is None:
             self._context.audit.refuse(missing_field(self._slots, self._name, self._context.sweep.meaning(name)))
-        storage, offset = self._place(slot)
-        return Field(self._context, storage, slot, self._name, self._is_gradient, offset)
+        return Field(self._context, self._place(slot), slot, self._name, self._is_gradient)
 
 
 class Gradients(internals.PassedByReference):

@@ -1,6 +1,5 @@
-"""The two kernels that run element stages. `step` is a `Dispatcher`, which exists only while they compile."""
+"""The kernels that run element stages. `step` is a `Dispatcher`, which exists only while they compile."""
 
-from difflab.engine.backend.lanes import COLUMNS
 from difflab.language import Static, ti
 
 _UNROLLED = 32  # Taichi warns of a longer static loop
@@ -20,12 +19,6 @@ def fused(step: Static, start: int, stop: int, batch: int) -> None:
                     for i in range(step.extent(stage, 0, env, step.substep(start, stop, count))):
                         if ti.static(step.stages[stage].rank < 2):
                             step.call(stage, env, step.substep(start, stop, count), i, 0, 0)
-                        elif ti.static(step.has_lanes(stage)):
-                            t = step.substep(start, stop, count)
-                            for block in range(step.blocks(stage)):
-                                step.call(stage, env, t, i, step.block_of(stage, block), 0)
-                            for j in range(step.capacity(stage, 1) - step.blocks(stage) * COLUMNS):
-                                step.call(stage, env, t, i, step.left_over(stage, j), 0)
                         else:
                             for j in range(step.capacity(stage, 1)):
                                 if ti.static(step.stages[stage].rank == 2):
@@ -33,6 +26,20 @@ def fused(step: Static, start: int, stop: int, batch: int) -> None:
                                 else:
                                     for k in range(step.capacity(stage, 2)):
                                         step.call(stage, env, step.substep(start, stop, count), i, j, k)
+
+
+def single(step: Static, substep: int) -> None:
+    """One stage of one environment, as a nest of loops. difflab's own compiler gives those lanes and threads."""
+    for i in range(step.extent(0, 0, 0, substep)):
+        if ti.static(step.stages[0].rank < 2):
+            step.call(0, 0, substep, i, 0, 0)
+        else:
+            for j in range(step.capacity(0, 1)):
+                if ti.static(step.stages[0].rank == 2):
+                    step.call(0, 0, substep, i, j, 0)
+                else:
+                    for k in range(step.capacity(0, 2)):
+                        step.call(0, 0, substep, i, j, k)
 
 
 def stepped(step: Static, start: int, stop: int, batch: int) -> None:

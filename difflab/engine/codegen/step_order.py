@@ -11,12 +11,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from difflab.engine.backend.analysis.footprint import Access, Footprint, Loop
 from difflab.engine.backend.analysis.order import Meeting, Prover
 from difflab.engine.backend.analysis.symbols import Valuation
 from difflab.engine.codegen.declared import broken_declarations
 from difflab.engine.codegen.frames import GRADIENT
 from difflab.engine.model.program import Program, Scratch, Slot, Workspace, locate, marks_of
+from difflab.engine.model.stages import Sweep
 
 
 class Trace(NamedTuple):
@@ -137,6 +140,10 @@ class Survey:
             sweeps[number] = sweep
         return dataclasses.replace(self._plain, sweeps=tuple(sweeps), scratch=(*self._plain.scratch, *scratch))
 
+    def written_by(self, sweep: Sweep) -> frozenset[str]:
+        trace = self._traces[self.program.sweeps.index(sweep)]
+        return trace.footprint.writes if trace else frozenset()
+
     def written_for(self, solve: object, torch_stages: Sequence[Trace]) -> dict[str, bool]:
         """The float fields that the stages of a solve's residual write, and whether each may get a gradient besides."""
         written, read = set[str](), set[str]()
@@ -161,14 +168,16 @@ class Survey:
         if self._hazard:
             raise ValueError(self._hazard)
 
-    def check_backward(self, run: Workspace, torch_stages: Sequence[Trace], adjoints: Sequence[Trace | None]) -> None:
+    def check_backward(
+        self, arrays: Mapping[Slot, Tensor], torch_stages: Sequence[Trace], adjoints: Sequence[Trace | None]
+    ) -> None:
         """After a backward pass, which has shown what the stages' own `adjoints` touch."""
         refusal, covers = self._judged(torch_stages, adjoints)
         if refusal:
             raise ValueError(refusal)
         for number, access, earlier in covers:
             stage, before = (self._plain.sweeps[place].stage for place in (number, earlier))
-            marks = run.arrays.get(Slot("scratch", marks_of(access.array)))
+            marks = arrays.get(Slot("scratch", marks_of(access.array)))
             if before.kind == "array" or marks is None or (marks == -1 - number).any():
                 cure = (
                     "Make it a @dl.stage" if stage.kind == "bookkeeping" else f"Set {GRADIENT}{access.array} to 0 there"

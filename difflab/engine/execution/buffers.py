@@ -18,13 +18,16 @@ _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int32: np.
 _idle: dict[int, NDArray[np.uint8]] = {}
 
 
-def zeros(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
+def empty(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
     """On the device of `like`. The memory is taken back once no tensor uses it."""
-    if type(like) is not Tensor or not like.is_cpu:
-        return like.new_zeros(shape, dtype=dtype)
     size = math.prod(shape) * dtype.itemsize
-    tensor = like.new_empty(shape, dtype=dtype) if size < _SMALLEST else _lent(shape, dtype, size)
-    if size >= _ON_THREADS:
+    is_pooled = type(like) is Tensor and like.is_cpu and size >= _SMALLEST
+    return _lent(shape, dtype, size) if is_pooled else like.new_empty(shape, dtype=dtype)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
+    tensor = empty(shape, dtype, like)
+    if type(like) is not Tensor or not like.is_cpu or (size := tensor.nbytes) >= _ON_THREADS:
         return tensor.zero_()
     ctypes.memset(tensor.data_ptr(), 0, size)  # torch would wake its threads, which takes longer
     return tensor

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from difflab.engine.execution.divergence import OutgrownError
-from difflab.engine.execution.executors import Executor
+from difflab.engine.execution.executors import Executor, stepper_of
 from difflab.engine.model.capacity import Capacity
 from difflab.engine.model.program import Alarm, Program
 from difflab.engine.model.state import State, make_state
@@ -35,6 +35,14 @@ class GrowingExecutor:
             except OutgrownError as error:
                 self._grow(error.needed)
                 del self._chosen[key]
+
+    def step(self, state: State, action: Tensor) -> dict[str, Tensor]:
+        while True:
+            try:
+                return stepper_of(self._chosen.setdefault((state.clock, 1), self._latest))(state, action)
+            except OutgrownError as error:
+                self._grow(error.needed)
+                del self._chosen[state.clock, 1]
 
     def _grow(self, needed: Mapping[str, int]) -> None:
         for name, count in needed.items():

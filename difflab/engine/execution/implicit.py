@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from difflab.engine.codegen.element_group import ElementGroup
+from difflab.engine.codegen.native_group import NativeGroup
 from difflab.engine.codegen.step_order import Trace
 from difflab.engine.execution import buffers
 from difflab.engine.execution.array_group import ArrayGroup
@@ -20,7 +21,7 @@ from difflab.engine.model.program import Slot, Workspace
 from difflab.engine.model.stages import Sweep
 from difflab.errors import SimulationError
 
-Groups = Sequence[ElementGroup | ArrayGroup]
+Groups = Sequence[ElementGroup | NativeGroup | ArrayGroup]
 _LARGEST_DENSE, _DENSE_VALUES = 128, 2**22  # unknowns, and entries of the matrices that are held at once
 
 
@@ -101,7 +102,7 @@ class SolveGroup:
         """Whether to form dr/dx. That takes one launch a row for many substeps, if those share nothing."""
         batch, size = self._pulled[0].shape
         are_apart = all(s.role == "scratch" and a.shape[1] == len(self._pulled) for s, a in self._probe.items())
-        are_fused = all(isinstance(group, ElementGroup) and group.is_fused for group in self._residual)
+        are_fused = all(not isinstance(group, ArrayGroup) and group.is_fused for group in self._residual)
         return are_apart and are_fused and size <= _LARGEST_DENSE and batch * size**2 <= 4 * _DENSE_VALUES
 
     def _invert_densely(self, t: int, vector: Tensor) -> Tensor:

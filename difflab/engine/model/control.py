@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from difflab.engine.model.program import POLICY, Program, Scratch
+from difflab.engine.model.program import OBSERVATION, Program, Scratch
 from difflab.engine.model.stages import Frame, Sweep, stage
 from difflab.engine.model.state import State
 
@@ -25,6 +25,7 @@ class Plant(NamedTuple):
     """What a policy needs of a simulator."""
 
     example: Tensor  # of its precision and device
+    batch: int
     action_size: int
     sensors: Sensors | None  # None if its observation is not stages
 
@@ -52,35 +53,58 @@ def _joined(program: Program, wiring: Wiring, parameters: tuple[str, ...]) -> Pr
         sweeps=(*map(_as_control, wiring.sweeps), *program.sweeps),
         parameters=(*program.parameters, *parameters),
         signals=tuple(wiring.signals),
+        is_closed=True,
+    )
+
+
+class Lookahead(NamedTuple):
+    """For a policy that is called: each step ends by observing its result, which saves a launch and its adjoint."""
+
+    sensors: Sensors
+    parameters: Mapping[str, Tensor] = {}
+
+    def joined_to(self, program: Program) -> Program:
+        return _looking_ahead(program, self.sensors)
+
+
+@functools.lru_cache(maxsize=1024)
+def _looking_ahead(program: Program, sensors: Sensors) -> Program:
+    sweeps = (_as_control(sweep.bind(observation=OBSERVATION)) for sweep in sensors.sweeps)
+    return dataclasses.replace(
+        program,
+        sweeps=(*program.sweeps, *(dataclasses.replace(sweep, looks_ahead=True) for sweep in sweeps)),
+        signals=(Scratch(OBSERVATION, (sensors.size,), is_integer=False), *sensors.scratch),
     )
 
 
 def _as_control(sweep: Sweep) -> Sweep:
-    return dataclasses.replace(sweep, is_control=True, twin=sweep.twin and _as_control(sweep.twin))
+    return dataclasses.replace(sweep, is_control=True)
 
 
 class StagedPolicy(nn.Module):
-    """A policy that `rollout` may run as stages instead of calling it."""
+    """A built-in policy. It may see something else than the observation, and says what is wrong with its layers."""
 
     def _observer(self) -> Callable[[State], Tensor] | None:
         """What the policy is called with, when it is called, if not the simulator's observation."""
         return None
 
-    def _is_plain(self) -> bool:
-        """Whether calling it does no more than its stages would."""
+    def _sensors(self, plant: Plant) -> Sensors | None:
+        """The same as stages."""
+        return plant.sensors
+
+    def _plain_layers(self) -> Sequence[nn.Linear] | None:
+        """If calling it does no more than pass through these, so that `torch.compile` need not look inside."""
         raise NotImplementedError
-
-    def _control(self, plant: Plant, goal_size: int) -> Control | None:
-        """None if the simulator has no stages for what it sees."""
-        raise NotImplementedError
-
-
-OBSERVATION = f"{POLICY}observation"
 
 
 @stage(check_indices=False)
 def sense_field(now: Frame, next: Frame, p: Frame, i: int) -> None:
     now.observation[p.offset + i] = now.field.flat[i]
+
+
+@stage(check_indices=False)
+def sense_number(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    now.observation[p.offset] = now.field
 
 
 @stage(check_indices=False)
@@ -97,7 +121,9 @@ def flat_sensors(shapes: Mapping[str, Sequence[int]]) -> Sensors:
     """These fields, side by side."""
     sweeps, offset = [], 0
     for name, shape in shapes.items():
-        sweeps.append(sense_field.over(size := math.prod(shape)).bind(field=name, offset=offset))
+        sweeps.append(
+            (sense_field if shape else sense_number).over(size := math.prod(shape)).bind(field=name, offset=offset)
+        )
         offset += size
     return Sensors(tuple(sweeps), offset)
 
@@ -119,5 +145,6 @@ def observing(program: Program, sensors: Sensors) -> Program:
         scratch=(),
         alarms=(),
         substeps=1,
+        is_closed=True,
         is_observation=True,
     )

@@ -1,4 +1,4 @@
-"""Decides how a program runs, in four steps that change no result: fuse, lay out, plan memory, prune.
+"""Decides how a program runs, in three steps that change no result: fuse, plan memory, prune.
 
 What is constant over a rollout has been computed before that, by the simulator's `derive`.
 Set the logger "difflab" to DEBUG to see each new plan.
@@ -8,10 +8,13 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from difflab.engine.model.program import ACTION, Program, Slot, is_policys
 from difflab.engine.model.stages import Sweep
+
+# Compiled by difflab, for a CPU; or by Taichi, with a thread for each environment, or for each element of one stage.
+Route = Literal["native", "fused", "stepped"]
 
 _SMALL_PARAMETER = 1024  # values
 
@@ -33,11 +36,8 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(program: Program, is_fused: bool, is_cuda: bool) -> Plan:
-    forward, backward = (
-        tuple(lay_out(bundle, is_cuda) for bundle in fuse(program.sweeps, is_fused, for_adjoint))
-        for for_adjoint in (False, True)
-    )
+def plan(program: Program, route: Route) -> Plan:
+    forward, backward = (tuple(fuse(program.sweeps, route, for_adjoint)) for for_adjoint in (False, True))
     made = Plan(forward, backward, plan_memory(program))
     _log.debug(
         "Plan. Forward: %s. Backward: %s. Without history: %s.",
@@ -48,8 +48,9 @@ def plan(program: Program, is_fused: bool, is_cuda: bool) -> Plan:
     return made
 
 
-def fuse(sweeps: Sequence[Sweep], is_fused: bool, for_adjoint: bool) -> list[Bundle]:
-    """Join neighbours, but for torch's stages. Written adjoints cannot share a kernel with generated ones."""
+def fuse(sweeps: Sequence[Sweep], route: Route, for_adjoint: bool) -> list[Bundle]:
+    """Join neighbours, but for torch's stages. Written adjoints cannot share a Taichi kernel with generated ones."""
+    is_fused = route != "stepped"
 
     def launched_apart(sweep: Sweep) -> object:
         """The backward pass of a solve runs some of its stages many times."""
@@ -61,18 +62,11 @@ def fuse(sweeps: Sequence[Sweep], is_fused: bool, for_adjoint: bool) -> list[Bun
         stages = [other.stage for other in (*runs[-1], sweep)] if runs else []
         adjoints = {stage.adjoint is None for stage in stages if stage.kind == "element" and for_adjoint}
         may_join = is_fused and stages and launched_apart(sweep) == launched_apart(runs[-1][0])
-        if may_join and all(stage.kind != "array" for stage in stages) and len(adjoints) < 2:
+        if may_join and all(stage.kind != "array" for stage in stages) and (len(adjoints) < 2 or route == "native"):
             runs[-1].append(sweep)
         else:
             runs.append([sweep])
     return [Bundle(tuple(run), is_fused or run[0].in_order) for run in runs]
-
-
-def lay_out(bundle: Bundle, is_cuda: bool) -> Bundle:
-    """Columns become vector lanes only in a CPU's fused loop. Elsewhere each has a thread."""
-    if bundle.is_fused and not is_cuda:
-        return bundle
-    return bundle._replace(sweeps=tuple(dataclasses.replace(sweep, margin=None) for sweep in bundle.sweeps))
 
 
 def plan_memory(program: Program) -> frozenset[Slot]:
@@ -95,7 +89,7 @@ def prune(program: Program, asked: Sequence[Slot], sizes: dict[Slot, int]) -> se
 
 def _described(bundles: Sequence[Bundle]) -> str:
     def name(sweep: Sweep) -> str:
-        ways = {"in lanes": sweep.margin is not None, "in order": sweep.in_order, "journaled": sweep.journaled}
+        ways = {"in order": sweep.in_order, "journaled": sweep.journaled}
         return sweep.stage.name + "".join(f" ({way})" for way, applies in ways.items() if applies)
 
     return " | ".join(", ".join(map(name, bundle.sweeps)) for bundle in bundles)

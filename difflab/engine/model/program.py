@@ -6,6 +6,7 @@ import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from difflab.engine.model.capacity import Size, checked_size
@@ -15,10 +16,10 @@ from difflab.engine.model.stages import Function, Sweep
 # Parameters have no time, and nor has a state that is only observed.
 Role = Literal["state", "scratch", "signal", "action", "parameter", "observed"]
 ACTION, GOAL = "action", "goal"
-# Starts the names of a policy's arrays, so that none clashes with a simulator's. They hold whole blocks of LANES.
+# Starts the names of a policy's arrays, so that none clashes with a simulator's.
 POLICY = "policy "
+OBSERVATION = f"{POLICY}observation"
 PER_STEP, TIMELESS = ("signal", "action"), ("parameter", "observed")
-LANES = 16
 _ROLES: dict[str, tuple[Role, ...]] = {
     "now": ("state", "observed", "scratch", "signal"),
     "next": ("state",),
@@ -31,7 +32,6 @@ class Scratch:
     name: str
     shape: tuple[int, ...]
     is_integer: bool
-    is_wide: bool = False  # see `simd.vectors`
     is_transient: bool = False
 
     @staticmethod
@@ -80,8 +80,8 @@ class Program:
     substeps: int
     action_size: int
     alarms: tuple[Alarm, ...] = ()
-    # With a policy among the stages, goals come in and actions go out.
     signals: tuple[Scratch, ...] = ()
+    is_closed: bool = False  # with a policy among the stages, goals come in and actions go out
     is_observation: bool = False  # it takes no step, and its one action is the observation
 
     def __hash__(self) -> int:
@@ -92,8 +92,9 @@ class Program:
         return hash((self.state, self.parameters, self.options, self.sweeps[-1].extent))  # all would take too long
 
     @property
-    def is_closed(self) -> bool:
-        return bool(self.signals)
+    def reported(self) -> tuple["Slot", ...]:
+        """What comes out at every step, besides the state."""
+        return (_ACTIONS,) if self.is_closed else (Slot("signal", OBSERVATION),) if self.signals else ()
 
     @property
     def advanced(self) -> tuple[str, ...]:
@@ -116,6 +117,18 @@ class Program:
             *(Slot("signal", signal.name) for signal in self.signals),
             *([_ACTIONS] if self.is_closed else []),
         )
+
+    def history_types(
+        self, fields: Sequence[tuple[torch.dtype, Sequence[int]]], precision: torch.dtype, steps: int
+    ) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+        """For one environment, given the types of the `advanced` fields of a batch."""
+        substeps, types = steps * self.substeps, (precision, torch.int32)
+        return [
+            *((types[not dtype.is_floating_point], (substeps + 1, *shape[1:])) for dtype, shape in fields),
+            *((types[own.is_integer], (1 if own.is_transient else substeps, *own.shape)) for own in self.scratch),
+            *((types[signal.is_integer], (steps, *signal.shape)) for signal in self.signals),
+            *([(precision, (steps, self.action_size))] if self.is_closed else []),
+        ]
 
     @functools.cached_property
     def finishes(self) -> list[tuple["Slot", Sweep, Function]]:
@@ -156,6 +169,9 @@ class Workspace(NamedTuple):
     clock: int
     dt: float  # of a substep
     notes: dict[Any, Any]  # see `bridge.Call`
+    given: Mapping[Slot, Tensor] | None = (
+        None  # the arrays as they were, before an adjoint made them like their gradients
+    )
 
     @property
     def actions(self) -> Tensor:
@@ -178,12 +194,6 @@ class Workspace(NamedTuple):
         if array.shape[1] == 1 and slot.role == "scratch":
             return array[:, 0]
         return array[:, substep // self.program.substeps if slot.role in PER_STEP else substep + (frame == "next")]
-
-
-def lanes_of(program: Program, slot: Slot) -> int:
-    """The width of the vectors as which a kernel may also see this array, or 0."""
-    wide = (field.shape[-1] for field in program.scratch if field.is_wide and slot == Slot("scratch", field.name))
-    return LANES if is_policys(slot) else next(wide, 0)
 
 
 def marks_of(label: str) -> str:

@@ -96,12 +96,9 @@ class Sweep:
     integers: tuple[tuple[str, int], ...] = ()
     constants: tuple[tuple[str, Hashable], ...] = ()
     is_control: bool = False  # runs once a step, before the first substep, and may write `p.action`
+    looks_ahead: bool = False  # or after the last, when its `now` is the state that the step has led to
     solve: Solving | None = None
     role: Literal["find", "residual", "check", "inverse"] | None = None  # in that solve
-    # Set by `simd.py`.
-    is_wide: bool = False
-    twin: "Sweep | None" = None
-    margin: int | None = None
     # Set by `step_order.py`: the fields that it reads through a journal, the journal's, and those that it marks.
     journaled: frozenset[str] = frozenset()
     journal: str = ""

@@ -13,57 +13,47 @@ import torch
 from torch import Tensor
 
 from difflab.engine.autograd.bridge import Call, Operation
-from difflab.engine.backend import lanes
 from difflab.engine.backend.kernel import Faults, Kernel
 from difflab.errors import RangeError
-from difflab.language import Array, Lanes, Static, Value, func, ti
+from difflab.language import Array, Static, Value, func, ti
 
 MAX_VALUES = 2**29  # in the padded images
-_LANES = 16
+_COLUMNS = 16
 _GROUPS, _MOST_SUMS = 256, 2**20  # partial sums of one height's gradient, and of all
-
-
-@func
-def _run(array: Static, start: Value) -> Value:
-    return lanes.run(array, start, _LANES)
 
 
 @func
 def _claim(value: Value, least: Value, softness: Value, is_smooth: Static) -> Value:
     """A cell's part in a window's result: each tie counts 1, and the parts in a soft minimum add up to 1."""
     if ti.static(is_smooth):
-        excess = ti.min(least - value, 0) / softness
-        return ti.Vector([ti.exp(excess[k]) for k in ti.static(range(_LANES))])  # whole vectors have no exp
+        return ti.exp(ti.min(least - value, 0) / softness)
     else:
         return ti.select(value == least, 1.0, 0.0)
 
 
 def _minimum(
-    source: Array, offsets: Array, heights: Array, first: int, softness: float, is_smooth: Static, least: Lanes
+    source: Array, offsets: Array, heights: Array, first: int, softness: float, is_smooth: Static, least: Array
 ) -> None:
-    for block in range(least.shape[0]):
-        start = first + block * _LANES
-        best = _run(source, start + offsets[0]) - heights[0]
+    for n in range(first, least.shape[0] - first):
+        best = source[n + offsets[0]] - heights[0]
         for k in range(1, offsets.shape[0]):
-            best = ti.min(best, _run(source, start + offsets[k]) - heights[k])
+            value = source[n + offsets[k]] - heights[k]
+            best = ti.select(value < best, value, best)
         if ti.static(is_smooth):
-            total = ti.Vector.zero(float, _LANES)
+            total = 0.0
             for k in range(offsets.shape[0]):
-                total += _claim(_run(source, start + offsets[k]) - heights[k], best, softness, True)
-            logarithm = ti.Vector([ti.log(total[k]) for k in ti.static(range(_LANES))])
-            best = best - softness * logarithm  # `-=` on a whole vector aborts the compiler
-        least[block] = best
+                total += _claim(source[n + offsets[k]] - heights[k], best, softness, True)
+            best -= softness * ti.log(total)
+        least[n] = best
 
 
-def _count(source: Array, least: Array, counts: Array, offsets: Array, heights: Array, first: int, ties: Lanes) -> None:
+def _count(source: Array, least: Array, counts: Array, offsets: Array, heights: Array, first: int, ties: Array) -> None:
     """How many cells of the image tie for each minimum, if each of `source` stands for `counts` of them."""
-    for block in range(ties.shape[0]):
-        start, total = first + block * _LANES, ti.Vector.zero(float, _LANES)
-        best = _run(least, start)
+    for n in range(first, ties.shape[0] - first):
+        best, total = least[n], 0.0
         for k in range(offsets.shape[0]):
-            is_tied = _claim(_run(source, start + offsets[k]) - heights[k], best, 1.0, False)
-            total += is_tied * _run(counts, start + offsets[k])
-        ties[block] = total
+            total += _claim(source[n + offsets[k]] - heights[k], best, 1.0, False) * counts[n + offsets[k]]
+        ties[n] = total
 
 
 def _collect(
@@ -75,16 +65,14 @@ def _collect(
     first: int,
     softness: float,
     is_smooth: Static,
-    gradient: Lanes,
+    gradient: Array,
 ) -> None:
     """Each cell asks the windows that it is in, so that no two threads add to one place."""
-    for block in range(gradient.shape[0]):
-        start, total = first + block * _LANES, ti.Vector.zero(float, _LANES)
-        own = _run(source, start)
+    for n in range(first, gradient.shape[0] - first):
+        own, total = source[n], 0.0
         for k in range(offsets.shape[0]):
-            window = start - offsets[k]
-            total += _claim(own - heights[k], _run(least, window), softness, is_smooth) * _run(seeds, window)
-        gradient[block] = total
+            total += _claim(own - heights[k], least[n - offsets[k]], softness, is_smooth) * seeds[n - offsets[k]]
+        gradient[n] = total
 
 
 def _collect_heights(
@@ -96,21 +84,20 @@ def _collect_heights(
     first: int,
     softness: float,
     is_smooth: Static,
-    blocks: int,
-    sums: Lanes,
+    sums: Array,
 ) -> None:
-    for group, k in ti.ndrange(sums.shape[0], sums.shape[1]):
-        length, total = (blocks + sums.shape[0] - 1) // sums.shape[0], ti.Vector.zero(float, _LANES)
-        for block in range(group * length, ti.min((group + 1) * length, blocks)):
-            start = first + block * _LANES
-            value = _run(source, start + offsets[k]) - heights[k]
-            total += _claim(value, _run(least, start), softness, is_smooth) * _run(seeds, start)
-        sums[group, k] = total
+    """Each sum takes every `_COLUMNS`-th cell of one group, so that neighbouring sums read neighbouring cells."""
+    for group, k, column in ti.ndrange(sums.shape[0], sums.shape[1], _COLUMNS):
+        rows, total = (source.shape[0] - 2 * first) // _COLUMNS, 0.0
+        length, offset, height = (rows + sums.shape[0] - 1) // sums.shape[0], offsets[k], heights[k]
+        for row in range(group * length, ti.min((group + 1) * length, rows)):
+            n = first + row * _COLUMNS + column
+            total += _claim(source[n + offset] - height, least[n], softness, is_smooth) * seeds[n]
+        sums[group, k, column] = total
 
 
 _MINIMUM, _COUNT, _COLLECT, _COLLECT_HEIGHTS = (
-    Kernel(function, check_indices=False, settings={"real_matrix_scalarize": False})
-    for function in (_minimum, _count, _collect, _collect_heights)
+    Kernel(function, check_indices=False) for function in (_minimum, _count, _collect, _collect_heights)
 )
 
 
@@ -121,14 +108,11 @@ class _Layout:
         self._example, self.faults = padded, Faults(padded.device)
         self.strides = [math.prod(padded.shape[axis + 1 :]) for axis in range(2, padded.dim())]
         reach = sum((size - 1) * stride for size, stride in zip(window, self.strides, strict=True))
-        self.first, self.blocks = math.ceil(reach / _LANES) * _LANES, math.ceil(padded.numel() / _LANES)
+        self.first, self.rows = math.ceil(reach / _COLUMNS) * _COLUMNS, math.ceil(padded.numel() / _COLUMNS)
         self.valid: Any = (..., *(slice(side - size + 1) for side, size in zip(padded.shape[2:], window, strict=True)))
 
     def new(self, value: float = 0) -> Tensor:
-        return self._example.new_full([2 * self.first + self.blocks * _LANES], value)
-
-    def lanes(self, flat: Tensor) -> Tensor:
-        return flat[self.first : len(flat) - self.first].view(-1, _LANES)
+        return self._example.new_full([2 * self.first + self.rows * _COLUMNS], value)
 
     def images(self, flat: Tensor) -> Tensor:
         return flat[self.first : self.first + self._example.numel()].view_as(self._example)
@@ -174,19 +158,19 @@ class SlidingMinimum(Operation):
             ties = layout.new(1)
             for source, least, *window in steps if not softness else ():
                 counts, ties = ties, layout.new()
-                _COUNT.bind(source, least, counts, *window, layout.first, layout.lanes(ties)).run(layout.faults)
+                _COUNT.bind(source, least, counts, *window, layout.first, ties).run(layout.faults)
             torch.div(seeds[0], layout.images(ties)[layout.valid], out=layout.images(flat)[layout.valid])
             for source, least, *window in reversed(steps):
                 given = source, least, flat, *window, layout.first, softness, softness > 0
                 if wanted[1]:
                     sums = padded.new_empty(
-                        min(math.ceil(_MOST_SUMS / len(window[0])), _GROUPS), len(window[0]), _LANES
+                        min(math.ceil(_MOST_SUMS / len(window[0])), _GROUPS), len(window[0]), _COLUMNS
                     )
-                    _COLLECT_HEIGHTS.bind(*given, layout.blocks, sums).run(layout.faults)
+                    _COLLECT_HEIGHTS.bind(*given, sums).run(layout.faults)
                     by_structure[footprint] = -sums.sum((0, 2))
                 if wanted[0]:
                     flat = layout.new()
-                    _COLLECT.bind(*given, layout.lanes(flat)).run(layout.faults)
+                    _COLLECT.bind(*given, flat).run(layout.faults)
         found = layout.images(flat), by_structure
         return [gradient.clone() for gradient, want in zip(found, wanted, strict=False) if want]
 
@@ -208,6 +192,6 @@ class SlidingMinimum(Operation):
         layout.images(levels[0]).copy_(call.inputs[0])
         for window in self._passes(call, layout):
             levels.append(layout.new())
-            given = levels[-2], *window, layout.first, softness, softness > 0, layout.lanes(levels[-1])
+            given = levels[-2], *window, layout.first, softness, softness > 0, levels[-1]
             _MINIMUM.bind(*given).run(layout.faults)
         return levels

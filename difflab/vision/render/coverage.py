@@ -95,18 +95,7 @@ def _rasterise(
                 total[0] += found
 
 
-def _sort(starts: Array, owner: Array) -> None:
-    """Threads store a pixel's fragments in any order. One thread stores them sorted."""
-    for pixel in range(starts.shape[0] - 1):
-        for fragment in range(starts[pixel] + 1, starts[pixel + 1]):
-            moving, place = owner[fragment], fragment
-            while place > starts[pixel] and owner[place - 1] > moving:
-                owner[place] = owner[place - 1]
-                place -= 1
-            owner[place] = moving
-
-
-_RASTERISE, _SORT = Kernel(_rasterise, check_indices=False), Kernel(_sort, check_indices=False)
+_RASTERISE = Kernel(_rasterise, check_indices=False)
 
 
 def fragments(shapes: Tensor, is_box: Tensor, softness: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -122,8 +111,8 @@ def fragments(shapes: Tensor, is_box: Tensor, softness: Tensor, size: tuple[int,
     starts = torch.nn.functional.pad(counts.flatten().cumsum(0), (1, 0))
     starts, owner, pixel = starts.int(), is_box.new_empty(total), is_box.new_empty(total)
     _RASTERISE.bind(*given, starts[:-1].clone().view_as(counts), found, owner, pixel, False).run(faults)
-    if shapes.is_cuda:
-        _SORT.bind(starts, owner).run(faults)
+    if shapes.is_cuda:  # its threads store a pixel's fragments in any order, where a CPU's one stores them by shape
+        owner = owner[(pixel.long() * len(shapes) + owner).argsort()]
     return starts, owner, pixel
 
 

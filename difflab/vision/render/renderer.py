@@ -8,8 +8,9 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.arguments import floats
-from difflab.engine.autograd.compiling import opaquely
+from difflab.engine.autograd import compiling
 from difflab.engine.autograd.modes import full_precision, is_traced, recordable, widened
+from difflab.engine.backend import torch_internals
 from difflab.engine.execution import divergence
 from difflab.engine.model.physical import PhysicalModule, Settled
 from difflab.errors import SimulationError
@@ -33,9 +34,9 @@ class Renderer(PhysicalModule):
     ) -> Tensor:
         """`shape` is that of what one environment comes to."""
         values = dict(self._values_for_run(overrides, len(inputs[0])))
-        if is_traced():
+        if is_traced() or _may_be_repeated_inexactly(self.device):
             example = inputs[0].new_empty(len(inputs[0]), *shape)
-            return opaquely(_eager, (self,), [*values.values(), *inputs], [example])[0]
+            return compiling.opaquely(_eager, (self,), [*values.values(), *inputs], [example])[0]
         self._check_values(inputs)
         with full_precision(self.device):
             return self._draw(inputs, values)
@@ -66,6 +67,11 @@ class Renderer(PhysicalModule):
                 environment = int((~(values.abs() < _HIGHEST)).nonzero()[0, 0])
                 message = f"'{name}' is NaN or has blown up in environment {environment}. Check what produced it."
                 raise SimulationError(message, environment=environment, field=name)
+
+
+def _may_be_repeated_inexactly(device: torch.device) -> bool:
+    """A GPU computes a checkpoint's states again with other rounding, and a render sizes its arrays by their values."""
+    return device.type in compiling.INEXACT and torch.is_grad_enabled() and torch_internals.saves_through_hooks()
 
 
 def _eager(renderer: Renderer, tensors: Sequence[Tensor], _: Sequence[int]) -> list[Tensor]:

@@ -19,7 +19,7 @@ from difflab.engine.backend.analysis.footprint import Access, Footprint, Kind, L
 from difflab.engine.backend.analysis.guards import Guards
 from difflab.engine.backend.analysis.journal import ZERO, Journal
 from difflab.engine.backend.analysis.symbols import Counter, Loaded, Named, Term
-from difflab.engine.backend.internals import Site
+from difflab.engine.backend.internals.observing import Site
 from difflab.language import ti
 
 _DIVISIONS = ("floordiv", "mod", "raw_div", "raw_mod")

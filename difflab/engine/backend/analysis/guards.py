@@ -42,7 +42,7 @@ class Guards:
         if self._is_silent:
             return ti.select(is_safe, value, ti.cast(stand_in, value.element_type()))
         self.faults.append(fault)
-        zero = internals.raised(internals.subscript(self._argument(FAULT), 0), len(self.faults))
-        for condition in conditions:
-            zero = internals.if_else(condition, zero, 0)
-        return internals.if_else(is_safe, value, ti.cast(zero + stand_in if stand_in else zero, value.element_type()))
+        return internals.guarded(is_safe, value, stand_in, self._flag, len(self.faults), conditions)
+
+    def _flag(self) -> Any:
+        return internals.subscript(self._argument(FAULT), 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from difflab.engine.backend import internals
 from difflab.engine.backend.analysis import source
-from difflab.engine.backend.internals import Site
+from difflab.engine.backend.internals.observing import Site
 from difflab.language import ti
 
 INNER_LOOP = (

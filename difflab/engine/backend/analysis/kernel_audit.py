@@ -14,7 +14,7 @@ from difflab.engine.backend.analysis.footprint import Footprint, Kind
 from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.journal import Journal
 from difflab.engine.backend.analysis.symbols import Named
-from difflab.engine.backend.internals import Site
+from difflab.engine.backend.internals.observing import Site
 
 JOURNAL, ROW_STEP = "difflab journal", "difflab row step"  # hidden arguments. A step of 0 keeps only the last row.
 
@@ -36,6 +36,17 @@ class Treatment:
     marked: frozenset[str] = frozenset()  # arrays with a twin, in which each element that is assigned becomes 1
 
 
+def _is_nest(site: Site, ranges: Any) -> bool:
+    """Whether a loop over these is one that Taichi accepts, and has no `break`, which would end all its levels."""
+    if not isinstance(ranges, list) or not all(
+        len(pair) == 2 and all(map(internals.is_integer, pair)) for pair in ranges
+    ):
+        return False
+    is_grouped, targets = site.wrapper(site.node.iter) == "grouped", len(getattr(site.node.target, "elts", [None]))
+    has_break = any(isinstance(node, ast.Break) for node in ast.walk(site.node))
+    return bool(ranges) and targets == (1 if is_grouped else len(ranges)) and not has_break and not site.node.orelse
+
+
 class KernelAudit(Audit):
     def __init__(
         self,
@@ -46,13 +57,17 @@ class KernelAudit(Audit):
         reverse: bool,
         hoists: bool,
         is_guarded: bool,
+        nests: bool,
     ) -> None:
-        """If it `hoists`, variables beside the loops are computed where they are used, as an adjoint needs."""
+        """If it `hoists`, variables beside the loops are computed where they are used, as Taichi's adjoint needs.
+
+        If it `nests`, each index of an outermost loop gets a loop of its own, as difflab's compiler needs.
+        """
         rules = Rules(
             Footprint(frozen=frozen), is_differentiated=True, is_guarded=is_guarded, may_alias=treatment.in_order
         )
         super().__init__(reverse=reverse, rules=rules)
-        self._kinds, self._treatment, self._hoists = kinds, treatment, hoists
+        self._kinds, self._treatment, self._hoists, self._nests = kinds, treatment, hoists, nests
         self._beside: str | None = None  # the place of the first statement that no adjoint can have beside a loop
         self._outer_variables: dict[int | None, Any] = {}  # by address
         self._columns = itertools.count()  # of the journal, which all loops share
@@ -123,6 +138,8 @@ class KernelAudit(Audit):
         if self._treatment.in_order and self.rules.loop is None:
             ranges = bounds(site.evaluate)
             site.translate_serial_loop(ranges, self.is_reverse, functools.partial(enter, ranges))
+        elif self._nests and self.rules.loop is None and _is_nest(site, ranges := bounds(site.evaluate)):
+            site.translate_nest(ranges, functools.partial(enter, ranges))
         else:
             site.translate_loop(functools.partial(enter, None))
 

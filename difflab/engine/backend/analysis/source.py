@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from difflab.engine.backend import internals
-from difflab.engine.backend.internals import Site
+from difflab.engine.backend.internals.observing import Site
 from difflab.language import ti
 
 _TAICHI = str(Path(ti.__file__).parent)

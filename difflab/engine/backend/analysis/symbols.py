@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple, TypeAlias
 
+MAX_VALUES = 2**30  # in an array, so that arithmetic on its indices cannot overflow
 LARGEST = 2**31 - 1  # kernels count in 32 bits
 
 Interval: TypeAlias = tuple[float, float]  # with both ends, which are whole numbers or infinite

@@ -1,0 +1,278 @@
+; The launcher's loops. `launcher.py` explains them, and fills in the words in capitals.
+;
+; A task is (function, divisor, remainder or -1, first slot). A phase is (first task, last task + 1, is it split).
+; A slot is (a number, which of the given words to add to it).
+; `%sync` has, a line apart: the threads that have come, the parts done, the next environment, and each part's claims.
+; After those comes room for the slots of this launch.
+
+define internal i64 @word(ptr %table, i64 %place) alwaysinline {
+  %at = getelementptr i64, ptr %table, i64 %place
+  %word = load i64, ptr %at
+  ret i64 %word
+}
+
+define internal void @tasks(ptr %plan, ptr %slots, i64 %first, i64 %end, i64 %env, i64 %t, i64 %part, i64 %parts)
+alwaysinline {
+start:
+  %scaled = shl i64 %part, 16
+  %scaled_end = add i64 %scaled, 65536
+  %low = udiv i64 %scaled, %parts
+  %high = udiv i64 %scaled_end, %parts
+  %offset = call i64 @word(ptr %plan, i64 0)
+  %table = getelementptr i64, ptr %plan, i64 %offset
+  %short = trunc i64 %t to i32
+  br label %test
+test:
+  %n = phi i64 [%first, %start], [%following, %next]
+  %is_left = icmp slt i64 %n, %end
+  br i1 %is_left, label %due, label %done
+due:
+  %row = getelementptr [4 x i64], ptr %table, i64 %n
+  %long_divisor = call i64 @word(ptr %row, i64 1)
+  %divisor = trunc i64 %long_divisor to i32
+  %is_every = icmp eq i32 %divisor, 1
+  br i1 %is_every, label %call, label %divide
+divide:
+  %quotient = udiv i32 %short, %divisor
+  %rest = urem i32 %short, %divisor
+  %long_rest = zext i32 %rest to i64
+  %wanted = call i64 @word(ptr %row, i64 2)
+  %is_any = icmp slt i64 %wanted, 0
+  %is_now = icmp eq i64 %wanted, %long_rest
+  %is_due = or i1 %is_any, %is_now
+  br i1 %is_due, label %call, label %next
+call:
+  %turn = phi i32 [%short, %due], [%quotient, %divide]
+  %long_turn = zext i32 %turn to i64
+  %function = load ptr, ptr %row
+  %slot = call i64 @word(ptr %row, i64 3)
+  %own = getelementptr i64, ptr %slots, i64 %slot
+  call void %function(ptr %own, i64 %env, i64 %t, i64 %long_turn, i64 %part, i64 %low, i64 %high)
+  br label %next
+next:
+  %following = add i64 %n, 1
+  br label %test
+done:
+  ret void
+}
+
+define internal i64 @substep(ptr %plan, i64 %start, i64 %stop, i64 %count) alwaysinline {
+  %flag = call i64 @word(ptr %plan, i64 6)
+  %is_backwards = icmp ne i64 %flag, 0
+  %up = add i64 %start, %count
+  %last = sub i64 %stop, 1
+  %down = sub i64 %last, %count
+  %t = select i1 %is_backwards, i64 %down, i64 %up
+  ret i64 %t
+}
+
+; Waits for a counter to reach a goal, for at most so many turns. Returns what it last saw.
+define internal i64 @await(ptr %counter, i64 %goal, i64 %patience) {
+start:
+  br label %look
+look:
+  %turn = phi i64 [0, %start], [%following, %pause], [%following, %rest]
+  %seen = load atomic i64, ptr %counter acquire, align 8
+  %following = add i64 %turn, 1
+  %is_reached = icmp sge i64 %seen, %goal
+  %is_late = icmp sge i64 %turn, %patience
+  %ends = or i1 %is_reached, %is_late
+  br i1 %ends, label %done, label %wait
+wait:
+  %is_long = icmp sgt i64 %turn, 2000
+  br i1 %is_long, label %rest, label %pause
+pause:
+  PAUSE
+  br label %look
+rest:
+  %ignored = call i32 @YIELD()
+  br label %look
+done:
+  ret i64 %seen
+}
+
+define internal void @environments(ptr %plan, ptr %slots, ptr %sync, i64 %start, i64 %stop, i64 %me) {
+begin:
+  %count = call i64 @word(ptr %plan, i64 1)
+  %all = call i64 @word(ptr %plan, i64 4)
+  %length = sub i64 %stop, %start
+  %queue = getelementptr [LINE x i64], ptr %sync, i64 2
+  br label %take
+take:
+  %env = atomicrmw add ptr %queue, i64 1 monotonic
+  %is_left = icmp slt i64 %env, %all
+  br i1 %is_left, label %test, label %drained
+test:
+  %n = phi i64 [0, %take], [%following, %step]
+  %goes_on = icmp slt i64 %n, %length
+  br i1 %goes_on, label %step, label %take
+step:
+  %t = call i64 @substep(ptr %plan, i64 %start, i64 %stop, i64 %n)
+  call void @tasks(ptr %plan, ptr %slots, i64 0, i64 %count, i64 %env, i64 %t, i64 0, i64 1)
+  %following = add i64 %n, 1
+  br label %test
+drained:
+  ret void
+}
+
+; Round r is one phase of one substep of one environment. It opens when r * parts parts are finished.
+define internal void @phases(ptr %plan, ptr %slots, ptr %sync, i64 %start, i64 %stop, i64 %me) {
+begin:
+  %offset = call i64 @word(ptr %plan, i64 2)
+  %table = getelementptr i64, ptr %plan, i64 %offset
+  %count = call i64 @word(ptr %plan, i64 3)
+  %all = call i64 @word(ptr %plan, i64 4)
+  %parts = call i64 @word(ptr %plan, i64 5)
+  %length = sub i64 %stop, %start
+  %each = mul i64 %length, %count
+  %rounds = mul i64 %each, %all
+  %finished = getelementptr [LINE x i64], ptr %sync, i64 1
+  br label %look
+look:
+  %progress = load atomic i64, ptr %finished acquire, align 8
+  %round = udiv i64 %progress, %parts
+  %is_left = icmp slt i64 %round, %rounds
+  br i1 %is_left, label %open, label %done
+open:
+  %env = udiv i64 %round, %each
+  %within = urem i64 %round, %each
+  %n = udiv i64 %within, %count
+  %phase = urem i64 %within, %count
+  %t = call i64 @substep(ptr %plan, i64 %start, i64 %stop, i64 %n)
+  %row = getelementptr [3 x i64], ptr %table, i64 %phase
+  %first = call i64 @word(ptr %row, i64 0)
+  %end = call i64 @word(ptr %row, i64 1)
+  %flag = call i64 @word(ptr %row, i64 2)
+  %is_split = icmp ne i64 %flag, 0
+  %shares = select i1 %is_split, i64 %parts, i64 1
+  %next_round = add i64 %round, 1
+  %goal = mul i64 %next_round, %parts
+  br label %claim
+claim:
+  %k = phi i64 [0, %open], [%following, %more]
+  %shifted = add i64 %me, %k
+  %part = urem i64 %shifted, %parts
+  %line = add i64 %part, 3
+  %claims = getelementptr [LINE x i64], ptr %sync, i64 %line
+  %claimed = load atomic i64, ptr %claims monotonic, align 8
+  %is_free = icmp eq i64 %claimed, %round
+  br i1 %is_free, label %try, label %next
+try:
+  %outcome = cmpxchg ptr %claims, i64 %round, i64 %next_round monotonic monotonic
+  %is_mine = extractvalue {i64, i1} %outcome, 1
+  br i1 %is_mine, label %work, label %next
+work:
+  %has_work = icmp slt i64 %part, %shares
+  %last = select i1 %has_work, i64 %end, i64 %first
+  call void @tasks(ptr %plan, ptr %slots, i64 %first, i64 %last, i64 %env, i64 %t, i64 %part, i64 %shares)
+  %before = atomicrmw add ptr %finished, i64 1 acq_rel
+  br label %next
+next:
+  %following = add i64 %k, 1
+  %is_first = icmp eq i64 %k, 0
+  %is_last = icmp eq i64 %following, %parts
+  %brief = select i1 %is_first, i64 50, i64 0
+  %patience = select i1 %is_last, i64 FOREVER, i64 %brief
+  %seen = call i64 @await(ptr %finished, i64 %goal, i64 %patience)
+  %is_over = icmp sge i64 %seen, %goal
+  br i1 %is_over, label %look, label %more
+more:
+  br label %claim
+done:
+  ret void
+}
+
+define internal void @fill(ptr %plan, ptr %slots, ptr %given) {
+start:
+  %offset = call i64 @word(ptr %plan, i64 7)
+  %count = call i64 @word(ptr %plan, i64 8)
+  %table = getelementptr i64, ptr %plan, i64 %offset
+  br label %test
+test:
+  %n = phi i64 [0, %start], [%following, %add]
+  %is_left = icmp slt i64 %n, %count
+  br i1 %is_left, label %add, label %done
+add:
+  %row = getelementptr [2 x i64], ptr %table, i64 %n
+  %number = call i64 @word(ptr %row, i64 0)
+  %which = call i64 @word(ptr %row, i64 1)
+  %source = getelementptr i64, ptr %given, i64 %which
+  %more = load i64, ptr %source, align 1
+  %sum = add i64 %number, %more
+  %slot = getelementptr i64, ptr %slots, i64 %n
+  store i64 %sum, ptr %slot
+  %following = add i64 %n, 1
+  br label %test
+done:
+  ret void
+}
+
+; The number of the first task with a fault, times 2^32, plus its code. Or 0.
+define internal i64 @first_fault(ptr %plan, ptr %slots) {
+start:
+  %offset = call i64 @word(ptr %plan, i64 0)
+  %count = call i64 @word(ptr %plan, i64 1)
+  %table = getelementptr i64, ptr %plan, i64 %offset
+  br label %test
+test:
+  %n = phi i64 [0, %start], [%following, %look]
+  %is_left = icmp slt i64 %n, %count
+  br i1 %is_left, label %look, label %none
+look:
+  %row = getelementptr [4 x i64], ptr %table, i64 %n
+  %slot = call i64 @word(ptr %row, i64 3)
+  %code = call i64 @word(ptr %slots, i64 %slot)
+  %following = add i64 %n, 1
+  %is_clear = icmp eq i64 %code, 0
+  br i1 %is_clear, label %test, label %found
+found:
+  %high = shl i64 %n, 32
+  %both = or i64 %high, %code
+  ret i64 %both
+none:
+  ret i64 0
+}
+
+; What each thread does. `%launch` has the plan, the counters, the slots, and the first and the last substep.
+define internal void @work(ptr %launch) {
+  %fields = load {ptr, ptr, ptr, i64, i64}, ptr %launch
+  %plan = extractvalue {ptr, ptr, ptr, i64, i64} %fields, 0
+  %sync = extractvalue {ptr, ptr, ptr, i64, i64} %fields, 1
+  %slots = extractvalue {ptr, ptr, ptr, i64, i64} %fields, 2
+  %start = extractvalue {ptr, ptr, ptr, i64, i64} %fields, 3
+  %stop = extractvalue {ptr, ptr, ptr, i64, i64} %fields, 4
+  %me = atomicrmw add ptr %sync, i64 1 monotonic
+  %parts = call i64 @word(ptr %plan, i64 5)
+  %is_split = icmp sgt i64 %parts, 1
+  %way = select i1 %is_split, ptr @phases, ptr @environments
+  call void %way(ptr %plan, ptr %slots, ptr %sync, i64 %start, i64 %stop, i64 %me)
+  ret void
+}
+
+define i64 @run(ptr %plan, ptr %given, ptr %sync, i64 %start, i64 %stop, i32 %threads, ptr %parallel) nounwind {
+begin:
+  %launch = alloca {ptr, ptr, ptr, i64, i64}
+  %parts = call i64 @word(ptr %plan, i64 5)
+  %lines = add i64 %parts, 3
+  %slots = getelementptr [LINE x i64], ptr %sync, i64 %lines
+  call void @fill(ptr %plan, ptr %slots, ptr %given)
+  %one = insertvalue {ptr, ptr, ptr, i64, i64} poison, ptr %plan, 0
+  %two = insertvalue {ptr, ptr, ptr, i64, i64} %one, ptr %sync, 1
+  %three = insertvalue {ptr, ptr, ptr, i64, i64} %two, ptr %slots, 2
+  %four = insertvalue {ptr, ptr, ptr, i64, i64} %three, i64 %start, 3
+  %fields = insertvalue {ptr, ptr, ptr, i64, i64} %four, i64 %stop, 4
+  store {ptr, ptr, ptr, i64, i64} %fields, ptr %launch
+  %is_alone = icmp eq i32 %threads, 1
+  br i1 %is_alone, label %alone, label %together
+alone:
+  call void @work(ptr %launch)
+  br label %done
+together:
+  call void %parallel(ptr @work, ptr %launch, i32 %threads, i32 0)
+  br label %done
+done:
+  %fault = call i64 @first_fault(ptr %plan, ptr %slots)
+  ret i64 %fault
+}
+
+declare i32 @YIELD()

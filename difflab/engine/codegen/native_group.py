@@ -1,0 +1,164 @@
+"""Launches consecutive element and bookkeeping stages, compiled by difflab, with one call."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from difflab.engine.backend.analysis.frozen import Frozen
+from difflab.engine.backend.analysis.journal import ZERO
+from difflab.engine.backend.analysis.symbols import MAX_VALUES
+from difflab.engine.backend.kernel import Faults
+from difflab.engine.backend.native.ir import UnsupportedError
+from difflab.engine.backend.native.launcher import thread_count
+from difflab.engine.backend.native.schedule import Schedule, Task, address, word
+from difflab.engine.codegen.dispatch import Layout, Mode, integers_of, size_name, without_sizes
+from difflab.engine.codegen.native_stage import Shaped, TracedStage, task_of, traced
+from difflab.engine.codegen.step_order import Trace
+from difflab.engine.model import planning
+from difflab.engine.model.program import ACTION, Program, Slot, Workspace
+from difflab.engine.model.stages import Sweep
+
+_log = logging.getLogger("difflab")
+
+
+class _Stage(NamedTuple):
+    sweep: Sweep
+    traced: TracedStage
+    trace: Trace
+    is_generated_adjoint: bool
+
+
+@dataclasses.dataclass(eq=False)
+class Stages:
+    """The stages of one launch, or their adjoints in reverse, traced for arrays of certain shapes."""
+
+    stages: Sequence[_Stage]
+    arrays: Mapping[tuple[Slot, bool], Shaped]
+    is_backwards: bool
+    written: Sequence[Trace | None]  # what each stage's own adjoint touches, in the forward order
+
+    @functools.cached_property
+    def tasks(self) -> list[Task]:
+        precision = self.arrays[Slot("action", ACTION), False].dtype
+        return [
+            task_of(stage.traced, stage.sweep, self.arrays, stage.trace.numbers, precision, stage.is_generated_adjoint)
+            for stage in self.stages
+        ]
+
+    def schedule(
+        self, threads: int, keys: Sequence[Hashable], before: Sequence[Task] = (), after: Sequence[Task] = ()
+    ) -> Schedule:
+        actions = self.arrays[Slot("action", ACTION), False]
+        made = Schedule([*before, *self.tasks, *after], keys, actions.shape[0], threads, self.is_backwards)
+        for number, stage in enumerate(self.stages if _log.isEnabledFor(logging.DEBUG) else (), len(before)):
+            what = f"{'The adjoint of s' if self.is_backwards else 'S'}tage {stage.sweep.stage.name}"
+            _log.debug("%s has %s.", what, made.describe(number))
+        return made
+
+
+@functools.lru_cache(maxsize=1024)
+def stages_of(
+    plan: planning.Plan,
+    number: int,
+    program: Program,
+    frozen: tuple[Frozen | None, ...],
+    arrays: tuple[Shaped, ...],
+    is_backwards: bool,
+    started: object,
+) -> Stages:
+    """For the launch that is `number` in the plan. Raises `UnsupportedError` if Taichi has to compile one of them."""
+    launches, values = plan.backward if is_backwards else plan.forward, [a for a in arrays if not a.is_gradient]
+    shapes, by_slot = {array.slot: array.frame for array in values}, {(a.slot, a.is_gradient): a for a in arrays}
+    sizes = {size_name(slot, axis): size for slot, shape in shapes.items() for axis, size in enumerate(shape)}
+    for array in (array for array in arrays if math.prod(array.frame) * array.lanes > MAX_VALUES):
+        raise UnsupportedError(f"over {MAX_VALUES:,} values of '{array.slot.name}'")
+    stages, written = [], list[Trace | None]()
+    for in_step, sweep in enumerate(launches[number].sweeps, sum(len(other.sweeps) for other in launches[:number])):
+        written.append(None)
+        if is_backwards and sweep.stage.kind != "element":
+            continue
+        mode: Mode = "written adjoint" if is_backwards and sweep.stage.adjoint else "forward"
+        layout = Layout(
+            sweeps=(without_sizes(sweep),),
+            arrays=tuple((array.slot, array.dtype, len(array.frame)) for array in values),
+            differentiated=() if mode == "forward" else tuple(array.slot for array in arrays if array.is_gradient),
+            options=program.options,
+            dtype=by_slot[Slot("action", ACTION), False].dtype,
+            mode=mode,
+        )
+        integers = {"substeps": program.substeps, ZERO: 0, **sizes, **integers_of(0, in_step, sweep)}
+        stage = traced(layout, shapes, integers, frozen[in_step], started)
+        if stage.recording.obstacle:
+            raise UnsupportedError(f"{stage.recording.obstacle}, in stage {sweep.stage.name}")
+        stages.append(_Stage(sweep, stage, Trace(stage.footprint, integers), is_backwards and mode == "forward"))
+        written[-1] = None if mode == "forward" else stages[-1].trace
+    return Stages(stages[::-1] if is_backwards else stages, by_slot, is_backwards, written)
+
+
+@functools.lru_cache(maxsize=1024)
+def _schedule(stages: Stages, threads: int) -> Schedule:
+    return stages.schedule(threads, ["dt", "clock", *(array.key for array in stages.arrays.values())])
+
+
+class NativeGroup:
+    """One launch of a plan, bound to the arrays of one run. Use it while `runtime.serving` yields `started`."""
+
+    is_fused = True
+
+    def __init__(
+        self,
+        plan: planning.Plan,
+        number: int,
+        first: Sweep,
+        workspace: Workspace,
+        frozen: tuple[Frozen | None, ...],
+        faults: Faults,
+        started: object,
+    ) -> None:
+        """`frozen` has an entry for each stage of the step."""
+        self._workspace = workspace._replace(arrays=workspace.given or workspace.arrays)
+        self._plan, self._number, self._faults = plan, number, faults
+        self.first, self._frozen, self._started = first, frozen, started
+        self._stages: dict[bool, Stages] = {}
+        self._bound: dict[bool, tuple[Schedule, list[int]]] = {}
+
+    def forward(self, start: int, stop: int) -> None:
+        self._launch(None, start, stop)
+
+    def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
+        """Every call must give the same gradients."""
+        self._launch(gradients, start, stop)
+
+    def traces(self) -> Sequence[Trace]:
+        """What each stage touches. Nothing is launched, or compiled to machine code."""
+        return [stage.trace for stage in self._traced(None).stages]
+
+    def adjoint_traces(self, gradients: Mapping[Slot, Tensor]) -> Sequence[Trace | None]:
+        """What each stage's own adjoint touches, in the forward order."""
+        return self._traced(gradients).written
+
+    def _traced(self, gradients: Mapping[Slot, Tensor] | None) -> Stages:
+        run, is_backwards = self._workspace, gradients is not None
+        if is_backwards not in self._stages:
+            arrays = [Shaped(slot, False, array.dtype, array.shape, key=slot) for slot, array in run.arrays.items()]
+            arrays += [
+                Shaped(slot, True, array.dtype, array.shape, key=("gradient", slot))
+                for slot, array in (gradients or {}).items()
+            ]
+            key = self._plan, self._number, run.program, self._frozen, tuple(arrays)
+            self._stages[is_backwards] = stages_of(*key, is_backwards, self._started)
+        return self._stages[is_backwards]
+
+    def _launch(self, gradients: Mapping[Slot, Tensor] | None, start: int, stop: int) -> None:
+        if (is_backwards := gradients is not None) not in self._bound:
+            run, schedule = self._workspace, _schedule(self._traced(gradients), thread_count())
+            addresses = map(address, [*run.arrays.values(), *(gradients or {}).values()])
+            self._bound[is_backwards] = schedule, [word(float(run.dt)), run.clock, *addresses]
+        schedule, words = self._bound[is_backwards]
+        if fault := schedule.run(words, start, stop):
+            self._faults.report(self._traced(gradients).stages[fault[0]].traced.faults[fault[1] - 1])

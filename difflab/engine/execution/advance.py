@@ -1,0 +1,195 @@
+"""One launch of many steps, and its adjoint, as a node of torch's graph."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.backend import runtime
+from difflab.engine.backend.kernel import Faults
+from difflab.engine.codegen.element_group import ElementGroup
+from difflab.engine.codegen.native_group import NativeGroup
+from difflab.engine.codegen.step_order import Survey, Trace
+from difflab.engine.execution import buffers, divergence
+from difflab.engine.execution.array_group import ArrayGroup, finished_gradient
+from difflab.engine.execution.implicit import SolveGroup
+from difflab.engine.model import planning
+from difflab.engine.model.planning import Route
+from difflab.engine.model.program import TIMELESS, Program, Slot, Workspace
+from difflab.engine.model.stages import Sweep
+
+Group = ElementGroup | NativeGroup | ArrayGroup
+_Runner = TypeVar("_Runner", bound=Group | SolveGroup)
+
+
+@dataclasses.dataclass(frozen=True)
+class Advance(Operation):
+    """From state, actions (or goals) and parameters to the kept frames (and the actions); then the histories."""
+
+    program: Program
+    route: Route
+    survey: Survey | None = None  # of the program before its revision. Without one, nothing is checked.
+
+    @property
+    def name(self) -> str:
+        return f"the {'stepped' if self.route == 'stepped' else 'fused'} executor"
+
+    @property
+    def result_count(self) -> int:
+        return len(self.program.advanced) + len(self.program.reported)
+
+    def allocate(self, call: Call) -> list[Tensor]:
+        program = self.program
+        fields, given = call.inputs[: len(program.advanced)], call.inputs[len(program.state)]
+        (batch, steps, _), (_, every) = given.shape, call.integers
+        histories = program.history_types([(field.dtype, field.shape) for field in fields], given.dtype, steps)
+        return [
+            *(field.new_empty(steps // every, *field.shape) for field in fields),
+            *(
+                given.new_empty(steps, batch, *histories[program.history_slots.index(s)][1][1:])
+                for s in program.reported
+            ),
+            *(buffers.zeros((batch, *shape), dtype, given) for dtype, shape in histories),
+        ]
+
+    def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
+        workspace = self.workspace(call, outputs)
+        histories = self._histories(workspace.arrays)
+        for history, field in zip(histories.values(), call.inputs, strict=False):
+            history.select(1, 0).copy_(field)
+        if workspace.actions.shape[0] == 0:
+            return
+        faults = Faults(device := workspace.actions.device)
+        with runtime.serving(device) as started:
+            groups = self.groups(workspace, faults, started, for_adjoint=False)
+            for group, start, stop in self._tape(groups, workspace):
+                group.forward(start, stop)
+        if self.survey is not None:
+            self.survey.check_forward(_torch_traces(groups), bool(call.wants_gradient))
+        divergence.check_run(histories, workspace, call.reals[1], faults)
+        for result, view in zip(outputs, self._results(workspace.arrays, call), strict=False):
+            assert view is not None
+            result.copy_(view)
+
+    def backward(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        workspace = self.workspace(call, outputs)
+        asked = [slot for slot, want in zip(self.program.input_slots, wanted, strict=True) if want]
+        sizes = {slot: math.prod(array.shape[1:]) for slot, array in workspace.arrays.items() if slot.role in TIMELESS}
+        needed = {*self.program.history_slots, *planning.prune(self.program, asked, sizes)}
+        batch = workspace.actions.shape[0]
+        own = {slot: _accumulator(workspace.arrays[slot], batch) for slot in sizes if slot in needed}
+        shared = [slot for slot in own if workspace.arrays[slot].shape[0] != batch]
+        workspace = workspace._replace(arrays={**workspace.arrays, **own}, given=workspace.arrays)
+        gradients = {
+            slot: buffers.zeros(array.shape, array.dtype, array)
+            if slot not in asked or slot.role == "state"
+            else torch.zeros_like(array)
+            for slot, array in workspace.arrays.items()
+            if slot in needed and array.is_floating_point()
+        }
+        for view, seed in zip(self._results(gradients, call), seeds, strict=True):
+            if view is not None:
+                view.copy_(seed)
+        if batch:
+            faults = Faults(device := workspace.actions.device)
+            with runtime.serving(device) as started:
+                groups = self._adjoint_groups(workspace, faults, started)
+                if self.survey is not None:
+                    self.survey.check_adjoints()
+                for group, start, stop in reversed(self._tape(groups, workspace)):
+                    group.backward(gradients, start, stop)
+                if self.survey is not None:
+                    adjoints = [trace for group in groups for trace in group.adjoint_traces(gradients)]
+                    self.survey.check_backward(workspace.arrays, _torch_traces(groups), adjoints)
+            faults.check()
+        gradients |= {slot: gradients[slot].sum(0, keepdim=True) for slot in shared if slot in asked}
+        for slot, sweep, finish in (entry for entry in self.program.finishes if entry[0] in asked):
+            part = finished_gradient(finish, sweep, slot, workspace, gradients)
+            gradients[slot] = gradients[slot] + part if slot in gradients else part
+        found = [gradients[slot].select(1, 0).clone() if slot.role == "state" else gradients[slot] for slot in asked]
+        found = [gradient.to(workspace.actions.dtype) if gradient.dim() == 1 else gradient for gradient in found]
+        if not divergence.within(found) and divergence.within(seeds):
+            divergence.report_gradient(self._histories(gradients), workspace.clock, self.program.substeps)
+        return found
+
+    def workspace(self, call: Call, outputs: Sequence[Tensor]) -> Workspace:
+        fields = len(self.program.advanced)
+        arrays = dict(zip(self.program.history_slots, outputs[self.result_count :], strict=True))
+        arrays.update(zip(self.program.input_slots[fields:], call.inputs[fields:], strict=True))
+        return Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
+
+    def groups(self, workspace: Workspace, faults: Faults, started: object, for_adjoint: bool) -> list[Group]:
+        plan, rewritten = self._plan(), self.survey.written_by_kernels if self.survey else frozenset()
+        frozen = self.survey.frozen if self.survey else (None,) * len(self.program.sweeps)
+        return [
+            ArrayGroup(first, workspace, rewritten)
+            if first.stage.kind == "array"
+            else (NativeGroup if self.route == "native" else ElementGroup)(
+                plan, number, first, workspace, frozen, faults, started
+            )
+            for number, ((first, *_), _) in enumerate(plan.backward if for_adjoint else plan.forward)
+        ]
+
+    def _adjoint_groups(self, workspace: Workspace, faults: Faults, started: object) -> list[Group | SolveGroup]:
+        groups = self.groups(workspace, faults, started, for_adjoint=True)
+
+        # A solve launches these on gradients of its own, so they are not the ones above.
+        others = functools.cache(functools.partial(self.groups, workspace, faults, started))
+
+        def part(check: Sweep, role: str, for_adjoint: bool) -> list[Group]:
+            return [
+                group for group in others(for_adjoint) if (group.first.solve, group.first.role) == (check.solve, role)
+            ]
+
+        def solver(check: Sweep) -> SolveGroup:
+            assert self.survey is not None
+            written = self.survey.written_for(check.solve, _torch_traces(groups))
+            return SolveGroup(check, workspace, part(check, "residual", True), part(check, "inverse", False), written)
+
+        return [solver(group.first) if group.first.role == "check" else group for group in groups]
+
+    def _plan(self) -> planning.Plan:
+        return planning.plan(self.program, self.route)
+
+    def _tape(self, groups: Sequence[_Runner], workspace: Workspace) -> list[tuple[_Runner, int, int]]:
+        """The launches of the forward pass in order, each with its range of substeps."""
+        substeps = workspace.actions.shape[1] * self.program.substeps
+        groups = [group for group in groups if group.first.role != "inverse"]
+        if self.route != "stepped" and len(groups) == 1 and isinstance(groups[0], ElementGroup | NativeGroup):
+            return [(groups[0], 0, substeps)]
+        return [(group, t, t + 1) for t, group in itertools.product(range(substeps), groups)]
+
+    def _histories(self, arrays: Mapping[Slot, Tensor]) -> dict[str, Tensor]:
+        return {slot.name: array for slot, array in arrays.items() if slot.role == "state"}
+
+    def _results(self, arrays: Mapping[Slot, Tensor], call: Call) -> list[Tensor | None]:
+        """Where each result lies in the histories, or in their gradients, which integers lack."""
+        stride, histories = call.integers[1] * self.program.substeps, self._histories(arrays)
+        kept = [
+            histories[name][:, stride::stride].transpose(0, 1) if name in histories else None
+            for name in self.program.advanced
+        ]
+        return kept + [arrays[slot].transpose(0, 1) for slot in self.program.reported]
+
+
+def _torch_traces(groups: Sequence[Group | SolveGroup]) -> list[Trace]:
+    return [trace for group in groups if isinstance(group, ArrayGroup) for trace in group.traces()]
+
+
+def _accumulator(parameter: Tensor, batch: int) -> Tensor:
+    """The parameter in the shape and precision of its gradient.
+
+    Each environment has its own, so that they can run side by side. Every element of every step adds to a scalar's,
+    where float32 would stop counting.
+    """
+    if parameter.dim() == 1 and parameter.is_floating_point():
+        parameter = parameter.double()
+    return parameter if parameter.shape[0] == batch else parameter.expand(batch, *parameter.shape[1:]).contiguous()

@@ -1,0 +1,156 @@
+"""`Advance` for a step that is one native launch, which then needs almost no Python. See `stream_layout.py`.
+
+Its checks leave too little to say what went wrong. So a run that trips one is repeated the plain way, which raises.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from difflab.engine.autograd.bridge import Call
+from difflab.engine.backend import runtime
+from difflab.engine.backend.native.launcher import thread_count
+from difflab.engine.backend.native.schedule import address, word
+from difflab.engine.codegen.native_stage import Shaped
+from difflab.engine.execution import buffers
+from difflab.engine.execution.advance import Advance
+from difflab.engine.execution.array_group import finished_gradient
+from difflab.engine.execution.stream_layout import BackwardLayout, StreamLayout, layout_of
+from difflab.engine.model import planning
+from difflab.engine.model.program import TIMELESS, Program, Slot, Workspace
+
+
+@functools.lru_cache(maxsize=1024)
+def can_stream(program: Program) -> bool:
+    plan = planning.plan(program, "native")
+    is_plain = all(sweep.stage.kind != "array" and not sweep.marked for sweep in program.sweeps)
+    return is_plain and len(plan.forward) == len(plan.backward) == 1
+
+
+class _NoHistoryError(Exception):
+    """A stage's finishing step wants a gradient that has not been kept."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream(Advance):
+    """Its last output is the memory of all its histories."""
+
+    def layout(self, call: Call) -> StreamLayout:
+        assert self.survey is not None
+        inputs = tuple([(tensor.dtype, tensor.shape) for tensor in call.inputs])
+        if call.wants_gradient is None:  # a compiler's sizes may be symbols
+            inputs = tuple((dtype, torch.Size(map(int, shape))) for dtype, shape in inputs)
+        return layout_of(self.program, self.survey, inputs, int(call.integers[1]), thread_count())
+
+    def allocate(self, call: Call) -> list[Tensor]:
+        layout, like = self.layout(call), call.inputs[0]
+        allocate = buffers.zeros if call.wants_gradient is None else buffers.empty  # a graph's outputs must repeat
+        memory = allocate([layout.memory_bytes // 4], torch.int32, like)
+        return [*(like.new_empty(shape, dtype=dtype) for dtype, shape in layout.results), memory]
+
+    def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
+        runtime.check_not_forked()
+        layout = self.layout(call)
+        fault = layout.forward.run([*self.words(call), *map(address, outputs)], 0, layout.substeps)
+        layout.survey.check_forward((), bool(call.wants_gradient))
+        if fault:
+            self.plainly(call)
+
+    def backward(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        layout = self.layout(call)
+        back, found, memory = _run_back(layout, self.words(call), outputs[-1], seeds, tuple(wanted))
+        if found is not None and back.finishes:
+            inputs = {
+                slot: tensor for slot, tensor in zip(layout.inputs, call.inputs, strict=True) if slot.role != "state"
+            }
+            arrays = _Views(layout.arrays, inputs, outputs[-1], layout.batch, layout.arrays)
+            run = Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
+            try:
+                for slot, sweep, finish in back.finishes:
+                    part = finished_gradient(
+                        finish, sweep, slot, run, _Views(back.arrays, {}, memory, layout.batch, back.whole)
+                    )
+                    found[slot] = found[slot] + part if slot in found else part
+                    if not part.isfinite().all():
+                        raise _NoHistoryError
+            except _NoHistoryError:
+                found = None
+        if found is None:
+            plain, outputs = self.plainly(call)
+            return plain.backward(call, outputs, seeds, wanted)
+        return [found[slot] for slot in back.asked]
+
+    def words(self, call: Call) -> list[int]:
+        numbers = word(call.reals[0] / self.program.substeps), call.integers[0], word(float(call.reals[1]))
+        return [*numbers, *map(address, call.inputs)]
+
+    def plainly(self, call: Call) -> tuple[Advance, list[Tensor]]:
+        plain = Advance(self.program, self.route, self.survey)
+        plain.forward(call, outputs := plain.allocate(call))
+        return plain, outputs
+
+
+def _run_back(
+    layout: StreamLayout, words: Sequence[int], memory: Tensor, seeds: Sequence[Tensor], wanted: tuple[bool, ...]
+) -> tuple[BackwardLayout, dict[Slot, Tensor] | None, Tensor]:
+    """Also returns the gradients that are asked for, unless a check has tripped, and the memory of the others."""
+    is_uniform = tuple([seed.numel() > 1 and not any(seed.stride()) for seed in seeds])
+    seeds = [(seed[:1, :1] if is_so else seed).contiguous() for seed, is_so in zip(seeds, is_uniform, strict=True)]
+    back = layout.backward(wanted, is_uniform)
+    found = {slot: memory.new_zeros(shape, dtype=dtype) for slot, (dtype, shape) in back.found.items()}
+    others = buffers.zeros([back.memory_bytes // 4], torch.int32, memory)
+    fault = back.schedule.run([*words, *map(address, [*seeds, memory, *found.values(), others])], 0, layout.substeps)
+    layout.survey.check_backward({}, (), back.stages.written)
+    if fault:
+        return back, None, others
+    for slot in found:
+        if slot.role in TIMELESS:
+            dtype, shape = layout.inputs[slot]
+            if shape[0] == 1 and (layout.lanes or layout.rows != 1):
+                found[slot] = found[slot].sum((0, -1) if layout.lanes else 0).unsqueeze(0)
+            elif layout.lanes:
+                found[slot] = _environment_first(found[slot], layout.batch)
+            found[slot] = found[slot].to(dtype)
+    return back, found, others
+
+
+def _environment_first(blocks: Tensor, batch: int) -> Tensor:
+    return blocks.movedim(-1, 1).flatten(0, 1)[:batch]
+
+
+class _Views(Mapping[Slot, Tensor]):
+    """Arrays as a finishing step sees them. Only those in `whole` have their history."""
+
+    def __init__(
+        self,
+        arrays: Mapping[Slot, Shaped],
+        given: Mapping[Slot, Tensor],
+        memory: Tensor,
+        batch: int,
+        whole: Container[Slot],
+    ) -> None:
+        self._arrays, self._given, self._memory, self._batch, self._whole = arrays, given, memory, batch, whole
+
+    def __getitem__(self, slot: Slot) -> Tensor:
+        if slot in self._given:
+            return self._given[slot]
+        if slot not in self._whole or slot.role in TIMELESS:
+            raise _NoHistoryError
+        array = self._arrays[slot]
+        view = self._memory[array.offset // 4 :].view(array.dtype)[: math.prod(array.shape)].view(*array.shape)
+        return _environment_first(view, self._batch) if array.lanes else view
+
+    def __contains__(self, slot: object) -> bool:
+        return slot in self._arrays
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)

@@ -1,0 +1,64 @@
+"""One scene on several threads."""
+
+import concurrent.futures
+import logging
+
+import pytest
+import torch
+
+import difflab as dl
+from difflab.simulators import MPM, Smoke, Water
+from tests.helpers import close
+
+
+@dl.stage
+def spread(now, next, p, i):
+    next.x[p.target[i]] += 0.5 * now.x[i] * now.x[p.target[i]] + 0.5 * now.x[i]
+
+
+def scatterer():
+    count = 40_000
+    sim = dl.Simulator(
+        state={"x": torch.rand(count) / 9},
+        parameters={"target": torch.randint(count, (count,))},
+        stages=[spread.over(count)],
+    )
+    return sim, {"x": sim.default_x}
+
+
+SCENES = {
+    "spread": scatterer,
+    "scatter": lambda: (MPM(x := 0.2 + 0.4 * torch.rand(4000, 2)), {"x": x}),
+    "advect": lambda: (Smoke(96, pressure_iterations=4), {"velocity": torch.randn(96, 96, 2)}),
+    "propagate": lambda: (Water(200), {"height": torch.randn(200, 200)}),
+}
+
+
+def outcome(sim, start):
+    leaves = {name: field.clone().requires_grad_() for name, field in start.items()}
+    path = dl.rollout(sim, sim.initial_state(**leaves), 8)
+    ends = [getattr(path, name)[-1] for name in leaves]
+    return [*ends, *torch.autograd.grad(ends, list(leaves.values()), [end.detach().cos() for end in ends])]
+
+
+@pytest.mark.parametrize("stage", SCENES)
+def test_threads_share_a_large_scene_and_repeat_bit_for_bit(stage, threads, caplog):
+    scene = SCENES[stage]()
+    threads(1)
+    alone = outcome(*scene)
+    threads(4)
+    with caplog.at_level(logging.DEBUG, "difflab"):
+        runs = [outcome(*scene) for _ in range(5)]
+    assert f"Stage {stage} has lanes across elements; and 4 threads across elements" in caplog.text
+    for expected, first, *later in zip(alone, *runs, strict=True):
+        close(first, expected, 1e-3)
+        assert all(torch.equal(first, again) for again in later)
+
+
+def test_rollouts_from_several_python_threads_do_not_mix(threads):
+    threads(2)
+    scenes = [scatterer() for _ in range(3)]
+    expected = [outcome(*scene) for scene in scenes] * 4
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        for found, right in zip(pool.map(lambda scene: outcome(*scene), scenes * 4), expected, strict=True):
+            close(found[1], right[1], 1e-5)
