@@ -29,6 +29,7 @@ def main() -> None:
     for scene in _SCENES:
         with tempfile.TemporaryDirectory() as cache:
             command, names = [sys.executable, __file__, scene], os.environ | {"TI_OFFLINE_CACHE_FILE_PATH": cache}
+            names.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
             cold, *warm = (float(subprocess.check_output(command, env=names).split()[-1]) for _ in range(4))
         print(f"{scene}: {cold:.1f} s cold, and {min(warm):.2f} to {max(warm):.2f} s with a cache")
 

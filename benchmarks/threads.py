@@ -24,7 +24,7 @@ def react(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
 
 def _job(sim: dl.Simulator, name: str, start: torch.Tensor, steps: int) -> measure.Job:
     def loss() -> torch.Tensor:
-        path = dl.rollout(sim, sim.initial_state(**{name: start}), steps, every=steps)
+        path = dl.rollout(sim, sim.initial_state(1, **{name: start}), steps, every=steps)
         return torch.square(getattr(path, name)[-1]).mean()
 
     return measure.GradientJob(loss, [start.requires_grad_()])
@@ -37,7 +37,7 @@ def _mpm() -> measure.Job:
 
 def _own_stage() -> measure.Job:
     sim = dl.Simulator(state={"u": torch.zeros(_SIDE, _SIDE)}, stages=[react.over(_SIDE, _SIDE)])
-    return _job(sim, "u", torch.randn(_SIDE, _SIDE), 200)
+    return _job(sim, "u", torch.rand(_SIDE, _SIDE) - 0.5, 200)
 
 
 _SCENES: dict[str, Callable[[], measure.Job]] = {
@@ -66,13 +66,13 @@ def main() -> None:
     for scene in _SCENES:
         ours, theirs = map(list, zip(context.Pipe(), context.Pipe(), strict=True))
         for pipe in theirs:
-            context.Process(target=_serve, args=(scene, pipe)).start()
+            context.Process(target=_serve, args=(scene, pipe), daemon=True).start()
+            pipe.close()
         rounds = [(_seconds(ours[:1], 1), _seconds(ours[:1], 2), _seconds(ours, 1)) for _ in range(_ROUNDS + 1)][1:]
         by_threads = statistics.median(alone / shared for alone, shared, _ in rounds)
         by_processes = statistics.median(2 * alone / both for alone, _, both in rounds)
-        print(
-            f"{scene}: {by_threads:.2f}x on two threads, {by_processes:.2f}x in two processes: {by_threads / by_processes:.2f}"
-        )
+        gains = f"{by_threads:.2f}x on two threads, {by_processes:.2f}x in two processes"
+        print(f"{scene}: {gains}, a ratio of {by_threads / by_processes:.2f}")
         for pipe in ours:
             pipe.send(0)
 

@@ -7,9 +7,11 @@ from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 os.environ.setdefault("ENABLE_TAICHI_HEADER_PRINT", "False")
+# Each `ti.func` asks which module its caller is in. Without this, `inspect` would search all of them every time.
+vars(inspect)["modulesbyfile"].setdefault("<frozen importlib._bootstrap>", "importlib._bootstrap")
 
-import taichi as ti
-import torch
+import taichi as ti  # noqa: E402
+import torch  # noqa: E402
 
 if TYPE_CHECKING:
     Array: TypeAlias = Any

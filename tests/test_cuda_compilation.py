@@ -1,4 +1,4 @@
-"""Taichi compiles every built-in kernel and its adjoint for CUDA, against a driver that runs nothing. That is no run."""
+"""Taichi compiles every built-in kernel and its adjoint for CUDA, with a driver that runs nothing. That is no run."""
 
 import re
 import shutil
@@ -21,7 +21,7 @@ FUNCTIONS = {
     "cuDeviceGetCount": "int *count) { *count = 1;",
     "cuDeviceGetName": "char *name) { *name = 0;",
     # Compute capability 8.0, and plenty of whatever else is asked for.
-    "cuDeviceGetAttribute": "int *value, int which) { *value = which == 75 ? 8 : which == 76 ? 0 : which == 2 ? 1024 : 32;",
+    "cuDeviceGetAttribute": "int *value, int n) { *value = n == 75 ? 8 : n == 76 ? 0 : n == 2 ? 1024 : 32;",
     "cuPointerGetAttribute": "int *kind) { *kind = 2;",
     "cuMemGetInfo_v2": "size_t *free, size_t *all) { *free = *all = 1ul << 34;",
     "cuModuleLoadDataEx": 'void **out, char *ptx) { *out = &loaded; loaded += strstr(ptx, ".target sm_") != 0;',
@@ -61,11 +61,12 @@ if name == "morphology":
     results = [morphology.grey_erosion(image, structure=structure, softness=softness) for softness in (0, 0.1)]
 elif file.startswith("vision"):
     contract = getattr(importlib.import_module(f"tests.{file}"), name)()
-    results = [contract.make(dtype=torch.float32, device="cpu")(*(x.float().requires_grad_() for x in contract.inputs()))]
+    inputs = [x.float().requires_grad_() for x in contract.inputs()]
+    results = [contract.make(dtype=torch.float32, device="cpu")(*inputs)]
 else:
     contract = getattr(importlib.import_module(f"tests.{file}"), name)()
     sim = contract.make(dtype=torch.float32, device="cpu")
-    state = sim.initial_state(**{name: field.float().requires_grad_() for name, field in contract.start(sim, 2).items()})
+    state = sim.initial_state(**{name: x.float().requires_grad_() for name, x in contract.start(sim, 2).items()})
     policy = MLP(sim.observation_size, sim.action_size) if sim.action_size else None
     paths = [dl.rollout(sim, state, 2, policy=policy, executor=executor) for executor in ("fused", "stepped")]
     results = [field for path in paths for field in vars(path[-1]).values() if getattr(field, "requires_grad", False)]

@@ -216,6 +216,7 @@ def operations_observed(observer: Observer, stores: Stores) -> Iterator[None]:
         name = _OPERATOR_NAMES.get(ours.__name__) or ours.__name__.removeprefix("expr_")
         return observer.combine(name, left, right, functools.partial(binary, ours, pythons))
 
+    @functools.wraps(cast)  # or Taichi warns when its own library calls it
     def convert(obj: Any, dtype: Any) -> Any:
         observer.note_cast(result := cast(obj, dtype), obj)
         return result
