@@ -1,7 +1,15 @@
-"""The cache of machine code. Each start is a process of its own."""
+"""The cache of traced stages and machine code."""
 
+import sys
+import types
+
+import numpy as np
 import pytest
+import taichi as ti
+import torch
 
+import difflab as dl
+from difflab.engine.codegen import native_stage
 from tests.helpers import run_program
 
 PROGRAM = """
@@ -10,11 +18,14 @@ import torch
 
 import difflab as dl
 from difflab.engine.backend.native import machine
+from difflab.engine.codegen import native_stage
 from helpers import helper
 
 GLOBAL = 3.0
 compiled, compile = [], machine.compile
 machine.compile = lambda text: compiled.append(text) or compile(text)
+trace = native_stage._traced
+native_stage._traced = lambda *given: compiled.append(given) or trace(*given)
 
 
 @dl.stage
@@ -31,7 +42,7 @@ HELPERS = "import taichi as ti\n\n\n@ti.func\ndef helper(x):\n    return 5.0 * x
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Returns the factor that the program applies, and how many functions it compiled."""
+    """Starts a process. Returns the factor that the program applies, and how many functions it traced or compiled."""
     monkeypatch.setenv("TI_OFFLINE_CACHE_FILE_PATH", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python's own cache misses an edit within the same second
 
@@ -59,9 +70,9 @@ def test_a_warm_start_compiles_nothing_and_a_damaged_cache_is_made_again(start, 
 @pytest.mark.slow
 def test_an_edit_to_a_stage_a_helper_or_a_global_is_never_missed(start):
     assert start()[0] == 30
-    assert start("2.0 *", "4.0 *") == (60, 2)
-    assert start("5.0 *", "7.0 *") == (42, 2)
-    assert start("= 3.0", "= 9.0") == (90, 2)
+    assert start("2.0 *", "4.0 *") == (60, 3)
+    assert start("5.0 *", "7.0 *") == (42, 3)
+    assert start("= 3.0", "= 9.0") == (90, 3)
 
 
 @pytest.mark.slow
@@ -69,3 +80,90 @@ def test_a_cache_that_cannot_be_written_costs_only_time(start, tmp_path):
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache" / "difflab").touch()
     assert start()[0] == 30
+
+
+settings = types.ModuleType("settings")
+FACTOR, PAIR, TABLE, HOLDER, KIND = 1.0, (1.0,), np.ones(1), types.SimpleNamespace(factor=1.0), ti.f32
+
+
+def plain_factor():
+    return FACTOR
+
+
+@ti.func
+def through_a_helper(x):
+    return FACTOR * x
+
+
+@ti.func
+def through_a_template(x, holder: ti.template()):
+    return holder.factor * x
+
+
+def by_global(now, next, p):
+    next.x = FACTOR * now.x
+
+
+def by_tuple(now, next, p):
+    next.x = PAIR[0] * now.x
+
+
+def by_helper(now, next, p):
+    next.x = through_a_helper(now.x)
+
+
+def by_module(now, next, p):
+    next.x = through_a_template(now.x, settings)
+
+
+def by_option(now, next, p):
+    next.x = p.factor * now.x
+
+
+def by_annotation(now, next, p):
+    factor: KIND = 2.5
+    next.x = factor * now.x
+
+
+def by_array(now, next, p):
+    next.x = TABLE[0] * now.x
+
+
+def by_object(now, next, p):
+    next.x = HOLDER.factor * now.x
+
+
+def by_python(now, next, p):
+    next.x = ti.static(plain_factor()) * now.x
+
+
+def by_getattr(now, next, p):
+    next.x = ti.static(getattr(settings, "fac" + "tor")) * now.x
+
+
+def by_closure(factor):
+    def stage(now, next, p):
+        next.x = factor * now.x
+
+    return stage
+
+
+CERTAIN = [by_global, by_tuple, by_helper, by_module, by_option, by_annotation, by_closure]
+
+
+@pytest.mark.filterwarnings("ignore:.*non-taichi function")
+@pytest.mark.parametrize("function", [*CERTAIN, by_array, by_object, by_python, by_getattr])
+def test_a_new_stage_sees_each_value_that_its_source_can_reach(function, monkeypatch):
+    """A new `Stage` is new to the process, so it can only be found on disk."""
+    traces, trace = [], native_stage._traced
+    monkeypatch.setattr(native_stage, "_traced", lambda *given: traces.append(given) or trace(*given))
+    for factor in (2.5, 2.0, 2.5):
+        values = {"FACTOR": factor, "PAIR": (factor,), "KIND": ti.f32 if factor == 2.5 else ti.i32}
+        for name, value in values.items():
+            monkeypatch.setattr(sys.modules[__name__], name, value)
+        TABLE[0] = HOLDER.factor = settings.factor = factor
+        traces.clear()
+        stage = dl.stage(by_closure(factor) if function is by_closure else function)
+        sim = dl.Simulator(state={"x": torch.ones(())}, stages=[stage], options={"factor": factor})
+        assert sim(sim.initial_state()).x.item() == factor
+    assert len(traces) == (function not in CERTAIN)

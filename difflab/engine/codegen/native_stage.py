@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import pickle
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ import torch
 
 from difflab.engine.backend import internals, runtime
 from difflab.engine.backend.analysis.audit import Audit, Rules
+from difflab.engine.backend.analysis.fingerprint import fingerprint
 from difflab.engine.backend.analysis.footprint import Footprint
 from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.guards import Fault
 from difflab.engine.backend.internals.recording import Recorder
 from difflab.engine.backend.kernel import Binary
-from difflab.engine.backend.native import functions, machine
+from difflab.engine.backend.native import cache, functions, machine
 from difflab.engine.backend.native.functions import TURN, Window
 from difflab.engine.backend.native.ir import Array
 from difflab.engine.backend.native.schedule import Given, Memory, Task
@@ -127,8 +129,44 @@ def traced(
     for variant in known:
         if fits(variant.fixed, [variant.footprint], shapes, [frozen]):
             return variant
+    frozen, (sweep,) = frozen or Frozen(), layout.sweeps
+    function = sweep.stage.adjoint if layout.mode == "written adjoint" else sweep.stage.function
+    constants = dict(layout.options + sweep.constants)
+    constants |= {name: constants[meaning] for name, meaning in sweep.aliases if meaning in constants}
+
+    def pickled() -> cache.Entry:
+        return pickle.dumps(_with_frozen(_traced(layout, shapes, integers, frozen), Frozen())), {}
+
+    if (source := fingerprint(function, constants, frozen)) is None:
+        known.append(_traced(layout, shapes, integers, frozen))
+    else:
+        kept, _ = cache.fetch(repr((source, _described(layout), shapes, internals.front_end_settings())), pickled)
+        known.append(_with_frozen(pickle.loads(kept), frozen))
+    frozen.seal()
+    return known[-1]
+
+
+def _described(layout: Layout) -> object:
+    """All of it but the stage's function and the values of constants."""
+    (sweep,) = layout.sweeps
+    stage = {
+        name: getattr(sweep.stage, name)
+        for name in ("name", "kind", "rank", "check_indices", "check_order", "is_generated")
+    }
+    fields = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(sweep).items()}
+    fields |= {"stage": stage, "constants": [name for name, _ in layout.options + sweep.constants]}
+    return fields, dataclasses.replace(layout, sweeps=(), options=())
+
+
+def _with_frozen(stage: TracedStage, frozen: Frozen) -> TracedStage:
+    return dataclasses.replace(stage, footprint=dataclasses.replace(stage.footprint, frozen=frozen))
+
+
+def _traced(
+    layout: Layout, shapes: Mapping[Slot, tuple[int, ...]], integers: Mapping[str, int], frozen: Frozen
+) -> TracedStage:
     audit, recorder = Audit(reverse=False, rules=Rules()), Recorder()
-    step = _StageDispatcher(layout, shapes, frozen or Frozen(), audit)
+    step = _StageDispatcher(layout, shapes, frozen, audit)
     step.examples |= {"dt": 0.0, "clock": 0, TURN: 0, **integers}
     Binary(
         loops.single,
@@ -141,10 +179,8 @@ def traced(
         name=f"stage {layout.sweeps[0].stage.name}",
         recorder=recorder,
     )
-    (footprint,), fixed = step.footprints, {slot: axes for slot, axes in step.fixed.items() if axes}
-    footprint.frozen.seal()
-    known.append(TracedStage(recorder.recording(), step.views, fixed, footprint, audit.guards.faults))
-    return known[-1]
+    fixed = {slot: axes for slot, axes in step.fixed.items() if axes}
+    return TracedStage(recorder.recording(), step.views, fixed, step.footprints[0], audit.guards.faults)
 
 
 def task_of(

@@ -50,6 +50,24 @@ def plain_function(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return inspect.unwrap(kernel) if wrapped else kernel
 
 
+def is_inlined_func(function: object) -> bool:
+    """A plain `ti.func`, whose source Taichi translates, and never runs as Python."""
+    held = getattr(function, "func", None)
+    return isinstance(held, kernels.Func) and not (held.pyfunc or held.is_real_function or held.classfunc)
+
+
+def name_of_type(value: object) -> str | None:
+    """Of a number's type, or of an annotation that says no more than how an argument is passed."""
+    if any(value is kind for kind in (bool, int, float, inspect.Parameter.empty)):
+        return repr(value)
+    return "template" if isinstance(value, ti.template) else str(value) if isinstance(value, core.DataType) else None
+
+
+def front_end_settings() -> tuple[object, ...]:
+    """What a translation depends on besides the source."""
+    return ti.__version__, impl.current_cfg().debug, impl.get_runtime().short_circuit_operators
+
+
 def kind_of(annotation: object) -> Kind | None:
     if isinstance(annotation, ti.types.ndarray_type.NdarrayType):
         return "array"

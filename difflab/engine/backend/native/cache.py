@@ -1,6 +1,6 @@
-"""Keeps machine code on disk, beside Taichi's own cache.
+"""Keeps machine code and traced stages on disk, beside Taichi's own cache.
 
-An entry is named by a hash of all that it was made from: the traced code, this compiler's source and the processor.
+An entry is named by a hash of all that it was made from, difflab's source and the processor included.
 So none is ever stale. It starts with a hash of its name and content, so a damaged one is made again.
 """
 
@@ -9,24 +9,26 @@ import functools
 import hashlib
 import json
 import os
+import sys
 import tempfile
+import time
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from difflab.engine.backend import internals
 from difflab.engine.backend.native import machine
 
-Entry = tuple[bytes, dict[str, Any]]  # machine code, and facts about it
+Entry = tuple[bytes, dict[str, Any]]  # and facts about it
 
 _MOST_BYTES, _DIGEST_BYTES = 2**28, 32
+_IMPORTED = time.time()
 
 
 def fetch(description: str, make: Callable[[], Entry]) -> Entry:
-    if not internals.is_caching():
+    if not internals.is_caching() or (compiler := _compiler()) is None:
         return make()
-    name = hashlib.sha256(_compiler() + description.encode()).hexdigest()
+    name = hashlib.sha256(compiler + description.encode()).hexdigest()
     path = internals.cache_folder() / "difflab" / name
     with contextlib.suppress(OSError):
         content = path.read_bytes()
@@ -49,11 +51,13 @@ def _digest(name: str, body: bytes) -> bytes:
 
 
 @functools.cache
-def _compiler() -> bytes:
-    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
-    return hashlib.sha256(
-        b"".join(f.read_bytes() for f in files if f.is_file()) + repr(machine.host()).encode()
-    ).digest()
+def _compiler() -> bytes | None:
+    """A hash of difflab's source and the processor. None if the source may not be what is running."""
+    package = Path(__file__).parents[3]
+    files = sorted([*package.rglob("*.py"), *package.rglob("*.ll")])
+    if not all(file.is_file() and file.stat().st_mtime < _IMPORTED for file in files):
+        return None
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + repr((machine.host(), sys.version)).encode()).digest()
 
 
 @functools.cache
