@@ -22,4 +22,5 @@ nav:
       - limits.md
       - performance.md
       - architecture.md
+      - compiler.md
       - contributing.md

@@ -103,7 +103,9 @@ def _reopen(folder: Path, is_replay: bool) -> None:
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
     """Turn what a user can put right into one line and an exit code."""
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin on the cores Taichi needs
+    os.environ.setdefault(
+        "OMP_WAIT_POLICY", "PASSIVE"
+    )  # or torch's idle threads spin on the cores that the video's encoder needs
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("huggingface_hub").setLevel(os.environ["HF_HUB_VERBOSITY"].upper())
     thresholds = gc.get_threshold()

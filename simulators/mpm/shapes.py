@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -175,8 +175,15 @@ def obstacle_arrays(obstacles: Sequence[Obstacle], dimension: int) -> tuple[Tens
 
 def _refuse_gradients(shape: Solid | HalfSpace, cure: str) -> None:
     for name, given in vars(shape).items():
-        if name in ("low", "high", "centre", "radius", "point", "normal"):
-            dl.constant(f"The {name} of a {type(shape).__name__}", given, cure)
+        for tensor in (tensor for tensor in _tensors_in(given) if tensor.requires_grad):
+            dl.constant(f"The {name} of a {type(shape).__name__}", tensor, cure)
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    for item in value if isinstance(value, list | tuple) else ():
+        yield from _tensors_in(item)
 
 
 def _number(name: str, given: float) -> float:

@@ -1,6 +1,6 @@
 """Between a particle and the 3 x 3 (x 3) nodes around it, with quadratic B-spline weights w.
 
-A node holds four numbers, which is one SIMD vector: a velocity or momentum, padded with zeros, and last a mass.
+A node holds four numbers, which move together: a velocity or momentum, padded with zeros, and last a mass.
 A particle stands for the affine field `value + slope @ arm`, where `arm` leads from it to a node, in cells.
 The adjoints of both transfers are made of the same three sums as the transfers themselves.
 """

@@ -221,3 +221,13 @@ def test_plastic_keeps_a_dent_that_a_solid_springs_back_from():
         heights[material] = float(x[-1].std() / x[0].std())
     assert heights["corotated"] == pytest.approx(1, abs=0.02)
     assert heights["plastic"] < 0.8
+
+
+def test_a_shape_of_ones_own_refuses_a_gradient_in_any_attribute():
+    class Rounded(Box):
+        pass
+
+    shape = Rounded((0.2, 0.2), (0.4, 0.4))
+    vars(shape).update(label="block", rounding=[torch.tensor(0.1, requires_grad=True)])
+    with pytest.raises(ValueError, match="The rounding of a Rounded requires a gradient"):
+        shape.points(0.05)

@@ -36,7 +36,7 @@ class Stage:
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self.kind, self.name, self.check_indices, self.check_order = kind, function.__name__, check_indices, check_order
         self.finish = dict(finish or {})
-        self.is_generated = kind == "element" and adjoint is None  # whether Taichi makes its adjoint
+        self.is_generated = kind == "element" and adjoint is None  # whether the compiler makes its adjoint
         self.rank = len(inspect.signature(function).parameters) - 3
         if self.rank not in ((0,) if kind == "array" else range(MAX_RANK + 1)):
             indices = "" if kind == "array" else f" and up to {MAX_RANK} indices"

@@ -40,7 +40,7 @@ class Step:
         alarms: Integer scratch fields of shape (), each with a message, or a message and the field to blame.
             Setting one raises `SimulationError`.
         observation: Stages that read the state and `p`, and fill their own scratch field `observation`.
-            They make `observe`, and run inside the step's kernel before a built-in policy.
+            They make `observe`, and run inside the step's launch before a traced policy.
         operation: Takes many steps at once, in place of the stages.
     """
 
