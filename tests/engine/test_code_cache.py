@@ -10,7 +10,8 @@ import torch
 
 import difflab as dl
 from difflab.engine.codegen import native_stage
-from tests.helpers import run_program
+from tests.engine.chain import chain
+from tests.helpers import close, run_program
 
 PROGRAM = """
 import taichi as ti
@@ -125,6 +126,17 @@ def by_annotation(now, next, p):
     next.x = factor * now.x
 
 
+def by_result_type(kind):
+    @ti.func
+    def converted(x) -> kind:
+        return x
+
+    def stage(now, next, p):
+        next.x = converted(2.5) * now.x
+
+    return stage
+
+
 def by_array(now, next, p):
     next.x = TABLE[0] * now.x
 
@@ -148,7 +160,7 @@ def by_closure(factor):
     return stage
 
 
-CERTAIN = [by_global, by_tuple, by_helper, by_module, by_option, by_annotation, by_closure]
+CERTAIN = [by_global, by_tuple, by_helper, by_module, by_option, by_annotation, by_closure, by_result_type]
 
 
 @pytest.mark.filterwarnings("ignore:.*non-taichi function")
@@ -163,7 +175,16 @@ def test_a_new_stage_sees_each_value_that_its_source_can_reach(function, monkeyp
             monkeypatch.setattr(sys.modules[__name__], name, value)
         TABLE[0] = HOLDER.factor = settings.factor = factor
         traces.clear()
-        stage = dl.stage(by_closure(factor) if function is by_closure else function)
+        made = {by_closure: by_closure(factor), by_result_type: by_result_type(KIND)}
+        stage = dl.stage(made.get(function, function))
         sim = dl.Simulator(state={"x": torch.ones(())}, stages=[stage], options={"factor": factor})
         assert sim(sim.initial_state()).x.item() == factor
     assert len(traces) == (function not in CERTAIN)
+
+
+def test_the_options_of_the_engines_own_stages_count():
+    sim, x = chain(), torch.linspace(-1, 1, 5, dtype=torch.float64)
+    for activation in (torch.relu, torch.tanh, torch.sigmoid):
+        start = sim.initial_state(x=torch.cat([x, x[:1]]))
+        actions = dl.rollout(sim, start, 1, policy=lambda seen, f=activation: f(seen[:, :5])).actions
+        close(actions[0, 0], activation(x))

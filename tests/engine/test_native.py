@@ -34,6 +34,7 @@ WHOLE = [
 REAL = [
     *(f"ti.{name}(a / 9)" for name in ("sin", "cos", "tan", "tanh", "exp", "asin", "acos")),
     *("ti.floor(a)", "ti.ceil(a)", "ti.round(a)", "ti.log(b + 0.5)", "ti.rsqrt(b + 0.5)", "ti.atan2(a, b)", "b ** a"),
+    "ti.atan2(ti.cast(a, ti.f32), 2)",
     *("a ** -2", "ti.math.isnan(a / (b - b) * (a - a))", "ti.math.sign(a)", "ti.math.mod(a, b)", "ti.math.fract(a)"),
 ]
 
@@ -281,3 +282,34 @@ def test_an_index_out_of_range_in_one_lane_is_reported(batch):
     source[-1, 11] = 2**30
     with pytest.raises(IndexError, match=r"line 2.*'now.x' out of range"):
         dl.rollout(sim, sim.initial_state(batch), 3, parameters={"source": source})
+
+
+def shout_back(now, next, p, i, grad):
+    grad.now.x[i] += 2 * now.x[i] * grad.next.x[i]
+    grad.p.action[0] += grad.next.x[i]
+    if now.x[i] > 1e9:
+        print("too much")
+
+
+@dl.stage(adjoint=shout_back)
+def square(now, next, p, i):
+    next.x[i] = now.x[i] ** 2 + p.action[0]
+
+
+@pytest.mark.parametrize("policy", [None, lambda x: x.mean(1, keepdim=True) / 9])
+def test_a_construct_that_only_an_adjoint_has_is_left_to_taichi(policy):
+    sim = dl.Simulator(state={"x": torch.zeros(COUNT)}, stages=[square.over(COUNT)], action_size=1, dtype=torch.float64)
+
+    def by_torch(x):
+        for _ in range(3):
+            x = x**2 + (policy(x) if policy else 0)
+        return x
+
+    x = leaf(torch.rand(3, COUNT))
+    assert_matches(lambda x: dl.rollout(sim, sim.initial_state(x=x), 3, policy=policy).x[-1], by_torch, x)
+
+
+def test_a_stray_index_into_an_empty_array_of_long_rows_is_only_reported():
+    fill = kernel_of(["y[0, i] = x[i]"], "xy")
+    with pytest.raises(IndexError, match="'y' out of range"):
+        dl.op(outputs={"y": lambda x: (0, len(x))})(fill)(torch.ones(2**22))

@@ -4,9 +4,11 @@ import concurrent.futures
 import logging
 
 import pytest
+import taichi as ti
 import torch
 
 import difflab as dl
+from difflab.engine.backend.kernel import Faults, Kernel
 from difflab.simulators import MPM, Smoke, Water
 from tests.helpers import close
 
@@ -62,3 +64,16 @@ def test_rollouts_from_several_python_threads_do_not_mix(threads):
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         for found, right in zip(pool.map(lambda scene: outcome(*scene), scenes * 4), expected, strict=True):
             close(found[1], right[1], 1e-5)
+
+
+def test_a_loop_under_an_if_stays_in_order(threads, caplog):
+    def scan(x: ti.types.ndarray(), is_wanted: ti.template()):
+        if is_wanted:
+            for i in range(1, x.shape[0]):
+                x[i] = x[i - 1] + 1
+
+    threads(2)
+    with caplog.at_level(logging.DEBUG, "difflab"):
+        Kernel(scan).bind(x := torch.zeros(10**6), True).run(Faults(x.device))
+    assert "one thread, since one element may write a place in x that another uses" in caplog.text
+    assert x[-1] == 10**6 - 1

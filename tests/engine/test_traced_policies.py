@@ -105,6 +105,22 @@ def swallows_errors(self, x):
     return self.last(self.first(x))
 
 
+def edits_what_a_slice_shows(self, x):
+    h = self.first(x)
+    skip = h[:, :ACTIONS]
+    return self.last(functional.relu(h, inplace=True)) + skip
+
+
+def compares_functions(self, x):
+    return self.last(self.first(x)) * (2 if self.code == compares_functions else 3)
+
+
+def extends_a_list(self, x):
+    log = self.log
+    log += (1,)
+    return self.last(self.first(x)) / len(self.log + [0])
+
+
 def hooked():
     network = around(nn.Tanh())
     network[0].register_forward_hook(lambda module, inputs, output: 2 * output)
@@ -113,7 +129,8 @@ def hooked():
 
 CALLED = {
     **{code.__name__: lambda code=code: Own(code) for code in (counts, keeps_a_log, edits_a_buffer, edits_an_alias)},
-    **{code.__name__: lambda code=code: Own(code) for code in (singles_out_a_layer, swallows_errors)},
+    **{code.__name__: lambda code=code: Own(code) for code in (singles_out_a_layer, swallows_errors, extends_a_list)},
+    **{code.__name__: lambda code=code: Own(code) for code in (edits_what_a_slice_shows, compares_functions)},
     "torch's noise": lambda: Own(lambda self, x: self.last(self.first(x)) + torch.randn(ACTIONS, dtype=x.dtype)),
     "numpy's noise": lambda: Own(lambda self, x: self.last(self.first(x)) * np.random.rand()),
     "Python's noise": lambda: Own(lambda self, x: self.last(self.first(x)) * random.random()),
@@ -159,6 +176,13 @@ def test_a_feed_forward_module_is_traced(name, caplog):
 @pytest.mark.parametrize("name", CALLED)
 def test_any_other_is_called(name, caplog):
     assert_as_by_hand(chain(), CALLED[name]().double(), 3, False, caplog)
+
+
+def test_a_head_that_leads_to_no_action_gets_no_gradient():
+    policy = Own(lambda self, x: (self.second(h := self.first(x)), self.last(h))[1]).double()
+    dl.rollout(sim := chain(), sim.initial_state(), 5, policy=policy).x.square().sum().backward()
+    assert policy.second.weight.grad is None
+    assert policy.first.weight.grad.any()
 
 
 def test_water_takes_a_traced_policy(caplog):

@@ -230,4 +230,4 @@ def test_a_shape_of_ones_own_refuses_a_gradient_in_any_attribute():
     shape = Rounded((0.2, 0.2), (0.4, 0.4))
     vars(shape).update(label="block", rounding=[torch.tensor(0.1, requires_grad=True)])
     with pytest.raises(ValueError, match="The rounding of a Rounded requires a gradient"):
-        shape.points(0.05)
+        shape.fill(0.05)

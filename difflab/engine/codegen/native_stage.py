@@ -131,13 +131,11 @@ def traced(
             return variant
     frozen, (sweep,) = frozen or Frozen(), layout.sweeps
     function = sweep.stage.adjoint if layout.mode == "written adjoint" else sweep.stage.function
-    constants = dict(layout.options + sweep.constants)
-    constants |= {name: constants[meaning] for name, meaning in sweep.aliases if meaning in constants}
 
     def pickled() -> cache.Entry:
         return pickle.dumps(_with_frozen(_traced(layout, shapes, integers, frozen), Frozen())), {}
 
-    if (source := fingerprint(function, constants, frozen)) is None:
+    if (source := fingerprint(function, dict(layout.options + sweep.constants), frozen)) is None:
         known.append(_traced(layout, shapes, integers, frozen))
     else:
         kept, _ = cache.fetch(repr((source, _described(layout), shapes, internals.front_end_settings())), pickled)
@@ -147,15 +145,14 @@ def traced(
 
 
 def _described(layout: Layout) -> object:
-    """All of it but the stage's function and the values of constants."""
+    """All of it but the stage's function and its options."""
     (sweep,) = layout.sweeps
     stage = {
         name: getattr(sweep.stage, name)
         for name in ("name", "kind", "rank", "check_indices", "check_order", "is_generated")
     }
     fields = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(sweep).items()}
-    fields |= {"stage": stage, "constants": [name for name, _ in layout.options + sweep.constants]}
-    return fields, dataclasses.replace(layout, sweeps=(), options=())
+    return fields | {"stage": stage, "constants": ()}, dataclasses.replace(layout, sweeps=(), options=())
 
 
 def _with_frozen(stage: TracedStage, frozen: Frozen) -> TracedStage:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -13,6 +14,7 @@ from torch import Tensor
 from difflab.engine.autograd.bridge import Call, Operation
 from difflab.engine.backend import runtime
 from difflab.engine.backend.kernel import Faults
+from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.codegen.element_group import ElementGroup
 from difflab.engine.codegen.native_group import NativeGroup
 from difflab.engine.codegen.step_order import Survey, Trace
@@ -23,6 +25,8 @@ from difflab.engine.model import planning
 from difflab.engine.model.planning import Route
 from difflab.engine.model.program import TIMELESS, Program, Slot, Workspace
 from difflab.engine.model.stages import Sweep
+
+_log = logging.getLogger("difflab")
 
 Group = ElementGroup | NativeGroup | ArrayGroup
 _Runner = TypeVar("_Runner", bound=Group | SolveGroup)
@@ -59,6 +63,25 @@ class Advance(Operation):
         ]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
+        try:
+            self._forward(call, outputs)
+        except UnsupportedError as error:
+            self._by_taichi(error)._forward(call, [output.zero_() for output in outputs])
+
+    def backward(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        try:
+            return self._backward(call, outputs, seeds, wanted)
+        except UnsupportedError as error:
+            return self._by_taichi(error)._backward(call, outputs, seeds, wanted)
+
+    def _by_taichi(self, error: UnsupportedError) -> "Advance":
+        """For what the survey cannot see, such as a construct in a written adjoint."""
+        _log.debug("Taichi compiles this launch, since it has %s.", error)
+        return Advance(self.program, "fused", self.survey)
+
+    def _forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
         workspace = self.workspace(call, outputs)
         histories = self._histories(workspace.arrays)
         for history, field in zip(histories.values(), call.inputs, strict=False):
@@ -77,7 +100,7 @@ class Advance(Operation):
             assert view is not None
             result.copy_(view)
 
-    def backward(
+    def _backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
         workspace = self.workspace(call, outputs)

@@ -1,5 +1,6 @@
 """Streams one step at a time, for a policy that is called in between, with all else prepared once."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from difflab.engine.autograd import bridge, transforms
 from difflab.engine.autograd.bridge import Call
+from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.backend.native.schedule import address
 from difflab.engine.execution.stream import Stream
 from difflab.engine.execution.stream_layout import BackwardLayout
@@ -31,7 +33,9 @@ class SingleSteps:
         self._dt, self._limit, self._addresses = dt, limit, addresses[self._count :]
         *results, memory = stream.allocate(call)
         self._outputs = [*(result[0] for result in results), memory]  # `empty_like` is the quickest way to allocate
-        self._is_judged = False
+        self._is_judged, self._schedule = False, None
+        with contextlib.suppress(UnsupportedError):
+            self._schedule = self._layout.forward
         self._backward: dict[tuple[bool, ...], tuple[BackwardLayout, Tensor]] = {}
 
     def __call__(self, given: Sequence[Tensor], clock: int) -> Sequence[Tensor]:
@@ -50,8 +54,8 @@ class SingleSteps:
     def forward(self, given: Sequence[Tensor], clock: int) -> list[Tensor]:
         layout, outputs = self._layout, list(map(torch.empty_like, self._outputs))
         words = [self._dt, clock, self._limit, *map(address, given), *self._addresses, *map(address, outputs)]
-        if layout.forward.run(words, 0, layout.substeps):
-            self._stream.plainly(self._call(given, clock))
+        if self._schedule is None or self._schedule.run(words, 0, layout.substeps):
+            self._stream.forward(self._call(given, clock), [*(result[None] for result in outputs[:-1]), outputs[-1]])
         return outputs
 
     def backward(
@@ -71,8 +75,9 @@ class SingleSteps:
         found = [next(gradients) if want else None for want in wanted]
         found[self._count - 1] = None if (of_action := found[self._count - 1]) is None else of_action.squeeze(1)
         if not self._tracked:
-            back = layout.backward(whole, (False,) * len(seeds))
-            self._backward[wanted] = back, memory.new_empty(back.memory_bytes // memory.itemsize)
+            with contextlib.suppress(UnsupportedError):
+                back = layout.backward(whole, (False,) * len(seeds))
+                self._backward[wanted] = back, memory.new_empty(back.memory_bytes // memory.itemsize)
         return found
 
 

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from difflab.engine.autograd.bridge import Call
 from difflab.engine.backend import runtime
+from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.backend.native.launcher import thread_count
 from difflab.engine.backend.native.schedule import address, word
 from difflab.engine.codegen.native_stage import Shaped
 from difflab.engine.execution import buffers
 from difflab.engine.execution.advance import Advance
 from difflab.engine.execution.array_group import finished_gradient
-from difflab.engine.execution.stream_layout import BackwardLayout, StreamLayout, layout_of
+from difflab.engine.execution.stream_layout import StreamLayout, layout_of
 from difflab.engine.model import planning
 from difflab.engine.model.program import TIMELESS, Program, Slot, Workspace
 
@@ -31,8 +32,8 @@ def can_stream(program: Program) -> bool:
     return is_plain and len(plan.forward) == len(plan.backward) == 1
 
 
-class _NoHistoryError(Exception):
-    """A stage's finishing step wants a gradient that has not been kept."""
+class _NeedsHistoryError(Exception):
+    """A check has tripped in the backward pass, or a stage's finishing step wants a gradient that has not been kept."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,69 +56,68 @@ class Stream(Advance):
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
         runtime.check_not_forked()
         layout = self.layout(call)
-        fault = layout.forward.run([*self.words(call), *map(address, outputs)], 0, layout.substeps)
+        try:
+            is_done = not layout.forward.run([*self.words(call), *map(address, outputs)], 0, layout.substeps)
+        except UnsupportedError:
+            is_done = False
         layout.survey.check_forward((), bool(call.wants_gradient))
-        if fault:
-            self.plainly(call)
+        if not is_done:
+            for result, found in zip(outputs[:-1], self._plainly(call)[1], strict=False):
+                result.copy_(found)
 
     def backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
+        try:
+            return self._streamed_back(call, outputs[-1], seeds, tuple(wanted))
+        except (UnsupportedError, _NeedsHistoryError):
+            pass
+        plain, outputs = self._plainly(call)
+        return plain.backward(call, outputs, seeds, wanted)
+
+    def _streamed_back(
+        self, call: Call, memory: Tensor, seeds: Sequence[Tensor], wanted: tuple[bool, ...]
+    ) -> list[Tensor]:
         layout = self.layout(call)
-        back, found, memory = _run_back(layout, self.words(call), outputs[-1], seeds, tuple(wanted))
-        if found is not None and back.finishes:
+        is_uniform = tuple([seed.numel() > 1 and not any(seed.stride()) for seed in seeds])
+        seeds = [(seed[:1, :1] if is_so else seed).contiguous() for seed, is_so in zip(seeds, is_uniform, strict=True)]
+        back = layout.backward(wanted, is_uniform)
+        found = {slot: memory.new_zeros(shape, dtype=dtype) for slot, (dtype, shape) in back.found.items()}
+        others = buffers.zeros([back.memory_bytes // 4], torch.int32, memory)
+        words = [*self.words(call), *map(address, [*seeds, memory, *found.values(), others])]
+        if back.schedule.run(words, 0, layout.substeps):
+            raise _NeedsHistoryError
+        layout.survey.check_backward({}, (), back.stages.written)
+        found |= {slot: _of_parameter(layout, slot, found[slot]) for slot in found if slot.role in TIMELESS}
+        for slot, sweep, finish in back.finishes:
             inputs = {
-                slot: tensor for slot, tensor in zip(layout.inputs, call.inputs, strict=True) if slot.role != "state"
+                own: tensor for own, tensor in zip(layout.inputs, call.inputs, strict=True) if own.role != "state"
             }
-            arrays = _Views(layout.arrays, inputs, outputs[-1], layout.batch, layout.arrays)
+            arrays = _Views(layout.arrays, inputs, memory, layout.batch, layout.arrays)
             run = Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
-            try:
-                for slot, sweep, finish in back.finishes:
-                    part = finished_gradient(
-                        finish, sweep, slot, run, _Views(back.arrays, {}, memory, layout.batch, back.whole)
-                    )
-                    found[slot] = found[slot] + part if slot in found else part
-                    if not part.isfinite().all():
-                        raise _NoHistoryError
-            except _NoHistoryError:
-                found = None
-        if found is None:
-            plain, outputs = self.plainly(call)
-            return plain.backward(call, outputs, seeds, wanted)
+            part = finished_gradient(
+                finish, sweep, slot, run, _Views(back.arrays, {}, others, layout.batch, back.whole)
+            )
+            found[slot] = found[slot] + part if slot in found else part
+            if not part.isfinite().all():
+                raise _NeedsHistoryError
         return [found[slot] for slot in back.asked]
 
     def words(self, call: Call) -> list[int]:
         numbers = word(call.reals[0] / self.program.substeps), call.integers[0], word(float(call.reals[1]))
         return [*numbers, *map(address, call.inputs)]
 
-    def plainly(self, call: Call) -> tuple[Advance, list[Tensor]]:
+    def _plainly(self, call: Call) -> tuple[Advance, list[Tensor]]:
         plain = Advance(self.program, self.route, self.survey)
         plain.forward(call, outputs := plain.allocate(call))
         return plain, outputs
 
 
-def _run_back(
-    layout: StreamLayout, words: Sequence[int], memory: Tensor, seeds: Sequence[Tensor], wanted: tuple[bool, ...]
-) -> tuple[BackwardLayout, dict[Slot, Tensor] | None, Tensor]:
-    """Also returns the gradients that are asked for, unless a check has tripped, and the memory of the others."""
-    is_uniform = tuple([seed.numel() > 1 and not any(seed.stride()) for seed in seeds])
-    seeds = [(seed[:1, :1] if is_so else seed).contiguous() for seed, is_so in zip(seeds, is_uniform, strict=True)]
-    back = layout.backward(wanted, is_uniform)
-    found = {slot: memory.new_zeros(shape, dtype=dtype) for slot, (dtype, shape) in back.found.items()}
-    others = buffers.zeros([back.memory_bytes // 4], torch.int32, memory)
-    fault = back.schedule.run([*words, *map(address, [*seeds, memory, *found.values(), others])], 0, layout.substeps)
-    layout.survey.check_backward({}, (), back.stages.written)
-    if fault:
-        return back, None, others
-    for slot in found:
-        if slot.role in TIMELESS:
-            dtype, shape = layout.inputs[slot]
-            if shape[0] == 1 and (layout.lanes or layout.rows != 1):
-                found[slot] = found[slot].sum((0, -1) if layout.lanes else 0).unsqueeze(0)
-            elif layout.lanes:
-                found[slot] = _environment_first(found[slot], layout.batch)
-            found[slot] = found[slot].to(dtype)
-    return back, found, others
+def _of_parameter(layout: StreamLayout, slot: Slot, by_environment: Tensor) -> Tensor:
+    dtype, shape = layout.inputs[slot]
+    if shape[0] == 1 and (layout.lanes or layout.rows != 1):
+        return by_environment.sum((0, -1) if layout.lanes else 0).unsqueeze(0).to(dtype)
+    return (_environment_first(by_environment, layout.batch) if layout.lanes else by_environment).to(dtype)
 
 
 def _environment_first(blocks: Tensor, batch: int) -> Tensor:
@@ -141,7 +141,7 @@ class _Views(Mapping[Slot, Tensor]):
         if slot in self._given:
             return self._given[slot]
         if slot not in self._whole or slot.role in TIMELESS:
-            raise _NoHistoryError
+            raise _NeedsHistoryError
         array = self._arrays[slot]
         view = self._memory[array.offset // 4 :].view(array.dtype)[: math.prod(array.shape)].view(*array.shape)
         return _environment_first(view, self._batch) if array.lanes else view

@@ -40,7 +40,7 @@ class _Arena:
     def part(self, slot: Slot, is_gradient: bool, dtype: torch.dtype, shape: Sequence[int]) -> Shaped:
         shape = (*shape, self._lanes) if self._lanes else tuple(shape)
         made = Shaped(slot, is_gradient, dtype, shape, self._lanes, self._key, self.size)
-        self.size += math.prod(shape) * dtype.itemsize // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
+        self.size += math.prod(size or 1 for size in shape) * dtype.itemsize // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
         return made
 
 

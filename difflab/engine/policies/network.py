@@ -68,13 +68,15 @@ class Network:
         return self.checked(given, (width,), (1, width), (), (1,), (1, 1)).reshape(-1).expand(width)
 
     def control(self, sensors: Sensors, goal_size: int, action: "Signal") -> Control:
-        wiring = _wiring(
-            sensors,
-            goal_size,
-            (*self._layers, _Layer(act, (action._width,), (("outputs", action._name),))),
-            tuple(self._signals.items()),
-        )
-        return Control(wiring, self.parameters)
+        """Without what does not lead to the action, whose weights must be left with no gradient."""
+        kept, used = [_Layer(act, (action._width,), (("outputs", action._name),))], {OBSERVATION, action._name}
+        for layer in reversed(self._layers):
+            if dict(layer.names)["y"] in used:
+                kept.insert(0, layer)
+                used |= {value for _, value in layer.names if isinstance(value, str)}
+        signals = tuple([(name, size) for name, size in self._signals.items() if name in used])
+        parameters = {name: tensor for name, tensor in self.parameters.items() if name in used}
+        return Control(_wiring(sensors, goal_size, tuple(kept), signals), parameters)
 
 
 @functools.lru_cache(maxsize=256)
@@ -136,10 +138,11 @@ def _activation(name: str) -> Any:
 class Signal:
     """Stands for a (batch, width) tensor that depends on the observation. It has the methods that can be stages."""
 
-    __slots__ = "_name", "_network", "_width"
+    __slots__ = "_name", "_network", "_shares_memory", "_width"
 
     def __init__(self, network: Network, name: str, width: int) -> None:
         self._network, self._name, self._width = network, name, width
+        self._shares_memory = False  # in torch, with a slice
 
     def __getattr__(self, name: str) -> NoReturn:
         raise UntraceableError(f"it uses a tensor's .{name}")
@@ -155,6 +158,8 @@ class Signal:
         return y
 
     def activated(self, *activation: Hashable, inplace: bool = False) -> "Signal":
+        if inplace and self._shares_memory:
+            raise UntraceableError("it changes in place a tensor that shares its memory with a slice")
         y = self._layer(layers.activate, activation=activation)
         self._name = y._name if inplace else self._name
         return self if inplace else y
@@ -228,6 +233,7 @@ class Signal:
         columns = range(self._width)[index[1]]
         y = self._network.signal(len(columns))
         self._network.add(layers.add_signal, len(columns), x=self, y=y, start=0, first=columns.start)
+        self._shares_memory = y._shares_memory = True
         return y
 
     def clamp(self, min: float = -math.inf, max: float = math.inf) -> "Signal":

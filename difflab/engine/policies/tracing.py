@@ -95,12 +95,12 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, types.ModuleType):
         return _Namespace(value)
     if isinstance(value, types.MethodType):
-        return functools.partial(_stand_in(value.__func__), _stand_in(value.__self__))
+        return _Function(functools.partial(_stand_in(value.__func__), _stand_in(value.__self__)))
     if isinstance(value, types.BuiltinFunctionType | types.FunctionType):
         if value in _FUNCTIONS:
-            return _FUNCTIONS[value]
+            return _Function(_FUNCTIONS[value])
         if isinstance(value, types.FunctionType):
-            return _confined(value)
+            return _Function(_confined(value))
         if value.__module__ == math.__name__:
             return value
     raise UntraceableError(f"it uses {getattr(value, '__name__', None) or 'a ' + type(value).__name__}")
@@ -147,13 +147,24 @@ class _StandIn:
     """Comparing two would not tell whether the real things are equal."""
 
     def __eq__(self, other: object) -> NoReturn:
-        raise UntraceableError("it compares a list or a module")
+        raise UntraceableError("it compares a list, a function or a module")
 
     __ne__ = __eq__
 
 
 class _List(_StandIn, tuple[Any, ...]):
-    """Which cannot be changed."""
+    def __iadd__(self, other: object) -> NoReturn:  # type: ignore[misc]
+        raise UntraceableError("it changes a list")
+
+    __imul__ = __iadd__
+
+
+class _Function(_StandIn):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__function = function
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__function(*arguments, **keywords)
 
 
 class _Namespace(_StandIn):

@@ -30,11 +30,11 @@ class _UncertainError(Exception):
 
 
 def fingerprint(function: Any, constants: Mapping[str, object], frozen: Frozen) -> str | None:
-    """`constants` may be read as attributes. What is looked up goes through `frozen`, as it does in a tracing."""
+    """`constants` are its options. What is looked up goes through `frozen`, as it does in a tracing."""
     walk = _Walk(frozen)
     try:
-        walk.visit(function)
-        walk.finish(constants)
+        walk.visit((function, *constants.items()))
+        walk.visit_attributes()
     except _UncertainError:
         return None
     return hashlib.sha256(repr(walk.facts).encode()).hexdigest()
@@ -89,7 +89,7 @@ class _Walk:
         self.facts += lines if code.co_filename not in self._files else ()
         self._files.add(code.co_filename)
         self.visit(function.__defaults__)
-        self.visit(tuple(item for item in function.__annotations__.items() if item[0] != "return"))
+        self.visit(tuple(function.__annotations__.items()))
         last = max(line or 0 for inner in _codes(code) for _, _, line in inner.co_lines())
         annotations = " ".join(
             found for line in lines[code.co_firstlineno : last] for found in _ANNOTATION.findall(line)
@@ -108,14 +108,13 @@ class _Walk:
             elif hasattr(builtins, name) and name not in _PURE_BUILTINS:
                 raise _UncertainError
 
-    def finish(self, constants: Mapping[str, object]) -> None:
+    def visit_attributes(self) -> None:
         """Any name in any of the functions may be an attribute of any module that they reach."""
         done: set[tuple[int, str]] = set()
         while True:
             if any(name.startswith("__") for name in self._names):
                 raise _UncertainError
-            owners: list[tuple[Any, Mapping[str, object]]] = [(constants, constants)]
-            owners += [(module, vars(module)) for module in self._modules]
+            owners = [(module, vars(module)) for module in self._modules]
             found = [(owner, name, held[name]) for owner, held in owners for name in sorted(self._names & held.keys())]
             if not (left := [entry for entry in found if (id(entry[0]), entry[1]) not in done]):
                 return

@@ -9,7 +9,7 @@ from typing import Any
 from difflab.engine.backend import internals
 from difflab.engine.backend.internals import ATOMICS, Expr, core, declarations, impl
 from difflab.engine.backend.internals.observing import replaced
-from difflab.engine.backend.record import Recording, alias
+from difflab.engine.backend.record import BLOCKS, Recording, alias
 
 _UNARY = (
     *("abs", "acos", "asin", "bit_not", "ceil", "cos", "exp", "floor"),
@@ -47,11 +47,21 @@ class Recorder:
         self._groups: dict[int, list[int]] = {}  # of indices, by the group's id
         self._held: list[object] = []  # so that nothing else gets their addresses
         self._obstacle: str | None = None
-        self.is_serial = False  # whether any loop asks for one thread
+        self._asks_for_one_thread = False
 
     def recording(self) -> Recording:
         digest = hashlib.sha256(repr(self._record).encode()).hexdigest()
         return Recording(self._record, self._names, digest, self._obstacle)
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether Taichi would run some outermost loop in order, as it does one under an `if`."""
+        enclosing: list[str] = []
+        for kind, *_ in self._record:
+            if kind == "for" and enclosing and "for" not in enclosing:
+                return True
+            enclosing = enclosing[:-1] if kind == "end" else enclosing + [kind] * BLOCKS.get(kind, 0)
+        return self._asks_for_one_thread
 
     def _refuse(self, construct: str) -> None:
         self._obstacle = self._obstacle or construct
@@ -157,7 +167,7 @@ class Recorder:
             yield
 
     def _on_serial(self, *_: Any) -> None:
-        self.is_serial = True
+        self._asks_for_one_thread = True
 
     def _on_index(self, _: None, group: Any, index: Any) -> None:
         self._groups.setdefault(id(group), []).append(self._number(index))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from difflab.engine.backend.native import operations
 from difflab.engine.backend.native.builder import Builder
 from difflab.engine.backend.native.ir import BOOL, INDEX, Array, Block, Carried, UnsupportedError, Value
-from difflab.engine.backend.record import Record
+from difflab.engine.backend.record import BLOCKS, Record
 
 _GOING, _SKIPPING = -1, -2  # the variables that `break` and `continue` set
 _UNROLLED_TURNS, _UNROLLED_DEPTH = 4, 3
@@ -70,7 +70,7 @@ class _Lowering:
             if kind == "atomic":  # an expression, which the next statement holds
                 assigned.add(self._root(fields[1]))
             elif kind in ("variable", "assign", "if", "for", "while", "break", "continue"):
-                blocks = [self._parsed(numbers) for _ in range({"if": 2, "for": 1, "while": 1}.get(kind, 0))]
+                blocks = [self._parsed(numbers) for _ in range(BLOCKS.get(kind, 0))]
                 inner = {target for block in blocks for statement in block for target in statement.assigned}
                 assigned |= inner - {_GOING, _SKIPPING} if kind in ("for", "while") else inner
                 assigned |= {self._root(fields[0])} if kind == "assign" else set()
@@ -97,7 +97,7 @@ class _Lowering:
     def _do_variable(self, statement: _Statement, first: int, type: str) -> None:
         value = self._variables[statement.number] = self._value(first)
         if value.entries and value.entries[0].type != type:
-            raise UnsupportedError(f"an expression of type {type}, where {value.entries[0].type} was expected")
+            raise UnsupportedError(f"an expression of type {type}, which difflab takes for {value.entries[0].type}")
 
     def _do_assign(self, statement: _Statement, target: int, source: int) -> None:
         value, places = self._value(source), self._places(target)

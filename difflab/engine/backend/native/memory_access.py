@@ -136,11 +136,17 @@ class Lanes:
         places = [(k // stride, piece[0] + k % stride) for k in range(count)]
         return self.code.pointer(start, self.type, constant(piece[0], "i32")), places
 
+    def _dense_mask(self, piece: Sequence[int], places: Sequence[tuple[int, int]]) -> Operand:
+        """Gaps are off, since the one after the last busy lane may be past the array's end."""
+        assert self.mask is not None
+        order = [lane if offset in piece else self.width for lane, offset in places]
+        return self.code.shuffle(self.mask, constant(0, BOOL, self.width), order)
+
     def _load_dense(self, piece: Sequence[int]) -> Operand:
         pointer, places = self._dense(piece)
         if self.mask is None:
             return self.code.load(pointer, self.type, len(places))
-        return self._masked("load", pointer, self.code.shuffle(self.mask, None, [lane for lane, _ in places]))
+        return self._masked("load", pointer, self._dense_mask(piece, places))
 
     def _write_dense(self, op: str, piece: Sequence[int], values: Mapping[int, Operand]) -> None:
         code, (pointer, places) = self.code, self._dense(piece)
@@ -153,7 +159,7 @@ class Lanes:
             new = code.shuffle(new, old, [k if is_new else k + len(places) for k, is_new in enumerate(is_written)])
         if self.mask is None:
             return code.store(new, pointer)
-        self._masked("store", pointer, code.shuffle(self.mask, None, [lane for lane, _ in places]), new)
+        self._masked("store", pointer, self._dense_mask(piece, places), new)
 
     def _add_by_lane(self, piece: Sequence[int], values: Mapping[int, Operand]) -> None:
         """One lane after another, since several may add to one place. Idle ones add zero to a busy one's."""

@@ -36,7 +36,7 @@ def binary(b: Builder, op: str, x: Value, y: Value, precision: str) -> Value:
     if op == "pow" and not is_float(y.type):
         return _whole_power(b, x, y)
     if op in ("truediv", "atan2"):
-        x, y = (value if is_float(value.type) else b.cast(value, precision) for value in (x, y))
+        x, y = (v if is_float(v.type) else b.cast(v, precision if op == "truediv" else "f32") for v in (x, y))
     type = promoted(x.type, y.type)
     x, y = b.cast(x, type), b.cast(y, type)
     if op in ("cmp_gt", "cmp_ge"):

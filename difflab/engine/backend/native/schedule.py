@@ -1,8 +1,8 @@
 """Lays out a list of functions and their arguments for the launcher, and decides how threads share the work."""
 
 import contextlib
-import ctypes
 import itertools
+import math
 import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ class Task(NamedTuple):
 
 
 _NOTHING, _COPIES = object(), object()  # the keys of a 0, and of the memory for threads' copies
-_NOWHERE = ctypes.create_string_buffer(2**15)  # stands for an empty array, since a stray index is sent to element 0
+_placeholders: dict[int, Any] = {}  # for empty arrays, by size
 _idle_copies: list[Any] = []  # at most one block, which is all zeros between launches
 
 
@@ -144,7 +144,15 @@ def _slots(task: Task) -> Iterator[tuple[int, Hashable]]:
 
 
 def address(tensor: Tensor) -> int:
-    return tensor.data_ptr() or ctypes.addressof(_NOWHERE)
+    return tensor.data_ptr() or _placeholder(tensor.shape)
+
+
+def _placeholder(shape: Sequence[int]) -> int:
+    """A stray index is sent to 0, so that element of an empty axis must exist."""
+    size = 2 ** math.prod([size or 1 for size in shape]).bit_length()
+    if size not in _placeholders:
+        _placeholders.setdefault(size, np.zeros(size))
+    return int(_placeholders[size].__array_interface__["data"][0])
 
 
 def word(number: float) -> int:
