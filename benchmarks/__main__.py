@@ -45,11 +45,13 @@ def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "c
         for label, build in peers.items():
             if build is not None:
                 peer = build()
-                difference, is_comparable = measure.mismatch(result, peer()), name not in OTHER_SCHEME
+                other, found = OTHER_SCHEME.get(name), peer()
+                is_comparable = other is None
+                difference = measure.mismatch(result, found) if is_comparable else 0
                 if is_comparable and not difference <= _AGREEMENT:
                     raise SystemExit(f"{name} differs from {label} by {difference:.1%}, so its time does not count.")
                 mine, theirs, ratio = measure.race(ours, peer, pairs)
-                agreement = f"results differ by {difference:.0e}" if is_comparable else OTHER_SCHEME[name]
+                agreement = f"results differ by {difference:.0e}" if is_comparable else other
                 print(f"  {ratio:.2f}x {label}: {1e3 * mine:.1f} against {1e3 * theirs:.1f} ms; {agreement}")
 
 

@@ -171,8 +171,14 @@ JAX: dict[str, Callable[[], Job]] = {
     "walker": walker,
     "walker-64": functools.partial(walker, 64),
     "smoke": smoke,
+    "smoke-exact": smoke,
     "soft": soft,
     "cloth-64": cloth,
 }
-# As much work, but not the same numbers.
-OTHER_SCHEME = dict.fromkeys(("walker", "walker-64"), "its contact is simpler") | {"smoke": "its grid is not staggered"}
+# Peers that give other numbers.
+OTHER_SCHEME = {
+    **dict.fromkeys(("walker", "walker-64"), "its contact is simpler"),
+    "walker-untraceable": "it has no physics",
+    "smoke": "its grid is not staggered",
+    "smoke-exact": "its grid is not staggered, and its pressure is six sweeps",
+}
