@@ -51,7 +51,7 @@ class Stream(Advance):
         layout, like = self.layout(call), call.inputs[0]
         allocate = buffers.zeros if call.wants_gradient is None else buffers.empty  # a graph's outputs must repeat
         memory = allocate([layout.memory_bytes // 4], torch.int32, like)
-        return [*(like.new_empty(shape, dtype=dtype) for dtype, shape in layout.results), memory]
+        return [*(buffers.empty(shape, dtype, like) for dtype, shape in layout.results), memory]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
         runtime.check_not_forked()

@@ -41,7 +41,9 @@ def integers(numbers: Iterable[int], type: str = "i32") -> Operand:
 
 
 class Assembly:
-    def __init__(self) -> None:
+    def __init__(self, may_fuse: bool = False) -> None:
+        """If it `may_fuse`, a product that is added to something can go unrounded."""
+        self._flags = " contract" * may_fuse
         self.lines: list[str] = []
         self.allocations: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -163,7 +165,7 @@ class Assembly:
             return plain(f"icmp {op}" if op in ("eq", "ne") else f"icmp {sign}{op}", BOOL)
         if is_float(type):
             if op in ("add", "sub", "mul", "div", "remainder"):
-                return plain(f"f{op[:3]}")
+                return plain(f"f{op[:3]}{self._flags}")
             if op == "rsqrt":
                 return self.op("div", constant(1, type, width), self.op("sqrt", x))
             if op == "neg":

@@ -20,6 +20,7 @@ from difflab.engine.backend.native.ir import (
     Value,
     accesses,
     blocks_of,
+    is_float,
     operands,
     walk,
 )
@@ -30,6 +31,7 @@ FAULT_SLOT, PART = Operand("%fault", "ptr"), Operand("%part", "i64")
 SHARE = Operand("%low", "i64"), Operand("%high", "i64")
 _LONGEST_SPAN = 2**16  # turns, so that a stride times that does not overflow
 _SHORT_BRANCH = 24  # operations, which cost less than a jump that is mispredicted
+_DECIDING = ("min", "max", "abs", "floor", "ceil", "round", "remainder")
 _CHEAP = ("add", "sub", "mul", "div", "neg", "abs", "min", "max", "select", "cast", "sqrt", "floor")
 
 
@@ -44,7 +46,7 @@ class Choices:
 class Emitter:
     def __init__(self, root: Block, choices: Choices, inputs: Mapping[str, Operand]) -> None:
         """`inputs` has each argument and each memory, by name."""
-        self.code, self._choices, self._inputs, self._width = Assembly(), choices, inputs, choices.width
+        self.code, self._choices, self._inputs, self._width = Assembly(_is_smooth(root)), choices, inputs, choices.width
         self._strides = Strides(root, None, self._width) if choices.across_environments else None
         self._mask: Operand | None = None
         self._made: dict[Value, Operand] = {}  # a value with a stride is lane 0's
@@ -398,6 +400,12 @@ class Emitter:
         if firsts[0].type[0] == "u" and value.op != "floordiv":  # it may wrap around between the ends
             return at_both_ends(value.op)
         return code.op("eq", code.op(value.op, *firsts), code.op(value.op, *lasts))
+
+
+def _is_smooth(code: Block) -> bool:
+    """Whether no float decides anything. Otherwise an adjoint must round as its stage did, to decide the same."""
+    values = (node for node in walk(code) if isinstance(node, Value) and node.args and is_float(node.args[0].type))
+    return all(is_float(value.type) and value.op not in _DECIDING for value in values)
 
 
 def _target(write: Value) -> tuple[str, Value]:
