@@ -53,7 +53,7 @@ kernel.may_be_native = stepping.may_be_native = lambda device: False
 divergence.within = lambda *given: True  # nothing is computed
 binding, finish, finished = element_group._binding, Compiled.finish, []
 element_group._binding = lambda *key: binding(*key[:-2], True, key[-1])
-Compiled.finish = lambda self: finished.append(finish(self))
+Compiled.finish = lambda self: finished.append(finish(self) or self.binary)  # equal kernels share one
 
 file, name = sys.argv[1].split(":")
 if name == "morphology":
@@ -70,9 +70,9 @@ else:
     policy = MLP(sim.observation_size, sim.action_size) if sim.action_size else None
     paths = [dl.rollout(sim, state, 2, policy=policy, executor=executor) for executor in ("fused", "stepped")]
     results = [field for path in paths for field in vars(path[-1]).values() if getattr(field, "requires_grad", False)]
-forward = len(finished)
+forward = len(set(finished))
 sum(result.sum() for result in results).backward()
-print(forward, len(finished) - forward, ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so"), "loaded").value)
+print(forward, len(set(finished)) - forward, ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so"), "loaded").value)
 """
 BUILT_INS = [
     *("simulators.test_water:TestPaddledPool", "simulators.test_mass_spring:TestOnTheGround"),

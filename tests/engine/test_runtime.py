@@ -97,7 +97,9 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_a_damaged_kernel_cache_is_filled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TI_OFFLINE_CACHE_FILE_PATH", str(cache := tmp_path / "cache"))
-    expected = run_program(tmp_path, RIPPLE + "print(ripple())")
+    program = RIPPLE.replace("dl.rollout(", "functools.partial(dl.rollout, executor='stepped')(")  # by Taichi
+    program = f"import functools\n{program}print(ripple())"
+    expected = run_program(tmp_path, program)
     whole = {path: path.stat().st_mtime_ns for path in cache.iterdir()}
     kernel_cache.mend(cache)
     assert len(whole) > 1
@@ -107,7 +109,7 @@ def test_a_damaged_kernel_cache_is_filled_again(tmp_path, monkeypatch):
             path.write_bytes(path.read_bytes()[:start] + 16 * b"\x7f" + path.read_bytes()[start + 16 :])
         (cache / "ticache.lock").touch()
         os.utime(cache / "ticache.lock", (0, 0))
-        assert run_program(tmp_path, RIPPLE + "print(ripple())") == expected
+        assert run_program(tmp_path, program) == expected
         assert set(cache.iterdir()) == whole.keys()
 
 
