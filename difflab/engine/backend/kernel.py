@@ -75,10 +75,7 @@ class Binary:
         what = name if differentiated is None else f"the gradient of {name}"
         self._notice, started = f"difflab: compiling {what}. Later runs will find it in the cache.", time.monotonic()
         try:
-            with (
-                runtime.uninterrupted(),
-                contextlib.nullcontext() if recorder else notice_after(_PATIENCE, self._notice),
-            ):
+            with runtime.uninterrupted(), notice_after(_PATIENCE, self._notice, blocks_threads=recorder is None):
                 self._compiled = Compiled(
                     function,
                     arguments,
