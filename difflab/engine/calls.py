@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from difflab.engine.backend import torch_internals
 from difflab.engine.dynamics import Dynamics
+from difflab.engine.execution.executors import Executor
 from difflab.engine.model.state import State, batch_of, fields_of
 from difflab.language import Quantity
 
@@ -87,7 +88,7 @@ def step_arguments(sim: Dynamics) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class CallingExecutor:
+class CallingExecutor(Executor):
     """Calls the simulator for each step, so that its hooks and its own `forward` count."""
 
     call: Enclosing

@@ -1,7 +1,7 @@
 """A simulator's state, scratch and parameters, and the stages of one step."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ class Dynamics(PhysicalModule):
     _hook_derive: Callable[[Mapping[str, Tensor], Shapes], Mapping[str, Any]] | None = None
     _hook_appearance: Callable[[], Mapping[str, Any]] | None = None
     _hook_observe: Callable[[State], Tensor] | None = None
+    _hook_sort: Callable[[State], tuple[Tensor, Collection[str]] | None] | None = None
     _hook_body_mass: Callable[[], Tensor] | None = None
 
     _step_fields: tuple[str, ...] = after_migration()

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from difflab.engine.autograd.compiling import opaquely
 from difflab.engine.dynamics import Dynamics, sizes
+from difflab.engine.execution.executors import Executor
 from difflab.engine.model.physical import Settled
 from difflab.engine.model.state import State, fields_of, make_state
 
 
-class OpaqueExecutor:
+class OpaqueExecutor(Executor):
     """Each launch is an eager `rollout` with these `options`. It takes in a built-in `policy`, if given one."""
 
     bytes_per_step, longest_launch = 1, sys.maxsize

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, cast
 
@@ -11,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from difflab import arguments
-from difflab.engine import calls, stepping
+from difflab.engine import calls, sorting, stepping
 from difflab.engine.autograd.checkpoint import recomputed
 from difflab.engine.autograd.modes import full_precision, is_traced
 from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.dynamics import Dynamics, sizes
 from difflab.engine.execution import divergence
-from difflab.engine.execution.executors import Executor, stepper_of
+from difflab.engine.execution.executors import Executor
 from difflab.engine.execution.memory import check_memory, first_kept, segment_length
 from difflab.engine.model.control import StagedPolicy
 from difflab.engine.model.physical import Settled
@@ -30,7 +29,6 @@ from difflab.engine.policies.wiring import control_of, lookahead_for
 from difflab.errors import SimulationError
 from difflab.language import Quantity
 
-_FEW = 256  # numbers, which Python looks through sooner than torch does
 _POLICY_CHANGED = (
     "The policy acted differently when a checkpointed segment was computed again. Keep its state "
     "in memory= or in buffers, leave its weights alone until after backward(), or pass checkpoint=None."
@@ -98,6 +96,7 @@ def rollout(
     staged = policy if observe is None and memory is None and not argument_count else None  # if it may become stages
     is_built_in = isinstance(staged, StagedPolicy) and staged._plain_layers() is not None
     stepper: Executor
+    orders: sorting.Orders = {}
     if is_traced():
         staged = staged if is_built_in else None
         stepper = OpaqueExecutor(rollout, sim, values, cast(Any, staged), (checkpoint, executor))
@@ -110,9 +109,10 @@ def rollout(
                 stepping.plant_of(sim, state) if policy is not None and observe is None and not argument_count else None
             )
             control = None if staged is None or plant is None else control_of(staged, plant, goal_size)
-            stepper = stepping.executor_for(
-                sim, executor, state, values, control or (plant and lookahead_for(policy, plant))
-            )
+            if not argument_count and (policy is None or control is not None):  # nobody sees the states on the way
+                orders = sorting.orders_for(sim, state, steps)
+            joined = control or (plant and lookahead_for(policy, plant))
+            stepper = stepping.executor_for(sim, executor, state, values, joined, orders)
             staged = None if control is None else staged
     if argument_count:
         # A step of its own keeps about as much again as a step among many.
@@ -139,6 +139,7 @@ def rollout(
     if not is_traced():
         check_memory(steps, every, length, stepper.bytes_per_step * is_recorded, state_bytes, sim.device)
 
+    state = make_state(sorting.sorted_by(orders, fields_of(state)), state.clock) if orders else state
     first = {name: field.unsqueeze(0) for name, field in fields_of(state).items()}
     pieces = [_Piece(state, memory, [first], [sim._example.new_empty(0, *shape[1:])])]
     kept = 0 if length is None else first_kept(checkpoint, steps, stepper.bytes_per_step)
@@ -161,7 +162,7 @@ def rollout(
     frames = {name: torch.cat([kept[name] for piece in pieces for kept in piece.frames]) for name in first}
     taken = torch.cat([action for piece in pieces for action in piece.actions]) if is_closed else given
     clocks = [*range(state.clock, state.clock + steps, every), state.clock + steps]
-    return Trajectory(frames, clocks, taken, pieces[-1].memory)
+    return Trajectory(sorting.restored(orders, frames), clocks, taken, pieces[-1].memory)
 
 
 @dataclasses.dataclass
@@ -201,10 +202,10 @@ class _Run:
 
     def _in_turns(self, policy: Callable[..., Any], piece: _Piece, start: int, stop: int) -> _Piece:
         """The policy and the simulator take turns."""
-        take_step, actions, kept, seen = stepper_of(self.executor), [], [], None
+        actions, kept, seen = [], [], None
         for step in range(start, stop):
             actions.append(self._act(policy, self.observe(piece.state) if seen is None else seen, piece, step))
-            fields = take_step(piece.state, actions[-1])
+            fields = self.executor.step(piece.state, actions[-1])
             seen = fields.pop(OBSERVATION, None)
             kept += [fields] if self._is_kept(step + 1) else []
             piece.state = make_state(fields, piece.state.clock + 1)
@@ -318,9 +319,7 @@ def _observer(sim: Dynamics, policy: object, state: State, values: Mapping[str, 
 
 
 def _check_finite(name: str, values: Tensor, clock: int) -> None:
-    if is_traced() or (values.dim() == 2 and values.numel() <= _FEW and math.isfinite(sum(map(sum, values.tolist())))):
-        return
-    if not divergence.within([values]):
+    if not is_traced() and not divergence.is_finite(values):
         step, environment, _ = (~values.isfinite()).reshape(-1, *values.shape[-2:]).nonzero()[0].tolist()
         message = (
             f"The {name} at step {clock + step} is not finite in environment {environment}. "

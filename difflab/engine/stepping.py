@@ -15,7 +15,7 @@ from difflab.engine.autograd.modes import full_precision, is_traced, recordable
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.kernel import may_be_native
 from difflab.engine.dynamics import Dynamics, built, sizes
-from difflab.engine.execution.executors import Executor, StageExecutor, single_step
+from difflab.engine.execution.executors import Executor, StageExecutor
 from difflab.engine.execution.growing import GrowingExecutor
 from difflab.engine.execution.operation_executor import OperationExecutor
 from difflab.engine.model.control import Control, Lookahead, Plant, flat_sensors, observing
@@ -25,6 +25,7 @@ from difflab.engine.model.program import Program
 from difflab.engine.model.quantities import as_tensor
 from difflab.engine.model.state import State, batch_of, fields_of, flattened, make_state
 from difflab.engine.model.step import TAKEN_BY_P, Built, Shapes, check_name, check_options
+from difflab.engine.sorting import Orders, sorted_by
 
 ExecutorName = Literal["auto", "fused", "stepped"]
 Values = Mapping[str, Tensor]
@@ -34,9 +35,15 @@ _ELEMENTS_A_LAUNCH, _GPU_THREADS = 128, 2**15
 
 
 def executor_for(
-    sim: Dynamics, name: ExecutorName, state: State, values: Values, control: Control | Lookahead | None
+    sim: Dynamics,
+    name: ExecutorName,
+    state: State,
+    values: Values,
+    control: Control | Lookahead | None,
+    orders: Orders | None = None,
 ) -> Executor:
     step, program, arrays = _hoisted(sim, values, state)
+    arrays = sorted_by(orders or {}, arrays)
     if step.operation is not None and name != "stepped" and control is None:
         own = OperationExecutor(step.operation, program, state, arrays, (sim.dt / sim.substeps, sim.limit))
         if own.longest_launch > 0:
@@ -167,7 +174,7 @@ def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Te
     no_goal = sim._example.new_empty(batch_of(state), 0)
 
     def sense(state: State) -> Tensor:
-        return single_step(executor, recordable_state(state), no_goal)["actions"].clone()
+        return executor.step(recordable_state(state), no_goal)["actions"].clone()
 
     return sense
 

@@ -20,6 +20,10 @@ from difflab.simulators.mpm.transfer import WIDTH
 from difflab.simulators.scene_files import FromScene
 
 _COURANT_LIMIT, _SAFE_COURANT = 1.3, 0.6  # solids at rest blow up from about 1, and liquid from 0.7
+_OF_PARTICLES = (
+    *("x", "v", "C", "F"),
+    *("mu", "lam", "density", "yield_strain", "muscle_strength", "fibre", "material", "muscle", "part", "part_share"),
+)
 
 
 class MPM(FromScene, dl.Simulator, scene=MPMScene):
@@ -202,6 +206,11 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
                 scratch=dict.fromkeys(("part_x", "part_v"), (self._parts, dimension)),
             ),
         )
+
+    @dl.hook
+    def sort(self, state: dl.State) -> tuple[Tensor, Sequence[str]] | None:
+        keys = sparse_grid.keys_to_sort_by(state.x, self._grid)
+        return None if keys is None else (keys, _OF_PARTICLES)
 
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:

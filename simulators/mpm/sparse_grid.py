@@ -13,6 +13,7 @@ import difflab as dl
 from difflab.language import Static, Value, func, ti
 
 MAX_CELLS = {2: 16384, 3: 1024}  # along an axis; a key has 30 bits
+WORTH_SORTING = 2**16  # particles
 _PROBES = 64  # a table that needs more counts as full
 _ESCAPED = (
     "a particle's 'x' was about to leave the unit box at over a cell a substep. "
@@ -150,12 +151,23 @@ def step(particles: int, blocks: Any, dimension: int, cells: int) -> dl.Step:
     return dl.Step(stages, scratch=scratch, alarms={"escaped": (_ESCAPED, "x")})
 
 
+def _homes(x: Tensor, cells: int) -> tuple[Tensor, Tensor]:
+    """The number of each particle's home block in a dense grid; and that grid's strides, and last its size."""
+    strides = (cells // 2 + 3) ** torch.arange(x.shape[2] + 1, device=x.device)
+    return ((x.detach() * cells + 1.5).long().clamp(0, cells + 1) // 2 * strides[:-1]).sum(2), strides
+
+
+def keys_to_sort_by(x: Tensor, cells: int) -> Tensor | None:
+    """None if the grid fits in the cache anyway, or if most particles are already near the one before."""
+    if x.shape[1] < WORTH_SORTING:
+        return None
+    is_far = x.detach().diff(dim=1).abs().amax(2) > 4 / cells
+    return _homes(x, cells)[0] if 2 * is_far.sum() > is_far.numel() else None
+
+
 def blocks_in_use(x: Tensor, cells: int) -> int:
     """The most that any environment of `x`, (batch, particles, dimension), needs."""
-    batch, _, dimension = x.shape
-    side = cells // 2 + 3
-    strides = side ** torch.arange(dimension + 1, device=x.device)
-    homes = ((x.detach() * cells + 1.5).long().clamp(0, cells + 1) // 2 * strides[:-1]).sum(2)
+    (batch, _, dimension), (homes, strides) = x.shape, _homes(x, cells)
     homes = (homes + strides[-1] * torch.arange(batch, device=x.device)[:, None]).unique()
     corners = torch.cartesian_prod(*[torch.arange(2, device=x.device)] * dimension)
     blocks = (homes[:, None] + (corners * strides[:-1]).sum(1)).unique()

@@ -6,8 +6,10 @@ import torch
 from PIL import Image, ImageDraw
 
 import difflab as dl
+from difflab.controllers import MLP
 from difflab.engine.stepping import executor_for
 from difflab.simulators import MPM, Box, HalfSpace, Silhouette, Sphere
+from difflab.simulators.mpm import sparse_grid
 from tests.contract import SimulatorContract
 from tests.helpers import close
 from tests.simulators import mpm_reference
@@ -231,3 +233,40 @@ def test_a_shape_of_ones_own_refuses_a_gradient_in_any_attribute():
     vars(shape).update(label="block", rounding=[torch.tensor(0.1, requires_grad=True)])
     with pytest.raises(ValueError, match="The rounding of a Rounded requires a gradient"):
         shape.fill(0.05)
+
+
+def test_shuffled_particles_are_sorted_with_no_change_to_results_or_gradients(monkeypatch):
+    draw = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.rand(*shape, generator=draw, dtype=torch.float64)
+
+    count = 300
+    robot = MPM(
+        0.1 + 0.8 * random(count, 2),
+        grid=32,
+        material=["liquid", "corotated", "plastic"] * (count // 3),
+        youngs_modulus=10 + random(count),
+        density=1 + random(count),
+        yield_strain=0.01 * random(count),
+        muscle=torch.arange(count) % 3 - 1,
+        muscle_strength=random(count),
+        fibre=random(count, 2),
+    )
+    policy = MLP(robot.observation_size, robot.action_size).double()
+    x, v = 0.1 + 0.8 * random(2, count, 2), random(2, count, 2).requires_grad_()
+    ratio, weights = (0.3 * random(1, count)).requires_grad_(), random(5, 2, count, 2)
+
+    def run():
+        start, given = robot.initial_state(x=x, v=v), {"poisson_ratio": ratio}
+        path = dl.rollout(robot, start, 40, policy=policy, parameters=given, every=10, checkpoint=15)
+        gradients = torch.autograd.grad((weights * path.x).sum(), [v, ratio, *policy.parameters()])
+        return path.x, path.v, path.C, path.F, path.actions, *gradients
+
+    plain = run()
+    monkeypatch.setattr(sparse_grid, "WORTH_SORTING", count)
+    pairs = list(zip(run(), plain, strict=True))
+    assert not all(torch.equal(*pair) for pair in pairs)  # sums in another order
+    for found, expected in pairs:
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
+    assert sparse_grid.keys_to_sort_by(Box([0.1, 0.1], [0.9, 0.9]).fill(1 / 64)[None], 32) is None

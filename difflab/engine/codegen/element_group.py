@@ -13,15 +13,14 @@ from difflab.engine.backend.analysis.audit import Audit, Rules
 from difflab.engine.backend.analysis.footprint import Footprint
 from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.journal import ZERO
-from difflab.engine.backend.analysis.symbols import MAX_VALUES
 from difflab.engine.backend.internals.compiling import Bound
-from difflab.engine.backend.kernel import Binary, Faults
+from difflab.engine.backend.kernel import Binary
 from difflab.engine.codegen import loops
 from difflab.engine.codegen.dispatch import Dispatcher, Layout, Mode, fits, integers_of, size_name, without_sizes
+from difflab.engine.codegen.group import KernelGroup, check_size
 from difflab.engine.codegen.step_order import Trace
 from difflab.engine.model import planning
-from difflab.engine.model.program import ACTION, TIMELESS, Program, Slot, Workspace
-from difflab.engine.model.stages import Sweep
+from difflab.engine.model.program import ACTION, TIMELESS, Program, Slot
 
 _DECLARED = 4  # the arguments in the source of a loop; then come dt, the clock, the arrays and the integers
 
@@ -106,11 +105,7 @@ def _binding(
     )
     integers, arguments = {"substeps": program.substeps, ZERO: 0}, []
     for place, (slot, _, shape) in enumerate(arrays):
-        if math.prod(shape) > MAX_VALUES:
-            raise ValueError(
-                f"One launch needs {math.prod(shape):,} values of '{slot.name}' or its gradient, and the limit is "
-                f"{MAX_VALUES:,}. Use a smaller batch."
-            )
+        check_size(slot, shape)
         integers[f"stride_{place}"] = math.prod(shape[1:]) if shape[0] > 1 else 0
         integers |= {size_name(slot, axis): size for axis, size in enumerate(shapes[slot])}
         kinds = ["array", "gradient"] if mode == "written adjoint" and slot in differentiated else ["array"]
@@ -123,23 +118,9 @@ def _binding(
     return _Binding(layout, shapes, arguments, integers, [frozen[in_step] for in_step, _ in numbered])
 
 
-class ElementGroup:
-    """One launch of a plan, bound to the arrays of one run. Use it while `runtime.serving` yields `started`."""
-
-    def __init__(
-        self,
-        plan: planning.Plan,
-        number: int,
-        first: Sweep,
-        workspace: Workspace,
-        frozen: tuple[Frozen | None, ...],
-        faults: Faults,
-        started: object,
-    ) -> None:
-        """`frozen` has an entry for each stage of the step."""
-        self._plan, self._number, self._workspace, self._faults = plan, number, workspace, faults
-        self.first, self._frozen, self._started = first, frozen, started
-        self._bindings: dict[Mode, tuple[_Binding, object]] = {}
+@dataclasses.dataclass(eq=False)
+class ElementGroup(KernelGroup):
+    _bindings: dict[Mode, tuple[_Binding, object]] = dataclasses.field(default_factory=dict)
 
     @property
     def is_fused(self) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,16 +10,15 @@ from torch import Tensor
 
 from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.journal import ZERO
-from difflab.engine.backend.analysis.symbols import MAX_VALUES
-from difflab.engine.backend.kernel import Faults
 from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.backend.native.launcher import thread_count
 from difflab.engine.backend.native.schedule import Schedule, Task, address, word
 from difflab.engine.codegen.dispatch import Layout, Mode, integers_of, size_name, without_sizes
+from difflab.engine.codegen.group import KernelGroup, check_size
 from difflab.engine.codegen.native_stage import Shaped, TracedStage, task_of, traced
 from difflab.engine.codegen.step_order import Trace
 from difflab.engine.model import planning
-from difflab.engine.model.program import ACTION, Program, Slot, Workspace
+from difflab.engine.model.program import ACTION, Program, Slot
 from difflab.engine.model.stages import Sweep
 
 _log = logging.getLogger("difflab")
@@ -75,8 +73,8 @@ def stages_of(
     launches, values = plan.backward if is_backwards else plan.forward, [a for a in arrays if not a.is_gradient]
     shapes, by_slot = {array.slot: array.frame for array in values}, {(a.slot, a.is_gradient): a for a in arrays}
     sizes = {size_name(slot, axis): size for slot, shape in shapes.items() for axis, size in enumerate(shape)}
-    for array in (array for array in arrays if math.prod(array.frame) * array.lanes > MAX_VALUES):
-        raise UnsupportedError(f"over {MAX_VALUES:,} values of '{array.slot.name}'")
+    for array in arrays:
+        check_size(array.slot, (*array.frame, array.lanes or 1))
     stages, written = [], list[Trace | None]()
     for in_step, sweep in enumerate(launches[number].sweeps, sum(len(other.sweeps) for other in launches[:number])):
         written.append(None)
@@ -105,27 +103,14 @@ def _schedule(stages: Stages, threads: int) -> Schedule:
     return stages.schedule(threads, ["dt", "clock", *(array.key for array in stages.arrays.values())])
 
 
-class NativeGroup:
-    """One launch of a plan, bound to the arrays of one run. Use it while `runtime.serving` yields `started`."""
-
+@dataclasses.dataclass(eq=False)
+class NativeGroup(KernelGroup):
+    _stages: dict[bool, Stages] = dataclasses.field(default_factory=dict)  # by whether they run backwards
+    _bound: dict[bool, tuple[Schedule, list[int]]] = dataclasses.field(default_factory=dict)
     is_fused = True
 
-    def __init__(
-        self,
-        plan: planning.Plan,
-        number: int,
-        first: Sweep,
-        workspace: Workspace,
-        frozen: tuple[Frozen | None, ...],
-        faults: Faults,
-        started: object,
-    ) -> None:
-        """`frozen` has an entry for each stage of the step."""
-        self._workspace = workspace._replace(arrays=workspace.given or workspace.arrays)
-        self._plan, self._number, self._faults = plan, number, faults
-        self.first, self._frozen, self._started = first, frozen, started
-        self._stages: dict[bool, Stages] = {}
-        self._bound: dict[bool, tuple[Schedule, list[int]]] = {}
+    def __post_init__(self) -> None:
+        self._workspace = self._workspace._replace(arrays=self._workspace.given or self._workspace.arrays)
 
     def forward(self, start: int, stop: int) -> None:
         self._launch(None, start, stop)

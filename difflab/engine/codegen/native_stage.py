@@ -31,6 +31,11 @@ from difflab.engine.model.program import PER_STEP, TIMELESS, Slot
 from difflab.engine.model.stages import Sweep
 
 
+def gradient_type(slot: Slot, dtype: torch.dtype, rank: int) -> torch.dtype:
+    """Every element of every step adds to a scalar parameter's gradient, where float32 would stop counting."""
+    return torch.float64 if slot.role in TIMELESS and rank == 0 and dtype.is_floating_point else dtype
+
+
 class Shaped(NamedTuple):
     """An array of a run or its gradient, but for its address."""
 
@@ -94,12 +99,12 @@ class _StageDispatcher(Dispatcher):
 
     def _finder(self, env: Any, t: Any, kind: str, frame: str, slot: Slot, sizes: Sequence[Any]) -> Finder:
         dtype, rank = next((dtype, rank) for other, dtype, rank in self._layout.arrays if other == slot)
-        is_wide = kind == "gradient" and slot.role in TIMELESS and rank == 0  # see `gradient_type`
+        dtype = gradient_type(slot, dtype, rank) if kind == "gradient" else dtype
 
         def find(sizes: Sequence[Any], indices: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
             view = _View(frame, slot, kind == "gradient", len(sizes) != rank)
             self.views[name := view.memory + ".flat" * view.is_flat] = view
-            self.examples.setdefault(name, _example(torch.float64 if is_wide else dtype, len(sizes)))
+            self.examples.setdefault(name, _example(dtype, len(sizes)))
             array = self._audit.argument(name)
             return [internals.subscript(array, *indices, *rest) for rest in itertools.product(*map(range, shape))]
 

@@ -17,6 +17,7 @@ from difflab.engine.backend.kernel import Faults
 from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.codegen.element_group import ElementGroup
 from difflab.engine.codegen.native_group import NativeGroup
+from difflab.engine.codegen.native_stage import gradient_type
 from difflab.engine.codegen.step_order import Survey, Trace
 from difflab.engine.execution import buffers, divergence
 from difflab.engine.execution.array_group import ArrayGroup, finished_gradient
@@ -108,7 +109,7 @@ class Advance(Operation):
         sizes = {slot: math.prod(array.shape[1:]) for slot, array in workspace.arrays.items() if slot.role in TIMELESS}
         needed = {*self.program.history_slots, *planning.prune(self.program, asked, sizes)}
         batch = workspace.actions.shape[0]
-        own = {slot: _accumulator(workspace.arrays[slot], batch) for slot in sizes if slot in needed}
+        own = {slot: _accumulator(slot, workspace.arrays[slot], batch) for slot in sizes if slot in needed}
         shared = [slot for slot in own if workspace.arrays[slot].shape[0] != batch]
         workspace = workspace._replace(arrays={**workspace.arrays, **own}, given=workspace.arrays)
         gradients = {
@@ -207,12 +208,7 @@ def _torch_traces(groups: Sequence[Group | SolveGroup]) -> list[Trace]:
     return [trace for group in groups if isinstance(group, ArrayGroup) for trace in group.traces()]
 
 
-def _accumulator(parameter: Tensor, batch: int) -> Tensor:
-    """The parameter in the shape and precision of its gradient.
-
-    Each environment has its own, so that they can run side by side. Every element of every step adds to a scalar's,
-    where float32 would stop counting.
-    """
-    if parameter.dim() == 1 and parameter.is_floating_point():
-        parameter = parameter.double()
+def _accumulator(slot: Slot, parameter: Tensor, batch: int) -> Tensor:
+    """The parameter in the shape and precision of its gradient: each environment has its own, to run side by side."""
+    parameter = parameter.to(gradient_type(slot, parameter.dtype, parameter.dim() - 1))
     return parameter if parameter.shape[0] == batch else parameter.expand(batch, *parameter.shape[1:]).contiguous()

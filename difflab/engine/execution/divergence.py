@@ -12,6 +12,13 @@ from difflab.engine.backend.kernel import Faults
 from difflab.engine.model.program import Slot, Workspace
 from difflab.errors import SimulationError
 
+_FEW = 256  # numbers, which Python looks through sooner than torch does
+
+
+def is_finite(values: Tensor) -> bool:
+    is_small = values.dim() == 2 and values.numel() <= _FEW
+    return (is_small and math.isfinite(sum(map(sum, values.tolist())))) or within([values])
+
 
 def within(tensors: Iterable[Tensor], limit: float = math.inf) -> bool:
     """Whether every value is a number of magnitude below `limit`. Waits for the device once."""

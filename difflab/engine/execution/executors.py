@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,16 +32,11 @@ _LAUNCH_ELEMENTS = 2**24
 _log = logging.getLogger("difflab")
 
 
-class Executor(Protocol):
+class Executor:
     """Advances states for one rollout."""
 
-    @property
-    def bytes_per_step(self) -> int:
-        """Kept for the backward pass."""
-
-    @property
-    def longest_launch(self) -> int:
-        """In steps."""
+    bytes_per_step: int  # kept for the backward pass
+    longest_launch: int  # in steps
 
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
         """Take a step for each of `actions`. Returns each field after every `every`-th, time first.
@@ -50,9 +44,17 @@ class Executor(Protocol):
         An executor that holds the policy takes goals in their place, and returns every step's "actions" too.
         One that looks ahead returns the observation after each step.
         """
+        raise NotImplementedError
+
+    def step(self, state: State, action: Tensor) -> dict[str, Tensor]:
+        """`advance` by one step, with no axis of time."""
+        with full_precision(action.device):
+            found = {name: frames.squeeze(0) for name, frames in self.advance(state, action.unsqueeze(0), 1).items()}
+        seen = {OBSERVATION: found[OBSERVATION].clone()} if OBSERVATION in found else {}  # a policy may edit it
+        return found | seen
 
 
-class StageExecutor:
+class StageExecutor(Executor):
     def __init__(
         self, program: Program, state: State, parameters: Mapping[str, Tensor], dt: float, limit: float, route: Route
     ) -> None:
@@ -90,22 +92,11 @@ class StageExecutor:
 
     def step(self, state: State, action: Tensor) -> dict[str, Tensor]:
         if not isinstance(self._operation, Stream) or bridge.open_tape.get() is not None:
-            return single_step(self, state, action)
+            return super().step(state, action)
         given = [*fields_of(state).values(), action]
         if (is_recording := torch.is_grad_enabled()) not in self._single_steps:
             self._single_steps[is_recording] = SingleSteps(self._operation, given, self._parameters, self._reals)
         return dict(zip(self._names, self._single_steps[is_recording](given, state.clock), strict=True))
-
-
-def single_step(executor: Executor, state: State, action: Tensor) -> dict[str, Tensor]:
-    """`advance` by one step, with no axis of time. An executor may have a `step` that does this quicker."""
-    with full_precision(action.device):
-        found = {name: frames.squeeze(0) for name, frames in executor.advance(state, action.unsqueeze(0), 1).items()}
-    return found | {OBSERVATION: found[OBSERVATION].clone()} if OBSERVATION in found else found  # a policy may edit it
-
-
-def stepper_of(executor: Executor) -> Callable[[State, Tensor], dict[str, Tensor]]:
-    return executor.step if hasattr(executor, "step") else functools.partial(single_step, executor)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from difflab.engine.execution.divergence import OutgrownError
-from difflab.engine.execution.executors import Executor, stepper_of
+from difflab.engine.execution.executors import Executor
 from difflab.engine.model.capacity import Capacity
 from difflab.engine.model.program import Alarm, Program
 from difflab.engine.model.state import State, make_state
@@ -18,7 +18,7 @@ from difflab.engine.model.state import State, make_state
 _GROWTH = 1.2  # from one room to the next. There are few, since each is a program that the process remembers.
 
 
-class GrowingExecutor:
+class GrowingExecutor(Executor):
     def __init__(self, program: Program, expected: Mapping[str, int], make: Callable[[Program], Executor]) -> None:
         self._program, self._make, self._rooms = program, make, dict[str, int]()
         self._grow(expected)
@@ -26,23 +26,22 @@ class GrowingExecutor:
         self.bytes_per_step, self.longest_launch = self._latest.bytes_per_step, self._latest.longest_launch
 
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
+        def run(executor: Executor) -> dict[str, Tensor]:
+            is_too_long = len(actions) > 2 * executor.longest_launch
+            return (self._in_halves if is_too_long else executor.advance)(state, actions, every)
+
+        return self._with_room((state.clock, len(actions)), run)
+
+    def step(self, state: State, action: Tensor) -> dict[str, Tensor]:
+        return self._with_room((state.clock, 1), lambda executor: executor.step(state, action))
+
+    def _with_room(self, key: tuple[int, int], run: Callable[[Executor], dict[str, Tensor]]) -> dict[str, Tensor]:
         while True:
-            executor = self._chosen.setdefault(key := (state.clock, len(actions)), self._latest)
-            if len(actions) > 2 * executor.longest_launch:
-                return self._in_halves(state, actions, every)
             try:
-                return executor.advance(state, actions, every)
+                return run(self._chosen.setdefault(key, self._latest))
             except OutgrownError as error:
                 self._grow(error.needed)
                 del self._chosen[key]
-
-    def step(self, state: State, action: Tensor) -> dict[str, Tensor]:
-        while True:
-            try:
-                return stepper_of(self._chosen.setdefault((state.clock, 1), self._latest))(state, action)
-            except OutgrownError as error:
-                self._grow(error.needed)
-                del self._chosen[state.clock, 1]
 
     def _grow(self, needed: Mapping[str, int]) -> None:
         for name, count in needed.items():

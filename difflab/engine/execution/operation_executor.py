@@ -11,12 +11,13 @@ from torch import Tensor
 from difflab.engine.autograd import bridge
 from difflab.engine.autograd.bridge import Call
 from difflab.engine.execution import divergence
+from difflab.engine.execution.executors import Executor
 from difflab.engine.model.operation import Operation
 from difflab.engine.model.program import ACTION, Program
 from difflab.engine.model.state import State, fields_of
 
 
-class OperationExecutor:
+class OperationExecutor(Executor):
     def __init__(
         self,
         operation: Operation,

@@ -18,7 +18,7 @@ from difflab.engine.backend.native.functions import Window
 from difflab.engine.backend.native.schedule import Given, Memory, Schedule, Task
 from difflab.engine.backend.native_kernel import TYPES
 from difflab.engine.codegen.native_group import Stages, stages_of
-from difflab.engine.codegen.native_stage import Shaped
+from difflab.engine.codegen.native_stage import Shaped, gradient_type
 from difflab.engine.codegen.step_order import Survey
 from difflab.engine.model import planning
 from difflab.engine.model.program import PER_STEP, TIMELESS, Program, Slot
@@ -164,8 +164,7 @@ class BackwardLayout:
                 continue
             frames = array.shape[1] if slot in self.whole else 2 if slot.role == "state" else 1
             shape = layout.rows, *[frames] * (slot.role not in TIMELESS), *array.frame
-            # Every element of every step adds to a scalar's, where float32 would stop counting.
-            dtype = torch.float64 if slot.role in TIMELESS and not array.frame else array.dtype
+            dtype = gradient_type(slot, array.dtype, len(array.frame))
             if slot.role in TIMELESS and slot in self.asked:
                 shape += (layout.lanes,) * bool(layout.lanes)
                 self.arrays[slot] = Shaped(slot, True, dtype, shape, layout.lanes, ("found", slot))

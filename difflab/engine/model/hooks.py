@@ -11,7 +11,7 @@ from difflab import arguments
 from difflab.engine.model.physical import PhysicalModule
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-_NAMES = ("build", "declare", "derive", "defaults", "appearance", "body_mass")
+_NAMES = ("build", "declare", "derive", "defaults", "appearance", "body_mass", "sort")
 
 
 @overload
@@ -30,6 +30,8 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     - `defaults(self, shapes)` returns each field's default, given the shapes of only the fields that were passed.
     - `appearance(self)` returns how `film` and `ParticleRenderer.of` draw the points.
     - `body_mass(self)` returns each point's weight in the centre of mass that tasks follow.
+    - `sort(self, state)` returns None, or keys (batch, n) and the names of all fields and derived values that have n
+      elements. A long rollout then runs with those sorted by key. You vouch that no stage minds their order.
     - `observe(self, state)` is torch code that, you vouch, equals the step's `observation`, which so stays in use.
 
     Args:
@@ -57,6 +59,8 @@ class _Hook:
         else:
             setattr(owner, name, self.method)
             setattr(owner, f"_hook_{name}", lambda module, *given: getattr(module, name)(*given))
+        if name in ("build", "derive") and not {"sort", "_hook_sort"} & vars(owner).keys():
+            owner._hook_sort = None  # an inherited one does not know the new fields
         if name == "derive":  # whoever overrides it has not vouched for the cache
             owner._hook_is_cached = lambda sim: self.cache and (is_built_in or type(sim).derive is self.method)
         for other in (other for other in _NAMES if inspect.isfunction(vars(owner).get(other))):

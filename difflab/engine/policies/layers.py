@@ -61,6 +61,16 @@ def activate(now: Frame, next: Frame, p: Frame, i: int) -> None:
     now.y[i] += _activated(x, p.activation)
 
 
+def tanh_adjoint(now: Frame, next: Frame, p: Frame, i: int, grad: Frame) -> None:
+    grad.now.x[i] += (1 - now.y[i] * now.y[i]) * grad.now.y[i]
+
+
+@stage(adjoint=tanh_adjoint, check_indices=False)
+def tanh(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    """The commonest activation, whose generated adjoint would compute it again. Nothing else adds to its `y`."""
+    now.y[i] += ti.tanh(now.x[i])
+
+
 @internals.inlined
 def _activated(x: Any, activation: tuple[Any, ...]) -> Any:
     name, *constants = activation

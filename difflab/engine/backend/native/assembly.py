@@ -127,10 +127,27 @@ class Assembly:
         return self.intrinsic("vector.reduce.smax", integer.type, 0, integer) if integer.width else integer
 
     def total(self, vector: Operand) -> Operand:
-        while vector.width > 1:
+        return self.lane(self.totals([vector]), 0)
+
+    def totals(self, vectors: Sequence[Operand]) -> Operand:
+        """The sum of each one's lanes, side by side. Each round folds two vectors into alternate lanes of one."""
+        count, width, span = len(vectors), vectors[0].width, 1
+        while len(vectors) > 1:
+            own = [k + width * bool(k & span) for k in range(width)]
+            pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
+            halves = ((self.shuffle(*pair, own), self.shuffle(*pair, [k ^ span for k in own])) for pair in pairs)
+            vectors, span = [self.op("add", *both) for both in halves], 2 * span
+        (vector,) = vectors
+        while vector.width > span:
             half = vector.width // 2
             vector = self.op("add", *(self.shuffle(vector, None, range(k, k + half)) for k in (0, half)))
-        return self.lane(vector, 0)
+        return self.shuffle(vector, None, range(count))
+
+    def padded(self, value: Operand, width: int) -> Operand:
+        """A single number as lane 0, among zeros."""
+        if value.width == width:
+            return value
+        return self.value(value.type, width, f"insertelement {constant(0, value.type, width)}, {value}, i32 0")
 
     def select(self, condition: Operand, yes: Operand, no: Operand | float) -> Operand:
         no = no if isinstance(no, Operand) else constant(no, yes.type, yes.width)

@@ -14,7 +14,9 @@ from difflab.engine.backend.native import cache, machine
 from difflab.engine.backend.native.adjoint import adjoint_of
 from difflab.engine.backend.native.assembly import Assembly, Operand, constant, kind
 from difflab.engine.backend.native.copying import finished
-from difflab.engine.backend.native.emission import FAULT_SLOT, PART, SHARE, Choices, Emitter
+from difflab.engine.backend.native.emission.control import FAULT_SLOT, PART, SHARE
+from difflab.engine.backend.native.emission.turns import Emitter
+from difflab.engine.backend.native.emission.values import Choices
 from difflab.engine.backend.native.ir import INDEX, Array, Block, UnsupportedError, Value, accesses, is_float, walk
 from difflab.engine.backend.native.lowering import lower
 from difflab.engine.backend.native.placement import keep_loop, place
