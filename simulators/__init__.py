@@ -1,5 +1,6 @@
 """The built-in physics."""
 
+from difflab.simulators.articulated.robot import Articulated
 from difflab.simulators.billiards.table import Billiards
 from difflab.simulators.electric import Electric
 from difflab.simulators.mpm.continuum import MPM
@@ -12,6 +13,7 @@ from difflab.simulators.water.pool import Water
 
 __all__ = [
     "MPM",
+    "Articulated",
     "Billiards",
     "Box",
     "Electric",

@@ -27,6 +27,16 @@ def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[st
     unknown, read = f"now.{solve.unknown}", {a for sweep, own, _ in seen if sweep.is_differentiated for a in own.reads}
     if not {unknown, f"now.{solve.residual}"} <= floats:
         yield f"A Solve needs {solve.unknown} and {solve.residual} to be floats. Declare each by its shape."
+    inner = [entry for entry in seen if (entry[0].solve, entry[0].role) == (solve, "residual")]
+    later = (
+        own.reads for sweep, own, _ in seen if sweep.is_differentiated and not any(sweep is s for s, _, _ in inner)
+    )
+    written = {label for sweep, own, _ in inner if not sweep.is_iterated for label in own.writes & floats}
+    for label in sorted(written & set().union(*later, (a for a in written if a.startswith("next.")))):
+        yield (
+            f"The residual of {solve.unknown} writes {label}, which is used outside it. With substitute=, only "
+            "the unknown may be: compute that field again after the Solve."
+        )
     for sweep, footprint, _ in seen:
         role = sweep.role if sweep.solve == solve else None
         if unknown in footprint.writes and role != "find" and not sweep.stage.is_generated:

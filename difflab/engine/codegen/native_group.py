@@ -15,7 +15,8 @@ from difflab.engine.backend.native.launcher import thread_count
 from difflab.engine.backend.native.schedule import Schedule, Task, address, word
 from difflab.engine.codegen.dispatch import Layout, Mode, integers_of, size_name, without_sizes
 from difflab.engine.codegen.group import KernelGroup, check_size
-from difflab.engine.codegen.native_stage import Shaped, TracedStage, task_of, traced
+from difflab.engine.codegen.native_stage import Shaped, task_of
+from difflab.engine.codegen.stage_tracing import TracedStage, traced_for_twins
 from difflab.engine.codegen.step_order import Trace
 from difflab.engine.model import planning
 from difflab.engine.model.program import ACTION, Program, Slot
@@ -29,6 +30,7 @@ class _Stage(NamedTuple):
     traced: TracedStage
     trace: Trace
     is_generated_adjoint: bool
+    twins: Mapping[Slot, Slot]
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,10 +45,18 @@ class Stages:
     @functools.cached_property
     def tasks(self) -> list[Task]:
         precision = self.arrays[Slot("action", ACTION), False].dtype
-        return [
-            task_of(stage.traced, stage.sweep, self.arrays, stage.trace.numbers, precision, stage.is_generated_adjoint)
-            for stage in self.stages
-        ]
+
+        def task(stage: _Stage) -> Task:
+            pairs = ((known, (own, kind)) for known, own in stage.twins.items() for kind in (False, True))
+            arrays = {
+                **self.arrays,
+                **{(known, own[1]): self.arrays[own] for known, own in pairs if own in self.arrays},
+            }
+            return task_of(
+                stage.traced, stage.sweep, arrays, stage.trace.numbers, precision, stage.is_generated_adjoint
+            )
+
+        return list(map(task, self.stages))
 
     def schedule(
         self, threads: int, keys: Sequence[Hashable], before: Sequence[Task] = (), after: Sequence[Task] = ()
@@ -90,10 +100,10 @@ def stages_of(
             mode=mode,
         )
         integers = {"substeps": program.substeps, ZERO: 0, **sizes, **integers_of(0, in_step, sweep)}
-        stage = traced(layout, shapes, integers, frozen[in_step], started)
+        stage, twins = traced_for_twins(layout, shapes, integers, frozen[in_step], started)
         if stage.recording.obstacle:
             raise UnsupportedError(f"{stage.recording.obstacle}, in stage {sweep.stage.name}")
-        stages.append(_Stage(sweep, stage, Trace(stage.footprint, integers), is_backwards and mode == "forward"))
+        stages.append(_Stage(sweep, stage, Trace(stage.footprint, integers), is_backwards and mode == "forward", twins))
         written[-1] = None if mode == "forward" else stages[-1].trace
     return Stages(stages[::-1] if is_backwards else stages, by_slot, is_backwards, written)
 

@@ -17,7 +17,7 @@ from difflab.engine.backend.kernel import Faults
 from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.codegen.element_group import ElementGroup
 from difflab.engine.codegen.native_group import NativeGroup
-from difflab.engine.codegen.native_stage import gradient_type
+from difflab.engine.codegen.stage_tracing import gradient_type
 from difflab.engine.codegen.step_order import Survey, Trace
 from difflab.engine.execution import buffers, divergence
 from difflab.engine.execution.array_group import ArrayGroup, finished_gradient
@@ -178,7 +178,7 @@ class Advance(Operation):
             written = self.survey.written_for(check.solve, _torch_traces(groups))
             return SolveGroup(check, workspace, part(check, "residual", True), part(check, "inverse", False), written)
 
-        return [solver(group.first) if group.first.role == "check" else group for group in groups]
+        return [solver(g.first) if g.first.role == "check" and g.first.is_iterated else g for g in groups]
 
     def _plan(self) -> planning.Plan:
         return planning.plan(self.program, self.route)

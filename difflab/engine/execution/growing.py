@@ -16,6 +16,7 @@ from difflab.engine.model.program import Alarm, Program
 from difflab.engine.model.state import State, make_state
 
 _GROWTH = 1.2  # from one room to the next. There are few, since each is a program that the process remembers.
+_SPARE = 8  # all of a room is cleared at every substep
 
 
 class GrowingExecutor(Executor):
@@ -45,7 +46,7 @@ class GrowingExecutor(Executor):
 
     def _grow(self, needed: Mapping[str, int]) -> None:
         for name, count in needed.items():
-            room = math.ceil(_GROWTH ** math.ceil(math.log(_GROWTH * count + 32, _GROWTH)))
+            room = math.ceil(_GROWTH ** math.ceil(math.log(_GROWTH * count + _SPARE, _GROWTH)))
             self._rooms[name] = max(room, self._rooms.get(name, 0))
         self._latest = self._make(_with_room(self._program, tuple(self._rooms.items())))
 

@@ -3,6 +3,7 @@
 Its checks leave too little to say what went wrong. So a run that trips one is repeated the plain way, which raises.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -13,16 +14,18 @@ from torch import Tensor
 
 from difflab.engine.autograd.bridge import Call
 from difflab.engine.backend import runtime
+from difflab.engine.backend.kernel import Faults
 from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.backend.native.launcher import thread_count
 from difflab.engine.backend.native.schedule import address, word
 from difflab.engine.codegen.native_stage import Shaped
-from difflab.engine.execution import buffers
+from difflab.engine.execution import buffers, divergence
 from difflab.engine.execution.advance import Advance
 from difflab.engine.execution.array_group import finished_gradient
 from difflab.engine.execution.stream_layout import StreamLayout, layout_of
 from difflab.engine.model import planning
 from difflab.engine.model.program import TIMELESS, Program, Slot, Workspace
+from difflab.errors import SimulationError
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,12 +61,22 @@ class Stream(Advance):
         layout = self.layout(call)
         try:
             is_done = not layout.forward.run([*self.words(call), *map(address, outputs)], 0, layout.substeps)
+            if not is_done:
+                self._check_room(call, layout, outputs[-1])
         except UnsupportedError:
             is_done = False
         layout.survey.check_forward((), bool(call.wants_gradient))
         if not is_done:
             for result, found in zip(outputs[:-1], self._plainly(call)[1], strict=False):
                 result.copy_(found)
+
+    def _check_room(self, call: Call, layout: StreamLayout, memory: Tensor) -> None:
+        """Outgrowing a capacity is no mistake, and must not cost a plain run and its kernels."""
+        views = _Views(layout.arrays, {}, memory, layout.batch, layout.arrays)
+        run = Workspace(self.program, views, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
+        histories = {name: views[Slot("state", name)] for name in self.program.advanced}
+        with contextlib.suppress(SimulationError):
+            divergence.check_run(histories, run, call.reals[1], Faults(memory.device))
 
     def backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]

@@ -18,7 +18,8 @@ from difflab.engine.backend.native.functions import Window
 from difflab.engine.backend.native.schedule import Given, Memory, Schedule, Task
 from difflab.engine.backend.native_kernel import TYPES
 from difflab.engine.codegen.native_group import Stages, stages_of
-from difflab.engine.codegen.native_stage import Shaped, gradient_type
+from difflab.engine.codegen.native_stage import Shaped
+from difflab.engine.codegen.stage_tracing import gradient_type
 from difflab.engine.codegen.step_order import Survey
 from difflab.engine.model import planning
 from difflab.engine.model.program import PER_STEP, TIMELESS, Program, Slot

@@ -55,7 +55,7 @@ def fuse(sweeps: Sequence[Sweep], route: Route, for_adjoint: bool) -> list[Bundl
     def launched_apart(sweep: Sweep) -> object:
         """The backward pass of a solve runs some of its stages many times."""
         is_apart = sweep.role == "inverse" or (for_adjoint and sweep.role in ("residual", "check"))
-        return (sweep.solve, sweep.role) if is_apart else None
+        return (sweep.solve, sweep.role) if is_apart and sweep.is_iterated else None
 
     runs: list[list[Sweep]] = []
     for sweep in sweeps:

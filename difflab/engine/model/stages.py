@@ -81,7 +81,7 @@ class Solving(NamedTuple):
     unknown: str
     residual: str
     right_side: str
-    solution: str
+    solution: str  # the last two are empty if it has a substitution
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +125,11 @@ class Sweep:
     def meaning(self, name: str) -> str:
         """The field that a name in the stage's source stands for."""
         return dict(self.aliases).get(name, name)
+
+    @property
+    def is_iterated(self) -> bool:
+        """Whether it is part of a solve whose backward pass iterates, and so launches its stages apart."""
+        return self.solve is not None and self.solve.solution != ""
 
     @property
     def is_differentiated(self) -> bool:

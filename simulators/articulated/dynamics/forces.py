@@ -1,0 +1,79 @@
+"""Springs, dampers, tendons, actuators and the surrounding fluid. Each takes its force τ off the bias, c - τ.
+
+A transmission is a tendon or an actuator. Its length is a weighted sum of coordinates, with an entry for each.
+"""
+
+import math
+
+import difflab as dl
+from difflab.language import Value, func, ti
+from difflab.simulators.articulated.dynamics.tree import centre_of
+from difflab.simulators.articulated.spatial import at_point, joined, stage, three, wrench_at
+
+
+@func
+def clamped(value: Value, bounds: Value) -> Value:
+    """On a bound, as a saturated control is, the value keeps its gradient."""
+    return ti.select(value < bounds[0], bounds[0], ti.select(value > bounds[1], bounds[1], value))
+
+
+@stage
+def measure(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
+    k, d = p.entry_transmission[entry], p.entry_dof[entry]
+    now.length[k] += p.entry_length[entry] * now.displacement[d]
+    now.rate[k] += p.entry_moment[entry] * now.v[d]
+
+
+@stage
+def stretch_tendon(now: dl.Frame, next: dl.Frame, p: dl.Frame, tendon: int) -> None:
+    """Tendons follow the actuators. A `resistance` is how fast the force falls as the rate grows."""
+    k = p.actuators + tendon
+    stretch = now.length[k] - clamped(now.length[k], p.tendon_slack[tendon])
+    now.tension[k] = -p.tendon_stiffness[tendon] * stretch - p.tendon_damping[tendon] * now.rate[k]
+    now.resistance[k] = p.is_implicit[k] * p.tendon_damping[tendon]
+
+
+@stage
+def actuate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """force = gain ctrl + bias, where gain and bias are affine in the length and its rate."""
+    factors = clamped(p.action[k], p.control_range[k]) * p.gain[k] + p.offset[k]
+    force, bounds = factors[0] + factors[1] * now.length[k] + factors[2] * now.rate[k], p.force_range[k]
+    now.tension[k] = clamped(force, bounds)
+    now.resistance[k] = ti.select((force > bounds[0]) & (force < bounds[1]), -p.is_implicit[k] * factors[2], 0)
+
+
+@stage
+def transmit(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
+    """Actuators' forces go in column 0, since a joint may limit their sum."""
+    k = p.entry_transmission[entry]
+    now.applied[p.entry_dof[entry], int(k >= p.actuators)] += p.entry_moment[entry] * now.tension[k]
+
+
+@stage
+def push_dof(now: dl.Frame, next: dl.Frame, p: dl.Frame, d: int) -> None:
+    passive = p.dof_stiffness[d] * (p.dof_rest[d] - now.displacement[d]) - p.dof_damping[d] * now.v[d]
+    now.bias[d] -= passive + clamped(now.applied[d, 0], p.dof_force_range[d]) + now.applied[d, 1]
+
+
+@func
+def in_body(motion: Value, arm: Value, axes: Value) -> Value:
+    """At a body's centre of mass, along its principal axes."""
+    return joined(axes.transpose() @ three(motion, 0), axes.transpose() @ at_point(motion, arm))
+
+
+@func
+def from_body(wrench: Value, arm: Value, axes: Value) -> Value:
+    return wrench_at(arm, axes @ three(wrench, 3), axes @ three(wrench, 0))
+
+
+@stage
+def drag_body(now: dl.Frame, next: dl.Frame, p: dl.Frame, body: int) -> None:
+    """The fluid meets a box of the body's inertia, with half-sides r: Stokes's drag, and drag in the speed squared."""
+    arm, axes = centre_of(now, p, body)
+    r, d = p.body_box[body], p.body_dof[body]
+    s, t, mean = ti.Vector([r[1], r[2], r[0]]), ti.Vector([r[2], r[0], r[1]]), r.sum() / 3
+    viscous = math.pi * p.viscosity * mean * ti.Vector([8 * mean**2] * 3 + [6.0] * 3)
+    speed = in_body(now.velocity[d] - joined(0 * arm, p.wind[:]), arm, axes)
+    quadratic = p.density * joined(r * (s**4 + t**4) / 2, 2 * s * t) * abs(speed)
+    now.bias_wrench[d] += from_body((viscous + quadratic) * speed, arm, axes)
+    now.drag[body] = viscous + 2 * quadratic

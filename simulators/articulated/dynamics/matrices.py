@@ -1,0 +1,84 @@
+"""Symmetric matrices over the dofs, stored by rows up to the diagonal. Nothing here has a gradient."""
+
+import difflab as dl
+from difflab.language import Value, func, ti
+from difflab.simulators.articulated.spatial import bookkeeping, momentum
+
+
+@func
+def start_of(row: Value) -> Value:
+    return (row * (row + 1)) >> 1
+
+
+@func
+def index_of(i: Value, j: Value) -> Value:
+    return start_of(ti.max(i, j)) + ti.min(i, j)
+
+
+@bookkeeping
+def find_mass(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    """The composite rigid body algorithm: M[i, j] = S[j] · (the inertia of all that dof i carries) S[i]."""
+    n = now.v.shape[0]
+    for d in range(n + 1):
+        now.composite[d] = 0.0
+    for k in range(now.mass.shape[0]):
+        now.mass[k] = 0.0
+    for body in range(now.inertia.shape[0]):
+        now.composite[p.body_dof[body]] += now.inertia[body]
+    for k in range(n):
+        i = n - 1 - k
+        now.composite[p.dof_parent[i]] += now.composite[i]
+        wrench, j = momentum(now.composite[i], now.axis[i]), i
+        while j < n:
+            now.mass[start_of(i) + j] = now.axis[j].dot(wrench)
+            j = p.dof_parent[j]
+        now.mass[start_of(i) + i] += p.dof_armature[i]
+
+
+@func
+def times_mass(now: dl.Frame, p: dl.Frame, vector: dl.Frame, result: dl.Frame) -> None:
+    """Only a dof and its ancestors have an entry."""
+    n = vector.shape[0]
+    for i in range(n):
+        result[i], j = now.mass[start_of(i) + i] * vector[i], p.dof_parent[i]
+        while j < n:
+            result[i] += now.mass[start_of(i) + j] * vector[j]
+            result[j] += now.mass[start_of(i) + j] * vector[i]
+            j = p.dof_parent[j]
+
+
+@func
+def factorise(A: dl.Frame, now: dl.Frame, p: dl.Frame) -> None:
+    """A = Lᵀ D L, in place, with 1 / D on the diagonal. Going from the leaves, a tree's zeros stay zeros.
+
+    A pivot that rounding has wiped out is raised to the size of that rounding.
+    """
+    n = now.v.shape[0]
+    for back in range(n):
+        k = n - 1 - back
+        row = start_of(k)
+        pivot, least = A[row + k], p.epsilon * now.mass[row + k]
+        A[row + k] = 1 / ti.select(abs(pivot) > least, pivot, least)
+        for step in range(k):
+            i = k - 1 - step
+            share = A[row + i] * A[row + k]
+            if share != 0:
+                for j in range(i + 1):
+                    A[start_of(i) + j] -= share * A[row + j]
+                A[row + i] = share
+
+
+@func
+def substitute(A: dl.Frame, x: dl.Frame) -> None:
+    """Replaces x by A⁻¹ x, for a factorised A."""
+    n = x.shape[0]
+    for back in range(n):
+        k = n - 1 - back
+        value = x[k]
+        for i in range(k):
+            x[i] -= A[start_of(k) + i] * value
+    for k in range(n):
+        value = x[k] * A[start_of(k) + k]
+        for i in range(k):
+            value -= A[start_of(k) + i] * x[i]
+        x[k] = value

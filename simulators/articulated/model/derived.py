@@ -1,0 +1,136 @@
+"""What the stages find in `p`: a robot's tables, and all that follows from its physical parameters."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from difflab.simulators.articulated.dynamics.rows import EQUALITY, FRICTION
+from difflab.simulators.articulated.dynamics.softness import TURN
+from difflab.simulators.articulated.model import geoms, mixing, topology
+from difflab.simulators.articulated.model.invweights import invweights
+from difflab.simulators.articulated.model.loading import Model
+from difflab.simulators.articulated.model.poses import conjugate, like, link_poses, offsets, product, rotated
+from difflab.simulators.articulated.model.topology import UNBOUNDED, Tables, is_on
+
+Values = Mapping[str, Tensor]
+
+
+def tables_of(m: Model) -> Tables:
+    t = topology.links(m)
+    for more in (topology.dofs, topology.transmissions, topology.rows, topology.ties, geoms.pairs, geoms.hulls):
+        t |= more(m, t)
+    return t | {
+        "wind": m.wind,
+        "density": m.density,
+        "viscosity": m.viscosity,
+        "_has_fluid": bool(m.density or m.viscosity) and (is_on(m, "spring") or is_on(m, "damper")),
+        "_block_size": 6 if (t["pair_dimension"] > 3).any() else 3,
+        "_doublings": math.ceil(math.log2(len(t["link_kind"]))),
+    }
+
+
+def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
+    """In float64, since a mass matrix is inverted."""
+    values, example = {name: value.double() for name, value in given.items()}, given["gravity"]
+    link_pos, link_quat = offsets(t, values)
+    place, turn = link_poses(t, link_pos, link_quat)
+    of_bodies, of_coordinates = invweights(m, t, values, place, turn)
+    # A body that turns about its centre does not yield at all. Its constraints must still be softer than rounding.
+    epsilon = torch.finfo(example.dtype).eps
+    floor = 100 * epsilon / values["body_mass"].detach().sum(1).clamp(min=epsilon)[:, None]
+    found = {
+        "link_pos": link_pos,
+        "link_quat": link_quat,
+        "epsilon": example.new_full([1], epsilon),
+        **_of_bodies(m, values),
+        **_of_forces(m, t, values),
+        **_of_rows(m, t, values, of_coordinates),
+        **_of_ties(m, t, values, of_bodies, place, turn),
+        **_of_geoms(t, values),
+        **mixing.of_pairs(m, t, values, of_bodies, t["_block_size"]),
+    }
+    found |= {name: torch.maximum(found[name], floor) for name in ("tie_invweight", "pair_invweight")}
+    return {name: torch.tensor(np.array(table))[None] for name, table in t.items() if name[0] != "_"} | found
+
+
+def _of_bodies(m: Model, values: Values) -> Values:
+    mass, inertia = values["body_mass"], values["body_inertia"]
+    is_massive = mass[..., None] > 1e-15
+    squared = (
+        1.5
+        * (inertia.sum(-1, keepdim=True) - 2 * inertia).clamp(min=1e-15)
+        / torch.where(is_massive, mass[..., None], 1)
+    )
+    return {
+        **{name: values[name] for name in ("body_mass", "body_inertia", "body_ipos", "dof_armature")},
+        "body_iquat": normalize(values["body_iquat"], dim=-1),
+        "body_box": is_massive * squared.sqrt(),
+        "gravity": values["gravity"] * is_on(m, "gravity"),
+    }
+
+
+def _of_forces(m: Model, t: Tables, values: Values) -> Values:
+    gears, springs, dampers = values["actuator_gear"], is_on(m, "spring"), is_on(m, "damper")
+    moment = like(gears, t["_entry_weight"]) * pad(gears.flatten(1), (0, 1), value=1)[:, t["_entry_gear"]]
+    home = like(gears, t["_dof_home"] > 0) * values["body_pos"].flatten(1)[:, t["_dof_home"]]
+    rest = normalize(values["body_quat"], dim=-1)[:, t["_quaternion_body"]]
+    return {
+        "entry_moment": moment,
+        "entry_length": moment * like(gears, t["_entry_has_length"]),
+        "gain": values["actuator_gainprm"][..., :3] * like(gears, t["_has_gain"]),
+        "offset": values["actuator_biasprm"][..., :3] * like(gears, t["_has_bias"]),
+        "dof_stiffness": springs * values["jnt_stiffness"][:, m.dof_jntid],
+        "dof_rest": like(gears, t["_dof_rest"]) + home,
+        "quaternion_rest": torch.lerp(like(gears, [1, 0, 0, 0]), rest, like(gears, t["_quaternion_body"] > 0)[:, None]),
+        "dof_damping": dampers * values["dof_damping"],
+        "tendon_stiffness": springs * values["tendon_stiffness"],
+        "tendon_damping": dampers * values["tendon_damping"],
+    }
+
+
+def _of_rows(m: Model, t: Tables, values: Values, invweight: Tensor) -> Values:
+    solref, solimp = (
+        mixing.joined([values[name.format(part)] for name in topology.ROW_SOURCES], 1)[:, t["_row_source"]]
+        for part in ("ref", "imp")
+    )
+    kind, losses = t["row_kind"], [values["dof_frictionloss"], values["tendon_frictionloss"]]
+    loss = mixing.joined(losses, 1)[:, t["_row_scale"][:, 0], None] * like(solref, [-1, 1])
+    others = like(solref, np.where(kind[:, None] == EQUALITY, UNBOUNDED, (0, UNBOUNDED[1])))
+    has_friction = loss.requires_grad or bool(loss[:, kind == FRICTION].any())
+    return {
+        "row_softness": mixing.softness(m, solref, solimp),
+        "row_invweight": pad(invweight, (0, 1))[:, t["_row_scale"]].sum(2).clamp(min=1e-15),
+        "row_force_range": torch.where(like(solref, kind == FRICTION)[:, None] > 0, loss, others),
+        "rows_in_use": torch.tensor([np.count_nonzero((kind != FRICTION) | has_friction)]),
+    }
+
+
+def _of_ties(m: Model, t: Tables, values: Values, invweight: Tensor, place: Tensor, turn: Tensor) -> Values:
+    bodies, source, follows = t["tie_bodies"], t["_tie_source"], like(place, t["_follows"])
+    place, turn = place[:, t["body_link"][bodies]], turn[:, t["body_link"][bodies]]
+    anchor, quat = like(place, t["_tie_anchor"]), like(place, t["_tie_quat"])
+    opposite = (place + rotated(turn, anchor)).flip(2)
+    return {
+        "tie_anchor": torch.lerp(anchor, rotated(conjugate(turn), opposite - place), follows),
+        "tie_quat": torch.lerp(quat, product(conjugate(turn), turn.flip(2)), follows),
+        "tie_softness": mixing.softness(m, values["eq_solref"][:, source], values["eq_solimp"][:, source]),
+        "tie_invweight": invweight[:, bodies, (t["tie_law"] == TURN)[:, None].astype(int)].sum(2),
+    }
+
+
+def _of_geoms(t: Tables, values: Values) -> Values:
+    own = t["_geoms"]
+    sizes = pad(pad(values["geom_size"][:, own], (0, 1)), (0, 1), value=1)
+    scale, round = sizes[:, np.arange(len(own))[:, None], t["_geom_sizes"]].split(3, -1)
+    mesh = like(scale, t["_mesh_reach"])
+    return {
+        "geom_pos": values["geom_pos"][:, own],
+        "geom_quat": normalize(values["geom_quat"][:, own], dim=-1),
+        "geom_scale": scale,
+        "geom_round": round,
+        "geom_reach": torch.where(mesh > 0, mesh, scale.norm(dim=-1) + round.amax(-1)).detach(),
+    }

@@ -1,0 +1,49 @@
+"""MuJoCo's `invweight0`: how readily each body, dof and tendon yields to a force in qpos0. It scales their constraints."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from difflab.simulators.articulated.model.loading import Model
+from difflab.simulators.articulated.model.poses import conjugate, cross, like, product, rotated
+from difflab.simulators.articulated.model.topology import Tables
+
+_ONLY_SLIDES = 2  # a `body_simple`, for which MuJoCo takes 1 / mass
+
+
+def invweights(m: Model, t: Tables, values: Mapping[str, Tensor], place: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
+    """Means of the diagonal of J M⁻¹ Jᵀ, from the links' poses.
+
+    Returns (batch, bodies, 2) for translation and rotation, and (batch, dofs + tendons).
+    """
+    mass, link, own = values["body_mass"], t["dof_link"], t["body_link"]
+    dofs, slides = np.arange(len(link)), like(mass, t["dof_slides"])[:, None]
+    moves = like(mass, (dofs <= t["body_dof"][:, None]) & (t["body_dof"][:, None] <= t["dof_last"]))[..., None]
+    axis = rotated(turn[:, link], like(mass, t["dof_axis"]))[:, None]
+    pivot = place[:, link] + rotated(turn[:, link], like(mass, t["link_anchor"][link]))
+    centre = place[:, own] + rotated(turn[:, own], values["body_ipos"])
+    back = conjugate(product(turn[:, own], normalize(values["body_iquat"], dim=-1)))
+    # (batch, bodies, dofs, 3)
+    linear = moves * torch.lerp(cross(axis, centre[:, :, None] - pivot[:, None]), axis, slides)
+    angular = rotated(back[:, :, None], moves * (1 - slides) * axis)
+    matrix = (
+        torch.einsum("...bik,...bjk->...ij", linear * mass[..., None, None], linear)
+        + torch.einsum("...bik,...bjk->...ij", angular * values["body_inertia"][:, :, None], angular)
+        + torch.diag_embed(values["dof_armature"])
+    )
+    inverse, is_singular = torch.linalg.inv_ex(matrix)
+    if is_singular.any():
+        raise ValueError("A joint moves no mass. Give its body a body_mass and a body_inertia, or it a dof_armature.")
+    of_bodies = torch.stack(
+        [(torch.einsum("...ij,...bjk->...bik", inverse, J) * J).sum((2, 3)) / 3 for J in (linear, angular)], -1
+    )
+    is_simple = torch.as_tensor(m.body_simple == _ONLY_SLIDES, device=mass.device)
+    simply = torch.stack([1 / torch.where(is_simple, mass, 1), 0 * mass], -1)
+    together, tendons = like(mass, t["_dof_leader"] == t["_dof_leader"][:, None]), like(mass, t["_tendon_weights"])
+    of_dofs = inverse.diagonal(dim1=1, dim2=2) @ together / together.sum(0)
+    of_dofs = torch.where(is_simple[m.dof_bodyid], simply[:, m.dof_bodyid, 0], of_dofs)
+    of_tendons = ((tendons @ inverse) * tendons).sum(-1)
+    return torch.where(is_simple[:, None], simply, of_bodies), torch.cat([of_dofs, of_tendons], 1)

@@ -1,0 +1,91 @@
+"""The features of MuJoCo that would change a robot's motion, and that difflab lacks."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+_HARMLESS = {"energy", "fwdinv", "invdiscrete"}  # flags that only add to what MuJoCo reports
+_ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
+    "body_gravcomp": "gravcomp",
+    "jnt_stiffnesspoly": "polynomial stiffness",
+    "jnt_springyield": "springyield",
+    "dof_dampingpoly": "polynomial damping",
+    "geom_surfacevel": "surfacevel",
+    "geom_adhesion": "adhesion",
+    "pair_adhesion": "adhesion",
+    "tendon_armature": "tendon armature",
+    "tendon_stiffnesspoly": "polynomial stiffness",
+    "tendon_dampingpoly": "polynomial damping",
+    "tendon_springyield": "springyield",
+    "tendon_actfrclimited": "a tendon's actuatorfrcrange",
+    "actuator_delay": "actuator delay",
+    "actuator_armature": "actuator armature",
+    "actuator_damping": "actuator damping",
+    "actuator_dampingpoly": "actuator damping",
+}
+MOST_DOFS, MOST_GEOMS = 2048, 2048  # its matrices are dense, and it looks at every pair of geoms
+
+
+def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str], what: str) -> None:
+    """`m` is the MjModel, and `model` difflab's copy."""
+    if found := list(dict.fromkeys([*_options(m, model, enabled), *_elements(mujoco, m, model)])):
+        raise ValueError(
+            f"{what} uses what Articulated does not simulate: {'; '.join(found)}. Take that out of the model."
+        )
+    if not m.nv:
+        raise ValueError(f"{what} has no joint, so nothing can move. Give a body a <freejoint/> or a <joint/>.")
+    colliding = np.count_nonzero(m.geom_contype | m.geom_conaffinity)
+    if m.nv > MOST_DOFS or colliding > MOST_GEOMS:
+        raise ValueError(
+            f"{what} has {m.nv:,} degrees of freedom and {colliding:,} geoms that collide. The limits are "
+            f"{MOST_DOFS:,} and {MOST_GEOMS:,}. Simulate separate robots as a batch."
+        )
+
+
+def _options(m: Any, model: Any, enabled: Collection[str]) -> Iterator[str]:
+    if model.integrator not in ("Euler", "RK4", "implicitfast"):
+        yield f"the integrator {model.integrator} (use implicitfast, Euler or RK4)"
+    if m.opt.noslip_iterations:
+        yield "noslip_iterations"
+    if "multiccd" in model.disabled:
+        yield 'multiccd="disable"'
+    yield from (f"the flag {name}" for name in sorted(set(enabled) - _HARMLESS))
+    for count, name in ((m.nflex, "a flex"), (m.nmocap, "a mocap body"), (m.nplugin, "a plugin")):
+        yield from [name] * bool(count)
+
+
+def _elements(mujoco: Any, m: Any, model: Any) -> Iterator[str]:
+    def first(what: str, kind: str, is_so: Any) -> list[str]:
+        places = np.flatnonzero(np.any(is_so, axis=tuple(range(1, np.ndim(is_so)))))[:1]
+        return [
+            f"{what} ({model.names[kind][k]!r})" if kind in model.names and model.names[kind][k] else what
+            for k in places
+        ]
+
+    def others(what: str, kind: str, enum: Any, values: Any, known: str, matters: Any = True) -> Iterator[str]:
+        for name, value in enum.__members__.items():
+            if (own := name.partition("_")[2].lower()) and own not in known.split():
+                yield from first(what.format(own), kind, (values == int(value)) & matters)
+
+    for array, what in _ATTRIBUTES.items():
+        yield from first(what, array.partition("_")[0], getattr(m, array))
+    if m.opt.density or m.opt.viscosity:
+        yield from first('fluidshape="ellipsoid"', "geom", m.geom_fluid[:, 0])
+    collides = ((m.geom_contype | m.geom_conaffinity) != 0) | np.isin(np.arange(m.ngeom), [m.pair_geom1, m.pair_geom2])
+    shapes = "plane sphere capsule ellipsoid cylinder box mesh"
+    yield from others("a geom of type {}", "geom", mujoco.mjtGeom, m.geom_type, shapes, collides)
+    yield from others("a {} equality", "eq", mujoco.mjtEq, m.eq_type, "connect weld joint", m.eq_active0 != 0)
+    yield from others("a {} transmission", "actuator", mujoco.mjtTrn, m.actuator_trntype, "joint jointinparent tendon")
+    yield from others("dyntype {}", "actuator", mujoco.mjtDyn, m.actuator_dyntype, "none")
+    yield from others("gaintype {}", "actuator", mujoco.mjtGain, m.actuator_gaintype, "fixed affine")
+    yield from others("biastype {}", "actuator", mujoco.mjtBias, m.actuator_biastype, "none affine")
+    kinds, targets = mujoco.mjtTrn, m.actuator_trnid[:, 0]
+    in_parent, on_joint = m.actuator_trntype == kinds.mjTRN_JOINTINPARENT, m.actuator_trntype == kinds.mjTRN_JOINT
+    on_ball, on_free = (np.isin(targets, np.flatnonzero(m.jnt_type == kind)) for kind in (1, 0))
+    yield from first("jointinparent on a ball or free joint", "actuator", in_parent & (on_ball | on_free))
+    is_servo = (m.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE) & (m.actuator_biasprm[:, 1] != 0)
+    yield from first("a position servo on a ball joint", "actuator", on_joint & on_ball & is_servo)
+    acts = (m.tendon_limited != 0) | (m.tendon_stiffness != 0) | (m.tendon_damping != 0) | (m.tendon_frictionloss != 0)
+    acts |= np.isin(np.arange(m.ntendon), targets[m.actuator_trntype == kinds.mjTRN_TENDON])
+    yield from first("a spatial tendon", "tendon", acts & (m.wrap_type[m.tendon_adr] != mujoco.mjtWrap.mjWRAP_JOINT))

@@ -1,0 +1,228 @@
+"""The tables that say how a robot's links, transmissions and constraints hang together. `dynamics/` explains the terms."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from difflab.simulators.articulated.dynamics.rows import EQUALITY, FRICTION, LIMIT
+from difflab.simulators.articulated.dynamics.softness import POINT, TURN
+from difflab.simulators.articulated.dynamics.tree import BALL, FIXED, FREE, HINGE, SLIDE, WORLD
+from difflab.simulators.articulated.model.loading import Model
+
+Tables = dict[str, Any]  # of arrays. Those that start with _ are for `derived.py`, and the stages read the others.
+CONNECT, WELD, COUPLING = range(3)  # MuJoCo's numbers for equalities,
+TENDON, SITE, JOINT_WRAP = 3, 6, 1  # for a transmission, for an object, and for a part of a fixed tendon
+UNBOUNDED = -1e30, 1e30
+_DOFS = {FREE: 6, BALL: 3, SLIDE: 1, HINGE: 1}
+
+
+def integers(values: Iterable[Any], *shape: int) -> Any:
+    return np.array(list(values), np.int32).reshape(-1, *shape)
+
+
+def floats(values: Iterable[Any], *shape: int) -> Any:
+    return np.array(list(values), np.float64).reshape(-1, *shape)
+
+
+def starts(lists: Iterable[Sequence[Any] | Mapping[Any, Any]]) -> Any:
+    """Where each begins if they are laid end to end, and where the last ends."""
+    return integers(itertools.accumulate(map(len, lists), initial=0))
+
+
+def is_on(m: Model, *flags: str) -> bool:
+    return m.disabled.isdisjoint(flags)
+
+
+def links(m: Model) -> Tables:
+    rows, body_link = [(WORLD, 0, -1, 0)], [0]  # kind, parent, joint, and the body whose offset it has
+    for body in range(1, len(m.body_mass)):
+        parent = body_link[m.body_parentid[body]]
+        for k, joint in enumerate(range(m.body_jntadr[body], m.body_jntadr[body] + m.body_jntnum[body]) or [-1]):
+            rows.append((FIXED if joint < 0 else m.jnt_type[joint], parent, joint, 0 if k else body))
+            parent = len(rows) - 1
+        body_link.append(parent)
+    kind, parents, joints, bodies = integers(rows, 4).T
+    return {
+        "link_kind": kind,
+        "link_parent": parents,
+        "link_qpos": m.jnt_qposadr[joints],
+        "link_axis": m.jnt_axis[joints],
+        "link_anchor": m.jnt_pos[joints] * np.isin(kind, (BALL, HINGE))[:, None],
+        "link_zero": m.qpos0[m.jnt_qposadr[joints]],
+        "body_link": integers(body_link),
+        "_link_body": bodies,
+        "_joint_link": np.flatnonzero(joints >= 0),
+    }
+
+
+def dofs(m: Model, t: Tables) -> Tables:
+    n, joint = len(m.dof_jntid), m.dof_jntid
+    kind, within = m.jnt_type[joint], np.arange(n) - m.jnt_dofadr[joint]
+    parent, last = np.where(m.dof_parentid < 0, n, m.dof_parentid), np.arange(n + 1)
+    for d in reversed(range(n)):
+        last[parent[d]] = max(last[parent[d]], last[d])
+    is_triple, is_free_slide = kind <= BALL, (kind == FREE) & (within < 3)
+    leader = np.arange(n) - is_triple * (within % 3)  # the first of three that move together
+    weld = m.body_weldid
+    body_dof = np.where(m.body_dofnum[weld] > 0, m.body_dofadr[weld] + m.body_dofnum[weld] - 1, n)
+    origin = np.append(t["body_link"][m.dof_bodyid[np.unique(m.dof_treeid, return_index=True)[1][m.dof_treeid]]], 0)
+    turns = np.flatnonzero(is_triple & ~is_free_slide & (within % 3 == 0))
+    plain, qpos = np.flatnonzero(~is_triple | is_free_slide), m.jnt_qposadr[joint] + within
+    lone = np.flatnonzero((kind == FREE) & (within == 0) & (last[:n] == np.arange(n) + 5))
+    lone = lone if m.integrator == "implicitfast" else lone[:0]
+    return {
+        "dof_link": np.where(is_free_slide, 0, t["_joint_link"][joint]),
+        "dof_parent": parent,
+        "dof_last": last[:n],
+        "dof_carrier": parent[leader],
+        "dof_origin": origin[:n],
+        "dof_slides": (kind == SLIDE) | is_free_slide,
+        "dof_axis": np.where(is_triple[:, None], np.eye(3)[within % 3], m.jnt_axis[joint]),
+        "dof_force_range": np.where(m.jnt_actfrclimited[joint, None], m.jnt_actfrcrange[joint], UNBOUNDED),
+        "body_dof": body_dof,
+        "body_origin": origin[body_dof],
+        "plain_dof": plain,
+        "plain_qpos": qpos[plain],
+        "quaternion_dof": turns,
+        "quaternion_qpos": qpos[turns],
+        "lone_dof": lone,
+        "lone_bodies": np.flatnonzero(np.isin(body_dof, lone + 5)),
+        "_dof_leader": leader,
+        "_dof_rest": np.where(is_triple, 0, m.qpos_spring[qpos]),
+        "_dof_home": np.where(is_free_slide, 3 * m.dof_bodyid + within, 0),  # in body_pos, flattened
+        "_quaternion_body": np.where(kind[turns] == FREE, m.dof_bodyid[turns], 0),
+    }
+
+
+def tendon_weights(m: Model, tendon: int) -> dict[int, float]:
+    """By dof. A spatial tendon, which is only there to be seen, has none."""
+    weights: dict[int, float] = {}
+    for part in range(m.tendon_adr[tendon], m.tendon_adr[tendon] + m.tendon_num[tendon]):
+        if m.wrap_type[part] == JOINT_WRAP:
+            d = int(m.jnt_dofadr[m.wrap_objid[part]])
+            weights[d] = weights.get(d, 0) + m.wrap_prm[part]
+    return weights
+
+
+def transmissions(m: Model, t: Tables) -> Tables:
+    """An entry is its dof, its weight, which gear multiplies that, and whether it counts toward the length."""
+    count, tendons = len(m.actuator_gear), [tendon_weights(m, k) for k in range(len(m.tendon_adr))]
+    entries: list[list[tuple[int, float, int, bool]]] = []
+    for k, (kind, (target, _)) in enumerate(zip(m.actuator_trntype, m.actuator_trnid, strict=True)):
+        if kind == TENDON:
+            entries.append([(d, weight, 6 * k, True) for d, weight in tendons[target].items()])
+        else:
+            first, joint = m.jnt_dofadr[target], m.jnt_type[target]
+            entries.append([(first + i, 1.0, 6 * k + i, joint != FREE) for i in range(_DOFS[joint])])
+    entries += [[(d, weight, 6 * count, True) for d, weight in own.items()] for own in tendons]
+    dof, weight, gear, has_length = floats(itertools.chain(*entries), 4).T
+    spans = ([entry[0] for entry in own] or [0] for own in entries)
+    groups = m.actuator_group
+    is_enabled = ~((groups >= 0) & (groups <= 30) & (m.disableactuator >> groups.clip(0, 30) & 1 == 1)) & is_on(
+        m, "actuation"
+    )
+    is_limited = (m.actuator_ctrllimited != 0) & is_on(m, "clampctrl")
+    dense = np.zeros((len(tendons), len(m.dof_jntid)))
+    for row, own in zip(dense, tendons, strict=True):
+        row[list(own)] = list(own.values())
+    return {
+        "actuators": np.int32(count),
+        "entry_transmission": integers(k for k, own in enumerate(entries) for _ in own),
+        "entry_dof": dof.astype(np.int32),
+        "transmission_first": starts(entries),
+        # MuJoCo takes a transmission implicitly only if its dofs lie on one branch.
+        "is_implicit": floats(all(max(own) <= t["dof_last"][d] for d in own) for own in spans),
+        "control_range": np.where(is_limited[:, None], m.actuator_ctrlrange, UNBOUNDED),
+        "force_range": np.where((m.actuator_forcelimited & is_enabled)[:, None], m.actuator_forcerange, UNBOUNDED),
+        "tendon_slack": m.tendon_lengthspring,
+        "_entry_weight": weight,
+        "_entry_gear": gear.astype(np.int32),
+        "_entry_has_length": has_length,
+        "_has_gain": is_enabled[:, None] & ((m.actuator_gaintype[:, None] == 1) | (np.arange(3) == 0)),
+        "_has_bias": is_enabled[:, None] & (m.actuator_biastype[:, None] == 1),
+        "_tendon_weights": dense,
+    }
+
+
+class _Row(NamedTuple):
+    kind: int
+    weights: Mapping[int, float]  # by dof
+    target: float  # the violation is the weighted sum of coordinates, less this
+    source: int  # of its solref and solimp, in the order of `ROW_SOURCES`
+    scale: tuple[int, int]  # the two dofs or tendons whose invweights it adds. Tendons follow dofs; -1 is none.
+
+
+ROW_SOURCES = ("eq_sol{}", "jnt_sol{}", "tendon_sol{}_lim", "dof_sol{}", "tendon_sol{}_fri")
+
+
+def rows(m: Model, t: Tables) -> Tables:
+    n, found, balls, coupled = len(m.dof_jntid), list[_Row](), list[int](), list[tuple[int, int]]()
+    of_eq, of_joint, of_limit, of_dof, of_friction, _ = starts(getattr(m, name.format("ref")) for name in ROW_SOURCES)
+    tendons = [tendon_weights(m, k) for k in range(len(m.tendon_adr))]
+    for k in np.flatnonzero((m.eq_type == COUPLING) & m.eq_active0 & is_on(m, "constraint", "equality")):
+        first, second = m.eq_obj1id[k], m.eq_obj2id[k]
+        d, other = m.jnt_dofadr[first], m.jnt_dofadr[second] if second >= 0 else -1
+        coupled += [(len(found), k)] * bool(second >= 0)
+        target = m.qpos0[m.jnt_qposadr[first]] + m.eq_data[k, 0]
+        found.append(_Row(EQUALITY, {d: 1.0} | ({other: 0.0} if second >= 0 else {}), target, of_eq + k, (d, other)))
+
+    def limit(weights: Mapping[int, float], bounds: Any, margin: float, source: int, scale: int) -> None:
+        for sign, bound in zip((1, -1), bounds, strict=True):
+            found.append(
+                _Row(LIMIT, {d: sign * w for d, w in weights.items()}, sign * bound + margin, source, (scale, -1))
+            )
+
+    for k in np.flatnonzero(m.jnt_limited & (m.jnt_type != FREE) & is_on(m, "constraint", "limit")):
+        if m.jnt_type[k] == BALL:
+            d, target = m.jnt_dofadr[k], m.jnt_margin[k] - m.jnt_range[k].max()
+            balls.append(len(found))
+            found.append(_Row(LIMIT, dict.fromkeys(range(d, d + 3), 0.0), target, of_joint + k, (d, -1)))
+        else:
+            limit({m.jnt_dofadr[k]: 1.0}, m.jnt_range[k], m.jnt_margin[k], of_joint + k, m.jnt_dofadr[k])
+    for k in np.flatnonzero(m.tendon_limited & is_on(m, "constraint", "limit")):
+        limit(tendons[k], m.tendon_range[k], m.tendon_margin[k], of_limit + k, n + k)
+    if is_on(m, "constraint", "frictionloss"):
+        found += [_Row(FRICTION, {d: 1.0}, 0, of_dof + d, (d, -1)) for d in range(n)]
+        found += [_Row(FRICTION, own, 0, of_friction + k, (n + k, -1)) for k, own in enumerate(tendons) if own]
+    coupled_rows, equalities = integers(coupled, 2).T
+    return {
+        "row_kind": integers(row.kind for row in found),
+        "row_target": floats(row.target for row in found),
+        "row_first": starts(row.weights for row in found),
+        "entry_row": integers(k for k, row in enumerate(found) for _ in row.weights),
+        "row_dof": integers(d for row in found for d in row.weights),
+        "row_weight": floats(weight for row in found for weight in row.weights.values()),
+        "ball_rows": integers(balls),
+        "coupled_rows": coupled_rows,
+        "quartic": m.eq_data[equalities, 1:5],
+        "coupled_zero": m.qpos0[m.jnt_qposadr[m.eq_obj2id[equalities]]],
+        "_row_source": integers(row.source for row in found),
+        "_row_scale": integers((row.scale for row in found), 2),
+    }
+
+
+def ties(m: Model, t: Tables) -> Tables:
+    """A connect is one block, and a weld two. A side that `_follows` is wherever the other is in qpos0."""
+    blocks, none = list[tuple[Any, ...]](), (1.0, 0.0, 0.0, 0.0)
+    for k in np.flatnonzero((m.eq_type <= WELD) & m.eq_active0 & is_on(m, "constraint", "equality")):
+        objects, data, is_weld = [m.eq_obj1id[k], m.eq_obj2id[k]], m.eq_data[k], m.eq_type[k] == WELD
+        if m.eq_objtype[k] == SITE:
+            sides = m.site_bodyid[objects], m.site_pos[objects], m.site_quat[objects], (False, False)
+        elif is_weld:
+            sides = objects, (data[3:6], data[:3]), (data[6:10], none), (data[11] != 0, False)
+        else:
+            sides = objects, (data[:3], data[3:6]), (none, none), (False, True)
+        blocks += [(k, law, data[10] * is_weld, *sides) for law in (POINT, TURN)[: 1 + is_weld]]
+    source, law, scale, bodies, anchor, quat, follows = ([block[k] for block in blocks] for k in range(7))
+    return {
+        "ties": np.int32(len(blocks)),
+        "tie_law": integers(law),
+        "tie_torque_scale": floats(scale),
+        "tie_bodies": integers(bodies, 2),
+        "_tie_source": integers(source),
+        "_tie_anchor": floats(anchor, 2, 3),
+        "_tie_quat": floats(quat, 2, 4),
+        "_follows": floats(follows, 2, 1),
+    }

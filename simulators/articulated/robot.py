@@ -1,0 +1,131 @@
+"""`Articulated`: the arguments, checks and methods around a robot's step."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import difflab as dl
+from difflab import arguments
+from difflab.errors import RangeError
+from difflab.language import Device, Quantity
+from difflab.simulators.articulated.model import derived, poses
+from difflab.simulators.articulated.model.loading import load
+from difflab.simulators.articulated.step import StepBuilder
+
+_NOT_NEGATIVE = (
+    *("body_mass", "body_inertia", "geom_size", "geom_friction", "pair_friction"),
+    *("dof_damping", "dof_armature", "dof_frictionloss", "tendon_damping", "tendon_frictionloss"),
+)
+_QUATERNIONS = "body_quat", "body_iquat", "geom_quat"
+_SOLREFS = (
+    "geom_solref",
+    "pair_solref",
+    "jnt_solref",
+    "dof_solref",
+    "eq_solref",
+    "tendon_solref_lim",
+    "tendon_solref_fri",
+)
+_PARAMETERS = (
+    *_NOT_NEGATIVE,
+    *_QUATERNIONS,
+    *_SOLREFS,
+    *(name.replace("solref", "solimp") for name in _SOLREFS),
+    *("body_pos", "body_ipos", "geom_pos", "geom_margin", "pair_margin", "jnt_stiffness", "tendon_stiffness"),
+    *("actuator_gear", "actuator_gainprm", "actuator_biasprm", "gravity"),
+)
+
+
+class Articulated(dl.Simulator):
+    """A robot from MuJoCo's files, with MuJoCo's physics and an exact gradient.
+
+    State: `qpos`, (batch, nq), and `qvel`, (batch, nv). Action: `ctrl`. Observation: `qpos`, then `qvel`.
+
+    Args:
+        model: The path of an MJCF or URDF file, or a `mujoco.MjModel`, which is copied.
+        substeps: How many of the model's timesteps make a step.
+        parameters: Values to use in place of the model's, with MuJoCo's names and shapes, such as `body_mass`.
+            An `nn.Parameter` is learned. `parameter_values()` lists them all.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Any,
+        *,
+        substeps: int = 1,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        **parameters: Quantity,
+    ) -> None:
+        self._model = m = load(model)
+        for name in parameters:
+            arguments.one_of("parameter", name, _PARAMETERS)
+        super().__init__(
+            state={"qpos": m.qpos0, "qvel": np.zeros(len(m.dof_jntid))},
+            parameters={name: arguments.floats(parameters.get(name, getattr(m, name))) for name in _PARAMETERS},
+            stages=(),
+            dt=float(m.timestep) * arguments.count("substeps", substeps),
+            substeps=substeps,
+            limit=1e10,  # MuJoCo's
+            dtype=dtype,
+            device=device,
+        )
+        self._tables = derived.tables_of(m)
+        self.parameter_values()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The tables are made again, so that a pickle does not depend on their layout."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_tables"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_tables": derived.tables_of(state["_model"])})
+
+    def index(self, kind: str, name: str) -> int:
+        """The number of the "body", "joint", "geom", "tendon" or "actuator" with this name."""
+        arguments.one_of("kind", kind, ("body", "joint", "geom", "tendon", "actuator"))
+        names: list[str] = self._model.names["jnt" if kind == "joint" else kind]
+        arguments.one_of(kind, name, [known for known in names if known])
+        return names.index(name)
+
+    def poses(
+        self, state: dl.State | dl.Trajectory, parameters: Mapping[str, Quantity] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each body's place and quaternion, as MuJoCo's `xpos` and `xquat`: (batch, nbody, 3 or 4).
+
+        Those of a trajectory have time first. `parameters` are those of its rollout, if they move any body.
+        """
+        qpos, t = state.qpos, self._tables
+        if qpos.shape[-1] != len(self._model.qpos0):
+            raise ValueError(f"qpos has {qpos.shape[-1]} numbers, and this robot {len(self._model.qpos0)}.")
+        place, turn = poses.link_poses(t, *poses.offsets(t, self.parameter_values(parameters, qpos.shape[-2])), qpos)
+        return place[..., t["body_link"], :], turn[..., t["body_link"], :]
+
+    @dl.hook
+    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
+        return StepBuilder(self._model, self._tables).step()
+
+    @dl.hook
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
+        return {
+            name: dl.Allowed(getattr(self._model, name).shape, least=0 if name in _NOT_NEGATIVE else -np.inf)
+            for name in _PARAMETERS
+        }
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        super().check_parameters(values)
+        for name in _QUATERNIONS:
+            if not values[name].any(-1).all():
+                raise RangeError(f"{name} has a quaternion that is all zeros. No rotation is (1, 0, 0, 0).")
+        for name in _SOLREFS:
+            if ((values[name] > 0).sum(-1) == 1).any():
+                raise RangeError(
+                    f"Each {name} must be a positive time and damping ratio, or minus a stiffness and a damping."
+                )
+
+    @dl.hook(cache=True)
+    def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
+        return derived.derive(self._model, self._tables, values)

@@ -1,0 +1,228 @@
+"""One step of a robot, as a list of phases. The sizes are data, so all robots share their stages' code."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import difflab as dl
+from difflab.simulators.articulated.collision import convex, features, primitives
+from difflab.simulators.articulated.dynamics import blocks, damping, forces, integration, matrices, newton, rows, tree
+from difflab.simulators.articulated.model import geoms
+from difflab.simulators.articulated.model.loading import BOX, CYLINDER, MESH, Model
+from difflab.simulators.articulated.model.topology import Tables, is_on
+
+_COLLIDERS = {
+    geoms.ON_PLANE: primitives.meet_plane,
+    geoms.CYLINDER_ON_PLANE: primitives.stand_cylinder,
+    geoms.MESH_ON_PLANE: primitives.stand_mesh,
+    geoms.CAPSULES: primitives.meet_capsule,
+    geoms.CONVEX: convex.meet_convex,
+}
+_RUNGE_KUTTA = (1, 1), (2, 1), (2, 2), (1, 0)  # each trial's sixths of the step, and the halves to the next
+Stages = list[Any]
+Names = Mapping[str, str]  # what the fields of one trial are called
+
+
+def _needed(sweeps: Stages, names: Names) -> Stages:
+    return [sweep.bind(**names) for sweep in sweeps if all(size != 0 for size in sweep.extent)]
+
+
+class StepBuilder:
+    def __init__(self, m: Model, t: Tables) -> None:
+        self.m, self.t = m, t
+        self.dofs, self.bodies, self.entries = len(m.dof_jntid), len(m.body_mass), len(t["entry_dof"])
+        self.rows, self.row_entries = len(t["row_kind"]), len(t["row_dof"])
+        self.coordinates = len(t["plain_dof"]) + len(t["quaternion_dof"])
+        moving = t["_geoms"][t["geom_dof"] < self.dofs]
+        contacts = np.where(np.isin(m.geom_type[moving], (BOX, CYLINDER, MESH)), 4, 1).sum()
+        self.room = dl.capacity("blocks_needed", expected=int(t["ties"] + contacts))
+
+    def step(self) -> dl.Step:
+        rest = self.runge_kutta() if self.m.integrator == "RK4" else self.euler()
+        start = integration.start.over(len(self.m.qpos0))
+        return dl.Step([start, rest], scratch=self.scratch(), action_size=int(self.t["actuators"]))
+
+    def acceleration(self, names: Names) -> Stages:
+        """From `q` and `v` to `qacc`."""
+        phases = self.kinematics(), self.forces(), self.limits(), self.contacts(names.get("blocks", "blocks"))
+        return [*(sweep for phase in phases for sweep in _needed(phase, names)), self.solve(names)]
+
+    def kinematics(self) -> Stages:
+        t = self.t
+        return [
+            tree.place_link.over(len(t["link_kind"]), in_order=True),
+            tree.displace_plain.over(len(t["plain_dof"])),
+            tree.displace_quaternion.over(len(t["quaternion_dof"])),
+            tree.move_dof.over(self.dofs, in_order=True),
+        ]
+
+    def forces(self) -> Stages:
+        return [
+            tree.weigh_body.over(self.bodies),
+            forces.drag_body.over(self.bodies * self.t["_has_fluid"]),
+            tree.project_bias.over(self.dofs, in_order=True),
+            forces.measure.over(self.entries),
+            forces.actuate.over(int(self.t["actuators"])),
+            forces.stretch_tendon.over(len(self.m.tendon_adr)),
+            forces.transmit.over(self.entries),
+            forces.push_dof.over(self.dofs),
+        ]
+
+    def limits(self) -> Stages:
+        return [
+            rows.measure_row.over(self.row_entries),
+            rows.limit_ball.over(len(self.t["ball_rows"])),
+            rows.couple_joints.over(len(self.t["coupled_rows"])),
+            rows.rate_row.over(self.row_entries),
+            rows.soften_row.over(self.rows),
+        ]
+
+    def contacts(self, count: str) -> Stages:
+        t, colliders = self.t, self.t["_collider"]
+        found = [features.locate.over(self.room, count=count), blocks.soften_contact.over(self.room, count=count)]
+        return [
+            features.place_geom.over(len(t["_geoms"])),
+            features.open_list.over(),
+            *(
+                stage.over(int((colliders == kind).sum()), in_order=True).bind(first=int((colliders < kind).sum()))
+                for kind, stage in _COLLIDERS.items()
+            ),
+            features.close_list.over(),
+            blocks.tie.over(int(t["ties"])),
+            *found * bool(len(colliders)),
+        ]
+
+    def solve(self, names: Names) -> dl.Solve:
+        """Its residual is inverse dynamics: M qacc + bias - Jᵀ f."""
+        cone = {"is_elliptic": self.m.cone == "elliptic"}
+        find = [
+            matrices.find_mass.over(),
+            newton.find_jacobian.over(),
+            newton.find_acceleration.bind(**cone),
+            newton.find_tolerance.over(),
+        ]
+        residual = [
+            tree.accelerate_dof.over(self.dofs, in_order=True),
+            tree.accelerate_body.over(self.bodies),
+            rows.accelerate_row.over(self.row_entries),
+            rows.exert_row.over(self.row_entries),
+            blocks.exert_block.over(self.room, count=names.get("blocks", "blocks")).bind(**cone),
+            tree.project_wrench.over(self.dofs, in_order=True),
+            blocks.add_bias.over(self.dofs),
+        ]
+        unknown, force, tolerance = (names.get(name, name) for name in ("qacc", "force", "tolerance"))
+        find, residual = _needed(find, names), _needed(residual, names)
+        return dl.Solve(unknown, force, find=find, stages=residual, tolerance=tolerance, substitute=newton.by_hessian)
+
+    def euler(self) -> dl.Step:
+        is_damped = self.m.integrator == "implicitfast" or is_on(self.m, "eulerdamp", "damper")
+        ending = [integration.kick.over(self.dofs), integration.move.over(self.coordinates)]
+        n, motions = self.dofs, (self.dofs + 1, 6)
+        scratch = {
+            **dict.fromkeys(("correction", "imbalance"), n),
+            **dict.fromkeys(("correction_acceleration", "correction_wrench"), motions),
+            "damped": n * (n + 1) // 2,
+            "lone_inverse": (len(self.t["lone_dof"]), 6, 6),
+        }
+        if self.m.integrator == "implicitfast":
+            count = len(self.t["is_implicit"])
+            scratch |= {"whole": motions, "rate_change": count, "is_saturated": dl.integers(count)}
+        return dl.Step([*self.acceleration({}), *[self.implicit_damping()] * is_damped, *ending], scratch=scratch)
+
+    def implicit_damping(self) -> dl.Solve:
+        t, is_whole = self.t, self.m.integrator == "implicitfast"
+        entries, in_fluid = self.entries * is_whole, is_whole and t["_has_fluid"]
+        own = {
+            "qacc": "correction",
+            "force": "imbalance",
+            "acceleration": "correction_acceleration",
+            "wrench": "correction_wrench",
+        }
+        find = [
+            damping.start_damping.over(),
+            *[damping.add_transmissions.over()] * bool(entries),
+            *[damping.add_fluid.over()] * in_fluid,
+            damping.invert_lone_body.over(len(t["lone_dof"])),
+            damping.find_correction.over(),
+        ]
+        residual = [
+            tree.accelerate_dof.over(self.dofs, in_order=True).bind(**own),
+            tree.accelerate_body.over(self.bodies).bind(**own),
+            damping.damp_dof.over(self.dofs),
+            damping.accelerate_transmission.over(entries),
+            damping.damp_transmission.over(entries),
+            damping.accelerate_wholly.over(self.dofs * is_whole, in_order=True),
+            damping.damp_by_fluid.over(self.bodies * in_fluid),
+            damping.damp_spin.over(len(t["lone_bodies"])),
+            tree.project_wrench.over(self.dofs, in_order=True).bind(**own),
+        ]
+        find, residual = _needed(find, {}), _needed(residual, {})
+        return dl.Solve(
+            "correction",
+            "imbalance",
+            find=find,
+            stages=residual,
+            tolerance="tolerance",
+            substitute=damping.by_damped_mass,
+        )
+
+    def runge_kutta(self) -> dl.Step:
+        """Each of its four trials has fields of its own. What would be a fifth's hold the result."""
+        shapes = self.scratch() | {"bent": self.dofs}
+        trials: list[Names] = [{}, *({name: f"{name}_{k}" for name in shapes} for k in (1, 2, 3))]
+        scratch = {own: shapes[name] for names in trials for name, own in names.items()}
+        scratch |= dict.fromkeys(("bent", "whole_shift", "following_shift", "following_v"), self.dofs)
+        stages: Stages = []
+        for names, following, (sixths, halves) in zip(trials, [*trials[1:], {}], _RUNGE_KUTTA, strict=True):
+            ahead = {f"following_{name}": following[name] for name in ("shift", "v") if following}
+            stages += [
+                *_needed([integration.move_on_trial.over(self.coordinates * bool(names))], names),
+                *self.acceleration(names),
+                *_needed([integration.bend.over(len(self.t["quaternion_dof"]) * bool(names))], names),
+                integration.weigh_trial.over(self.dofs).bind(**names, **ahead, sixths=sixths, halves=halves),
+            ]
+        return dl.Step([*stages, integration.move.over(self.coordinates).bind(shift="whole_shift")], scratch=scratch)
+
+    def scratch(self) -> dict[str, Any]:
+        """The fields of one search for an acceleration."""
+        t, n, room, size = self.t, self.dofs, self.room, self.t["_block_size"]
+        links, solids, triangle = len(t["link_kind"]), len(t["_geoms"]), n * (n + 1) // 2
+        kept: dict[str, Any] = {
+            "q": len(self.m.qpos0),
+            "v shift displacement bias qacc force": n,
+            "xpos": (links, 3),
+            "xquat": (links, 4),
+            "axis": (n, 6),
+            "velocity drift bias_wrench acceleration wrench": (n + 1, 6),
+            "inertia": (self.bodies, 10),
+            "drag": (self.bodies * t["_has_fluid"], 6),
+            "length rate tension resistance": len(t["is_implicit"]),
+            "applied": (n, 2),
+            "jacobian_entry": self.row_entries,
+            "violation row_rate row_aref row_stiffness row_acceleration": self.rows,
+            "geom_xpos": (solids, 3),
+            "geom_xquat": (solids, 4),
+            "blocks": dl.integers(),
+            "pair mode law": dl.integers(room),
+            "geoms sides": dl.integers(room, 2),
+            "tip_point tip_edge base_point base_edge guess point normal heading": (room, 3),
+            "distance stiffness": (room,),
+            "axes": (room, 3, 3),
+            "arms": (room, 2, 3),
+            "aref friction": (room, size),
+            "hessian": triangle,
+            "tolerance": (),
+        }
+        of_newton: dict[str, Any] = {
+            "composite": (n + 1, 10),
+            "mass": triangle,
+            "jacobian": (room * n, size),
+            "needed descent step step_force": n,
+            "miss step_miss": (room, size),
+            "zone": dl.integers(room),
+            "row_miss row_step_miss": self.rows,
+            "row_zone": dl.integers(self.rows),
+        }
+        both = kept | {names: dl.transient(shape) for names, shape in of_newton.items()}
+        return {name: shape for names, shape in both.items() for name in names.split()}
