@@ -4,18 +4,21 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from difflab import arguments, storage
-from difflab.drawing import panels, plots
+from difflab.drawing import panels, plots, solids
 from difflab.drawing.points import Points
 from difflab.engine.model.quantities import number
 from difflab.engine.model.state import fields_of
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.simulator import Simulator
+from difflab.vision.render.appearance import appearance_of
 
 _SIDE = 480  # pixels
 _LONGEST = 20  # seconds, past which frames are skipped
@@ -35,6 +38,7 @@ def film(
     """Draw one environment of a rollout, with no display, and return the file's path.
 
     A field of shape (n, 2 or 3) is drawn as points, a grid as colours, and a row of numbers as a curve.
+    A simulator that has meshes, as a robot does, is drawn in 3-D unless a field is named.
 
     Args:
         file: Ends in .mp4, .gif or .webp.
@@ -62,14 +66,33 @@ def frames(
         raise TypeError(f"film draws the Trajectory that rollout returns, not a {type(path).__name__}.")
     sim._check_state(path[0])
     names = [name for name, values in fields_of(path[0]).items() if values.is_floating_point()]
+    appearance = {} if field else appearance_of(sim) or {}
     field = field or next((name for name in (*_LIKELIEST, *names) if name in names), "")
     arguments.one_of("float field", field, names)
     environment = arguments.count("environment", environment, least=0, most=getattr(path, field).shape[1] - 1)
     kept = torch.linspace(0, len(path) - 1, min(len(path), most), device="cpu").round().long()
     fields = {name: getattr(path, name).detach()[kept, environment].cpu() for name in names}
     with torch.no_grad():
-        pictures = _pictures(sim, fields, field)
+        pictures = (
+            _solids(appearance, path, kept, environment) if "meshes" in appearance else _pictures(sim, fields, field)
+        )
     return (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
+
+
+def _solids(appearance: Mapping[str, Any], path: Trajectory, kept: Tensor, environment: int) -> Iterator[Image.Image]:
+    def meshes_at(frame: int) -> list[solids.Mesh]:
+        state = path[int(kept[frame])].detach()
+        one = state.replace(**{name: field[environment, None] for name, field in fields_of(state).items()})
+        return [
+            (_array(vertices), _array(triangles), colour) for vertices, triangles, colour in appearance["meshes"](one)
+        ]
+
+    planes = [(_array(point), _array(normal)) for point, normal in appearance.get("planes", ())]
+    return solids.pictures(meshes_at, len(kept), [(point, up / np.linalg.norm(up)) for point, up in planes])
+
+
+def _array(given: Any) -> Any:
+    return torch.as_tensor(given).detach().cpu().numpy()
 
 
 def _pictures(sim: Simulator, fields: Mapping[str, Tensor], name: str) -> Iterator[Image.Image]:

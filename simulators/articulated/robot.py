@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 import difflab as dl
-from difflab import arguments
+from difflab import arguments, storage
 from difflab.errors import RangeError
 from difflab.language import Device, Quantity
-from difflab.simulators.articulated.model import derived, poses
-from difflab.simulators.articulated.model.loading import load
+from difflab.simulators.articulated.model import derived, meshes, poses, saving
+from difflab.simulators.articulated.model.loading import PLANE, Model, load
+from difflab.simulators.articulated.model.refusals import INTEGRATORS
 from difflab.simulators.articulated.step import StepBuilder
 
 _NOT_NEGATIVE = (
@@ -48,6 +51,8 @@ class Articulated(dl.Simulator):
     Args:
         model: The path of an MJCF or URDF file, or a `mujoco.MjModel`, which is copied.
         substeps: How many of the model's timesteps make a step.
+        timestep: In place of the model's.
+        integrator: "Euler", "implicitfast" or "RK4", in place of the model's.
         parameters: Values to use in place of the model's, with MuJoCo's names and shapes, such as `body_mass`.
             An `nn.Parameter` is learned. `parameter_values()` lists them all.
     """
@@ -57,11 +62,17 @@ class Articulated(dl.Simulator):
         model: str | os.PathLike[str] | Any,
         *,
         substeps: int = 1,
+        timestep: float | None = None,
+        integrator: str | None = None,
         dtype: torch.dtype | None = None,
         device: Device = None,
         **parameters: Quantity,
     ) -> None:
-        self._model = m = load(model)
+        options: dict[str, Any] = {} if timestep is None else {"timestep": timestep}
+        if integrator is not None:
+            arguments.one_of("integrator", integrator, INTEGRATORS)
+            options["integrator"] = integrator
+        self._model = m = load(model, options)
         for name in parameters:
             arguments.one_of("parameter", name, _PARAMETERS)
         super().__init__(
@@ -103,6 +114,46 @@ class Articulated(dl.Simulator):
             raise ValueError(f"qpos has {qpos.shape[-1]} numbers, and this robot {len(self._model.qpos0)}.")
         place, turn = poses.link_poses(t, *poses.offsets(t, self.parameter_values(parameters, qpos.shape[-2])), qpos)
         return place[..., t["body_link"], :], turn[..., t["body_link"], :]
+
+    def save(self, path: str | os.PathLike[str], parameters: Mapping[str, Quantity] | None = None) -> Path:
+        """Write the robot as one MJCF file, with its parameters as they are now, or else as given.
+
+        MuJoCo then simulates it as difflab does. It has no sensors, cameras, textures or keyframes.
+        """
+        values = {
+            name: value[0].detach().double().cpu().numpy() for name, value in self.parameter_values(parameters).items()
+        }
+        for name, value in values.items():  # what float32 has only rounded keeps its digits
+            loaded = getattr(self._model, name)
+            values[name] = np.where(torch.tensor(loaded).to(self.dtype).numpy() == value, loaded, value)
+        text = saving.as_mjcf(Model(**vars(self._model) | values))
+        with storage.atomically(Path(path)) as partial:
+            partial.write_bytes(text)
+        return Path(path)
+
+    @dl.hook
+    def appearance(self) -> dict[str, Any]:
+        m, t = self._model, self._tables
+        values = {name: value.detach().double().cpu() for name, value in self.parameter_values().items()}
+        offsets, links = poses.offsets(t, values), t["body_link"][m.geom_bodyid]
+        shapes = list(meshes.visible(m, values["geom_size"][0].numpy()))
+
+        def placed(qpos: Tensor) -> tuple[Any, Any]:
+            """Each geom's place, and its axes as rows."""
+            place, turn = (own[0, links] for own in poses.link_poses(t, *offsets, qpos.detach().double().cpu()))
+            axes = poses.rotated(
+                poses.product(turn, normalize(values["geom_quat"][0], dim=1))[:, None], poses.like(turn, np.eye(3))
+            )
+            return (place + poses.rotated(turn, values["geom_pos"][0])).numpy(), axes.numpy()
+
+        def meshes_of(state: dl.State) -> list[Any]:
+            places, axes = placed(state.qpos)
+            return [
+                (places[g] + vertices @ axes[g], triangles, m.geom_rgba[g, :3]) for g, vertices, triangles in shapes
+            ]
+
+        places, axes = placed(self.initial_state().qpos)
+        return {"meshes": meshes_of, "planes": [(places[g], axes[g, 2]) for g in np.flatnonzero(m.geom_type == PLANE)]}
 
     @dl.hook
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:

@@ -24,8 +24,18 @@ Stages = list[Any]
 Names = Mapping[str, str]  # what the fields of one trial are called
 
 
-def _needed(sweeps: Stages, names: Names) -> Stages:
+def needed(sweeps: Stages, names: Names) -> Stages:
     return [sweep.bind(**names) for sweep in sweeps if all(size != 0 for size in sweep.extent)]
+
+
+def _room(m: Model, t: Tables) -> Any:
+    """For blocks. It grows as needed, unless all that could ever exist are few."""
+    kinds, ties = m.geom_type[t["_geoms"]], int(t["ties"])
+    likely = np.where(np.isin(kinds, (BOX, CYLINDER, MESH)), 4, 1)[t["geom_dof"] < len(m.dof_jntid)].sum()
+    possible = np.select([kinds == BOX, np.isin(kinds, (CYLINDER, MESH))], [8, 4], 2)[t["pair_geoms"][:, 0]].sum()
+    if possible <= 2 * likely and geoms.CONVEX not in t["_collider"]:
+        return max(ties + int(possible), 1)
+    return dl.capacity("blocks_needed", expected=ties + int(likely))
 
 
 class StepBuilder:
@@ -34,19 +44,17 @@ class StepBuilder:
         self.dofs, self.bodies, self.entries = len(m.dof_jntid), len(m.body_mass), len(t["entry_dof"])
         self.rows, self.row_entries = len(t["row_kind"]), len(t["row_dof"])
         self.coordinates = len(t["plain_dof"]) + len(t["quaternion_dof"])
-        moving = t["_geoms"][t["geom_dof"] < self.dofs]
-        contacts = np.where(np.isin(m.geom_type[moving], (BOX, CYLINDER, MESH)), 4, 1).sum()
-        self.room = dl.capacity("blocks_needed", expected=int(t["ties"] + contacts))
+        self.room = _room(m, t)
 
     def step(self) -> dl.Step:
         rest = self.runge_kutta() if self.m.integrator == "RK4" else self.euler()
-        start = integration.start.over(len(self.m.qpos0))
-        return dl.Step([start, rest], scratch=self.scratch(), action_size=int(self.t["actuators"]))
+        start, scratch = integration.start.over(len(self.m.qpos0)), self.scratch() | {"blocks_needed": dl.integers()}
+        return dl.Step([start, rest], scratch=scratch, action_size=int(self.t["actuators"]))
 
     def acceleration(self, names: Names) -> Stages:
         """From `q` and `v` to `qacc`."""
         phases = self.kinematics(), self.forces(), self.limits(), self.contacts(names.get("blocks", "blocks"))
-        return [*(sweep for phase in phases for sweep in _needed(phase, names)), self.solve(names)]
+        return [*(sweep for phase in phases for sweep in needed(phase, names)), self.solve(names)]
 
     def kinematics(self) -> Stages:
         t = self.t
@@ -112,14 +120,14 @@ class StepBuilder:
             blocks.add_bias.over(self.dofs),
         ]
         unknown, force, tolerance = (names.get(name, name) for name in ("qacc", "force", "tolerance"))
-        find, residual = _needed(find, names), _needed(residual, names)
+        find, residual = needed(find, names), needed(residual, names)
         return dl.Solve(unknown, force, find=find, stages=residual, tolerance=tolerance, substitute=newton.by_hessian)
 
     def euler(self) -> dl.Step:
         is_damped = self.m.integrator == "implicitfast" or is_on(self.m, "eulerdamp", "damper")
         ending = [integration.kick.over(self.dofs), integration.move.over(self.coordinates)]
         n, motions = self.dofs, (self.dofs + 1, 6)
-        scratch = {
+        scratch: dict[str, Any] = {
             **dict.fromkeys(("correction", "imbalance"), n),
             **dict.fromkeys(("correction_acceleration", "correction_wrench"), motions),
             "damped": n * (n + 1) // 2,
@@ -157,7 +165,7 @@ class StepBuilder:
             damping.damp_spin.over(len(t["lone_bodies"])),
             tree.project_wrench.over(self.dofs, in_order=True).bind(**own),
         ]
-        find, residual = _needed(find, {}), _needed(residual, {})
+        find, residual = needed(find, {}), needed(residual, {})
         return dl.Solve(
             "correction",
             "imbalance",
@@ -177,9 +185,9 @@ class StepBuilder:
         for names, following, (sixths, halves) in zip(trials, [*trials[1:], {}], _RUNGE_KUTTA, strict=True):
             ahead = {f"following_{name}": following[name] for name in ("shift", "v") if following}
             stages += [
-                *_needed([integration.move_on_trial.over(self.coordinates * bool(names))], names),
+                *needed([integration.move_on_trial.over(self.coordinates * bool(names))], names),
                 *self.acceleration(names),
-                *_needed([integration.bend.over(len(self.t["quaternion_dof"]) * bool(names))], names),
+                *needed([integration.bend.over(len(self.t["quaternion_dof"]) * bool(names))], names),
                 integration.weigh_trial.over(self.dofs).bind(**names, **ahead, sixths=sixths, halves=halves),
             ]
         return dl.Step([*stages, integration.move.over(self.coordinates).bind(shift="whole_shift")], scratch=scratch)

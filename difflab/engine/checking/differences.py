@@ -39,11 +39,18 @@ def compare(
     gradients = pullback(seeds) if pullback else _autograd(evaluate, values, seeds)
     floor = _NEGLIGIBLE * math.hypot(*(float(output.norm()) for output in outputs))
 
+    def changed(name: str, direction: Tensor, step: float) -> list[Tensor]:
+        return _change(lambda by: evaluate({**values, name: values[name] + by * direction}), step, outputs)
+
     def along(name: str, direction: Tensor) -> Comparison:
         derivative = float((gradients[name] * direction).sum())
         best = Comparison(math.inf, derivative, math.nan)
         for step in _STEPS:
-            change = _change(lambda by: evaluate({**values, name: values[name] + by * direction}), step, outputs)
+            try:
+                change = changed(name, direction, step)
+            except ValueError:  # several entries are on a bound, and the direction leads some in and others out
+                up, down = (changed(name, (sign * direction).relu(), step) for sign in (1, -1))
+                change = [a - b for a, b in zip(up, down, strict=True)]
             estimate = sum(float((seed * part).sum()) for seed, part in zip(seeds, change, strict=True))
             error = abs(derivative - estimate) / max(abs(derivative), abs(estimate), floor, 1e-300)
             if error < best.error:

@@ -11,7 +11,7 @@ from difflab.simulators.articulated.collision.gjk import farthest_vertex, radius
 from difflab.simulators.articulated.collision.primitives import are_near
 from difflab.simulators.articulated.spatial import bookkeeping, conjugate, matrix, product, rotated, unit
 
-_ALIGNED = 0.999  # the cosine from which a face is taken to lie flat, or two edges to be parallel
+_FLAT, _PARALLEL = 0.9999, 0.999  # the cosines from which a face is taken to lie flat, and two edges to be parallel
 _POLISHING = 4  # Newton steps
 
 
@@ -55,7 +55,7 @@ def meet_features(
     )
     along, base_along = axes @ (scale * edge), base_scale * base_edge
     start = place + axes @ (scale * point) - base_scale * base_point
-    is_parallel = (abs(unit(along).dot(unit(base_along))) > _ALIGNED) & (abs(unit(along).dot(guess)) < 0.05)
+    is_parallel = (abs(unit(along).dot(unit(base_along))) > _PARALLEL) & (abs(unit(along).dot(guess)) < 0.05)
     slack = 100 * p.epsilon * (p.geom_reach[tip] + p.geom_reach[base])
     best, best_normal, best_gap = -1, guess, face_gap + slack
     for trial in range(ti.select(is_parallel & (least > margin), -4, 0), 5):
@@ -105,7 +105,7 @@ def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
             face, cosine = ti.select(is_swapped, own, face), ti.max(own_cosine, cosine)
             upper_axes, upper_place = relative_pose(now, upper, lower)
             normal, on_face, least = p.face_normal[face], p.corner[p.face_first[face]], 1e30
-            if (cosine > _ALIGNED) & (p.geom_vertices[upper, 1] - p.geom_vertices[upper, 0] > 1):
+            if (cosine > _FLAT) & (p.geom_vertices[upper, 1] - p.geom_vertices[upper, 0] > 1):
                 least = clip(now, p, pair, upper, lower, face, upper_axes, upper_place)
             _, vertex = farthest_vertex(p, upper, -(upper_axes.transpose() @ normal))
             lowest = upper_axes @ (p.geom_scale[upper] * vertex) + farthest(

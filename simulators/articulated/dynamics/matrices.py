@@ -1,8 +1,10 @@
 """Symmetric matrices over the dofs, stored by rows up to the diagonal. Nothing here has a gradient."""
 
 import difflab as dl
-from difflab.language import Value, func, ti
+from difflab.language import Static, Value, func, ti
 from difflab.simulators.articulated.spatial import bookkeeping, momentum
+
+_BLOCK = 4  # rows that are eliminated in one pass over the others
 
 
 @func
@@ -54,18 +56,28 @@ def factorise(A: dl.Frame, now: dl.Frame, p: dl.Frame) -> None:
     A pivot that rounding has wiped out is raised to the size of that rounding.
     """
     n = now.v.shape[0]
-    for back in range(n):
-        k = n - 1 - back
-        row = start_of(k)
-        pivot, least = A[row + k], p.epsilon * now.mass[row + k]
-        A[row + k] = 1 / ti.select(abs(pivot) > least, pivot, least)
-        for step in range(k):
-            i = k - 1 - step
-            share = A[row + i] * A[row + k]
-            if share != 0:
-                for j in range(i + 1):
-                    A[start_of(i) + j] -= share * A[row + j]
-                A[row + i] = share
+    for block in range((n + _BLOCK - 1) // _BLOCK):
+        low = n - (block + 1) * _BLOCK
+        for back in range(low + _BLOCK - ti.max(low, 0)):
+            k = low + _BLOCK - 1 - back
+            pivot, least = A[start_of(k) + k], p.epsilon * now.mass[start_of(k) + k]
+            A[start_of(k) + k] = 1 / ti.select(abs(pivot) > least, pivot, least)
+            for step in range(k - ti.max(low, 0)):
+                eliminate(A, k - 1 - step, k, 1)
+        for step in range(low):
+            eliminate(A, low - 1 - step, low, _BLOCK)
+
+
+@func
+def eliminate(A: dl.Frame, i: Value, first: Value, count: Static) -> None:
+    """Takes from row i its share of `count` later rows, whose entries in column i become those shares."""
+    rows = ti.Vector([start_of(first + k) for k in ti.static(range(count))])
+    shares = ti.Vector([A[rows[k] + i] * A[rows[k] + first + k] for k in ti.static(range(count))])
+    if (shares != 0).any():
+        for j in range(i + 1):
+            A[start_of(i) + j] -= shares.dot(ti.Vector([A[rows[k] + j] for k in ti.static(range(count))]))
+        for k in ti.static(range(count)):
+            A[rows[k] + i] = shares[k]
 
 
 @func

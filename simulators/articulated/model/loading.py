@@ -2,6 +2,7 @@
 
 import os
 import types
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +32,18 @@ _ARRAYS = {
 }
 _NAMED = {"body": "BODY", "jnt": "JOINT", "geom": "GEOM", "site": "SITE", "tendon": "TENDON", "actuator": "ACTUATOR"}
 _OPTIONS = ("timestep", "gravity", "wind", "density", "viscosity", "impratio", "disableactuator")
+_GREY = 0.5, 0.5, 0.5, 1  # a geom of any other colour keeps it over its material's
 _INTEGRATORS = {"EULER": "Euler", "RK4": "RK4", "IMPLICITFAST": "implicitfast"}
 
 
-def load(source: Any) -> Model:
+def load(source: Any, options: Mapping[str, Any]) -> Model:
+    """`options` replace the model's."""
     try:
         import mujoco
     except ImportError as error:
         raise ImportError("Articulated reads robots with MuJoCo. Install it: pip install 'difflab[robots]'") from error
     if isinstance(source, mujoco.MjModel):
-        return _copied(mujoco, source, "This model")
+        return _copied(mujoco, source, options, "This model")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"A robot is the path of an MJCF or URDF file, or a mujoco.MjModel, not a {type(source).__name__}."
@@ -53,10 +56,10 @@ def load(source: Any) -> Model:
         compiled = mujoco.MjModel.from_xml_path(str(path))
     except ValueError as error:
         raise ValueError(f"MuJoCo cannot load {path}: {str(error).strip()}") from None
-    return _copied(mujoco, compiled, str(path))
+    return _copied(mujoco, compiled, options, str(path))
 
 
-def _copied(mujoco: Any, m: Any, what: str) -> Model:
+def _copied(mujoco: Any, m: Any, options: Mapping[str, Any], what: str) -> Model:
     def word(enum: Any, value: int) -> str:
         return str(enum(int(value)).name).partition("_")[2]
 
@@ -74,13 +77,14 @@ def _copied(mujoco: Any, m: Any, what: str) -> Model:
         ]
         for kind, own in _NAMED.items()
     }
-    model.geom_rgba = np.array(
-        [m.geom_rgba[g] if k < 0 else m.mat_rgba[k] for g, k in enumerate(m.geom_matid)]
-    ).reshape(-1, 4)
+    has_material = (m.geom_matid >= 0) & (m.geom_rgba == _GREY).all(1)
+    model.geom_rgba = np.array(m.geom_rgba)
+    model.geom_rgba[has_material] = m.mat_rgba[m.geom_matid[has_material]]
     model.disabled = flags(mujoco.mjtDisableBit, m.opt.disableflags)
     integrator = word(mujoco.mjtIntegrator, m.opt.integrator)
     model.integrator = _INTEGRATORS.get(integrator, integrator.lower())
     for name, enum in (("cone", mujoco.mjtCone), ("solmix", mujoco.mjtSolMix), ("fricmix", mujoco.mjtFricMix)):
         setattr(model, name, word(enum, getattr(m.opt, name)).lower())
+    vars(model).update(options)
     refuse_unsupported(mujoco, m, model, flags(mujoco.mjtEnableBit, m.opt.enableflags), what)
     return model

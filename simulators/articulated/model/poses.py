@@ -13,7 +13,7 @@ from difflab.simulators.articulated.model.topology import Tables
 
 
 def like(example: Tensor, array: Any) -> Tensor:
-    return torch.as_tensor(array, device=example.device).to(example.dtype)
+    return torch.as_tensor(array, dtype=example.dtype, device=example.device)
 
 
 def cross(a: Tensor, b: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
     "actuator_damping": "actuator damping",
     "actuator_dampingpoly": "actuator damping",
 }
+INTEGRATORS = "Euler", "implicitfast", "RK4"
 MOST_DOFS, MOST_GEOMS = 2048, 2048  # its matrices are dense, and it looks at every pair of geoms
 
 
@@ -44,8 +45,8 @@ def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str]
 
 
 def _options(m: Any, model: Any, enabled: Collection[str]) -> Iterator[str]:
-    if model.integrator not in ("Euler", "RK4", "implicitfast"):
-        yield f"the integrator {model.integrator} (use implicitfast, Euler or RK4)"
+    if model.integrator not in INTEGRATORS:
+        yield f"the integrator {model.integrator} (or pass integrator='implicitfast')"
     if m.opt.noslip_iterations:
         yield "noslip_iterations"
     if "multiccd" in model.disabled:

@@ -1,0 +1,135 @@
+"""MuJoCo as the reference for `Articulated`. `python -m tests.simulators.articulated.oracle 0 200` judges random models."""
+
+import sys
+from pathlib import Path
+
+import gymnasium
+import mujoco
+import numpy as np
+import torch
+
+import difflab as dl
+from difflab.simulators import Articulated
+from tests.simulators.articulated.random_models import random_model
+
+GYMNASIUM = Path(gymnasium.__file__).parent / "envs/mujoco/assets"
+PLANE, _, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)
+# For the others, MuJoCo iterates or picks among several points.
+EXACT = {(PLANE, kind) for kind in (SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX)} | {(CAPSULE, CAPSULE)}
+EXACT |= {(SPHERE, kind) for kind in (SPHERE, CAPSULE, CYLINDER, BOX)}
+
+
+def converged(m):
+    m.opt.solver, m.opt.tolerance, m.opt.iterations = mujoco.mjtSolver.mjSOL_NEWTON, 0, 200
+    m.opt.ls_tolerance, m.opt.ls_iterations, m.opt.ccd_tolerance, m.opt.ccd_iterations = 1e-9, 100, 1e-10, 500
+    m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_WARMSTART) | int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
+    return m
+
+
+def gymnasium_model(name):
+    return converged(mujoco.MjModel.from_xml_path(str(GYMNASIUM / f"{name}.xml")))
+
+
+class Run:
+    """MuJoCo's states, (steps + 1, n); and for each step its constraints, and whether all its pairs are `EXACT`."""
+
+    def __init__(self, m, qpos, qvel, ctrl):
+        d = mujoco.MjData(m)
+        d.qpos, d.qvel, states, self.constraints, exact = qpos, qvel, [np.r_[qpos, qvel]], [], []
+        for d.ctrl in ctrl:
+            mujoco.mj_step(m, d)
+            states.append(np.r_[d.qpos, d.qvel])
+            geoms = d.contact.geom[d.contact.efc_address >= 0]
+            self.constraints.append(
+                (d.efc_type.tobytes(), d.efc_id.tobytes(), (d.efc_force == 0).tobytes(), geoms.tobytes())
+            )
+            exact.append(all(tuple(sorted(pair)) in EXACT for pair in m.geom_type[d.contact.geom].tolist()))
+        self.states, self.ctrl, self.is_exact = np.array(states), ctrl, np.array(exact)
+        self.qpos, self.qvel = np.split(self.states, [m.nq], 1)
+
+
+def wander(m, seed, steps=300):
+    """Under random controls, each held for ten steps, some of them out of range."""
+    draw = np.random.default_rng(seed)
+    reach = np.where(m.actuator_ctrllimited, np.abs(m.actuator_ctrlrange).max(1), 1)
+    ctrl = (1.2 * reach * draw.uniform(-1, 1, (steps // 10, m.nu))).repeat(10, 0)
+    return Run(m, m.qpos0, 0.3 * draw.normal(size=m.nv), ctrl)
+
+
+def states_of(robot, qpos, qvel, ctrl):
+    path = dl.rollout(robot, robot.initial_state(qpos=qpos, qvel=qvel), len(ctrl), actions=ctrl)
+    return torch.cat([path.qpos, path.qvel], -1)
+
+
+def distance(found, expected):
+    return np.abs(found - expected).max(-1) / np.maximum(np.abs(expected).max(-1), 1)
+
+
+def step_errors(robot, run):
+    """From each state that has only `EXACT` pairs nearby."""
+    kept = np.flatnonzero(run.is_exact & np.r_[True, run.is_exact[:-1]] & (np.abs(run.states[1:]).max(1) < 1e3))
+    ends = states_of(robot, run.qpos[kept], run.qvel[kept], run.ctrl[None, kept])[-1].numpy()
+    return dict(zip(kept.tolist(), distance(ends, run.states[kept + 1]), strict=True))
+
+
+def windows(run, steps):
+    """The starts of stretches that have only `EXACT` pairs, the latest first."""
+    starts = range(len(run.ctrl) - steps, -1, -25)
+    return [
+        k for k in starts if run.is_exact[k : k + steps].all() and np.abs(run.states[k : k + steps + 1]).max() < 1e3
+    ]
+
+
+def long_error(m, robot, run, steps=100):
+    """None if MuJoCo's own run makes 1e-7 of a change of 1e-12 in every window."""
+    for k in windows(run, steps):
+        ctrl, end = run.ctrl[k : k + steps], run.states[k + steps]
+        if distance(Run(m, run.qpos[k], run.qvel[k] + 1e-12, ctrl).states[-1], end) < 1e-7:
+            return distance(states_of(robot, run.qpos[k], run.qvel[k], ctrl[:, None])[-1, 0].numpy(), end)
+    return None
+
+
+def gradient_error(m, robot, run, steps=50, size=1e-7):
+    """The worst of qpos, qvel and ctrl, each along a random direction. None if no window keeps its constraints."""
+    draw = np.random.default_rng(0)
+    weights = draw.normal(size=m.nq + m.nv)
+    for k in windows(run, steps):
+        given = run.qpos[k], run.qvel[k], run.ctrl[k : k + steps]
+        leaves = [torch.tensor(value, requires_grad=True) for value in given]
+        loss = states_of(robot, *leaves[:2], leaves[2][:, None])[-1, 0] @ torch.tensor(weights)
+        errors = []
+        for which, gradient in enumerate(torch.autograd.grad(loss, leaves, materialize_grads=True)):
+            push = size * draw.normal(size=gradient.shape)
+            up, down = (
+                Run(m, *(x + sign * push if i == which else x for i, x in enumerate(given))) for sign in (1, -1)
+            )
+            bend = np.abs(up.states[-1] + down.states[-1] - 2 * run.states[k + steps]).max()
+            if (
+                up.constraints != down.constraints
+                or bend > 1e-13 + 1e-3 * np.abs(up.states[-1] - down.states[-1]).max()
+            ):
+                break
+            found, expected = (gradient.numpy() * push).sum(), (up.states[-1] - down.states[-1]) @ weights / 2
+            errors.append(abs(found - expected) / max(abs(expected), 0.1 * size * float(gradient.norm()), 0.01 * size))
+        else:
+            return max(errors)
+    return None
+
+
+def judge(m, seed=0):
+    """The worst error of one step, of 100 steps and of the gradient, or None where there is nothing to compare."""
+    robot, run = Articulated(converged(m), dtype=torch.float64), wander(m, seed)
+    return max(step_errors(robot, run).values(), default=None), long_error(m, robot, run), gradient_error(m, robot, run)
+
+
+TOLERANCES = 1e-6, 1e-5, 1e-4
+
+if __name__ == "__main__":
+    found = []
+    for seed in range(*map(int, sys.argv[1:])):
+        found.append(errors := judge(random_model(seed), seed))
+        if any((error or 0) > tolerance for error, tolerance in zip(errors, TOLERANCES, strict=True)):
+            print(f"seed {seed}: {errors}", flush=True)
+    for what, errors in zip(("one step", "100 steps", "gradient"), zip(*found, strict=True), strict=True):
+        judged = [error for error in errors if error is not None]
+        print(f"{what}: {len(judged)} models, median {np.median(judged):.1e}, worst {max(judged):.1e}")
