@@ -43,16 +43,16 @@ class FitCube(experiment.Experiment):
         tosses = nn.utils.rnn.pad_sequence(list(torch.tensor(recorded["state"]).split(lengths.tolist())))
         self.register_buffer("tosses", tosses, persistent=False)  # (samples, tosses, qpos and qvel)
         self.register_buffer("weights", (torch.arange(len(tosses))[:, None] < lengths) / lengths, persistent=False)
-        self.unknowns = nn.Parameter(torch.zeros(12))
+        self.unknowns = nn.Parameter(torch.zeros(11))
 
     def estimates(self, unknowns: Tensor) -> dict[str, Tensor]:
-        """From (batch, 12) numbers, which are all zero for the model's own values, and keep each in its range."""
+        """From (batch, 11) numbers, which are all zero for the model's own values, and keep each in its range."""
         robot, is_cube = self.robot, unknowns.new_tensor([0, 1])[:, None]
-        friction, solref, impedances, width, inertia, size, rounding, weight = unknowns[:, None].split(
-            [3, 2, 2, 1, 1, 1, 1, 1], 2
+        friction, solref, impedance, width, inertia, size, rounding, weight = unknowns[:, None].split(
+            [3, 2, 1, 1, 1, 1, 1, 1], 2
         )
-        impedances = (robot.geom_solimp[:, :2].logit() + 3 * impedances).sigmoid()
-        shape = robot.geom_solimp[:, 2:] * nn.functional.pad(3 * width, (0, 2)).exp()
+        impedances = (robot.geom_solimp[:, :2].logit() + nn.functional.pad(2 * impedance, (1, 0))).sigmoid()
+        shape = robot.geom_solimp[:, 2:] * nn.functional.pad(width, (0, 2)).exp()
         margin = 0.003 * rounding * is_cube  # a smaller box with a margin has round corners
         return {
             "geom_friction": robot.geom_friction * friction.exp(),
@@ -88,7 +88,7 @@ class FitCube(experiment.Experiment):
         return place + angle
 
     def measure(self) -> experiment.Metrics:
-        metrics, values = {}, self.estimates(self.unknowns[None])
+        metrics, values = dict[str, float](), self.estimates(self.unknowns[None])
         for first, kind in enumerate(("fitted", "unseen")):
             place, angle = self.errors(slice(first, None, 2), self.unknowns[None])
             metrics |= {f"{kind}_percent": float(place), f"{kind}_degrees": float(angle)}

@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,9 +100,8 @@ class FitPendulum(experiment.Experiment):
         return plots.curves("An unseen clip (dashed: recorded)", "milliseconds", "degrees from up", recorded, simulated)
 
     def frames(self) -> Iterator[Image]:
-        fitted = Articulated(
-            DATA / "pendulum.xml", **{name: value.detach() for name, value in self.estimates().items()}
-        )
+        values: dict[str, Any] = {name: value.detach() for name, value in self.estimates().items()}
+        fitted = Articulated(DATA / "pendulum.xml", **values)
         return film.frames(fitted, self.swing(self.robot, self.clips[:, 1:2]), most=80)
 
     def save(self, folder: Path) -> None:

@@ -43,7 +43,7 @@ def _picture(meshes: Sequence[Mesh], planes: Sequence[Plane], centre: Array, hei
     rows, columns = _FINE * _HEIGHT, _FINE * _WIDTH
     scale = rows / height
 
-    def on_page(points: Array) -> Array:
+    def on_page(points: Array) -> Any:
         return (points - centre) @ _VIEW.T * scale + (columns / 2, rows / 2, 0)
 
     corners = np.concatenate([vertices[triangles] for vertices, triangles, _ in meshes])
@@ -61,7 +61,7 @@ def _picture(meshes: Sequence[Mesh], planes: Sequence[Plane], centre: Array, hei
         side = scale * 2.0 ** np.round(np.log2(height / 4))
         first = np.cross(normal, np.eye(3)[np.abs(normal).argmin()])
         axes = (_VIEW @ np.stack([first, np.cross(normal, first)], 1) / np.linalg.norm(first) / side).astype(np.float32)
-        tiles = sum(np.floor(u * dx + v * dy + w * dz).astype(np.int32) for u, v, w in axes.T) & 1
+        tiles = np.add(*(np.floor(u * dx + v * dy + w * dz).astype(np.int32) for u, v, w in axes.T)) & 1
         lit = corners[(normals @ _LIGHT > 0) & ((corners - point) @ normal > 0).any(1)]
         if normal @ _LIGHT > 0.1:
             tiles.ravel()[
@@ -91,7 +91,7 @@ def _fragments(corners: Array) -> tuple[Any, Any, Any]:
     y, triangles = _runs(corners[:, 0, 1], corners[:, 2, 1], _FINE * _HEIGHT)
     top, middle, bottom = corners[triangles].transpose(1, 0, 2)
 
-    def crossing(upper: Array, lower: Array) -> Array:
+    def crossing(upper: Array, lower: Array) -> Any:
         return upper + (lower - upper) * ((y - upper[:, 1]) / (lower[:, 1] - upper[:, 1]))[:, None]
 
     is_high = (y < middle[:, 1])[:, None]

@@ -188,3 +188,51 @@ def test_the_options_of_the_engines_own_stages_count():
         start = sim.initial_state(x=torch.cat([x, x[:1]]))
         actions = dl.rollout(sim, start, 1, policy=lambda seen, f=activation: f(seen[:, :5])).actions
         close(actions[0, 0], activation(x))
+
+
+@dl.stage(check_indices=False)
+def bend(now, next, p, i):
+    now.second[i] = now.first[i] * now.first[i] + now.third[i]
+
+
+@dl.stage
+def fill(now, next, p, i):
+    now.first[i], now.third[i] = now.u[i], 0.5
+
+
+@dl.stage
+def drain(now, next, p, i):
+    next.u[i] = now.last[i]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ({"first": "other", "second": "last"}, lambda u: 0 * u + 0.5),
+        ({"first": "second", "second": "last"}, lambda u: (u * u + 0.5) ** 2 + 0.5),
+        ({"third": "first", "second": "last"}, lambda u: u * u + u),
+        ({"second": "last"}, lambda u: u * u + 0.5),
+    ],
+)
+def test_a_stage_that_is_bound_to_other_fields_uses_those(names, expected):
+    """It shares a tracing with the unbound one, where that is sound."""
+    sim = dl.Simulator(
+        state={"u": torch.zeros(9, dtype=torch.float64)},
+        scratch=dict.fromkeys(("first", "second", "third", "other", "last"), 9),
+        stages=[fill.over(9), bend.over(9), bend.over(9).bind(**names), drain.over(9)],
+    )
+    u = torch.rand(1, 9, dtype=torch.float64, requires_grad=True)
+    ends = sim(sim.initial_state(u=u)).u, expected(u)
+    torch.testing.assert_close(*ends)
+    torch.testing.assert_close(*(torch.autograd.grad(end.sum(), u)[0] for end in ends))
+
+
+@dl.stage
+def add_up(now, next, p, i):
+    next.u[i] = (now.u[i] * p.weight).sum()
+
+
+def test_a_tracing_serves_only_arrays_of_its_own_kinds_and_vector_sizes():
+    for size, weight in ((2, 0.5), (5, 0.5), (5, torch.tensor(3)), (2, torch.tensor(3)), (3, 0.5)):
+        sim = dl.Simulator(state={"u": torch.ones(4, size)}, parameters={"weight": weight}, stages=[add_up.over(4)])
+        assert (sim(sim.initial_state()).u == size * weight).all()

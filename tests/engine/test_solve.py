@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import difflab as dl
 from difflab.engine.execution.gmres import solve
+from difflab.language import func
 from tests.contract import SimulatorContract
 from tests.helpers import close
 
@@ -307,3 +308,57 @@ def test_gmres_equals_a_direct_solve(n, kind, is_single, seed):
     assert errors is None
     for pair in zip(found.double(), torch.linalg.solve(matrix, b), strict=True):
         assert (pair[0] - pair[1]).norm() <= (1e-4 if is_single else 1e-8) * pair[1].norm()
+
+
+@func
+def round_the_ring(now: dl.Frame, p: dl.Frame, vector: dl.Frame):
+    """Solves diagonal[i] x[i] - c x[i + 1] = vector[i], which is the transpose, by sweeps that converge."""
+    given, c = vector[:], p.dt * p.speed
+    for _ in range(200):
+        for i in range(N):
+            vector[i] = (given[i] + c * vector[(i + 1) % N]) / (1 + c + 3 * p.dt * now.after[i] ** 2)
+
+
+@dl.bookkeeping
+def allow(now, next, p):
+    now.allowed = p.share * abs(now.u[:]).max()
+
+
+@dl.stage
+def take(now, next, p, i):
+    next.u[i], next.carried[i] = now.after[i], now.carried[i] + p.dt * p.speed * now.after[i]
+
+
+def substituted(share=1e-9, ending=take):
+    find, stages = [allow.bind(share=share), relax.bind(sweeps=40)], [flow.over(N), balance.over(N)]
+    solved = dl.Solve("after", "imbalance", find=find, stages=stages, tolerance="allowed", substitute=round_the_ring)
+    return dl.Simulator(
+        state={"u": torch.arange(N).cos().tolist(), "carried": [0.0] * N},
+        scratch=dict.fromkeys(("after", "flux", "imbalance"), N) | {"allowed": ()},
+        parameters={"speed": 2.0},
+        stages=[solved, ending.over(N)],
+        action_size=1,
+        dt=0.3,
+        substeps=2,
+        dtype=torch.float64,
+    )
+
+
+@pytest.mark.parametrize("executor", ["fused", "stepped"])
+def test_a_substitution_gives_the_same_gradient(executor):
+    close(gradients(substituted(), executor=executor), gradients(ring(substeps=2)))
+
+
+def test_a_substitution_keeps_the_backward_pass_in_one_launch(caplog):
+    with caplog.at_level("DEBUG", "difflab"):
+        gradients(substituted(share=2e-9))
+    assert "Backward: allow, relax, flow, balance, _check_by_field, _substitute, take." in caplog.text
+
+
+def test_a_tolerance_in_a_field_is_kept_to_and_a_substitution_is_refused_where_it_would_be_wrong():
+    with pytest.raises(dl.SimulationError, match="'imbalance' must be within allowed of zero"):
+        gradients(substituted(share=1e-30))
+    with pytest.raises(ValueError, match=r"writes now\.flux, which is used outside it"):
+        gradients(substituted(ending=advance))
+    with pytest.raises(ValueError, match=r"must be a @ti\.func"):
+        ring(substitute=newton)

@@ -29,7 +29,7 @@ def is_heeded(now: dl.Frame, p: dl.Frame, d: Value) -> Value:
 @func
 def resistance_of(now: dl.Frame, p: dl.Frame, entry: Value) -> Value:
     k = p.entry_transmission[entry]
-    return ti.select((k >= p.actuators) | (now.is_saturated[k] == 0), p.dt * now.resistance[k], 0)
+    return ti.select(now.is_saturated[k] == 0, p.dt * now.resistance[k], 0)
 
 
 @bookkeeping
@@ -43,7 +43,7 @@ def start_damping(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
 @bookkeeping
 def add_transmissions(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     for entry in range(p.entry_dof.shape[0]):
-        if not is_heeded(now, p, p.entry_dof[entry]):
+        if p.is_on_joint[p.entry_transmission[entry]] and not is_heeded(now, p, p.entry_dof[entry]):
             now.is_saturated[p.entry_transmission[entry]] = 1
     for entry in range(p.entry_dof.shape[0]):
         pull = resistance_of(now, p, entry) * p.entry_moment[entry]

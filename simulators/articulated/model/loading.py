@@ -1,5 +1,6 @@
 """Has MuJoCo compile a robot, and copies out what difflab needs. Nothing else in difflab uses MuJoCo."""
 
+import logging
 import os
 import types
 from collections.abc import Mapping
@@ -35,6 +36,8 @@ _OPTIONS = ("timestep", "gravity", "wind", "density", "viscosity", "impratio", "
 _GREY = 0.5, 0.5, 0.5, 1  # a geom of any other colour keeps it over its material's
 _INTEGRATORS = {"EULER": "Euler", "RK4": "RK4", "IMPLICITFAST": "implicitfast"}
 
+_log = logging.getLogger("difflab")
+
 
 def load(source: Any, options: Mapping[str, Any]) -> Model:
     """`options` replace the model's."""
@@ -52,10 +55,14 @@ def load(source: Any, options: Mapping[str, Any]) -> Model:
         raise ValueError("Give a file's path, not its text. For text, pass mujoco.MjModel.from_xml_string(text).")
     if not (path := Path(source).expanduser()).is_file():
         raise FileNotFoundError(f"There is no file {path}. Give the path of an MJCF or URDF file.")
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(handler or _log.info)  # or it would write a log into the working directory
     try:
         compiled = mujoco.MjModel.from_xml_path(str(path))
     except ValueError as error:
         raise ValueError(f"MuJoCo cannot load {path}: {str(error).strip()}") from None
+    finally:
+        mujoco.set_mju_user_warning(handler)
     return _copied(mujoco, compiled, options, str(path))
 
 

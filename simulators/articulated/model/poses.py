@@ -17,7 +17,8 @@ def like(example: Tensor, array: Any) -> Tensor:
 
 
 def cross(a: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.cross(*torch.broadcast_tensors(a, b))
+    a, b = torch.broadcast_tensors(a, b)
+    return torch.cross(a, b, dim=-1)
 
 
 def conjugate(q: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def starts(lists: Iterable[Sequence[Any] | Mapping[Any, Any]]) -> Any:
 
 
 def is_on(m: Model, *flags: str) -> bool:
-    return m.disabled.isdisjoint(flags)
+    return bool(m.disabled.isdisjoint(flags))
 
 
 def links(m: Model) -> Tables:
@@ -134,6 +134,7 @@ def transmissions(m: Model, t: Tables) -> Tables:
         "transmission_first": starts(entries),
         # MuJoCo takes a transmission implicitly only if its dofs lie on one branch.
         "is_implicit": floats(all(max(own) <= t["dof_last"][d] for d in own) for own in spans),
+        "is_on_joint": np.r_[m.actuator_trntype != TENDON, np.zeros(len(tendons), bool)],
         "control_range": np.where(is_limited[:, None], m.actuator_ctrlrange, UNBOUNDED),
         "force_range": np.where((m.actuator_forcelimited & is_enabled)[:, None], m.actuator_forcerange, UNBOUNDED),
         "tendon_slack": m.tendon_lengthspring,
@@ -158,7 +159,7 @@ ROW_SOURCES = ("eq_sol{}", "jnt_sol{}", "tendon_sol{}_lim", "dof_sol{}", "tendon
 
 
 def rows(m: Model, t: Tables) -> Tables:
-    n, found, balls, coupled = len(m.dof_jntid), list[_Row](), list[int](), list[tuple[int, int]]()
+    n, found, balls, coupled = len(m.dof_jntid), list[_Row](), list[int](), list[tuple[int, Any]]()
     of_eq, of_joint, of_limit, of_dof, of_friction, _ = starts(getattr(m, name.format("ref")) for name in ROW_SOURCES)
     tendons = [tendon_weights(m, k) for k in range(len(m.tendon_adr))]
     for k in np.flatnonzero((m.eq_type == COUPLING) & m.eq_active0 & is_on(m, "constraint", "equality")):
@@ -168,7 +169,7 @@ def rows(m: Model, t: Tables) -> Tables:
         target = m.qpos0[m.jnt_qposadr[first]] + m.eq_data[k, 0]
         found.append(_Row(EQUALITY, {d: 1.0} | ({other: 0.0} if second >= 0 else {}), target, of_eq + k, (d, other)))
 
-    def limit(weights: Mapping[int, float], bounds: Any, margin: float, source: int, scale: int) -> None:
+    def limit(weights: Mapping[int, float], bounds: Any, margin: float, source: int, scale: Any) -> None:
         for sign, bound in zip((1, -1), bounds, strict=True):
             found.append(
                 _Row(LIMIT, {d: sign * w for d, w in weights.items()}, sign * bound + margin, source, (scale, -1))

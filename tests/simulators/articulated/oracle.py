@@ -17,6 +17,7 @@ PLANE, _, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)
 # For the others, MuJoCo iterates or picks among several points.
 EXACT = {(PLANE, kind) for kind in (SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX)} | {(CAPSULE, CAPSULE)}
 EXACT |= {(SPHERE, kind) for kind in (SPHERE, CAPSULE, CYLINDER, BOX)}
+mujoco.set_mju_user_warning(lambda message: None)  # or it would write a log into the working directory
 
 
 def converged(m):
@@ -68,7 +69,7 @@ def distance(found, expected):
 def step_errors(robot, run):
     """From each state that has only `EXACT` pairs nearby."""
     kept = np.flatnonzero(run.is_exact & np.r_[True, run.is_exact[:-1]] & (np.abs(run.states[1:]).max(1) < 1e3))
-    ends = states_of(robot, run.qpos[kept], run.qvel[kept], run.ctrl[None, kept])[-1].numpy()
+    ends = states_of(robot, run.qpos[kept], run.qvel[kept], run.ctrl[None, kept])[-1].cpu().numpy()
     return dict(zip(kept.tolist(), distance(ends, run.states[kept + 1]), strict=True))
 
 
@@ -85,34 +86,35 @@ def long_error(m, robot, run, steps=100):
     for k in windows(run, steps):
         ctrl, end = run.ctrl[k : k + steps], run.states[k + steps]
         if distance(Run(m, run.qpos[k], run.qvel[k] + 1e-12, ctrl).states[-1], end) < 1e-7:
-            return distance(states_of(robot, run.qpos[k], run.qvel[k], ctrl[:, None])[-1, 0].numpy(), end)
+            return distance(states_of(robot, run.qpos[k], run.qvel[k], ctrl[:, None])[-1, 0].cpu().numpy(), end)
     return None
 
 
-def gradient_error(m, robot, run, steps=50, size=1e-7):
+def gradient_error(m, robot, run, steps=50):
     """The worst of qpos, qvel and ctrl, each along a random direction. None if no window keeps its constraints."""
     draw = np.random.default_rng(0)
     weights = draw.normal(size=m.nq + m.nv)
+
+    def errors(given, end, which, gradient):
+        """For each step of the differences, since MuJoCo's solver leaves up to 1e-10, and its runs are not linear."""
+        direction = draw.normal(size=gradient.shape)
+        for size in (1e-5, 1e-6, 1e-7):
+            up, down = (
+                Run(m, *(x + by * direction if i == which else x for i, x in enumerate(given))) for by in (size, -size)
+            )
+            change, bend = up.states[-1] - down.states[-1], up.states[-1] + down.states[-1] - 2 * end
+            if up.constraints == down.constraints and np.abs(bend).max() < 1e-13 + 1e-4 * np.abs(change).max():
+                found, expected = (gradient * direction).sum(), change @ weights / (2 * size)
+                yield abs(found - expected) / max(abs(expected), 0.1 * np.linalg.norm(gradient), 0.01)
+
     for k in windows(run, steps):
         given = run.qpos[k], run.qvel[k], run.ctrl[k : k + steps]
         leaves = [torch.tensor(value, requires_grad=True) for value in given]
-        loss = states_of(robot, *leaves[:2], leaves[2][:, None])[-1, 0] @ torch.tensor(weights)
-        errors = []
-        for which, gradient in enumerate(torch.autograd.grad(loss, leaves, materialize_grads=True)):
-            push = size * draw.normal(size=gradient.shape)
-            up, down = (
-                Run(m, *(x + sign * push if i == which else x for i, x in enumerate(given))) for sign in (1, -1)
-            )
-            bend = np.abs(up.states[-1] + down.states[-1] - 2 * run.states[k + steps]).max()
-            if (
-                up.constraints != down.constraints
-                or bend > 1e-13 + 1e-3 * np.abs(up.states[-1] - down.states[-1]).max()
-            ):
-                break
-            found, expected = (gradient.numpy() * push).sum(), (up.states[-1] - down.states[-1]) @ weights / 2
-            errors.append(abs(found - expected) / max(abs(expected), 0.1 * size * float(gradient.norm()), 0.01 * size))
-        else:
-            return max(errors)
+        loss = states_of(robot, *leaves[:2], leaves[2][:, None])[-1, 0].cpu() @ torch.tensor(weights)
+        gradients = enumerate(torch.autograd.grad(loss, leaves, materialize_grads=True))
+        found = [min(errors(given, run.states[k + steps], i, own.numpy()), default=None) for i, own in gradients]
+        if None not in found:
+            return max(found)
     return None
 
 

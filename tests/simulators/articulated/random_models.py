@@ -4,6 +4,7 @@ import mujoco
 import numpy as np
 
 SHAPES = ("sphere", "capsule", "box", "cylinder", "ellipsoid", "mesh")
+_MASKS = {"sphere": (3, 3), "capsule": (1, 1), "box": (2, 0), "cylinder": (2, 0), "ellipsoid": (4, 0)}
 _JOINTS = (["hinge"], ["hinge"], ["slide"], ["ball"], ["hinge", "hinge"], ["slide", "hinge"], ["slide", "ball"], [])
 
 
@@ -20,8 +21,11 @@ class Maker:
     def __init__(self, seed):
         self.draw = np.random.default_rng(seed)
         self.bodies, self.geoms, self.joints = [], [], {}
-        # Half have only the shapes whose contacts with each other MuJoCo finds exactly.
-        self.shapes = SHAPES if seed % 2 else SHAPES[:2]
+        # In three of four, only shapes collide whose contacts MuJoCo finds exactly.
+        self.shapes, self.masks = (
+            (SHAPES[:2], SHAPES[:-1], SHAPES[:2], SHAPES)[seed % 4],
+            _MASKS if seed % 4 == 1 else {},
+        )
         self.dimensions = self.pick([[3], [1, 3], [1, 3, 4, 6]])
 
     def pick(self, options):
@@ -53,6 +57,7 @@ class Maker:
         self.geoms.append(name := f"geom{len(self.geoms)}")
         size = {"mesh": "stone"} if shape == "mesh" else {"size": self.between(0.04, 0.12, 3)}
         masks = {"contype": self.maybe(2, 0.15), "conaffinity": self.maybe(2, 0.15)}
+        masks |= dict(zip(masks, self.masks.get(shape, ()), strict=False))
         place = {"pos": self.between(-0.05, 0.05, 3), "quat": self.draw.normal(size=4)}
         return tag("geom", name=name, type=shape, **size, **place, **masks, **self.surface())
 
@@ -186,7 +191,13 @@ class Maker:
     def xml(self):
         trees = [self.body(0, [0.2 * k, 0.1 * k, 0.12 + 0.1 * k]) for k in range(self.pick([1, 2, 3]))]
         floor = tag(
-            "geom", name="floor", type="plane", size=[2, 2, 1], euler=self.maybe([0.1, -0.05, 1]), **self.surface()
+            "geom",
+            name="floor",
+            conaffinity=7,
+            type="plane",
+            size=[2, 2, 1],
+            euler=self.maybe([0.1, -0.05, 1]),
+            **self.surface(),
         )
         scalars = [name for name, kind in self.joints.items() if kind in ("hinge", "slide")]
         tendons = [f"tendon{k}" for k in range(self.pick([0, 1, 2]) if scalars else 0)]

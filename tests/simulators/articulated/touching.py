@@ -49,12 +49,12 @@ def touching(m, count, seed=0, deepest=0.004):
 
 
 def deepest_by_mujoco(m, qpos):
-    """Its distance, and its normal toward the free geom."""
-    d = mujoco.MjData(m)
+    """The distance, and the normal toward the free geom."""
+    d, ends = mujoco.MjData(m), np.zeros(6)
     d.qpos = qpos
-    mujoco.mj_forward(m, d)
-    contact = d.contact[d.contact.dist.argmin()]
-    return contact.dist, contact.frame[:3] * (1 if contact.geom2 == 1 else -1)
+    mujoco.mj_kinematics(m, d)
+    distance = mujoco.mj_geomDistance(m, d, 0, 1, 1, ends)
+    return distance, (ends[3:] - ends[:3]) / distance
 
 
 @dl.stage
