@@ -35,7 +35,8 @@ print(time.perf_counter() - started)
 
 def _chain(links: int) -> Any:
     """It falls from level, and its links may hit each other."""
-    link = '<body pos="0.1 0 0"><joint axis="0 {} {}" damping="0.05"/><geom type="capsule" fromto="0 0 0 0.1 0 0" size="0.02"/>'
+    link = '<body pos="0.1 0 0"><joint axis="0 {} {}" damping="0.05"/>'
+    link += '<geom type="capsule" fromto="0 0 0 0.1 0 0" size="0.02"/>'
     bodies = "".join(link.format(k % 2, 1 - k % 2) for k in range(links)) + "</body>" * links
     return mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{bodies}</worldbody></mujoco>")
 
@@ -79,7 +80,7 @@ def main() -> None:
             )
             seconds = float(subprocess.check_output(command, env=os.environ | settings).split()[-1])
             print(
-                f"{name}: a new process has its first gradient in {seconds:.1f} s{' from an empty cache' * (number == 0)}."
+                f"{name}: a new process's first gradient takes {seconds:.1f} s{' from an empty cache' * (number == 0)}."
             )
     mujoco.set_mju_user_warning(lambda message: None)
     for name, path in _ROBOTS.items():

@@ -31,7 +31,9 @@ def needed(sweeps: Stages, names: Names) -> Stages:
 def _room(m: Model, t: Tables) -> Any:
     """For blocks. It grows as needed, unless all that could ever exist are few."""
     kinds, ties = m.geom_type[t["_geoms"]], int(t["ties"])
-    likely = np.where(np.isin(kinds, (BOX, CYLINDER, MESH)), 4, 1)[t["geom_dof"] < len(m.dof_jntid)].sum()
+    trees = t["geom_origin"][t["pair_geoms"]]
+    meeting = np.unique(t["pair_geoms"][trees[:, 0] != trees[:, 1]])  # a robot seldom touches itself
+    likely = np.where(np.isin(kinds[meeting], (BOX, CYLINDER, MESH)), 4, 1)[t["geom_origin"][meeting] > 0].sum()
     possible = np.select([kinds == BOX, np.isin(kinds, (CYLINDER, MESH))], [8, 4], 2)[t["pair_geoms"][:, 0]].sum()
     if possible <= 2 * likely and geoms.CONVEX not in t["_collider"]:
         return max(ties + int(possible), 1)

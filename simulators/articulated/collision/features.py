@@ -1,10 +1,10 @@
 """What a contact is made of, and its point, normal and distance as smooth functions of the geoms' poses and sizes.
 
-Every geom is a polytope, its hull, swept by an ellipsoid, its `round`. A sphere is a point swept by a ball, a cylinder a
-segment swept by a disc, and a box its corners swept by nothing. The hull has unit size, and `scale` stretches it.
+Every geom is a polytope, its hull, swept by an ellipsoid, its `round`. A sphere is a point swept by a ball, a cylinder
+a segment swept by a disc, and a box its corners swept by nothing. The hull has unit size, and `scale` stretches it.
 
-A contact joins a `tip` geom to a `base` geom, and its normal points to the tip. On each it has a point of the hull,
-and perhaps an edge along which that point may slide. Bookkeeping picks those. `locate` then finds the contact again from
+A contact joins a `tip` geom to a `base` geom, and its normal points to the tip. On each it has a point of the hull, and
+perhaps an edge along which that point may slide. Bookkeeping picks those. `locate` then finds the contact again from
 them, in closed form or by one Newton step from the answer, which has the same first derivatives.
 """
 

@@ -1,8 +1,8 @@
 """The direction in which two convex geoms are farthest apart, or overlap least.
 
-Their difference, tip - base, is a convex set, and the gap along n is the least n · x in it. The algorithm of Gilbert, Johnson
-and Keerthi (1988) finds the set's nearest point to an origin outside it. Geoms that overlap are first pulled apart along
-the best direction so far, which gives a better one. All of it is in float64, and in the base's frame.
+Their difference, tip - base, is a convex set, and the gap along n is the least n · x in it. The algorithm of Gilbert,
+Johnson and Keerthi (1988) finds the set's nearest point to an origin outside it. Geoms that overlap are first pulled
+apart along the best direction so far, which gives a better one. All of it is in float64, and in the base's frame.
 """
 
 import difflab as dl

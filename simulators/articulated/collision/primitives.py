@@ -1,6 +1,7 @@
 """The pairs with a closed form: anything on a plane, and spheres and capsules with each other.
 
-Each stage goes through its own run of the pairs, from `p.first`. A contact exists where the distance is below the margin.
+Each stage goes through its own run of the pairs, from `p.first`. A contact exists where the distance is below the
+margin.
 """
 
 import math
@@ -35,7 +36,7 @@ def over_plane(now: dl.Frame, p: dl.Frame, pair: Value) -> Value:
 
 @bookkeeping
 def meet_plane(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    """A sphere, a capsule, an ellipsoid or a box: each vertex that reaches the plane, but of a box only the lower four."""
+    """A sphere, a capsule, an ellipsoid or a box: each vertex that reaches the plane, of a box's lower four."""
     pair = p.first + k
     tip, base = p.pair_geoms[pair]
     height, up = over_plane(now, p, pair)

@@ -1,7 +1,7 @@
 """Constraints between two bodies: connect and weld equalities, and after them the contacts.
 
-Each is a block of three rows, or six if any contact resists spinning. Its first three are the bodies' relative motion along
-its `axes`, each body's taken at the end of its arm. Any others are their relative rotation about those axes.
+Each is a block of three rows, or six if any contact resists spinning. Its first three are the bodies' relative motion
+along its `axes`, each body's taken at the end of its arm. Any others are their relative rotation about those axes.
 """
 
 import difflab as dl

@@ -1,8 +1,8 @@
 """Takes the forces that fall with speed implicitly, as the integrators Euler and implicitfast do.
 
-With B = -dτ/dv, the acceleration a gains the `correction` δ at which M δ + dt B (a + δ) is zero. Euler's B is the joints'
-damping. That of implicitfast also has transmissions, the fluid, and the gyroscopic force of each lone free body.
-Only the last is not symmetric, so each such body has a 6 x 6 inverse of its own.
+With B = -dτ/dv, the acceleration a gains the `correction` δ at which M δ + dt B (a + δ) is zero. Euler's B is the
+joints' damping. That of implicitfast also has transmissions, the fluid, and the gyroscopic force of each lone free
+body. Only the last is not symmetric, so each such body has a 6 x 6 inverse of its own.
 """
 
 import difflab as dl

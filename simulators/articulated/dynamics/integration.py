@@ -56,7 +56,7 @@ def bend(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 @stage
 def weigh_trial(now: dl.Frame, next: dl.Frame, p: dl.Frame, d: int) -> None:
-    """The classical Runge-Kutta method: `p.sixths` of the step follow this trial, and the next looks `p.halves` ahead."""
+    """Classical Runge-Kutta: `p.sixths` of the step follow this trial, and the next looks `p.halves` ahead."""
     rate, share, ahead = now.v[d] + now.bent[d], p.dt * p.sixths / 6, p.dt * p.halves / 2
     now.whole_shift[d] += share * rate
     next.qvel[d] += share * now.qacc[d] + ti.select(p.halves == 0, now.qvel[d], 0)

@@ -1,7 +1,8 @@
 """Finds the acceleration a at which M a + bias - Jᵀ f(J a - aref) is zero. Nothing here has a gradient.
 
-That residual is the gradient of a convex cost, whose Hessian is H = M + Jᵀ (-df/dz) J. Newton's method with a line search
-finds the minimum. It starts from a = 0, so a step depends on the state alone. It leaves H factorised for the backward pass.
+That residual is the gradient of a convex cost, whose Hessian is H = M + Jᵀ (-df/dz) J. Newton's method with a line
+search finds the minimum. It starts from a = 0, so a step depends on the state alone. It leaves H factorised for the
+backward pass.
 """
 
 import difflab as dl
@@ -80,7 +81,7 @@ def spread_step(now: dl.Frame, p: dl.Frame) -> None:
 
 @func
 def constraints_along(now: dl.Frame, p: dl.Frame, length: Value) -> Value:
-    """Their part of the cost's slope and curvature at `length` times the step, and whether it is quadratic up to there."""
+    """Their part of the cost's slope and curvature at `length` times the step, and if it is quadratic that far."""
     slope, curvature, is_quadratic = 0.0, 0.0, True
     for c in range(now.blocks):
         change = now.step_miss[c]

@@ -1,8 +1,9 @@
 """MuJoCo's soft constraints: the force with which each answers an acceleration.
 
-A constraint with Jacobian J and violation r wants the reference acceleration aref = -b J v - k d(r) r, where the impedance
-d lies between 0 and 1. Its force is -D z for the miss z = J a - aref, projected onto the forces that it can exert.
-The stiffness is D = d / ((1 - d) w), where w, its `invweight`, estimates the acceleration that a unit force causes.
+A constraint with Jacobian J and violation r wants the reference acceleration aref = -b J v - k d(r) r, where the
+impedance d lies between 0 and 1. Its force is -D z for the miss z = J a - aref, projected onto the forces that it can
+exert. The stiffness is D = d / ((1 - d) w), where w, its `invweight`, estimates the acceleration that a unit force
+causes.
 """
 
 import difflab as dl

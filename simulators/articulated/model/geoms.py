@@ -1,4 +1,4 @@
-"""The tables for collision: which pairs of geoms may touch, and each geom's hull. `collision/features.py` has the terms."""
+"""The tables for collision: which geoms may touch, and their hulls. `collision/features.py` has the terms."""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""MuJoCo's `invweight0`: how readily each body, dof and tendon yields to a force in qpos0. It scales their constraints."""
+"""MuJoCo's `invweight0`: how readily each body, dof and tendon yields to a force in qpos0."""
 
 from collections.abc import Mapping
 

@@ -20,7 +20,8 @@ _ARRAYS = {
     "body": "parentid weldid jntadr jntnum dofadr dofnum simple pos quat ipos iquat mass inertia",
     "jnt": "type qposadr dofadr bodyid pos axis limited range margin solref solimp stiffness actfrclimited actfrcrange",
     "dof": "bodyid jntid parentid treeid armature damping frictionloss solref solimp",
-    "geom": "type bodyid dataid contype conaffinity condim priority group pos quat size friction solref solimp margin gap",
+    "geom": "type bodyid dataid contype conaffinity condim priority group pos quat size friction "
+    "solref solimp margin gap",
     "site": "bodyid pos quat",
     "mesh": "vertadr vertnum vert faceadr facenum face polyadr polynum polynormal polyvertadr polyvertnum polyvert",
     "pair": "geom1 geom2 dim friction solref solreffriction solimp margin gap",
@@ -29,7 +30,8 @@ _ARRAYS = {
     "tendon": "adr num limited range margin solref_lim solimp_lim frictionloss solref_fri solimp_fri stiffness damping "
     "lengthspring",
     "wrap": "type objid prm",
-    "actuator": "trntype trnid group gear gaintype gainprm biastype biasprm ctrllimited ctrlrange forcelimited forcerange",
+    "actuator": "trntype trnid group gear gaintype gainprm biastype biasprm ctrllimited ctrlrange "
+    "forcelimited forcerange",
 }
 _NAMED = {"body": "BODY", "jnt": "JOINT", "geom": "GEOM", "site": "SITE", "tendon": "TENDON", "actuator": "ACTUATOR"}
 _OPTIONS = ("timestep", "gravity", "wind", "density", "viscosity", "impratio", "disableactuator")

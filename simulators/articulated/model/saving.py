@@ -24,8 +24,8 @@ _ATTRIBUTES = {  # an array's name after its element's, and the attribute if tha
     "site": "pos quat",
     "pair": "dim=condim friction solref solreffriction solimp margin gap",
     "eq": "active0=active solref solimp",
-    "tendon": "limited range margin solref_lim=solreflimit solimp_lim=solimplimit frictionloss solref_fri=solreffriction "
-    "solimp_fri=solimpfriction stiffness damping lengthspring=springlength",
+    "tendon": "limited range margin solref_lim=solreflimit solimp_lim=solimplimit frictionloss "
+    "solref_fri=solreffriction solimp_fri=solimpfriction stiffness damping lengthspring=springlength",
     "actuator": "group gear gainprm biasprm ctrllimited ctrlrange forcelimited forcerange",
 }
 _OF_BOUNDED_JOINTS = "pos axis limited range margin solref=solreflimit solimp=solimplimit"
@@ -91,8 +91,8 @@ class _Writer:
             inertia = m.body_inertia[k]
             if (2 * inertia > inertia.sum() * (1 + 1e-9)).any():
                 raise ValueError(
-                    f"The body_inertia of {self.names['body'][k]!r} is {inertia}, which MuJoCo refuses: no body has one "
-                    "moment above the sum of the others. Fit the sides of a box, and compute the moments from those."
+                    f"The body_inertia of {self.names['body'][k]!r} is {inertia}, which MuJoCo refuses: no body has "
+                    "a moment above the sum of the others. Fit the sides of a box, and compute the moments from those."
                 )
             inertia = np.minimum(inertia, (np.roll(inertia, 1) + np.roll(inertia, 2)) * (1 - 1e-15))
             _add(

@@ -1,4 +1,4 @@
-"""The tables that say how a robot's links, transmissions and constraints hang together. `dynamics/` explains the terms."""
+"""Tables of how a robot's links, transmissions and constraints hang together. `dynamics/` explains the terms."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""MuJoCo as the reference for `Articulated`. `python -m tests.simulators.articulated.oracle 0 200` judges random models."""
+"""MuJoCo as the reference. `python -m tests.simulators.articulated.oracle 0 200` judges random models."""
 
 import sys
 from pathlib import Path

@@ -31,13 +31,15 @@ CREATURE = """
     </body>
     <body name="toy" pos="0.02 0.01 0.24" euler="10 0 5"><freejoint/><geom type="{toy}" size="0.05 0.04 0.03"/></body>
   </worldbody>
-  <contact><pair geom1="floor" geom2="leg" friction="0.6 0.8 0.01 0.01 0.01" solref="-2000 -60" margin="0.003"/></contact>
+  <contact><pair geom1="floor" geom2="leg" friction="0.6 0.8 0.01 0.01 0.01"
+                 solref="-2000 -60" margin="0.003"/></contact>
   <tendon>
     <fixed name="cord" stiffness="3" damping="0.1" frictionloss="0.02" range="-0.1 0.1">
       <joint joint="hip" coef="0.7"/><joint joint="knee" coef="-2"/>
     </fixed>
   </tendon>
-  <equality><{equality} body1="tail" body2="leg" anchor="0.02 0 0.05" solref="0.3 1" solimp="0.1 0.3 0.1 0.5 2"/></equality>
+  <equality><{equality} body1="tail" body2="leg" anchor="0.02 0 0.05"
+             solref="0.3 1" solimp="0.1 0.3 0.1 0.5 2"/></equality>
   <actuator>
     <motor joint="tail" gear="0.3 0.2 0.1" ctrlrange="-0.8 0.8"/>
     <position joint="knee" kp="5" kv="0.5"/>

@@ -16,7 +16,8 @@ from tests.simulators.articulated import oracle
 from tests.simulators.articulated.random_models import random_model
 
 ROBOT = """<mujoco>{before}<worldbody><site name="fixed"/>{world}<body name="arm" pos="0 0 1" {body}>
-<joint name="hinge" {joint}/><geom size="0.1" pos="0.3 0 0" {geom}/><site name="tip"/></body></worldbody>{after}</mujoco>"""
+<joint name="hinge" {joint}/><geom size="0.1" pos="0.3 0 0" {geom}/><site name="tip"/>
+</body></worldbody>{after}</mujoco>"""
 CORD = '<tendon><fixed name="cord" {}><joint joint="hinge" coef="1"/></fixed></tendon>'
 ROPE = '<tendon><spatial {}><site site="fixed"/><site site="tip"/></spatial></tendon>'
 
@@ -143,7 +144,8 @@ def test_what_mjcf_cannot_hold_is_not_saved(tmp_path):
 
 
 def test_a_film_shows_solids_in_depth_and_follows_the_right_environment(tmp_path):
-    world = '<geom type="plane" size="1 1 1"/><geom type="box" size="0.17 0.01 0.17" pos="0.37 -0.15 1.05" rgba="0 0 1 1" contype="0"/>'
+    world = '<geom type="plane" size="1 1 1"/>'
+    world += '<geom type="box" size="0.17 0.01 0.17" pos="0.37 -0.15 1.05" rgba="0 0 1 1" contype="0"/>'
     robot = Articulated(model(world=world, joint='axis="0 1 0"', geom='rgba="1 0 0 1" contype="0"'))
     path = dl.rollout(robot, robot.initial_state(qpos=[[3.0], [0.0]]), 200, every=50)
     red = [((p[..., 0] > 60) & (p[..., 2] < 20)).sum() for p in map(np.array, frames(robot, path, 1))]
