@@ -15,7 +15,8 @@ from difflab import arguments, storage
 from difflab.errors import RangeError
 from difflab.language import Device, Quantity
 from difflab.simulators.articulated.model import derived, meshes, poses, saving
-from difflab.simulators.articulated.model.loading import PLANE, Model, load
+from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
+from difflab.simulators.articulated.model.loading import PLANE, Model, check_mjcf, load
 from difflab.simulators.articulated.model.refusals import INTEGRATORS
 from difflab.simulators.articulated.step import StepBuilder
 
@@ -68,7 +69,10 @@ class Articulated(dl.Simulator):
         device: Device = None,
         **parameters: Quantity,
     ) -> None:
-        options: dict[str, Any] = {} if timestep is None else {"timestep": timestep}
+        options: dict[str, Any] = {}
+        if timestep is not None:
+            options["timestep"] = dl.constant("timestep", timestep, "Pass a number").numpy()
+            dl.Allowed(above=0).check("timestep", torch.tensor(options["timestep"])[None])
         if integrator is not None:
             arguments.one_of("integrator", integrator, INTEGRATORS)
             options["integrator"] = integrator
@@ -109,6 +113,10 @@ class Articulated(dl.Simulator):
 
         Those of a trajectory have time first. `parameters` are those of its rollout, if they move any body.
         """
+        if not isinstance(state, dl.State | dl.Trajectory):
+            raise TypeError(
+                f"poses takes a State or a Trajectory, not a {type(state).__name__}. Use initial_state(qpos=)."
+            )
         qpos, t = state.qpos, self._tables
         if qpos.shape[-1] != len(self._model.qpos0):
             raise ValueError(f"qpos has {qpos.shape[-1]} numbers, and this robot {len(self._model.qpos0)}.")
@@ -126,7 +134,12 @@ class Articulated(dl.Simulator):
         for name, value in values.items():  # what float32 has only rounded keeps its digits
             loaded = getattr(self._model, name)
             values[name] = np.where(torch.tensor(loaded).to(self.dtype).numpy() == value, loaded, value)
-        text = saving.as_mjcf(Model(**vars(self._model) | values))
+        if not self._tables["_has_fluid"]:  # these do not move such a body, and would change the rule for its invweight
+            only_slides = self._model.body_simple[:, None] == ONLY_SLIDES
+            values |= {
+                n: np.where(only_slides, getattr(self._model, n), values[n]) for n in ("body_ipos", "body_iquat")
+            }
+        check_mjcf(text := saving.as_mjcf(Model(**vars(self._model) | values)))
         with storage.atomically(Path(path)) as partial:
             partial.write_bytes(text)
         return Path(path)

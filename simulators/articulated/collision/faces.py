@@ -1,6 +1,7 @@
 """The contacts between a face of the base and the tip's facing polygon: the corners of their overlap.
 
-A cylinder's cap counts as an octagon, and its side or a capsule as a polygon with two corners.
+A cylinder's cap counts as a polygon, and its side or a capsule as one with two corners. Of a face with many corners,
+only the major ones become contacts.
 """
 
 import difflab as dl
@@ -65,6 +66,7 @@ def clip(
                 is_leaving, (way_out >= 0) & (leaves - enters > _SLACK) & (not is_side), enters < 1 - _SLACK
             )
             distance = normal.dot(a + share * (b - a)) - level
+            exists &= (border >= 0) | (p.is_major[corner] != 0)
             if exists & (enters <= leaves) & (distance < margin):
                 least = ti.min(least, distance)
                 c = claim(now, pair, tip, base, mode, start, normal)
@@ -79,7 +81,7 @@ def clip(
         opposite, is_inside = axes.transpose() @ (point + distance * normal - place), distance < margin
         for border in range(p.face_first[other], p.face_first[other + 1]):
             is_inside &= outside_by(p, tip, other, border, opposite) < -slack
-        if is_inside:
+        if is_inside & (p.is_major[corner] != 0):
             least = ti.min(least, distance)
             c = claim(now, pair, tip, base, mode | ACROSS, on_other, normal)
             now.tip_edge[c], now.base_point[c] = p.face_normal[other], p.corner[corner]

@@ -122,7 +122,7 @@ def meet_capsule(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
             gap = apart + s * a - t * b
             if (gap.norm() < reach) & (found < 2):
                 found += 1
-                aside = ti.select(crossed.norm_sqr() > 0, crossed, rotated(base_turn, ti.Vector([1.0, 0.0, 0.0])))
+                aside = ti.select(crossed.norm_sqr() > 0, -crossed, rotated(base_turn, ti.Vector([1.0, 0.0, 0.0])))
                 guess = rotated(conjugate(base_turn), unit(ti.select(gap.norm_sqr() > 1e-24, gap, aside)))
                 c = claim(now, pair, tip, base, 0, z_axis(s), guess)
                 now.base_point[c, 2] = t

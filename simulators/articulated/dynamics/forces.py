@@ -28,7 +28,8 @@ def measure(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
 def stretch_tendon(now: dl.Frame, next: dl.Frame, p: dl.Frame, tendon: int) -> None:
     """Tendons follow the actuators. A `resistance` is how fast the force falls as the rate grows."""
     k = p.actuators + tendon
-    stretch = now.length[k] - clamped(now.length[k], p.tendon_slack[tendon])
+    beyond = now.length[k] - p.tendon_slack[tendon]
+    stretch = ti.select(beyond[1] >= 0, beyond[1], ti.select(beyond[0] < 0, beyond[0], 0))
     now.tension[k] = -p.tendon_stiffness[tendon] * stretch - p.tendon_damping[tendon] * now.rate[k]
     now.resistance[k] = p.is_implicit[k] * p.tendon_damping[tendon]
 

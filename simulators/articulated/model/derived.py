@@ -36,12 +36,13 @@ def tables_of(m: Model) -> Tables:
 def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
     """In float64, since a mass matrix is inverted."""
     values, example = {name: value.double() for name, value in given.items()}, given["gravity"]
+    epsilon = torch.finfo(example.dtype).eps
     link_pos, link_quat = offsets(t, values)
     place, turn = link_poses(t, link_pos, link_quat)
-    of_bodies, of_coordinates = invweights(m, t, values, place, turn)
+    of_bodies, of_coordinates = invweights(m, t, values, place, turn, epsilon)
     # A body that turns about its centre does not yield at all. Its constraints must still be softer than rounding.
-    epsilon = torch.finfo(example.dtype).eps
-    floor = 100 * epsilon / values["body_mass"].detach().sum(1).clamp(min=epsilon)[:, None]
+    floor = 100 * epsilon / values["body_mass"].detach().sum(1).clamp(min=epsilon)[:, None, None]
+    of_bodies = torch.maximum(of_bodies, floor * like(floor, t["body_dof"] < len(m.dof_jntid))[:, None])
     found = {
         "link_pos": link_pos,
         "link_quat": link_quat,
@@ -53,7 +54,6 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
         **_of_geoms(t, values),
         **mixing.of_pairs(m, t, values, of_bodies, t["_block_size"]),
     }
-    found |= {name: torch.maximum(found[name], floor) for name in ("tie_invweight", "pair_invweight")}
     return {name: torch.tensor(np.array(table))[None] for name, table in t.items() if name[0] != "_"} | found
 
 

@@ -10,7 +10,7 @@ from difflab.simulators.articulated.model.loading import BOX, CAPSULE, CYLINDER,
 from difflab.simulators.articulated.model.topology import Tables, floats, integers, is_on, starts
 
 ON_PLANE, CYLINDER_ON_PLANE, MESH_ON_PLANE, CAPSULES, CONVEX = range(5)  # colliders
-_MOST_CORNERS = 8  # of a face, since each may be a contact
+_MOST_CORNERS, _MOST_MAJOR, _RIM = 64, 8, 32  # of a face's outline; of those that may be contacts; of a cylinder's cap
 # Which of a geom's sizes gives each axis of its `scale` and its `round`. 3 stands for zero, and 4 for one.
 _SIZES = {
     PLANE: ((3, 3, 3), (3, 3, 3)),
@@ -26,7 +26,21 @@ _SIZES = {
 class Hull(NamedTuple):
     vertices: Any
     edges: Sequence[tuple[int, int]] = ()
-    faces: Sequence[tuple[Any, Any]] = ()  # each a normal, and corners anticlockwise about it
+    faces: Sequence[tuple[Any, Any]] = ()  # each a normal, and corners anticlockwise about it: x, y, z, is it major
+
+
+def _outline(corners: Any, most: int) -> Any:
+    """The numbers of the corners to keep. The one that spans the least area goes first (Visvalingam and Whyatt)."""
+    kept = np.arange(len(corners))
+    while len(kept) > most:
+        own = corners[kept]
+        areas = np.linalg.norm(np.cross(np.roll(own, 1, 0) - own, np.roll(own, -1, 0) - own), axis=1)
+        kept = np.delete(kept, areas.argmin())
+    return kept
+
+
+def _face(normal: Any, corners: Any) -> tuple[Any, Any]:
+    return normal, np.c_[corners, np.isin(np.arange(len(corners)), _outline(corners, _MOST_MAJOR))]
 
 
 def _polytope(vertices: Any, normals: Any, polygons: Sequence[Any]) -> Hull:
@@ -34,14 +48,13 @@ def _polytope(vertices: Any, normals: Any, polygons: Sequence[Any]) -> Hull:
     for normal, polygon in zip(normals, polygons, strict=True):
         ring = np.searchsorted(used, polygon)
         edges |= {(min(pair), max(pair)) for pair in zip(ring.tolist(), np.roll(ring, 1).tolist(), strict=True)}
-        kept = min(len(ring), _MOST_CORNERS)
-        corners = vertices[polygon][np.arange(kept) * len(ring) // kept]
+        corners = vertices[polygon][_outline(vertices[polygon], _MOST_CORNERS)]
         is_anticlockwise = np.cross(corners, np.roll(corners, -1, 0)).sum(0) @ normal > 0
-        faces.append((normal, corners if is_anticlockwise else corners[::-1]))
+        faces.append(_face(normal, corners if is_anticlockwise else corners[::-1]))
     return Hull(vertices[used], sorted(edges), faces)
 
 
-def _hull(m: Model, kind: int, mesh: int) -> Hull:
+def hull_of(m: Model, kind: int, mesh: int) -> Hull:
     if kind == MESH:
         own = range(m.mesh_polyadr[mesh], m.mesh_polyadr[mesh] + m.mesh_polynum[mesh])
         polygons = [m.mesh_polyvert[m.mesh_polyvertadr[k] :][: m.mesh_polyvertnum[k]] for k in own]
@@ -50,8 +63,9 @@ def _hull(m: Model, kind: int, mesh: int) -> Hull:
         corners, normals = floats(itertools.product((-1, 1), repeat=3), 3), np.concatenate([np.eye(3), -np.eye(3)])
         return _polytope(corners, normals, [np.flatnonzero(corners @ normal > 0)[[0, 1, 3, 2]] for normal in normals])
     if kind in (CAPSULE, CYLINDER):
-        ends, angles = floats([0, 0, 1, 0, 0, -1], 3), np.arange(_MOST_CORNERS) * 2 * np.pi / _MOST_CORNERS
+        ends, angles = floats([0, 0, 1, 0, 0, -1], 3), np.arange(_RIM) * 2 * np.pi / _RIM
         caps = [(end, end + np.stack([np.cos(angles), end[2] * np.sin(angles), 0 * angles], 1)) for end in ends]
+        caps = [(end, np.c_[corners, np.arange(_RIM) % (_RIM // _MOST_MAJOR) == 0]) for end, corners in caps]
         return Hull(ends, [(0, 1)], caps if kind == CYLINDER else ())
     return Hull(np.zeros((1, 3)))
 
@@ -104,8 +118,8 @@ def hulls(m: Model, t: Tables) -> Tables:
         (kind, mesh if kind == MESH else -1)
         for kind, mesh in zip(m.geom_type[geoms], m.geom_dataid[geoms], strict=True)
     ]
-    side = Hull(np.zeros((0, 3)), faces=[(np.zeros(3), floats([0, 0, 1, 0, 0, -1], 3))])  # `faces.SIDE`
-    shapes = {None: side} | {key: _hull(m, *key) for key in dict.fromkeys(keys)}
+    side = Hull(np.zeros((0, 3)), faces=[_face(np.zeros(3), floats([0, 0, 1, 0, 0, -1], 3))])  # `faces.SIDE`
+    shapes = {None: side} | {key: hull_of(m, *key) for key in dict.fromkeys(keys)}
     numbers = integers(map(list(shapes).index, keys))
     first = {name: starts(getattr(hull, name) for hull in shapes.values()) for name in Hull._fields}
     faces, bodies = [face for hull in shapes.values() for face in hull.faces], m.geom_bodyid[geoms]
@@ -117,7 +131,8 @@ def hulls(m: Model, t: Tables) -> Tables:
         ),
         "face_normal": floats((normal for normal, _ in faces), 3),
         "face_first": starts(corners for _, corners in faces),
-        "corner": np.concatenate([corners for _, corners in faces]),
+        "corner": np.concatenate([corners[:, :3] for _, corners in faces]),
+        "is_major": np.concatenate([corners[:, 3] > 0 for _, corners in faces]),
         **{f"geom_{name}": t[f"body_{name}"][bodies] for name in ("link", "dof", "origin")},
         "_geom_sizes": integers((_SIZES[kind] for kind, _ in keys), 6),
         "_mesh_reach": floats(np.linalg.norm(shapes[key].vertices, axis=1).max() * (key[0] == MESH) for key in keys),

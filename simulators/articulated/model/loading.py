@@ -41,12 +41,17 @@ _INTEGRATORS = {"EULER": "Euler", "RK4": "RK4", "IMPLICITFAST": "implicitfast"}
 _log = logging.getLogger("difflab")
 
 
-def load(source: Any, options: Mapping[str, Any]) -> Model:
-    """`options` replace the model's."""
+def _mujoco() -> Any:
     try:
         import mujoco
     except ImportError as error:
         raise ImportError("Articulated reads robots with MuJoCo. Install it: pip install 'difflab[robots]'") from error
+    return mujoco
+
+
+def load(source: Any, options: Mapping[str, Any]) -> Model:
+    """`options` replace the model's."""
+    mujoco = _mujoco()
     if isinstance(source, mujoco.MjModel):
         return _copied(mujoco, source, options, "This model")
     if not isinstance(source, str | os.PathLike):
@@ -57,15 +62,25 @@ def load(source: Any, options: Mapping[str, Any]) -> Model:
         raise ValueError("Give a file's path, not its text. For text, pass mujoco.MjModel.from_xml_string(text).")
     if not (path := Path(source).expanduser()).is_file():
         raise FileNotFoundError(f"There is no file {path}. Give the path of an MJCF or URDF file.")
+    if path.suffix.lower() == ".mjb":
+        raise ValueError(f"{path} is a compiled model. Pass mujoco.MjModel.from_binary_path(path).")
+    return _copied(mujoco, _compiled("from_xml_path", str(path), f"MuJoCo cannot load {path}"), options, str(path))
+
+
+def check_mjcf(text: bytes) -> None:
+    _compiled("from_xml_string", text.decode(), "Nothing was saved, since MuJoCo would refuse these parameters")
+
+
+def _compiled(method: str, source: str, failure: str) -> Any:
+    mujoco = _mujoco()
     handler = mujoco.get_mju_user_warning()
     mujoco.set_mju_user_warning(handler or _log.info)  # or it would write a log into the working directory
     try:
-        compiled = mujoco.MjModel.from_xml_path(str(path))
+        return getattr(mujoco.MjModel, method)(source)
     except ValueError as error:
-        raise ValueError(f"MuJoCo cannot load {path}: {str(error).strip()}") from None
+        raise ValueError(f"{failure}: {str(error).strip()}") from None
     finally:
         mujoco.set_mju_user_warning(handler)
-    return _copied(mujoco, compiled, options, str(path))
 
 
 def _copied(mujoco: Any, m: Any, options: Mapping[str, Any], what: str) -> Model:

@@ -64,5 +64,6 @@ def _jointed(t: Tables, place: Tensor, turn: Tensor, qpos: Tensor) -> tuple[Tens
     half = turns * travel / 2
     hinge = torch.cat([half.cos(), half.sin() * axis], -1)
     joint = normalize(torch.where(is_free, own[..., 3:], torch.where(is_ball, own[..., :4], hinge)), dim=-1)
+    joint = joint + (joint == 0).all(-1, keepdim=True) * like(joint, [1, 0, 0, 0])  # as in MuJoCo
     moved = place + rotated(turn, slides * travel * axis + anchor - rotated(joint, anchor))
     return torch.where(is_free, own[..., :3], moved), torch.where(is_free, joint, product(turn, joint))

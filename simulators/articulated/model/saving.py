@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from difflab.simulators.articulated.dynamics.tree import BALL, FREE
+from difflab.simulators.articulated.model.geoms import hull_of
 from difflab.simulators.articulated.model.loading import MESH, Model
 from difflab.simulators.articulated.model.topology import COUPLING, JOINT_WRAP, SITE, TENDON, WELD
 
@@ -78,8 +79,12 @@ class _Writer:
     def meshes(self) -> None:
         m, assets = self.m, _add(self.root, "asset")
         for k in np.unique(m.geom_dataid[m.geom_type == MESH]):
-            vertices, faces = m.mesh_vert[m.mesh_vertadr[k] :], m.mesh_face[m.mesh_faceadr[k] :]
-            own = {"vertex": vertices[: m.mesh_vertnum[k]], "face": faces[: m.mesh_facenum[k]]}
+            vertices, faces = m.mesh_vert[m.mesh_vertadr[k] :][: m.mesh_vertnum[k]], m.mesh_face[m.mesh_faceadr[k] :]
+            own = {"vertex": vertices, "face": faces[: m.mesh_facenum[k]]}
+            if m.mesh_polynum[k]:
+                hull = hull_of(m, MESH, k)
+                beyond = max((vertices @ normal).max() - (hull.vertices @ normal).max() for normal, _ in hull.faces)
+                own = {"vertex": hull.vertices} if beyond > 1e-5 * np.ptp(vertices) else own  # by `maxhullvert`
             # MuJoCo centres a mesh on its volume, as this one already is. A flat one has none.
             is_flat = np.ptp(own["vertex"], axis=0).prod() < 1e-12
             _add(assets, "mesh", name=f"mesh{k}", **own, **({"inertia": "shell"} if is_flat else {}))
@@ -87,7 +92,8 @@ class _Writer:
     def bodies(self) -> None:
         m, bodies = self.m, [_add(self.root, "worldbody")]
         for k in range(1, len(m.body_mass)):
-            bodies.append(_add(bodies[m.body_parentid[k]], "body", **self.of("body", k)))
+            simple = {} if m.body_simple[k] else {"simple": "false"}
+            bodies.append(_add(bodies[m.body_parentid[k]], "body", **self.of("body", k), **simple))
             inertia = m.body_inertia[k]
             if (2 * inertia > inertia.sum() * (1 + 1e-9)).any():
                 raise ValueError(

@@ -80,7 +80,9 @@ def dofs(m: Model, t: Tables) -> Tables:
         "dof_origin": origin[:n],
         "dof_slides": (kind == SLIDE) | is_free_slide,
         "dof_axis": np.where(is_triple[:, None], np.eye(3)[within % 3], m.jnt_axis[joint]),
-        "dof_force_range": np.where(m.jnt_actfrclimited[joint, None], m.jnt_actfrcrange[joint], UNBOUNDED),
+        "dof_force_range": np.where(
+            m.jnt_actfrclimited[joint, None] & is_on(m, "actuation"), m.jnt_actfrcrange[joint], UNBOUNDED
+        ),
         "body_dof": body_dof,
         "body_origin": origin[body_dof],
         "plain_dof": plain,
@@ -136,7 +138,9 @@ def transmissions(m: Model, t: Tables) -> Tables:
         "is_implicit": floats(all(max(own) <= t["dof_last"][d] for d in own) for own in spans),
         "is_on_joint": np.r_[m.actuator_trntype != TENDON, np.zeros(len(tendons), bool)],
         "control_range": np.where(is_limited[:, None], m.actuator_ctrlrange, UNBOUNDED),
-        "force_range": np.where((m.actuator_forcelimited & is_enabled)[:, None], m.actuator_forcerange, UNBOUNDED),
+        "force_range": np.where(
+            (m.actuator_forcelimited & is_on(m, "actuation"))[:, None], m.actuator_forcerange, UNBOUNDED
+        ),
         "tendon_slack": m.tendon_lengthspring,
         "_entry_weight": weight,
         "_entry_gear": gear.astype(np.int32),

@@ -95,24 +95,27 @@ def gradient_error(m, robot, run, steps=50):
     draw = np.random.default_rng(0)
     weights = draw.normal(size=m.nq + m.nv)
 
-    def errors(given, end, which, gradient):
-        """For each step of the differences, since MuJoCo's solver leaves up to 1e-10, and its runs are not linear."""
-        direction = draw.normal(size=gradient.shape)
-        for size in (1e-5, 1e-6, 1e-7):
-            up, down = (
-                Run(m, *(x + by * direction if i == which else x for i, x in enumerate(given))) for by in (size, -size)
-            )
+    def error(given, end, which, gradient):
+        """At the best step for the differences: MuJoCo's solver leaves up to 1e-9, and its runs are not linear."""
+        direction, errors, is_smooth = draw.normal(size=gradient.shape), [], False
+        for size in (1e-6, 1e-7, 1e-5, 1e-4, 1e-3):
+            pushed = ([x + by * direction if i == which else x for i, x in enumerate(given)] for by in (size, -size))
+            up, down = (Run(m, *own) for own in pushed)
             change, bend = up.states[-1] - down.states[-1], up.states[-1] + down.states[-1] - 2 * end
-            if up.constraints == down.constraints and np.abs(bend).max() < 1e-13 + 1e-4 * np.abs(change).max():
+            if up.constraints == down.constraints:
+                is_smooth |= np.abs(bend).max() < 1e-13 + 1e-4 * np.abs(change).max()
                 found, expected = (gradient * direction).sum(), change @ weights / (2 * size)
-                yield abs(found - expected) / max(abs(expected), 0.1 * np.linalg.norm(gradient), 0.01)
+                errors.append(abs(found - expected) / max(abs(expected), 0.1 * np.linalg.norm(gradient), 0.01))
+            if is_smooth and min(errors) < 1e-6:
+                break
+        return min(errors) if is_smooth else None
 
     for k in windows(run, steps):
         given = run.qpos[k], run.qvel[k], run.ctrl[k : k + steps]
         leaves = [torch.tensor(value, requires_grad=True) for value in given]
         loss = states_of(robot, *leaves[:2], leaves[2][:, None])[-1, 0].cpu() @ torch.tensor(weights)
         gradients = enumerate(torch.autograd.grad(loss, leaves, materialize_grads=True))
-        found = [min(errors(given, run.states[k + steps], i, own.numpy()), default=None) for i, own in gradients]
+        found = [error(given, run.states[k + steps], i, own.numpy()) for i, own in gradients]
         if None not in found:
             return max(found)
     return None

@@ -98,6 +98,7 @@ def test_a_bad_file_or_argument_names_its_cause(tmp_path, monkeypatch):
         ({"geom_solref": [[0.02, -1]]}, "positive time"),
         ({"body_quat": torch.zeros(2, 4)}, "all zeros"),
         ({"integrator": "rk4"}, "RK4"),
+        ({"timestep": 0}, "timestep must be"),
     ):
         with pytest.raises(ValueError, match=message):
             Articulated(model(), **given)
@@ -136,6 +137,7 @@ def test_what_mjcf_cannot_hold_is_not_saved(tmp_path):
     robot = Articulated(model(joint='type="ball"'))
     for given, message in (
         ({"dof_damping": [1, 2, 3]}, "differ in damping"),
+        ({"geom_size": [[0, 0, 0]]}, "MuJoCo would refuse"),
         ({"body_inertia": [[0] * 3, [1, 1, 3]]}, "'arm'"),
     ):
         with pytest.raises(ValueError, match=message):
