@@ -26,7 +26,7 @@ TARGETS = 15, 17  # per cent of the side, and degrees
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(experiment.Options):
-    iterations: int = 200
+    iterations: int = 150
     learning_rate: float = 0.05
 
 
