@@ -10,6 +10,7 @@ nav:
   - Guide:
       - rollout.md
       - simulators.md
+      - robots.md
       - scenes.md
       - training.md
       - vision.md
