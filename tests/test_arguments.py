@@ -19,6 +19,7 @@ from difflab.engine.model.quantities import as_tensor
 from difflab.examples import CAT
 from difflab.simulators import (
     MPM,
+    Articulated,
     Billiards,
     Box,
     Electric,
@@ -38,6 +39,7 @@ PAIR, ANCHORS = [[0.3, 0.4], [0.6, 0.5]], [[[0.0, 0.01], [0.02, 0.0]]]
 SPRINGS = {"springs": [[0, 1]], "rest_length": [0.3], "ground": 0.0, "gravity": [0.0, -1.0]}
 CLOCK = "clock_period clock_harmonics dt substeps"
 NOT_NUMBERS = {"dtype", "device", "boundary", "shape", "material", "obstacles", "path", "operation", "options"}
+NOT_NUMBERS |= {"model", "integrator"}
 
 # Each class, values for the arguments whose defaults will not do, and the arguments that have no gradient.
 TABLE = [
@@ -52,6 +54,11 @@ TABLE = [
     ),
     (Billiards, {"balls": 2, "walls": [0, 0, 1, 1], "rounds": 4}, "balls rounds dt substeps"),
     (Electric, {}, "start dt substeps"),
+    (
+        Articulated,
+        {"model": CAT.with_name("cube.xml"), "timestep": 0.001, "body_mass": [0.0, 0.5], "gravity": [0.0, 0.0, -9.0]},
+        "timestep substeps",
+    ),
     (
         MPM,
         {"particles": PAIR, "muscle": [0, 1], "fibre": [1, 0], "part": [0, 0]},
@@ -88,7 +95,9 @@ IN_MESSAGES = {"points": "default_x", "positions": "default_x", "particles": "de
 
 
 def numeric_arguments(kind, samples):
-    for name, declared in inspect.signature(kind.__init__).parameters.items():
+    signature = inspect.signature(kind.__init__).parameters
+    yield from ((name, value) for name, value in samples.items() if name not in signature)
+    for name, declared in (item for item in signature.items() if item[1].kind != item[1].VAR_KEYWORD):
         value = samples.get(name, declared.default)
         if name not in (*NOT_NUMBERS, "self") and not isinstance(value, bool) and samples.get(name, 0) is not None:
             assert value not in (None, declared.empty), f"Give {kind.__name__}({name}) a sample."

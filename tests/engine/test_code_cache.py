@@ -236,3 +236,14 @@ def test_a_tracing_serves_only_arrays_of_its_own_kinds_and_vector_sizes():
     for size, weight in ((2, 0.5), (5, 0.5), (5, torch.tensor(3)), (2, torch.tensor(3)), (3, 0.5)):
         sim = dl.Simulator(state={"u": torch.ones(4, size)}, parameters={"weight": weight}, stages=[add_up.over(4)])
         assert (sim(sim.initial_state()).u == size * weight).all()
+
+
+@dl.stage(check_indices=False)
+def look_up(now, next, p, i):
+    next.u[i] = p.first
+
+
+def test_a_binding_to_a_parameter_holds_beside_scratch_of_the_same_names():
+    stages, both = [look_up.over(3).bind(first="second")], {"first": 1.0, "second": 2.0}
+    sim = dl.Simulator(state={"u": torch.zeros(3)}, scratch=dict.fromkeys(both, 3), parameters=both, stages=stages)
+    assert (sim(sim.initial_state()).u == 2).all()

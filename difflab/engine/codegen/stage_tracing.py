@@ -196,7 +196,10 @@ def traced_for_twins(
         one in kinds and other in kinds and (kinds[one], shapes[one]) == (kinds[other], shapes[other])
         for one, other in twins.items()
     )
-    are_apart = len({*twins, *twins.values()}) == 2 * len(twins)
+    in_p = {slot.name for slot in kinds if slot.role != "scratch"}.union(
+        dict(layout.options + sweep.constants + sweep.integers)
+    )
+    are_apart = len({slot.name for slot in (*twins, *twins.values())} - in_p) == 2 * len(twins)
     if twins and are_alike and are_apart and not (sweep.marked or sweep.journaled or sweep.stage.check_indices):
         count = next((name for name, meaning in sweep.aliases if meaning == sweep.count), sweep.count)
         plain = dataclasses.replace(layout, sweeps=(dataclasses.replace(sweep, aliases=(), count=count),))
