@@ -86,6 +86,11 @@ def matrix(q: Value) -> Value:
 
 
 @func
+def stretched(axes: Value, lengths: Value) -> Value:
+    return ti.Matrix([[axes[i, j] * lengths[j] for j in ti.static(range(3))] for i in ti.static(range(3))])
+
+
+@func
 def exponential(turn: Value) -> Value:
     """The quaternion of a rotation vector. Near zero, its series has the gradient that the root lacks."""
     squared = turn.norm_sqr()

@@ -6,10 +6,10 @@ Where a face or two parallel edges meet, there are several contacts, or a stack 
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.faces import clip, facing
-from difflab.simulators.articulated.collision.features import FACE, claim, farthest, settled, stretched
+from difflab.simulators.articulated.collision.features import FACE, claim, farthest, settled
 from difflab.simulators.articulated.collision.gjk import farthest_vertex, radius_of, separation, spread
 from difflab.simulators.articulated.collision.primitives import are_near
-from difflab.simulators.articulated.spatial import bookkeeping, conjugate, matrix, product, rotated, unit
+from difflab.simulators.articulated.spatial import bookkeeping, conjugate, matrix, product, rotated, stretched, unit
 
 _FLAT, _PARALLEL = 0.9999, 0.999  # the cosines from which a face is taken to lie flat, and two edges to be parallel
 _POLISHING = 4  # Newton steps

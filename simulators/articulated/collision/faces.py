@@ -6,8 +6,8 @@ only the major ones become contacts.
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.articulated.collision.features import ACROSS, FACE, FLAT_TIP, claim, farthest, stretched
-from difflab.simulators.articulated.spatial import unit
+from difflab.simulators.articulated.collision.features import ACROSS, FACE, FLAT_TIP, claim, farthest
+from difflab.simulators.articulated.spatial import stretched, unit
 
 SIDE = 0  # the face that is a segment along z
 _SLACK = 1e-4  # of a geom's size, or of an edge's length, within which two corners are one

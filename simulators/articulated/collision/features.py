@@ -10,7 +10,17 @@ them, in closed form or by one Newton step from the answer, which has the same f
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.articulated.spatial import TINY, bookkeeping, matrix, product, quotient, rotated, stage, unit
+from difflab.simulators.articulated.spatial import (
+    TINY,
+    bookkeeping,
+    matrix,
+    product,
+    quotient,
+    rotated,
+    stage,
+    stretched,
+    unit,
+)
 
 # The bits of a contact's mode.
 FACE = 1  # the normal is that of a face of the base
@@ -30,11 +40,6 @@ def place_geom(now: dl.Frame, next: dl.Frame, p: dl.Frame, g: int) -> None:
 @func
 def pose(now: dl.Frame, g: Value) -> Value:
     return now.geom_xpos[g], matrix(now.geom_xquat[g])
-
-
-@func
-def stretched(axes: Value, lengths: Value) -> Value:
-    return ti.Matrix([[axes[i, j] * lengths[j] for j in ti.static(range(3))] for i in ti.static(range(3))])
 
 
 @func

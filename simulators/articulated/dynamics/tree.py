@@ -18,6 +18,7 @@ from difflab.simulators.articulated.spatial import (
     quaternion_at,
     rotated,
     stage,
+    stretched,
     three_of,
 )
 
@@ -88,7 +89,7 @@ def weigh_body(now: dl.Frame, next: dl.Frame, p: dl.Frame, body: int) -> None:
     """Its inertia I, and the wrench I (drift - g) + v x I v that it needs if no rate changes."""
     c, axes = centre_of(now, p, body)
     mass, own, d = p.body_mass[body], p.body_inertia[body], p.body_dof[body]
-    scaled = ti.Matrix([[axes[i, j] * own[j] for j in ti.static(range(3))] for i in ti.static(range(3))])
+    scaled = stretched(axes, own)
     I = scaled @ axes.transpose() + mass * (c.norm_sqr() * ti.Matrix.identity(float, 3) - c.outer_product(c))  # noqa: E741
     inertia = ti.Vector(
         [I[0, 0], I[1, 1], I[2, 2], I[0, 1], I[0, 2], I[1, 2], mass * c[0], mass * c[1], mass * c[2], mass]
