@@ -1,9 +1,24 @@
 """Policies, tasks and training. The Gymnasium wrappers are in `difflab.controllers.gym`."""
 
+from difflab.controllers.actor import Actor, Normaliser
+from difflab.controllers.actor_critic import ActorCritic
 from difflab.controllers.mlp import MLP
 from difflab.controllers.periodic import Periodic
 from difflab.controllers.saving import load_policy, save_policy
 from difflab.controllers.tasks import FollowPath, Steer, Task, Walk
 from difflab.controllers.trainer import Trainer
 
-__all__ = ["MLP", "FollowPath", "Periodic", "Steer", "Task", "Trainer", "Walk", "load_policy", "save_policy"]
+__all__ = [
+    "MLP",
+    "Actor",
+    "ActorCritic",
+    "FollowPath",
+    "Normaliser",
+    "Periodic",
+    "Steer",
+    "Task",
+    "Trainer",
+    "Walk",
+    "load_policy",
+    "save_policy",
+]

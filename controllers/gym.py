@@ -1,9 +1,11 @@
 """A simulator and a task as a Gymnasium environment. Needs the extra `gym`.
 
 The observation is the simulator's, then the goal. Actions lie in -1..1. The reward is minus the task's cost, paid
-at the end of each of its intervals, and an episode is truncated after the task's steps.
+at the end of each of its intervals. The task may then terminate the episode, which is truncated after its steps.
 """
 
+import collections
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -13,10 +15,15 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
+from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
+from difflab.controllers.draws import Parameters
+from difflab.controllers.episodes import Episodes, OnDivergence, Setting
 from difflab.controllers.tasks import Task
+from difflab.drawing import film
+from difflab.engine.model import ages
 from difflab.engine.model.quantities import as_tensor
 from difflab.engine.model.state import fields_of
 from difflab.optimisation import seeded
@@ -25,96 +32,174 @@ __all__ = ["Env", "VectorEnv"]
 
 Array = NDArray[Any]
 Info = dict[str, Any]
+Observe = Callable[[dl.State], Tensor] | None
 
 
-class _Episodes:
-    """A batch of episodes that begin and end together."""
+class _Batch:
+    """`Episodes`, a step at a time. Each is scored when its own interval is over."""
 
-    def __init__(self, sim: dl.Simulator, task: Task, batch: int) -> None:
+    def __init__(self, setting: Setting, size: int) -> None:
+        sim, self._setting, self._size = setting.sim, setting.checked(), size
         if not sim.action_size:
             raise ValueError(f"This {type(sim).__name__} takes no actions, so there is nothing to control.")
-        self._sim, self._task, self._batch = sim, task, batch
         kind = np.float64 if sim.dtype == torch.float64 else np.float32
-        self.observation_space = Box(-sim.limit, sim.limit, (sim.observation_size + task.goal_size,), kind)
+        seen = sim.observation_size if setting.observe is None else setting.seen(sim.initial_state(), None).shape[1]
+        self.observation_space = Box(-sim.limit, sim.limit, (seen + setting.task.goal_size,), kind)
         self.action_space = Box(-1, 1, (sim.action_size,), kind)
-        self._taken: int | None = None
+        self._running: Episodes | None = None
 
     @property
-    def have_ended(self) -> bool:
-        return self._taken == self._task.steps
-
-    @torch.no_grad()
-    def reset(self, random: np.random.Generator) -> Array:
-        generator = seeded(int(random.integers(2**62)))
-        self._state = self._scored = self._task.start(self._sim, self._batch, generator)
-        self._goals = self._task.goal(self._sim, self._state, generator)
-        self._actions: list[torch.Tensor] = []
-        self._taken = 0
-        return self._observe(0)
-
-    @torch.no_grad()
-    def step(self, actions: Array) -> tuple[Array, Array]:
-        """The observations and the rewards."""
-        if self._taken is None or self.have_ended:
+    def episodes(self) -> Episodes:
+        if self._running is None:
             raise gymnasium.error.ResetNeeded("No episode is under way. Call reset() first.")
-        sim, action = self._sim, as_tensor("action", np.array(actions), self._sim.dtype, self._sim.device).clamp(-1, 1)
-        if action.shape != (self._batch, sim.action_size):
-            raise ValueError(f"Each environment takes {sim.action_size} numbers. Got shape {tuple(action.shape)}.")
-        self._state = sim(self._state, action)
-        self._actions.append(action)
-        self._taken += 1
-        is_due = len(self._actions) == self._task.interval or self.have_ended
-        return self._observe(self._taken), self._score(self._taken) if is_due else np.zeros(self._batch)
+        return self._running
 
-    def _score(self, taken: int) -> Array:
-        ends = self._scored, self._state
-        fields = {name: torch.stack([getattr(state, name) for state in ends]) for name in fields_of(self._state)}
-        clocks = [state.clock for state in ends]
-        goal = None if self._goals is None else self._goals[taken - len(self._actions) : taken]
-        cost = self._task.cost(self._sim, dl.Trajectory(fields, clocks, torch.stack(self._actions), None), goal)
-        self._scored, self._actions = self._state, []
-        return -cost[0].double().cpu().numpy()
+    @torch.no_grad()
+    def reset(self, random: np.random.Generator) -> None:
+        self._running = Episodes(self._setting, self._size, seeded(int(random.integers(2**62))))
+        self._first = self._scored = self._running.cohort.fields
+        self._given: collections.deque[tuple[Tensor, Tensor | None]] = collections.deque(
+            maxlen=self._setting.task.interval
+        )
 
-    def _observe(self, taken: int) -> Array:
-        goal = [] if self._goals is None else [self._goals[min(taken, self._task.steps - 1)]]
-        return torch.cat([self._sim.observe(self._state), *goal], dim=1).cpu().numpy()
+    @torch.no_grad()
+    def restart(self, mask: Tensor) -> None:
+        self.episodes.restart(mask)
+        self._note_scored(mask)
+
+    @torch.no_grad()
+    def observations(self) -> Array:
+        cohort, goals = self.episodes.cohort, self.episodes.cohort.next_goals(1)
+        return self._setting.seen(cohort.state(), None if goals is None else goals[0]).cpu().numpy().copy()
+
+    @torch.no_grad()
+    def step(self, actions: Array) -> tuple[Array, Array, Array, Array]:
+        """The rewards, and which have terminated, been truncated and diverged. Those that were over start again."""
+        setting, episodes, before = self._setting, self.episodes, self.episodes.cohort
+        action = as_tensor("action", np.array(actions), setting.sim.dtype, setting.sim.device).clamp(-1, 1)
+        if action.shape != (self._size, setting.sim.action_size):
+            raise ValueError(
+                f"Each environment takes {setting.sim.action_size} numbers. Got shape {tuple(action.shape)}."
+            )
+        diverged = episodes.step(action)
+        self._given.append((action, before.next_goals(1)))
+        cohort, has_moved = episodes.cohort, ~before.is_over & ~diverged
+        is_truncated, lengths = has_moved & cohort.is_over, (cohort.taken - 1) % setting.task.interval + 1
+        is_due = is_truncated | has_moved & (lengths == setting.task.interval)
+        rewards, has_ended = torch.zeros(self._size, dtype=torch.float64, device="cpu"), diverged
+        if is_due.any():
+            for length in lengths[is_due].unique().tolist():
+                rewards = torch.where(is_due & (lengths == length), -self._cost(length), rewards)
+            has_ended = has_ended | is_due & setting.ended(cohort.state())
+            episodes.cohort = cohort._replace(is_over=cohort.is_over | has_ended)
+            self._note_scored(is_due)
+        if before.is_over.any():
+            self.restart(before.is_over)
+        return rewards.numpy(), has_ended.numpy(), is_truncated.numpy(), diverged.numpy()
+
+    def picture(self, environment: int) -> Array:
+        """The view takes in the first state of all, so that it does not jump about."""
+        now = self.episodes.cohort
+        fields = {name: torch.stack([self._first[name], field]) for name, field in now.fields.items()}
+        path = dl.Trajectory(fields, [0, int(now.taken[environment])], torch.empty(0), None)
+        *_, picture = film.frames(self._setting.sim, path, environment)
+        return np.array(picture.convert("RGB"))
+
+    def _cost(self, length: int) -> Tensor:
+        """Of the last `length` steps, which is right for the environments whose interval that was."""
+        end, (actions, goals) = self.episodes.cohort.state(), zip(*list(self._given)[-length:], strict=True)
+        fields = {name: torch.stack([self._scored.get(name, field), field]) for name, field in fields_of(end).items()}
+        path = dl.Trajectory(fields, [end.clock - length, end.clock], torch.stack(actions), None)
+        return self._setting.cost(path, None if goals[0] is None else torch.cat(goals))[0].double().cpu()
+
+    def _note_scored(self, mask: Tensor) -> None:
+        now = self.episodes.cohort.fields
+        self._scored = {name: ages.chosen(mask, now[name], field) for name, field in self._scored.items()}
+
+
+def _metadata(sim: dl.Simulator, render_mode: str | None) -> Info:
+    if render_mode is not None:
+        arguments.one_of("render_mode", render_mode, Env.metadata["render_modes"])
+    return Env.metadata | {"render_fps": max(round(1 / sim.dt), 1)}
 
 
 class Env(gymnasium.Env[Array, Array]):
-    def __init__(self, sim: dl.Simulator, task: Task) -> None:
-        self._episodes = _Episodes(sim, task, batch=1)
-        self.observation_space, self.action_space = self._episodes.observation_space, self._episodes.action_space
+    """`observe`, `parameters` and `on_divergence` are as for `Trainer`.
+
+    An episode that is ended for diverging terminates in its last good state, with `info["diverged"]` true.
+    """
+
+    metadata: Info = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(
+        self,
+        sim: dl.Simulator,
+        task: Task,
+        *,
+        observe: Observe = None,
+        parameters: Parameters = None,
+        on_divergence: OnDivergence = "raise",
+        render_mode: str | None = None,
+    ) -> None:
+        self._batch = _Batch(Setting(sim, task, parameters, observe, on_divergence), 1)
+        self.observation_space, self.action_space = self._batch.observation_space, self._batch.action_space
+        self.metadata, self.render_mode = _metadata(sim, render_mode), render_mode
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         super().reset(seed=seed)
-        return self._episodes.reset(self.np_random)[0], {}
+        self._batch.reset(self.np_random)
+        return self._batch.observations()[0], {}
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, Info]:
-        observations, rewards = self._episodes.step(np.asarray(action)[None])
-        return observations[0], float(rewards[0]), False, self._episodes.have_ended, {}
+        if self._batch.episodes.cohort.is_over.any():
+            raise gymnasium.error.ResetNeeded("The episode is over. Call reset() first.")
+        reward, terminated, truncated, diverged = (part.item() for part in self._batch.step(np.asarray(action)[None]))
+        return self._batch.observations()[0], reward, terminated, truncated, {"diverged": True} if diverged else {}
+
+    def render(self) -> Any:
+        """As `dl.film` draws the state: (height, width, 3) bytes, if `render_mode` is "rgb_array"."""
+        return None if self.render_mode is None else self._batch.picture(0)
 
 
 class VectorEnv(gymnasium.vector.VectorEnv[Array, Array, Array]):
-    """`num_envs` environments in one batch. They end together, and the step after that resets them."""
+    """`num_envs` of `Env` in one batch. The step after an environment's last ignores its action, and resets it."""
 
-    def __init__(self, sim: dl.Simulator, task: Task, num_envs: int) -> None:
-        self.num_envs = arguments.count("num_envs", num_envs)
-        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self._episodes = episodes = _Episodes(sim, task, self.num_envs)
-        self.single_observation_space, self.single_action_space = episodes.observation_space, episodes.action_space
-        self.observation_space = batch_space(episodes.observation_space, self.num_envs)
-        self.action_space = batch_space(episodes.action_space, self.num_envs)
+    def __init__(
+        self,
+        sim: dl.Simulator,
+        task: Task,
+        num_envs: int,
+        *,
+        observe: Observe = None,
+        parameters: Parameters = None,
+        on_divergence: OnDivergence = "raise",
+        render_mode: str | None = None,
+    ) -> None:
+        self.num_envs, self.render_mode = arguments.count("num_envs", num_envs), render_mode
+        self.metadata = _metadata(sim, render_mode) | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self._batch = batch = _Batch(Setting(sim, task, parameters, observe, on_divergence), self.num_envs)
+        self.single_observation_space, self.single_action_space = batch.observation_space, batch.action_space
+        self.observation_space = batch_space(batch.observation_space, self.num_envs)
+        self.action_space = batch_space(batch.action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
-        if not np.all((options or {}).get("reset_mask", True)):
-            raise ValueError("These environments share a clock, and only reset together. Leave reset_mask out.")
+        """`options["reset_mask"]` chooses some environments, and the others go on."""
+        mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
+        if mask.dtype != bool or (mask.shape != (self.num_envs,) and not mask.all()):
+            raise ValueError(f"reset_mask must be {self.num_envs} booleans, not {mask.dtype} of shape {mask.shape}.")
+        if seed is not None and not mask.all():
+            raise ValueError("A seed decides the episodes of all environments. Leave out either it or reset_mask.")
         super().reset(seed=seed)
-        return self._episodes.reset(self.np_random), {}
+        if mask.all():
+            self._batch.reset(self.np_random)
+        else:
+            self._batch.restart(torch.tensor(mask, device="cpu"))
+        return self._batch.observations(), {}
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, Info]:
-        if self._episodes.have_ended:
-            observations, rewards = self._episodes.reset(self.np_random), np.zeros(self.num_envs)
-        else:
-            observations, rewards = self._episodes.step(actions)
-        never = np.zeros(self.num_envs, bool)
-        return observations, rewards, never, never | self._episodes.have_ended, {}
+        rewards, terminated, truncated, diverged = self._batch.step(actions)
+        info = {"diverged": diverged, "_diverged": diverged.copy()} if diverged.any() else {}
+        return self._batch.observations(), rewards, terminated, truncated, info
+
+    def render(self) -> Any:
+        return None if self.render_mode is None else tuple(map(self._batch.picture, range(self.num_envs)))

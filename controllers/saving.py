@@ -1,23 +1,25 @@
 """Policies as files."""
 
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from difflab import storage
+from difflab.controllers.actor import Actor
 from difflab.controllers.mlp import MLP
 from difflab.controllers.periodic import Periodic
 from difflab.engine.autograd.modes import outside_inference
 from difflab.optimisation import shapes_of
 
 FORMAT, FILE = 1, "policy.safetensors"
-_BUILT_IN: dict[str, type[MLP | Periodic]] = {"MLP": MLP, "Periodic": Periodic}
+_BUILT_IN: dict[str, type[Actor | MLP | Periodic]] = {"Actor": Actor, "MLP": MLP, "Periodic": Periodic}
 
 
 def save_policy(policy: nn.Module, path: storage.PathLike) -> None:
-    """Write any module's `state_dict` as a safetensors file, with the sizes of an `MLP` or a `Periodic`."""
-    sizes = policy._arguments() if isinstance(policy, MLP | Periodic) and type(policy) in _BUILT_IN.values() else None
+    """Write any module's `state_dict` as a safetensors file, with the sizes of an `Actor`, `MLP` or `Periodic`."""
+    sizes = cast(Any, policy)._arguments() if type(policy) in _BUILT_IN.values() else None
     content = {"class": type(policy).__name__, "arguments": sizes, "weights": policy.state_dict()}
     storage.save_tree(path, "policy", FORMAT, content)
 

@@ -37,6 +37,10 @@ class Task:
         """(intervals, batch), for any whole number of intervals of an episode and the goals of their steps."""
         raise NotImplementedError
 
+    def ends_episode(self, sim: dl.Simulator, state: dl.State) -> Tensor:
+        """Booleans, (batch,), asked after each interval. An environment that has ended starts again alone."""
+        return torch.zeros_like(dl.age(state), dtype=torch.bool)
+
 
 class Walk(Task):
     """Move the centre of mass along x. The loss is minus the distance.

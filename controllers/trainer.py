@@ -1,7 +1,5 @@
 """`Trainer`: a policy, a simulator and a task, in the optimisation loop."""
 
-import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,15 +7,17 @@ import torch
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import arguments, processes
+from difflab import arguments, processes, storage
+from difflab.controllers.draws import Parameters
+from difflab.controllers.episodes import Episodes, OnDivergence, Setting
 from difflab.controllers.tasks import Task
-from difflab.engine.backend.torch_internals import pytree
-from difflab.engine.model.quantities import number
-from difflab.optimisation import Optimisation, held_out, seeded
+from difflab.controllers.training import Callback, Training
 
 
-class Trainer:
+class Trainer(Training):
     """Trains any `nn.Module` by the gradient of a task's loss through the simulator.
+
+    An iteration runs each environment for the task's steps. One that the task ends starts again at once.
 
     Args:
         batch: The episodes of one iteration, each with a start and a goal of its own.
@@ -27,6 +27,10 @@ class Trainer:
         observe: As for `rollout`.
         seed: Decides the episodes.
         distributed: Split the batch between the processes of `torch.distributed`, and average their gradients.
+        parameters: Physical parameters, as for `rollout`, or a function of (batch, generator) that draws them for each
+            episode. An `nn.Parameter` among them is learned, and so are the function's weights if it is a module.
+        on_divergence: "end" ends an environment that diverges, counts it in `diverged`, and leaves it out of the loss
+            from the last cut of the gradient to the next.
     """
 
     def __init__(
@@ -41,15 +45,15 @@ class Trainer:
         observe: Callable[[dl.State], Tensor] | None = None,
         seed: int = 0,
         distributed: bool = False,
+        parameters: Parameters = None,
+        on_divergence: OnDivergence = "raise",
     ) -> None:
-        self.sim, self.policy, self.task = sim, policy, task
-        self._batch = arguments.count("batch", batch)
-        self._seed = arguments.count("seed", seed, least=0, most=arguments.MOST_SEED)
+        super().__init__(
+            Setting(sim, task, parameters, observe, on_divergence, memory), policy, batch, seed, distributed
+        )
         self._truncate = None if truncate is None else arguments.count("truncate", truncate)
         if self._truncate is not None and self._truncate % task.interval:
             raise ValueError(f"truncate must be a multiple of the task's interval, {task.interval}, not {truncate}.")
-        self._memory, self._observe, self._trainings = memory, observe, 0
-        self._part = processes.own_part(self._batch) if distributed else None
 
     def train(
         self,
@@ -59,6 +63,8 @@ class Trainer:
         clip: float | None = 1.0,
         decay: float = 0.1,
         progress: bool = True,
+        callback: Callback | None = None,
+        checkpoint: storage.PathLike | None = None,
     ) -> list[float]:
         """Step the optimiser, by default Adam at 0.01. Returns the loss before each step and after the last.
 
@@ -67,78 +73,31 @@ class Trainer:
         Args:
             clip: The largest norm of the gradient.
             decay: The share of the learning rate left at the end, reached along a half cosine.
+            callback: Is called after each step, with the steps so far and the loss before that one. It may edit the
+                weights, and stops training by returning True.
+            checkpoint: A file to keep up to date, and to go on from if it exists.
         """
-        parts = self.policy, self.sim, self.task, self._observe, self._memory
-        optimisation = Optimisation(
-            nn.ModuleList(part for part in parts if isinstance(part, nn.Module)),
-            self.losses,
-            optimiser or torch.optim.Adam(self.policy.parameters(), 0.01),
-            iterations=arguments.count("iterations", iterations, least=0),
-            seed=seeded(self._seed, self._trainings).initial_seed(),  # training on must not repeat the episodes
-            clip=None if clip is None else number("clip", clip),
-            decay=number("decay", decay),
-            is_noisy=self.task.is_noisy,
-            is_shared=self._part is not None,
+        return self._optimise(
+            iterations,
+            optimiser or torch.optim.Adam(self._default_weights(), 0.01),
+            clip=clip,
+            decay=decay,
+            progress=progress,
+            callback=callback,
+            checkpoint=checkpoint,
+            companion=None,
+            is_noisy=self.task.is_noisy or callable(self._parameters) or self._on_divergence == "end",
         )
-        self._trainings += 1
-        optimisation.run(progress=progress)
-        if optimisation.ending == "interrupted":
-            raise KeyboardInterrupt
-        if optimisation.ending == "diverged":
-            message = f"Training diverged after {optimisation.steps} iterations. {optimisation.cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return optimisation.losses
-
-    def evaluate(self, episodes: int = 32) -> float:
-        """The mean loss on episodes that training never draws. They are the same at every call."""
-        modes = {module: module.training for module in self.policy.modules()}
-        self.policy.eval()
-        try:
-            with torch.no_grad():
-                return float(sum(self._losses(arguments.count("episodes", episodes), held_out(self._seed))))
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-            torch.clear_autocast_cache()  # it now holds copies of the weights that have no gradient
 
     def losses(self, generator: torch.Generator) -> Iterator[Tensor]:
         """For a loop of your own: the mean loss of one batch, in terms that can each be differentiated and freed."""
-        return self._losses(self._batch, generator, self._part)
+        episodes = Episodes(self._setting(), self._batch, generator, self._part)
+        scale = (1 if self._part is None else processes.count()) / self._batch
+        for first in range(0, self.task.steps, self._window()):
+            before = episodes.diverged
+            stretches = episodes.run(self.policy, min(self._window(), self.task.steps - first)).stretches
+            self.diverged += episodes.diverged - before
+            yield scale * torch.cat([stretch.cost for stretch in stretches]).sum()
 
-    def _losses(self, batch: int, generator: torch.Generator, part: slice | None = None) -> Iterator[Tensor]:
-        sim, task, length = self.sim, self.task, self._truncate or self.task.steps
-        draw, before = functools.partial(self._episodes, batch, part), generator.get_state()
-        (state, goals), scale = draw(generator), 1 / batch
-        if part is not None:
-            batch, scale = part.stop - part.start, processes.count() / batch
-        memory = self._memory and self._memory(batch)
-        for first in range(0, task.steps, length):
-            if first and goals is not None and goals.requires_grad:  # the last term's backward pass freed their graph
-                _, goals = draw(torch.Generator().set_state(before))
-            goal = None if goals is None else goals[first : first + length]
-            path = dl.rollout(
-                sim,
-                state,
-                min(length, task.steps - first),
-                policy=self.policy,
-                observe=self._observe,
-                goal=goal,
-                memory=memory,
-                every=task.interval,
-            )
-            cost = task.cost(sim, path, goal)
-            if cost.shape != (len(path) - 1, batch):
-                raise ValueError(
-                    f"{type(task).__name__}.cost must have shape (intervals, batch) = {(len(path) - 1, batch)}, "
-                    f"not {tuple(cost.shape)}."
-                )
-            yield scale * cost.sum()
-            state, memory = path[-1].detach(), pytree.tree_map_only(Tensor, Tensor.detach, path.memory)
-
-    def _episodes(self, batch: int, part: slice | None, generator: torch.Generator) -> tuple[dl.State, Tensor | None]:
-        """Every process draws the whole batch, so that the episodes are those of one process."""
-        state = self.task.start(self.sim, batch, generator)
-        goals = self.task.goal(self.sim, state, generator)
-        if part is None:
-            return state, goals
-        return pytree.tree_map(lambda field: field[part], state), None if goals is None else goals[:, part]
+    def _window(self) -> int:
+        return self._truncate or self.task.steps

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from difflab.engine.blocks.solve import Solve
     from difflab.engine.checking.gradcheck import gradcheck
     from difflab.engine.linearisation import linearise
+    from difflab.engine.model.ages import age, restart
     from difflab.engine.model.allowed import Allowed
     from difflab.engine.model.capacity import capacity
     from difflab.engine.model.clock import Clock
@@ -47,6 +48,7 @@ else:
         "engine.model.stages": ["Frame", "array_stage", "bookkeeping", "stage"],
         "engine.blocks.neighbours": ["Neighbours"],
         "engine.blocks.solve": ["Solve"],
+        "engine.model.ages": ["age", "restart"],
         "engine.model.allowed": ["Allowed"],
         "engine.model.capacity": ["capacity"],
         "engine.model.clock": ["Clock"],
@@ -85,6 +87,7 @@ __all__ = [
     "Step",
     "Tape",
     "Trajectory",
+    "age",
     "array_stage",
     "bookkeeping",
     "capacity",
@@ -99,6 +102,7 @@ __all__ = [
     "minimum",
     "norm",
     "op",
+    "restart",
     "rollout",
     "stage",
     "transient",

@@ -1,15 +1,18 @@
 """The one optimisation loop."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from difflab import processes
+from difflab import processes, storage
 from difflab.engine.autograd.modes import full_precision, outside_inference
 from difflab.errors import RangeError, SimulationError
 
@@ -29,6 +32,17 @@ def held_out(seed: int) -> torch.Generator:
     return seeded(seed, 0, 1)
 
 
+class Companion(Protocol):
+    """What an objective carries from one iteration to the next, and learns on its own: a critic, say."""
+
+    def update(self, progress: float) -> None:
+        """Follows each step of the optimiser, in all processes or in none. `progress` is 1 after the last."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
 class Optimisation:
     """Steps an optimiser on a module's weights, and remembers the best of them.
 
@@ -41,6 +55,7 @@ class Optimisation:
         is_noisy: The objective draws its own test each time, so a low loss may be luck. A run that finishes
             then keeps its last weights instead.
         is_shared: Other processes do the same with other parts of a batch, and all take the mean gradient.
+        companion: Its state is saved with the weights. They go together, so the latest always count as the best.
     """
 
     @outside_inference()
@@ -56,11 +71,13 @@ class Optimisation:
         decay: float = 1.0,
         is_noisy: bool = False,
         is_shared: bool = False,
+        companion: Companion | None = None,
     ) -> None:
+        self._companion = companion
         self._module, self._objective, self._optimiser = module, objective, optimiser
         self._iterations, self._seed, self._clip, self._decay = iterations, seed, clip, decay
-        self._is_noisy, self._is_shared = is_noisy, is_shared and processes.count() > 1
-        if self._is_shared:
+        self._is_noisy, self.is_shared = is_noisy, is_shared and processes.count() > 1
+        if self.is_shared:
             self.load(processes.from_first({name: weight.cpu() for name, weight in self._weights().items()}))
         self._rates = [group["lr"] for group in optimiser.param_groups]
         self._trained = [weight for group in optimiser.param_groups for weight in group["params"]]
@@ -107,6 +124,13 @@ class Optimisation:
                 group["lr"] = rate  # the optimiser may be the user's, and be used again
         self.load(self.best)
 
+    def intervene(self, action: Callable[[], object]) -> None:
+        """In `after_step`: `action` may edit the weights. If it returns True in any process, they are the last."""
+        wishes = [bool(action())]
+        if any(processes.gathered(wishes[0]) if self.is_shared else wishes):
+            self._iterations = len(self.losses)
+        self._latest = self._weights()
+
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._module.load_state_dict(weights, strict=False)
         torch.clear_autocast_cache()
@@ -114,6 +138,7 @@ class Optimisation:
     def state_dict(self) -> dict[str, Any]:
         """Whole only between iterations: in `after_step`."""
         kept = {name: getattr(self, name) for name in ("losses", "initial", "best", "best_loss", "ending")}
+        kept |= {} if self._companion is None else {"companion": self._companion.state_dict()}
         return kept | {"latest": self._latest, "optimiser": self._optimiser.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -125,13 +150,15 @@ class Optimisation:
         self.load(self.best)
         self._sound = [weight.detach().clone() for weight in self._trained]
         self.load(self._latest)
+        if self._companion is not None:
+            self._companion.load_state_dict(state["companion"])
 
     def _iterate(self, is_solved: Callable[[], bool]) -> None:
         step = len(self.losses)
         is_last = step >= self._iterations
         loss = self._evaluate(step, with_gradient=not is_last)
         solved = is_solved()
-        if loss < self.best_loss or solved or (is_last and self._is_noisy):
+        if loss < self.best_loss or solved or (is_last and self._is_noisy) or self._companion is not None:
             self.best, self.best_loss = self._latest, loss
         self.losses.append(loss)
         if solved or is_last:
@@ -142,6 +169,9 @@ class Optimisation:
             group["lr"] = rate * share
         known = [loss]  # L-BFGS asks again and again; the others ask once
         self._optimiser.step(lambda: known.pop() if known else self._evaluate(step, with_gradient=True))
+        if self._companion is not None:
+            with own_random_numbers(seeded(self._seed, step, 2)):
+                self._companion.update((step + 1) / self._iterations)
         self._latest = self._weights()
 
     def _evaluate(self, step: int, with_gradient: bool) -> float:
@@ -149,10 +179,10 @@ class Optimisation:
         try:
             total = self._loss_in_range(step, with_gradient)
         except Exception as error:
-            if self._is_shared:
+            if self.is_shared:
                 processes.averaged(error, self._trained)
             raise
-        if self._is_shared:
+        if self.is_shared:
             total = processes.averaged(total, self._trained)
         if not math.isfinite(total):
             raise SimulationError(f"The loss became {total}. Lower the learning rate.")
@@ -190,8 +220,7 @@ class Optimisation:
     def _loss(self, step: int, with_gradient: bool) -> float:
         torch.clear_autocast_cache()  # it would keep the weights of the first iteration, or some without gradients
         total, generator = 0.0, seeded(self._seed, step)
-        with torch.set_grad_enabled(with_gradient), torch.random.fork_rng(devices=[0] * torch.cuda.is_initialized()):
-            _seed_modules(int(torch.randint(2**62, (), generator=generator, device="cpu")))
+        with torch.set_grad_enabled(with_gradient), own_random_numbers(generator):
             loss = self._objective(generator)
             for term in [loss] if isinstance(loss, Tensor) else loss:
                 total += float(term.detach())
@@ -212,6 +241,39 @@ class Optimisation:
         return {name: value.detach().clone() for name, value in weights.items()}
 
 
+class Checkpoint:
+    """An optimisation's file, which only the first process reads and writes."""
+
+    FORMAT = 1
+    _LEAST_SECONDS, _MOST_SHARE = 0.5, 0.02  # between two writes, and of all the time spent writing
+
+    def __init__(self, path: Path | None, optimisation: Optimisation) -> None:
+        self._optimisation, self._due, self._settings = optimisation, 0.0, dict[str, Any]()
+        self._path = path if processes.is_first() or not optimisation.is_shared else None
+
+    def resume(self, **settings: Any) -> dict[str, Any]:
+        """Go on from the file, if there is one, and return all that it holds. It must have the same `settings`."""
+        self._settings, content = settings, {}
+        if self._path is not None and self._path.exists():
+            content = storage.load_tree(self._path, "checkpoint", self.FORMAT)
+        if content := processes.from_first(content) if self._optimisation.is_shared else content:
+            if content.get("settings", {}) != settings:
+                raise ValueError(
+                    f"The checkpoint is of a training with {content.get('settings')}, and this one has {settings}. "
+                    "Restore those, or name another file."
+                )
+            self._optimisation.load_state_dict(content["optimisation"])
+        return content
+
+    def save_if_due(self, **others: Any) -> None:
+        """In `after_step`."""
+        if self._path is not None and (self._optimisation.ending or time.perf_counter() >= self._due):
+            now = time.perf_counter()
+            content = {"optimisation": self._optimisation.state_dict(), "settings": self._settings, **others}
+            storage.save_tree(self._path, "checkpoint", self.FORMAT, content)
+            self._due = now + max(self._LEAST_SECONDS, (time.perf_counter() - now) / self._MOST_SHARE)
+
+
 def shapes_of(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in weights.items()}
 
@@ -220,8 +282,12 @@ def _divergence(error: RangeError) -> SimulationError:
     return SimulationError(f"{error} Training led there: bound the value, or lower the learning rate.")
 
 
-def _seed_modules(seed: int) -> None:
-    """For dropout and the like, which draw from the global generators."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+@contextlib.contextmanager
+def own_random_numbers(generator: torch.Generator) -> Iterator[None]:
+    """Seeds the global generators for a while: dropout and the like draw from those."""
+    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    with torch.random.fork_rng(devices=[0] * torch.cuda.is_initialized()):
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+        yield

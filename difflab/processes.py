@@ -46,6 +46,14 @@ def from_first(thing: _Thing) -> _Thing:
     return box[0]
 
 
+def gathered(thing: _Thing) -> list[_Thing]:
+    """What each process passed, in order."""
+    things = [thing] * count()
+    if count() > 1:
+        dist.all_gather_object(things, thing)
+    return things
+
+
 def own_part(batch: int) -> slice:
     if batch < count():
         raise ValueError(f"A batch of {batch} cannot be split between {count()} processes. Use a larger batch.")
@@ -55,12 +63,11 @@ def own_part(batch: int) -> slice:
 
 def averaged(loss: float | Exception, weights: Sequence[Tensor]) -> float:
     """The mean loss, and each weight gets the mean gradient. If any process failed, all raise, and none waits."""
-    reports: list[Any] = [None] * count()
     own: Any = loss, [weight.grad is not None for weight in weights]
     if isinstance(loss, Exception):  # as a type that is sure to pickle
         kind = next((kind for kind in (SimulationError, ValueError) if isinstance(loss, kind)), RuntimeError)
         own = kind(f"In process {dist.get_rank()}: {loss}")
-    dist.all_gather_object(reports, own)
+    reports = gathered(own)
     if failures := [report for report in reports if isinstance(report, Exception)]:
         raise min(failures, key=lambda failure: isinstance(failure, SimulationError))  # a divergence hides no mistake
     for number, weight in enumerate(weights):

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from difflab.engine.backend import torch_internals
 from difflab.engine.dynamics import Dynamics
 from difflab.engine.execution.executors import Executor
-from difflab.engine.model.state import State, batch_of, fields_of
+from difflab.engine.execution.staggered import StaggeredExecutor, rows_of
+from difflab.engine.model.state import STARTED, State, batch_of, fields_of
 from difflab.language import Quantity
 
 Method = Callable[..., Any]
@@ -85,6 +86,20 @@ def step_arguments(sim: Dynamics) -> int:
             continue
         return count
     return 0
+
+
+def calling(call: Enclosing, argument_count: int, state: State, bytes_per_step: int) -> Executor:
+    """A simulator's own `forward` may read the clock, so it is called once for each age."""
+    whole = CallingExecutor(call, argument_count, bytes_per_step)
+    if not hasattr(state, STARTED):
+        return whole
+    values = call.sim._overridden(call.parameters, batch_of(state))
+    given = {name: values[name] for name in call.parameters or ()}
+
+    def apart(_: State, rows: Tensor) -> Executor:
+        return dataclasses.replace(whole, call=dataclasses.replace(call, parameters=rows_of(given, rows)))
+
+    return StaggeredExecutor(whole, apart, must_part=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.engine.backend import torch_internals
+from difflab.engine.model.ages import own_fields
 from difflab.engine.model.physical import PhysicalModule
 from difflab.engine.model.program import Scratch
 from difflab.engine.model.quantities import as_tensor, number
 from difflab.engine.model.stages import Stage, Sweep
-from difflab.engine.model.state import State, batch_of, fields_of, make_state
+from difflab.engine.model.state import State, batch_of, make_state
 from difflab.engine.model.step import TAKEN_BY_P, Block, Built, Declared, Shapes, Step, assemble, check_name
 from difflab.language import Device, Quantity
 from difflab.migration import after_migration
@@ -133,11 +134,11 @@ class Dynamics(PhysicalModule):
 
     def _check_state(self, state: State) -> None:
         """Refuse a state that does not belong to this simulator."""
-        fields = fields_of(state) if isinstance(state, State) else {}
+        fields = own_fields(state) if isinstance(state, State) else {}
         defaults = self._defaults(fields)
         if list(fields) != list(defaults):
             raise TypeError(f"Expected a state with fields {', '.join(defaults)}. Make one with initial_state().")
-        arguments.count("The state's clock", state.clock, least=0)
+        arguments.count("The state's clock", vars(state)["clock"], least=0)
         for (name, field), default in zip(fields.items(), defaults.values(), strict=True):
             if not isinstance(field, Tensor) or (field.dtype, field.device) != (default.dtype, default.device):
                 found = f"{field.dtype} on {field.device}" if isinstance(field, Tensor) else type(field).__name__
@@ -186,7 +187,7 @@ def _key(sim: Dynamics, state: State | None) -> _ShapeKey:
     """The fields' shapes, if they can differ from those that the constructor was given."""
     if sim._hook_defaults is None:
         return ()
-    fields, first = (sim._defaults({}), 0) if state is None else (fields_of(state), 1)
+    fields, first = (sim._defaults({}), 0) if state is None else (own_fields(state), 1)
     return tuple([(name, tuple([int(size) for size in field.shape[first:]])) for name, field in fields.items()])
 
 

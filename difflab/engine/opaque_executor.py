@@ -36,7 +36,7 @@ class OpaqueExecutor(Executor):
         if policy is not None:
             examples["actions"] = actions.new_empty(*actions.shape[:2], sizes(self._sim, state).action)
         inputs = [actions, *fields.values(), *self._values.values(), *(() if policy is None else policy.parameters())]
-        constants = self._rollout, self._sim, policy, *self._options
+        constants = self._rollout, self._sim, tuple(fields), policy, *self._options
         results = opaquely(_eager, constants, inputs, list(examples.values()), (state.clock, every))
         return dict(zip(examples, results, strict=True))
 
@@ -44,6 +44,7 @@ class OpaqueExecutor(Executor):
 def _eager(
     rollout: Any,
     sim: Dynamics,
+    names: Sequence[str],
     policy: Any,
     checkpoint: Any,
     executor: Any,
@@ -51,7 +52,7 @@ def _eager(
     integers: Sequence[int],
 ) -> list[Tensor]:
     given, rest, (clock, every) = inputs[0], iter(inputs[1:]), integers
-    state = make_state({name: next(rest) for name in sim._step_fields}, clock)
+    state = make_state({name: next(rest) for name in names}, clock)
     keywords = {"every": every, "checkpoint": checkpoint, "executor": executor}
     keywords["parameters"] = Settled({name: next(rest) for name in sim._parameter_names})
     if policy is None:

@@ -18,12 +18,14 @@ from difflab.engine.dynamics import Dynamics, built, sizes
 from difflab.engine.execution.executors import Executor, StageExecutor
 from difflab.engine.execution.growing import GrowingExecutor
 from difflab.engine.execution.operation_executor import OperationExecutor
+from difflab.engine.execution.staggered import StaggeredExecutor, rows_of
+from difflab.engine.model.ages import observed, own_fields
 from difflab.engine.model.control import Control, Lookahead, Plant, flat_sensors, observing
 from difflab.engine.model.physical import Checked, Settled, declarations
 from difflab.engine.model.planning import Route
 from difflab.engine.model.program import Program
 from difflab.engine.model.quantities import as_tensor
-from difflab.engine.model.state import State, batch_of, fields_of, flattened, make_state
+from difflab.engine.model.state import STARTED, State, batch_of, fields_of, flattened, make_state
 from difflab.engine.model.step import TAKEN_BY_P, Built, Shapes, check_name, check_options
 from difflab.engine.sorting import Orders, sorted_by
 
@@ -44,16 +46,35 @@ def executor_for(
 ) -> Executor:
     step, program, arrays = _hoisted(sim, values, state)
     arrays = sorted_by(orders or {}, arrays)
-    if step.operation is not None and name != "stepped" and control is None:
-        own = OperationExecutor(step.operation, program, state, arrays, (sim.dt / sim.substeps, sim.limit))
-        if own.longest_launch > 0:
-            return own
-    staged = functools.partial(_staged, sim, name, state, arrays, control)
-    expected: dict[str, int] = {}
-    for count, given in step.capacities:
-        found = arguments.count(f"The expected {count}", given(state), least=0) if callable(given) else given
-        expected[count] = max(found, expected.get(count, 0))
-    return GrowingExecutor(program, expected, staged) if expected else staged(program)
+
+    def made(program: Program, state: State, arrays: Values) -> Executor:
+        if step.operation is not None and name != "stepped" and control is None and STARTED not in arrays:
+            own = OperationExecutor(step.operation, program, state, arrays, (sim.dt / sim.substeps, sim.limit))
+            if own.longest_launch > 0:
+                return own
+        staged = functools.partial(_staged, sim, name, state, arrays, control)
+        expected: dict[str, int] = {}
+        for count, given in step.capacities:
+            found = arguments.count(f"The expected {count}", given(state), least=0) if callable(given) else given
+            expected[count] = max(found, expected.get(count, 0))
+        return GrowingExecutor(program, expected, staged) if expected else staged(program)
+
+    return _for_any_ages(made, program, state, arrays)
+
+
+def _for_any_ages(
+    made: Callable[[Program, State, Values], Executor], program: Program, state: State, arrays: Values
+) -> Executor:
+    if not hasattr(state, STARTED):
+        return made(program, state, arrays)
+    plain, started = make_state(own_fields(state), int(vars(state)["clock"])), fields_of(state)[STARTED]
+    together = made(_with_start(program), plain, {**arrays, STARTED: started.contiguous()})
+    return StaggeredExecutor(together, lambda group, rows: made(program, group, rows_of(arrays, rows)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_start(program: Program) -> Program:
+    return dataclasses.replace(program, parameters=(*program.parameters, STARTED))
 
 
 def _staged(
@@ -153,7 +174,7 @@ def is_observed_by_stages(sim: Dynamics) -> bool:
 def observer_for(sim: Dynamics, state: State, values: Values) -> Callable[[State], Tensor]:
     """`sim.observe`, with a rollout's parameters, and without the work that is the same at every step."""
     has_stages = is_observed_by_stages(sim) and sim._hook_observe is None and sizes(sim, state).observation is not None
-    return _sensor(sim, state, values) if has_stages else sim.observe
+    return _sensor(sim, state, values) if has_stages else functools.partial(observed, sim.observe)
 
 
 def plant_of(sim: Dynamics, state: State) -> Plant:
@@ -170,7 +191,11 @@ def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Te
         return functools.partial(_sense_opaquely, sim, values)
     step, program, arrays = _hoisted(sim, values, state)
     assert step.sensors is not None
-    executor = _staged(sim, "auto", state, arrays, None, observing(program, step.sensors))
+
+    def made(program: Program, state: State, arrays: Values) -> Executor:
+        return _staged(sim, "auto", state, arrays, None, program)
+
+    executor = _for_any_ages(made, observing(program, step.sensors), state, arrays)
     no_goal = sim._example.new_empty(batch_of(state), 0)
 
     def sense(state: State) -> Tensor:
@@ -188,11 +213,12 @@ def recordable_state(state: State) -> State:
 
 def _sense_opaquely(sim: Dynamics, values: Values, state: State) -> Tensor:
     example = sim._example.new_empty(batch_of(state), sizes(sim, state).observation or 0)
-    return opaquely(_sensed, (sim,), [*fields_of(state).values(), *values.values()], [example], (state.clock,))[0]
+    fields = fields_of(state)
+    return opaquely(_sensed, (sim, tuple(fields)), [*fields.values(), *values.values()], [example], (state.clock,))[0]
 
 
-def _sensed(sim: Dynamics, inputs: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:
+def _sensed(sim: Dynamics, names: Sequence[str], inputs: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:
     rest = iter(inputs)
-    state = make_state({name: next(rest) for name in sim._step_fields}, integers[0])
+    state = make_state({name: next(rest) for name in names}, integers[0])
     values = Settled(zip(sim._parameter_names, rest, strict=True))
     return [_sensor(sim, state, sim._values_for_run(values, batch_of(state)))(state)]

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,7 +13,9 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from difflab import arguments
+from difflab.drawing import plots
 from difflab.engine.backend.runtime import usable_device
+from difflab.optimisation import Companion
 
 Metrics = Mapping[str, Any]
 Loss = Tensor | Iterable[Tensor]
@@ -48,7 +50,7 @@ class Experiment(nn.Module):
 
     inputs: ClassVar[tuple[str, ...]] = ()  # the options that may name a file
     outputs: ClassVar[tuple[str, ...]] = ()  # the files that `save` writes
-    milestones: ClassVar[tuple[int, ...]] = ()  # the iterations after which to measure as well
+    milestones: tuple[int, ...] = ()  # the iterations after which to measure as well
     splits_batch = False  # between the processes of torchrun
     # As for `Optimisation`:
     clip: float | None = None
@@ -66,12 +68,23 @@ class Experiment(nn.Module):
     def loss(self, generator: torch.Generator) -> Loss:
         raise NotImplementedError
 
+    def companion(self) -> Companion | None:
+        """As for `Optimisation`."""
+        return None
+
     def is_solved(self) -> bool:
         """Whether to stop early, at the weights whose loss was just computed."""
         return False
 
     def measure(self) -> Metrics:
         raise NotImplementedError
+
+    def measure_on_the_way(self) -> Metrics:
+        """At each of `milestones`."""
+        return self.measure()
+
+    def plot(self, losses: Sequence[float], before: Metrics, after: Metrics) -> Image:
+        return plots.loss_plot(losses, self.name())
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         """Whether the run reached its target, and a sentence that gives the figure and the target."""

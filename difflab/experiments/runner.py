@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from difflab import processes, storage
-from difflab.drawing import panels, plots
+from difflab import processes
+from difflab.drawing import panels
 from difflab.experiments import run_folder
 from difflab.experiments.experiment import Experiment, Metrics, Options
-from difflab.optimisation import Optimisation
+from difflab.optimisation import Checkpoint, Optimisation
 
-_CHECKPOINT_SECONDS = 0.5
 _Result = TypeVar("_Result")
 
 
@@ -50,14 +49,11 @@ class Run:
             decay=experiment.decay,
             is_noisy=experiment.is_noisy,
             is_shared=True,
+            companion=experiment.companion(),
         )
-        self._saved_at = -_CHECKPOINT_SECONDS
         self._milestones: dict[str, Metrics] = {}
-        checkpoint = None
-        if folder is not None and (folder / run_folder.CHECKPOINT).exists():
-            checkpoint = storage.load_tree(folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT)
-        if checkpoint := processes.from_first(checkpoint):
-            self._optimisation.load_state_dict(checkpoint["optimisation"])
+        self._checkpoint = Checkpoint(folder and folder / run_folder.CHECKPOINT, self._optimisation)
+        if checkpoint := self._checkpoint.resume():
             self._started -= checkpoint["seconds"]
             self._milestones = checkpoint["milestones"]
 
@@ -70,7 +66,7 @@ class Run:
         experiment, optimisation, folder = self._experiment, self._optimisation, self._folder
         if folder is None:
             return optimisation.run(experiment.is_solved, progress=False)
-        optimisation.run(experiment.is_solved, lambda: self._after_step(folder))
+        optimisation.run(experiment.is_solved, self._after_step)
         before, after = self._before_and_after(experiment.measure)
         after = {**after, **self._milestones}
         reached, sentence = experiment.verdict(before, after)
@@ -91,7 +87,7 @@ class Run:
             "losses": optimisation.losses,
         }
         run_folder.write_json(folder / run_folder.RESULT, result)
-        panels.save(plots.loss_plot(optimisation.losses, experiment.name()), folder / run_folder.LOSS_PLOT)
+        panels.save(experiment.plot(optimisation.losses, before, after), folder / run_folder.LOSS_PLOT)
         panels.save(panels.before_and_after(*self._before_and_after(experiment.picture)), folder / run_folder.PICTURE)
         if not self._options.no_video and optimisation.ending != "interrupted":
             self.draw_video(folder)
@@ -120,16 +116,9 @@ class Run:
         self._optimisation.load(self._optimisation.best)
         return before, look()
 
-    def _after_step(self, folder: Path) -> None:
+    def _after_step(self) -> None:
         steps = len(self._optimisation.losses)
         if steps in self._experiment.milestones and self._optimisation.ending is None:
             with torch.no_grad():
-                self._milestones[f"after_{steps}_iterations"] = self._experiment.measure()
-        if self._optimisation.ending or self._seconds - self._saved_at >= _CHECKPOINT_SECONDS:
-            checkpoint = {
-                "optimisation": self._optimisation.state_dict(),
-                "seconds": self._seconds,
-                "milestones": self._milestones,
-            }
-            storage.save_tree(folder / run_folder.CHECKPOINT, "checkpoint", run_folder.FORMAT, checkpoint)
-            self._saved_at = self._seconds
+                self._milestones[f"after_{steps}_iterations"] = self._experiment.measure_on_the_way()
+        self._checkpoint.save_if_due(seconds=self._seconds, milestones=self._milestones)

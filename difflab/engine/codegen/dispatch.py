@@ -16,7 +16,7 @@ from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.journal import Journal
 from difflab.engine.backend.analysis.symbols import Counter, Named
 from difflab.engine.codegen.frames import Context, FieldSet, Finder, Gradients, Storage
-from difflab.engine.model.program import PER_STEP, TIMELESS, Slot, locate, marks_of
+from difflab.engine.model.program import PER_STEP, START, TIMELESS, Slot, locate, marks_of
 from difflab.engine.model.stages import Sweep
 from difflab.language import ti
 
@@ -98,16 +98,12 @@ class Dispatcher:
             marks = functools.partial(self._marks, env, t)
             context = dataclasses.replace(context, mark=argument(f"mark_{number}"), marks_of=marks)
         ahead = int(sweep.looks_ahead)
-        time = ti.cast(argument("clock") * argument("substeps") + t + ahead, float) * argument("dt")
         constants = {
             **dict(layout.options + sweep.constants),
             "dt": argument("dt") * argument("substeps") if sweep.is_control else argument("dt"),
-            "time": time,
-            "clock": argument("clock") + self._step(t) + ahead,
         }
         for _, option in layout.options + sweep.constants:
             self.footprints[number].frozen.admit(option)
-        self._audit.follower.name(constants["clock"], Named("p.clock"))
         constants |= {name: argument(f"integer_{number}_{name}") for name, _ in sweep.integers}
         meanings = ((name, sweep.meaning(name)) for name in (*constants, *dict(sweep.aliases)))
         constants = {name: constants[meaning] for name, meaning in meanings if meaning in constants}
@@ -122,6 +118,7 @@ class Dispatcher:
                     functools.partial(self._storage, env, t, kind, "next" if ahead else name),
                     known,
                     kind == "gradient",
+                    functools.partial(self._moment, env, t, ahead) if name == "p" else None,
                 )
                 for name, known in (("now", {}), ("next", {}), ("p", constants))
             ]
@@ -143,6 +140,21 @@ class Dispatcher:
             depth=1,
         ):
             function(*arguments)
+
+    def _moment(self, env: Any, t: Any, ahead: int, name: str) -> Any:
+        """`p.time` or `p.clock`."""
+        argument = self._audit.argument
+        with self._audit.under(is_guarded=False, journal=None):
+            age = self._age(env, t)
+            if name == "time":
+                return ti.cast(age * argument("substeps") + t + ahead, float) * argument("dt")
+            self._audit.follower.name(clock := age + self._step(t) + ahead, Named("p.clock"))
+            return clock
+
+    def _age(self, env: Any, t: Any) -> Any:
+        """The environment's own clock at the start of the launch."""
+        clock = self._audit.argument("clock")
+        return clock - self._storage(env, t, "array", "p", START).elements(())[0] if START in self._shapes else clock
 
     def _journal(self, number: int, env: Any, t: Any, indices: Sequence[Any]) -> Journal:
         sweep, row = self._layout.sweeps[number], 0

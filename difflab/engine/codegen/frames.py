@@ -179,14 +179,19 @@ class FieldSet(internals.PassedByReference):
         place: Callable[[Slot], Storage],
         constants: Mapping[str, object],
         is_gradient: bool = False,
+        moment: Callable[[str], Any] | None = None,
     ) -> None:
+        """`moment` gives "time" or "clock" when it is read, so that a stage without either serves any state."""
+        self._moment = moment
         self._context, self._name, self._slots, self._is_gradient = context, name, slots, is_gradient
         self._place = functools.cache(place)
         vars(self).update(constants)
 
-    def __getattr__(self, name: str) -> Field:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if self._moment is not None and (meaning := self._context.sweep.meaning(name)) in ("time", "clock"):
+            return self._moment(meaning)
         slot = locate(self._slots, self._name, self._context.sweep.meaning(name))
         if slot is None:
             self._context.audit.refuse(missing_field(self._slots, self._name, self._context.sweep.meaning(name)))

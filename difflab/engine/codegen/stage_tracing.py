@@ -23,7 +23,7 @@ from difflab.engine.backend.record import Recording
 from difflab.engine.codegen import loops
 from difflab.engine.codegen.dispatch import Dispatcher, Layout, fits
 from difflab.engine.codegen.frames import GRADIENT, Finder, Storage
-from difflab.engine.model.program import TIMELESS, Slot
+from difflab.engine.model.program import START, TIMELESS, Slot
 
 
 def gradient_type(slot: Slot, dtype: torch.dtype, rank: int) -> torch.dtype:
@@ -67,6 +67,10 @@ class _StageDispatcher(Dispatcher):
     def _storage(self, env: Any, t: Any, kind: str, frame: str, slot: Slot) -> Storage:
         self.used.add(slot)
         return super()._storage(env, t, kind, frame, slot)
+
+    def _age(self, env: Any, t: Any) -> Any:
+        self.used.add(START)  # its absence too
+        return super()._age(env, t)
 
     def _step(self, t: Any) -> Any:
         return self._audit.argument(TURN)
@@ -175,7 +179,7 @@ def _traced(
         recorder=recorder,
     )
     fixed = {slot: axes for slot, axes in step.fixed.items() if axes}
-    used = {slot: kind for slot, kind in _kinds(layout).items() if slot in step.used}
+    used = {slot: kind for slot, kind in ({START: None} | _kinds(layout)).items() if slot in step.used}
     return TracedStage(recorder.recording(), step.views, fixed, used, step.footprints[0], audit.guards.faults)
 
 

@@ -14,8 +14,9 @@ from difflab.engine.backend import torch_internals
 from difflab.engine.backend.analysis.footprint import Access, Footprint
 from difflab.engine.codegen.frames import Gradients
 from difflab.engine.codegen.step_order import Trace
-from difflab.engine.model.program import Slot, Workspace, forbidden_write, locate, missing_field
+from difflab.engine.model.program import START, Slot, Workspace, forbidden_write, locate, missing_field
 from difflab.engine.model.stages import Sweep
+from difflab.engine.model.state import NoOneClockError
 
 _FRAMES = ("now", "next", "p")
 _Key = tuple[str, str]  # a field's frame and name
@@ -146,6 +147,8 @@ class ArrayGroup:
         constants = self._constants(t)
 
         def get(frame: str, name: str) -> Any:
+            if frame == "p" and name in ("time", "clock") and START in workspace.arrays:
+                raise NoOneClockError
             if frame == "p" and name in constants:
                 return constants[name]
             if (frame, name) in written:
@@ -178,6 +181,11 @@ class ArrayGroup:
         arrays, constants = self._workspace.arrays, self._constants(t)
 
         def value(frame: str, name: str) -> Any:
+            if frame == "p" and name in ("time", "clock") and START in arrays:
+                raise ValueError(
+                    f"The adjoint of stage {self._stage.name} reads p.{name}, which differs between restarted "
+                    "environments. Read it in the stage too, which then runs once for each age."
+                )
             is_constant = frame == "p" and name in constants
             self._read_by_adjoint.update(() if is_constant else [(frame, name)])
             return constants[name] if is_constant else self._in_precision(self._view(arrays, frame, name, t))

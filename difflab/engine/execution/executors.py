@@ -23,7 +23,7 @@ from difflab.engine.execution.single_steps import SingleSteps
 from difflab.engine.execution.stream import Stream, can_stream
 from difflab.engine.model.planning import Route
 from difflab.engine.model.program import OBSERVATION, Program
-from difflab.engine.model.state import State, fields_of
+from difflab.engine.model.state import STARTED, State, fields_of
 
 # A launch is cut short by either: Ctrl-C waits for it, and without gradients its history is all the memory used.
 _LAUNCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
@@ -101,7 +101,7 @@ class StageExecutor(Executor):
 
 @functools.lru_cache(maxsize=1024)
 def _without_unread(program: Program, survey: Survey) -> Program:
-    read = tuple(name for name in program.parameters if f"p.{name}" in survey.read_by_kernels)
+    read = tuple(name for name in program.parameters if f"p.{name}" in survey.read_by_kernels or name == STARTED)
     return dataclasses.replace(program, parameters=read)
 
 

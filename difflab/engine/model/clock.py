@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
+from difflab.engine.model.ages import age
 from difflab.engine.model.stages import Frame, Sweep, bookkeeping
-from difflab.engine.model.state import State, fields_of
+from difflab.engine.model.state import STARTED, State, fields_of
 from difflab.language import ti
 
 
@@ -42,8 +43,11 @@ class Clock:
         """(batch, size): the sines, then the cosines."""
         example = next(field for field in fields_of(state).values() if field.is_floating_point())
         turns = torch.arange(1, self.harmonics + 1, dtype=example.dtype, device=example.device)
-        angles = 2 * math.pi * (state.clock % self.period) / self.period * turns
-        return torch.cat([angles.sin(), angles.cos()]).expand(len(example), -1)
+        phase = (
+            (age(state) % self.period).to(example)[:, None] if hasattr(state, STARTED) else state.clock % self.period
+        )
+        angles = 2 * math.pi * phase / self.period * turns
+        return torch.cat([angles.sin(), angles.cos()], -1).expand(len(example), -1)
 
     def stage(self) -> Sweep:
         """`read` as a stage, which starts the observation."""

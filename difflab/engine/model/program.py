@@ -11,6 +11,7 @@ from torch import Tensor
 
 from difflab.engine.model.capacity import Size, checked_size
 from difflab.engine.model.stages import Function, Sweep
+from difflab.engine.model.state import STARTED
 
 # State and scratch have one frame a substep; actions, goals and a policy's signals, one a step.
 # Parameters have no time, and nor has a state that is only observed.
@@ -157,6 +158,9 @@ class Slot(NamedTuple):
 _ACTIONS = Slot("action", ACTION)
 
 
+START = Slot("parameter", STARTED)
+
+
 class Workspace(NamedTuple):
     """The arrays of one run of a program, environment first.
 
@@ -211,7 +215,7 @@ def locate(slots: Container[Slot], frame: str, name: str) -> Slot | None:
 
 
 def missing_field(slots: Sequence[Slot], frame: str, name: str) -> str:
-    known = ", ".join(slot.name for slot in slots if locate([slot], frame, slot.name))
+    known = ", ".join(slot.name for slot in slots if locate([slot], frame, slot.name) and slot != START)
     return f"uses {frame}.{name}, which does not exist. The arrays of `{frame}` are: {known}."
 
 

@@ -15,6 +15,16 @@ from difflab.engine.backend import torch_internals
 from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.model.quantities import as_tensor
 
+STARTED = "_started"  # the field that `restart` adds: see `ages.py`
+
+
+class WithheldClock(int):
+    """The clock of a staggered state, for code that would take it for every environment's."""
+
+
+class NoOneClockError(Exception):
+    """Something has asked for the time as one number, and the environments differ in age."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class State:
@@ -31,12 +41,12 @@ class State:
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields, or the clock, replaced. A list or an array takes its field's type and device."""
-        fields = fields_of(self)
+        fields, clock = fields_of(self), vars(self)["clock"]
         for name, given in changes.items():
             arguments.one_of("state field", name, [*fields, "clock"])
             if isinstance(given, (list, tuple, np.ndarray)) and isinstance(old := fields.get(name), Tensor):
                 changes[name] = as_tensor(name, given, old.dtype, old.device)
-        return type(self)(**{**fields, "clock": self.clock, **changes})  # torch.compile fails on dataclasses.replace
+        return type(self)(**{**fields, "clock": clock, **changes})  # torch.compile fails on dataclasses.replace
 
     def detach(self) -> Self:
         """The same state, cut from the graph that led to it."""
@@ -82,6 +92,15 @@ def _new_state_class(names: tuple[str, ...]) -> type[State]:
     made = dataclasses.make_dataclass(
         "State", [(name, Tensor) for name in names], bases=(State,), frozen=True, eq=False
     )
+
+    def read_clock(state: State) -> int:
+        clock: int = vars(state)["clock"]
+        if type(clock) is WithheldClock:
+            raise NoOneClockError
+        return clock
+
+    if STARTED in names:
+        made.clock = property(read_clock, lambda state, clock: vars(state).update(clock=clock))  # type: ignore[attr-defined]
 
     def flatten(state: State) -> tuple[list[Tensor], int]:
         return list(fields_of(state).values()), state.clock

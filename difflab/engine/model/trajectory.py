@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from difflab.engine.model.state import State, make_state
+from difflab.engine.model.state import STARTED, State, make_state
 
 
 class Trajectory:
@@ -17,11 +17,21 @@ class Trajectory:
         steps: The clock of each frame, (frames,), on the CPU.
         actions: The action of every step, kept or not, (steps, batch, action_size).
         memory: A recurrent policy's hidden state after the last step, or None.
+        extras: What else the policy returned, in order, each stacked over every step.
     """
 
-    def __init__(self, fields: Mapping[str, Tensor], clocks: Sequence[int], actions: Tensor, memory: Any) -> None:
+    extras: tuple[Any, ...] = ()
+
+    def __init__(
+        self,
+        fields: Mapping[str, Tensor],
+        clocks: Sequence[int],
+        actions: Tensor,
+        memory: Any,
+        extras: tuple[Any, ...] = (),
+    ) -> None:
         self._names, self._clocks = tuple(fields), clocks
-        self.actions, self.memory = actions, memory
+        self.actions, self.memory, self.extras = actions, memory, extras
         self._steps: Tensor | None = None
         for name, field in fields.items():
             setattr(self, name, field)
@@ -48,5 +58,5 @@ class Trajectory:
         return (self[frame] for frame in range(len(self)))
 
     def __repr__(self) -> str:
-        shapes = ", ".join(f"{name}={tuple(getattr(self, name).shape)}" for name in self._names)
+        shapes = ", ".join(f"{name}={tuple(getattr(self, name).shape)}" for name in self._names if name != STARTED)
         return f"Trajectory(steps {int(self.steps[0])} to {int(self.steps[-1])}, {shapes})"

@@ -1,0 +1,98 @@
+"""Draws new episodes: their starts, goals and physical parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import difflab as dl
+from difflab.controllers.tasks import Task
+from difflab.engine.backend.torch_internals import pytree
+from difflab.engine.execution.staggered import rows_of
+from difflab.engine.model.physical import declarations
+from difflab.engine.model.quantities import tensors_in
+from difflab.language import Quantity
+from difflab.optimisation import seeded
+
+Values = Mapping[str, Quantity]
+Parameters = Values | Callable[[int, torch.Generator], Values] | None
+
+
+class Draw(NamedTuple):
+    start: dl.State
+    goals: Tensor | None  # (batch, steps, k)
+    values: dict[str, Tensor]  # the parameters, if they are random: each with a row for every environment
+
+
+class Draws:
+    """Each key has a draw of its own, which can be made again. That of key 0 advances `generator`.
+
+    Every draw is of the whole batch, so that an episode does not depend on which process runs it, or on which
+    others start with it. Only `part` is returned.
+    """
+
+    def __init__(
+        self, sim: dl.Simulator, task: Task, parameters: Parameters, batch: int, part: slice, generator: torch.Generator
+    ) -> None:
+        self._sim, self._task, self._parameters, self._batch, self._part = sim, task, parameters, batch, part
+        self._unused: torch.Generator | None = generator
+        self._first = generator.get_state()
+        self._seed = int(torch.randint(2**62, (), generator=torch.Generator().set_state(self._first), device="cpu"))
+        self._are_random = callable(parameters)  # until a draw shows otherwise
+
+    def __getitem__(self, key: int) -> Draw:
+        generator = seeded(self._seed, key) if key else self._unused or torch.Generator().set_state(self._first)
+        self._unused = self._unused if key else None
+        start = self._task.start(self._sim, self._batch, generator)
+        goals = self._task.goal(self._sim, start, generator)
+        if goals is not None and (goals.dim() != 3 or len(goals) < self._task.steps or goals.shape[1] != self._batch):
+            raise ValueError(
+                f"{type(self._task).__name__}.goal must have shape (steps, batch, k) = "
+                f"({self._task.steps}, {self._batch}, k), not {tuple(goals.shape)}."
+            )
+        values = {}
+        if self._are_random:
+            before, found = generator.get_state(), self._evaluated(generator)
+            self._are_random = not torch.equal(before, generator.get_state())
+            values = {n: v.expand(self._batch, *v.shape[1:])[self._part] for n, v in found.items() if self._are_random}
+        self._sim._check_state(start)
+        own = pytree.tree_map(lambda field: field[self._part], start)
+        return Draw(own, None if goals is None else goals.transpose(0, 1)[self._part], values)
+
+    def fixed_values(self) -> dict[str, Tensor]:
+        """The parameters as they are now, unless they are random."""
+        if self._are_random or self._parameters is None:
+            return {}
+        return rows_of(self._evaluated(torch.Generator()), self._part)
+
+    def _evaluated(self, generator: torch.Generator) -> dict[str, Tensor]:
+        sim, given = self._sim, self._parameters
+        if callable(given):
+            before = torch.get_rng_state()
+            given = given(self._batch, generator)
+            if not torch.equal(before, torch.get_rng_state()):
+                raise ValueError("parameters must draw from the generator that it is given: torch.rand(generator=...).")
+        if not isinstance(given, Mapping):
+            raise TypeError(f"parameters must give a dict from names to values, not a {type(given).__name__}.")
+        values = {name: value for name, value in sim._overridden(given, self._batch).items() if name in given}
+        # One value for each environment must not pass for one for each element, in a smaller batch of that size.
+        spread = {name: allowed for name, allowed in declarations(sim).items() if allowed.each and name in values}
+        return values | {name: allowed._spread(values[name]) for name, allowed in spread.items()}
+
+
+def learned(parameters: Parameters) -> nn.Module:
+    """Holds whatever training may change among them."""
+    if isinstance(parameters, nn.Module):
+        return parameters
+    if not isinstance(parameters, Mapping):
+        if parameters is not None and not callable(parameters):
+            raise TypeError(f"parameters must be a dict or a function, not a {type(parameters).__name__}.")
+        return nn.Module()
+    found = [(name, tensor) for name, value in parameters.items() for _, tensor in tensors_in(value)]
+    for name in (name for name, tensor in found if tensor.requires_grad and not isinstance(tensor, nn.Parameter)):
+        raise ValueError(
+            f"parameters['{name}'] requires a gradient, and would go stale after one backward pass. Wrap it in "
+            "nn.Parameter, or compute it in a module's forward(batch, generator), and pass that module."
+        )
+    return nn.ParameterList(tensor for _, tensor in found if isinstance(tensor, nn.Parameter))

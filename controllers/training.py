@@ -1,0 +1,127 @@
+"""What the trainers share: their arguments, their way into the optimisation loop, and their evaluation."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from difflab import arguments, processes, storage
+from difflab.controllers import draws
+from difflab.controllers.episodes import Episodes, OnDivergence, Setting
+from difflab.engine.model.quantities import number
+from difflab.optimisation import Checkpoint, Companion, Optimisation, held_out, seeded
+
+Callback = Callable[[int, float], bool | None]
+
+
+class Training:
+    diverged = 0  # how many episodes of training this process has ended for that
+    # For trainers that were pickled before these existed:
+    _parameters: draws.Parameters = None
+    _on_divergence: OnDivergence = "raise"
+
+    def __init__(self, setting: Setting, policy: nn.Module, batch: int, seed: int, distributed: bool) -> None:
+        self.sim, self.policy, self.task = setting.sim, policy, setting.task
+        self._parameters, self._observe, self._memory = setting.parameters, setting.observe, setting.memory
+        self._on_divergence = setting.checked().on_divergence
+        draws.learned(self._parameters)
+        self._batch = arguments.count("batch", batch)
+        self._seed, self._trainings = arguments.count("seed", seed, least=0, most=arguments.MOST_SEED), 0
+        self._part = processes.own_part(self._batch) if distributed else None
+
+    def losses(self, generator: torch.Generator) -> Iterator[Tensor]:
+        raise NotImplementedError
+
+    def evaluate(self, episodes: int = 32) -> float:
+        """The mean loss on episodes that training never draws. They are the same at every call."""
+        modes = {module: module.training for module in self.policy.modules()}
+        self.policy.eval()
+        try:
+            with torch.no_grad():
+                return self._held_out_loss(arguments.count("episodes", episodes))
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+            torch.clear_autocast_cache()  # it now holds copies of the weights that have no gradient
+
+    def _held_out_loss(self, count: int) -> float:
+        """Each environment's first episode, to its end. A divergence always raises: that episode has no loss."""
+        episodes = Episodes(self._setting()._replace(on_divergence="raise"), count, held_out(self._seed))
+        total, is_first = 0.0, torch.ones(count, dtype=torch.bool, device="cpu")
+        while is_first.any():
+            for stretch in episodes.run(self.policy, min(self._window(), self.task.steps - episodes.key)).stretches:
+                total += float(stretch.cost[:, is_first].sum())
+                is_first = is_first & ~stretch.is_over
+        return total / count
+
+    def _window(self) -> int:
+        """The steps between cuts of the gradient."""
+        raise NotImplementedError
+
+    def _setting(self) -> Setting:
+        return Setting(self.sim, self.task, self._parameters, self._observe, self._on_divergence, self._memory)
+
+    def _default_weights(self) -> list[nn.Parameter]:
+        if callable(self._parameters) and not isinstance(self._parameters, nn.Module):
+            drawn = draws.Draws(self.sim, self.task, self._parameters, self._batch, slice(None), held_out(self._seed))
+            if any(value.requires_grad for value in (drawn[0].values | drawn.fixed_values()).values()):
+                raise ValueError(
+                    "parameters uses weights that the default optimiser cannot find. Make it an nn.Module that owns "
+                    "them, or pass an optimiser."
+                )
+        return list(nn.ModuleList([self.policy, draws.learned(self._parameters)]).parameters())
+
+    def _optimise(
+        self,
+        iterations: int,
+        optimiser: torch.optim.Optimizer,
+        *,
+        clip: float | None,
+        decay: float,
+        progress: bool,
+        callback: Callback | None,
+        checkpoint: storage.PathLike | None,
+        companion: Companion | None,
+        is_noisy: bool,
+    ) -> list[float]:
+        parts: tuple[Any, ...] = (
+            self.policy,
+            self.sim,
+            self.task,
+            self._observe,
+            self._memory,
+            draws.learned(self._parameters),
+        )
+        optimisation = Optimisation(
+            nn.ModuleList(part for part in parts if isinstance(part, nn.Module)),
+            self.losses,
+            optimiser,
+            iterations=arguments.count("iterations", iterations, least=0),
+            seed=seeded(self._seed, self._trainings).initial_seed(),  # training on must not repeat the episodes
+            clip=None if clip is None else number("clip", clip),
+            decay=number("decay", decay),
+            is_noisy=is_noisy,
+            is_shared=self._part is not None,
+            companion=companion,
+        )
+        file = None if checkpoint is None else Checkpoint(Path(checkpoint), optimisation)
+        if file is not None:
+            file.resume(iterations=iterations, batch=self._batch, seed=self._seed, trainings=self._trainings)
+        self._trainings += 1
+
+        def after_step() -> None:
+            if callback is not None and optimisation.ending is None:
+                optimisation.intervene(lambda: callback(len(optimisation.losses), optimisation.losses[-1]))
+            if file is not None:
+                file.save_if_due()
+
+        optimisation.run(after_step=after_step, progress=progress)
+        if optimisation.ending == "interrupted":
+            raise KeyboardInterrupt
+        if optimisation.ending == "diverged":
+            message = f"Training diverged after {optimisation.steps} iterations. {optimisation.cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return optimisation.losses

@@ -1,0 +1,147 @@
+"""How each of Gymnasium's robots is trained: on which physics, for what cost, and with which settings."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import difflab as dl
+from difflab.controllers import Task
+from difflab.examples._gymnasium_robots import Name, Problem
+from difflab.simulators import Articulated
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    target: float  # the return that counts as learned
+    steps: int = 1_000_000  # of all environments together, at most
+    learning_rate: float = 0.002
+    trainer: dict[str, Any]  # for `ActorCritic`
+    # The physics:
+    substeps: int | None = None  # of Euler's method, if not as many as Gymnasium takes
+    integrator: str = "Euler"
+    softness: float | None = None  # the depth over which a contact or a limit sets in, if not the model's
+    # The episodes:
+    length: int = 500
+    scatter: float  # of each position and velocity at the start
+    launch: float = 0.0  # the fastest start
+    # The cost:
+    effort: float
+    tilt: float
+    lean: float = 0.0
+    sag: float = 0.0
+    height: float = 0.0
+    pace: float = math.inf
+    leap: float = 0.0
+    survival: float = 0.0
+
+
+RECIPES: dict[Name, Recipe] = {
+    "HalfCheetah-v5": Recipe(
+        target=5000,
+        trainer={"batch": 64, "horizon": 4, "discount": 0.97, "trace": 0.7, "noise": (0.6, 0.15), "clip_to_median": 10},
+        length=300,
+        scatter=0.1,
+        launch=6,
+        effort=0.1,
+        tilt=1,
+    ),
+    "Hopper-v5": Recipe(
+        target=2400,
+        trainer={"batch": 32, "horizon": 16, "discount": 0.99, "noise": (0.3, 0.15)},
+        scatter=0.005,
+        effort=0.001,
+        tilt=30,
+        sag=10,
+        height=1.3,
+        pace=4,
+    ),
+    "Walker2d-v5": Recipe(
+        target=3000,
+        learning_rate=0.001,
+        trainer={"batch": 32, "horizon": 16, "discount": 0.99, "clip_to_median": 2},
+        scatter=0.005,
+        effort=0.05,
+        tilt=10,
+        sag=30,
+        height=1.2,
+    ),
+    "Ant-v5": Recipe(
+        target=3000,
+        trainer={"batch": 64, "horizon": 4, "discount": 0.97, "trace": 0.7, "noise": (0.25, 0.08)},
+        scatter=0.1,
+        effort=0.2,
+        tilt=2,
+        sag=10,
+        leap=10,
+        height=0.6,
+    ),
+    "Humanoid-v5": Recipe(
+        target=6200,
+        trainer={"batch": 32, "horizon": 8, "noise": (0.3, 0.15), "clip_to_median": 10},
+        substeps=3,
+        softness=0.02,
+        scatter=0.01,
+        effort=0.1,
+        tilt=5,
+        sag=30,
+        height=1.3,
+    ),
+}
+
+
+def robot_for(model: Any, dt: float, recipe: Recipe) -> Articulated:
+    """From Gymnasium's `MjModel`, whose steps last `dt`.
+
+    In most models a contact starts with a jump in force, which no gradient sees. A gradual start has a slope.
+    """
+    substeps, softer = recipe.substeps or round(dt / model.opt.timestep), {}
+    for name in ("geom_solimp", "jnt_solimp") if recipe.softness else ():
+        softer[name] = impedance = getattr(model, name).copy()
+        impedance[:, 0], impedance[:, 2] = 0, recipe.softness
+    return Articulated(model, substeps=substeps, timestep=dt / substeps, integrator=recipe.integrator, **softer)
+
+
+class Running(Task):
+    """Gymnasium's reward, shaped. A fall has no gradient, so the cost also grows smoothly on the way to one."""
+
+    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+        super().__init__(recipe.length)
+        self.problem, self.recipe = problem, recipe
+
+    def start(self, sim: dl.Simulator, batch: int, generator: torch.Generator) -> dl.State:
+        """A running start shows the policy speeds that its first gait would never reach."""
+        state = sim.initial_state(batch)
+
+        def uniform(like: Tensor) -> Tensor:
+            return 2 * torch.rand(like.shape, generator=generator, device="cpu").to(like) - 1
+
+        qpos, qvel = (field + self.recipe.scatter * uniform(field) for field in (state.qpos, state.qvel))
+        qvel[:, 0] += self.recipe.launch * (0.5 + uniform(qvel[:, 0])).clamp(0, 1)
+        return state.replace(qpos=qpos, qvel=qvel)
+
+    def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
+        problem, recipe, qpos = self.problem, self.recipe, path.qpos[1:]
+        speed = path.qpos[..., 0].diff(dim=0) / sim.dt
+        if recipe.pace < math.inf:
+            speed = recipe.pace * torch.tanh(speed / recipe.pace)
+        if problem.is_planar:
+            tilt = (qpos[..., 2] - recipe.lean) ** 2
+        else:  # near upright, twice a quaternion's x, y and z are the roll, pitch and yaw
+            tilt = 4 * qpos[..., 4] ** 2 + 4 * qpos[..., 5] ** 2 + qpos[..., 6] ** 2
+        above = qpos[..., problem.height_index] - recipe.height
+        posture = recipe.tilt * tilt + torch.where(above > 0, recipe.leap, recipe.sag) * above**2
+        effort = recipe.effort * path.actions.square().sum(-1)
+        return effort + posture - problem.speed_reward * speed - problem.alive_reward - recipe.survival
+
+    def ends_episode(self, sim: dl.Simulator, state: dl.State) -> Tensor:
+        """As Gymnasium's does, and also once the torso has turned by a right angle: nothing is learned on its back."""
+        problem, qpos = self.problem, state.qpos
+        height, (lowest, highest) = qpos[:, problem.height_index], problem.heights
+        if problem.is_planar:
+            has_toppled = qpos[:, 2].abs() > min(problem.steepest, math.pi / 2)
+        else:
+            has_toppled = qpos[:, 4:6].square().sum(1) > 0.5
+        return has_toppled | (height < lowest) | (height > highest)
