@@ -13,7 +13,7 @@ from difflab.engine.autograd.modes import outside_inference
 from difflab.engine.model.quantities import number
 
 _LEAST_VARIANCE = 1e-8  # so that rounding in a constant input is not taken for a signal
-_FARTHEST = 10.0  # in deviations
+_FARTHEST, _WILDEST = 10.0, 100.0  # in deviations
 _SATURATION_COST = 3e-4
 
 
@@ -37,6 +37,13 @@ class Normaliser(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) / (self.variance + _LEAST_VARIANCE).sqrt()).clamp(-_FARTHEST, _FARTHEST)
+
+    def _tamed(self, samples: Tensor) -> Tensor:
+        """A blow-up may take several iterations, and its values on the way must not swamp all others."""
+        reach = torch.where(
+            (self.variance > _LEAST_VARIANCE**2) & (self.count > 0), _WILDEST * self.variance.sqrt(), math.inf
+        )
+        return samples.to(self.mean).clamp(self.mean - reach, self.mean + reach)
 
     @torch.no_grad()
     def update(self, samples: Tensor) -> None:

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 import difflab as dl
 from difflab import arguments, processes, storage
+from difflab.controllers.actor import Normaliser
 from difflab.controllers.critic import Critic, Experience, returns
 from difflab.controllers.draws import Parameters
 from difflab.controllers.episodes import Episodes, OnDivergence, Setting, Stretch, Window
@@ -64,11 +65,11 @@ class ActorCritic(Training):
         policy: nn.Module,
         task: Task,
         *,
-        batch: int = 32,
-        horizon: int = 16,
-        discount: float = 0.98,
+        batch: int = 16,
+        horizon: int = 32,
+        discount: float = 0.99,
         trace: float = 0.9,
-        noise: float | tuple[float, float] = (0.3, 0.1),
+        noise: float | tuple[float, float] = (0.2, 0.1),
         clip_to_median: float | None = 4.0,
         critic_hidden: Sequence[int] = (128, 128),
         critic_learning_rate: float = 0.003,
@@ -175,7 +176,8 @@ class ActorCritic(Training):
             self._critic.learn(self._updates, max((1 + math.cos(math.pi * progress)) / 2, _LEAST_CRITIC_RATE))
         for lesson in lessons:
             for name, samples in lesson.received.items():
-                self.policy.get_submodule(name).update(samples)  # type: ignore[operator]
+                normaliser = cast(Normaliser, self.policy.get_submodule(name))
+                normaliser.update(normaliser._tamed(samples))
 
     def state_dict(self) -> dict[str, Any]:
         """All that training needs to go on after an `update`, but for the policy and its optimiser."""

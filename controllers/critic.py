@@ -55,7 +55,8 @@ class Critic(nn.Module):
 
     @property
     def cost_scale(self) -> float:
-        return float(self.costs.variance.sqrt()) or 1.0
+        """s. A cost that never varies still matters, since an episode's end stops it."""
+        return max(float(self.costs.variance.sqrt()), 0.1 * abs(float(self.costs.mean))) or 1.0
 
     def forward(self, observation: Tensor) -> Tensor:
         output: Tensor = self.layers(self.observations(observation))[..., 0]
@@ -63,7 +64,8 @@ class Critic(nn.Module):
 
     @torch.no_grad()
     def remember(self, experience: Experience) -> None:
-        self.observations.update(experience.before[experience.is_real])
+        experience = experience._replace(cost=self.costs._tamed(experience.cost))
+        self.observations.update(self.observations._tamed(experience.before)[experience.is_real])
         self.costs.update(experience.cost[experience.is_real][:, None])
         self._ring = self._ring or [part.new_zeros(self._room, *part.shape[1:]) for part in experience]
         places = torch.arange(self._count, self._count + len(experience.cost), device="cpu") % self._room

@@ -15,6 +15,7 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
+from PIL import ImageOps
 from torch import Tensor
 
 import difflab as dl
@@ -30,6 +31,7 @@ from difflab.optimisation import seeded
 
 __all__ = ["Env", "VectorEnv"]
 
+_PICTURE = 640, 480
 Array = NDArray[Any]
 Info = dict[str, Any]
 Observe = Callable[[dl.State], Tensor] | None
@@ -103,7 +105,7 @@ class _Batch:
         fields = {name: torch.stack([self._first[name], field]) for name, field in now.fields.items()}
         path = dl.Trajectory(fields, [0, int(now.taken[environment])], torch.empty(0), None)
         *_, picture = film.frames(self._setting.sim, path, environment)
-        return np.array(picture.convert("RGB"))
+        return np.array(ImageOps.pad(picture.convert("RGB"), _PICTURE, color="white"))
 
     def _cost(self, length: int) -> Tensor:
         """Of the last `length` steps, which is right for the environments whose interval that was."""
@@ -157,7 +159,7 @@ class Env(gymnasium.Env[Array, Array]):
         return self._batch.observations()[0], reward, terminated, truncated, {"diverged": True} if diverged else {}
 
     def render(self) -> Any:
-        """As `dl.film` draws the state: (height, width, 3) bytes, if `render_mode` is "rgb_array"."""
+        """As `dl.film` draws the state: (480, 640, 3) bytes, if `render_mode` is "rgb_array"."""
         return None if self.render_mode is None else self._batch.picture(0)
 
 

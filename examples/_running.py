@@ -18,24 +18,23 @@ class Recipe:
     target: float  # the return that counts as learned
     steps: int = 1_000_000  # of all environments together, at most
     learning_rate: float = 0.002
+    betas: tuple[float, float] = (0.9, 0.999)  # Adam's
     trainer: dict[str, Any]  # for `ActorCritic`
     # The physics:
     substeps: int | None = None  # of Euler's method, if not as many as Gymnasium takes
-    integrator: str = "Euler"
     softness: float | None = None  # the depth over which a contact or a limit sets in, if not the model's
     # The episodes:
     length: int = 500
     scatter: float  # of each position and velocity at the start
     launch: float = 0.0  # the fastest start
     # The cost:
-    effort: float
-    tilt: float
-    lean: float = 0.0
-    sag: float = 0.0
-    height: float = 0.0
-    pace: float = math.inf
-    leap: float = 0.0
-    survival: float = 0.0
+    effort: float  # times the squared action
+    tilt: float  # times the torso's squared angle
+    height: float = 0.0  # of the torso,
+    sag: float = 0.0  # times its squared distance below that,
+    leap: float = 0.0  # and above
+    pace: float = math.inf  # a speed v earns only pace tanh(v / pace), so that it is not bought with falls
+    survival: float = 0.0  # paid for each step, on top of Gymnasium's bonus
 
 
 RECIPES: dict[Name, Recipe] = {
@@ -50,37 +49,48 @@ RECIPES: dict[Name, Recipe] = {
     ),
     "Hopper-v5": Recipe(
         target=2400,
-        trainer={"batch": 32, "horizon": 16, "discount": 0.99, "noise": (0.3, 0.15)},
-        scatter=0.005,
+        learning_rate=0.0015,
+        betas=(0.7, 0.95),
+        trainer={"batch": 32, "horizon": 32, "discount": 0.99, "trace": 0.95, "noise": (0.2, 0.12)}
+        | {"clip_to_median": 2, "critic_updates": 12},
+        scatter=0.08,
+        launch=2.5,
         effort=0.001,
         tilt=30,
         sag=10,
         height=1.3,
-        pace=4,
+        pace=4.5,
+        survival=1,
     ),
     "Walker2d-v5": Recipe(
         target=3000,
-        learning_rate=0.001,
-        trainer={"batch": 32, "horizon": 16, "discount": 0.99, "clip_to_median": 2},
-        scatter=0.005,
+        learning_rate=0.0007,
+        trainer={"batch": 32, "horizon": 16, "discount": 0.985, "noise": (0.2, 0.15)}
+        | {"clip_to_median": 4, "critic_updates": 8},
+        scatter=0.02,
+        launch=3.5,
         effort=0.05,
         tilt=10,
         sag=30,
         height=1.2,
+        survival=1,
     ),
     "Ant-v5": Recipe(
         target=3000,
-        trainer={"batch": 64, "horizon": 4, "discount": 0.97, "trace": 0.7, "noise": (0.25, 0.08)},
+        trainer={"batch": 64, "horizon": 4, "discount": 0.97, "trace": 0.7, "noise": (0.25, 0.05), "clip_to_median": 4},
+        softness=0.02,
         scatter=0.1,
-        effort=0.2,
-        tilt=2,
+        launch=4,
+        effort=0.3,
+        tilt=4,
         sag=10,
         leap=10,
         height=0.6,
+        survival=2,
     ),
     "Humanoid-v5": Recipe(
         target=6200,
-        trainer={"batch": 32, "horizon": 8, "noise": (0.3, 0.15), "clip_to_median": 10},
+        trainer={"batch": 32, "horizon": 8, "discount": 0.98, "noise": (0.3, 0.15), "clip_to_median": 10},
         substeps=3,
         softness=0.02,
         scatter=0.01,
@@ -101,7 +111,7 @@ def robot_for(model: Any, dt: float, recipe: Recipe) -> Articulated:
     for name in ("geom_solimp", "jnt_solimp") if recipe.softness else ():
         softer[name] = impedance = getattr(model, name).copy()
         impedance[:, 0], impedance[:, 2] = 0, recipe.softness
-    return Articulated(model, substeps=substeps, timestep=dt / substeps, integrator=recipe.integrator, **softer)
+    return Articulated(model, substeps=substeps, timestep=dt / substeps, integrator="Euler", **softer)
 
 
 class Running(Task):
@@ -128,7 +138,7 @@ class Running(Task):
         if recipe.pace < math.inf:
             speed = recipe.pace * torch.tanh(speed / recipe.pace)
         if problem.is_planar:
-            tilt = (qpos[..., 2] - recipe.lean) ** 2
+            tilt = qpos[..., 2] ** 2
         else:  # near upright, twice a quaternion's x, y and z are the roll, pitch and yaw
             tilt = 4 * qpos[..., 4] ** 2 + 4 * qpos[..., 5] ** 2 + qpos[..., 6] ** 2
         above = qpos[..., problem.height_index] - recipe.height

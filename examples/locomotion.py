@@ -69,7 +69,7 @@ class Locomotion(experiment.Experiment):
         self.milestones = tuple((options.iterations or 0) * tenth // 10 for tenth in range(1, 10))
 
     def optimiser(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.policy.parameters(), self.learning_rate, fused=True)
+        return torch.optim.Adam(self.policy.parameters(), self.learning_rate, self.recipe.betas, fused=True)
 
     def loss(self, generator: torch.Generator) -> Iterator[Tensor]:
         return self.trainer.losses(generator)

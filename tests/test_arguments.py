@@ -14,7 +14,7 @@ from torch import nn
 
 import difflab as dl
 from difflab import controllers, simulators, vision
-from difflab.controllers import MLP, FollowPath, Periodic, Steer, Task, Walk
+from difflab.controllers import MLP, Actor, FollowPath, Normaliser, Periodic, Steer, Task, Walk
 from difflab.engine.model.quantities import as_tensor
 from difflab.examples import CAT
 from difflab.simulators import (
@@ -79,6 +79,12 @@ TABLE = [
     (VolumeRenderer, {"samples": 4}, "size samples"),
     (WaterRenderer, {"floor": [[[0.5, 1.0]]] * 3}, ""),
     (MLP, {"observation_size": 2, "action_size": 2, "hidden": [3, 3]}, "observation_size action_size hidden"),
+    (
+        Actor,
+        {"observation_size": 2, "action_size": 2, "hidden": [3, 3], "limit": 0.5},
+        "observation_size action_size hidden limit",
+    ),
+    (Normaliser, {"size": 2}, "size"),
     (Periodic, {"action_size": 2, "period": 9}, "action_size period harmonics goal_size"),
     (Task, {"steps": 4}, "steps interval"),
     (Walk, {"steps": 4}, "steps shove interval"),
@@ -133,7 +139,7 @@ def test_the_table_has_every_public_class():
     public = {getattr(module, name) for module in (simulators, controllers, vision) for name in module.__all__}
     left = set(filter(inspect.isclass, public)) - {row[0] for row in (*TABLE, *SHAPES)}
     left -= {simulators.FromScene, simulators.Scene}  # which are only subclassed
-    assert left == {controllers.Trainer, Classifier}  # which have tests of their own below
+    assert left == {controllers.Trainer, controllers.ActorCritic, Classifier}  # which have tests of their own
 
 
 @pytest.mark.parametrize(("kind", "samples", "name", "value"), cases(has_gradient=True))
@@ -169,7 +175,7 @@ def test_a_whole_number_makes_no_integer_parameter(kind, samples, name, value, m
 def test_an_argument_without_a_gradient_refuses_one(kind, samples, name, value):
     if kind is RigidBodies and name in ("angle", "layer"):
         pytest.xfail("RigidBodies converts these by itself")
-    word = IN_MESSAGES.get(name, "width" if kind is MLP else name.removeprefix("clock_"))
+    word = IN_MESSAGES.get(name, "width" if kind in (MLP, Actor) and name != "limit" else name.removeprefix("clock_"))
     for form in (whole, holding):
         for wrap in (nn.Parameter, torch.Tensor.requires_grad_):
             with pytest.raises((ValueError, TypeError), match=word):

@@ -52,10 +52,12 @@ class Run:
             companion=experiment.companion(),
         )
         self._milestones: dict[str, Metrics] = {}
+        self._reached_at: dict[str, float] = {}  # the seconds at each of those
         self._checkpoint = Checkpoint(folder and folder / run_folder.CHECKPOINT, self._optimisation)
         if checkpoint := self._checkpoint.resume():
             self._started -= checkpoint["seconds"]
             self._milestones = checkpoint["milestones"]
+            self._reached_at = checkpoint.get("reached_at", {})
 
     @property
     def _seconds(self) -> float:
@@ -79,6 +81,7 @@ class Run:
             "initial_loss": optimisation.losses[0],
             "final_loss": optimisation.best_loss,
             "seconds": round(self._seconds, 2),
+            "milestone_seconds": self._reached_at,
             "ending": optimisation.ending,
             "reached_target": reached,
             "verdict": sentence,
@@ -120,5 +123,6 @@ class Run:
         steps = len(self._optimisation.losses)
         if steps in self._experiment.milestones and self._optimisation.ending is None:
             with torch.no_grad():
-                self._milestones[f"after_{steps}_iterations"] = self._experiment.measure_on_the_way()
-        self._checkpoint.save_if_due(seconds=self._seconds, milestones=self._milestones)
+                self._milestones[name := f"after_{steps}_iterations"] = self._experiment.measure_on_the_way()
+            self._reached_at[name] = round(self._seconds, 2)
+        self._checkpoint.save_if_due(seconds=self._seconds, milestones=self._milestones, reached_at=self._reached_at)

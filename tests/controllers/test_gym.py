@@ -8,6 +8,8 @@ import difflab as dl
 from difflab.controllers import FollowPath, Steer, Walk
 from difflab.controllers.gym import Env, VectorEnv
 from difflab.simulators import Electric, MassSpring
+from tests.controllers.drifting import Stay, by_hand, drifter
+from tests.helpers import close
 
 
 @pytest.mark.filterwarnings("error::UserWarning:gymnasium")
@@ -57,3 +59,51 @@ def test_a_seed_decides_the_goals_and_each_environment_gets_its_own():
     assert (first[0] != first[1]).any()
     with pytest.raises(ValueError, match="takes 8 numbers"):
         env.step(np.zeros((2, 7)))
+
+
+class StayFrom(Stay):
+    def start(self, sim, batch, generator):
+        return sim.initial_state(batch, x=[0.2])
+
+
+@pytest.mark.parametrize("interval", [1, 3])
+def test_environments_end_and_reset_alone_as_gymnasiums_own_do(interval):
+    sim, task, ks = drifter(), StayFrom(14, [], interval), [1.0, 1.2, 1.5, 1e6]
+    keywords = {"on_divergence": "end"}
+    ours = VectorEnv(sim, task, 4, parameters={"k": ks}, **keywords)
+    theirs = gymnasium.vector.SyncVectorEnv([lambda k=k: Env(sim, task, parameters={"k": k}, **keywords) for k in ks])
+    np.testing.assert_array_equal(ours.reset(seed=0)[0], theirs.reset(seed=0)[0])
+    actions, found = 0.2 * np.random.default_rng(0).random((40, 4, 1)) - 0.2, []
+    for step, action in enumerate(actions):
+        if step == 30:
+            mask = np.array([False, True, False, False])
+            np.testing.assert_allclose(*(envs.reset(options={"reset_mask": mask})[0] for envs in (ours, theirs)))
+        found.append(ours.step(action))
+        *expected, info = theirs.step(action)
+        for pair in zip(found[-1][:4], expected, strict=True):
+            np.testing.assert_allclose(*pair, rtol=1e-12, atol=1e-12)
+        np.testing.assert_equal(found[-1][4], info)
+    _, rewards, terminated, truncated, infos = zip(*found, strict=True)
+    assert np.any(terminated, 0).tolist() == [False, True, True, True]
+    assert np.flatnonzero(np.array(truncated)[:, 0]).tolist() == [13, 28]
+    assert any("diverged" in info for info in infos) == (interval == 3)
+    script = iter(torch.tensor(actions[:, 2, None]))
+    costs, ends = by_hand(task, lambda _: next(script), 0.2, 1.5, 14)
+    close(
+        torch.tensor(np.array(rewards))[interval - 1 :: interval, 2][: ends.index(True) + 1],
+        -costs[: ends.index(True) + 1],
+    )
+
+
+def test_it_renders_the_present_state_and_records_as_gymnasium_expects():
+    env = Env(MassSpring.from_scene("walker"), Walk(40), render_mode="rgb_array")
+    check_env(env, skip_close_check=True)
+    env = gymnasium.wrappers.RenderCollection(env)
+    env.reset(seed=0)
+    for _ in range(10):
+        env.step(np.ones(env.action_space.shape, np.float32))
+    first, *_, last = pictures = env.render()
+    assert (len(pictures), first.dtype, first.shape) == (11, np.uint8, last.shape)
+    assert (first != last)[40:].any(-1).mean() > 0.002
+    with pytest.raises(ValueError, match="Choose from: rgb_array"):
+        Env(Electric(), Walk(2), render_mode="human")

@@ -1,7 +1,9 @@
 """Advances a staggered state: see `model/ages.py`."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from difflab.engine.execution.executors import Executor
@@ -36,14 +38,13 @@ class StaggeredExecutor(Executor):
     ) -> Frames:
         """`axis` is the batch's, in the actions and the results."""
         if not self._must_part:
-            try:
+            with contextlib.suppress(NoOneClockError):  # each time: a checkpointed segment must repeat all it does
                 return run(self._together, make_state(ages.own_fields(state), int(vars(state)["clock"])), actions)
-            except NoOneClockError:
-                self._must_part = True
         found, places = [], []
         for number, (rows, group) in enumerate(ages.by_age(state)):
             if number not in self._of_groups:
-                self._of_groups[number] = self._apart(group, rows)
+                with torch.autograd.graph.saved_tensors_hooks(_same, _same):  # which hide it from a checkpoint
+                    self._of_groups[number] = self._apart(group, rows)
             try:
                 found.append(run(self._of_groups[number], group, actions.index_select(axis, rows)))
             except SimulationError as error:
@@ -53,6 +54,10 @@ class StaggeredExecutor(Executor):
                 raise
             places.append(rows)
         return {name: ages.in_order([part[name] for part in found], places, axis) for name in found[0]}
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def rows_of(arrays: Mapping[str, Tensor], rows: Tensor | slice) -> dict[str, Tensor]:
