@@ -62,7 +62,7 @@ def network(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     widths = [arguments.count("A layer's width", width) for width in (inputs, *hidden, outputs)]
     arguments.count("The number of weights", sum(a * b for a, b in itertools.pairwise(widths)), most=2**28)
     layers = [(nn.Linear(a, b), nn.LayerNorm(b), nn.SiLU()) for a, b in itertools.pairwise(widths[:-1])]
-    return nn.Sequential(*itertools.chain(*layers), nn.Linear(*widths[-2:]))
+    return nn.Sequential(*itertools.chain(*layers), nn.Linear(widths[-2], widths[-1]))
 
 
 class Actor(nn.Module):

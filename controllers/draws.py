@@ -11,7 +11,8 @@ from difflab.controllers.tasks import Task
 from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.execution.staggered import rows_of
 from difflab.engine.model.physical import declarations
-from difflab.engine.model.quantities import tensors_in
+from difflab.engine.model.quantities import as_tensor, tensors_in
+from difflab.engine.model.state import batch_of
 from difflab.language import Quantity
 from difflab.optimisation import seeded
 
@@ -21,7 +22,7 @@ Parameters = Values | Callable[[int, torch.Generator], Values] | None
 
 class Draw(NamedTuple):
     start: dl.State
-    goals: Tensor | None  # (batch, steps, k)
+    goals: Tensor | None  # (batch, steps, k), or (batch, k) if they never change
     values: dict[str, Tensor]  # the parameters, if they are random: each with a row for every environment
 
 
@@ -46,25 +47,35 @@ class Draws:
         self._unused = self._unused if key else None
         start = self._task.start(self._sim, self._batch, generator)
         goals = self._task.goal(self._sim, start, generator)
-        if goals is not None and (goals.dim() != 3 or len(goals) < self._task.steps or goals.shape[1] != self._batch):
+        self._sim._check_state(start)
+        if batch_of(start) != self._batch:
             raise ValueError(
-                f"{type(self._task).__name__}.goal must have shape (steps, batch, k) = "
-                f"({self._task.steps}, {self._batch}, k), not {tuple(goals.shape)}."
+                f"{type(self._task).__name__}.start must give a batch of {self._batch}, not {batch_of(start)}."
             )
         values = {}
         if self._are_random:
             before, found = generator.get_state(), self._evaluated(generator)
             self._are_random = not torch.equal(before, generator.get_state())
             values = {n: v.expand(self._batch, *v.shape[1:])[self._part] for n, v in found.items() if self._are_random}
-        self._sim._check_state(start)
         own = pytree.tree_map(lambda field: field[self._part], start)
-        return Draw(own, None if goals is None else goals.transpose(0, 1)[self._part], values)
+        return Draw(own, None if goals is None else self._batch_first(goals)[self._part], values)
 
     def fixed_values(self) -> dict[str, Tensor]:
         """The parameters as they are now, unless they are random."""
         if self._are_random or self._parameters is None:
             return {}
         return rows_of(self._evaluated(torch.Generator()), self._part)
+
+    def _batch_first(self, goals: Quantity) -> Tensor:
+        found = goals if isinstance(goals, Tensor) else as_tensor("goal", goals, self._sim.dtype, self._sim.device)
+        if found.shape[:-1] == (self._batch,):
+            return found
+        if found.dim() != 3 or len(found) < self._task.steps or found.shape[1] != self._batch:
+            raise ValueError(
+                f"{type(self._task).__name__}.goal must have shape (steps, batch, k) = "
+                f"({self._task.steps}, {self._batch}, k), not {tuple(found.shape)}."
+            )
+        return found.transpose(0, 1)
 
     def _evaluated(self, generator: torch.Generator) -> dict[str, Tensor]:
         sim, given = self._sim, self._parameters

@@ -85,8 +85,14 @@ class Cohort(NamedTuple):
         """(steps, batch, k). The last one of an episode holds after its end."""
         if self.goals is None:
             return None
+        if self.goals.dim() == 2:
+            return self.goals.expand(steps, -1, -1)
         moments = (self.taken + torch.arange(steps, device="cpu")[:, None]).clamp(max=self.goals.shape[1] - 1)
         return self.goals[torch.arange(len(self.goals), device="cpu"), moments]
+
+    def as_given(self, goals: Tensor | None) -> Tensor | None:
+        """Those of some steps, for `cost`: without an axis of time if the task gave them none."""
+        return self.goals if self.goals is None or self.goals.dim() == 2 else goals
 
     def after(self, path: dl.Trajectory, ended: Tensor) -> "Cohort":
         steps = len(path.actions)
@@ -154,7 +160,7 @@ class Episodes:
                 )
                 length, ended = len(path.actions), setting.ended(path[-1])
                 cohort, done = cohort.after(path, ended), done + length
-                cost = setting.cost(path, None if goals is None else goals[:length])
+                cost = setting.cost(path, cohort.as_given(None if goals is None else goals[:length]))
                 stretches.append(
                     Stretch(path, goals if goals is None else goals[: length + 1], cost, ended, cohort.is_over)
                 )

@@ -5,6 +5,7 @@ at the end of each of its intervals. The task may then terminate the episode, wh
 """
 
 import collections
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -112,11 +113,37 @@ class _Batch:
         end, (actions, goals) = self.episodes.cohort.state(), zip(*list(self._given)[-length:], strict=True)
         fields = {name: torch.stack([self._scored.get(name, field), field]) for name, field in fields_of(end).items()}
         path = dl.Trajectory(fields, [end.clock - length, end.clock], torch.stack(actions), None)
-        return self._setting.cost(path, None if goals[0] is None else torch.cat(goals))[0].double().cpu()
+        goal = self.episodes.cohort.as_given(None if goals[0] is None else torch.cat(goals))
+        return self._setting.cost(path, goal)[0].double().cpu()
 
     def _note_scored(self, mask: Tensor) -> None:
         now = self.episodes.cohort.fields
         self._scored = {name: ages.chosen(mask, now[name], field) for name, field in self._scored.items()}
+
+
+class _Episodes:
+    """What environments that were pickled before `_Batch` hold: episodes that all began together."""
+
+
+def _migrated(state: dict[str, Any]) -> dict[str, Any]:
+    if "_episodes" not in state:
+        return state
+    old = vars(state.pop("_episodes"))
+    batch = _Batch(Setting(old["_sim"], old["_task"], None, None, "raise"), old["_batch"])
+    if (taken := old["_taken"]) is not None:
+        batch.reset(copy.deepcopy(state["_np_random"]))
+        cohort, goals = batch.episodes.cohort, old["_goals"]
+        batch.episodes.cohort = cohort._replace(
+            fields=fields_of(old["_state"]),
+            clocks=torch.full_like(cohort.clocks, old["_state"].clock),
+            taken=cohort.taken + taken,
+            is_over=cohort.limits == taken,
+            goals=None if goals is None else goals.transpose(0, 1),
+        )
+        batch._scored = fields_of(old["_scored"])
+        for step, action in enumerate(old["_actions"], start=taken - len(old["_actions"])):
+            batch._given.append((action, None if goals is None else goals[step, None]))
+    return state | {"_batch": batch}
 
 
 def _metadata(sim: dl.Simulator, render_mode: str | None) -> Info:
@@ -146,6 +173,9 @@ class Env(gymnasium.Env[Array, Array]):
         self._batch = _Batch(Setting(sim, task, parameters, observe, on_divergence), 1)
         self.observation_space, self.action_space = self._batch.observation_space, self._batch.action_space
         self.metadata, self.render_mode = _metadata(sim, render_mode), render_mode
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_migrated(state))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         super().reset(seed=seed)
@@ -183,6 +213,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Array, Array, Array]):
         self.single_observation_space, self.single_action_space = batch.observation_space, batch.action_space
         self.observation_space = batch_space(batch.observation_space, self.num_envs)
         self.action_space = batch_space(batch.action_space, self.num_envs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_migrated(state))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         """`options["reset_mask"]` chooses some environments, and the others go on."""

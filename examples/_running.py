@@ -33,7 +33,7 @@ class Recipe:
     height: float = 0.0  # of the torso,
     sag: float = 0.0  # times its squared distance below that,
     leap: float = 0.0  # and above
-    pace: float = math.inf  # a speed v earns only pace tanh(v / pace), so that it is not bought with falls
+    pace: float = math.inf  # the squared excess over this speed is charged, or it would speed up until it trips
     survival: float = 0.0  # paid for each step, on top of Gymnasium's bonus
 
 
@@ -53,14 +53,15 @@ RECIPES: dict[Name, Recipe] = {
         betas=(0.7, 0.95),
         trainer={"batch": 32, "horizon": 32, "discount": 0.99, "trace": 0.95, "noise": (0.2, 0.12)}
         | {"clip_to_median": 2, "critic_updates": 12},
+        length=1000,
         scatter=0.08,
         launch=2.5,
         effort=0.001,
         tilt=30,
         sag=10,
         height=1.3,
-        pace=4.5,
-        survival=1,
+        pace=2.3,
+        survival=2,
     ),
     "Walker2d-v5": Recipe(
         target=3000,
@@ -73,6 +74,7 @@ RECIPES: dict[Name, Recipe] = {
         tilt=10,
         sag=30,
         height=1.2,
+        pace=3.8,
         survival=1,
     ),
     "Ant-v5": Recipe(
@@ -135,8 +137,7 @@ class Running(Task):
     def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
         problem, recipe, qpos = self.problem, self.recipe, path.qpos[1:]
         speed = path.qpos[..., 0].diff(dim=0) / sim.dt
-        if recipe.pace < math.inf:
-            speed = recipe.pace * torch.tanh(speed / recipe.pace)
+        speed = speed - (speed - recipe.pace).relu() ** 2
         if problem.is_planar:
             tilt = qpos[..., 2] ** 2
         else:  # near upright, twice a quaternion's x, y and z are the roll, pitch and yaw

@@ -1,73 +1,75 @@
-"""Learn the walker's shape together with its policy, and race it against the walker as it is."""
+"""Learn the walker's proportions together with its gait, and race it against the walker as it is."""
 
 import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import cli, storage
-from difflab.controllers import MLP, Trainer, Walk, saving
+from difflab import arguments, cli, storage
+from difflab.controllers import Periodic, Trainer, Walk, saving
 from difflab.controllers.tasks import centre_of_mass
 from difflab.drawing import panels
 from difflab.examples import _robots
-from difflab.experiments import experiment, policy_experiment
+from difflab.experiments import experiment
 from difflab.experiments.experiment import Metrics
 from difflab.simulators import MassSpring
 
 STEPS, GAIN = 682, 0.2  # of the walk, and over the fixed body
 BODY_FILE = "body.toml"
-# In lengths of the shortest spring:
-REACH = 0.3  # how far a point may move along each axis, which keeps neighbours apart
-BODY_RATE = 10  # the body's learning rate over the policy's
+MOST_GROWTH = 1.42  # of a row or a column of cells, and the most that it may shrink by
+BODY_RATE = 7  # the body's learning rate over the policy's
+SETTLING = 20  # steps
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(policy_experiment.Options):
-    learning_rate: float = 0.007
-    batch: int = 4
+class Options(experiment.Options):
+    iterations: int = 200
+    learning_rate: float = 0.015
+    batch: int = 8
     """Episodes in each iteration."""
-    truncate: int | None = 171
-    """Cut the gradient after every so many steps."""
+
+    def check(self) -> None:
+        super().check()
+        arguments.count("--batch", self.batch)
 
 
 class Body(nn.Module):
-    """A robot's points, each moved within a box, and then scaled so that the springs' total length stays.
+    """A lattice of springs, with a width to learn for each column of its cells and a height for each row.
 
-    Masses, stiffnesses and actuations are untouched. A spring pushes with stiffness * actuation * length, so the
-    robot's strength, the sum of those, stays too.
+    Its masses are untouched. A spring's stiffness is inverse to its length, as a rod's is. So its strength, the force
+    stiffness * actuation * length of a whole action, stays too.
     """
 
     original: Tensor
     ends: Tensor
+    stiffness: Tensor
 
     def __init__(self, robot: MassSpring) -> None:
         super().__init__()
         self.register_buffer("original", robot.initial_state().x[0])
         self.register_buffer("ends", robot.springs.long())
-        self.shifts = nn.Parameter(torch.zeros_like(self.original))
+        self.register_buffer("stiffness", robot.parameter_values()["stiffness"].clone())
+        self.growths = nn.ParameterList(torch.zeros(len(along.unique()) - 1) for along in self.original.T)
 
     def points(self) -> Tensor:
-        """It stands where the original does."""
-        lengths = self._lengths(self.original)
-        moved = self.original + REACH * lengths.min() * self.shifts.tanh()
-        scaled = moved * lengths.sum() / self._lengths(moved).sum()
-        return scaled + _footing(self.original) - _footing(scaled)
+        """The lowest and leftmost stay where they are."""
+        moved = []
+        for along, growth in zip(self.original.T, self.growths, strict=True):
+            lines, line = along.unique(return_inverse=True)
+            moved.append(torch.cat([lines[:1], lines.diff() * MOST_GROWTH ** growth.tanh()]).cumsum(0)[line])
+        return torch.stack(moved, 1)
 
-    def forward(self, batch: int, generator: torch.Generator) -> dict[str, Tensor]:
-        return {"rest_length": self._lengths(self.points())}
-
-    def _lengths(self, points: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(points[self.ends[:, 0]] - points[self.ends[:, 1]], dim=1)  # type: ignore[no-any-return]
-
-
-def _footing(points: Tensor) -> Tensor:
-    return torch.stack([points[:, 0].mean(), points[:, 1].min()])
+    def forward(self, *_: object) -> dict[str, Tensor]:
+        """The same physical parameters for every episode."""
+        now, before = ((x[self.ends[:, 0]] - x[self.ends[:, 1]]).norm(dim=1) for x in (self.points(), self.original))
+        return {"rest_length": now[None], "stiffness": self.stiffness * before[None] / now}
 
 
 class WalkAs(Walk):
@@ -78,6 +80,11 @@ class WalkAs(Walk):
     def start(self, sim: dl.Simulator, batch: int, generator: torch.Generator) -> dl.State:
         return super().start(sim, batch, generator).replace(x=self.body.points().expand(batch, -1, -1))
 
+    def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
+        """Where the gradient is cut, it takes the body to change shape at that moment. That lurch is no progress."""
+        cost = super().cost(sim, path, goal)
+        return torch.cat([cost[:SETTLING].detach(), cost[SETTLING:]])
+
 
 class CoDesign(experiment.Experiment):
     outputs = (saving.FILE, BODY_FILE)
@@ -85,32 +92,18 @@ class CoDesign(experiment.Experiment):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.options, self.sim = options, MassSpring.from_scene("walker")
-        self.policy = MLP(self.sim.observation_size, self.sim.action_size, options.hidden)
-        self.body, self.untrained = Body(self.sim), copy.deepcopy(self.policy.state_dict())
-        self.trainer = self._trainer(self.policy, WalkAs(self.body), parameters=self.body, distributed=True)
+        self.options, self.sim = options, MassSpring.from_scene("walker", substeps=2)  # shortened springs are stiffer
+        self.policy, self.body = Periodic(self.sim.action_size, self.sim.clock_period, harmonics=5), Body(self.sim)
+        self.untrained = copy.deepcopy(self.policy.state_dict())
+        self.trainer = self._trainer(self.policy, self.body, distributed=True)
 
-    def _trainer(
-        self, policy: nn.Module, task: Walk, parameters: Body | None = None, distributed: bool = False
-    ) -> Trainer:
-        batch, truncate = self.options.batch, self.options.truncate
-        return Trainer(
-            self.sim,
-            policy,
-            task,
-            batch=batch,
-            truncate=truncate,
-            seed=self.seed,
-            parameters=parameters,
-            distributed=distributed,
-        )
+    def _trainer(self, policy: nn.Module, body: Body, distributed: bool) -> Trainer:
+        settings: dict[str, Any] = {"batch": self.options.batch, "seed": self.seed, "distributed": distributed}
+        return Trainer(self.sim, policy, WalkAs(body), truncate=114, parameters=body, **settings)
 
     def optimiser(self) -> torch.optim.Optimizer:
-        groups = [
-            {"params": self.policy.parameters()},
-            {"params": [self.body.shifts], "lr": BODY_RATE * self.learning_rate},
-        ]
-        return torch.optim.Adam(groups, self.learning_rate)
+        of_body: dict[str, Any] = {"params": self.body.parameters(), "lr": BODY_RATE * self.learning_rate}
+        return torch.optim.Adam([{"params": self.policy.parameters()}, of_body], self.learning_rate)
 
     def loss(self, generator: torch.Generator) -> experiment.Loss:
         return self.trainer.losses(generator)
@@ -120,16 +113,16 @@ class CoDesign(experiment.Experiment):
         """Of the original body, from the same first policy, with the same settings and as many iterations."""
         policy = copy.deepcopy(self.policy)
         policy.load_state_dict(self.untrained)
-        trainer, optimiser = (
-            self._trainer(policy, Walk(STEPS)),
-            torch.optim.Adam(policy.parameters(), self.learning_rate),
-        )
+        trainer = self._trainer(policy, Body(self.sim).requires_grad_(False).to(self.device), distributed=False)
+        optimiser = torch.optim.Adam(policy.parameters(), self.learning_rate)
         trainer.train(self.options.iterations, optimiser, clip=self.clip, decay=self.decay, progress=False)
         return -trainer.evaluate() / self.sim.width
 
     def measure(self) -> Metrics:
         """Both in lengths of the original body, from the same 32 unseen starts."""
-        return {"body_lengths": -self.trainer.evaluate() / self.sim.width, "fixed_body_lengths": self.fixed_distance}
+        width, height = (self.body.points().amax(0) - self.body.points().amin(0)).tolist()
+        gone = -self.trainer.evaluate() / self.sim.width
+        return {"body_lengths": gone, "fixed_body_lengths": self.fixed_distance, "width": width, "height": height}
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         learned, fixed = after["body_lengths"], after["fixed_body_lengths"]
@@ -140,15 +133,15 @@ class CoDesign(experiment.Experiment):
 
     def save(self, folder: Path) -> None:
         saving.save_policy(self.policy, folder / saving.FILE)
-        sim = self.sim
-        scene = {"points": self.body.points().tolist(), "springs": sim.springs.tolist()}
-        kept = {name: getattr(sim, name).tolist() for name in sim.parameter_values() if name != "rest_length"}
-        scene = {"format": 1, "simulator": "mass-spring", "dt": sim.dt, **kept, **scene}
+        sim, learned = self.sim, self.body()
+        values = {name: value[0].tolist() for name, value in (sim.parameter_values() | learned).items()}
+        scene = {"format": 1, "simulator": "mass-spring", "dt": sim.dt, "substeps": sim.substeps, **values}
+        scene |= {"points": self.body.points().tolist(), "springs": sim.springs.tolist()}
         with storage.atomically(folder / BODY_FILE) as partial:  # Python writes these few types as TOML does
             partial.write_text("".join(f"{name} = {value!r}\n" for name, value in scene.items()))
 
     def shown(self) -> dl.Trajectory:
-        start, lengths = self.sim.initial_state(x=self.body.points()), self.body(1, torch.Generator())
+        start, lengths = self.sim.initial_state(x=self.body.points()), self.body()
         return dl.rollout(self.sim, start, STEPS, policy=self.policy, parameters=lengths)
 
     def picture(self) -> Image:

@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -60,7 +61,7 @@ class Locomotion(experiment.Experiment):
             self.sim = robot_for(env.unwrapped.model, env.unwrapped.dt, self.recipe)
             (inputs,), limits = env.observation_space.shape, env.action_space.high
         self.policy = Actor(inputs, len(limits), hidden=(128, 128), limit=float(limits[0]))
-        settings = self.recipe.trainer | {"batch": options.batch, "horizon": options.horizon}
+        settings: dict[str, Any] = self.recipe.trainer | {"batch": options.batch, "horizon": options.horizon}
         task = Running(self.problem, self.recipe)
         self.trainer = ActorCritic(
             self.sim, self.policy, task, observe=self.problem.observe, seed=options.seed, distributed=True, **settings

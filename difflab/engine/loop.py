@@ -135,7 +135,10 @@ class Run:
 
 def _may_be_recurrent(policy: Callable[..., Any]) -> bool:
     """As `nn.GRU` is, whose hidden state defaults to None: it would silently start afresh at every step."""
-    taken = inspect.signature(policy.forward if isinstance(policy, nn.Module) else policy).parameters.values()
+    try:
+        taken = inspect.signature(policy.forward if isinstance(policy, nn.Module) else policy).parameters.values()
+    except ValueError:  # it is compiled, and does not say
+        return False
     return any(p.default is None and p.kind is not p.KEYWORD_ONLY for p in list(taken)[1:2])
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from difflab.controllers import MLP, Actor, ActorCritic, Normaliser, Periodic, Task, Walk, load_policy, save_policy
 from difflab.controllers.critic import returns
 from difflab.optimisation import seeded
-from difflab.simulators import MassSpring
+from difflab.simulators import MPM, MassSpring
 from tests.controllers.drifting import Remembering, Stay, by_hand, drifter
 from tests.helpers import close
 
@@ -173,3 +173,11 @@ def test_it_takes_the_spring_walker_one_and_a_half_body_lengths():
     trainer = ActorCritic(robot, MLP(robot.observation_size, robot.action_size), Walk(682))
     trainer.train(300, progress=False)
     assert -trainer.evaluate() / robot.width > 1.5
+
+
+@pytest.mark.slow
+def test_it_takes_a_soft_robot_one_body_length():
+    robot = MPM.from_scene("biped", dt=0.016, substeps=8, clock_period=16)
+    trainer = ActorCritic(robot, Actor(robot.observation_size, robot.action_size), Walk(128), batch=2, discount=0.97)
+    trainer.train(100, torch.optim.Adam(trainer.policy.parameters(), 0.004), progress=False)
+    assert -trainer.evaluate(4) / robot.width > 1

@@ -157,3 +157,17 @@ def test_an_ending_must_be_one_boolean_for_each():
     task.ends_episode = lambda sim, state: state.x > 1
     with pytest.raises(ValueError, match=r"ends_episode must give booleans of shape \(1,\)"):
         Trainer(drifter(), MLP(2, 1).double(), task, batch=1).evaluate(1)
+
+
+def test_a_goal_without_time_reaches_the_cost_as_it_was_given():
+    class Reach(Stay):
+        def goal(self, sim, start, generator):
+            return -start.x
+
+        def cost(self, sim, path, goal):
+            return (path.x[1:, :, 0] - goal[:, 0]).square()
+
+    sim, policy, start = drifter(), MLP(2, 1).double(), torch.tensor([[0.1], [0.2]]).double()
+    path = dl.rollout(sim, sim.initial_state(x=start), 5, policy=policy, goal=-start)
+    found = Trainer(sim, policy, Reach(5, start[:, 0].tolist()), truncate=2).evaluate(2)
+    assert found == pytest.approx((path.x[1:] + start).square().sum().item() / 2)

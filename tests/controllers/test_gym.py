@@ -1,3 +1,6 @@
+import pickle
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -107,3 +110,15 @@ def test_it_renders_the_present_state_and_records_as_gymnasium_expects():
     assert (first != last)[40:].any(-1).mean() > 0.002
     with pytest.raises(ValueError, match="Choose from: rgb_array"):
         Env(Electric(), Walk(2), render_mode="human")
+
+
+def test_environments_and_a_trainer_that_the_release_pickled_go_on_as_they_did():
+    kept, steps, losses = pickle.loads((Path(__file__).parents[1] / "data/format-1/training.pickle").read_bytes())
+    envs, env, trainer = pickle.loads(kept)
+    for expected in steps:
+        for pair in zip(envs.step(np.eye(2, 8))[:4], expected, strict=True):
+            np.testing.assert_allclose(*pair, atol=1e-12)
+    assert trainer.train(2, progress=False) == pytest.approx(losses)
+    twins = pickle.loads(pickle.dumps(envs)), envs
+    np.testing.assert_equal(*(twin.step(np.eye(2, 8)) for twin in twins))
+    assert env.reset(seed=0)[0].shape == (5,)

@@ -4,8 +4,8 @@ Such a state is staggered: its last field, `STARTED`, is the batch's clock at ea
 Kernels read that as a parameter. Torch code that asks for the time as one number runs once for each age.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,17 +82,12 @@ def in_order(parts: list[Tensor], rows: list[Tensor], axis: int) -> Tensor:
     return torch.cat(parts, axis).index_select(axis, torch.cat(rows).argsort())
 
 
-def observed(observe: Callable[[State], Any], state: State) -> Tensor:
+def observed(observe: Callable[[State], Tensor], state: State) -> Tensor:
     """`observe(state)`, in which `state.clock` is each environment's own."""
     if not hasattr(state, STARTED):
-        seen: Tensor = observe(state)
-        return seen
+        return observe(state)
     if not is_traced():
-        try:
-            seen = observe(make_state(fields_of(state), WithheldClock(vars(state)["clock"])))
-        except NoOneClockError:
-            pass
-        else:
-            return seen
-    rows, groups = map(list, zip(*by_age(state), strict=True))
-    return in_order(list(map(observe, groups)), rows, 0)
+        with contextlib.suppress(NoOneClockError):
+            return observe(make_state(fields_of(state), WithheldClock(vars(state)["clock"])))
+    groups = list(by_age(state))
+    return in_order([observe(group) for _, group in groups], [rows for rows, _ in groups], 0)
