@@ -1,6 +1,5 @@
 """Learn the walker's proportions together with its gait, and race it against the walker as it is."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from difflab.drawing import panels
 from difflab.examples import _robots
 from difflab.experiments import experiment
 from difflab.experiments.experiment import Metrics
+from difflab.optimisation import Optimisation, own_random_numbers, seeded
 from difflab.simulators import MassSpring
 
 STEPS, GAIN = 682, 0.2  # of the walk, and over the fixed body
@@ -30,14 +30,17 @@ SETTLING = 20  # steps
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(experiment.Options):
-    iterations: int = 200
+    iterations: int = 150
     learning_rate: float = 0.015
-    batch: int = 8
-    """Episodes in each iteration."""
+    batch: int = 4
+    """Each candidate's episodes in each iteration."""
+    candidates: int = 5
+    """How many robots train side by side, of which the best counts. The fixed body gets as many."""
 
     def check(self) -> None:
         super().check()
         arguments.count("--batch", self.batch)
+        arguments.count("--candidates", self.candidates, most=1000)
 
 
 class Body(nn.Module):
@@ -86,42 +89,68 @@ class WalkAs(Walk):
         return torch.cat([cost[:SETTLING].detach(), cost[SETTLING:]])
 
 
+class Candidate(nn.Module):
+    def __init__(self, sim: MassSpring, options: Options, is_fixed: bool) -> None:
+        super().__init__()
+        self.policy = Periodic(sim.action_size, sim.clock_period, harmonics=5)
+        self.body = Body(sim).requires_grad_(not is_fixed)
+        settings: dict[str, Any] = {"batch": options.batch, "seed": options.seed, "distributed": not is_fixed}
+        self.trainer = Trainer(sim, self.policy, WalkAs(self.body), truncate=114, parameters=self.body, **settings)
+
+
+class Team(nn.Module):
+    """Candidates that train side by side. Which gait one falls into is luck, and matters as much as its body."""
+
+    def __init__(self, sim: MassSpring, options: Options, is_fixed: bool) -> None:
+        super().__init__()
+        with own_random_numbers(seeded(options.seed)):  # both teams start alike
+            self.candidates = [Candidate(sim, options, is_fixed) for _ in range(options.candidates)]
+        self.parts, self._rate = nn.ModuleList(self.candidates), options.learning_rate
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        gaits = [{"params": one.policy.parameters()} for one in self.candidates]
+        bodies = [{"params": one.body.parameters(), "lr": BODY_RATE * self._rate} for one in self.candidates]
+        groups: list[Any] = [*gaits, *bodies]
+        return torch.optim.Adam(groups, self._rate)
+
+    def losses(self, generator: torch.Generator) -> Iterator[Tensor]:
+        for candidate in self.candidates:
+            yield from candidate.trainer.losses(generator)
+            nn.utils.clip_grad_norm_(candidate.parameters(), 1)  # alone, so that one's stumble does not slow the rest
+
+    def best(self) -> Candidate:
+        return min(self.candidates, key=lambda candidate: candidate.trainer.evaluate(4))
+
+
 class CoDesign(experiment.Experiment):
     outputs = (saving.FILE, BODY_FILE)
-    clip, decay, splits_batch = 1.0, 0.1, True
+    decay, splits_batch = 0.1, True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.options, self.sim = options, MassSpring.from_scene("walker", substeps=2)  # shortened springs are stiffer
-        self.policy, self.body = Periodic(self.sim.action_size, self.sim.clock_period, harmonics=5), Body(self.sim)
-        self.untrained = copy.deepcopy(self.policy.state_dict())
-        self.trainer = self._trainer(self.policy, self.body, distributed=True)
-
-    def _trainer(self, policy: nn.Module, body: Body, distributed: bool) -> Trainer:
-        settings: dict[str, Any] = {"batch": self.options.batch, "seed": self.seed, "distributed": distributed}
-        return Trainer(self.sim, policy, WalkAs(body), truncate=114, parameters=body, **settings)
+        self.team = Team(self.sim, options, is_fixed=False)
 
     def optimiser(self) -> torch.optim.Optimizer:
-        of_body: dict[str, Any] = {"params": self.body.parameters(), "lr": BODY_RATE * self.learning_rate}
-        return torch.optim.Adam([{"params": self.policy.parameters()}, of_body], self.learning_rate)
+        return self.team.optimiser()
 
     def loss(self, generator: torch.Generator) -> experiment.Loss:
-        return self.trainer.losses(generator)
+        return self.team.losses(generator)
 
     @functools.cached_property
     def fixed_distance(self) -> float:
-        """Of the original body, from the same first policy, with the same settings and as many iterations."""
-        policy = copy.deepcopy(self.policy)
-        policy.load_state_dict(self.untrained)
-        trainer = self._trainer(policy, Body(self.sim).requires_grad_(False).to(self.device), distributed=False)
-        optimiser = torch.optim.Adam(policy.parameters(), self.learning_rate)
-        trainer.train(self.options.iterations, optimiser, clip=self.clip, decay=self.decay, progress=False)
-        return -trainer.evaluate() / self.sim.width
+        """Of the original body, trained in just the same way."""
+        team, options = Team(self.sim, self.options, is_fixed=True).to(self.device), self.options
+        Optimisation(
+            team, team.losses, team.optimiser(), iterations=options.iterations, seed=self.seed, decay=self.decay
+        ).run(progress=False)
+        return -team.best().trainer.evaluate() / self.sim.width
 
     def measure(self) -> Metrics:
-        """Both in lengths of the original body, from the same 32 unseen starts."""
-        width, height = (self.body.points().amax(0) - self.body.points().amin(0)).tolist()
-        gone = -self.trainer.evaluate() / self.sim.width
+        """Both in lengths of the original body, from the same 32 starts that training never drew."""
+        best = self.team.best()
+        gone, points = -best.trainer.evaluate() / self.sim.width, best.body.points()
+        width, height = (points.amax(0) - points.amin(0)).tolist()
         return {"body_lengths": gone, "fixed_body_lengths": self.fixed_distance, "width": width, "height": height}
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
@@ -132,17 +161,18 @@ class CoDesign(experiment.Experiment):
         )
 
     def save(self, folder: Path) -> None:
-        saving.save_policy(self.policy, folder / saving.FILE)
-        sim, learned = self.sim, self.body()
-        values = {name: value[0].tolist() for name, value in (sim.parameter_values() | learned).items()}
+        sim, best = self.sim, self.team.best()
+        saving.save_policy(best.policy, folder / saving.FILE)
+        values = {name: value[0].tolist() for name, value in (sim.parameter_values() | best.body()).items()}
         scene = {"format": 1, "simulator": "mass-spring", "dt": sim.dt, "substeps": sim.substeps, **values}
-        scene |= {"points": self.body.points().tolist(), "springs": sim.springs.tolist()}
+        scene |= {"points": best.body.points().tolist(), "springs": sim.springs.tolist()}
         with storage.atomically(folder / BODY_FILE) as partial:  # Python writes these few types as TOML does
             partial.write_text("".join(f"{name} = {value!r}\n" for name, value in scene.items()))
 
     def shown(self) -> dl.Trajectory:
-        start, lengths = self.sim.initial_state(x=self.body.points()), self.body()
-        return dl.rollout(self.sim, start, STEPS, policy=self.policy, parameters=lengths)
+        best = self.team.best()
+        start = self.sim.initial_state(x=best.body.points())
+        return dl.rollout(self.sim, start, STEPS, policy=best.policy, parameters=best.body())
 
     def picture(self) -> Image:
         path = self.shown()

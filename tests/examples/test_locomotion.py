@@ -94,7 +94,7 @@ def test_the_cheetah_learns_to_run(run):
 
 
 def test_a_learned_body_keeps_its_mass_and_strength_and_walks_from_its_files(run):
-    result = run("co-design", "--iterations", 4, "--batch", 1, "--no-video")
+    result = run("co-design", "--iterations", 4, "--batch", 1, "--candidates", 2, "--no-video")
     shipped, learned = MassSpring.from_scene("walker"), MassSpring.from_scene(result["folder"] / "body.toml")
     strengths = (robot.stiffness * robot.actuation * robot.rest_length for robot in (learned, shipped))
     close(*strengths, 1e-5)
