@@ -72,7 +72,7 @@ def by_peer(name: str, task: Name, seed: int, seconds: float) -> list[Point]:
     return curve
 
 
-def main(out: Path = Path("runs/locomotion"), seeds: tuple[int, ...] = (102, 103, 104), seconds: float = 600) -> None:
+def main(out: Path = Path("runs/locomotion"), seeds: tuple[int, ...] = (102, 103), seconds: float = 600) -> None:
     """On one thread, with one seed for each peer. A curve that is already in `out` is not made again."""
     torch.set_num_threads(1)
     out.mkdir(parents=True, exist_ok=True)

@@ -83,7 +83,7 @@ class Actor(nn.Module):
                 weight.mul_(0.01)
 
     def forward(self, observation: Tensor) -> Tensor:
-        """`observation` may be of any precision, as Gymnasium's are."""
+        """`observation` may be an array, and of any precision, as Gymnasium's are."""
         return self._limit * self._drive(observation).tanh()
 
     def explore(self, observation: Tensor, noise: float) -> tuple[Tensor, Tensor]:
@@ -94,11 +94,12 @@ class Actor(nn.Module):
 
     def _drive(self, observation: Tensor) -> Tensor:
         mean = self.normaliser.mean
+        observation = torch.as_tensor(observation).to(mean)
         if observation.shape[-1:] != mean.shape:
             raise ValueError(
                 f"This Actor takes {len(mean)} numbers, the observation and any goal, not {tuple(observation.shape)}."
             )
-        drive: Tensor = self.layers(self.normaliser(observation.to(mean)))
+        drive: Tensor = self.layers(self.normaliser(observation))
         return drive
 
     def _arguments(self) -> list[Any]:

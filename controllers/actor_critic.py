@@ -56,7 +56,7 @@ class ActorCritic(Training):
         batch, memory, observe, seed, distributed, parameters, on_divergence: As for `Trainer`.
 
     Attributes:
-        environment_steps: Those that training has simulated, over all environments and processes.
+        environment_steps: Those that training has taken in all environments and processes, but for any reruns.
     """
 
     def __init__(

@@ -106,7 +106,7 @@ def test_statistics_are_of_what_each_normaliser_receives_and_are_saved(tmp_path)
     save_policy(actor, tmp_path / "actor.safetensors")
     seen = torch.randn(5, 2, dtype=torch.float64)
     assert torch.equal(load_policy(tmp_path / "actor.safetensors")(seen), actor(seen))
-    close(copy.deepcopy(actor).float()(seen).double(), actor(seen), 1e-4)
+    close(copy.deepcopy(actor).float()(seen.numpy()).double(), actor(seen), 1e-4)
 
 
 def wild_at_times(batch, generator):

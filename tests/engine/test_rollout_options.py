@@ -92,6 +92,12 @@ def test_clipping_scales_each_environment_at_each_step(seed, bounds, is_closed):
         close(actions.grad, of_actions)
 
 
+def test_torch_func_clips_too():
+    sim = grower()
+    slope = torch.func.grad(lambda x: dl.rollout(sim, sim.initial_state(x=x), 9, clip=1).x[-1, 0, 0])
+    close(slope(torch.ones(2, dtype=torch.float64)), [1, 0])
+
+
 def test_clipping_is_off_unless_asked_for(device):
     sim, x = grower(device), torch.ones(2, dtype=torch.float64, device=device, requires_grad=True)
     close(torch.autograd.grad(dl.rollout(sim, sim.initial_state(x=x), 30).x[-1].sum(), x)[0], [2.0**30] * 2)

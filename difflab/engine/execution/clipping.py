@@ -34,14 +34,17 @@ class ClippingExecutor(Executor):
 
 
 class _Clip(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, bounds: tuple[float, float], *tensors: Tensor) -> Any:
-        ctx.bounds = bounds
-        results = tuple(tensor.view_as(tensor) for tensor in tensors)
-        ctx.mark_non_differentiable(
-            *(view for view, one in zip(results, tensors, strict=True) if not one.requires_grad)
-        )
-        return results
+    def forward(bounds: tuple[float, float], *tensors: Tensor) -> Any:
+        return tuple(tensor.view_as(tensor) for tensor in tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.bounds, action = inputs[:2]
+        if not action.requires_grad:  # or the step would compute a gradient for it
+            ctx.mark_non_differentiable(output[0])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
