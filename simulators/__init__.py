@@ -4,7 +4,9 @@ from difflab.simulators.articulated.robot import Articulated
 from difflab.simulators.billiards.table import Billiards
 from difflab.simulators.electric import Electric
 from difflab.simulators.mpm.continuum import MPM
-from difflab.simulators.mpm.shapes import Box, HalfSpace, Silhouette, Sphere
+from difflab.simulators.mpm.shape_distance import shape_distance
+from difflab.simulators.mpm.shapes import Box, Capsule, Cylinder, HalfSpace, Silhouette, Sphere
+from difflab.simulators.mpm.tools import Tool
 from difflab.simulators.rigid.rigid_bodies import RigidBodies
 from difflab.simulators.scene_files import FromScene, Scene
 from difflab.simulators.smoke.flow import Smoke
@@ -16,6 +18,8 @@ __all__ = [
     "Articulated",
     "Billiards",
     "Box",
+    "Capsule",
+    "Cylinder",
     "Electric",
     "FromScene",
     "HalfSpace",
@@ -25,5 +29,7 @@ __all__ = [
     "Silhouette",
     "Smoke",
     "Sphere",
+    "Tool",
     "Water",
+    "shape_distance",
 ]

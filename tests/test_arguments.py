@@ -22,6 +22,8 @@ from difflab.simulators import (
     Articulated,
     Billiards,
     Box,
+    Capsule,
+    Cylinder,
     Electric,
     HalfSpace,
     MassSpring,
@@ -29,6 +31,7 @@ from difflab.simulators import (
     Silhouette,
     Smoke,
     Sphere,
+    Tool,
     Water,
 )
 from difflab.vision import Classifier, ParticleRenderer, VolumeRenderer, WaterRenderer, morphology
@@ -39,7 +42,7 @@ PAIR, ANCHORS = [[0.3, 0.4], [0.6, 0.5]], [[[0.0, 0.01], [0.02, 0.0]]]
 SPRINGS = {"springs": [[0, 1]], "rest_length": [0.3], "ground": 0.0, "gravity": [0.0, -1.0]}
 CLOCK = "clock_period clock_harmonics dt substeps"
 NOT_NUMBERS = {"dtype", "device", "boundary", "shape", "material", "obstacles", "path", "operation", "options"}
-NOT_NUMBERS |= {"model", "integrator"}
+NOT_NUMBERS |= {"model", "integrator", "tools"}
 
 # Each class, values for the arguments whose defaults will not do, and the arguments that have no gradient.
 TABLE = [
@@ -61,7 +64,14 @@ TABLE = [
     ),
     (
         MPM,
-        {"particles": PAIR, "muscle": [0, 1], "fibre": [1, 0], "part": [0, 0]},
+        {
+            "particles": PAIR,
+            "muscle": [0, 1],
+            "fibre": [1, 0],
+            "part": [0, 0],
+            "friction_angle": 0.5,
+            "viscosity": 0.01,
+        },
         f"particles grid muscle part {CLOCK}",
     ),
     (
@@ -94,6 +104,8 @@ TABLE = [
 SHAPES = [
     (Box, {"low": [0.1, 0.1], "high": [0.3, 0.3]}),
     (Sphere, {"centre": [0.5, 0.5], "radius": 0.1}),
+    (Capsule, {"start": [0.3, 0.5], "end": [0.6, 0.4], "radius": 0.1}),
+    (Cylinder, {"start": [0.3, 0.5], "end": [0.6, 0.4], "radius": 0.1}),
     (HalfSpace, {"point": [0.5, 0.1], "normal": [0.1, 1.0]}),
     (Silhouette, {"path": CAT, "low": [0.1, 0.1], "high": [0.3, 0.3]}),
 ]
@@ -139,7 +151,7 @@ def test_the_table_has_every_public_class():
     public = {getattr(module, name) for module in (simulators, controllers, vision) for name in module.__all__}
     left = set(filter(inspect.isclass, public)) - {row[0] for row in (*TABLE, *SHAPES)}
     left -= {simulators.FromScene, simulators.Scene}  # which are only subclassed
-    assert left == {controllers.Trainer, controllers.ActorCritic, Classifier}  # which have tests of their own
+    assert left == {controllers.Trainer, controllers.ActorCritic, Classifier, Tool}  # which have tests of their own
 
 
 @pytest.mark.parametrize(("kind", "samples", "name", "value"), cases(has_gradient=True))

@@ -30,7 +30,7 @@ class Canvas:
 
     def __init__(self, size: tuple[int, int], centre: ArrayLike, width: float) -> None:
         self._image = Image.new("RGB", (_FINE * size[0], _FINE * size[1]), PAPER)
-        self._draw, self._scale = ImageDraw.Draw(self._image), _FINE * size[0] / width
+        self._draw, self._scale = ImageDraw.Draw(self._image, "RGBA"), _FINE * size[0] / width
         self.pixel = width / size[0]
         self.low, self.high = (np.asarray(centre) + side * self.pixel * np.array(size) / 2 for side in (-1, 1))
         self.strength = 1.0  # lower it to draw faintly
@@ -38,8 +38,8 @@ class Canvas:
     def line(self, points: ArrayLike, colour: Colour, pixels: float = 2) -> None:
         self._draw.line(self._places(points), self._faded(colour), round(_FINE * pixels), joint="curve")
 
-    def polygon(self, corners: ArrayLike, colour: Colour, outline: Colour | None = None) -> None:
-        self._draw.polygon(self._places(corners), self._faded(colour))
+    def polygon(self, corners: ArrayLike, colour: Colour, outline: Colour | None = None, opacity: float = 1) -> None:
+        self._draw.polygon(self._places(corners), (*self._faded(colour), round(255 * opacity)))
         if outline:
             self.line(np.concatenate([corners, np.asarray(corners)[:1]]), outline, 1.5)
 

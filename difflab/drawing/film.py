@@ -1,8 +1,9 @@
 """`dl.film`: a trajectory as a video, drawn from what its fields are called and how they are shaped."""
 
+import functools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from difflab import arguments, storage
 from difflab.drawing import panels, plots, solids
 from difflab.drawing.points import Points
 from difflab.engine.model.quantities import number
-from difflab.engine.model.state import fields_of
+from difflab.engine.model.state import State, fields_of
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.simulator import Simulator
 from difflab.vision.render.appearance import appearance_of
@@ -73,35 +74,44 @@ def frames(
     kept = torch.linspace(0, len(path) - 1, min(len(path), most), device="cpu").round().long()
     fields = {name: getattr(path, name).detach()[kept, environment].cpu() for name in names}
     with torch.no_grad():
-        pictures = (
-            _solids(appearance, path, kept, environment) if "meshes" in appearance else _pictures(sim, fields, field)
-        )
+        states = functools.partial(_state_at, path, kept, environment)
+        if "meshes" in appearance:
+            pictures = _solids(appearance, states, len(kept))
+        else:
+            pictures = _pictures(sim, fields, field, states)
     return (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
 
 
-def _solids(appearance: Mapping[str, Any], path: Trajectory, kept: Tensor, environment: int) -> Iterator[Image.Image]:
+def _state_at(path: Trajectory, kept: Tensor, environment: int, frame: int) -> State:
+    state = path[int(kept[frame])].detach()
+    return state.replace(**{name: field[environment, None] for name, field in fields_of(state).items()})
+
+
+def _solids(appearance: Mapping[str, Any], states: Callable[[int], State], count: int) -> Iterator[Image.Image]:
     def meshes_at(frame: int) -> list[solids.Mesh]:
-        state = path[int(kept[frame])].detach()
-        one = state.replace(**{name: field[environment, None] for name, field in fields_of(state).items()})
+        one = states(frame)
         return [
             (_array(vertices), _array(triangles), colour) for vertices, triangles, colour in appearance["meshes"](one)
         ]
 
     planes = [(_array(point), _array(normal)) for point, normal in appearance.get("planes", ())]
-    return solids.pictures(meshes_at, len(kept), [(point, up / np.linalg.norm(up)) for point, up in planes])
+    return solids.pictures(meshes_at, count, [(point, up / np.linalg.norm(up)) for point, up in planes])
 
 
 def _array(given: Any) -> Any:
     return torch.as_tensor(given).detach().cpu().numpy()
 
 
-def _pictures(sim: Simulator, fields: Mapping[str, Tensor], name: str) -> Iterator[Image.Image]:
+def _pictures(
+    sim: Simulator, fields: Mapping[str, Tensor], name: str, states: Callable[[int], State]
+) -> Iterator[Image.Image]:
     values = fields[name]
     shape = values.shape[1:]
     if not values.numel() or len(shape) > 4:
         raise ValueError(f"{name} has shape {tuple(shape)}, which is neither points nor a grid. Choose another field=.")
     if shape[-1:] in ((2,), (3,)) and (len(shape) == 2 or name in _POSITIONS):
-        return Points.of(sim, values.reshape(len(values), -1, shape[-1]), fields.get("angle")).frames(_SIDE)
+        x = values.reshape(len(values), -1, shape[-1])
+        return Points.of(sim, x, fields.get("angle"), states).frames(_SIDE)
     if len(shape) < 2:
         return plots.moving_curve(name, values.reshape(len(values), -1))
     if len(shape) > 2 and shape[-1] == len(shape) - 1:  # a vector in each cell

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from difflab.drawing.bodies import Array, flat
 from difflab.drawing.canvas import BLUE, EARTH, GOLD, GREY, INK, PAPER, Canvas, Colour, mixed
+from difflab.engine.model.state import State
 from difflab.engine.simulator import Simulator
 from difflab.vision.render.appearance import appearance_of
 
 _CORNERS = np.array([1 + 1j, -1 + 1j, -1 - 1j, 1 - 1j]) / 2
+_AROUND = np.exp(2j * np.pi * (np.arange(96) + 0.5) / 96)
 _MOST_OUTLINED = 500  # points
 
 
@@ -34,15 +36,16 @@ class Points:
     fixed: Array  # points of scenery
     ground: float | None
     walls: Array | None  # x0, y0, x1, y1
+    hulls: list[list["_Hull"]]  # in each frame
 
     @classmethod
-    def of(cls, sim: Simulator, x: Tensor, angle: Tensor | None) -> Self:
+    def of(cls, sim: Simulator, x: Tensor, angle: Tensor | None, states: Callable[[int], State]) -> Self:
         """`x` is (frames, n, 2 or 3). What the simulator's `appearance` leaves out goes by its parameters' names."""
         values: dict[str, Any] = {name: value[0] for name, value in sim.parameter_values().items()}
         count, is_flat = x.shape[1], x.shape[2] == 2
         pairs = (value for value in values.values() if not value.is_floating_point() and value.shape[1:] == (2,))
         values["links"] = next((ends for ends in pairs if ((ends >= 0) & (ends < count)).all()), [])
-        values |= appearance_of(sim) or {}
+        values |= (appearance := appearance_of(sim) or {})
 
         def given(name: str, *shape: int) -> Array:
             """Zeros, if there is none or it is something else of that name."""
@@ -52,9 +55,11 @@ class Points:
         links = torch.as_tensor(values["links"]).cpu().numpy().astype(int).reshape(-1, 2)
         depth = x[..., -1].numpy() * (not is_flat)
         fixed = given("fixed", len(values.get("fixed", ())), x.shape[2])
+        nearest, deep = depth.max(), max(np.ptp(depth), 1e-12)
+        shapes = (appearance["hulls"](states(frame)) if "hulls" in appearance else () for frame in range(len(x)))
         return cls(
             x=flat(x.numpy()) @ (1, 1j),
-            nearness=1 - (depth.max() - depth) / max(np.ptp(depth), 1e-12),
+            nearness=1 - (nearest - depth) / deep,
             angle=angle.numpy() if angle is not None and angle.shape == x.shape[:2] else np.zeros(x.shape[:2]),
             radius=np.abs(given("radius", count)),
             box=given("box", count, 2) @ (1, 1j),
@@ -64,6 +69,7 @@ class Points:
             fixed=flat(fixed) @ (1, 1j),
             ground=float(given("ground")) + _far_edge(x) if "ground" in values else None,
             walls=given("walls", 4) if "walls" in values and is_flat else None,
+            hulls=[[_Hull.of(*shape, nearest, deep) for shape in frame] for frame in shapes],
         )
 
     def frames(self, side: int) -> Iterator[Image]:
@@ -80,11 +86,12 @@ class Points:
     def _bounds(self) -> tuple[Array, Array]:
         reach = (self.radius + np.abs(self.box) / 2) * (1 + 1j)
         pins = self.anchors[self.links < 0]
-        seen = _pairs(np.concatenate([(self.x - reach).ravel(), (self.x + reach).ravel(), self.fixed, pins]))
+        edges = [hull.outline for frame in self.hulls for hull in frame]
+        seen = _pairs(np.concatenate([(self.x - reach).ravel(), (self.x + reach).ravel(), self.fixed, pins, *edges]))
         low, high = seen.min(0), seen.max(0)
-        edges = [] if self.walls is None else list(zip((0, 1, 0, 1), self.walls, strict=True))
+        sides = [] if self.walls is None else list(zip((0, 1, 0, 1), self.walls, strict=True))
         near = 3 * (high - low).max()
-        for axis, edge in edges + ([] if self.ground is None else [(1, self.ground)]):
+        for axis, edge in sides + ([] if self.ground is None else [(1, self.ground)]):
             if low[axis] - near <= edge <= high[axis] + near:
                 low[axis], high[axis] = min(low[axis], edge), max(high[axis], edge)
         return low, high
@@ -104,7 +111,10 @@ class Points:
         for ends in x[self.links] + turns[self.links] * self.anchors:
             canvas.line(_pairs(ends), GREY, 1.5)
         outline = INK if len(x) <= _MOST_OUTLINED else None
+        hulls = sorted(self.hulls[frame], key=lambda hull: -hull.nearness)
         for i in np.argsort(self.nearness[frame], kind="stable"):
+            while hulls and hulls[-1].nearness < self.nearness[frame, i]:
+                hulls.pop().draw(canvas)
             colour = self._colour(frame, i)
             if self.box[i]:
                 corners = _CORNERS.real * self.box[i].real + 1j * _CORNERS.imag * self.box[i].imag
@@ -114,10 +124,34 @@ class Points:
                 canvas.disc(_pairs(x[i]), radius, colour, outline if radius > 5 * canvas.pixel else None)
                 if self.angle[-1, i] != self.angle[0, i]:
                     canvas.line(_pairs(x[i] + turns[i] * np.array([0, radius])), INK, 1)
+        for hull in reversed(hulls):
+            hull.draw(canvas)
 
     def _colour(self, frame: int, i: int) -> Colour:
         own = BLUE if self.is_liquid[i] else GOLD if self.radius[i] or self.box[i] else INK
         return mixed(PAPER, own, 0.35 + 0.65 * self.nearness[frame, i])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hull:
+    """A convex shape on the page. In 3-D it is see-through, so that a cup shows what it holds."""
+
+    outline: Array
+    colour: Colour
+    nearness: float
+    opacity: float
+
+    @classmethod
+    def of(cls, given: Any, colour: Sequence[float], nearest: float, deep: float) -> Self:
+        points = torch.as_tensor(given).detach().cpu().numpy()
+        page, (red, green, blue) = flat(points) @ (1, 1j), (round(255 * share) for share in colour)
+        outline = page[np.real(page * _AROUND[:, None]).argmax(1)]  # the farthest point in each direction
+        if points.shape[1] == 2:
+            return cls(outline, (red, green, blue), math.inf, 1)
+        return cls(outline, (red, green, blue), 1 - (nearest - points[:, 2].mean()) / deep, 0.3)
+
+    def draw(self, canvas: Canvas) -> None:
+        canvas.polygon(_pairs(self.outline), self.colour, mixed(self.colour, INK, 0.5), self.opacity)
 
 
 def _pairs(points: Any) -> Array:

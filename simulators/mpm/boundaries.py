@@ -1,12 +1,9 @@
-"""The floor, the walls and obstacles, which act on the velocity of the grid's nodes."""
+"""The floor and the walls, which lie on the grid's nodes and act on their velocity."""
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.contact import direction
-from difflab.simulators.mpm.sparse_grid import place_of
 
 FLOOR = 2  # its height in cells. The walls and the ceiling are the sides of the box.
-BOX, SPHERE, HALF_SPACE = range(3)
 
 
 @func
@@ -37,25 +34,12 @@ def against_walls(velocity: Value, sides: Value, p: dl.Frame) -> Value:
 
 
 @func
-def depth_and_normal(kind: Value, a: Value, b: Value, x: Value) -> Value:
-    """Of a box from `a` to `b`, a sphere at `a` of radius `b[0]`, or the half-space behind `a` with normal `b`."""
-    depth, normal = (a - x).dot(b), b
-    if kind == SPHERE:
-        outward, distance = direction(x - a)
-        depth, normal = b[0] - distance, outward
-    elif kind == BOX:
-        to_face = ti.min(x - a, b - x)
-        outward, _ = direction(ti.select(to_face <= to_face.min() + 1e-6, ti.select(x - a < b - x, -1.0, 1.0), 0))
-        depth, normal = to_face.min(), outward
-    return depth, normal
+def lowest_place(before: Value, p: dl.Frame) -> Value:
+    """The lower corner of where a particle may go from `before`. One that began in the floor may stay as deep."""
+    return ti.min(before[1], FLOOR / p.cells) * ti.Vector.unit(p.dimension, 1, float)
 
 
-@dl.bookkeeping(check_indices=False)
-def find_obstacle(now: dl.Frame, next: dl.Frame, p: dl.Frame, node: int) -> None:
-    """The normal of the obstacle that this node is deepest in. It stays zero outside them all."""
-    x, deepest = place_of(now, p, node) / p.cells, -1e-6  # a node on a surface is inside, however it rounds
-    for k in range(p.obstacle_kinds.shape[0]):
-        depth, normal = depth_and_normal(p.obstacle_kinds[k], p.obstacle_shapes[k, 0], p.obstacle_shapes[k, 1], x)
-        if depth > deepest:
-            deepest, now.normal[node] = depth, normal
-            now.obstacle[node] = k + 1
+@func
+def confined(x: Value, before: Value, p: dl.Frame) -> Value:
+    """The nodes alone would let a particle creep half a cell into a wall."""
+    return ti.min(ti.max(lowest_place(before, p), x), 1)

@@ -13,16 +13,30 @@ from difflab import arguments
 from difflab.errors import RangeError
 from difflab.language import Device, Quantity
 from difflab.simulators import body_sense, contact, elements
-from difflab.simulators.mpm import boundaries, physics, shapes, sparse_grid
-from difflab.simulators.mpm.materials import BUILT_IN, DEFAULTS, Material, Stress, material_of
+from difflab.simulators.mpm import (
+    boundaries,
+    crowding,
+    outlines,
+    shapes,
+    solid_tables,
+    solids,
+    sparse_grid,
+    step,
+    tool_motion,
+)
+from difflab.simulators.mpm.materials import BUILT_IN, DEFAULTS, Material, Stress, cone_slope, material_of
 from difflab.simulators.mpm.scene import MPMScene
-from difflab.simulators.mpm.transfer import WIDTH
+from difflab.simulators.mpm.shapes import stored_obstacles
+from difflab.simulators.mpm.tools import Tool, Toolkit
 from difflab.simulators.scene_files import FromScene
 
-_COURANT_LIMIT, _SAFE_COURANT = 1.3, 0.6  # solids at rest blow up from about 1, and liquid from 0.7
+_COURANT_LIMIT, _SAFE_COURANT = 1.3, 0.6  # solids at rest blow up from about 1
+_SAFE_IF_LOOSE = 0.45  # a lone drop's swelling can resonate from 0.5
+_DIFFUSION_LIMIT, _SAFE_DIFFUSION = 0.4, 0.15  # of viscosity times a substep, over a cell's square
 _OF_PARTICLES = (
     *("x", "v", "C", "F"),
     *("mu", "lam", "density", "yield_strain", "muscle_strength", "fibre", "material", "muscle", "part", "part_share"),
+    *("viscosity", "courant_squared", "shortfall"),
 )
 
 
@@ -30,18 +44,24 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     """Solids and liquid as particles in the unit square or cube, with y up, a floor and walls.
 
     State: `x` and `v`, (batch, n, 2 or 3). `C`, the velocity's gradient, and `F`, the deformation, are matrices.
-    Action: for each muscle, its tension over `muscle_strength`. Positive contracts it.
-    Observation: the clock's harmonics; the parts' mean height and speed along x; each part's offset and velocity.
+        With tools: `tool_x`, `tool_angle` or in 3-D `tool_quaternion`, `tool_v`, `tool_spin`, and from the material,
+        as means over the last step, `tool_force` and `tool_torque`.
+    Action: for each muscle, its tension over `muscle_strength`; positive contracts it. Then each driven tool's
+        velocity and spin.
+    Observation: the clock's harmonics; the parts' mean height and speed along x; each part's offset and velocity;
+        each tool's fields.
 
     Args:
         particles: (n, 2 or 3): the default state. Each stands for the same volume; place two a cell along each axis.
         grid: The cells along each side. The floor is two cells high.
-        material: "corotated", "neo-hookean", "liquid", "plastic" or a function `stress(F, R, mu, lam)`.
-            This and the next eight are one value, or one for each particle.
+        material: "corotated", "neo-hookean", "liquid", "plastic", "sand" or a function `stress(F, R, mu, lam)`.
+            This and the next ten are one value, or one for each particle.
         youngs_modulus: A liquid's bulk modulus is this over `3 * (1 - 2 * poisson_ratio)`.
         poisson_ratio: Above -1 and below 0.5.
         density: Mass per volume.
         yield_strain: The shear beyond which "plastic" flows.
+        friction_angle: Of "sand", in radians: about the slope of a heap of it. By default, 30 degrees.
+        viscosity: Kinematic, of any material. Only a simulator that is given one has this parameter.
         muscle: The index of the action that drives a particle, or -1.
         muscle_strength: The stress that an action of 1 makes.
         fibre: The direction in which a muscle pulls. By default, y.
@@ -51,8 +71,10 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         damping: Drag: the rate at which every velocity decays.
         friction: Coulomb's coefficient on the floor. `inf` sticks.
         wall_friction: On the walls and the ceiling.
-        obstacles: Each a `Box`, `Sphere` or `HalfSpace`, which stays where it is.
+        obstacles: Each a `Box`, `Sphere`, `Capsule`, `Cylinder` or `HalfSpace`, which stays where it is.
         obstacle_friction: One number, or one for each obstacle.
+        tools: Each a `Tool`. They bring the parameters `tool_friction`, `tool_softness` and `tool_density`, one for each
+            tool, and `tool_ends` and `tool_radius`, one for each of their shapes.
         clock_period: The steps in which the observed clock repeats.
         clock_harmonics: How many multiples of that frequency it shows.
     """
@@ -64,6 +86,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     _material: Tensor
     _obstacle_kinds: Tensor
     _obstacle_shapes: Tensor
+    _toolkit = Toolkit()  # which the first release's pickles lack
 
     def __init__(
         self,
@@ -75,6 +98,8 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         poisson_ratio: Quantity = DEFAULTS["poisson_ratio"],
         density: Quantity = DEFAULTS["density"],
         yield_strain: Quantity = DEFAULTS["yield_strain"],
+        friction_angle: Quantity = None,
+        viscosity: Quantity = None,
         muscle: Quantity = -1,
         muscle_strength: Quantity = DEFAULTS["muscle_strength"],
         fibre: Quantity = None,
@@ -85,6 +110,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         wall_friction: Quantity = 0.0,
         obstacles: Sequence[shapes.Obstacle] = (),
         obstacle_friction: Quantity = 0.0,
+        tools: Sequence[Tool] = (),
         dt: float = 1e-3,
         substeps: int = 1,
         clock_period: int = 314,
@@ -121,20 +147,27 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             "wall_friction": wall_friction,
             "obstacle_friction": obstacle_friction,
         }
+        if friction_angle is not None or BUILT_IN["sand"] in materials:
+            parameters["friction_angle"] = DEFAULTS["friction_angle"] if friction_angle is None else friction_angle
+        if viscosity is not None:
+            parameters["viscosity"] = viscosity
+        tools = (tools,) if isinstance(tools, Tool) else tuple(tools)
+        self._toolkit = kit = Toolkit.of(tools, dimension)
+        self.tools = tools
         self._grid, self._parts, self._obstacles = int(grid), int(part.max()) + 1, tuple(obstacles)
         at_rest = torch.eye(dimension, device="cpu").expand(count, -1, -1).numpy()
+        state = {"x": arguments.floats(particles), "v": (0 * x).numpy(), "C": 0 * at_rest, "F": at_rest.copy()}
         super().__init__(
-            state={"x": arguments.floats(particles), "v": (0 * x).numpy(), "C": 0 * at_rest, "F": at_rest.copy()},
-            parameters={name: arguments.floats(value) for name, value in parameters.items()},
+            state=state | kit.state(tools),
+            parameters={name: arguments.floats(value) for name, value in parameters.items()} | kit.parameters(tools),
             stages=(),
             dt=dt,
             substeps=substeps,
             dtype=dtype,
             device=device,
         )
-        kinds, vectors = shapes.obstacle_arrays(obstacles, dimension)
-        constants = {"muscle": muscle, "part": part, "_material": which, "_obstacle_kinds": kinds}
-        for name, value in (constants | {"_obstacle_shapes": vectors.numpy()}).items():
+        constants = {"muscle": muscle, "part": part, "_material": which}
+        for name, value in (constants | shapes.obstacle_constants(self._obstacles, dimension)).items():
             self.register_constant(name, value)
         self._muscle_actions = int(muscle.max()) + 1
         self._materials, self._clock = materials, dl.Clock(clock_period, clock_harmonics)
@@ -159,9 +192,19 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
 
     @property
     def mass(self) -> Tensor:
-        """(n,), if each particle fills half a cell along each axis."""
+        """(n,). Without tools, which must weigh against it, each particle is taken to fill half a cell each way."""
         count, dimension = self.default_x.shape
-        return self.density.expand(count) / float(2 * self._grid) ** dimension
+        volume = _particle_volume(self) if self._toolkit else 0.5**dimension
+        return self.density.expand(count) * (volume / float(self._grid) ** dimension)
+
+    @property
+    def tool_mass(self) -> Tensor:
+        """(k,). A driven tool's is infinite."""
+        if not any((kit := self._toolkit).is_free):
+            return self.default_x.new_full((len(kit),), math.inf)
+        values = self.parameter_values()
+        mass = values["tool_density"] * solids.bulk(*solid_tables.tool_pieces(kit, values), kit.owners).volume
+        return torch.where(mass.new_tensor(kit.is_free).bool(), mass[0], math.inf)
 
     @dl.hook
     def body_mass(self) -> Tensor:
@@ -177,35 +220,18 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
         (count, dimension), cells = shapes["x"], self._grid
         blocks = dl.capacity("blocks_needed", expected=functools.partial(_blocks_at_start, cells, self.limit))
-        nodes, matrices = blocks * 2**dimension, (count, dimension, dimension)
-        is_rotated = dimension == 3 and any(kind.needs_rotation for kind in self._materials)
-        stages = [
-            *([boundaries.find_obstacle.over(nodes, count="nodes")] if self._obstacles else []),
-            *([physics.rotate.over(count)] if is_rotated else []),
-            physics.respond.over(count),
-            physics.scatter.over(count),
-            physics.accelerate.over(nodes, count="nodes"),
-            physics.gather.over(count),
-        ]
-        scratch: dict[str, Any] = dict.fromkeys(["affine", "R"] if is_rotated else ["affine"], matrices)
-        scratch |= dict.fromkeys(("momentum", "velocity"), (nodes, WIDTH))
-        scratch |= {"normal": (nodes, dimension), "obstacle": dl.integers(nodes)} if self._obstacles else {}
-        of_parts = body_sense.observation(self._clock, self._parts, dimension, x="part_x", v="part_v")
-        return dl.Step(
-            [sparse_grid.step(count, blocks, dimension, cells), *(stage.bind(cells=cells) for stage in stages)],
-            scratch=scratch,
-            options={
-                "dimension": dimension,
-                "materials": self._materials,
-                "has_muscles": self._muscle_actions > 0,
-                "has_obstacles": bool(self._obstacles),
-            },
-            action_size=self._muscle_actions,
-            observation=dl.Step(
-                [physics.add_to_part.over(count), of_parts],
-                scratch=dict.fromkeys(("part_x", "part_v"), (self._parts, dimension)),
-            ),
+        layout = step.Layout(
+            particles=count,
+            dimension=dimension,
+            cells=cells,
+            blocks=blocks,
+            materials=self._materials,
+            is_viscous="viscosity" in self._parameter_names,
+            muscles=self._muscle_actions,
+            obstacles=len(self._obstacles),
+            kit=self._toolkit,
         )
+        return step.substep(layout, step.observation(layout, self._clock, self._parts))
 
     @dl.hook
     def sort(self, state: dl.State) -> tuple[Tensor, Sequence[str]] | None:
@@ -223,6 +249,8 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             "damping": dl.Allowed(least=0),
             **dict.fromkeys(("friction", "wall_friction"), contact.FRICTION),
             "obstacle_friction": dl.Allowed((len(self._obstacles),), each=True, least=0, finite=False),
+            **{n: dl.Allowed((count,), each=True, least=0) for n in ("friction_angle", "viscosity") if n in shapes},
+            **self._toolkit.allowed(),
         }
 
     @dl.hook
@@ -231,13 +259,17 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             sums = field.new_zeros(len(field), self._parts, field.shape[2])
             return sums.index_add(1, self.part.clamp(min=0), self._part_shares()[:, None] * field)
 
-        return body_sense.observe(self._clock, state, means(state.x), means(state.v))
+        seen = body_sense.observe(self._clock, state, means(state.x), means(state.v))
+        return torch.cat([seen, tool_motion.observe(state)], 1) if self._toolkit else seen
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:
+        planes = [obstacle for obstacle in self._obstacles if isinstance(obstacle, shapes.HalfSpace)]
+        values = self.parameter_values() if self._toolkit else {}
         return {
             "radius": 0.4 / self._grid,  # neighbours half a cell apart leave no hole
-            "fixed": shapes.obstacle_points(self._obstacles, self._grid, self.default_x.shape[1]),
+            "fixed": shapes.obstacle_points(planes, self._grid, self.default_x.shape[1]),
+            "hulls": functools.partial(outlines.hulls, self._toolkit, self._obstacles, values),
             "is_liquid": self.is_liquid,
             "ground": boundaries.FLOOR / self._grid,
         }
@@ -248,7 +280,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
-        for name, size in (("muscle", self._muscle_actions), ("part", self._parts), ("_obstacle_kinds", 3)):
+        for name, size in (("muscle", self._muscle_actions), ("part", self._parts), ("_obstacle_kinds", 5)):
             if ((labels := getattr(self, name)) >= size).any():
                 raise ValueError(f"{name} holds {int(labels.max())}, but this simulator has {size}. Build a new one.")
         for ratio in map(float, values["poisson_ratio"].aminmax() if len(values["poisson_ratio"]) else ()):
@@ -259,18 +291,31 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             raise ValueError("A fibre is a direction, and must not be all zeros.")
         gravity = values["gravity"]
         dl.Allowed(self.default_x.shape[1:] if gravity.dim() > 1 else ()).check("gravity", gravity)
+        if "friction_angle" in values and (values["friction_angle"] >= math.pi / 2).any():
+            angle = float(values["friction_angle"].max())
+            raise ValueError(
+                f"friction_angle is in radians, and below π / 2. For {angle:g}°, give math.radians({angle:g})."
+            )
+        self._toolkit.check(values)
         self._check_stability(values)
 
     def _check_stability(self, values: Mapping[str, Tensor]) -> None:
-        mu, lam = (elements.each(value, len(self.part)) for value in self._lame(values))
-        stiffness = lam + torch.where(self.is_liquid, 2 / 3, 2) * mu
-        speeds = (stiffness / elements.each(values["density"], len(self.part))).sqrt()
-        crossed = self.dt * self._grid * (float(speeds.max()) if speeds.numel() else 0)
+        squares = _courant_squared(self, values)
+        crossed = self.substeps * (math.sqrt(squares.max()) if squares.numel() else 0)
         if crossed > _COURANT_LIMIT * self.substeps:
+            safe = _SAFE_IF_LOOSE if any(material.is_loose for material in self._materials) else _SAFE_COURANT
             raise ValueError(
                 f"Sound crosses {crossed / self.substeps:.3g} cells a substep, which is unstable: the limit is "
-                f"{_COURANT_LIMIT}, and {_SAFE_COURANT} is safe. Use substeps={math.ceil(crossed / _SAFE_COURANT)}, "
-                f"dt={self.dt * self.substeps * _SAFE_COURANT / crossed:.2g}, or a lower youngs_modulus."
+                f"{_COURANT_LIMIT}, and {safe} is safe. Use substeps={math.ceil(crossed / safe)}, "
+                f"dt={self.dt * self.substeps * safe / crossed:.2g}, or a lower youngs_modulus."
+            )
+        viscosity = values.get("viscosity", squares[:0])
+        spread = self.dt * self._grid**2 * (float(viscosity.max()) if viscosity.numel() else 0)
+        if spread > _DIFFUSION_LIMIT * self.substeps:
+            raise ValueError(
+                f"viscosity times a substep is {spread / self.substeps:.3g} square cells, which is unstable: the limit "
+                f"is {_DIFFUSION_LIMIT}, and {_SAFE_DIFFUSION} is safe. "
+                f"Use substeps={math.ceil(spread / _SAFE_DIFFUSION)}, or a lower viscosity."
             )
 
     def _lame(self, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -286,7 +331,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         unit = values["density"].detach().amax(1, keepdim=True)
         fibre = values["fibre"]
         down = -torch.eye(dimension, dtype=self.dtype, device=self.device)[1]
-        return {
+        derived = {
             "mu": mu / unit,
             "lam": lam / unit,
             "density": values["density"] / unit,
@@ -296,14 +341,47 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             "gravity": gravity if gravity.dim() > 1 else gravity[:, None] * down,
             "retained": torch.exp(-self.dt / self.substeps * values["damping"]),
             **{name: contact.finite(values[name]) for name in ("friction", "wall_friction")},
-            "obstacle_friction": contact.finite(values["obstacle_friction"]),
-            "obstacle_kinds": self._obstacle_kinds[None],
-            "obstacle_shapes": self._obstacle_shapes[None],
             "material": self._material[None],
             "muscle": self.muscle.clamp(min=0)[None],
             "part": self.part.clamp(min=0)[None],
             "part_share": self._part_shares()[None],
         }
+        if BUILT_IN["sand"] in self._materials:
+            is_sand = self._material == self._materials.index(BUILT_IN["sand"])
+            slope = cone_slope(values["friction_angle"], values["poisson_ratio"], dimension)
+            derived["yield_strain"] = torch.where(is_sand, slope, values["yield_strain"])
+        if "viscosity" in values:
+            derived["viscosity"] = values["viscosity"] * values["density"] / unit
+        if loose := [index for index, material in enumerate(self._materials) if material.is_loose]:
+            usual = int((self._material == loose[0]).byte().argmax())
+            derived |= crowding.derive(derived["density"], usual, min(_particle_volume(self), 0.5**dimension))
+        if self._obstacles or self._toolkit:
+            radii = getattr(self, "_obstacle_radii", None)
+            obstacles = stored_obstacles(self._obstacle_kinds, self._obstacle_shapes, radii)
+            unit_mass = unit[:, 0] * (_particle_volume(self) / self._grid**dimension if self._toolkit else 1)
+            derived |= solid_tables.derive(
+                self._toolkit, obstacles, values, self._grid, unit_mass, self._muscle_actions
+            )
+            derived["courant_squared"] = _courant_squared(self, values)
+        return derived
+
+    def _load_from_state_dict(self, *given: Any) -> None:
+        vars(self).pop("_particle_volume", None)
+        super()._load_from_state_dict(*given)
+
+
+def _particle_volume(sim: MPM) -> float:
+    """In cells. It takes some passes over the particles, so it is kept."""
+    if "_particle_volume" not in vars(sim):
+        vars(sim)["_particle_volume"] = crowding.particle_volume(sim.default_x, sim._grid)
+    return float(vars(sim)["_particle_volume"])
+
+
+def _courant_squared(sim: MPM, values: Mapping[str, Tensor]) -> Tensor:
+    """For each particle, the square of the cells that sound crosses in a substep."""
+    mu, lam = sim._lame(values)
+    stiffness = lam + torch.where(sim.is_liquid, 2 / 3, 2) * mu
+    return stiffness / elements.each(values["density"], len(sim.part)) * (sim.dt / sim.substeps * sim._grid) ** 2
 
 
 def _blocks_at_start(cells: int, limit: float, state: dl.State) -> int:

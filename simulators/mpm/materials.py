@@ -6,11 +6,16 @@ The equations are those of Jiang et al., "The material point method for simulati
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from difflab import arguments
 from difflab.language import Value, as_func, func, ti
+
+_APEX = 1e-4  # the strain over which sand's cone is rounded, so that sand at rest is on no kink
 
 Stress = Callable[..., Any]
 DEFAULTS: dict[str, Any] = {
@@ -19,6 +24,8 @@ DEFAULTS: dict[str, Any] = {
     "poisson_ratio": 0.25,
     "density": 1.0,
     "yield_strain": 0.02,
+    "friction_angle": math.radians(30),
+    "viscosity": 0.0,
     "muscle_strength": 4.0,
     "grid": 64,
 }
@@ -39,6 +46,30 @@ def liquid(F: Value, R: Value, mu: Value, lam: Value) -> Value:
     """The pressure is the bulk modulus times 1 - J."""
     J = F.determinant()
     return (lam + 2 / 3 * mu) * J * (J - 1) * ti.Matrix.identity(float, F.n)
+
+
+def sand(F: Value, R: Value, mu: Value, lam: Value) -> Value:
+    """Elastic in shear and compression, with no tension."""
+    shear = (F - (R * F).sum() / F.n * R) @ R.transpose()
+    return 2 * mu * shear - (lam + 2 / F.n * mu) * compression(F) * ti.Matrix.identity(float, F.n)
+
+
+@func
+def compression(F: Value) -> Value:
+    """max(1 - J, 0), with its corner rounded."""
+    strain = 1 - F.determinant()
+    return ti.select(strain > _APEX, strain, ti.max(strain + _APEX, 0) ** 2 / (4 * _APEX))
+
+
+@func
+def viscous_stress(C: Value, viscosity: Value) -> Value:
+    """Newton's law, from the dynamic viscosity and the velocity's gradient."""
+    return 2 * viscosity * shear_rate(C)
+
+
+@func
+def shear_rate(C: Value) -> Value:
+    return (C + C.transpose()) / 2 - C.trace() / C.n * ti.Matrix.identity(float, C.n)
 
 
 @func
@@ -66,6 +97,15 @@ def keep_up_to_yield(F: Value, R: Value, yield_strain: Value) -> Value:
     return ti.select(is_yielding, ratio ** (1 / F.n) * kept, F)
 
 
+@func
+def keep_within_cone(F: Value, R: Value, slope: Value) -> Value:
+    """Drucker and Prager: the yield strain is `slope` times the compression.
+
+    Sand that has spread keeps its J, so that it must pack again before it bears a load (Tampubolon et al., 2017).
+    """
+    return keep_up_to_yield(F, R, slope * compression(F))
+
+
 @ti.data_oriented  # so that a ti.func may take it
 @dataclasses.dataclass(frozen=True)
 class Material:
@@ -79,7 +119,13 @@ class Material:
 
     @property
     def keep(self) -> Any:
-        return {"all": keep_all, "volume": keep_volume, "up to yield": keep_up_to_yield}[self.memory]
+        kept = {"all": keep_all, "volume": keep_volume, "up to yield": keep_up_to_yield, "cone": keep_within_cone}
+        return kept[self.memory]
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether its particles mix, and so need `crowding.py` to keep their volume."""
+        return self.memory in ("volume", "cone")
 
 
 BUILT_IN = {
@@ -87,7 +133,14 @@ BUILT_IN = {
     "neo-hookean": Material(neo_hookean, needs_rotation=False),
     "liquid": Material(liquid, needs_rotation=False, memory="volume"),
     "plastic": Material(corotated, memory="up to yield"),
+    "sand": Material(sand, memory="cone"),
 }
+
+
+def cone_slope(friction_angle: Tensor, poisson_ratio: Tensor, dimension: int) -> Tensor:
+    """Sand yields where its shear stress |dev τ| / √2 is tan(friction_angle) times its pressure, K compression."""
+    bulk_over_shear = 2 * poisson_ratio / (1 - 2 * poisson_ratio) + 2 / dimension  # K / μ
+    return friction_angle.tan() * bulk_over_shear / math.sqrt(2)
 
 
 def material_of(given: str | Stress) -> Material:

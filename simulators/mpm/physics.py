@@ -5,10 +5,11 @@ Every particle stands for the same volume, which cancels, so its density serves 
 """
 
 import difflab as dl
-from difflab.language import Value, func, ti
-from difflab.simulators.mpm import boundaries, rotation
+from difflab.language import Static, Value, func, ti
+from difflab.simulators.mpm import boundaries, crowding, rotation
+from difflab.simulators.mpm.materials import viscous_stress
 from difflab.simulators.mpm.sparse_grid import place_of
-from difflab.simulators.mpm.transfer import WIDTH, deposit, moments, narrowed, weight_gradient, widened
+from difflab.simulators.mpm.transfer import WIDTH, deposit, deposit_adjoint, moments, moments_adjoint, narrowed, widened
 
 _EMPTY = 1e-15  # of the densest particle's mass. The square of a smaller one would underflow in the adjoint.
 
@@ -44,28 +45,33 @@ def rotate(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 
 @dl.stage(check_indices=False)
 def respond(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    if ti.static(len(p.materials) == 1):
-        respond_as(p.materials[0], now, next, p, i)
-    else:
-        for k in ti.static(range(len(p.materials))):
-            if p.material[i] == k:
-                respond_as(p.materials[k], now, next, p, i)
-
-
-@func
-def respond_as(material: dl.Frame, now: dl.Frame, next: dl.Frame, p: dl.Frame, i: Value) -> None:
     """`affine` is the momentum that a node gets for each cell of its arm: from the particle's motion and stress."""
-    trial = deformed(now, p, i)
-    R = rotation_for(material, trial, now, i)
-    F = material.keep(trial, R, p.yield_strain[i])
-    stress = material.stress(F, R, p.mu[i], p.lam[i]) + muscle_stress(F, p, i)
+    trial, C = deformed(now, p, i), now.C[i]
+    R, F, stress = rotation_for(trial, now, p, i), trial, 0 * C
+    for k in ti.static(range(len(p.materials))):
+        if is_of(k, p, i):
+            F = p.materials[k].keep(trial, R, p.yield_strain[i])
+            stress = p.materials[k].stress(F, R, p.mu[i], p.lam[i])
+    stress += muscle_stress(F, p, i)
+    if ti.static(p.is_viscous):
+        stress += viscous_stress(C, p.viscosity[i])
+    if ti.static(p.is_loose):
+        crowding.note_volume(now, p, i, trial)
     next.F[i] = F
-    now.affine[i] = p.density[i] / p.cells * now.C[i] - 4 * p.dt * p.cells * stress
+    now.affine[i] = p.density[i] / p.cells * C - 4 * p.dt * p.cells * stress
 
 
 @func
-def rotation_for(material: dl.Frame, F: Value, now: dl.Frame, i: Value) -> Value:
-    if ti.static(not material.needs_rotation):
+def is_of(material: Static, p: dl.Frame, i: Value) -> Value:
+    if ti.static(len(p.materials) == 1):
+        return True
+    else:
+        return p.material[i] == material
+
+
+@func
+def rotation_for(F: Value, now: dl.Frame, p: dl.Frame, i: Value) -> Value:
+    if ti.static(not p.is_rotated):
         return 0.0
     elif ti.static(F.n == 2):
         return rotation.rotation_2d(F)
@@ -85,9 +91,8 @@ def muscle_stress(F: Value, p: dl.Frame, i: Value) -> Value:
 
 def scatter_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.Frame) -> None:
     per_mass, affine = widened(now.v[i], 1.0), now.affine[i]
-    total, spread = moments(grad.now.momentum, now, p, i)
-    by_weights = weight_gradient(grad.now.momentum, now, p, i, p.density[i] * per_mass, affine)
-    grad.now.x[i] += p.cells * (by_weights - affine.transpose() @ narrowed(total, p))
+    total, spread, by_place = deposit_adjoint(grad.now.momentum, now, p, i, p.density[i] * per_mass, affine)
+    grad.now.x[i] += by_place
     grad.now.v[i] += p.density[i] * narrowed(total, p)
     grad.now.affine[i] += spread
     grad.p.density[i] += total.dot(per_mass)
@@ -100,47 +105,64 @@ def scatter(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 
 @dl.stage(check_indices=False)
 def accelerate(now: dl.Frame, next: dl.Frame, p: dl.Frame, node: int) -> None:
+    """A node's velocity, and last how full it is."""
     held = now.momentum[node]
     if held[WIDTH - 1] > _EMPTY:
-        free = p.retained / held[WIDTH - 1] * narrowed(held, p) + p.dt * p.gravity[:]
-        sides = boundaries.inward(place_of(now, p, node), p)
-        if sides.any() | touches_obstacle(now, p, node):
-            now.velocity[node] = widened(boundaries.against_walls(off_obstacle(free, now, p, node), sides, p), 0.0)
+        free = (p.retained * narrowed(held, p) + friction_at(now, p, node)) / held[WIDTH - 1] + p.dt * p.gravity[:]
+        place = place_of(now, p, node)
+        sides, fullness = boundaries.inward(place, p), crowding.fullness(now, p, node, place)
+        if sides.any():
+            now.velocity[node] = widened(boundaries.against_walls(free, sides, p), fullness)
         else:
-            now.velocity[node] = widened(free, 0.0)
+            now.velocity[node] = widened(free, fullness)
 
 
 @func
-def touches_obstacle(now: dl.Frame, p: dl.Frame, node: Value) -> Value:
-    if ti.static(p.has_obstacles):
-        return now.obstacle[node] > 0
+def friction_at(now: dl.Frame, p: dl.Frame, node: Value) -> Value:
+    if ti.static(p.has_solids):
+        return now.rubbing[node]
     else:
-        return False
+        return 0.0
 
 
 @func
-def off_obstacle(velocity: Value, now: dl.Frame, p: dl.Frame, node: Value) -> Value:
-    if ti.static(p.has_obstacles):
-        return boundaries.slide(velocity, now.normal[node], p.obstacle_friction[ti.max(now.obstacle[node] - 1, 0)])
+def fullness_gradient(grad: dl.Frame, p: dl.Frame, i: Value) -> Value:
+    if ti.static(p.is_loose):
+        return grad.now.fullness[i]
     else:
-        return velocity
+        return 0.0
 
 
 def gather_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.Frame) -> None:
-    moved = now.x[i] + p.dt * next.v[i]
-    by_place = ti.select((moved >= 0) & (moved <= 1), grad.next.x[i], 0)
-    value, slope = widened(grad.next.v[i] + p.dt * by_place, 0.0), 4 * p.cells * grad.next.C[i]
-    by_weights = weight_gradient(now.velocity, now, p, i, value, slope)
+    moved, lowest = now.x[i] + p.dt * next.v[i], boundaries.lowest_place(now.x[i], p)
+    by_place = ti.select((moved >= lowest) & (moved <= 1), grad.next.x[i], 0)
+    value = widened(grad.next.v[i] + p.dt * by_place, fullness_gradient(grad, p, i))
+    slope = 4 * p.cells * grad.next.C[i]
+    by_weights = moments_adjoint(now.velocity, grad.now.velocity, now, p, i, value, slope)
+    stays_as_deep = (moved[1] < lowest[1]) & (now.x[i, 1] < boundaries.FLOOR / p.cells)
+    by_place[1] += ti.select(stays_as_deep, grad.next.x[i, 1], 0)
     grad.now.x[i] += by_place + p.cells * (by_weights - slope.transpose() @ next.v[i])
-    deposit(grad.now.velocity, now, p, i, value, slope)
 
 
 @dl.stage(adjoint=gather_adjoint, check_indices=False)
 def gather(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     total, spread = moments(now.velocity, now, p, i)
     next.v[i] = narrowed(total, p)
-    next.x[i] = ti.math.clamp(now.x[i] + p.dt * narrowed(total, p), 0, 1)  # nodes alone let it creep into a wall
+    next.x[i] = boundaries.confined(now.x[i] + p.dt * narrowed(total, p), now.x[i], p)
     next.C[i] = 4 * p.cells * spread
+    if ti.static(p.is_loose):
+        now.fullness[i] = total[WIDTH - 1]
+
+
+@dl.stage(check_indices=False)
+def correct_volume(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    """A liquid's F is diag(J, 1, 1). Sand's grows evenly."""
+    for k in ti.static(range(len(p.materials))):
+        change = ti.select(is_of(k, p, i), crowding.volume_change(now, i), 0)
+        if ti.static(p.materials[k].memory == "volume"):
+            next.F[i, 0, 0] += change
+        elif ti.static(p.materials[k].is_loose):
+            next.F[i] += change / (p.dimension * ti.max(now.volume[i], 0.5)) * deformed(now, p, i)
 
 
 @dl.stage(check_indices=False)

@@ -1,16 +1,17 @@
 """Shapes to fill with particles, or to stand in their way."""
 
 import dataclasses
+import enum
 import math
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import difflab as dl
 from difflab.simulators import elements
-from difflab.simulators.mpm import boundaries
 from difflab.vision.photo import load_silhouette
 
 MAX_PARTICLES = 2**24
@@ -81,20 +82,52 @@ class Sphere(Solid):
 
     def __post_init__(self) -> None:
         _point("centre", self.centre)
-        if not 0 < self._radius < math.inf:
-            raise ValueError(f"A sphere's radius must be positive and finite, not {self.radius}.")
+        _radius_of(self)
 
     def contains(self, points: Tensor) -> Tensor:
         distance: Tensor = (points - _point("centre", self.centre).to(points)).norm(dim=1)
-        return distance < self._radius
+        return distance < _radius_of(self)
 
     def _bounds(self) -> tuple[Tensor, Tensor]:
-        return _point("centre", self.centre) - self._radius, _point("centre", self.centre) + self._radius
+        return _point("centre", self.centre) - _radius_of(self), _point("centre", self.centre) + _radius_of(self)
 
-    @property
-    def _radius(self) -> float:
-        with torch.no_grad():
-            return _number("radius", self.radius)
+
+@dataclasses.dataclass(frozen=True)
+class _Rod(Solid):
+    start: Point
+    end: Point
+    radius: float
+
+    def __post_init__(self) -> None:
+        _radius_of(self)
+        start, end = _point("start", self.start), _point("end", self.end)
+        if start.shape != end.shape or torch.equal(start, end):
+            raise ValueError(f"start and end must be two different points, not {start.tolist()} and {end.tolist()}.")
+
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        low, high = torch.stack([_point("start", self.start), _point("end", self.end)]).aminmax(dim=0)
+        return low - _radius_of(self), high + _radius_of(self)
+
+    def _from_axis(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each is between the ends, and its distance from the line between them."""
+        start, end = _point("start", self.start).to(points), _point("end", self.end).to(points)
+        share = (points - start) @ (end - start) / (end - start).square().sum()
+        return (share >= 0) & (share < 1), (points - start.lerp(end, share.clamp(0, 1)[:, None])).norm(dim=1)
+
+
+class Capsule(_Rod):
+    """All within `radius` of the line from `start` to `end`."""
+
+    def contains(self, points: Tensor) -> Tensor:
+        return self._from_axis(points)[1] < _radius_of(self)
+
+
+class Cylinder(_Rod):
+    """With flat ends, whose centres are `start` and `end`. In 2-D it is a rectangle at any angle."""
+
+    def contains(self, points: Tensor) -> Tensor:
+        is_between, distance = self._from_axis(points)
+        return is_between & (distance < _radius_of(self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,34 +176,75 @@ class HalfSpace:
         return ((points - point) * normal).sum(-1) < 0
 
 
-Obstacle = Box | Sphere | HalfSpace
+Convex = Box | Sphere | Capsule | Cylinder
+Obstacle = Convex | HalfSpace
 
 
-def obstacle_arrays(obstacles: Sequence[Obstacle], dimension: int) -> tuple[Tensor, Tensor]:
-    """Each one's kind, and the two vectors of `boundaries.depth_and_normal`."""
-    kinds, shapes = [], torch.zeros(len(obstacles), 2, dimension, dtype=torch.float64, device="cpu")
-    for index, obstacle in enumerate(obstacles):
-        if isinstance(obstacle, Box):
-            kind, (a, b) = boundaries.BOX, obstacle._bounds()
-        elif isinstance(obstacle, Sphere):
-            kind, a = boundaries.SPHERE, _point("centre", obstacle.centre)
-            b = torch.full_like(a, obstacle._radius)
-        elif isinstance(obstacle, HalfSpace):
-            kind, a, b = boundaries.HALF_SPACE, _point("point", obstacle.point), _point("normal", obstacle.normal)
-            b = b / b.norm()
-        else:
-            raise TypeError(f"obstacles[{index}] is {obstacle!r}. Give a Box, a Sphere or a HalfSpace.")
-        if type(obstacle).contains not in (Box.contains, Sphere.contains, HalfSpace.contains):
+class Kind(enum.IntEnum):
+    """A `state_dict` holds these numbers."""
+
+    BOX, SPHERE, HALF_SPACE, CAPSULE, CYLINDER = range(5)
+
+
+def outline(shape: Obstacle) -> tuple[Kind, Any, Any, Any]:
+    """Its kind, two points and a radius, as they were given. A half-space's second point is its normal."""
+    match shape:
+        case Box():
+            return Kind.BOX, shape.low, shape.high, 0.0
+        case Sphere():
+            return Kind.SPHERE, shape.centre, shape.centre, shape.radius
+        case HalfSpace():
+            return Kind.HALF_SPACE, shape.point, shape.normal, 0.0
+    return Kind.CAPSULE if isinstance(shape, Capsule) else Kind.CYLINDER, shape.start, shape.end, shape.radius
+
+
+def described(name: str, given: Sequence[Obstacle], dimension: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The outlines of shapes that collide, in float64: kinds (m,), ends (m, 2, D) and radii (m,)."""
+    kinds = torch.zeros(len(given), dtype=torch.int32, device="cpu")
+    ends = torch.zeros(len(given), 2, dimension, dtype=torch.float64, device="cpu")
+    radii = ends.new_zeros(len(given))
+    for index, shape in enumerate(given):
+        own = name.format(index)
+        if not isinstance(shape, Obstacle):
+            raise TypeError(f"{own} is {shape!r}. Give a Box, a Sphere, a Capsule, a Cylinder or a HalfSpace.")
+        if type(shape).contains not in [kind.contains for kind in (Box, Sphere, Capsule, Cylinder, HalfSpace)]:
             raise TypeError(
-                f"obstacles[{index}] overrides contains(), which collisions cannot call. "
+                f"{own} overrides contains(), which collisions cannot call. "
                 "Build its shape from several boxes, spheres and half-spaces."
             )
-        _refuse_gradients(obstacle, "An obstacle stays where it is. Detach it")
-        if len(a) != dimension:
-            raise ValueError(f"obstacles[{index}] is {len(a)}-D, but the particles are {dimension}-D.")
-        kinds.append(kind)
-        shapes[index] = torch.stack([a, b])
-    return torch.tensor(kinds, dtype=torch.int32, device="cpu"), shapes
+        kind, start, end, radius = outline(shape)
+        points = torch.stack([_point("a point", start), _point("a point", end)])
+        if points.shape[1] != dimension:
+            raise ValueError(f"{own} is {points.shape[1]}-D, but the particles are {dimension}-D.")
+        kinds[index], ends[index], radii[index] = kind, points, float(elements.plain("radius", radius))
+    return kinds, ends, radii
+
+
+def obstacle_constants(obstacles: Sequence[Obstacle], dimension: int) -> dict[str, Any]:
+    """As a `state_dict` has them: a sphere's radius fills its second point, and only rods need the third array."""
+    kinds, ends, radii = described("obstacles[{}]", obstacles, dimension)
+    for obstacle in obstacles:
+        _refuse_gradients(obstacle, "An obstacle stays where it is. Detach it, or make it a Tool")
+    is_sphere, is_plane = kinds == Kind.SPHERE, kinds == Kind.HALF_SPACE
+    ends[is_sphere, 1] = radii[is_sphere, None]
+    ends[is_plane, 1] /= ends[is_plane, 1].norm(dim=1, keepdim=True)
+    rods = {"_obstacle_radii": radii.numpy()} if (kinds >= Kind.CAPSULE).any() else {}
+    return {"_obstacle_kinds": kinds, "_obstacle_shapes": ends.numpy(), **rods}
+
+
+def stored_obstacles(kinds: Tensor, ends: Tensor, radii: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """From `obstacle_constants` back to outlines."""
+    is_sphere = kinds == Kind.SPHERE
+    radii = torch.where(is_sphere, ends[:, 1, 0], 0 if radii is None else radii)
+    return kinds, torch.where(is_sphere[:, None, None], ends[:, :1], ends), radii
+
+
+def _radius_of(shape: Sphere | _Rod) -> float:
+    with torch.no_grad():
+        radius = _number("radius", shape.radius)
+    if not 0 < radius < math.inf:
+        raise ValueError(f"A {type(shape).__name__.lower()}'s radius must be positive and finite, not {shape.radius}.")
+    return radius
 
 
 def _refuse_gradients(shape: Solid | HalfSpace, cure: str) -> None:

@@ -1,10 +1,11 @@
 """MLS-MPM in plain torch, on a dense grid, with the rotation found another way."""
 
 import math
+from types import SimpleNamespace
 
 import torch
 
-from difflab.simulators import Box, Sphere
+from difflab.simulators import Box, Capsule, HalfSpace, Sphere
 
 
 def rotation(F):
@@ -21,7 +22,7 @@ def squeezed(F, R, mu, lam):
     return 2 * mu * (F - R) @ F.mT + lam * (J**3 - 1) * torch.eye(F.shape[1]).to(F)
 
 
-def respond(material, F, mu, lam, yield_strain):
+def respond(material, F, mu, lam, yield_strain, friction_angle):
     """The deformation that is kept, and its stress."""
     d, J = F.shape[1], F.det()[:, None, None]
     eye = torch.eye(d).to(F)
@@ -32,13 +33,24 @@ def respond(material, F, mu, lam, yield_strain):
     R = rotation(F)
     if callable(material):
         return F, squeezed(F, R, mu, lam)
-    if material == "plastic":
+    bulk = lam + 2 * mu / d
+    pressure = bulk * torch.where(J < 1 - 1e-4, 1 - J, (1 + 1e-4 - J).relu() ** 2 / 4e-4)
+    if material == "sand":
+        yield_strain = math.sqrt(2) * friction_angle.tan() * pressure / (2 * mu)
+    if material in ("plastic", "sand"):
         S = R.mT @ F
         mean = S.diagonal(dim1=1, dim2=2).mean(1)[:, None, None] * eye
         shear = ((S - mean).square().sum((1, 2), keepdim=True) + 1e-300).sqrt()
         S = mean + (S - mean) * yield_strain / torch.maximum(shear, yield_strain)
         F = R @ S * (J / S.det()[:, None, None]) ** (1 / d)
+    if material == "sand":
+        return F, 2 * mu * deviator(F @ R.mT) - pressure * eye
     return F, 2 * mu * (F - R) @ F.mT + lam * J * (J - 1) * eye
+
+
+def deviator(matrix):
+    mean = matrix.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    return (matrix + matrix.mT) / 2 - mean * torch.eye(matrix.shape[1]).to(matrix)
 
 
 def slide(velocity, normal, friction):
@@ -48,32 +60,197 @@ def slide(velocity, normal, friction):
     return torch.where(into < 0, along * (speed + friction * into).clamp(min=0) / speed.clamp(min=1e-100), velocity)
 
 
-def outward(obstacle, places):
-    """The normal at each place inside, and zero elsewhere."""
-    if isinstance(obstacle, Sphere):
-        arm = places - places.new_tensor(obstacle.centre)
-        return arm / arm.norm(dim=1, keepdim=True) * (arm.norm(dim=1, keepdim=True) <= obstacle.radius)
-    if isinstance(obstacle, Box):
-        gaps = torch.cat([places - places.new_tensor(obstacle.low), places.new_tensor(obstacle.high) - places], 1)
-        eye, nearest = torch.eye(places.shape[1]).to(places), gaps.min(1)
-        return torch.cat([-eye, eye])[nearest.indices] * (nearest.values[:, None] >= 0)
-    normal = places.new_tensor(obstacle.normal) / math.hypot(*obstacle.normal)
-    return normal * ((places - places.new_tensor(obstacle.point)) @ normal <= 0)[:, None]
+def length(vectors):
+    return (vectors.square().sum(-1) + 1e-200).sqrt()
 
 
-def substep(sim, materials, x, v, C, F, action, p):
+def beyond(excesses):
+    """The signed distance from the corner where all of these are zero."""
+    is_outside = excesses.amax(-1) > 0
+    return torch.where(is_outside, length(excesses.relu() + ~is_outside[..., None]), excesses.amax(-1))
+
+
+def distance(kind, a, b, radius, y):
+    if kind is HalfSpace:
+        return (y - a) @ b / length(b)
+    if kind is Sphere:
+        return length(y - (a + b) / 2) - radius
+    if kind is Box:
+        return beyond(torch.maximum(a - y, y - b)) - radius
+    along = (y - a) @ (b - a) / length(b - a) ** 2
+    if kind is Capsule:
+        return length(y - a - along.clamp(0, 1)[:, None] * (b - a)) - radius
+    across = length(y - a - along[:, None] * (b - a))
+    return beyond(torch.stack([((along - 0.5).abs() - 0.5) * length(b - a), across - radius], 1))
+
+
+def skew(spin, d):
+    """The matrix that gives the velocity at an arm."""
+    if d == 2:
+        return spin * spin.new_tensor([[0, -1], [1, 0]])
+    return torch.linalg.cross(torch.eye(3).to(spin), spin.expand(3, 3))
+
+
+def moment(arm, force):
+    return arm[..., 0] * force[..., 1] - arm[..., 1] * force[..., 0] if arm.shape[-1] == 2 else arm.cross(force, dim=-1)
+
+
+def matrix_of(turn, d):
+    if d == 2:
+        return torch.matrix_exp(skew(turn, 2))
+    return torch.matrix_exp(skew(2 * length(turn[1:]).atan2(turn[0]) * turn[1:] / length(turn[1:]), 3))
+
+
+def bodies_of(sim, state, action, p, h):
+    """The tools, and last the world. A free tool here is one box, so that its inertia is plain."""
+    d, bodies, shape, first = state.x.shape[1], [], 0, int(sim.muscle.max()) + 1
+    zero, eye = state.x.new_zeros(d), torch.eye(d).to(state.x)
+    for k, tool in enumerate(sim.tools):
+        pivot, turn = zero.new_tensor(tool.pivot), (state.tool_angle if d == 2 else state.tool_quaternion)[k]
+        body = SimpleNamespace(
+            x=state.tool_x[k], turn=turn, R=matrix_of(turn, d), offset=zero, gain=1, solids=[], mass=None
+        )
+        for kind in map(type, tool.shape):
+            a, b = p.tool_ends[shape] - pivot
+            body.solids.append((kind, a, b, p.tool_radius[shape], p.tool_friction[k], p.tool_softness[k]))
+            size, shape = b - a + 2 * p.tool_radius[shape], shape + 1
+        if tool.density is None:
+            body.v, spin = action[first : first + d], action[first + d : first + 3 * (d - 1)]
+            body.spin, first = spin.squeeze(0), first + 3 * (d - 1)
+        else:
+            body.mass, body.offset, slowing = p.tool_density[k] * size.prod(), (a + b) / 2, torch.exp(-h * p.damping)
+            body.inertia = body.mass / 12 * (size.square().sum() - (d == 3) * size.square()).diag()
+            body.v, body.spin = slowing * state.tool_v[k] + h * p.gravity, slowing * state.tool_spin[k]
+            coat = (p.density**8).mean() ** (1 / 8) * 2 * (size.prod() / size).sum() * 2.5 / sim.grid
+            body.gain = (body.mass / coat).clamp(max=1)
+        bodies.append(body)
+    world = SimpleNamespace(x=zero, R=eye, offset=zero, v=zero, spin=zero[: 2 * d - 3].squeeze(0), gain=1, solids=[])
+    for obstacle, friction in zip(sim.obstacles, p.obstacle_friction.expand(len(sim.obstacles)), strict=True):
+        given = [zero.new_tensor(value) for value in vars(obstacle).values()]
+        points = [given[0], *given] if isinstance(obstacle, Sphere) else [*given, 0][:3]
+        world.solids.append((type(obstacle), *points, friction, zero[0]))
+    for body in [*bodies, world]:
+        body.centre, body.impulse, body.moment = body.x + body.R @ body.offset, 0, 0
+    return [*bodies, world]
+
+
+def contact_of(body, solid, x):
+    """With each point's distance and, by autograd, normal."""
+    with torch.enable_grad():
+        own = (x - body.x) @ body.R + torch.zeros_like(x).requires_grad_()
+        distances = distance(*solid[:4], own)
+        normal = torch.autograd.grad(distances.sum(), own, create_graph=True)[0]
+    return SimpleNamespace(
+        body=body, solid=solid, own=own, distance=distances, own_normal=normal, normal=normal @ body.R.T
+    )
+
+
+def velocity_of(body, x):
+    return body.v + (x - body.centre) @ skew(body.spin, x.shape[1]).T
+
+
+def pressed(contacts, x, v, courant, grid, h):
+    """Gives each contact the change of speed that it makes."""
+    for c in contacts:
+        parting = grid * h * ((v - velocity_of(c.body, x)) * c.normal).sum(1)
+        gap, overlap, soft = grid * c.distance - 0.33, (0.33 - grid * c.distance.abs()).relu(), grid * c.solid[5]
+        spring = torch.minimum(0.006 * courant**2 * (overlap / 0.06).expm1(), overlap / 2)
+        fade = (1 - gap.relu() / (soft + 1e-100)).relu() ** 3
+        cushion = courant * soft / (soft + 1) ** 2 * fade * (0.02 * courant - parting).relu()
+        c.change = c.body.gain * ((torch.where(gap > 0, -gap, spring) - parting).relu() + cushion)
+    total = sum(c.change[:, None] * c.normal for c in contacts)
+    others = (total.square().sum(1) / (sum(c.change**2 for c in contacts) + 1e-24) - 1).relu()
+    for c in contacts:
+        c.change = c.change / (1 + others**2 / (others + 0.1)) / (grid * h)
+
+
+def rubbed(contacts, x, nodes, momentum, mass, grid, carried):
+    """The friction at each node."""
+    for c in contacts:
+        arm = nodes - (grid * x - 0.25 * c.normal)[:, None]
+        share = (1 - arm.abs()).relu().prod(2) * (0.35 - (arm * c.normal[:, None]).sum(2)).relu()
+        c.load = c.impulse[:, None] * share / share.sum(1, keepdim=True)
+    grip, total = sum(c.solid[4] * c.load.sum(0) for c in contacts), 0
+    for c in contacts:
+        relative = c.body.gain * (momentum + mass * (carried - velocity_of(c.body, nodes / grid)))
+        slip = relative - (c.normal @ relative.T)[..., None] * c.normal[:, None]
+        size = (slip.square().sum(2) + (1e-4 * c.load) ** 2 + 1e-24).sqrt()
+        friction = -((c.solid[4] * c.load / torch.maximum(size, grip))[..., None] * slip).sum(0)
+        struck(c.body, nodes / grid, friction)
+        total = total + friction
+    return total
+
+
+def struck(body, places, impulses):
+    body.impulse = body.impulse - impulses.sum(0)
+    body.moment = body.moment - moment(places - body.centre, impulses).sum(0)
+
+
+def share_beyond(cells):
+    """The quadratic B-spline's integral, in truncated powers."""
+    return sum(k * (1.5 - n - cells.clamp(min=-1.5)).relu() ** 3 for n, k in enumerate((1, -3, 3))) / 6
+
+
+def moved(body, volume, h):
+    """A tool's new fields, but for its force and torque."""
+    d, v, spin = len(body.x), body.v, body.spin
+    if body.mass is not None:
+        inertia = body.inertia[0, 0] if d == 2 else body.R @ body.inertia @ body.R.T
+        v = v + volume * body.impulse / body.mass
+        spin = spin + volume * (body.moment / inertia if d == 2 else inertia.inverse() @ body.moment)
+    if d == 2:
+        turn = body.turn + h * spin
+    else:
+        half = h * spin / 2 * (1 + (h * spin).square().sum() / 12)
+        product = torch.cat(
+            [
+                torch.cat([half.new_ones(1), -half])[None],
+                torch.cat([half[:, None], torch.eye(3).to(half) + skew(half, 3)], 1),
+            ]
+        )
+        turn = product @ body.turn / length(product @ body.turn)
+    body.R_after = matrix_of(turn, d)
+    body.x_after = body.centre + h * v - body.R_after @ body.offset
+    if d == 3 and body.mass is not None:
+        spin = (body.R_after @ body.inertia @ body.R_after.T).inverse() @ inertia @ spin
+    return body.x_after, turn, v, spin
+
+
+def barred(contacts, x, after, grid):
+    lowest = x[:, 1:2].clamp(max=2 / grid) * torch.eye(x.shape[1]).to(x)[1]
+    after, planes = torch.maximum(after, lowest).clamp(max=1), []
+    for c in contacts:
+        R, origin = getattr(c.body, "R_after", c.body.R), getattr(c.body, "x_after", c.body.x)
+        planes.append((c.distance.abs()[:, None], c.own_normal @ R.T, origin + c.own @ R.T))
+    for gap, normal, fixed in planes:
+        short = 0.05 / grid - gap - ((after - fixed) * normal).sum(1, keepdim=True)
+        after = torch.where(short > 0, torch.maximum(after + short * normal, lowest).clamp(max=1), after)
+    for gap, normal, fixed in planes:
+        approach, allowed = ((fixed - after) * normal).sum(1, keepdim=True), (gap - 0.025 / grid).relu()
+        held = fixed + allowed / approach.clamp(min=1e-12) * (after - fixed)
+        after = torch.where(approach > allowed + 1e-12, torch.maximum(held, lowest).clamp(max=1), after)
+    return after
+
+
+def substep(sim, materials, state, action, p, number=0):
+    """The next fields. `number` counts the substeps of a step."""
+    x, v, C, F = state.x, state.v, state.C, state.F
     (n, d), grid, dt = x.shape, sim.grid, sim.dt / sim.substeps
-    modulus, ratio, density, yield_strain, strength = (
+    modulus, ratio, density, yield_strain, strength, angle, viscosity = (
         value.expand(n)[:, None, None]
         for value in (p.youngs_modulus, p.poisson_ratio, p.density, p.yield_strain, p.muscle_strength)
+        + (getattr(p, "friction_angle", x.new_zeros(())), getattr(p, "viscosity", x.new_zeros(())))
     )
     mu, lam = modulus / (2 + 2 * ratio), modulus * ratio / ((1 + ratio) * (1 - 2 * ratio))
     trial, F, stress = F + dt * C @ F, torch.zeros_like(F), torch.zeros_like(F)
-    for material in dict.fromkeys(materials):
-        own = torch.tensor([kind == material for kind in materials], device=x.device)
-        F[own], stress[own] = respond(material, trial[own], mu[own], lam[own], yield_strain[own])
+    is_of = {
+        m: torch.tensor([kind == m for kind in materials], device=x.device) for m in (*materials, "liquid", "sand")
+    }
+    for material, own in ((material, own) for material, own in is_of.items() if own.any()):
+        F[own], stress[own] = respond(material, trial[own], mu[own], lam[own], yield_strain[own], angle[own])
     fibre = F @ (p.fibre / p.fibre.norm(dim=-1, keepdim=True))[..., None]
     stress = stress + strength * torch.cat([action, action.new_zeros(1)])[sim.muscle, None, None] * fibre @ fibre.mT
+    stress = stress + 2 * density * viscosity * deviator(C)
 
     nodes = torch.cartesian_prod(*[torch.arange(-1, grid + 2).to(x)] * d)
     gaps = (nodes - grid * x[:, None]).abs()
@@ -82,11 +259,40 @@ def substep(sim, materials, x, v, C, F, action, p):
     gaps = grid * arm.abs()
     weight = torch.where(gaps < 0.5, 0.75 - gaps**2, (1.5 - gaps).clamp(min=0) ** 2 / 2).prod(2)[..., None]
     momentum = (weight * (density * v[:, None] + arm @ (density * C - 4 * dt * grid**2 * stress).mT)).sum(0)
-    u = torch.exp(-dt * p.damping) * momentum / (weight * density).sum(0) + dt * p.gravity
-    for obstacle, friction in zip(sim.obstacles, p.obstacle_friction.expand(len(sim.obstacles)), strict=True):
-        u = slide(u, outward(obstacle, nodes / grid), friction)
+    mass, retained = (weight * density).sum(0), torch.exp(-dt * p.damping)
+
+    bodies, friction, covered = bodies_of(sim, state, action, p, dt), 0, x.new_zeros(len(nodes))
+    if contacts := [contact_of(body, solid, x) for body in bodies for solid in body.solids]:
+        stiffness = lam + torch.where(is_of["liquid"][:, None, None], 2 / 3 * mu, 2 * mu)
+        pressed(contacts, x, v, (stiffness / density).sqrt()[:, 0, 0] * dt * grid, grid, dt)
+        for c in contacts:
+            c.impulse = density[:, 0, 0] * c.change
+            push = c.impulse[:, None] * c.normal
+            momentum = momentum + (weight * (1 - grid * arm @ c.normal[..., None]) * push[:, None]).sum(0)
+            struck(c.body, x, push)
+            covered = covered + share_beyond(grid * distance(*c.solid[:4], (nodes / grid - c.body.x) @ c.body.R)) ** 4
+        friction = rubbed(contacts, x, nodes, retained * momentum, mass, grid, dt * p.gravity)
+    u = (retained * momentum + friction) / mass + dt * p.gravity
+    room = 1 - (covered + 1e-24).pow(0.25).clamp(max=1) * bool(contacts)
     for axis, unit in enumerate(torch.eye(d).to(x)):
         u = slide(u, unit * (nodes[:, axis, None] <= 2 * (axis == 1)), p.friction if axis == 1 else p.wall_friction)
         u = slide(u, -unit * (nodes[:, axis, None] >= grid), p.wall_friction)
+        room = room * (1 - share_beyond(nodes[:, axis] - 2 * (axis == 1)) - share_beyond(grid - nodes[:, axis]))
+
+    fullness, J = weight[..., 0] @ (weight[..., 0].sum(0) / 2**d + 1 - room), trial.det()
+    sheared = (dt * deviator(C)).square().sum((1, 2))
+    pull = 8 * sheared / (sheared + 1e-8).sqrt()
+    change = (pull / (1 + pull) * ((1.01 / fullness).clamp(max=1.005) - J))[:, None, None]
+    F = F + change * is_of["liquid"][:, None, None] * torch.eye(d).to(x)[0].diag()
+    F = F + change * is_of["sand"][:, None, None] * trial / (d * J[:, None, None])
+
     v = (weight * u).sum(1)
-    return (x + dt * v).clamp(0, 1), v, 4 * grid**2 * (weight * u).mT @ arm, F
+    fields = {"v": v, "C": 4 * grid**2 * (weight * u).mT @ arm, "F": F}
+    if tools := bodies[:-1]:
+        volume, names = (2 * grid) ** -d, ("x", "angle" if d == 2 else "quaternion", "v", "spin")
+        for name, each in zip(names, zip(*(moved(tool, volume, dt) for tool in tools), strict=True), strict=True):
+            fields[f"tool_{name}"] = torch.stack(each)
+        for name, part in (("tool_force", "impulse"), ("tool_torque", "moment")):
+            now = torch.stack([getattr(tool, part) for tool in tools]) * volume / dt
+            fields[name] = (number * getattr(state, name) + now) / (number + 1)
+    return fields | {"x": barred(contacts, x, x + dt * v, grid)}

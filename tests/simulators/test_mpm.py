@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import taichi as ti
@@ -20,9 +21,9 @@ def stiffening(F, R, mu, lam):
 
 
 class Contract(SimulatorContract):
-    compiles_slowly = True
     """A block thrown into a corner, between obstacles."""
 
+    compiles_slowly = True
     steps, reference_tolerance, single_tolerance = 100, 1e-7, 2e-2
 
     def make(self, **placement):
@@ -66,10 +67,9 @@ class Contract(SimulatorContract):
         return {"x": x + 0.004 * noise[0], "v": 0.1 * noise[1] - 0.1, "C": noise[2], "F": F}
 
     def reference(self, sim, state, action, p):
-        fields = state.x, state.v, state.C, state.F
-        for _ in range(sim.substeps):
-            fields = mpm_reference.substep(sim, self.materials, *fields, action, p)
-        return dict(zip("xvCF", fields, strict=True))
+        for number in range(sim.substeps):
+            state = SimpleNamespace(**mpm_reference.substep(sim, self.materials, state, action, p, number))
+        return vars(state)
 
 
 class TestFlat(Contract):
@@ -91,12 +91,12 @@ def test_a_3d_solid_matches_plain_torch_in_value_and_gradient(device):
     sim = block([0.14] * 3, [0.27] * 3, 16, muscle=0, gravity=[0, -9, 0], dt=0.003, device=device)
     actions = torch.randn(60, 1, 1, dtype=torch.float64, device=device).requires_grad_()
     start, p = sim.initial_state(), type("p", (), {name: v[0] for name, v in sim.parameter_values().items()})
-    fields = start.x[0], start.v[0], start.C[0], start.F[0]
+    own = SimpleNamespace(x=start.x[0], v=start.v[0], C=start.C[0], F=start.F[0])
     for action in actions[:, 0]:
-        fields = mpm_reference.substep(sim, ["corotated"] * len(sim.part), *fields, action, p)
+        own = SimpleNamespace(**mpm_reference.substep(sim, ["corotated"] * len(sim.part), own, action, p))
     x = dl.rollout(sim, start, 60, actions=actions).x[-1, 0]
-    close(x, fields[0], 1e-9)
-    close(*(torch.autograd.grad(end.square().sum(), actions)[0] for end in (x, fields[0])), 1e-7)
+    close(x, own.x, 1e-9)
+    close(*(torch.autograd.grad(end.square().sum(), actions)[0] for end in (x, own.x)), 1e-7)
 
 
 def test_a_cloud_that_outgrows_its_grid_keeps_its_gradient():

@@ -142,9 +142,11 @@ class Dispatcher:
             function(*arguments)
 
     def _moment(self, env: Any, t: Any, ahead: int, name: str) -> Any:
-        """`p.time` or `p.clock`."""
+        """`p.time`, `p.clock` or `p.substep`."""
         argument = self._audit.argument
         with self._audit.under(is_guarded=False, journal=None):
+            if name == "substep":
+                return (t + ahead) % argument("substeps")
             age = self._age(env, t)
             if name == "time":
                 return ti.cast(age * argument("substeps") + t + ahead, float) * argument("dt")

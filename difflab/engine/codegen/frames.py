@@ -181,7 +181,7 @@ class FieldSet(internals.PassedByReference):
         is_gradient: bool = False,
         moment: Callable[[str], Any] | None = None,
     ) -> None:
-        """`moment` gives "time" or "clock" when it is read, so that a stage without either serves any state."""
+        """`moment` gives "time", "clock" or "substep" when it is read, so that a stage without them serves any state."""
         self._moment = moment
         self._context, self._name, self._slots, self._is_gradient = context, name, slots, is_gradient
         self._place = functools.cache(place)
@@ -190,11 +190,12 @@ class FieldSet(internals.PassedByReference):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if self._moment is not None and (meaning := self._context.sweep.meaning(name)) in ("time", "clock"):
+        meaning = self._context.sweep.meaning(name)
+        slot = locate(self._slots, self._name, meaning)
+        if slot is None and self._moment is not None and meaning in ("time", "clock", "substep"):
             return self._moment(meaning)
-        slot = locate(self._slots, self._name, self._context.sweep.meaning(name))
         if slot is None:
-            self._context.audit.refuse(missing_field(self._slots, self._name, self._context.sweep.meaning(name)))
+            self._context.audit.refuse(missing_field(self._slots, self._name, meaning))
         return Field(self._context, self._place(slot), slot, self._name, self._is_gradient)
 
 

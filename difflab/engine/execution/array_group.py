@@ -245,6 +245,8 @@ class ArrayGroup:
         time = (workspace.clock * workspace.program.substeps + t) * workspace.dt
         clock = workspace.clock + t // workspace.program.substeps
         named = dict(workspace.program.options + self.first.integers + self.first.constants)
+        if "substep" not in workspace.program.parameters:  # a name that simulators may have for their own
+            named.setdefault("substep", t % workspace.program.substeps)
         return {**named, "dt": workspace.dt, "time": time, "clock": clock}
 
     def _in_precision(self, tensor: Tensor) -> Tensor:

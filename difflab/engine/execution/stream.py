@@ -3,6 +3,7 @@
 Its checks leave too little to say what went wrong. So a run that trips one is repeated the plain way, which raises.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -26,6 +27,8 @@ from difflab.engine.execution.stream_layout import StreamLayout, layout_of
 from difflab.engine.model import planning
 from difflab.engine.model.program import TIMELESS, Program, Slot, Workspace
 from difflab.errors import SimulationError
+
+_PARTS, _WORTH_PARTS = 8, 2**22  # of a launch, and its bytes
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,9 +63,7 @@ class Stream(Advance):
         runtime.check_not_forked()
         layout = self.layout(call)
         try:
-            is_done = not layout.forward.run([*self.words(call), *map(address, outputs)], 0, layout.substeps)
-            if not is_done:
-                self._check_room(call, layout, outputs[-1])
+            is_done = self._streamed(call, layout, outputs)
         except UnsupportedError:
             is_done = False
         layout.survey.check_forward((), bool(call.wants_gradient))
@@ -70,11 +71,23 @@ class Stream(Advance):
             for result, found in zip(outputs[:-1], self._plainly(call)[1], strict=False):
                 result.copy_(found)
 
-    def _check_room(self, call: Call, layout: StreamLayout, memory: Tensor) -> None:
+    def _streamed(self, call: Call, layout: StreamLayout, outputs: Sequence[Tensor]) -> bool:
+        """Whether no check tripped. A launch that may outgrow its room goes in parts, so that less of it is in vain."""
+        words, may_grow = [*self.words(call), *map(address, outputs)], self.program.may_grow
+        length = max(1, -(-layout.substeps // (_PARTS if may_grow and layout.memory_bytes > _WORTH_PARTS else 1)))
+        for start in range(0, max(layout.substeps, 1), length):
+            if layout.forward.run(words, start, stop := min(start + length, layout.substeps)):
+                self._check_room(call, layout, outputs[-1], stop)
+                return False
+        return True
+
+    def _check_room(self, call: Call, layout: StreamLayout, memory: Tensor, stop: int) -> None:
         """Outgrowing a capacity is no mistake, and must not cost a plain run and its kernels."""
         views = _Views(layout.arrays, {}, memory, layout.batch, layout.arrays)
-        run = Workspace(self.program, views, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
-        histories = {name: views[Slot("state", name)] for name in self.program.advanced}
+        counts = {slot: views[slot][:, :stop] for slot in (Slot("scratch", a.name) for a in self.program.alarms)}
+        arrays = collections.ChainMap(counts, views)  # type: ignore[arg-type]
+        run = Workspace(self.program, arrays, call.integers[0], call.reals[0] / self.program.substeps, call.notes)
+        histories = {name: views[Slot("state", name)][:, : stop + 1] for name in self.program.advanced}
         with contextlib.suppress(SimulationError):
             divergence.check_run(histories, run, call.reals[1], Faults(memory.device))
 

@@ -27,6 +27,7 @@ from difflab.engine.model.program import PER_STEP, TIMELESS, Program, Slot
 Type = tuple[torch.dtype, torch.Size]
 
 _LARGEST_BLOCK = 2**18  # values in the frames of one block of environments. More would not stay in the cache.
+_WORTH_WARMING = range(2**10, 2**16)  # values in a frame
 _ONCE = 2**31 - 1  # substeps
 _ALIGNMENT = 128  # bytes
 _NUMBERS = "dt", "clock", "limit"
@@ -185,6 +186,9 @@ class BackwardLayout:
         ]
         uniform = {slot for slot, is_so in zip(layout.kept, is_uniform, strict=True) if is_so}
         before, after = list(_seeding(layout, self.arrays, uniform)), list[Task]()
+        if program.may_grow:  # whose lists are read at computed places, where each miss waits for memory alone
+            frames = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
+            before += [chore("warm", frame, limit=0.0) for frame in frames if frame.length in _WORTH_WARMING]
         for slot in self.found:
             array, when = self.arrays[slot], layout.start_of(slot)
             after.append(chore("check", array.memory("now"), *when, limit=math.inf))

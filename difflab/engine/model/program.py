@@ -103,6 +103,10 @@ class Program:
         return () if self.is_observation else self.state
 
     @functools.cached_property
+    def may_grow(self) -> bool:
+        return any(alarm.room is not None for alarm in self.alarms)
+
+    @functools.cached_property
     def input_slots(self) -> tuple["Slot", ...]:
         return (
             *(Slot("observed" if self.is_observation else "state", name) for name in self.state),

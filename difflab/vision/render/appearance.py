@@ -6,7 +6,7 @@ from difflab import arguments
 from difflab.engine.simulator import Simulator
 
 RENDERED = ("centre", "width", "radius", "box", "links", "link_anchors", "link_radius")  # as for `ParticleRenderer`
-_FILMED = ("fixed", "ground", "walls", "is_liquid", "meshes", "planes")
+_FILMED = ("fixed", "ground", "walls", "is_liquid", "hulls", "meshes", "planes")
 
 
 def appearance_of(sim: Simulator) -> dict[str, Any] | None:

@@ -40,6 +40,17 @@ def check(type: str) -> Function:
 
 
 @functools.cache
+def warm(type: str) -> Function:
+    """Reads the target into the cache. So that LLVM keeps the loads, it reports a magnitude below "limit": give 0."""
+
+    def body(b: Builder, target: Array, n: Value) -> None:
+        value = b.cast(b.load(target, [n]), "f64" if type == "f64" else "f32")
+        b.fault(b.op("lt", b.op("abs", value), b.argument("limit", value.type)), 1)
+
+    return _chore("warm", type, body)
+
+
+@functools.cache
 def move(way: str, type: str, lanes: int) -> Function:
     """Copies "in" from the memory "tensor" or "out" to it, or does "add" it to the target.
 

@@ -101,6 +101,8 @@ class _Lowering:
 
     def _do_assign(self, statement: _Statement, target: int, source: int) -> None:
         value, places = self._value(source), self._places(target)
+        if value.shape not in ((), places.shape):  # for Taichi to refuse, with the line
+            raise UnsupportedError(f"an assignment of shape {value.shape} to shape {places.shape}")
         for place, entry in zip(places.entries, _spread(value, places.shape), strict=True):
             self._store(place, entry)
 

@@ -1,0 +1,142 @@
+"""Keeps the volume of liquid and sand, by counting their particles.
+
+J = det F follows the divergence of the grid's velocity, which is blind to what happens within a cell. So a flow
+can sweep particles into clumps, above all along walls, and lose a quarter of its volume with J still at 1.
+A node's fullness is the share of its weight that particles and solids take up, and J is drawn towards 1 / fullness.
+The error grows with shear, so the correction does too: what is at rest, or moves rigidly, is left alone.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import difflab as dl
+from difflab.language import Value, func, ti
+from difflab.simulators.mpm import geometry
+from difflab.simulators.mpm.boundaries import FLOOR
+from difflab.simulators.mpm.materials import shear_rate
+from difflab.simulators.mpm.sparse_grid import place_of
+from difflab.simulators.mpm.transfer import WIDTH, deposit, deposit_adjoint, widened
+
+REACH = 1.5  # of a node's weight, in cells
+_RATE = 8  # how many times the error shrinks by e in one unit of shear
+_TOLERATED = 1.01  # a fullness. Mixed particles are uneven, and pushing at every peak would swell them.
+_LOOSEST = 1.005  # the J of a particle with room around it. It is above 1, so that voids close.
+_CREEP = 1e-4  # of shear in a substep: below it the correction fades, so that rest is no kink
+_SAMPLES, _NEIGHBOURS = 32, 32
+
+
+@func
+def share_beyond(distance: Value) -> Value:
+    """Of a node's weight, beyond a plane that is `distance` cells away: the integral of the quadratic B-spline."""
+    d = ti.select(distance < 0, -distance, distance)
+    share = ti.select(d < 0.5, 0.5 - 0.75 * d + d**3 / 3, ti.max(REACH - d, 0) ** 3 / 6)
+    return ti.select(distance < 0, 1 - share, share)
+
+
+@dl.bookkeeping(check_indices=False)
+def find_shores(now: dl.Frame, next: dl.Frame, p: dl.Frame, node: int) -> None:
+    """The solids that take up some of this node's weight."""
+    if now.clearance[node] < REACH / p.cells and now.momentum[node, WIDTH - 1] > 0:
+        for k in range(p.solids):
+            if geometry.least_distance(now, p, k, place_of(now, p, node) / p.cells) < REACH / p.cells:
+                geometry.note(now, node, k)
+
+
+@dl.stage(check_indices=False)
+def cover(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
+    """Solids' shares of a node join in the 4-norm: a smooth maximum, near the truth in a corner and at a seam."""
+    node, k = now.shore[pair, 0], now.shore[pair, 1]
+    distance, _ = geometry.distance_and_normal(now, p, k, place_of(now, p, node) / p.cells)
+    now.covered[node] += share_beyond(distance * p.cells) ** 4
+
+
+@func
+def fullness(now: dl.Frame, p: dl.Frame, node: Value, place: Value) -> Value:
+    if ti.static(p.is_loose):
+        room = 1.0
+        for axis in ti.static(range(p.dimension)):
+            to_wall = ti.min(place[axis] - FLOOR * (axis == 1), p.cells - place[axis])
+            room *= 1 - share_beyond(ti.cast(to_wall, float))
+        if ti.static(p.has_solids):
+            room *= 1 - ti.min(ti.sqrt(ti.sqrt(now.covered[node] + 1e-24)), 1)
+        return p.volume_per_mass * mass_if_usual(now, p, node) + 1 - room
+    else:
+        return 0.0
+
+
+def count_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.Frame) -> None:
+    if ti.static(p.has_shortfalls):
+        if (p.shortfall[i] != 0) | p.learns_density:
+            total, _spread, by_place = deposit_adjoint(grad.now.shortfall, now, p, i, *only_mass(p, i))
+            grad.now.x[i] += by_place
+            grad.p.shortfall[i] += total[WIDTH - 1]
+
+
+@dl.stage(adjoint=count_adjoint, check_indices=False)
+def count(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    """A node's mass counts the particles of the usual density. This adds what each of the others lacks of that."""
+    if ti.static(p.has_shortfalls):
+        if p.shortfall[i] != 0:
+            deposit(now.shortfall, now, p, i, *only_mass(p, i))
+
+
+@func
+def only_mass(p: dl.Frame, i: Value) -> Value:
+    return widened(ti.Vector.zero(float, p.dimension), p.shortfall[i]), ti.Matrix.zero(float, p.dimension, p.dimension)
+
+
+@func
+def mass_if_usual(now: dl.Frame, p: dl.Frame, node: Value) -> Value:
+    if ti.static(p.has_shortfalls):
+        return now.momentum[node, WIDTH - 1] + now.shortfall[node, WIDTH - 1]
+    else:
+        return now.momentum[node, WIDTH - 1]
+
+
+@func
+def note_volume(now: dl.Frame, p: dl.Frame, i: Value, F: Value) -> None:
+    """J, and the share of its error that this substep corrects."""
+    squared = p.dt**2 * shear_rate(now.C[i]).norm_sqr()
+    pull = _RATE * squared / ti.sqrt(squared + _CREEP**2)
+    now.volume[i], now.pull[i] = F.determinant(), pull / (1 + pull)
+
+
+@func
+def volume_change(now: dl.Frame, i: Value) -> Value:
+    return now.pull[i] * (_TOLERATED / ti.max(now.fullness[i], _TOLERATED / _LOOSEST) - now.volume[i])
+
+
+def derive(density: Tensor, usual: int, volume: float) -> dict[str, Any]:
+    """`usual` is a particle whose density most share. `volume` is each one's, in cells."""
+    reference = density[:, usual, None].detach()  # any would do
+    return {
+        "shortfall": reference - density,
+        "has_shortfalls": density.requires_grad or bool((density != reference).any()),
+        "learns_density": density.requires_grad,
+        "volume_per_mass": volume / reference[:, 0],
+    }
+
+
+def particle_volume(x: Tensor, cells: int) -> float:
+    """What each of the particles `x`, (n, D), stands for, in cells. It is 1 / 2^D unless they show otherwise.
+
+    A lattice shows its spacing. Of a scatter, only a density well above the usual is believed: a thin body has few
+    neighbours too.
+    """
+    (count, dimension), x = x.shape, cells * x.detach().cpu().double()
+    usual, neighbours = 0.5**dimension, min(_NEIGHBOURS, count - 1)
+    if neighbours < 2 * dimension:
+        return usual
+    chosen = torch.linspace(0, count - 1, _SAMPLES, dtype=torch.float64, device="cpu").long()
+    arms = torch.stack(
+        [x[(x - x[i]).square().sum(1).topk(neighbours + 1, largest=False)[1][1:]] - x[i] for i in chosen]
+    )
+    nearest = arms[:, :dimension].abs()
+    spacing = float(nearest.amax(2).median())
+    on_lattice = torch.maximum((nearest.amax(2) - spacing).abs(), (nearest.sum(2) - spacing).abs()) < 0.02 * spacing
+    if on_lattice.double().mean() > 0.75:
+        return usual if abs(spacing - 0.5) < 0.01 else spacing**dimension
+    ball = torch.pi * (1 if dimension == 2 else 4 / 3) * float(arms[:, -1].norm(dim=1).median()) ** dimension
+    return ball / neighbours if 0 < ball / neighbours < 0.85 * usual else usual

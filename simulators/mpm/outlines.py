@@ -1,0 +1,53 @@
+"""Obstacles and tools for films: each convex piece as points on its surface."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+import difflab as dl
+from difflab.simulators.mpm import shapes, solid_tables, solids
+from difflab.simulators.mpm.shapes import Kind
+from difflab.simulators.mpm.tools import Toolkit
+
+Hull = tuple[Tensor, tuple[float, float, float]]
+_OBSTACLE, _DRIVEN, _FREE = (0.59, 0.6, 0.63), (0.86, 0.36, 0.3), (0.3, 0.66, 0.45)
+
+
+def hulls(
+    kit: Toolkit, obstacles: Sequence[shapes.Obstacle], values: Mapping[str, Tensor], state: dl.State
+) -> list[Hull]:
+    """Of the first environment. Half-spaces have no bounds, and are left out."""
+    bounded = [obstacle for obstacle in obstacles if not isinstance(obstacle, shapes.HalfSpace)]
+    kinds, ends, radii = shapes.described("obstacles", bounded, state.x.shape[2])
+    found = [(points, _OBSTACLE) for points in _surfaces(kinds, solids.pieces(kinds, ends[None], radii[None]))]
+    if kit:
+        turns = rotations(getattr(state, kit.turn)[0])
+        for tool, points in zip(kit.owners, _surfaces(*solid_tables.tool_pieces(kit, values)), strict=True):
+            found.append((state.tool_x[0, tool] + points @ turns[tool].T, _FREE if kit.is_free[tool] else _DRIVEN))
+    return found
+
+
+def rotations(turns: Tensor) -> Tensor:
+    """The matrices of angles, (k,), or quaternions, (k, 4)."""
+    if turns.dim() == 1:
+        return torch.stack([turns.cos(), -turns.sin(), turns.sin(), turns.cos()], 1).view(-1, 2, 2)
+    eye, (real, axis) = torch.eye(3).to(turns), normalize(turns, dim=1).split([1, 3], 1)
+    cross = torch.linalg.cross(eye[None], axis[:, None])
+    return eye + 2 * (real[..., None] * cross + cross @ cross)
+
+
+def _surfaces(kinds: Tensor, pieces: solids.Pieces) -> Tensor:
+    """(m, points, D): of each piece, the farthest point in each of many directions."""
+    centre, axes, half, radius = (own[0] for own in pieces)
+    around = 2 * math.pi / 48 * (torch.arange(48).to(half) + 0.5)
+    outward = torch.stack([around.cos(), around.sin()], 1)
+    corner = outward.sign()
+    if half.shape[1] == 3:
+        along, ring = outward[:24:2, None, :1].expand(-1, 24, -1), outward[::2].expand(12, -1, -1)
+        rim = torch.cat([along.sign(), ring], 2).flatten(0, 1)
+        outward = torch.cat([along, (1 - along**2).sqrt() * ring], 2).flatten(0, 1)
+        corner = torch.where(kinds[:, None, None] == Kind.CYLINDER, rim, outward.sign())
+    return centre[:, None] + (corner * half[:, None] + radius[:, None, None] * outward) @ axes.mT

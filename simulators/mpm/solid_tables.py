@@ -1,0 +1,111 @@
+"""What the stages find in `p` about solids: the tools' shapes, then the obstacles, then for free tools the walls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from difflab.simulators import contact, elements
+from difflab.simulators.mpm import shapes, solids
+from difflab.simulators.mpm.boundaries import FLOOR
+from difflab.simulators.mpm.shapes import Kind
+from difflab.simulators.mpm.tools import Toolkit
+
+_SHELL = (
+    2.5  # cells. A free tool that is lighter than such a coat of the material takes gentler impulses, or it rattles.
+)
+
+
+def tool_pieces(kit: Toolkit, values: Mapping[str, Tensor]) -> tuple[Tensor, solids.Pieces]:
+    """Each shape's kind, and its piece about its tool's pivot."""
+    ends, radius = values["tool_ends"], values["tool_radius"]
+    kinds, pivots = torch.tensor(kit.kinds, device=ends.device), ends.new_tensor(kit.pivots)[list(kit.owners)]
+    batch = len(ends) if len(ends) != 1 else len(radius)
+    return kinds, solids.pieces(kinds, (ends - pivots[:, None]).expand(batch, -1, -1, -1), radius.expand(batch, -1))
+
+
+def derive(
+    kit: Toolkit,
+    obstacles: tuple[Tensor, Tensor, Tensor],
+    values: Mapping[str, Tensor],
+    cells: int,
+    unit_mass: Tensor,
+    first_action: int,
+) -> dict[str, Any]:
+    """`obstacles` are as `shapes.described` gives them, and `unit_mass`, (B,), is what the stages call 1."""
+    kinds, ends, radius = obstacles
+    friction = [elements.each(values["obstacle_friction"], len(kinds))]
+    if any(kit.is_free):
+        walls = [own.to(like) for own, like in zip(_walls(kit.dimension, cells), obstacles, strict=True)]
+        kinds, ends, radius = (torch.cat(pair) for pair in zip(obstacles, walls, strict=True))
+        friction += [values["friction"][:, None], elements.each(values["wall_friction"], 2 * kit.dimension - 1)]
+    pieces, bodies = [solids.pieces(kinds, ends[None], radius[None])], [len(kit)] * len(kinds)
+    softness, gain, tables = [0 * radius[None]], [1 + 0 * radius[None]], dict[str, Any]()
+    if kit:
+        owners, (own_kinds, own) = list(kit.owners), tool_pieces(kit, values)
+        tables, tool_gain = _tool_tables(kit, solids.bulk(own_kinds, own, owners), values, cells, unit_mass)
+        kinds, pieces, bodies = torch.cat([own_kinds, kinds]), [own, *pieces], owners + bodies
+        friction.insert(0, elements.each(values["tool_friction"], len(kit))[:, owners])
+        softness.insert(0, elements.each(values["tool_softness"], len(kit))[:, owners])
+        gain.insert(0, tool_gain[:, owners])
+        tables["tool_action"] = _integers(kit.first_actions(first_action), ends)
+    if any(kit.is_free):
+        corners = [solids.probes(Kind(kind), kit.dimension) for kind in kinds.tolist()]
+        tables["probe_corner"] = torch.cat(corners).to(ends)[None]
+        tables["probe_solid"] = _integers([k for k, own in enumerate(corners) for _ in range(len(own))], ends)
+    names = "solid_offset", "solid_turn", "solid_half", "solid_radius"
+    return tables | {
+        **{name: _joined(parts) for name, parts in zip(names, zip(*pieces, strict=True), strict=True)},
+        "solid_body": _integers(bodies, ends),
+        "solid_is_cylinder": (kinds == Kind.CYLINDER).int()[None],
+        "solid_friction": contact.finite(_joined(friction)),
+        "solid_softness": _joined(softness),
+        "solid_gain": _joined(gain),
+        "has_cylinders": kit.dimension == 3 and bool((kinds == Kind.CYLINDER).any()),
+    }
+
+
+def _tool_tables(
+    kit: Toolkit, bulk: solids.Bulk, values: Mapping[str, Tensor], cells: int, unit_mass: Tensor
+) -> tuple[dict[str, Any], Tensor]:
+    """And the share of each impulse that each tool takes."""
+    is_free = torch.tensor(kit.is_free, device=unit_mass.device)
+    density = elements.each(values.get("tool_density", unit_mass.new_ones(1)), len(kit))
+    weight = density / unit_mass[:, None]
+    mass = weight * bulk.volume
+    if kit.dimension == 2:
+        inertia = weight * bulk.inertia
+        inverse_inertia = is_free / inertia
+    else:
+        inertia = weight[..., None, None] * bulk.inertia
+        inverse_inertia = is_free[:, None, None] * inertia.inverse()
+    densities = values["density"]
+    peak = densities.detach().amax(1, keepdim=True)
+    heavy = peak * ((densities / peak) ** 8).mean(1, keepdim=True) ** (1 / 8)  # a maximum without ties
+    gain = (density * bulk.volume / (heavy * bulk.area * _SHELL / cells)).clamp(max=1)
+    return {
+        "tool_centre": is_free[:, None] * bulk.centre,
+        "tool_inertia": inertia,
+        "tool_inverse_inertia": inverse_inertia,
+        "body_inverse_mass": torch.cat([is_free / mass, mass.new_zeros(len(mass), 1)], 1),
+        "unit_mass": unit_mass,
+    }, torch.where(is_free, gain, 1)
+
+
+def _walls(dimension: int, cells: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The floor comes first."""
+    units = torch.eye(dimension, dtype=torch.float64, device="cpu").roll(-1, 0)
+    planes = [shapes.HalfSpace((FLOOR / cells * units[0]).tolist(), unit.tolist()) for unit in units]
+    planes += [shapes.HalfSpace(unit.tolist(), (-unit).tolist()) for unit in units]
+    return shapes.described("walls", planes, dimension)
+
+
+def _integers(numbers: Sequence[int], like: Tensor) -> Tensor:
+    return torch.tensor([numbers], dtype=torch.int32, device=like.device)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Along the solids' axis."""
+    batch = next((len(part) for part in parts if len(part) != 1), 1)
+    return torch.cat([part.expand(batch, *part.shape[1:]) for part in parts], 1)

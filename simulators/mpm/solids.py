@@ -1,0 +1,89 @@
+"""The geometry and mass of solids in torch, so that gradients reach their sizes. Tensors have a leading axis."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from difflab.simulators.mpm.shapes import Kind
+
+_BEYOND = 2.0  # the half-side of the box that stands for a half-space: more than the unit cube's diagonal
+_RIM = 12  # probes around each end of a cylinder
+
+
+class Pieces(NamedTuple):
+    """As `geometry.py` describes them."""
+
+    centre: Tensor  # (B, m, D)
+    axes: Tensor  # (B, m, D, D), as columns
+    half: Tensor  # (B, m, D)
+    radius: Tensor  # (B, m)
+
+
+class Bulk(NamedTuple):
+    """Of each tool, at a density of 1. Where its shapes overlap, both count."""
+
+    volume: Tensor  # (B, k)
+    centre: Tensor  # (B, k, D)
+    inertia: Tensor  # about that centre: (B, k) or (B, k, 3, 3)
+    area: Tensor  # (B, k): of the boxes around its shapes
+
+
+def pieces(kinds: Tensor, ends: Tensor, radius: Tensor) -> Pieces:
+    """From what `shapes.outline` gives of each shape: `ends` is (B, m, 2, D), and `radius` (B, m)."""
+    (start, end), radius = ends.unbind(2), radius[..., None]
+    eye = torch.eye(ends.shape[3], dtype=ends.dtype, device=ends.device)
+    is_box, is_cylinder, is_plane = (kinds[:, None] == kind for kind in (Kind.BOX, Kind.CYLINDER, Kind.HALF_SPACE))
+    is_long = is_cylinder | (kinds[:, None] == Kind.CAPSULE)
+    along = torch.where(is_long, end - start, torch.where(is_plane, end, eye[0]))
+    length = along.norm(dim=2, keepdim=True)
+    along = along / length
+    # Householder's reflection takes the first axis to ±along. The solids are symmetric, so the sign does not matter.
+    mirror = along + torch.where(along[..., :1] < 0, -1, 1) * eye[0]
+    axes = eye - 2 * mirror[..., None] * mirror[..., None, :] / mirror.square().sum(2)[..., None, None]
+    half = is_box * (end - start) / 2 + is_long * length / 2 * eye[0] + is_cylinder * radius * (1 - eye[0])
+    behind = 0.5 + ((start - 0.5) * along).sum(2, keepdim=True).clamp(max=_BEYOND / 2) * along - _BEYOND * along
+    centre = torch.where(is_plane, behind, (start + end) / 2)
+    return Pieces(centre, axes, torch.where(is_plane, _BEYOND, half), (radius * ~is_cylinder)[..., 0])
+
+
+def bulk(kinds: Tensor, of: Pieces, owners: Sequence[int]) -> Bulk:
+    dimension, outer = of.half.shape[2], of.half + of.radius[..., None]
+    eye = torch.eye(dimension, dtype=outer.dtype, device=outer.device)
+    # A capsule is a rod and two half balls. `spread` is the integral of the square of each of a piece's own coordinates.
+    length, width = of.half[..., 0], outer[..., 1]
+    rod = 2 * length * (2 * width if dimension == 2 else math.pi * width**2)
+    ball = (1 if dimension == 2 else 4 / 3) * math.pi * of.radius**dimension
+    to_cap = (4 / (3 * math.pi) if dimension == 2 else 3 / 8) * of.radius  # from a half ball's face to its centroid
+    around = ball * of.radius**2 / (dimension + 2)
+    axial = rod * length**2 / 3 + ball * length * (length + 2 * to_cap) + around
+    spread = axial[..., None] * eye[0] + (rod * width**2 / (dimension + 1) + around)[..., None] * (1 - eye[0])
+    box, is_box = (2 * outer).prod(2), kinds == Kind.BOX
+    volume = torch.where(is_box, box, rod + ball)
+    spread = torch.where(is_box[:, None], box[..., None] * outer**2 / 3, spread)
+
+    member = one_hot(torch.tensor(owners, device=outer.device)).to(outer)
+    total = volume @ member
+    centre = member.T @ (volume[..., None] * of.centre) / total[..., None]
+    arm = of.centre - member @ centre
+    each = of.axes * spread[..., None, :] @ of.axes.mT + volume[..., None, None] * arm[..., None] * arm[..., None, :]
+    second = torch.einsum("mk,bmij->bkij", member, each)
+    polar = second.diagonal(dim1=2, dim2=3).sum(2)
+    inertia = polar if dimension == 2 else polar[..., None, None] * eye - second
+    return Bulk(total, centre, inertia, (box[..., None] / outer).sum(2) @ member)
+
+
+def probes(kind: Kind, dimension: int) -> Tensor:
+    """(n, D): the points with which a solid meets others, as shares of its half-sides."""
+    with torch.device("cpu"):
+        sides = torch.tensor([-1.0, 1.0], dtype=torch.float64)
+        if kind == Kind.CYLINDER and dimension == 3:
+            end, angle = torch.cartesian_prod(sides, 2 * math.pi / _RIM * torch.arange(_RIM).double()).T
+            return torch.stack([end, angle.cos(), angle.sin()], 1)
+        if kind in (Kind.BOX, Kind.CYLINDER):
+            return torch.cartesian_prod(*[sides] * dimension)
+        count = {Kind.SPHERE: 1, Kind.CAPSULE: 5, Kind.HALF_SPACE: 0}[kind]
+        return torch.linspace(-1, 1, count, dtype=torch.float64)[:, None].expand(-1, dimension)
