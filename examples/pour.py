@@ -76,7 +76,7 @@ class Pour(experiment.Experiment):
             dt=0.012,
             substeps=math.ceil(grid / 4.5),
         )
-        # The cup's shift along x and y, and its tilt, at each knot. It starts and ends upright, and at first spills nothing.
+        # The cup's shift along x and y, and its tilt, at each knot. It starts and ends upright.
         self.knots = nn.Parameter(torch.tensor([0, 0, 0.4]).repeat(_KNOTS, 1))
 
     def optimiser(self) -> torch.optim.Optimizer:

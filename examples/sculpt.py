@@ -28,9 +28,8 @@ _GRID, _RADIUS = {2: 56, 3: 32}, 0.15
 _STEPS = {2: 40, 3: 24}  # of a stroke
 _SOFTEST, _GOAL, _EVERY = 0.03, 0.85, 2
 _SQUARE = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
-_THICKNESS = 0.17  # of a target in 3-D
 # Each as lines with round ends: x and y of one end, of the other, and the radius. They are scaled to the lump's volume.
-_TARGETS = {
+_TARGETS: dict[str, list[tuple[float, ...]]] = {
     "bone": [(-2, 0, 2, 0, 0.5), (-2, 0, -2.01, 0, 1), (2, 0, 2.01, 0, 1)],
     "boomerang": [(-2, 1, 0, -1, 0.62), (2, 1, 0, -1, 0.62)],
     "star": [
@@ -50,7 +49,7 @@ class Options(experiment.Options):
     strokes: int = 8
     """How many times both tools press."""
     dimension: int = 2
-    """2 or 3. In 3-D, the target is a slab with that outline."""
+    """2 or 3. In 3-D, the target is that outline, inflated."""
 
     def check(self) -> None:
         super().check()
@@ -93,12 +92,12 @@ class Sculpt(experiment.Experiment):
             grid=_GRID[dimension],
             material="plastic",
             youngs_modulus=20,
-            poisson_ratio=0.35,
+            poisson_ratio=0.33,
             yield_strain=0.04,
             gravity=0,
             damping=5,
             tools=[Tool(Sphere(middle, 0.05), friction=0.2)] * 2,
-            dt=0.4 / _GRID[dimension],
+            dt=0.33 / _GRID[dimension],
             substeps=4,
         )
         turns = math.pi * (torch.arange(options.strokes)[:, None] * 0.382 + torch.arange(2)) + math.pi / 2
@@ -199,7 +198,7 @@ def blurred(field: Tensor) -> Tensor:
     return field
 
 
-def drawn(lines: list[Any]) -> Tensor:
+def drawn(lines: list[tuple[float, ...]]) -> Tensor:
     """A figure, as `load_silhouette` gives one."""
     ticks = torch.linspace(-4, 4, 400)
     pixels = torch.cartesian_prod(-ticks, ticks).flip(1)
@@ -208,16 +207,21 @@ def drawn(lines: list[Any]) -> Tensor:
 
 def placed(figure: Tensor, sites: int, side: int, dimension: int) -> Tensor:
     """The figure on the lattice, x first, with its centre in the middle and about so many `sites`."""
-    figure, layers = figure.flip(0).T, round(_THICKNESS * side / 2) * 2 if dimension == 3 else 1
-    scale = math.sqrt(int(figure.sum()) * layers / sites)  # pixels a site
-    pixels = figure.nonzero().float() + 0.5
-    if (pixels - pixels.mean(0)).abs().max() > 0.45 * side * scale:
-        raise ValueError("The figure is too thin: at the lump's volume it would not fit in the box. Draw a fatter one.")
-    ticks = torch.arange(side) + 0.5 - side / 2
-    at = (torch.cartesian_prod(ticks, ticks) * scale + pixels.mean(0)).floor().long()
-    is_seen = ((at >= 0) & (at < torch.tensor(figure.shape))).all(1)
-    flat = (is_seen & figure[(at * is_seen[:, None]).unbind(1)]).view(side, side)
-    return flat if dimension == 2 else flat[..., None] & (ticks.abs() < layers / 2)
+    figure, ticks = figure.flip(0).T, torch.arange(side) + 0.5 - side / 2
+    pixels, plane = figure.nonzero().float() + 0.5, torch.cartesian_prod(ticks, ticks)
+    reach = float((pixels - pixels.mean(0)).abs().max())
+    scale = reach / (0.45 * side)  # pixels a site: at first, as large as fits
+    for _ in range(4):
+        at = (plane * scale + pixels.mean(0)).floor().long()
+        is_seen = ((at >= 0) & (at < torch.tensor(figure.shape))).all(1)
+        inside = is_seen & figure[(at * is_seen[:, None]).unbind(1)]
+        if dimension == 3 and inside.any():  # the union of the largest balls that fit in the outline
+            radii = torch.cdist(plane[inside], plane[~inside]).amin(1) - 0.5
+            inside = ticks**2 < (radii**2 - torch.cdist(plane, plane[inside]) ** 2).amax(1, keepdim=True)
+        scale *= (int(inside.sum()) / sites) ** (1 / dimension)
+        if reach > 0.47 * side * scale:
+            raise ValueError("The figure is too thin to hold the lump and fit in the box. Draw a fatter one.")
+    return inside.view([side] * dimension)
 
 
 if __name__ == "__main__":

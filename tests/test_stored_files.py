@@ -66,9 +66,11 @@ def test_what_torch_saved_rolls_out_as_a_simulator_built_anew(stored, name):
         ]
     for run in runs:
         torch.testing.assert_close(fields_of(run[-1]), fields_of(runs[0][-1]), rtol=0, atol=0)
-        torch.testing.assert_close(
-            (fields_of(run[-1]), run.actions), (fields_of(path[-1]), path.actions), rtol=1e-4, atol=1e-5
-        )
+        torch.testing.assert_close(run.actions, path.actions, rtol=1e-4, atol=1e-5)
+        if name == "mpm":  # which starts inside an obstacle. The release left it there, and now it is eased out.
+            assert (run.x - path.x).abs().max() < 0.2 / sim.grid
+        else:
+            torch.testing.assert_close(fields_of(run[-1]), fields_of(path[-1]), rtol=1e-4, atol=1e-5)
 
 
 def test_a_subclass_that_sets_its_own_state_is_migrated_too(stored, monkeypatch):

@@ -69,7 +69,7 @@ class Points:
             fixed=flat(fixed) @ (1, 1j),
             ground=float(given("ground")) + _far_edge(x) if "ground" in values else None,
             walls=given("walls", 4) if "walls" in values and is_flat else None,
-            hulls=[[_Hull.of(*shape, nearest, deep) for shape in frame] for frame in shapes],
+            hulls=[[_Hull.of(points, colour, nearest, deep) for points, colour in frame] for frame in shapes],
         )
 
     def frames(self, side: int) -> Iterator[Image]:

@@ -73,8 +73,8 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         wall_friction: On the walls and the ceiling.
         obstacles: Each a `Box`, `Sphere`, `Capsule`, `Cylinder` or `HalfSpace`, which stays where it is.
         obstacle_friction: One number, or one for each obstacle.
-        tools: Each a `Tool`. They bring the parameters `tool_friction`, `tool_softness` and `tool_density`, one for each
-            tool, and `tool_ends` and `tool_radius`, one for each of their shapes.
+        tools: Each a `Tool`. They bring the parameters `tool_friction`, `tool_softness` and `tool_density`, one for
+            each tool, and `tool_ends` and `tool_radius`, one for each of their shapes.
         clock_period: The steps in which the observed clock repeats.
         clock_harmonics: How many multiples of that frequency it shows.
     """
@@ -354,7 +354,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             derived["viscosity"] = values["viscosity"] * values["density"] / unit
         if loose := [index for index, material in enumerate(self._materials) if material.is_loose]:
             usual = int((self._material == loose[0]).byte().argmax())
-            derived |= crowding.derive(derived["density"], usual, min(_particle_volume(self), 0.5**dimension))
+            derived |= crowding.derive(derived["density"], usual, _particle_volume(self))
         if self._obstacles or self._toolkit:
             radii = getattr(self, "_obstacle_radii", None)
             obstacles = stored_obstacles(self._obstacle_kinds, self._obstacle_shapes, radii)

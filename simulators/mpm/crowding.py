@@ -24,7 +24,7 @@ _RATE = 8  # how many times the error shrinks by e in one unit of shear
 _TOLERATED = 1.01  # a fullness. Mixed particles are uneven, and pushing at every peak would swell them.
 _LOOSEST = 1.005  # the J of a particle with room around it. It is above 1, so that voids close.
 _CREEP = 1e-4  # of shear in a substep: below it the correction fades, so that rest is no kink
-_SAMPLES, _NEIGHBOURS = 32, 32
+_NEIGHBOURS = 32
 
 
 @func
@@ -67,7 +67,7 @@ def fullness(now: dl.Frame, p: dl.Frame, node: Value, place: Value) -> Value:
 
 
 def count_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.Frame) -> None:
-    if ti.static(p.has_shortfalls):
+    if ti.static(p.has_shortfalls):  # noqa: SIM102
         if (p.shortfall[i] != 0) | p.learns_density:
             total, _spread, by_place = deposit_adjoint(grad.now.shortfall, now, p, i, *only_mass(p, i))
             grad.now.x[i] += by_place
@@ -77,7 +77,7 @@ def count_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.F
 @dl.stage(adjoint=count_adjoint, check_indices=False)
 def count(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """A node's mass counts the particles of the usual density. This adds what each of the others lacks of that."""
-    if ti.static(p.has_shortfalls):
+    if ti.static(p.has_shortfalls):  # noqa: SIM102
         if p.shortfall[i] != 0:
             deposit(now.shortfall, now, p, i, *only_mass(p, i))
 
@@ -115,28 +115,30 @@ def derive(density: Tensor, usual: int, volume: float) -> dict[str, Any]:
         "shortfall": reference - density,
         "has_shortfalls": density.requires_grad or bool((density != reference).any()),
         "learns_density": density.requires_grad,
-        "volume_per_mass": volume / reference[:, 0],
+        "volume_per_mass": min(volume, 1) / reference[:, 0],  # a lone particle must not fill a node
     }
 
 
 def particle_volume(x: Tensor, cells: int) -> float:
     """What each of the particles `x`, (n, D), stands for, in cells. It is 1 / 2^D unless they show otherwise.
 
-    A lattice shows its spacing. Of a scatter, only a density well above the usual is believed: a thin body has few
-    neighbours too.
+    A lattice shows its spacing. A scatter shows its density, where particles have neighbours on all sides.
     """
     (count, dimension), x = x.shape, cells * x.detach().cpu().double()
     usual, neighbours = 0.5**dimension, min(_NEIGHBOURS, count - 1)
     if neighbours < 2 * dimension:
         return usual
-    chosen = torch.linspace(0, count - 1, _SAMPLES, dtype=torch.float64, device="cpu").long()
-    arms = torch.stack(
-        [x[(x - x[i]).square().sum(1).topk(neighbours + 1, largest=False)[1][1:]] - x[i] for i in chosen]
-    )
-    nearest = arms[:, :dimension].abs()
+    chosen = torch.linspace(0, count - 1, min(max(2**24 // count, 16), 256), dtype=x.dtype, device="cpu").long()
+    near = [x[(x - x[i]).square().sum(1).topk(neighbours + 1, largest=False)[1][1:]] - x[i] for i in chosen]
+    arms = torch.stack(near)
+    nearest, reach = arms[:, :dimension].abs(), arms[:, -1].norm(dim=1)
     spacing = float(nearest.amax(2).median())
     on_lattice = torch.maximum((nearest.amax(2) - spacing).abs(), (nearest.sum(2) - spacing).abs()) < 0.02 * spacing
+    widths = torch.linalg.eigvalsh(arms.mT @ arms)
+    is_inner = (arms.mean(1).norm(dim=1) < 0.15 * reach) & (widths[:, 0] > 0.5 * widths[:, -1])
+    volume = usual
     if on_lattice.double().mean() > 0.75:
-        return usual if abs(spacing - 0.5) < 0.01 else spacing**dimension
-    ball = torch.pi * (1 if dimension == 2 else 4 / 3) * float(arms[:, -1].norm(dim=1).median()) ** dimension
-    return ball / neighbours if 0 < ball / neighbours < 0.85 * usual else usual
+        volume = spacing**dimension
+    elif is_inner.double().mean() > 0.1:
+        volume = torch.pi * (1 if dimension == 2 else 4 / 3) * float((reach[is_inner] ** dimension).mean()) / neighbours
+    return usual if abs(volume / usual - 1) < 0.08 else volume

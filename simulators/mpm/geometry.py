@@ -1,7 +1,7 @@
 """Solids in kernels: where they are, how far a point is from one, and which points are near.
 
 A solid is one convex piece of an obstacle or a tool: a box with half-sides `solid_half`, grown by `solid_radius`.
-So a sphere is a point and a radius, and a capsule a line and one. In 3-D it may instead be a cylinder about its first axis.
+So a sphere is a point and a radius, and a capsule a line and one. In 3-D it may be a cylinder about its first axis.
 It belongs to a body. The tools are the first bodies, and the last is the world.
 """
 
@@ -23,7 +23,7 @@ def rotation_of(turn: Value, dimension: Static) -> Value:
 
 @func
 def spun(spin: Value, arm: Value) -> Value:
-    """spin × arm. In 2-D a spin, like a torque, is one number."""
+    """The cross product of spin and arm. In 2-D a spin, like a torque, is one number."""
     if ti.static(arm.n == 2):
         return spin * ti.Vector([-arm[1], arm[0]])
     else:

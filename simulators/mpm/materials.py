@@ -15,6 +15,7 @@ from torch import Tensor
 from difflab import arguments
 from difflab.language import Value, as_func, func, ti
 
+_TORN = 1.5  # the most J that what flows keeps. Its stiffness grows as J², and a torn particle would blow up.
 _APEX = 1e-4  # the strain over which sand's cone is rounded, so that sand at rest is on no kink
 
 Stress = Callable[..., Any]
@@ -81,7 +82,7 @@ def keep_all(F: Value, R: Value, yield_strain: Value) -> Value:
 def keep_volume(F: Value, R: Value, yield_strain: Value) -> Value:
     """diag(J, 1, 1): shear would grow without end, and take J's digits with it."""
     first = ti.Vector.unit(F.n, 0, float)
-    return ti.Matrix.identity(float, F.n) + (F.determinant() - 1) * first.outer_product(first)
+    return ti.Matrix.identity(float, F.n) + (ti.min(F.determinant(), _TORN) - 1) * first.outer_product(first)
 
 
 @func
@@ -90,10 +91,10 @@ def keep_up_to_yield(F: Value, R: Value, yield_strain: Value) -> Value:
     even = (R * F).sum() / F.n * R
     squared = (F - even).norm_sqr()
     is_beyond = squared > yield_strain * yield_strain
-    kept = even + yield_strain / ti.sqrt(ti.select(is_beyond, squared, 1)) * (F - even)
+    kept = even + ti.select(is_beyond, yield_strain / ti.sqrt(ti.select(is_beyond, squared, 1)), 1) * (F - even)
     before, after = F.determinant(), kept.determinant()
-    is_yielding = is_beyond & (before > 0) & (after > 0)
-    ratio = ti.select(is_yielding, before, 1) / ti.select(is_yielding, after, 1)
+    is_yielding = (is_beyond | (before > _TORN)) & (before > 0) & (after > 0)
+    ratio = ti.select(is_yielding, ti.min(before, _TORN), 1) / ti.select(is_yielding, after, 1)
     return ti.select(is_yielding, ratio ** (1 / F.n) * kept, F)
 
 

@@ -36,7 +36,7 @@ def rotations(turns: Tensor) -> Tensor:
         return torch.stack([turns.cos(), -turns.sin(), turns.sin(), turns.cos()], 1).view(-1, 2, 2)
     eye, (real, axis) = torch.eye(3).to(turns), normalize(turns, dim=1).split([1, 3], 1)
     cross = torch.linalg.cross(eye[None], axis[:, None])
-    return eye + 2 * (real[..., None] * cross + cross @ cross)
+    return torch.add(eye, real[..., None] * cross + cross @ cross, alpha=2)
 
 
 def _surfaces(kinds: Tensor, pieces: solids.Pieces) -> Tensor:

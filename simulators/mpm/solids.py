@@ -53,7 +53,7 @@ def pieces(kinds: Tensor, ends: Tensor, radius: Tensor) -> Pieces:
 def bulk(kinds: Tensor, of: Pieces, owners: Sequence[int]) -> Bulk:
     dimension, outer = of.half.shape[2], of.half + of.radius[..., None]
     eye = torch.eye(dimension, dtype=outer.dtype, device=outer.device)
-    # A capsule is a rod and two half balls. `spread` is the integral of the square of each of a piece's own coordinates.
+    # A capsule is a rod and two half balls. `spread` is the integral of each of a piece's own coordinates, squared.
     length, width = of.half[..., 0], outer[..., 1]
     rod = 2 * length * (2 * width if dimension == 2 else math.pi * width**2)
     ball = (1 if dimension == 2 else 4 / 3) * math.pi * of.radius**dimension

@@ -1,6 +1,7 @@
 """One substep of `MPM`, as a list of phases. Each is left out of a scene that has no use for it."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +50,7 @@ class Layout:
     @property
     def surface(self) -> int:
         """About how many particles lie along one side of them all."""
-        return round(self.particles ** (1 - 1 / self.dimension))
+        return round(math.pow(self.particles, 1 - 1 / self.dimension))
 
     def phase(self, *sweeps: Any, **scratch: Any) -> dl.Step:
         names = {"cells": self.cells, "solids": self.solids, "tool_turn": self.kit.turn}
@@ -97,7 +98,7 @@ def substep(at: Layout, observation: dl.Step) -> dl.Step:
 
 def observation(at: Layout, clock: dl.Clock, parts: int) -> dl.Step:
     more, offset = len(at.kit) * tool_motion.OBSERVED[at.dimension], body_sense.size(clock, parts, at.dimension)
-    stages = [
+    stages: list[Any] = [
         physics.add_to_part.over(at.particles),
         body_sense.observation(clock, parts, at.dimension, x="part_x", v="part_v", more=more),
         *([at.phase(tool_motion.sense.over(len(at.kit)).bind(offset=offset))] if at.kit else []),

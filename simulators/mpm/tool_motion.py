@@ -1,7 +1,7 @@
 """Tools as rigid bodies. An action sets a driven one's velocity and spin. A free one follows Newton and Euler.
 
 `body_v` and `body_spin` are what the material meets, and `final_v` and `final_spin` what the tool then moves with.
-A body's centre is a driven tool's pivot, or a free one's centre of mass. The world and driven tools have no inverse mass.
+A body's centre is a driven tool's pivot, or a free one's centre of mass. Only a free one has an inverse mass.
 """
 
 import torch
@@ -42,7 +42,7 @@ def steer(now: dl.Frame, next: dl.Frame, p: dl.Frame, tool: int) -> None:
     turned = geometry.rotation_of(now.tool_turn[tool], p.dimension)
     now.body_centre[tool] = now.tool_x[tool] + turned @ p.tool_centre[tool]
     v, spin = p.retained * now.tool_v[tool] + p.dt * p.gravity[:], p.retained * now.tool_spin[tool]
-    if ti.static(p.has_driven_tools):
+    if ti.static(p.has_driven_tools):  # noqa: SIM102
         if p.tool_action[tool] >= 0:
             v, spin = commanded(p, p.tool_action[tool])
     now.body_v[tool], now.body_spin[tool] = v, spin
@@ -129,7 +129,7 @@ def bump(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
 
 @func
 def turned_by(turn: Value, angle: Value, dimension: Static) -> Value:
-    """In 3-D, `angle` is a rotation vector a. Its quaternion is along (1, tan(|a| / 2) a / |a|), here to fourth order."""
+    """In 3-D, `angle` is a vector a, whose quaternion is along (1, tan(|a| / 2) a / |a|): here, to fourth order."""
     if ti.static(dimension == 2):
         return turn + angle
     else:
@@ -145,7 +145,7 @@ def move(now: dl.Frame, next: dl.Frame, p: dl.Frame, tool: int) -> None:
     before, after = geometry.rotation_of(now.tool_turn[tool], p.dimension), geometry.rotation_of(turn, p.dimension)
     next.tool_x[tool] = now.tool_x[tool] + p.dt * v - (after - before) @ p.tool_centre[tool]
     next.tool_turn[tool], next.tool_v[tool] = turn, v
-    if ti.static(p.dimension == 3):
+    if ti.static(p.dimension == 3):  # noqa: SIM102
         if p.tool_action[tool] < 0:  # it keeps its angular momentum as it turns
             momentum = before @ (p.tool_inertia[tool] @ (before.transpose() @ spin))
             spin = after @ (p.tool_inverse_inertia[tool] @ (after.transpose() @ momentum))

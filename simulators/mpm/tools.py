@@ -59,7 +59,7 @@ class Toolkit:
 
     @classmethod
     def of(cls, tools: Sequence[Tool], dimension: int) -> "Toolkit":
-        kinds, owners, pivots = [], [], []
+        kinds, owners, pivots = list[Kind](), list[int](), []
         for index, tool in enumerate(tools):
             if not isinstance(tool, Tool):
                 raise TypeError(f"tools[{index}] is {tool!r}. Give a Tool, such as Tool(Sphere((0.5, 0.5), 0.05)).")

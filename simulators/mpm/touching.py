@@ -18,18 +18,25 @@ _HALF_WIDTH = 0.25
 _FIRST_STRAIN, _STIFFENING = 0.003, 0.06  # a contact bears the strain _FIRST_STRAIN (exp(overlap / _STIFFENING) - 1)
 _FARTHEST = 0.35  # from a surface, of the nodes that its friction holds
 _SOFT_PUSH = 0.02  # of the speed of sound: the speed that a solid's soft zone gives to what lies still in it
+_SLIGHT = 1e-6  # a change of speed, in cells a substep, that is too small to share out
 _FAINT = 1e-24  # the square of an impulse that counts as none
+
+
+@func
+def parting_speed(now: dl.Frame, p: dl.Frame, i: Value, k: Value, normal: Value) -> Value:
+    """Of the particle's skin from solid k, in cells a substep. Pinched between two, it thins while its middle rests."""
+    v = now.v[i] - geometry.velocity_at(now, p, p.solid_body[k], now.x[i])
+    return p.dt * normal.dot(p.cells * v - _HALF_WIDTH * now.C[i] @ normal)
 
 
 @dl.bookkeeping(check_indices=False)
 def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """A particle's contacts follow each other. The first is their leader, which holds their sums."""
-    x, v, leader = now.x[i], now.v[i], -1
-    if now.clearance[i] < SKIN / p.cells + p.dt * abs(v).sum() + now.stride:
+    leader, travel = -1, p.dt * abs(now.v[i]).sum() + now.stride
+    if now.clearance[i] < (SKIN + _HALF_WIDTH) / p.cells + travel:  # a skin that moves farther turns inside out
         for k in range(p.solids):
-            distance, normal = geometry.distance_and_normal(now, p, k, x)
-            parting = normal.dot(v - geometry.velocity_at(now, p, p.solid_body[k], x))
-            if distance + p.dt * ti.min(parting, 0) < SKIN / p.cells + p.solid_softness[k]:
+            distance, normal = geometry.distance_and_normal(now, p, k, now.x[i])
+            if (distance - p.solid_softness[k]) * p.cells + ti.min(parting_speed(now, p, i, k, normal), 0) < SKIN:
                 pair = ti.atomic_add(now.contact_count, 1)
                 if pair < now.contact.shape[0]:
                     leader = ti.select(leader < 0, pair, leader)
@@ -46,7 +53,7 @@ def press(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     """
     i, k = now.contact[pair, 0], now.contact[pair, 1]
     distance, normal = geometry.distance_and_normal(now, p, k, now.x[i])
-    parting = normal.dot(now.v[i] - geometry.velocity_at(now, p, p.solid_body[k], now.x[i])) * (p.dt * p.cells)
+    parting = parting_speed(now, p, i, k, normal)
     gap, overlap = distance * p.cells - SKIN, ti.max(SKIN - abs(distance) * p.cells, 0)
     spring = 2 * p.courant_squared[i] * _FIRST_STRAIN * (ti.exp(overlap / _STIFFENING) - 1)
     change = ti.max(ti.select(gap > 0, -gap, ti.min(spring, overlap / 2)) - parting, 0)
@@ -114,20 +121,21 @@ def share_out(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     equal ones, and 1 for those at right angles. They are divided by that, with the corner at 1 rounded.
     """
     i, k, leader = now.contact[pair, 0], now.contact[pair, 1], now.leader[pair]
-    others = ti.max(now.total_change[leader].norm_sqr() / (now.squared_changes[leader] + _FAINT) - 1, 0)
+    others = ti.max(now.total_change[leader].norm_sqr() / (now.squared_changes[leader] + _SLIGHT**2) - 1, 0)
     impulse = p.density[i] * now.change[pair] / ((1 + others**2 / (others + 0.1)) * p.dt * p.cells)
     now.impulse[pair] = impulse
-    push = impulse * now.normal[pair]
+    load = p.retained * impulse  # drag slows what the nodes get, so the reaction must match
+    push = load * now.normal[pair]
     react(now, p, p.solid_body[k], push, arm_to(now, p, p.solid_body[k], now.x[i]).cross(push))
     block, first, shares = footing(now, p, pair)
     for number in ti.static(range(2**p.dimension)):
         side = corner(number, p.dimension)
-        now.grip[node_at(now, block, first + side)] += p.solid_friction[k] * impulse * shares[number]
+        now.grip[node_at(now, block, first + side)] += p.solid_friction[k] * load * shares[number]
 
 
 @func
 def at_surface(impulse: Value, normal: Value) -> Value:
-    """A normal impulse as an affine field, whose centre is on the particle's skin. At its middle, a liquid would stir."""
+    """A normal impulse as an affine field, centred on the particle's skin. At its middle, a liquid would stir."""
     return widened(impulse * normal, 0.0), -4 * _HALF_WIDTH * impulse * normal.outer_product(normal)
 
 
@@ -157,7 +165,7 @@ def rub(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     for number in ti.static(range(2**p.dimension)):
         side = corner(number, p.dimension)
         node, x = node_at(now, block, first + side), (start + side) / p.cells
-        held, load = now.momentum[node], now.impulse[pair] * shares[number]
+        held, load = now.momentum[node], p.retained * now.impulse[pair] * shares[number]
         carried = p.dt * p.gravity[:] - geometry.velocity_at(now, p, body, x)
         relative = p.solid_gain[k] * (p.retained * narrowed(held, p) + held[WIDTH - 1] * carried)
         slip = relative - relative.dot(normal) * normal

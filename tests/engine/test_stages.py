@@ -122,6 +122,24 @@ def test_vectors_matrices_and_the_clock():
 
 
 @dl.stage
+def add_substep(now, next, p):
+    next.x = 10 * now.x + p.substep
+
+
+@dl.array_stage
+def add_substep_in_torch(now, next, p):
+    next.x = 10 * now.x + p.substep
+
+
+@pytest.mark.parametrize("executor", ["fused", "stepped"])
+@pytest.mark.parametrize("stage", [add_substep, add_substep_in_torch])
+@pytest.mark.parametrize(("parameters", "digits"), [({}, 12012), ({"substep": 7.0}, 777777)])
+def test_substeps_count_from_zero_in_each_step_unless_a_parameter_has_that_name(executor, stage, parameters, digits):
+    sim = dl.Simulator(state={"x": 0.0}, stages=[stage], parameters=parameters, substeps=3)
+    assert dl.rollout(sim, sim.initial_state().replace(clock=5), 2, executor=executor).x[-1] == digits
+
+
+@dl.stage
 def overwrites_now(now, next, p, i):
     now.x[i] = 0
 

@@ -36,7 +36,7 @@ def block_on_slope(degrees, friction, grid=64):
 
 
 def cup_leak(seed, is_shaken, dimension=2, seconds=1.5):
-    """The share of the liquid that has left a random cup with a lid: of walls from 0.1 to 3 cells thick, at any tilt."""
+    """The share of the liquid that has left a random cup with a lid, whose walls are from 0.1 to 3 cells thick."""
     draw = random.Random(seed)
     grid = draw.choice([24, 32, 48] if dimension == 2 else [16, 20])
     middle = torch.tensor([draw.uniform(0.45, 0.55) for _ in range(dimension)])
@@ -91,17 +91,17 @@ def dam_break_depth(seconds=10, dimension=2, grid=32, **keywords):
     return 2 * float(heights.mean()) / 0.375**2
 
 
-def column_fronts(grid=96):
-    """A column twice as high as wide collapses: its front over its width, at Martin and Moyce's times."""
+def column_fronts(grid):
+    """A column twice as high as wide collapses: its foremost particle over its width, at Martin and Moyce's times."""
     width, floor = 1 / 6, 2 / grid
     x = Box((0, floor), (width, floor + 2 * width)).fill(0.5 / grid)
-    sim = MPM(x, grid=grid, material="liquid", youngs_modulus=900, friction=0, substeps=6)
-    fronts = run(sim, 0.4, 400).x[:, 0, :, 0].amax(1) + 0.25 / grid
+    sim = MPM(x, grid=grid, material="liquid", youngs_modulus=900, friction=0, substeps=math.ceil(grid / 16))
+    fronts = run(sim, 0.4, 400).x[:, 0, :, 0].amax(1)
     return [float(fronts[round(time / math.sqrt(2 * G / width) / sim.dt)]) / width for time in MARTIN_AND_MOYCE]
 
 
 def film_speed(on_obstacle, degrees=20, grid=192, cells=12):
-    """The surface's speed over g sin θ h² / 2ν, in the middle of a long film. On the floor, gravity is what tilts."""
+    """The surface's speed over g sin θ h² / (2 viscosity), midway along a film. On the floor, gravity tilts."""
     depth, turn = cells / grid, turning(degrees if on_obstacle else 0)
     viscosity = 0.25
     foot = torch.tensor([0.5, 0.5 if on_obstacle else 2 / grid])

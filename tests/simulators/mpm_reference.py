@@ -149,17 +149,19 @@ def velocity_of(body, x):
     return body.v + (x - body.centre) @ skew(body.spin, x.shape[1]).T
 
 
-def pressed(contacts, x, v, courant, grid, h):
+def pressed(contacts, x, v, C, courant, grid, h):
     """Gives each contact the change of speed that it makes."""
     for c in contacts:
-        parting = grid * h * ((v - velocity_of(c.body, x)) * c.normal).sum(1)
+        parting = (
+            grid * h * ((v - (C @ c.normal[..., None])[..., 0] / (4 * grid) - velocity_of(c.body, x)) * c.normal).sum(1)
+        )
         gap, overlap, soft = grid * c.distance - 0.33, (0.33 - grid * c.distance.abs()).relu(), grid * c.solid[5]
         spring = torch.minimum(0.006 * courant**2 * (overlap / 0.06).expm1(), overlap / 2)
         fade = (1 - gap.relu() / (soft + 1e-100)).relu() ** 3
         cushion = courant * soft / (soft + 1) ** 2 * fade * (0.02 * courant - parting).relu()
         c.change = c.body.gain * ((torch.where(gap > 0, -gap, spring) - parting).relu() + cushion)
     total = sum(c.change[:, None] * c.normal for c in contacts)
-    others = (total.square().sum(1) / (sum(c.change**2 for c in contacts) + 1e-24) - 1).relu()
+    others = (total.square().sum(1) / (sum(c.change**2 for c in contacts) + 1e-12) - 1).relu()
     for c in contacts:
         c.change = c.change / (1 + others**2 / (others + 0.1)) / (grid * h)
 
@@ -264,12 +266,11 @@ def substep(sim, materials, state, action, p, number=0):
     bodies, friction, covered = bodies_of(sim, state, action, p, dt), 0, x.new_zeros(len(nodes))
     if contacts := [contact_of(body, solid, x) for body in bodies for solid in body.solids]:
         stiffness = lam + torch.where(is_of["liquid"][:, None, None], 2 / 3 * mu, 2 * mu)
-        pressed(contacts, x, v, (stiffness / density).sqrt()[:, 0, 0] * dt * grid, grid, dt)
+        pressed(contacts, x, v, C, (stiffness / density).sqrt()[:, 0, 0] * dt * grid, grid, dt)
         for c in contacts:
-            c.impulse = density[:, 0, 0] * c.change
-            push = c.impulse[:, None] * c.normal
+            push, c.impulse = density[:, 0] * c.change[:, None] * c.normal, retained * density[:, 0, 0] * c.change
             momentum = momentum + (weight * (1 - grid * arm @ c.normal[..., None]) * push[:, None]).sum(0)
-            struck(c.body, x, push)
+            struck(c.body, x, retained * push)
             covered = covered + share_beyond(grid * distance(*c.solid[:4], (nodes / grid - c.body.x) @ c.body.R)) ** 4
         friction = rubbed(contacts, x, nodes, retained * momentum, mass, grid, dt * p.gravity)
     u = (retained * momentum + friction) / mass + dt * p.gravity

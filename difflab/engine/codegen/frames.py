@@ -181,7 +181,7 @@ class FieldSet(internals.PassedByReference):
         is_gradient: bool = False,
         moment: Callable[[str], Any] | None = None,
     ) -> None:
-        """`moment` gives "time", "clock" or "substep" when it is read, so that a stage without them serves any state."""
+        """`moment` gives "time", "clock" or "substep" when read, so that a stage without them serves any state."""
         self._moment = moment
         self._context, self._name, self._slots, self._is_gradient = context, name, slots, is_gradient
         self._place = functools.cache(place)

@@ -72,6 +72,10 @@ class _StageDispatcher(Dispatcher):
         self.used.add(START)  # its absence too
         return super()._age(env, t)
 
+    def _moment(self, env: Any, t: Any, ahead: int, name: str) -> Any:
+        self.used.add(Slot("parameter", name))  # which would take its place
+        return super()._moment(env, t, ahead, name)
+
     def _step(self, t: Any) -> Any:
         return self._audit.argument(TURN)
 
@@ -179,7 +183,7 @@ def _traced(
         recorder=recorder,
     )
     fixed = {slot: axes for slot, axes in step.fixed.items() if axes}
-    used = {slot: kind for slot, kind in ({START: None} | _kinds(layout)).items() if slot in step.used}
+    used = {slot: _kinds(layout).get(slot) for slot in sorted(step.used)}  # None for one that must be absent
     return TracedStage(recorder.recording(), step.views, fixed, used, step.footprints[0], audit.guards.faults)
 
 

@@ -187,8 +187,8 @@ class BackwardLayout:
         uniform = {slot for slot, is_so in zip(layout.kept, is_uniform, strict=True) if is_so}
         before, after = list(_seeding(layout, self.arrays, uniform)), list[Task]()
         if program.may_grow:  # whose lists are read at computed places, where each miss waits for memory alone
-            frames = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
-            before += [chore("warm", frame, limit=0.0) for frame in frames if frame.length in _WORTH_WARMING]
+            scratch = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
+            before += [chore("warm", frame, limit=0.0) for frame in scratch if frame.length in _WORTH_WARMING]
         for slot in self.found:
             array, when = self.arrays[slot], layout.start_of(slot)
             after.append(chore("check", array.memory("now"), *when, limit=math.inf))
