@@ -11,7 +11,7 @@ nav:
       - rollout.md
       - simulators.md
       - robots.md
-  - materials-and-tools.md
+      - materials-and-tools.md
       - scenes.md
       - training.md
       - vision.md

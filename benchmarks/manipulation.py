@@ -60,7 +60,7 @@ def compare(name: str, make: Callable[[], Experiment], iterations: int, metric: 
 
 def main(examples: tuple[str, ...] = ("sculpt", "pour"), /) -> None:
     for target in ("bone", "boomerang", "star") if "sculpt" in examples else ():
-        shaping = sculpt.Options(target=target)  # type: ignore[arg-type]
+        shaping = sculpt.Options(target=target)
         compare(target, partial(sculpt.Sculpt, shaping), shaping.iterations, "overlap")
     for share in (0.25, 0.5, 0.75) if "pour" in examples else ():
         pouring = pour.Options(share=share)

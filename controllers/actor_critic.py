@@ -1,7 +1,6 @@
 """`ActorCritic`: the simulator's gradient for a few steps, and a learned value for all that follow."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -21,8 +20,8 @@ from difflab.engine.autograd.modes import outside_inference
 from difflab.engine.backend.torch_internals import pytree
 from difflab.engine.model import ages
 from difflab.engine.model.control import StagedPolicy
-from difflab.engine.model.quantities import number
-from difflab.optimisation import own_random_numbers, seeded
+from difflab.engine.model.quantities import size
+from difflab.optimisation import half_cosine, own_random_numbers, seeded
 
 _LEAST_CRITIC_RATE = 0.3  # as a share of its first: its target moves for as long as the policy does
 
@@ -91,18 +90,18 @@ class ActorCritic(Training):
                 f"The horizon ({horizon}) and the task's steps ({task.steps}) must be multiples of its interval, "
                 f"{task.interval}."
             )
-        if not sim.action_size:
-            raise ValueError(f"This {type(sim).__name__} takes no actions, so there is nothing to control.")
+        self._setting().check_actions()
         first, last = noise if isinstance(noise, Sequence) and len(noise) == 2 else (noise, noise)
-        self._noises = _within("noise", first, math.inf), _within("noise", last, math.inf)
-        self._discount, self._trace = _within("discount", discount, 1), _within("trace", trace, 1, may_be_most=True)
+        self._noises = size("noise", first), size("noise", last)
+        self._discount, self._trace = size("discount", discount, below=1), size("trace", trace, most=1)
         self._clip_to_median, self._critic_hidden = clip_to_median, list(critic_hidden)
-        self._critic_rate = _within("critic_learning_rate", critic_learning_rate, math.inf)
+        self._critic_rate = size("critic_learning_rate", critic_learning_rate)
         self._updates, self._replay = (
             arguments.count("critic_updates", critic_updates),
             arguments.count("replay", replay),
         )
-        self._progress, self._lesson, self._snapshots = 0.0, list[_Lesson](), list[Any]()
+        self._progress, self._snapshots = 0.0, list[Any]()
+        self._lesson: _Lesson | None = None
         self.environment_steps = 0
 
     def train(
@@ -158,22 +157,22 @@ class ActorCritic(Training):
         objective = total / (now.cost.numel() * critic.cost_scale) + penalty.mean()
 
         whole = Experience(*(_among(window.rows, part.detach(), len(episodes.cohort.taken)) for part in now))
-        self._lesson = [_Lesson(whole, received, episodes.snapshot() if self._is_shared else None)]
+        self._lesson = _Lesson(whole, received, episodes.snapshot() if self._is_shared else None)
         yield objective - objective.detach() + now.cost.detach().mean() * (self.task.steps // self.task.interval)
 
     def update(self, progress: float) -> None:
         """Learn the critic and the statistics from the last `losses`. `progress`, from 0 to 1, sets the noise."""
-        if not self._lesson:
+        if self._lesson is None:
             raise RuntimeError("There is nothing new to learn from. Call losses() before each update().")
-        self._progress, device = _within("progress", progress, 1, may_be_most=True), self.sim.device
-        lessons = [self._lesson.pop()]
+        self._progress, device = size("progress", progress, most=1), self.sim.device
+        lessons, self._lesson = [self._lesson], None
         if self._is_shared:  # every process learns the same from all of it, so they need exchange nothing more
             lessons = processes.gathered(pytree.tree_map_only(Tensor, Tensor.cpu, lessons[0]))
             self._snapshots = [lesson.episodes for lesson in lessons]
         parts = zip(*(lesson.experience for lesson in lessons), strict=True)
         self._critic.remember(Experience(*(torch.cat(part, 1).to(device) for part in parts)))
         with torch.enable_grad():
-            self._critic.learn(self._updates, max((1 + math.cos(math.pi * progress)) / 2, _LEAST_CRITIC_RATE))
+            self._critic.learn(self._updates, max(half_cosine(progress), _LEAST_CRITIC_RATE))
         for lesson in lessons:
             for name, samples in lesson.received.items():
                 normaliser = cast(Normaliser, self.policy.get_submodule(name))
@@ -211,9 +210,9 @@ class ActorCritic(Training):
 
     @functools.cached_property
     def _critic(self) -> Critic:
-        cohort, goals = self._episodes.cohort, self._episodes.cohort.next_goals(1)
+        episodes = self._episodes
         with own_random_numbers(seeded(self._seed, 0, 3)), outside_inference():
-            seen = self._setting().seen(cohort.state(), None if goals is None else goals[0]).to(self.sim.dtype)
+            seen = episodes.seen().to(self.sim.dtype)
             settings = self._critic_hidden, self._discount, self._trace, self._critic_rate, self._replay
             return Critic(seen[:1].expand(self._batch, -1), *settings)
 
@@ -243,11 +242,3 @@ def _among(rows: Tensor, part: Tensor, batch: int) -> Tensor:
     if len(rows) == batch:
         return part
     return part.new_zeros(len(part), batch, *part.shape[2:]).index_copy(1, rows.to(part.device), part)
-
-
-def _within(name: str, value: Any, most: float, may_be_most: bool = False) -> float:
-    found = number(name, value)
-    if not 0 <= found <= most or (found == most and not may_be_most):
-        upper = "finite" if most == math.inf else f"{'at most' if may_be_most else 'below'} {most:g}"
-        raise ValueError(f"{name} must be at least 0 and {upper}, not {found}.")
-    return found

@@ -33,6 +33,10 @@ class Setting(NamedTuple):
         arguments.one_of("on_divergence", self.on_divergence, ("raise", "end"))
         return self
 
+    def check_actions(self) -> None:
+        if not self.sim.action_size:
+            raise ValueError(f"This {type(self.sim).__name__} takes no actions, so there is nothing to control.")
+
     def seen(self, state: dl.State, goal: Tensor | None) -> Tensor:
         """The observation, flat, and then the goal."""
         observation = ages.observed(self.observe or self.sim.observe, state).flatten(1)
@@ -183,6 +187,11 @@ class Episodes:
 
         self.key += 1
         return (~before).index_fill(0, self._surviving(play, self._rows[~before])[0], False)
+
+    def seen(self) -> Tensor:
+        """What a policy would see next."""
+        goals = self.cohort.next_goals(1)
+        return self._setting.seen(self.cohort.state(), None if goals is None else goals[0])
 
     def restart(self, mask: Tensor) -> None:
         self.key += 1

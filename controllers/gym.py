@@ -43,8 +43,7 @@ class _Batch:
 
     def __init__(self, setting: Setting, size: int) -> None:
         sim, self._setting, self._size = setting.sim, setting.checked(), size
-        if not sim.action_size:
-            raise ValueError(f"This {type(sim).__name__} takes no actions, so there is nothing to control.")
+        setting.check_actions()
         kind = np.float64 if sim.dtype == torch.float64 else np.float32
         seen = sim.observation_size if setting.observe is None else setting.seen(sim.initial_state(), None).shape[1]
         self.observation_space = Box(-sim.limit, sim.limit, (seen + setting.task.goal_size,), kind)
@@ -72,8 +71,7 @@ class _Batch:
 
     @torch.no_grad()
     def observations(self) -> Array:
-        cohort, goals = self.episodes.cohort, self.episodes.cohort.next_goals(1)
-        return self._setting.seen(cohort.state(), None if goals is None else goals[0]).cpu().numpy().copy()
+        return self.episodes.seen().cpu().numpy().copy()
 
     @torch.no_grad()
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array]:

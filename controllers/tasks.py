@@ -7,7 +7,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.model.quantities import number
+from difflab.engine.model.quantities import size
 
 
 class Task:
@@ -53,7 +53,7 @@ class Walk(Task):
 
     def __init__(self, steps: int, *, shove: float = 0.05, interval: int = 1) -> None:
         super().__init__(steps, interval)
-        self.shove = _size("shove", shove)
+        self.shove = size("shove", shove)
 
     def start(self, sim: dl.Simulator, batch: int, generator: torch.Generator) -> dl.State:
         state = sim.initial_state(batch)
@@ -80,7 +80,7 @@ class Steer(Walk):
 
     def __init__(self, steps: int, *, speed: float, interval: int, changes: int = 2, shove: float = 0.05) -> None:
         super().__init__(steps, shove=shove, interval=interval)
-        self.speed, self.changes = _size("speed", speed, may_be_zero=False), arguments.count("changes", changes, 0)
+        self.speed, self.changes = size("speed", speed, may_be_zero=False), arguments.count("changes", changes, 0)
 
     def goal(self, sim: dl.Simulator, start: dl.State, generator: torch.Generator) -> Tensor:
         batch, parts = len(start.x), self.changes + 1
@@ -111,7 +111,7 @@ class FollowPath(Task):
 
     def __init__(self, steps: int, *, reach: float = 0.6, period: int = 150, dimensions: int = 2) -> None:
         super().__init__(steps)
-        self.reach, self.period = _size("reach", reach), arguments.count("period", period)
+        self.reach, self.period = size("reach", reach), arguments.count("period", period)
         self.goal_size = 2 * arguments.count("dimensions", dimensions)
 
     def goal(self, sim: dl.Simulator, start: dl.State, generator: torch.Generator) -> Tensor:
@@ -140,10 +140,3 @@ def centre_of_mass(sim: dl.Simulator, x: Tensor) -> Tensor:
 def _uniform(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
     """From -1 to 1, and the same on every device."""
     return (2 * torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu") - 1).to(like)
-
-
-def _size(name: str, value: float, may_be_zero: bool = True) -> float:
-    value = number(name, value)
-    if not 0 <= value < math.inf or (value == 0 and not may_be_zero):
-        raise ValueError(f"{name} must be finite and {'at least' if may_be_zero else 'above'} 0, not {value}.")
-    return value

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from difflab import arguments, processes, storage
+from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
 from difflab.controllers.episodes import Episodes, OnDivergence, Setting
 from difflab.engine.model.quantities import number
-from difflab.optimisation import Checkpoint, Companion, Optimisation, held_out, seeded
+from difflab.optimisation import Companion, Optimisation, held_out, seeded
 
 Callback = Callable[[int, float], bool | None]
 

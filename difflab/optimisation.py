@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -12,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from difflab import processes, storage
+from difflab import processes
 from difflab.engine.autograd.modes import full_precision, outside_inference
 from difflab.errors import RangeError, SimulationError
 
@@ -30,6 +28,11 @@ def seeded(*keys: int) -> torch.Generator:
 def held_out(seed: int) -> torch.Generator:
     """A stream for testing, which no iteration draws."""
     return seeded(seed, 0, 1)
+
+
+def half_cosine(progress: float) -> float:
+    """Falls from 1 to 0 as `progress` rises from 0 to 1."""
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
 class Companion(Protocol):
@@ -164,7 +167,7 @@ class Optimisation:
         if solved or is_last:
             self.ending = "solved" if solved else "finished"
             return
-        share = self._decay + (1 - self._decay) * (1 + math.cos(math.pi * step / self._iterations)) / 2
+        share = self._decay + (1 - self._decay) * half_cosine(step / self._iterations)
         for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
             group["lr"] = rate * share
         known = [loss]  # L-BFGS asks again and again; the others ask once
@@ -239,39 +242,6 @@ class Optimisation:
             if trained or (part.training and getattr(part, "track_running_stats", False)):
                 weights |= trained | dict(part.named_buffers(prefix, recurse=False))
         return {name: value.detach().clone() for name, value in weights.items()}
-
-
-class Checkpoint:
-    """An optimisation's file, which only the first process reads and writes."""
-
-    FORMAT = 1
-    _LEAST_SECONDS, _MOST_SHARE = 0.5, 0.02  # between two writes, and of all the time spent writing
-
-    def __init__(self, path: Path | None, optimisation: Optimisation) -> None:
-        self._optimisation, self._due, self._settings = optimisation, 0.0, dict[str, Any]()
-        self._path = path if processes.is_first() or not optimisation.is_shared else None
-
-    def resume(self, **settings: Any) -> dict[str, Any]:
-        """Go on from the file, if there is one, and return all that it holds. It must have the same `settings`."""
-        self._settings, content = settings, {}
-        if self._path is not None and self._path.exists():
-            content = storage.load_tree(self._path, "checkpoint", self.FORMAT)
-        if content := processes.from_first(content) if self._optimisation.is_shared else content:
-            if content.get("settings", {}) != settings:
-                raise ValueError(
-                    f"The checkpoint is of a training with {content.get('settings')}, and this one has {settings}. "
-                    "Restore those, or name another file."
-                )
-            self._optimisation.load_state_dict(content["optimisation"])
-        return content
-
-    def save_if_due(self, **others: Any) -> None:
-        """In `after_step`."""
-        if self._path is not None and (self._optimisation.ending or time.perf_counter() >= self._due):
-            now = time.perf_counter()
-            content = {"optimisation": self._optimisation.state_dict(), "settings": self._settings, **others}
-            storage.save_tree(self._path, "checkpoint", self.FORMAT, content)
-            self._due = now + max(self._LEAST_SECONDS, (time.perf_counter() - now) / self._MOST_SHARE)
 
 
 def shapes_of(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:

@@ -27,6 +27,7 @@ from difflab.vision.photo import load_silhouette
 _GRID, _RADIUS = {2: 56, 3: 32}, 0.15
 _STEPS = {2: 40, 3: 24}  # of a stroke
 _SOFTEST, _GOAL, _EVERY = 0.03, 0.85, 2
+_PLUMP = 1.4  # how much thicker than round a target is in 3-D
 _SQUARE = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
 # Each as lines with round ends: x and y of one end, of the other, and the radius. They are scaled to the lump's volume.
 _TARGETS: dict[str, list[tuple[float, ...]]] = {
@@ -209,7 +210,7 @@ def placed(figure: Tensor, sites: int, side: int, dimension: int) -> Tensor:
     """The figure on the lattice, x first, with its centre in the middle and about so many `sites`."""
     figure, ticks = figure.flip(0).T, torch.arange(side) + 0.5 - side / 2
     pixels, plane = figure.nonzero().float() + 0.5, torch.cartesian_prod(ticks, ticks)
-    reach = float((pixels - pixels.mean(0)).abs().max())
+    reach = float((pixels - pixels.mean(0)).abs().max()) + 0.5
     scale = reach / (0.45 * side)  # pixels a site: at first, as large as fits
     for _ in range(4):
         at = (plane * scale + pixels.mean(0)).floor().long()
@@ -217,7 +218,7 @@ def placed(figure: Tensor, sites: int, side: int, dimension: int) -> Tensor:
         inside = is_seen & figure[(at * is_seen[:, None]).unbind(1)]
         if dimension == 3 and inside.any():  # the union of the largest balls that fit in the outline
             radii = torch.cdist(plane[inside], plane[~inside]).amin(1) - 0.5
-            inside = ticks**2 < (radii**2 - torch.cdist(plane, plane[inside]) ** 2).amax(1, keepdim=True)
+            inside = (ticks / _PLUMP) ** 2 < (radii**2 - torch.cdist(plane, plane[inside]) ** 2).amax(1, keepdim=True)
         scale *= (int(inside.sum()) / sites) ** (1 / dimension)
         if reach > 0.47 * side * scale:
             raise ValueError("The figure is too thin to hold the lump and fit in the box. Draw a fatter one.")

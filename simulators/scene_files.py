@@ -158,6 +158,8 @@ def _explain(error: pydantic.ValidationError, schema: type[Table]) -> str:
         return f"the key '{key[1:]}' is missing. Add it."
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
+    if problem["type"] == "list_type" and isinstance(problem["input"], dict):
+        return f"'{key[1:]}' is one table, but there may be several. Put its name in double brackets, [[like this]]."
     return f"'{key[1:]}' is {problem['input']!r:.60}. {problem['msg']}."
 
 

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import torch
 
 from difflab import processes
+from difflab.checkpoints import Checkpoint
 from difflab.drawing import panels
 from difflab.experiments import run_folder
 from difflab.experiments.experiment import Experiment, Metrics, Options
-from difflab.optimisation import Checkpoint, Optimisation
+from difflab.optimisation import Optimisation
 
 _Result = TypeVar("_Result")
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -151,7 +151,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             parameters["friction_angle"] = DEFAULTS["friction_angle"] if friction_angle is None else friction_angle
         if viscosity is not None:
             parameters["viscosity"] = viscosity
-        tools = (tools,) if isinstance(tools, Tool) else tuple(tools)
+        tools = tuple(tools) if isinstance(tools, Iterable) else () if tools is None else (tools,)
         self._toolkit = kit = Toolkit.of(tools, dimension)
         self.tools = tools
         self._grid, self._parts, self._obstacles = int(grid), int(part.max()) + 1, tuple(obstacles)
@@ -166,7 +166,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             dtype=dtype,
             device=device,
         )
-        constants = {"muscle": muscle, "part": part, "_material": which}
+        constants = {"muscle": muscle, "part": part, "_material": which, **kit.constants()}
         for name, value in (constants | shapes.obstacle_constants(self._obstacles, dimension)).items():
             self.register_constant(name, value)
         self._muscle_actions = int(muscle.max()) + 1
@@ -202,7 +202,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         """(k,). A driven tool's is infinite."""
         if not any((kit := self._toolkit).is_free):
             return self.default_x.new_full((len(kit),), math.inf)
-        values = self.parameter_values()
+        values = _with_pivots(self, self.parameter_values())
         mass = values["tool_density"] * solids.bulk(*solid_tables.tool_pieces(kit, values), kit.owners).volume
         return torch.where(mass.new_tensor(kit.is_free).bool(), mass[0], math.inf)
 
@@ -265,7 +265,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     @dl.hook
     def appearance(self) -> dict[str, Any]:
         planes = [obstacle for obstacle in self._obstacles if isinstance(obstacle, shapes.HalfSpace)]
-        values = self.parameter_values() if self._toolkit else {}
+        values = _with_pivots(self, self.parameter_values())
         return {
             "radius": 0.4 / self._grid,  # neighbours half a cell apart leave no hole
             "fixed": shapes.obstacle_points(planes, self._grid, self.default_x.shape[1]),
@@ -296,7 +296,10 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             raise ValueError(
                 f"friction_angle is in radians, and below π / 2. For {angle:g}°, give math.radians({angle:g})."
             )
-        self._toolkit.check(values)
+        if kit := self._toolkit:
+            if not torch.equal(self.get_buffer("_tool_layout").cpu(), kit.constants()["_tool_layout"].cpu()):
+                raise ValueError("The state_dict was of tools with other kinds of shape or motion. Build those.")
+            kit.check(values)
         self._check_stability(values)
 
     def _check_stability(self, values: Mapping[str, Tensor]) -> None:
@@ -360,7 +363,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             obstacles = stored_obstacles(self._obstacle_kinds, self._obstacle_shapes, radii)
             unit_mass = unit[:, 0] * (_particle_volume(self) / self._grid**dimension if self._toolkit else 1)
             derived |= solid_tables.derive(
-                self._toolkit, obstacles, values, self._grid, unit_mass, self._muscle_actions
+                self._toolkit, obstacles, _with_pivots(self, values), self._grid, unit_mass, self._muscle_actions
             )
             derived["courant_squared"] = _courant_squared(self, values)
         return derived
@@ -368,6 +371,10 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     def _load_from_state_dict(self, *given: Any) -> None:
         vars(self).pop("_particle_volume", None)
         super()._load_from_state_dict(*given)
+
+
+def _with_pivots(sim: MPM, values: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    return {**values, "tool_pivots": sim.get_buffer("_tool_pivots")} if sim._toolkit else values
 
 
 def _particle_volume(sim: MPM) -> float:
@@ -386,6 +393,8 @@ def _courant_squared(sim: MPM, values: Mapping[str, Tensor]) -> Tensor:
 
 def _blocks_at_start(cells: int, limit: float, state: dl.State) -> int:
     _check_inside(state.x, limit)
+    if hasattr(state, "tool_quaternion") and not state.tool_quaternion.any(2).all():
+        raise RangeError("A tool_quaternion is all zeros. One that does not turn is (1, 0, 0, 0).")
     return sparse_grid.blocks_in_use(state.x, cells)
 
 

@@ -24,7 +24,7 @@ _RATE = 8  # how many times the error shrinks by e in one unit of shear
 _TOLERATED = 1.01  # a fullness. Mixed particles are uneven, and pushing at every peak would swell them.
 _LOOSEST = 1.005  # the J of a particle with room around it. It is above 1, so that voids close.
 _CREEP = 1e-4  # of shear in a substep: below it the correction fades, so that rest is no kink
-_NEIGHBOURS = 32
+_NEIGHBOURS = 32, 14, 8
 
 
 @func
@@ -105,7 +105,10 @@ def note_volume(now: dl.Frame, p: dl.Frame, i: Value, F: Value) -> None:
 
 @func
 def volume_change(now: dl.Frame, i: Value) -> Value:
-    return now.pull[i] * (_TOLERATED / ti.max(now.fullness[i], _TOLERATED / _LOOSEST) - now.volume[i])
+    """No flow crowds particles twofold while this acts. Those were packed so, and are left as they are."""
+    fullness, J = now.fullness[i], now.volume[i]
+    trust = ti.math.clamp(2 * (2 - fullness * J), 0, 1)
+    return trust * now.pull[i] * (_TOLERATED / ti.max(fullness, _TOLERATED / _LOOSEST) - J)
 
 
 def derive(density: Tensor, usual: int, volume: float) -> dict[str, Any]:
@@ -122,23 +125,28 @@ def derive(density: Tensor, usual: int, volume: float) -> dict[str, Any]:
 def particle_volume(x: Tensor, cells: int) -> float:
     """What each of the particles `x`, (n, D), stands for, in cells. It is 1 / 2^D unless they show otherwise.
 
-    A lattice shows its spacing. A scatter shows its density, where particles have neighbours on all sides.
+    A lattice shows its spacing. A scatter shows its density where particles have neighbours on all sides: many
+    neighbours if the body is thick enough, and otherwise few.
     """
     (count, dimension), x = x.shape, cells * x.detach().cpu().double()
-    usual, neighbours = 0.5**dimension, min(_NEIGHBOURS, count - 1)
-    if neighbours < 2 * dimension:
+    usual, most = 0.5**dimension, min(_NEIGHBOURS[0], count - 1)
+    if most < 2 * dimension:
         return usual
     chosen = torch.linspace(0, count - 1, min(max(2**24 // count, 16), 256), dtype=x.dtype, device="cpu").long()
-    near = [x[(x - x[i]).square().sum(1).topk(neighbours + 1, largest=False)[1][1:]] - x[i] for i in chosen]
-    arms = torch.stack(near)
-    nearest, reach = arms[:, :dimension].abs(), arms[:, -1].norm(dim=1)
+    arms = torch.stack([x[(x - x[i]).square().sum(1).topk(most + 1, largest=False)[1][1:]] - x[i] for i in chosen])
+    nearest = arms[:, :dimension].abs()
     spacing = float(nearest.amax(2).median())
     on_lattice = torch.maximum((nearest.amax(2) - spacing).abs(), (nearest.sum(2) - spacing).abs()) < 0.02 * spacing
-    widths = torch.linalg.eigvalsh(arms.mT @ arms)
-    is_inner = (arms.mean(1).norm(dim=1) < 0.15 * reach) & (widths[:, 0] > 0.5 * widths[:, -1])
-    volume = usual
     if on_lattice.double().mean() > 0.75:
         volume = spacing**dimension
-    elif is_inner.double().mean() > 0.1:
-        volume = torch.pi * (1 if dimension == 2 else 4 / 3) * float((reach[is_inner] ** dimension).mean()) / neighbours
+    else:
+        volume = next(filter(None, (_inner_volume(arms[:, :few]) for few in _NEIGHBOURS)), usual)
     return usual if abs(volume / usual - 1) < 0.08 else volume
+
+
+def _inner_volume(arms: Tensor) -> float:
+    """From the arms to some particles' k nearest neighbours, (n, k, D). It is 0 if too few are surrounded."""
+    (_, count, dimension), reach, widths = arms.shape, arms[:, -1].norm(dim=1), torch.linalg.eigvalsh(arms.mT @ arms)
+    is_inner = (arms.mean(1).norm(dim=1) < 0.8 * count**-0.5 * reach) & (widths[:, 0] > 0.4 * widths[:, -1])
+    ball = torch.pi * (1 if dimension == 2 else 4 / 3) * reach[is_inner] ** dimension
+    return float(ball.mean()) / count if is_inner.double().mean() > 0.2 else 0.0

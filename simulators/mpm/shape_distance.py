@@ -29,6 +29,10 @@ def shape_distance(points: Tensor, target: Tensor, directions: int = 32) -> Tens
     (n, dimension), m = points.shape[-2:], target.shape[-2]
     if target.shape[-1] != dimension:
         raise ValueError(f"points are {dimension}-D, but target is {target.shape[-1]}-D. Give both the same.")
+    batches = zip(reversed(points.shape[:-2]), reversed(target.shape[:-2]), strict=False)
+    if any(ours != theirs and 1 not in (ours, theirs) for ours, theirs in batches):
+        shapes = f"points {tuple(points.shape)} and target {tuple(target.shape)}"
+        raise ValueError(f"{shapes} must have the same batch, or one of them none.")
     lines = _directions(arguments.count("directions", directions, least=dimension), dimension).to(points)
     with torch.autocast(points.device.type, enabled=False):
         ours, theirs = ((lines @ shape.to(points).mT).sort().values for shape in (points, target))

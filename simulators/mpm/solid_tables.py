@@ -12,15 +12,14 @@ from difflab.simulators.mpm.boundaries import FLOOR
 from difflab.simulators.mpm.shapes import Kind
 from difflab.simulators.mpm.tools import Toolkit
 
-_SHELL = (
-    2.5  # cells. A free tool that is lighter than such a coat of the material takes gentler impulses, or it rattles.
-)
+_SHELL = 2.5  # cells. A free tool lighter than such a coat of the material takes gentler impulses, or it rattles.
+_PROBE_SPACING, _MOST_PROBES = 0.5, 32  # along an edge of a free tool: in cells, and in number
 
 
 def tool_pieces(kit: Toolkit, values: Mapping[str, Tensor]) -> tuple[Tensor, solids.Pieces]:
-    """Each shape's kind, and its piece about its tool's pivot."""
-    ends, radius = values["tool_ends"], values["tool_radius"]
-    kinds, pivots = torch.tensor(kit.kinds, device=ends.device), ends.new_tensor(kit.pivots)[list(kit.owners)]
+    """Each shape's kind, and its piece about its tool's pivot. `values` has the pivots beside the parameters."""
+    ends, radius = values["tool_ends"], elements.each(values["tool_radius"], len(kit.kinds))
+    kinds, pivots = torch.tensor(kit.kinds, device=ends.device), values["tool_pivots"][list(kit.owners)]
     batch = len(ends) if len(ends) != 1 else len(radius)
     return kinds, solids.pieces(kinds, (ends - pivots[:, None]).expand(batch, -1, -1, -1), radius.expand(batch, -1))
 
@@ -51,7 +50,12 @@ def derive(
         gain.insert(0, tool_gain[:, owners])
         tables["tool_action"] = _integers(kit.first_actions(first_action), ends)
     if any(kit.is_free):
-        corners = [solids.probes(Kind(kind), kit.dimension) for kind in kinds.tolist()]
+        counts = [[2] * kit.dimension] * len(kinds)
+        if kit.dimension == 3:  # where two edges can cross, though no corner touches
+            lengths = (2 * cells / _PROBE_SPACING * pieces[0].half.detach()).ceil().clamp(1, _MOST_PROBES).int() + 1
+            for shape in (shape for shape, tool in enumerate(kit.owners) if kit.is_free[tool] and len(lengths)):
+                counts[shape] = lengths[:, shape].amax(0).tolist()
+        corners = [solids.probes(Kind(kind), along) for kind, along in zip(kinds.tolist(), counts, strict=True)]
         tables["probe_corner"] = torch.cat(corners).to(ends)[None]
         tables["probe_solid"] = _integers([k for k, own in enumerate(corners) for _ in range(len(own))], ends)
     names = "solid_offset", "solid_turn", "solid_half", "solid_radius"

@@ -76,14 +76,14 @@ def bulk(kinds: Tensor, of: Pieces, owners: Sequence[int]) -> Bulk:
     return Bulk(total, centre, inertia, (box[..., None] / outer).sum(2) @ member)
 
 
-def probes(kind: Kind, dimension: int) -> Tensor:
-    """(n, D): the points with which a solid meets others, as shares of its half-sides."""
+def probes(kind: Kind, along: Sequence[int]) -> Tensor:
+    """(n, D): where a solid's probes lie, as shares of its half-sides, with so many `along` each of its edges."""
     with torch.device("cpu"):
-        sides = torch.tensor([-1.0, 1.0], dtype=torch.float64)
-        if kind == Kind.CYLINDER and dimension == 3:
-            end, angle = torch.cartesian_prod(sides, 2 * math.pi / _RIM * torch.arange(_RIM).double()).T
-            return torch.stack([end, angle.cos(), angle.sin()], 1)
+        ticks = [torch.linspace(-1, 1, count, dtype=torch.float64) for count in along]
+        if kind == Kind.CYLINDER and len(along) == 3:
+            place, angle = torch.cartesian_prod(ticks[0], 2 * math.pi / _RIM * torch.arange(_RIM).double()).T
+            return torch.stack([place, angle.cos(), angle.sin()], 1)
         if kind in (Kind.BOX, Kind.CYLINDER):
-            return torch.cartesian_prod(*[sides] * dimension)
-        count = {Kind.SPHERE: 1, Kind.CAPSULE: 5, Kind.HALF_SPACE: 0}[kind]
-        return torch.linspace(-1, 1, count, dtype=torch.float64)[:, None].expand(-1, dimension)
+            points = torch.cartesian_prod(*ticks)
+            return points[(points.abs() < 1).sum(1) <= 1]
+        return ticks[0][: {Kind.SPHERE: 1, Kind.HALF_SPACE: 0}.get(kind), None].expand(-1, len(along))

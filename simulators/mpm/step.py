@@ -12,7 +12,7 @@ from difflab.simulators.mpm.materials import Material
 from difflab.simulators.mpm.tools import Toolkit
 from difflab.simulators.mpm.transfer import WIDTH
 
-_BUMP_SWEEPS = 2
+_BUMP_SWEEPS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +150,7 @@ def _cover_nodes(at: Layout) -> dl.Step:
 
 
 def _move_tools(at: Layout) -> dl.Step:
-    room, search = at.pairs("bump", 4 * len(at.kit), tool_motion.find_bumps.over())
+    room, search = at.pairs("bump", 8 ** (at.dimension - 1) * len(at.kit), tool_motion.find_bumps.over())
     final_stride = geometry.find_stride.bind(body_v="final_v", body_spin="final_spin")
     bumps = [search, *[tool_motion.bump.over(room, in_order=True)] * _BUMP_SWEEPS, final_stride]
     return at.phase(

@@ -13,10 +13,9 @@ from difflab.simulators.body_sense import GAIN
 from difflab.simulators.contact import STILL
 from difflab.simulators.mpm import geometry
 
-_RECOVERY, _DEEPEST = (
-    0.2,
-    0.1,
-)  # the share of two solids' overlap that opens in a substep, and the most cells that count
+_PROBE = 0.5  # the radius of a probe, in cells
+_RECOVERY = 0.2  # the share of two solids' overlap that opens in a substep
+_DEEPEST = 0.25  # the most overlap that counts, in cells
 
 
 @func
@@ -65,11 +64,15 @@ def recoil(now: dl.Frame, next: dl.Frame, p: dl.Frame, tool: int) -> None:
 
 @func
 def probe_and_gap(now: dl.Frame, p: dl.Frame, probe: Value, k: Value) -> Value:
-    """A probe is a ball at a corner of a solid. This gives its point nearest to solid k, the normal and the gap."""
+    """A probe is a ball in a corner or an edge of a solid: its point nearest to solid k, the normal and the gap.
+
+    A sharp corner would not do. Where two boxes are flush, it would find the other's side nearer than its top.
+    """
     own = p.probe_solid[probe]
-    centre = now.solid_x[own] + now.solid_axes[own] @ (p.probe_corner[probe] * p.solid_half[own])
+    inset = dl.minimum(dl.minimum(p.solid_half[own]), _PROBE / p.cells)
+    centre = now.solid_x[own] + now.solid_axes[own] @ (p.probe_corner[probe] * (p.solid_half[own] - inset))
     distance, normal = geometry.distance_and_normal(now, p, k, centre)
-    return centre - p.solid_radius[own] * normal, normal, distance - p.solid_radius[own]
+    return centre - (p.solid_radius[own] + inset) * normal, normal, distance - p.solid_radius[own] - inset
 
 
 @dl.bookkeeping(check_indices=False)

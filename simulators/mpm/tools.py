@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,6 +67,8 @@ class Toolkit:
             own = shapes.described(f"tools[{index}]", _shapes(tool), dimension)
             centroid = solids.bulk(own[0], solids.pieces(own[0], own[1][None], own[2][None]), [0] * len(own[0])).centre
             pivot = centroid[0, 0] if tool.pivot is None else _starting("pivot", tool.pivot, (dimension,), index)
+            if tool.density is not None and not ((centroid >= 0) & (centroid <= 1)).all():
+                raise ValueError(f"tools[{index}] is free, and outside the unit box. Move it in, or scale it down.")
             kinds, owners = kinds + [Kind(kind) for kind in own[0].tolist()], owners + [index] * len(own[0])
             pivots.append(tuple(pivot.tolist()))
         is_free = tuple(tool.density is not None for tool in tools)
@@ -114,18 +117,23 @@ class Toolkit:
         outlines = [shapes.outline(shape) for tool in tools for shape in _shapes(tool)]
         given = {
             "tool_ends": [[start, end] for _, start, end, _ in outlines],
-            "tool_radius": [radius for *_, radius in outlines],
-            "tool_friction": [tool.friction for tool in tools],
-            "tool_softness": [tool.softness for tool in tools],
+            "tool_radius": [_one(radius) for *_, radius in outlines],
+            "tool_friction": [_one(tool.friction) for tool in tools],
+            "tool_softness": [_one(tool.softness) for tool in tools],
         }
         if any(self.is_free):
-            given["tool_density"] = [1.0 if tool.density is None else tool.density for tool in tools]
+            given["tool_density"] = [1.0 if tool.density is None else _one(tool.density) for tool in tools]
         return given
+
+    def constants(self) -> dict[str, Any]:
+        """A `state_dict` must bring the pivots with the shapes, and show whether it is of such tools at all."""
+        layout = [[kind, tool, self.is_free[tool]] for kind, tool in zip(self.kinds, self.owners, strict=True)]
+        return {"_tool_pivots": self.pivots, "_tool_layout": torch.tensor(layout, dtype=torch.int32)} if self else {}
 
     def allowed(self) -> dict[str, dl.Allowed]:
         allowed = {
             "tool_ends": dl.Allowed((len(self.kinds), 2, self.dimension)),
-            "tool_radius": dl.Allowed((len(self.kinds),), least=0),
+            "tool_radius": dl.Allowed((len(self.kinds),), each=True, least=0),
             "tool_friction": dl.Allowed((len(self),), each=True, least=0, finite=False),
             "tool_softness": dl.Allowed((len(self),), each=True, least=0),
         }
@@ -133,8 +141,9 @@ class Toolkit:
         return allowed | free if self else {}
 
     def check(self, values: Mapping[str, Tensor]) -> None:
+        radii = elements.each(values["tool_radius"], len(self.kinds))
         for shape, kind in enumerate(self.kinds):
-            span, radius = values["tool_ends"][:, shape].diff(dim=1)[:, 0], values["tool_radius"][:, shape]
+            span, radius = values["tool_ends"][:, shape].diff(dim=1)[:, 0], radii[:, shape]
             if kind == Kind.BOX:
                 is_whole, cure = (span > 0).all(), "its first corner below its second along every axis"
             elif kind == Kind.SPHERE:
@@ -145,6 +154,11 @@ class Toolkit:
                 raise ValueError(
                     f"Shape {shape} in tool_ends and tool_radius, a {kind.name.lower()}, has no volume. Keep {cure}."
                 )
+
+
+def _one(given: Quantity) -> Any:
+    """An array of one number cannot stand in a list beside plain ones. A tensor can."""
+    return given.item() if isinstance(given, np.ndarray) else given
 
 
 def _starting(name: str, given: Quantity, shape: tuple[int, ...], index: int) -> Tensor:

@@ -118,11 +118,11 @@ def share_out(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     """Each contact's normal impulse, and the most friction that it allows at each node.
 
     Solids that overlap would each ask for the same change. Of a particle's changes c, |sum c|² / sum |c|² is n for n
-    equal ones, and 1 for those at right angles. They are divided by that, with the corner at 1 rounded.
+    equal ones, and 1 for those at right angles. They are divided by a little less, so that 1 is no kink.
     """
     i, k, leader = now.contact[pair, 0], now.contact[pair, 1], now.leader[pair]
-    others = ti.max(now.total_change[leader].norm_sqr() / (now.squared_changes[leader] + _SLIGHT**2) - 1, 0)
-    impulse = p.density[i] * now.change[pair] / ((1 + others**2 / (others + 0.1)) * p.dt * p.cells)
+    alike = now.total_change[leader].norm_sqr() / (now.squared_changes[leader] + _SLIGHT**2)
+    impulse = p.density[i] * now.change[pair] / (ti.max(alike - 0.05, 1) * p.dt * p.cells)
     now.impulse[pair] = impulse
     load = p.retained * impulse  # drag slows what the nodes get, so the reaction must match
     push = load * now.normal[pair]

@@ -115,8 +115,8 @@ def wild_at_times(batch, generator):
 
 @pytest.mark.parametrize("is_recurrent", [False, True])
 def test_it_resumes_exactly_and_survives_divergence(tmp_path, monkeypatch, is_recurrent):
-    monkeypatch.setattr("difflab.optimisation.Checkpoint._LEAST_SECONDS", 0)
-    monkeypatch.setattr("difflab.optimisation.Checkpoint._MOST_SHARE", torch.inf)
+    monkeypatch.setattr("difflab.checkpoints.Checkpoint._LEAST_SECONDS", 0)
+    monkeypatch.setattr("difflab.checkpoints.Checkpoint._MOST_SHARE", torch.inf)
     build, memory = (Remembering, Remembering.first_memory) if is_recurrent else (lambda: Actor(2, 1, 8).double(), None)
 
     def train(policy, **keywords):
@@ -154,8 +154,8 @@ def test_an_open_loop_gait_sees_its_clock_and_improves():
     ("keywords", "message"),
     [
         ({"horizon": 3}, "multiples of its interval"),
-        ({"discount": 1}, "discount must be at least 0 and below 1"),
-        ({"noise": (0.1, -1)}, "noise must be at least 0"),
+        ({"discount": 1}, "discount must be below 1 and at least 0"),
+        ({"noise": (0.1, -1)}, "noise must be finite and at least 0"),
         ({"noise": (1, 2, 3)}, "noise"),
         ({"trace": nn.Parameter(torch.tensor(0.5))}, "trace"),
         ({"clip_to_median": 0}, "clip_to_median must be above 0"),

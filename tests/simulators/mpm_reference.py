@@ -161,9 +161,9 @@ def pressed(contacts, x, v, C, courant, grid, h):
         cushion = courant * soft / (soft + 1) ** 2 * fade * (0.02 * courant - parting).relu()
         c.change = c.body.gain * ((torch.where(gap > 0, -gap, spring) - parting).relu() + cushion)
     total = sum(c.change[:, None] * c.normal for c in contacts)
-    others = (total.square().sum(1) / (sum(c.change**2 for c in contacts) + 1e-12) - 1).relu()
+    alike = total.square().sum(1) / (sum(c.change**2 for c in contacts) + 1e-12)
     for c in contacts:
-        c.change = c.change / (1 + others**2 / (others + 0.1)) / (grid * h)
+        c.change = c.change / (alike - 0.05).clamp(min=1) / (grid * h)
 
 
 def rubbed(contacts, x, nodes, momentum, mass, grid, carried):
@@ -283,7 +283,9 @@ def substep(sim, materials, state, action, p, number=0):
     fullness, J = weight[..., 0] @ (weight[..., 0].sum(0) / 2**d + 1 - room), trial.det()
     sheared = (dt * deviator(C)).square().sum((1, 2))
     pull = 8 * sheared / (sheared + 1e-8).sqrt()
-    change = (pull / (1 + pull) * ((1.01 / fullness).clamp(max=1.005) - J))[:, None, None]
+    change = ((4 - 2 * fullness * J).clamp(0, 1) * pull / (1 + pull) * ((1.01 / fullness).clamp(max=1.005) - J))[
+        :, None, None
+    ]
     F = F + change * is_of["liquid"][:, None, None] * torch.eye(d).to(x)[0].diag()
     F = F + change * is_of["sand"][:, None, None] * trial / (d * J[:, None, None])
 

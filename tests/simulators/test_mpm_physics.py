@@ -97,6 +97,20 @@ def test_a_pool_at_any_spacing_keeps_its_depth(spacing):
     assert float(x[1].mean() / x[0].mean()) == pytest.approx(1, abs=0.03)
 
 
+@pytest.mark.parametrize("packing", ["jittered", "scattered", "given later"])
+def test_a_thin_pool_that_is_packed_unusually_does_not_swell(packing):
+    x = built = Box((0, 2 / 32), (1, 3 / 32)).fill(1 / 128)
+    if packing == "jittered":
+        x = built = x + 0.002 * (torch.rand_like(x) - 0.5)
+    elif packing == "scattered":
+        x = built = torch.rand_like(x) * torch.tensor([1, 1 / 32]) + torch.tensor([0, 2 / 32])
+    else:  # two cells deep: a thinner layer is not seen to be four times as dense as the simulator's own
+        x, built = Box((0, 2 / 32), (1, 4 / 32)).fill(1 / 128), Box((0, 2 / 32), (1, 10 / 32)).fill(1 / 64)
+    sim = MPM(built, grid=32, material="liquid", youngs_modulus=200, damping=1)
+    heights = run(sim, 2, start=sim.initial_state(x=x)).x[:, 0, :, 1].mean(1) - 2 / 32
+    assert float(heights[1] / heights[0]) == pytest.approx(1, abs=0.15)
+
+
 @pytest.mark.parametrize("dimension", [2, 3])
 def test_a_particles_volume_is_read_from_a_lattice_or_a_scatter(dimension):
     def volume(x):

@@ -215,6 +215,35 @@ def test_free_tools_stop_at_the_floor_the_walls_and_each_other():
     close(mpm_cases.run(sim, 2).tool_x[-1, 0], [[0.05, 2 / 64 + 0.05], [0.15, 2 / 64 + 0.05]], 2e-3)
 
 
+@pytest.mark.parametrize(("is_free", "density"), [(True, 1), (False, 1), (True, 20)])
+def test_a_box_rests_on_one_that_is_flush_with_it(is_free, density):
+    below, above = Box((0.3, 2 / 32), (0.4, 0.16)), Tool(Box((0.3, 0.16), (0.4, 0.26)), density=density)
+    scene = {"tools": [above, Tool(below, density=1)]} if is_free else {"tools": [above], "obstacles": [below]}
+    path = mpm_cases.run(MPM([[0.95, 0.95]], grid=32, **scene), 1)
+    assert (path.tool_x[1] - path.tool_x[0]).abs().max() < 0.25 / 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Box, Capsule, Cylinder])
+def test_a_plank_rests_across_a_wall_that_none_of_its_corners_touch(kind):
+    plank = Box((0.1, 0.4, 0.48), (0.5, 0.44, 0.52)) if kind is Box else kind((0.1, 0.42, 0.5), (0.5, 0.42, 0.5), 0.02)
+    walls = [Box((x, 0.1, 0.1), (x + 0.01, 0.3, 0.9)) for x in (0.21, 0.37)]
+    sim = MPM([[0.95] * 3], grid=16, tools=[Tool(plank, density=1)], obstacles=walls, obstacle_friction=1)
+    assert float(mpm_cases.run(sim, 1).tool_x[-1, 0, 0, 1]) == pytest.approx(0.32, abs=0.008)
+
+
+def test_a_state_dict_brings_a_tool_whole_or_is_refused():
+    stored, other = (lump(2, [Tool(Sphere(centre, 0.05))]) for centre in ((0.33, 0.5), (0.8, 0.8)))
+    other.load_state_dict(stored.state_dict())
+    actions = torch.tensor([0.5, 0, 0]).expand(30, 1, 3)
+    forces = [dl.rollout(sim, sim.initial_state(), 30, actions=actions).tool_force for sim in (stored, other)]
+    assert forces[0].any()
+    close(*forces, 0)
+    (rod := lump(2, [Tool(Capsule((0.2, 0.2), (0.3, 0.2), 0.05))])).load_state_dict(stored.state_dict())
+    with pytest.raises(ValueError, match="other kinds of shape"):
+        rod(rod.initial_state())
+
+
 @given(st.sampled_from([2, 3]), st.randoms(use_true_random=False))
 def test_a_tools_mass_centre_and_inertia_are_those_of_its_points(d, draw):
     def shape(k):
@@ -244,7 +273,8 @@ def test_a_scene_file_gives_the_same_tools_as_python(tmp_path):
         '[[body]]\ncapsule = [[0.4, 0.3], [0.6, 0.3]]\nradius = 0.1\nmaterial = "sand"\nfriction_angle = 0.6\n'
         "[[tool]]\ncentre = [0.2, 0.6]\nradius = 0.05\ndensity = 2\n"
         "[[tool]]\npivot = [0.7, 0.7]\nangle = 0.3\nsoftness = 0.01\n"
-        "[[tool.shape]]\nbox = [[0.6, 0.6], [0.8, 0.62]]\n[[tool.shape]]\ncylinder = [[0.7, 0.6], [0.7, 0.8]]\nradius = 0.01\n"
+        "[[tool.shape]]\nbox = [[0.6, 0.6], [0.8, 0.62]]\n"
+        "[[tool.shape]]\ncylinder = [[0.7, 0.6], [0.7, 0.8]]\nradius = 0.01\n"
     )
     spade = [Box((0.6, 0.6), (0.8, 0.62)), Cylinder((0.7, 0.6), (0.7, 0.8), 0.01)]
     tools = [Tool(Sphere((0.2, 0.6), 0.05), density=2), Tool(spade, pivot=(0.7, 0.7), angle=0.3, softness=0.01)]
@@ -275,6 +305,13 @@ BALL = Sphere((0.2, 0.2), 0.05)
     [
         (lambda: lump(2, [BALL]), r"tools\[0\] is Sphere.*Give a Tool"),
         (lambda: Tool(HalfSpace((0, 0), (0, 1))), "A tool is a Sphere"),
+        (lambda: lump(2, BALL), r"tools\[0\] is Sphere"),
+        (lambda: lump(2, [Tool(Sphere((3, 3), 1), density=1)]), "free, and outside the unit box"),
+        (
+            lambda: (sim := lump(3, [Tool(Sphere([0.2] * 3, 0.1))]))(sim.initial_state(tool_quaternion=[[0] * 4])),
+            "all zeros",
+        ),
+        (lambda: shape_distance(torch.ones(2, 4, 2), torch.ones(3, 4, 2)), "the same batch"),
         (lambda: Tool([]), "A tool is a Sphere"),
         (lambda: Tool(BALL, friction=[1, 2]), "friction must be one number"),
         (lambda: Capsule((0, 0), (0, 0), 1), "two different points"),

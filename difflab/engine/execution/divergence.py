@@ -83,7 +83,8 @@ def check_run(histories: Mapping[str, Tensor], run: Workspace, limit: float, fau
     for solve in {sweep.solve for sweep in run.program.sweeps if sweep.solve and sweep.solve.unknown == alarm.field}:
         message += f" Its magnitude is {run.view(f'now.{solve.residual}', substep)[environment].abs().max():.2g}."
     try:
-        faults.check()
+        if all(other.room is None for *_, other, _ in rung):  # a count past its room leaves a fault that means nothing
+            faults.check()
     except (IndexError, ZeroDivisionError) as fault:  # which may be the cause, or have followed from it
         message += f" But first see to this: {fault}"
     raise SimulationError(message, step, environment, alarm.field or alarm.name)

@@ -203,6 +203,7 @@ class PhysicalModule(nn.Module):
             arguments.one_of("parameter", name, values)
             shape = tuple(values[name].shape[1:])
             value = as_tensor(name, given, values[name].dtype, self.device)
+            found = tuple(value.shape)
             values[name] = value = value.unsqueeze(0) if value.shape in (shape, ()) else value
             allowed = declarations(self).get(name) if value.shape[1:] != shape or len(value) not in (1, batch) else None
             is_free = allowed is not None and (allowed.each or allowed.shape is None)
@@ -210,7 +211,7 @@ class PhysicalModule(nn.Module):
                 rest = "one value, or one for each element" if is_free else f"shape {shape}"
                 raise ValueError(
                     f"parameters['{name}'] must have a leading axis of 1 or the batch ({batch}), and then {rest}. "
-                    f"It has shape {tuple(value.shape)}."
+                    f"It has shape {found}."
                 )
         return values
 

@@ -1,5 +1,6 @@
 """The one conversion of a user's numbers. A gradient or a fraction is kept or refused by name, and never dropped."""
 
+import math
 import numbers
 from collections.abc import Iterator, Mapping
 
@@ -51,6 +52,17 @@ def number(name: str, value: Quantity) -> float:
     if (found := constant(name, value, cure="Pass a number")).numel() != 1:
         raise TypeError(f"{name} must be one number, not an array of shape {tuple(found.shape)}.")
     return float(found)
+
+
+def size(
+    name: str, value: Quantity, below: float = math.inf, most: float = math.inf, may_be_zero: bool = True
+) -> float:
+    """A `number` that is finite and not negative."""
+    found = number(name, value)
+    if not (0 <= found < below and found <= most) or (found == 0 and not may_be_zero):
+        upper = f"at most {most:g}" if most < math.inf else f"below {below:g}" if below < math.inf else "finite"
+        raise ValueError(f"{name} must be {upper} and {'at least' if may_be_zero else 'above'} 0, not {found}.")
+    return found
 
 
 def refuse_gradient(name: str, value: Quantity, cure: str) -> None:
