@@ -179,6 +179,7 @@ JAX: dict[str, Callable[[], Job]] = {
 OTHER_SCHEME = {
     **dict.fromkeys(("walker", "walker-64"), "its contact is simpler"),
     "walker-untraceable": "it has no physics",
+    **dict.fromkeys(("tools", "tools-3d"), "nothing presses it"),
     "smoke": "its grid is not staggered",
     "smoke-exact": "its grid is not staggered, and its pressure is six sweeps",
 }

@@ -14,7 +14,7 @@ from benchmarks import cloth, morphology, problems
 from benchmarks.measure import GradientJob, Job
 from difflab.controllers import MLP
 from difflab.examples import custom_simulator
-from difflab.simulators import MPM, MassSpring, Smoke, Water
+from difflab.simulators import MPM, Box, Capsule, MassSpring, Smoke, Tool, Water
 
 
 def wave(device: str, steps: int = problems.WAVE_STEPS, with_speed: bool = False) -> Job:
@@ -147,6 +147,24 @@ def soft(device: str) -> Job:
     return GradientJob(loss, [actions])
 
 
+def pinch(device: str, dimension: int = 2, has_tools: bool = True) -> Job:
+    """Two capsules press half way into a block of plasticine, or it merely lies there."""
+    grid, steps = (64, 500) if dimension == 2 else (32, 250)
+    block = Box((0.35, 2 / grid, 0.35)[:dimension], (0.65, 0.35, 0.65)[:dimension]).fill(0.5 / grid)
+    fingers = [Tool(Capsule((x, 0.1, 0.5)[:dimension], (x, 0.25, 0.5)[:dimension], 0.05)) for x in (0.3, 0.7)]
+    sim = MPM(
+        block, grid=grid, material="plastic", yield_strain=0.1, tools=fingers * has_tools, dt=0.5 / steps, device=device
+    )
+    actions, v = torch.zeros(steps, 1, sim.action_size, device=device), torch.zeros_like(block, device=device)
+    if has_tools:
+        actions[..., 0], actions[..., sim.action_size // 2] = 0.15, -0.15
+
+    def loss() -> Tensor:
+        return dl.rollout(sim, sim.initial_state(v=v), steps, actions=actions, every=steps).x[-1].square().mean()
+
+    return GradientJob(loss, [v.requires_grad_(), *[actions.requires_grad_()] * has_tools])
+
+
 def cloth_batch(device: str) -> Job:
     sim, steps = cloth.simulator().to(device), problems.CLOTH_STEPS
     actions = torch.tensor(problems.cloth_actions(), device=device, requires_grad=True)
@@ -169,6 +187,8 @@ OURS: dict[str, Callable[[str], Job]] = {
     "smoke": smoke,
     "smoke-exact": functools.partial(smoke, sweeps=None),
     "soft": soft,
+    "tools": pinch,
+    "tools-3d": functools.partial(pinch, dimension=3),
     "cloth-64": cloth_batch,
     "erosion": morphology.erosion,
     "erosion-3d": morphology.erosion_3d,
@@ -178,6 +198,8 @@ PEERS: dict[str, dict[str, Callable[[str], Job]]] = {
     "chain": {"eager PyTorch": chain_eager},
     "walker-sequential": {"MLP": walker},
     "walker-untraceable": {"the policy alone": policy_alone},
+    "tools": {"no tools": functools.partial(pinch, has_tools=False)},
+    "tools-3d": {"no tools": functools.partial(pinch, dimension=3, has_tools=False)},
     "erosion": {"Kornia": morphology.erosion_kornia},
     "erosion-3d": {"SciPy": morphology.erosion_3d_scipy},
 }

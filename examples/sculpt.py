@@ -212,17 +212,19 @@ def placed(figure: Tensor, sites: int, side: int, dimension: int) -> Tensor:
     pixels, plane = figure.nonzero().float() + 0.5, torch.cartesian_prod(ticks, ticks)
     reach = float((pixels - pixels.mean(0)).abs().max()) + 0.5
     scale = reach / (0.45 * side)  # pixels a site: at first, as large as fits
-    for _ in range(4):
+    tries = []
+    for _ in range(12):  # the lattice makes the volume jump with the scale
         at = (plane * scale + pixels.mean(0)).floor().long()
         is_seen = ((at >= 0) & (at < torch.tensor(figure.shape))).all(1)
         inside = is_seen & figure[(at * is_seen[:, None]).unbind(1)]
         if dimension == 3 and inside.any():  # the union of the largest balls that fit in the outline
             radii = torch.cdist(plane[inside], plane[~inside]).amin(1) - 0.5
             inside = (ticks / _PLUMP) ** 2 < (radii**2 - torch.cdist(plane, plane[inside]) ** 2).amax(1, keepdim=True)
-        scale *= (int(inside.sum()) / sites) ** (1 / dimension)
+        tries.append(inside)
+        scale *= (int(inside.sum()) / sites) ** (0.7 / dimension)
         if reach > 0.47 * side * scale:
             raise ValueError("The figure is too thin to hold the lump and fit in the box. Draw a fatter one.")
-    return inside.view([side] * dimension)
+    return min(tries, key=lambda inside: abs(int(inside.sum()) - sites)).view([side] * dimension)
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def _tool_tables(
         inverse_inertia = is_free / inertia
     else:
         inertia = weight[..., None, None] * bulk.inertia
-        inverse_inertia = is_free[:, None, None] * inertia.inverse()
+        inverse_inertia = is_free[:, None, None] * solids.inverse(inertia)
     densities = values["density"]
     peak = densities.detach().amax(1, keepdim=True)
     heavy = peak * ((densities / peak) ** 8).mean(1, keepdim=True) ** (1 / 8)  # a maximum without ties

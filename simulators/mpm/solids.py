@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from difflab.simulators.mpm.shapes import Kind
 
@@ -65,15 +64,27 @@ def bulk(kinds: Tensor, of: Pieces, owners: Sequence[int]) -> Bulk:
     volume = torch.where(is_box, box, rod + ball)
     spread = torch.where(is_box[:, None], box[..., None] * outer**2 / 3, spread)
 
-    member = one_hot(torch.tensor(owners, device=outer.device)).to(outer)
-    total = volume @ member
-    centre = member.T @ (volume[..., None] * of.centre) / total[..., None]
-    arm = of.centre - member @ centre
-    each = of.axes * spread[..., None, :] @ of.axes.mT + volume[..., None, None] * arm[..., None] * arm[..., None, :]
-    second = torch.einsum("mk,bmij->bkij", member, each)
+    # With no matrix product: a backward pass under autocast would round those.
+    tool = torch.tensor(owners, device=outer.device)
+
+    def summed(each: Tensor) -> Tensor:
+        return each.new_zeros(len(each), max(owners) + 1, *each.shape[2:]).index_add(1, tool, each)
+
+    total = summed(volume)
+    centre = summed(volume[..., None] * of.centre) / total[..., None]
+    arm = of.centre - centre[:, tool]
+    own = (of.axes[..., None, :] * of.axes[..., None, :, :] * spread[..., None, None, :]).sum(4)
+    second = summed(own + volume[..., None, None] * arm[..., None] * arm[..., None, :])
     polar = second.diagonal(dim1=2, dim2=3).sum(2)
     inertia = polar if dimension == 2 else polar[..., None, None] * eye - second
-    return Bulk(total, centre, inertia, (box[..., None] / outer).sum(2) @ member)
+    return Bulk(total, centre, inertia, summed((box[..., None] / outer).sum(2)))
+
+
+def inverse(inertia: Tensor) -> Tensor:
+    """Of symmetric 3 x 3 matrices, by cofactors. They are scaled first, or a determinant could underflow."""
+    scaled = inertia / (scale := inertia.detach().amax((-2, -1), keepdim=True))
+    cofactors = scaled.roll(-1, -2).cross(scaled.roll(-2, -2), dim=-1)
+    return cofactors / ((scaled * cofactors).sum(-1, keepdim=True) * scale)
 
 
 def probes(kind: Kind, along: Sequence[int]) -> Tensor:
