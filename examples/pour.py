@@ -20,9 +20,12 @@ from difflab.experiments import experiment, run_folder
 from difflab.simulators import MPM, Box, Tool
 
 _STEPS, _SETTLING, _KNOTS, _EVERY = 200, 40, 3, 4
-_CUP, _GLASS = ((0.2, 0.38, 0.4), (0.44, 0.62, 0.6)), ((0.42, 0.075, 0.32), (0.82, 0.26, 0.68))  # their insides
+_CUP, _GLASS = ((0.2, 0.38, 0.4), (0.44, 0.62, 0.6)), ((0.44, 0.1, 0.3), (0.9, 0.27, 0.7))  # their insides
 _GRID = {2: 48, 3: 36}
-_WALL, _DEPTH = 0.012, 0.16
+_WALL, _DEPTH = (
+    0.05,
+    0.16,
+)  # liquid would cling to the outside of a thinner wall, through the nodes that both sides share
 _REACH = 0.05  # how far a weight of 1 moves the cup, where it tilts it by a radian
 _TOLERANCE = 0.03
 
@@ -45,7 +48,7 @@ class Options(experiment.Options):
 
 
 def vessel(inside: tuple[tuple[float, ...], ...], dimension: int) -> list[Box]:
-    """A bottom and sides, which may be thinner than a cell."""
+    """A bottom and sides."""
     low, high = torch.tensor(inside)[:, :dimension]
     walls = []
     for axis in range(dimension):
@@ -102,9 +105,9 @@ class Pour(experiment.Experiment):
         self.miss = abs(poured - self.share) + spilled
         along = path.x[:, 0, :, 0]
         is_falling = (path.x[:, 0, :, 1] > _GLASS[1][1]).cummin(0).values  # what it does in the glass is chaos
-        beyond_lip = torch.sigmoid((along - path.tool_x[:, 0, :, 0] - 0.04) / 0.04)
+        beyond_lip = torch.sigmoid((along - path.tool_x[:, 0, :, 0] - 0.08) / 0.04)
         smooth = torch.where(is_falling, beyond_lip, 0).mean()
-        astray = softplus((along - (_GLASS[0][0] + _GLASS[1][0]) / 2).abs() - 0.14, beta=50)
+        astray = softplus((along - (_GLASS[0][0] + _GLASS[1][0]) / 2).abs() - 0.17, beta=50)
         at_rim = is_falling[:-1] & ~is_falling[1:]
         guide = (poured + spilled - self.share) * smooth + spilled * (astray[:-1] * at_rim).sum(0).mean()
         return guide - guide.detach() + self.miss

@@ -43,7 +43,7 @@ _TARGETS: dict[str, list[tuple[float, ...]]] = {
 class Options(experiment.Options):
     iterations: int = 200
     learning_rate: float = 0.06
-    target: Literal["bone", "boomerang", "star"] = "bone"
+    target: Literal["bone", "boomerang", "star"] = "star"
     """A built-in shape."""
     picture: Path | None = None
     """In its place, a figure on a plain or transparent ground."""

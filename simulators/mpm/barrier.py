@@ -33,16 +33,28 @@ def trespass(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: Value, k: Value) -> 
     return _MARGIN / p.cells - distance - normal.dot(next.x[i] - fixed), normal
 
 
+@func
+def travel_of(now: dl.Frame, next: dl.Frame, i: Value) -> Value:
+    """At most, relative to any solid."""
+    return abs(next.x[i] - now.x[i]).sum() + now.stride
+
+
 @dl.bookkeeping(check_indices=False)
-def find_crossings(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    """One solid may deflect a particle into any other that is in reach."""
-    reach, is_stopped = abs(next.x[i] - now.x[i]).sum() + now.stride + 2 * _MARGIN / p.cells, False
-    if now.clearance[i] < reach:
+def find_stopped(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    is_stopped = False
+    if now.clearance[i] < travel_of(now, next, i) + _MARGIN / p.cells:
         for k in range(p.solids):
             depth, _normal = trespass(now, next, p, i, k)
             is_stopped |= depth > 0
-        for k in range(p.solids * ti.cast(is_stopped, int)):
-            if geometry.least_distance(now, p, k, now.x[i]) < reach:
+    now.is_stopped[i] = ti.cast(is_stopped, int)
+
+
+@dl.bookkeeping(check_indices=False)
+def find_crossings(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    """One solid may deflect a particle into any other that is in reach."""
+    if now.is_stopped[i] != 0:
+        for k in range(p.solids):
+            if geometry.least_distance(now, p, k, now.x[i]) < travel_of(now, next, i) + 2 * _MARGIN / p.cells:
                 geometry.note(now, i, k)
 
 

@@ -129,10 +129,12 @@ def _place_solids(at: Layout) -> dl.Step:
 def _touch(at: Layout) -> dl.Step:
     room, search = at.pairs("contact", 3 * at.surface, touching.find_contacts.over(at.particles))
     return at.phase(
+        touching.find_near.over(at.particles),
         search,
         *(stage.over(room) for stage in (touching.press, touching.share_out, touching.push, touching.rub)),
         **dict.fromkeys(("normal", "total_change"), (room, at.dimension)),
         **dict.fromkeys(("change", "squared_changes", "impulse"), (room,)),
+        is_near=dl.transient(dl.integers(at.particles)),
         leader=dl.integers(room),
         grip=(at.nodes,),
         rubbing=(at.nodes, at.dimension),
@@ -164,8 +166,10 @@ def _bar_crossings(at: Layout) -> dl.Step:
     room, search = at.pairs("crossing", 2 * at.surface, barrier.find_crossings.over(at.particles))
     return at.phase(
         barrier.place_ahead.over(at.solids),
+        barrier.find_stopped.over(at.particles),
         search,
         *(stage.over(room, in_order=True) for stage in (barrier.deflect, barrier.hold_back)),
+        is_stopped=dl.transient(dl.integers(at.particles)),
         solid_x_ahead=(at.solids, at.dimension),
         solid_axes_ahead=(at.solids, at.dimension, at.dimension),
     )

@@ -30,10 +30,17 @@ def parting_speed(now: dl.Frame, p: dl.Frame, i: Value, k: Value, normal: Value)
 
 
 @dl.bookkeeping(check_indices=False)
+def find_near(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    """Whether a particle's skin can reach any solid. This has lanes, which a list's appending has not."""
+    travel = p.dt * (abs(now.v[i]).sum() + _HALF_WIDTH / p.cells * abs(now.C[i]).sum()) + now.stride
+    now.is_near[i] = ti.cast(now.clearance[i] < SKIN / p.cells + travel, int)
+
+
+@dl.bookkeeping(check_indices=False)
 def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """A particle's contacts follow each other. The first is their leader, which holds their sums."""
-    leader, travel = -1, p.dt * abs(now.v[i]).sum() + now.stride
-    if now.clearance[i] < (SKIN + _HALF_WIDTH) / p.cells + travel:  # a skin that moves farther turns inside out
+    if now.is_near[i] != 0:
+        leader = -1
         for k in range(p.solids):
             distance, normal = geometry.distance_and_normal(now, p, k, now.x[i])
             if (distance - p.solid_softness[k]) * p.cells + ti.min(parting_speed(now, p, i, k, normal), 0) < SKIN:

@@ -44,7 +44,7 @@ def test_a_cup_pours_its_share(run, share, dimension):
     result = run("pour", "--share", share, "--dimension", dimension, "--no-video")
     x, y = np.load(result["folder"] / "trajectory.npz")["x"][-1, :, :2].T
     assert result["metrics"]["poured"] == pytest.approx(
-        np.mean((x > 0.42) & (x < 0.82) & (y > 0.075) & (y < 0.26)), abs=0.005
+        np.mean((x > 0.44) & (x < 0.9) & (y > 0.1) & (y < 0.27)), abs=0.005
     )
     assert result["metrics"]["poured"] == pytest.approx(share, abs=0.03)
 
