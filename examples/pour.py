@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import torch
 from PIL.Image import Image
@@ -36,15 +37,13 @@ class Options(experiment.Options):
     learning_rate: float = 0.07
     share: float = 0.5
     """How much of the liquid to pour, from 0 to 1."""
-    dimension: int = 2
-    """2 or 3."""
+    dimension: Literal[2, 3] = 2
+    """Of the cups and the liquid."""
 
     def check(self) -> None:
         super().check()
         if not 0 <= self.share <= 1:
             raise ValueError(f"--share must be from 0 to 1, such as 0.25 for a quarter, not {self.share:g}.")
-        if self.dimension not in (2, 3):
-            raise ValueError(f"--dimension must be 2 or 3, not {self.dimension}.")
 
 
 def vessel(inside: tuple[tuple[float, ...], ...], dimension: int) -> list[Box]:

@@ -41,7 +41,7 @@ _TARGETS: dict[str, list[tuple[float, ...]]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(experiment.Options):
-    iterations: int = 200
+    iterations: int = 280
     learning_rate: float = 0.06
     target: Literal["bone", "boomerang", "star"] = "star"
     """A built-in shape."""
@@ -49,14 +49,12 @@ class Options(experiment.Options):
     """In its place, a figure on a plain or transparent ground."""
     strokes: int = 8
     """How many times both tools press."""
-    dimension: int = 2
-    """2 or 3. In 3-D, the target is that outline, inflated."""
+    dimension: Literal[2, 3] = 2
+    """In 3-D, the target is that outline, inflated."""
 
     def check(self) -> None:
         super().check()
         arguments.count("--strokes", self.strokes, most=64)
-        if self.dimension not in (2, 3):
-            raise ValueError(f"--dimension must be 2 or 3, not {self.dimension}.")
 
 
 class Hardening:

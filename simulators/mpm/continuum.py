@@ -21,6 +21,7 @@ from difflab.simulators.mpm import (
     solid_tables,
     solids,
     sparse_grid,
+    stability,
     step,
     tool_motion,
 )
@@ -30,9 +31,6 @@ from difflab.simulators.mpm.shapes import stored_obstacles
 from difflab.simulators.mpm.tools import Tool, Toolkit
 from difflab.simulators.scene_files import FromScene
 
-_COURANT_LIMIT, _SAFE_COURANT = 1.3, 0.6  # solids at rest blow up from about 1
-_SAFE_IF_LOOSE = 0.45  # a lone drop's swelling can resonate from 0.5
-_DIFFUSION_LIMIT, _SAFE_DIFFUSION = 0.4, 0.15  # of viscosity times a substep, over a cell's square
 _OF_PARTICLES = (
     *("x", "v", "C", "F"),
     *("mu", "lam", "density", "yield_strain", "muscle_strength", "fibre", "material", "muscle", "part", "part_share"),
@@ -280,7 +278,8 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
-        for name, size in (("muscle", self._muscle_actions), ("part", self._parts), ("_obstacle_kinds", 5)):
+        sizes = {"muscle": self._muscle_actions, "part": self._parts, "_obstacle_kinds": len(shapes.Kind)}
+        for name, size in sizes.items():
             if ((labels := getattr(self, name)) >= size).any():
                 raise ValueError(f"{name} holds {int(labels.max())}, but this simulator has {size}. Build a new one.")
         for ratio in map(float, values["poisson_ratio"].aminmax() if len(values["poisson_ratio"]) else ()):
@@ -300,26 +299,10 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             if not torch.equal(self.get_buffer("_tool_layout").cpu(), kit.constants()["_tool_layout"].cpu()):
                 raise ValueError("The state_dict was of tools with other kinds of shape or motion. Build those.")
             kit.check(values)
-        self._check_stability(values)
-
-    def _check_stability(self, values: Mapping[str, Tensor]) -> None:
-        squares = _courant_squared(self, values)
-        crossed = self.substeps * (math.sqrt(squares.max()) if squares.numel() else 0)
-        if crossed > _COURANT_LIMIT * self.substeps:
-            safe = _SAFE_IF_LOOSE if any(material.is_loose for material in self._materials) else _SAFE_COURANT
-            raise ValueError(
-                f"Sound crosses {crossed / self.substeps:.3g} cells a substep, which is unstable: the limit is "
-                f"{_COURANT_LIMIT}, and {safe} is safe. Use substeps={math.ceil(crossed / safe)}, "
-                f"dt={self.dt * self.substeps * safe / crossed:.2g}, or a lower youngs_modulus."
-            )
-        viscosity = values.get("viscosity", squares[:0])
-        spread = self.dt * self._grid**2 * (float(viscosity.max()) if viscosity.numel() else 0)
-        if spread > _DIFFUSION_LIMIT * self.substeps:
-            raise ValueError(
-                f"viscosity times a substep is {spread / self.substeps:.3g} square cells, which is unstable: the limit "
-                f"is {_DIFFUSION_LIMIT}, and {_SAFE_DIFFUSION} is safe. "
-                f"Use substeps={math.ceil(spread / _SAFE_DIFFUSION)}, or a lower viscosity."
-            )
+        is_loose = any(material.is_loose for material in self._materials)
+        stability.check_sound(_courant_squared(self, values), self.dt, self.substeps, is_loose)
+        if "viscosity" in values:
+            stability.check_viscosity(values["viscosity"], self.dt, self.substeps, self._grid)
 
     def _lame(self, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         modulus, ratio = (elements.each(values[name], len(self.part)) for name in ("youngs_modulus", "poisson_ratio"))

@@ -112,7 +112,7 @@ def volume_change(now: dl.Frame, i: Value) -> Value:
 
 
 def derive(density: Tensor, usual: int, volume: float) -> dict[str, Any]:
-    """`usual` is a particle whose density most share. `volume` is each one's, in cells."""
+    """Particles with the density of particle `usual` cost nothing to count. `volume` is each one's, in cells."""
     reference = density[:, usual, None].detach()  # any would do
     return {
         "shortfall": reference - density,

@@ -14,7 +14,7 @@ from difflab.simulators.mpm.transfer import WIDTH, deposit, deposit_adjoint, nar
 
 # Lengths are in cells.
 SKIN = 0.33  # the distance at which a particle first touches. Under a load it rests near its half-width.
-_HALF_WIDTH = 0.25
+_HALF_WIDTH = 0.25  # of a particle, at two a cell
 _FIRST_STRAIN, _STIFFENING = 0.003, 0.06  # a contact bears the strain _FIRST_STRAIN (exp(overlap / _STIFFENING) - 1)
 _FARTHEST = 0.35  # from a surface, of the nodes that its friction holds
 _SOFT_PUSH = 0.02  # of the speed of sound: the speed that a solid's soft zone gives to what lies still in it
