@@ -351,20 +351,17 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             derived["courant_squared"] = _courant_squared(self, values)
         return derived
 
-    def _load_from_state_dict(self, *given: Any) -> None:
-        vars(self).pop("_particle_volume", None)
-        super()._load_from_state_dict(*given)
-
 
 def _with_pivots(sim: MPM, values: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     return {**values, "tool_pivots": sim.get_buffer("_tool_pivots")} if sim._toolkit else values
 
 
 def _particle_volume(sim: MPM) -> float:
-    """In cells. It takes some passes over the particles, so it is kept."""
-    if "_particle_volume" not in vars(sim):
-        vars(sim)["_particle_volume"] = crowding.particle_volume(sim.default_x, sim._grid)
-    return float(vars(sim)["_particle_volume"])
+    """In cells. It takes many passes over the particles, so it is kept until their spread changes, as on loading."""
+    spread = sim.default_x.double().var(0, correction=0).tolist()
+    if vars(sim).get("_packing", (None,))[0] != spread:
+        vars(sim)["_packing"] = spread, crowding.particle_volume(sim.default_x, sim._grid)
+    return float(vars(sim)["_packing"][1])
 
 
 def _courant_squared(sim: MPM, values: Mapping[str, Tensor]) -> Tensor:

@@ -64,6 +64,7 @@ class Contract(test_mpm.Contract):
         return 0.2 * super().actions(sim, batch) + 0.1 * torch.eye(sim.action_size)[0]
 
 
+@pytest.mark.slow
 class TestFlat(Contract):
     dimension = 2
 
