@@ -84,7 +84,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     _material: Tensor
     _obstacle_kinds: Tensor
     _obstacle_shapes: Tensor
-    _toolkit = Toolkit()  # which the first release's pickles lack
+    _toolkit, _is_viscous = Toolkit(), False  # which the first release's pickles lack
 
     def __init__(
         self,
@@ -151,7 +151,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             parameters["viscosity"] = viscosity
         tools = tuple(tools) if isinstance(tools, Iterable) else () if tools is None else (tools,)
         self._toolkit = kit = Toolkit.of(tools, dimension)
-        self.tools = tools
+        self.tools, self._is_viscous = tools, viscosity is not None
         self._grid, self._parts, self._obstacles = int(grid), int(part.max()) + 1, tuple(obstacles)
         at_rest = torch.eye(dimension, device="cpu").expand(count, -1, -1).numpy()
         state = {"x": arguments.floats(particles), "v": (0 * x).numpy(), "C": 0 * at_rest, "F": at_rest.copy()}
@@ -224,7 +224,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             cells=cells,
             blocks=blocks,
             materials=self._materials,
-            is_viscous="viscosity" in self._parameter_names,
+            is_viscous=self._is_viscous,
             muscles=self._muscle_actions,
             obstacles=len(self._obstacles),
             kit=self._toolkit,
