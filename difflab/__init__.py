@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from difflab.engine.autograd.tape import Tape
     from difflab.engine.backend.safe_math import clamp, maximum, minimum, norm
     from difflab.engine.blocks.neighbours import Neighbours
+    from difflab.engine.blocks.repeat import Repeat
     from difflab.engine.blocks.solve import Solve
     from difflab.engine.checking.gradcheck import gradcheck
     from difflab.engine.linearisation import linearise
@@ -47,6 +48,7 @@ else:
         "engine.simulator": ["Simulator"],
         "engine.model.stages": ["Frame", "array_stage", "bookkeeping", "stage"],
         "engine.blocks.neighbours": ["Neighbours"],
+        "engine.blocks.repeat": ["Repeat"],
         "engine.blocks.solve": ["Solve"],
         "engine.model.ages": ["age", "restart"],
         "engine.model.allowed": ["Allowed"],
@@ -80,6 +82,7 @@ __all__ = [
     "GradientError",
     "Neighbours",
     "Operation",
+    "Repeat",
     "SimulationError",
     "Simulator",
     "Solve",

@@ -49,8 +49,9 @@ def compare(
             try:
                 change = changed(name, direction, step)
             except ValueError:  # several entries are on a bound, and the direction leads some in and others out
-                up, down = (changed(name, (sign * direction).relu(), step) for sign in (1, -1))
-                change = [a - b for a, b in zip(up, down, strict=True)]
+                leads_in = (direction > 0) != (values[name] == values[name].max())  # the highest may be on another
+                parts = (changed(name, direction * some, step) for some in (leads_in, ~leads_in))
+                change = [a + b for a, b in zip(*parts, strict=True)]
             estimate = sum(float((seed * part).sum()) for seed, part in zip(seeds, change, strict=True))
             error = abs(derivative - estimate) / max(abs(derivative), abs(estimate), floor, 1e-300)
             if error < best.error:

@@ -19,8 +19,19 @@ def broken_declarations(program: Program, seen: Seen, floats: frozenset[str]) ->
         yield from _of_finish(f"p.{slot.name}", sweep, seen)
     for solve in dict.fromkeys(sweep.solve for sweep, _, _ in seen if sweep.solve):
         yield from _of_solve(solve, seen, floats)
-        for field in (field for field in program.scratch if field.is_transient and field.name in solve):
+        kept = solve if solve.solution else [solve.unknown]  # a substitution only assigns the residual's gradient
+        for field in (field for field in program.scratch if field.is_transient and field.name in kept):
             yield f"A Solve needs the history of {field.name}. Declare it without dl.transient."
+    free = {f"now.{field.name}" for field in program.scratch if field.is_transient}
+    free |= {f"now.{alarm.name}" for alarm in program.alarms}
+    for sweep, footprint, _ in (entry for entry in seen if entry[0].role == "substitute"):
+        assert sweep.solve is not None
+        own = {f"now.{name}" for name in sweep.gradients if name in sweep.solve}
+        for label in sorted(footprint.writes - free - own):
+            yield (
+                f"Stage {sweep.stage.name} writes {label} in the backward pass, which may still need it. "
+                "A substitute writes now.solution, now.right_side, and work fields that are declared with dl.transient."
+            )
 
 
 def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[str]:

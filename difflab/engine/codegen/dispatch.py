@@ -17,7 +17,7 @@ from difflab.engine.backend.analysis.journal import Journal
 from difflab.engine.backend.analysis.symbols import Counter, Named
 from difflab.engine.codegen.frames import Context, FieldSet, Finder, Gradients, Storage
 from difflab.engine.model.program import PER_STEP, START, TIMELESS, Slot, locate, marks_of
-from difflab.engine.model.stages import Sweep
+from difflab.engine.model.stages import IS_REPEATING, Sweep
 from difflab.language import ti
 
 Mode = Literal["forward", "generated adjoint", "written adjoint"]
@@ -83,6 +83,9 @@ class Dispatcher:
     @internals.inlined
     def extent(self, stage: int, axis: int, env: Any, t: Any) -> Any:
         extent, sweep = self._count(stage, axis, env, t), self._layout.sweeps[stage]
+        if sweep.is_repeated:
+            (is_going,) = self._storage(env, t, "array", "now", Slot("scratch", IS_REPEATING)).elements(())
+            extent = ti.select(is_going != 0, extent, 0)
         if sweep.is_control and self._layout.has_substeps:
             return ti.select((t + int(sweep.looks_ahead)) % self._audit.argument("substeps") == 0, extent, 0)
         return extent

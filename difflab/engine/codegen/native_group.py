@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.journal import ZERO
 from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.backend.native.launcher import thread_count
-from difflab.engine.backend.native.schedule import Schedule, Task, address, word
+from difflab.engine.backend.native.schedule import Loop, Schedule, Task, address, word
 from difflab.engine.codegen.dispatch import Layout, Mode, integers_of, size_name, without_sizes
 from difflab.engine.codegen.group import KernelGroup, check_size
 from difflab.engine.codegen.native_stage import Shaped, task_of
@@ -20,7 +21,7 @@ from difflab.engine.codegen.stage_tracing import TracedStage, traced_for_twins
 from difflab.engine.codegen.step_order import Trace
 from difflab.engine.model import planning
 from difflab.engine.model.program import ACTION, Program, Slot
-from difflab.engine.model.stages import Sweep
+from difflab.engine.model.stages import IS_REPEATING, Sweep
 
 _log = logging.getLogger("difflab")
 
@@ -43,27 +44,37 @@ class Stages:
     written: Sequence[Trace | None]  # what each stage's own adjoint touches, in the forward order
 
     @functools.cached_property
+    def run(self) -> list[_Stage]:
+        """A substitution is traced with the rest, and runs only in the backward pass."""
+        return [stage for stage in self.stages if self.is_backwards or stage.sweep.role != "substitute"]
+
+    @functools.cached_property
     def tasks(self) -> list[Task]:
         precision = self.arrays[Slot("action", ACTION), False].dtype
 
         def task(stage: _Stage) -> Task:
+            gradients = (slot for slot, _ in self.arrays if stage.sweep.means_gradient(*slot))
+            arrays = {**self.arrays, **{(slot, False): self.arrays[slot, True] for slot in gradients}}
             pairs = ((known, (own, kind)) for known, own in stage.twins.items() for kind in (False, True))
-            arrays = {
-                **self.arrays,
-                **{(known, own[1]): self.arrays[own] for known, own in pairs if own in self.arrays},
-            }
+            arrays |= {(known, own[1]): arrays[own] for known, own in pairs if own in arrays}
             return task_of(
                 stage.traced, stage.sweep, arrays, stage.trace.numbers, precision, stage.is_generated_adjoint
             )
 
-        return list(map(task, self.stages))
+        tasks = list[Task]()
+        for is_repeated, stages in itertools.groupby(self.run, lambda stage: stage.sweep.is_repeated):
+            tasks += (own := list(map(task, stages)))
+            if is_repeated:
+                flag = self.arrays[Slot("scratch", IS_REPEATING), False].memory("now")
+                tasks[-1] = tasks[-1]._replace(loop=Loop(len(own), flag))
+        return tasks
 
     def schedule(
         self, threads: int, keys: Sequence[Hashable], before: Sequence[Task] = (), after: Sequence[Task] = ()
     ) -> Schedule:
         actions = self.arrays[Slot("action", ACTION), False]
         made = Schedule([*before, *self.tasks, *after], keys, actions.shape[0], threads, self.is_backwards)
-        for number, stage in enumerate(self.stages if _log.isEnabledFor(logging.DEBUG) else (), len(before)):
+        for number, stage in enumerate(self.run if _log.isEnabledFor(logging.DEBUG) else (), len(before)):
             what = f"{'The adjoint of s' if self.is_backwards else 'S'}tage {stage.sweep.stage.name}"
             _log.debug("%s has %s.", what, made.describe(number))
         return made
@@ -88,7 +99,7 @@ def stages_of(
     stages, written = [], list[Trace | None]()
     for in_step, sweep in enumerate(launches[number].sweeps, sum(len(other.sweeps) for other in launches[:number])):
         written.append(None)
-        if is_backwards and sweep.stage.kind != "element":
+        if is_backwards and sweep.stage.kind != "element" and sweep.role != "substitute":
             continue
         mode: Mode = "written adjoint" if is_backwards and sweep.stage.adjoint else "forward"
         layout = Layout(
@@ -103,9 +114,16 @@ def stages_of(
         stage, twins = traced_for_twins(layout, shapes, integers, frozen[in_step], started)
         if stage.recording.obstacle:
             raise UnsupportedError(f"{stage.recording.obstacle}, in stage {sweep.stage.name}")
-        stages.append(_Stage(sweep, stage, Trace(stage.footprint, integers), is_backwards and mode == "forward", twins))
+        is_generated_adjoint = is_backwards and sweep.stage.is_generated
+        stages.append(_Stage(sweep, stage, Trace(stage.footprint, integers), is_generated_adjoint, twins))
         written[-1] = None if mode == "forward" else stages[-1].trace
-    return Stages(stages[::-1] if is_backwards else stages, by_slot, is_backwards, written)
+    return Stages(_reversed(stages) if is_backwards else stages, by_slot, is_backwards, written)
+
+
+def _reversed(stages: Sequence[_Stage]) -> list[_Stage]:
+    """But for the stages of each substitution, which keep their order."""
+    runs = itertools.groupby(reversed(stages), lambda stage: stage.sweep.role == "substitute")
+    return [stage for keeps_order, run in runs for stage in list(run)[:: -1 if keeps_order else 1]]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -156,4 +174,4 @@ class NativeGroup(KernelGroup):
             self._bound[is_backwards] = schedule, [word(float(run.dt)), run.clock, *addresses]
         schedule, words = self._bound[is_backwards]
         if fault := schedule.run(words, start, stop):
-            self._faults.report(self._traced(gradients).stages[fault[0]].traced.faults[fault[1] - 1])
+            self._faults.report(self._traced(gradients).run[fault[0]].traced.faults[fault[1] - 1])

@@ -114,7 +114,10 @@ def traced(
     """The layout's one stage, or its written adjoint. `frozen` is None for a first tracing."""
     (sweep,), kinds = layout.sweeps, _kinds(layout)
     bare = dataclasses.replace(
-        layout, sweeps=(dataclasses.replace(sweep, solve=None, role=None),), arrays=(), differentiated=()
+        layout,
+        sweeps=(dataclasses.replace(sweep, solve=None, role=None, gradients=frozenset()),),
+        arrays=(),
+        differentiated=(),
     )
 
     def serves(stage: TracedStage, frozen: Frozen | None) -> bool:

@@ -51,7 +51,7 @@ class _Step:
         self.stage_of: dict[Access, int] = {}
         valuations = [Valuation(trace.numbers if trace else {}) for trace in traces]
         for number, (sweep, trace) in enumerate(zip(program.sweeps, traces, strict=True)):
-            found = trace.footprint.accesses if trace else []
+            found = trace.footprint.accesses if trace and sweep.role != "substitute" else []
             # A stage may be in a step twice, with one footprint.
             loops = {access.loop: access.loop and Loop(access.loop.counters) for access in found}
             own = [dataclasses.replace(access, loop=loops[access.loop]) for access in found]

@@ -22,6 +22,7 @@ from difflab.engine.codegen.step_order import Survey, Trace
 from difflab.engine.execution import buffers, divergence
 from difflab.engine.execution.array_group import ArrayGroup, finished_gradient
 from difflab.engine.execution.implicit import SolveGroup
+from difflab.engine.execution.rounds import Rounds, Substitution, in_rounds
 from difflab.engine.model import planning
 from difflab.engine.model.planning import Route
 from difflab.engine.model.program import TIMELESS, Program, Slot, Workspace
@@ -30,7 +31,7 @@ from difflab.engine.model.stages import Sweep
 _log = logging.getLogger("difflab")
 
 Group = ElementGroup | NativeGroup | ArrayGroup
-_Runner = TypeVar("_Runner", bound=Group | SolveGroup)
+_Runner = TypeVar("_Runner", bound=Group | SolveGroup | Rounds | Substitution)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Advance(Operation):
         faults = Faults(device := workspace.actions.device)
         with runtime.serving(device) as started:
             groups = self.groups(workspace, faults, started, for_adjoint=False)
-            for group, start, stop in self._tape(groups, workspace):
+            launched = [group for group in groups if group.first.role != "substitute"]
+            for group, start, stop in self._tape(in_rounds(launched, workspace), workspace):
                 group.forward(start, stop)
         if self.survey is not None:
             self.survey.check_forward(_torch_traces(groups), bool(call.wants_gradient))
@@ -128,11 +130,14 @@ class Advance(Operation):
                 groups = self._adjoint_groups(workspace, faults, started)
                 if self.survey is not None:
                     self.survey.check_adjoints()
-                for group, start, stop in reversed(self._tape(groups, workspace)):
+                launched = self._with_substitutions(groups, workspace, gradients, faults, started)
+                for group, start, stop in reversed(self._tape(launched, workspace)):
                     group.backward(gradients, start, stop)
                 if self.survey is not None:
                     adjoints = [trace for group in groups for trace in group.adjoint_traces(gradients)]
                     self.survey.check_backward(workspace.arrays, _torch_traces(groups), adjoints)
+            if self.program.has_substitution:
+                divergence.check_backward(workspace)
             faults.check()
         gradients |= {slot: gradients[slot].sum(0, keepdim=True) for slot in shared if slot in asked}
         for slot, sweep, finish in (entry for entry in self.program.finishes if entry[0] in asked):
@@ -176,9 +181,28 @@ class Advance(Operation):
         def solver(check: Sweep) -> SolveGroup:
             assert self.survey is not None
             written = self.survey.written_for(check.solve, _torch_traces(groups))
-            return SolveGroup(check, workspace, part(check, "residual", True), part(check, "inverse", False), written)
+            inverse = in_rounds(part(check, "inverse", False), workspace)
+            return SolveGroup(check, workspace, part(check, "residual", True), inverse, written)
 
         return [solver(g.first) if g.first.role == "check" and g.first.is_iterated else g for g in groups]
+
+    def _with_substitutions(
+        self,
+        groups: Sequence[Group | SolveGroup],
+        workspace: Workspace,
+        gradients: Mapping[Slot, Tensor],
+        faults: Faults,
+        started: object,
+    ) -> Sequence[Group | SolveGroup | Substitution]:
+        """One for each solve whose substitution is launches of its own, which are those of the forward plan."""
+        if self.route == "native" or not self.program.has_substitution:
+            return groups
+        forward = [g for g in self.groups(workspace, faults, started, False) if isinstance(g, ElementGroup)]
+        joined: list[Group | SolveGroup | Substitution] = []
+        for (solve, role), some in itertools.groupby(groups, lambda group: (group.first.solve, group.first.role)):
+            own = [group for group in forward if (group.first.solve, group.first.role) == (solve, role)]
+            joined += [Substitution(own, workspace, gradients)] if role == "substitute" else some
+        return joined
 
     def _plan(self) -> planning.Plan:
         return planning.plan(self.program, self.route)

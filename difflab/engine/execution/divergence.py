@@ -90,6 +90,16 @@ def check_run(histories: Mapping[str, Tensor], run: Workspace, limit: float, fau
     raise SimulationError(message, step, environment, alarm.field or alarm.name)
 
 
+def check_backward(run: Workspace) -> None:
+    """Raise for an alarm that a solve's substitution has set. The backward pass reached the latest one first."""
+    for alarm in (alarm for alarm in run.program.alarms if alarm.room is None):
+        if len(rung := run.arrays[Slot("scratch", alarm.name)].T.nonzero()):
+            substep, environment = rung[-1].tolist()
+            step = run.clock + substep // run.program.substeps + 1
+            message = f"In the backward pass of step {step}, in environment {environment}, {alarm.message}"
+            raise SimulationError(message, step, environment, alarm.field or alarm.name)
+
+
 def report_gradient(histories: Mapping[str, Tensor], clock: int, substeps: int) -> NoReturn:
     """Say where a backward pass, given the histories of its state gradients, stopped being finite."""
     cure = "Use dl.norm for lengths that can be zero, guard roots and divisions, or take a shorter rollout."

@@ -17,6 +17,7 @@ from difflab.engine.codegen.step_order import Trace
 from difflab.engine.execution import buffers
 from difflab.engine.execution.array_group import ArrayGroup
 from difflab.engine.execution.gmres import solve
+from difflab.engine.execution.rounds import Rounds
 from difflab.engine.model.program import Slot, Workspace
 from difflab.engine.model.stages import Sweep
 from difflab.errors import SimulationError
@@ -29,7 +30,12 @@ class SolveGroup:
     """Stands for the stage that checks the residual. `residual` and `inverse` are groups that it alone runs."""
 
     def __init__(
-        self, first: Sweep, run: Workspace, residual: Groups, inverse: Groups, written: Mapping[str, bool]
+        self,
+        first: Sweep,
+        run: Workspace,
+        residual: Groups,
+        inverse: Sequence[ElementGroup | NativeGroup | ArrayGroup | Rounds],
+        written: Mapping[str, bool],
     ) -> None:
         """`written` has the float fields that the residual's stages write, and whether any other stage reads each."""
         assert first.solve is not None

@@ -83,7 +83,7 @@ class StreamLayout:
 
     @functools.cached_property
     def forward(self) -> Schedule:
-        program, before, after, limit = self.program, list[Task](), list[Task](), Given("limit")
+        before, after, limit = list[Task](), list[Task](), Given("limit")
         for slot, array in self.arrays.items():
             now, when = array.memory("now"), self.start_of(slot)
             if slot in self.inputs and array.key == "memory":
@@ -94,9 +94,7 @@ class StreamLayout:
                 after += [chore("check", following, limit=limit)] * array.dtype.is_floating_point
             elif slot not in self.inputs:
                 before.append(chore("clear", now, *when))
-        for alarm in program.alarms:
-            count = self.arrays[Slot("scratch", alarm.name)].memory("now")
-            after.append(chore("check", count, limit=(alarm.room or 0) + 0.5))
+        after += self.alarms()
         for slot in self.kept:
             array, result = self.arrays[slot], self.in_results(("result", slot), slot)
             after.append(
@@ -107,6 +105,10 @@ class StreamLayout:
         return self.stages().schedule(
             self.threads, [*self.keys, *(("result", s) for s in self.kept), "memory"], before, after
         )
+
+    def alarms(self) -> list[Task]:
+        found = ((self.arrays[Slot("scratch", alarm.name)], alarm.room or 0) for alarm in self.program.alarms)
+        return [chore("check", array.memory("now"), limit=room + 0.5) for array, room in found]
 
     def start_of(self, slot: Slot) -> tuple[int, int]:
         """When an array is filled, as a task's divisor and remainder."""
@@ -185,7 +187,7 @@ class BackwardLayout:
             "gradients",
         ]
         uniform = {slot for slot, is_so in zip(layout.kept, is_uniform, strict=True) if is_so}
-        before, after = list(_seeding(layout, self.arrays, uniform)), list[Task]()
+        before, after = list(_seeding(layout, self.arrays, uniform)), layout.alarms() * program.has_substitution
         if program.may_grow:  # whose lists are read at computed places, where each miss waits for memory alone
             scratch = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
             before += [chore("warm", frame, limit=0.0) for frame in scratch if frame.length in _WORTH_WARMING]

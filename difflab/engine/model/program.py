@@ -103,6 +103,11 @@ class Program:
         return () if self.is_observation else self.state
 
     @functools.cached_property
+    def has_substitution(self) -> bool:
+        """Whether bookkeeping runs in the backward pass, where it may set an alarm."""
+        return any(sweep.role == "substitute" for sweep in self.sweeps)
+
+    @functools.cached_property
     def may_grow(self) -> bool:
         return any(alarm.room is not None for alarm in self.alarms)
 

@@ -17,7 +17,9 @@ else:
     Frame = Static  # the annotation for `now`, `next`, `p` and their fields, in a stage or a ti.func
 
 Function = Callable[..., Any]
+Role = Literal["find", "residual", "check", "inverse", "substitute"]
 MAX_RANK = 3
+IS_REPEATING = "repeat_is_going"  # the integer scratch field without which a repeated stage has no elements
 
 
 class Stage:
@@ -98,7 +100,9 @@ class Sweep:
     is_control: bool = False  # runs once a step, before the first substep, and may write `p.action`
     looks_ahead: bool = False  # or after the last, when its `now` is the state that the step has led to
     solve: Solving | None = None
-    role: Literal["find", "residual", "check", "inverse"] | None = None  # in that solve
+    role: Role | None = None  # in that solve
+    gradients: frozenset[str] = frozenset()  # the fields in whose place a stage of its substitution sees the gradient
+    is_repeated: bool = False  # with its neighbours that are too, for as long as `IS_REPEATING` is set
     # Set by `step_order.py`: the fields that it reads through a journal, the journal's, and those that it marks.
     journaled: frozenset[str] = frozenset()
     journal: str = ""
@@ -125,6 +129,9 @@ class Sweep:
     def meaning(self, name: str) -> str:
         """The field that a name in the stage's source stands for."""
         return dict(self.aliases).get(name, name)
+
+    def means_gradient(self, role: str, name: str) -> bool:
+        return role in ("state", "scratch") and name in self.gradients
 
     @property
     def is_iterated(self) -> bool:

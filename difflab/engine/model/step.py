@@ -33,7 +33,7 @@ class Step:
     """A substep, or a part of one, as data. It may stand among the stages of another, which then has all of it.
 
     Args:
-        stages: What runs, in order: `stage.over(...)`, a stage without indices, a `Solve`, `Neighbours` or a `Step`.
+        stages: What runs, in order: `stage.over(...)`, a stage without indices, a block such as `Solve`, or a `Step`.
         scratch: For each field that lives for one substep: its shape, `integers(...)` or `transient(...)`.
         options: Python constants for `ti.static`, read as `p.name`. Each new value compiles again.
         action_size: The length of `p.action`.
@@ -73,7 +73,7 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
     capacities = list(dict.fromkeys((size.count, size.expected) for size in sizes if isinstance(size, Capacity)))
     for name, _ in capacities:
         fields.setdefault(name, Scratch(name, (), is_integer=True))
-    alarms = [(name, why) for part in steps for name, why in part.alarms.items()]
+    alarms = list(dict.fromkeys(alarm for part in steps for alarm in part.alarms.items()))
     counters = [name for name, field in fields.items() if field.is_integer and not (field.shape or field.is_transient)]
     for name in [sweep.count for sweep in sweeps if sweep.count] + [name for name, _ in (*alarms, *capacities)]:
         arguments.one_of("count or alarm (an integer scratch field of shape ())", name, counters)

@@ -1,9 +1,10 @@
 ; The launcher's loops. `launcher.py` explains them, and fills in the words in capitals.
 ;
-; A task is (function, divisor, remainder or -1, first slot). A phase is (first task, last task + 1, is it split).
+; A task is (function, divisor, remainder or -1, first slot). A phase is (first task, last task + 1, is it split,
+; and if it ends a loop: the loop's phases, the slot of its flag, and the flag's lanes). Such a phase is never split.
 ; A slot is (a number, which of the given words to add to it).
 ; `%sync` has, a line apart: the threads that have come, the parts done, the next environment, and each part's claims.
-; After those comes room for the slots of this launch.
+; Beside the parts done are the places of the even and the odd rounds. After those comes room for the slots of this launch.
 
 define internal i64 @word(ptr %table, i64 %place) alwaysinline {
   %at = getelementptr i64, ptr %table, i64 %place
@@ -66,6 +67,36 @@ define internal i64 @substep(ptr %plan, i64 %start, i64 %stop, i64 %count) alway
   ret i64 %t
 }
 
+; How far to move after this phase: to the next, or back to the start of its loop if any lane's flag is set.
+define internal i64 @move(ptr %row, ptr %slots, i64 %env) alwaysinline {
+start:
+  %length = call i64 @word(ptr %row, i64 3)
+  %slot = call i64 @word(ptr %row, i64 4)
+  %lanes = call i64 @word(ptr %row, i64 5)
+  %own = getelementptr i64, ptr %slots, i64 %slot
+  br label %test
+test:
+  %lane = phi i64 [0, %start], [%following, %look]
+  %is_left = icmp slt i64 %lane, %lanes
+  br i1 %is_left, label %look, label %on
+look:
+  %base = call i64 @word(ptr %own, i64 0)
+  %stride = call i64 @word(ptr %own, i64 1)
+  %offset = mul i64 %stride, %env
+  %address = add i64 %base, %offset
+  %flags = inttoptr i64 %address to ptr
+  %at = getelementptr i32, ptr %flags, i64 %lane
+  %flag = load i32, ptr %at
+  %following = add i64 %lane, 1
+  %is_clear = icmp eq i32 %flag, 0
+  br i1 %is_clear, label %test, label %back
+back:
+  %move = sub i64 1, %length
+  ret i64 %move
+on:
+  ret i64 1
+}
+
 ; Waits for a counter to reach a goal, for at most so many turns. Returns what it last saw.
 define internal i64 @await(ptr %counter, i64 %goal, i64 %patience) {
 start:
@@ -93,7 +124,9 @@ done:
 
 define internal void @environments(ptr %plan, ptr %slots, ptr %sync, i64 %start, i64 %stop, i64 %me) {
 begin:
-  %count = call i64 @word(ptr %plan, i64 1)
+  %offset = call i64 @word(ptr %plan, i64 2)
+  %table = getelementptr i64, ptr %plan, i64 %offset
+  %count = call i64 @word(ptr %plan, i64 3)
   %all = call i64 @word(ptr %plan, i64 4)
   %length = sub i64 %stop, %start
   %queue = getelementptr [LINE x i64], ptr %sync, i64 2
@@ -103,19 +136,33 @@ take:
   %is_left = icmp slt i64 %env, %all
   br i1 %is_left, label %test, label %drained
 test:
-  %n = phi i64 [0, %take], [%following, %step]
+  %n = phi i64 [0, %take], [%following, %stepped]
   %goes_on = icmp slt i64 %n, %length
   br i1 %goes_on, label %step, label %take
 step:
   %t = call i64 @substep(ptr %plan, i64 %start, i64 %stop, i64 %n)
-  call void @tasks(ptr %plan, ptr %slots, i64 0, i64 %count, i64 %env, i64 %t, i64 0, i64 1)
+  br label %look
+look:
+  %phase = phi i64 [0, %step], [%next_phase, %work]
+  %has_phase = icmp slt i64 %phase, %count
+  br i1 %has_phase, label %work, label %stepped
+work:
+  %row = getelementptr [6 x i64], ptr %table, i64 %phase
+  %first = call i64 @word(ptr %row, i64 0)
+  %end = call i64 @word(ptr %row, i64 1)
+  call void @tasks(ptr %plan, ptr %slots, i64 %first, i64 %end, i64 %env, i64 %t, i64 0, i64 1)
+  %move = call i64 @move(ptr %row, ptr %slots, i64 %env)
+  %next_phase = add i64 %phase, %move
+  br label %look
+stepped:
   %following = add i64 %n, 1
   br label %test
 drained:
   ret void
 }
 
-; Round r is one phase of one substep of one environment. It opens when r * parts parts are finished.
+; Round r opens when r * parts parts are finished. Its place says which phase of which substep and environment it is.
+; Whoever runs part 0 writes the next round's place. A thread so late that it reads a later one can claim no part.
 define internal void @phases(ptr %plan, ptr %slots, ptr %sync, i64 %start, i64 %stop, i64 %me) {
 begin:
   %offset = call i64 @word(ptr %plan, i64 2)
@@ -125,21 +172,25 @@ begin:
   %parts = call i64 @word(ptr %plan, i64 5)
   %length = sub i64 %stop, %start
   %each = mul i64 %length, %count
-  %rounds = mul i64 %each, %all
+  %all_places = mul i64 %each, %all
   %finished = getelementptr [LINE x i64], ptr %sync, i64 1
   br label %look
 look:
   %progress = load atomic i64, ptr %finished acquire, align 8
   %round = udiv i64 %progress, %parts
-  %is_left = icmp slt i64 %round, %rounds
+  %places = getelementptr i64, ptr %finished, i64 1
+  %parity = and i64 %round, 1
+  %own_place = getelementptr i64, ptr %places, i64 %parity
+  %place = load atomic i64, ptr %own_place monotonic, align 8
+  %is_left = icmp slt i64 %place, %all_places
   br i1 %is_left, label %open, label %done
 open:
-  %env = udiv i64 %round, %each
-  %within = urem i64 %round, %each
+  %env = udiv i64 %place, %each
+  %within = urem i64 %place, %each
   %n = udiv i64 %within, %count
   %phase = urem i64 %within, %count
   %t = call i64 @substep(ptr %plan, i64 %start, i64 %stop, i64 %n)
-  %row = getelementptr [3 x i64], ptr %table, i64 %phase
+  %row = getelementptr [6 x i64], ptr %table, i64 %phase
   %first = call i64 @word(ptr %row, i64 0)
   %end = call i64 @word(ptr %row, i64 1)
   %flag = call i64 @word(ptr %row, i64 2)
@@ -165,6 +216,16 @@ work:
   %has_work = icmp slt i64 %part, %shares
   %last = select i1 %has_work, i64 %end, i64 %first
   call void @tasks(ptr %plan, ptr %slots, i64 %first, i64 %last, i64 %env, i64 %t, i64 %part, i64 %shares)
+  %leads = icmp eq i64 %part, 0
+  br i1 %leads, label %lead, label %report
+lead:
+  %move = call i64 @move(ptr %row, ptr %slots, i64 %env)
+  %next_place = add i64 %place, %move
+  %other = xor i64 %parity, 1
+  %other_place = getelementptr i64, ptr %places, i64 %other
+  store atomic i64 %next_place, ptr %other_place monotonic, align 8
+  br label %report
+report:
   %before = atomicrmw add ptr %finished, i64 1 acq_rel
   br label %next
 next:

@@ -34,6 +34,13 @@ class Memory(NamedTuple):
     window: Window  # its base is from that address
 
 
+class Loop(NamedTuple):
+    """Ends with the task that has it, and runs again while any of the 32-bit integers in `flag` is not zero."""
+
+    length: int  # in tasks
+    flag: Memory
+
+
 class Task(NamedTuple):
     function: Function
     arguments: Mapping[str, "float | Given | Memory"]
@@ -41,6 +48,7 @@ class Task(NamedTuple):
     divisor: int = 1  # a turn has this many substeps
     remainder: int = -1  # the only one of them in which it runs, if not all
     is_chore: bool = False  # neighbouring chores do not wait for each other
+    loop: Loop | None = None
 
     @property
     def cost(self) -> int:
@@ -68,18 +76,27 @@ class Schedule:
         self._origins: list[int] = []  # the task that each row stands for
         order = {key: number for number, key in enumerate([_NOTHING, _COPIES, *keys])}
         rows, phases, slots, last = list[int](), list[list[int]](), list[int](), None
+        # A loop is made of whole phases. For each task that starts or follows one, the number of its phase:
+        ends = [(number + 1, task.loop.length) for number, task in enumerate(tasks) if task.loop]
+        breaks = dict.fromkeys([place for end, length in ends for place in (end - length, end)], 0)
         for number, (task, is_split) in enumerate(zip(tasks, self.is_split, strict=True)):
+            if number in breaks:
+                breaks[number], last = len(phases), object()
             for own in self._with_merges(task) if is_split else [task]:
                 # Chores go with chores, and a task's merges with each other.
                 company = (
                     None if not is_split else object() if not own.is_chore else "chores" if task.is_chore else number
                 )
                 if not phases or company != last:
-                    phases.append([len(self._origins), 0, is_split])
+                    phases.append([len(self._origins), 0, is_split, 0, 0, 0])
                 rows += own.function.address, own.divisor, own.remainder, len(slots) // 2
                 slots += itertools.chain(*((value, order[key]) for value, key in _slots(own)))
                 self._origins.append(number)
                 phases[-1][1], last = len(self._origins), company
+            if task.loop:
+                (length, flag), window = task.loop, task.loop.flag.window
+                phases[-1][3:] = len(phases) - breaks[number + 1 - length], len(slots) // 2, flag.length
+                slots += window.base, order[flag.key], window.by_environment, order[_NOTHING]
         tables = rows, [*itertools.chain(*phases)], slots
         first, second, third = itertools.accumulate(map(len, tables[:2]), initial=len(launcher.HEADER))
         plan = [first, len(self._origins), second, len(phases), environments, self._parts, is_backwards]
