@@ -3,6 +3,7 @@
 from difflab.simulators.articulated.robot import Articulated
 from difflab.simulators.billiards.table import Billiards
 from difflab.simulators.electric import Electric
+from difflab.simulators.fluid.fluid import Fluid
 from difflab.simulators.mpm.continuum import MPM
 from difflab.simulators.mpm.shape_distance import shape_distance
 from difflab.simulators.mpm.shapes import Box, Capsule, Cylinder, HalfSpace, Silhouette, Sphere
@@ -21,6 +22,7 @@ __all__ = [
     "Capsule",
     "Cylinder",
     "Electric",
+    "Fluid",
     "FromScene",
     "HalfSpace",
     "MassSpring",

@@ -104,20 +104,14 @@ class Smoke(dl.Simulator):
 
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
+        rows, columns = (
+            grids.footprints(values["fans"], values["fan_radius"], self._shape, axis, not self._is_walled)
+            for axis in range(2)
+        )
         return {
             "buoyancy": values["buoyancy"],
             "source": values["source"],
             "response": self._response[None],
-            "fan_rows": self._footprints(values, 0),
-            "fan_columns": self._footprints(values, 1),
+            "fan_rows": rows,
+            "fan_columns": columns,
         }
-
-    def _footprints(self, values: Mapping[str, Tensor], axis: int) -> Tensor:
-        """(1 or batch, fans, cells, component): one axis's factor of each fan's Gaussian."""
-        size = self._shape[axis]
-        faces = torch.arange(size, dtype=self.dtype, device=self.device)[:, None].repeat(1, 2)
-        faces[:, axis] -= 0.5
-        offset = faces - values["fans"][:, :, axis, None, None]
-        if not self._is_walled:
-            offset = (offset + size / 2) % size - size / 2
-        return torch.exp(-0.5 * (offset / values["fan_radius"][:, None, None, None]) ** 2)

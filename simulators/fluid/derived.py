@@ -1,0 +1,99 @@
+"""What the stages find in `p`, from a fluid's parameters. It is computed once a rollout, by torch."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from difflab.simulators import grids
+from difflab.simulators.fluid import hierarchy, solids
+from difflab.simulators.fluid.grid import Grid
+from difflab.simulators.fluid.sides import Side, density_ghosts, open_faces, velocity_ghosts
+from difflab.simulators.fluid.step import TWELFTHS
+
+Values = Mapping[str, Tensor]
+
+
+def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float) -> dict[str, Tensor]:
+    axes, like = range(grid.dimension), values["viscosity"]
+    forces = [grid.pairs(grid.extended(values["force"][..., axis], axis), axis)[1] for axis in axes]
+    fans = {
+        name: grids.footprints(values["fans"], values["fan_radius"], grid.shape, axis, grid.is_periodic[axis])
+        for axis, name in enumerate(("fan_slabs", "fan_rows", "fan_columns")[-grid.dimension :])
+    }
+    return {
+        "viscosity": values["viscosity"],
+        "buoyancy": values["buoyancy"],
+        "source": grid.flat(values["source"]),
+        "force": grid.flat_faces(forces),
+        "is_cell": grid.flat(like.new_ones(1, *grid.shape, dtype=torch.int32)),
+        **fans,
+        **_of_sides(grid, sides, values),
+        **_of_solids(grid, sides, values["solid"], values["viscosity"], substep),
+    }
+
+
+def _of_solids(
+    grid: Grid, sides: tuple[Side, ...], solid: Tensor, viscosity: Tensor, substep: float
+) -> dict[str, Tensor]:
+    durations = solid.new_tensor(TWELFTHS) / 12 * substep
+    mobilities, blockages, shares = [], [], []
+    for axis, (below, above) in enumerate(solids.face_shares(grid, solid)):
+        mobility = solids.mobility(grid, below, above, axis, viscosity, durations)
+        once = solids.free_faces(grid, sides, axis, solid, repeats=False)
+        mobilities.append(mobility * solids.free_faces(grid, sides, axis, solid, repeats=True))
+        blockages.append((1 - mobility[:, -1]) * once)
+        shares.append((below + above) / 2 * once)
+    return {
+        "mobility": grid.flat_faces(mobilities),
+        "blockage": grid.flat_faces(blockages),
+        "face_solid": grid.flat_faces(shares),
+        **solids.gauge(grid, sides, solid),
+        **hierarchy.tables(grid, mobilities),
+    }
+
+
+def inflows(grid: Grid, sides: tuple[Side, ...], velocities: Values, solid: Tensor) -> dict[Side, Tensor]:
+    """(batch, the side's cells...): what enters through each face of each inflow. A solid shuts its share of a face."""
+    return {
+        side: -side.outward * velocities[side.name][..., side.axis] * (1 - solid.select(1 + side.axis, side.cell(grid)))
+        for side in sides
+        if side.kind == "inflow"
+    }
+
+
+def _of_sides(grid: Grid, sides: tuple[Side, ...], values: Values) -> dict[str, Tensor]:
+    ghosts, like = velocity_ghosts(grid, sides), values["viscosity"]
+    velocities = {side.name: values[f"{side.name}_velocity"] for side in sides if side.has_velocity}
+    entering = inflows(grid, sides, velocities, values["solid"])
+    if entering and not any(side.kind == "open" for side in sides):
+        entering = _balanced(entering)
+    for side, inflow in entering.items():
+        parts = list(velocities[side.name].unbind(-1))
+        parts[side.axis] = -side.outward * inflow
+        velocities[side.name] = torch.stack(torch.broadcast_tensors(*parts), dim=-1)
+    batch = max((len(velocity) for velocity in velocities.values()), key=lambda size: size != 1, default=1)
+    given = torch.cat([like.new_zeros(batch, 1), *(v.flatten(1).expand(batch, -1) for v in velocities.values())], dim=1)
+    tables = {
+        "velocity_ghosts": ghosts.places,
+        "ghost_factor": ghosts.factor,
+        "density_ghosts": density_ghosts(grid, sides),
+        "open_faces": open_faces(grid, sides),
+    }
+    for side in (side for side in sides if side.has_field):
+        tables[f"{side.name}_faces"] = (
+            side.axis * grid.size + grid.numbers()[grid.region(side.axis, side.face(grid))].ravel()
+        )
+    offsets = given.index_select(1, torch.tensor(ghosts.given, device=like.device)) * like.new_tensor(ghosts.weight)
+    return {"ghost_offset": offsets, **{name: torch.tensor(table)[None] for name, table in tables.items()}}
+
+
+def _balanced(entering: Mapping[Side, Tensor]) -> dict[Side, Tensor]:
+    """With no open side, even a surplus of rounding errors would leave the pressure's equation without a solution."""
+    surplus, total = (
+        sum(f(inflow).flatten(1).sum(1) for inflow in entering.values()) for f in (torch.clone, torch.abs)
+    )
+    share = surplus / torch.as_tensor(total).clamp(min=1e-20)
+    return {
+        side: inflow - share.view(-1, *[1] * (inflow.dim() - 1)) * inflow.abs() for side, inflow in entering.items()
+    }

@@ -1,0 +1,103 @@
+"""What a fluid refuses before it runs, and how many substeps it takes by default."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+import difflab as dl
+from difflab import arguments
+from difflab.simulators.fluid.derived import inflows
+from difflab.simulators.fluid.grid import Grid
+from difflab.simulators.fluid.sides import Side
+from difflab.simulators.fluid.transport import MOST_COURANT
+
+MOST_CELLS = 2**25  # with the ghosts
+_MOST_DIFFUSION = 0.6  # viscosity times substep times dimension. The Runge-Kutta steps are stable to 0.628.
+_MOST_SUBSTEPS = 1000  # to take unasked
+# The largest Courant number to expect: over a sliding wall's speed, an inflow's, and a unit density's in free fall.
+_BY_WALL, _BY_INFLOW, _BY_FALL = 1.3, 2.5, 1.5
+_BALANCED = 1e-4  # what enters less what leaves, over their sum
+
+
+def shape_of(size: int | Sequence[int]) -> tuple[int, ...]:
+    shape = tuple(arguments.count("size", side) for side in (size if isinstance(size, Sequence) else (size, size)))
+    if len(shape) not in (2, 3) or Grid(shape, ()).size > MOST_CELLS:
+        raise ValueError(
+            f"size must be n, (rows, columns) or (depth, rows, columns), of at most {MOST_CELLS:,} cells with 4 more "
+            f"along each axis, not {size}."
+        )
+    return shape
+
+
+def tolerance_of(given: float | None) -> float | None:
+    if given is None:
+        return None
+    if (found := dl.constant("tolerance", given, "Pass a number")).dim() or not 0 < found < 1:
+        raise ValueError(f"tolerance must be a number above 0 and below 1, not {given}.")
+    return float(found)
+
+
+def _diffusive_substeps(grid: Grid, viscosity: float) -> float:
+    return viscosity * grid.dimension / _MOST_DIFFUSION * (1 - 1e-6)  # the limit itself is allowed, however it rounds
+
+
+def substeps_for(grid: Grid, sides: Sequence[Side], values: Mapping[str, Tensor]) -> int:
+    """The values have not been checked yet, so this must bear any."""
+
+    def largest(value: Tensor) -> float:
+        return float(value.nan_to_num(0, 0, 0).abs().max()) if value.numel() else 0.0
+
+    speeds = [_BY_FALL * math.sqrt(2 * largest(values["buoyancy"]) * grid.shape[-2])]
+    for side in (side for side in sides if side.has_velocity):
+        speed = largest(torch.atleast_1d(values[f"{side.name}_velocity"]).abs().sum(-1))
+        speeds.append(speed * (_BY_INFLOW if side.kind == "inflow" else _BY_WALL))
+    needed = max(max(speeds) / MOST_COURANT, _diffusive_substeps(grid, largest(values["viscosity"])))
+    if needed > _MOST_SUBSTEPS:
+        raise ValueError(
+            f"This viscosity or these speeds need about {needed:.3g} substeps. Lengths are in cells and times in steps: "
+            "scale the speeds to about 0.5, and the viscosity with them. Or pass substeps= if you mean it."
+        )
+    return max(1, math.ceil(needed))
+
+
+def check_viscosity(grid: Grid, viscosity: Tensor, substeps: int) -> None:
+    if viscosity.numel() and (needed := _diffusive_substeps(grid, most := float(viscosity.max()))) > substeps:
+        raise ValueError(
+            f"A viscosity of {most:g} is unstable with substeps={substeps}. Build the Fluid with "
+            f"substeps={math.ceil(needed)}, or keep it to {substeps * _MOST_DIFFUSION / grid.dimension:g}."
+        )
+
+
+def check_walls(sides: Sequence[Side], values: Mapping[str, Tensor]) -> None:
+    """Only when a fluid is built. Later the component is not used, so that finite differences may move it."""
+    for side in (side for side in sides if side.kind == "no-slip"):
+        if values[f"{side.name}_velocity"][..., side.axis].any():
+            raise ValueError(
+                f"The {side.name} is a wall, which can only slide along itself, so component {side.axis} of its velocity "
+                'must be 0. Components are in axis order, with rows before columns. To let fluid through, say "inflow".'
+            )
+
+
+def check_balance(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> None:
+    if any(side.kind == "open" for side in sides):
+        return
+
+    def spread(value: Tensor, shape: Sequence[int]) -> Tensor:
+        return value.view(len(value), *[1] * (len(shape) + 1 - value.dim()), *value.shape[1:]).expand(-1, *shape)
+
+    velocities = {
+        side.name: spread(values[f"{side.name}_velocity"], (*side.shape(grid), grid.dimension))
+        for side in sides
+        if side.kind == "inflow"
+    }
+    entering = [
+        inflow.flatten(1) for inflow in inflows(grid, sides, velocities, spread(values["solid"], grid.shape)).values()
+    ]
+    surplus, total = sum(inflow.sum(1) for inflow in entering), sum(inflow.abs().sum(1) for inflow in entering)
+    if entering and torch.as_tensor(abs(surplus) > _BALANCED * total).any():
+        raise ValueError(
+            "The inflows do not add up to zero, and the fluid cannot be compressed. "
+            'Make a side "open", or let as much leave by an inflow as enters.'
+        )

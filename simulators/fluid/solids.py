@@ -1,0 +1,81 @@
+"""From each cell's solid share to the drag on each face, and to the regions of fluid that solids seal off.
+
+Solids are a drag σ u, which each stage takes implicitly. For a face between cells of shares a and b, with m their mean:
+
+    σ = ν (4m - 3m²) / ((1 - a)(1 - b)) + ν Σ m'² / (3 - 2m')        summed over the faces beside it
+
+These two terms make a shear flow along a flat wall exact, wherever in a cell the wall lies. A face of a cell that is all
+solid is closed, and its neighbour feels no slip on the very edge of that cell.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from difflab.simulators.fluid.grid import Grid, Indices
+from difflab.simulators.fluid.sides import Side
+
+MOST_SEALED = 63  # regions
+_LEAST_VISCOSITY = 0.01  # in the first term, so that solids stop an inviscid fluid too
+# So little seeps into a solid's outermost cells that no flow shows it. But they then have the pressure that they would
+# have if they began to open, which is what the gradient of a share of exactly 1 needs.
+_SEEPAGE = 1e-13
+_HIDDEN, _SHOWN = 0.01, 0.06  # the shares of fluid between which a cell's pressure fades in
+
+
+def face_shares(grid: Grid, solid: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """For each axis, the shares of the cells below and above each face."""
+    return [grid.pairs(grid.extended(solid, axis), axis) for axis in range(grid.dimension)]
+
+
+def free_faces(grid: Grid, sides: tuple[Side, ...], axis: int, like: Tensor, repeats: bool) -> Tensor:
+    """1 for each face along an axis that the fluid may move. A periodic side's face is there twice, if it `repeats`."""
+    is_free = like.new_ones(grid.shape[axis] + 1)
+    for side in sides[2 * axis : 2 * axis + 2]:
+        is_free[side.face(grid)] = side.kind == "open" or (side.kind == "periodic" and (repeats or not side.is_upper))
+    return is_free.view(-1, *[1] * (grid.dimension - 1 - axis))
+
+
+def mobility(grid: Grid, below: Tensor, above: Tensor, axis: int, viscosity: Tensor, durations: Tensor) -> Tensor:
+    """1 / (1 + duration σ), (batch, durations, ...), on the faces along an axis. It is 1 in the open, and 0 in a solid."""
+    mean, viscosity = (below + above) / 2, viscosity.view(-1, *[1] * grid.dimension)
+    opening = (1 - below) * (1 - above) + _SEEPAGE * (2 - 2 * mean)
+    wall, beside = mean**2 / (3 - 2 * mean), torch.zeros_like(mean)
+    for other in (other for other in range(grid.dimension) if other != axis):
+        lower, upper = grid.pairs(grid.extended(wall, other), other)
+        beside = beside + grid.pairs(lower, other)[0] + grid.pairs(upper, other)[1]
+    drag = (viscosity**2 + _LEAST_VISCOSITY**2).sqrt() * mean * (4 - 3 * mean) + viscosity * beside * opening
+    return opening[:, None] / (opening[:, None] + durations.view(-1, *[1] * grid.dimension) * drag[:, None])
+
+
+def gauge(grid: Grid, sides: tuple[Side, ...], solid: Tensor) -> dict[str, Tensor]:
+    """What turns the solver's pressure into the state's: zero in solids, and of mean zero where no side fixes it."""
+    fluid = 1 - solid
+    regions = torch.from_numpy(np.stack([_regions(own, sides) for own in (fluid > _HIDDEN).cpu().numpy()]))
+    regions, rise = regions.to(solid.device), ((fluid - _HIDDEN) / (_SHOWN - _HIDDEN)).clamp(0, 1)
+    shown = grid.flat(rise**3 * (10 + rise * (6 * rise - 15)) * (regions <= MOST_SEALED))
+    regions = grid.flat(regions * (regions <= MOST_SEALED))
+    totals = shown.new_zeros(len(shown), MOST_SEALED + 1, dtype=torch.float64).scatter_add(1, regions, shown.double())
+    shares = shown * (regions > 0) / totals.clamp(min=1e-20).to(shown).gather(1, regions)
+    return {"shown": shown, "region": regions.int(), "share_of_region": shares}
+
+
+def _regions(is_fluid: Indices, sides: tuple[Side, ...]) -> Indices:
+    """0 for solids and for all that an open side reaches. The sealed regions count from 1, the largest first."""
+    from scipy import ndimage, sparse  # here, since it takes as long to import as all the simulators
+
+    labels, count = ndimage.label(is_fluid)
+    links = [np.zeros((2, 1), labels.dtype)]
+    for side in sides:
+        near, far = (labels.take(layer, side.axis).ravel() for layer in ((-1, 0) if side.is_upper else (0, -1)))
+        if side.kind == "open":
+            links.append(np.stack([near, 0 * near]))
+        elif side.kind == "periodic":
+            links.append(np.stack([near, far])[:, (near > 0) & (far > 0)])
+    ends = np.concatenate(links, axis=1)
+    graph = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(count + 1, count + 1))
+    merged = sparse.csgraph.connected_components(graph, directed=False)[1]
+    sizes = np.bincount(merged, np.bincount(labels.ravel(), minlength=count + 1))
+    sizes[merged[0]] = np.inf
+    ranks: Indices = np.argsort(-sizes, kind="stable").argsort()[merged][labels]
+    return ranks
