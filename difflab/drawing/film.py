@@ -16,13 +16,14 @@ from difflab import arguments, storage
 from difflab.drawing import panels, plots, solids
 from difflab.drawing.points import Points
 from difflab.engine.model.quantities import number
-from difflab.engine.model.state import State, fields_of
+from difflab.engine.model.state import State, batch_of, fields_of
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.simulator import Simulator
 from difflab.vision.render.appearance import appearance_of
 
 _SIDE = 480  # pixels
 _LONGEST = 20  # seconds, past which frames are skipped
+_SHARE_SHOWN, _SMOOTH = 0.995, Image.Resampling.BILINEAR
 _POSITIONS = ("x", "positions", "position", "pos")
 _LIKELIEST = (*_POSITIONS, "density", "height")
 
@@ -44,6 +45,7 @@ def film(
     Args:
         file: Ends in .mp4, .gif or .webp.
         field: The one to draw. By default `x`, `density` or `height`, or else the first that holds floats.
+            It may also be one that the simulator computes for films, such as a fluid's "vorticity".
         rate: Frames a second. A film is at most 20 seconds long, and skips frames evenly to fit.
     """
     file, rate = Path(file), number("rate", rate)
@@ -67,19 +69,32 @@ def frames(
         raise TypeError(f"film draws the Trajectory that rollout returns, not a {type(path).__name__}.")
     sim._check_state(path[0])
     names = [name for name, values in fields_of(path[0]).items() if values.is_floating_point()]
-    appearance = {} if field else appearance_of(sim) or {}
-    field = field or next((name for name in (*_LIKELIEST, *names) if name in names), "")
-    arguments.one_of("float field", field, names)
-    environment = arguments.count("environment", environment, least=0, most=getattr(path, field).shape[1] - 1)
+    appearance = appearance_of(sim) or {}
+    computed, is_meshed = appearance.get("fields", {}), "meshes" in appearance and not field
+    if not field:  # a fluid that carries no density shows its vorticity
+        likely = [name for name in _LIKELIEST if name in names and (not computed or getattr(path, name).any())]
+        field = next(iter([*likely, *computed, *names]), "")
+    arguments.one_of("float field", field, [*names, *computed])
+    environment = arguments.count("environment", environment, least=0, most=batch_of(path[0]) - 1)
     kept = torch.linspace(0, len(path) - 1, min(len(path), most), device="cpu").round().long()
-    fields = {name: getattr(path, name).detach()[kept, environment].cpu() for name in names}
+    states = functools.partial(_state_at, path, kept, environment)
     with torch.no_grad():
-        states = functools.partial(_state_at, path, kept, environment)
-        if "meshes" in appearance:
+        if is_meshed:
             pictures = _solids(appearance, states, len(kept))
         else:
-            pictures = _pictures(sim, fields, field, states)
+            shown = (name for name in (field, "angle") if name in names)
+            fields = {name: getattr(path, name).detach()[kept, environment].cpu() for name in shown}
+            if field not in names:
+                fields[field] = _without_peaks(torch.cat([computed[field](states(k)).cpu() for k in range(len(kept))]))
+            pictures = _pictures(sim, fields, field, states, appearance.get("solid"))
     return (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
+
+
+def _without_peaks(values: Tensor) -> Tensor:
+    """A derivative peaks at corners, which would leave the rest of the picture blank."""
+    magnitudes = values.abs().flatten()
+    reach = float(magnitudes.kthvalue(math.ceil(_SHARE_SHOWN * len(magnitudes))).values) if values.numel() else 0
+    return values.clamp(-reach, reach) if reach else values
 
 
 def _state_at(path: Trajectory, kept: Tensor, environment: int, frame: int) -> State:
@@ -103,7 +118,7 @@ def _array(given: Any) -> Any:
 
 
 def _pictures(
-    sim: Simulator, fields: Mapping[str, Tensor], name: str, states: Callable[[int], State]
+    sim: Simulator, fields: Mapping[str, Tensor], name: str, states: Callable[[int], State], solid: Any
 ) -> Iterator[Image.Image]:
     values = fields[name]
     shape = values.shape[1:]
@@ -118,7 +133,12 @@ def _pictures(
         values = values.norm(dim=-1)
     elif len(shape) > 2 and shape[0] == len(shape) - 1:
         values = values.norm(dim=1)
-    return _heat_maps(values.flatten(1, -3).mean(1) if values.dim() > 3 else values)
+    maps = _heat_maps(values.flatten(1, -3).mean(1) if values.dim() > 3 else values)
+    if solid is None or tuple((shares := _array(solid)).shape) != values.shape[1:]:
+        return maps
+    cover = shares if shares.ndim == 2 else shares.reshape(-1, *shares.shape[-2:]).max(0) / 2  # in 3-D, see through it
+    mask = Image.fromarray((255 * cover.clip(0, 1)).astype(np.uint8))
+    return (Image.composite(Image.new(m.mode, m.size, "grey"), m, mask.resize(m.size, _SMOOTH)) for m in maps)
 
 
 def _heat_maps(grids: Tensor) -> Iterator[Image.Image]:
@@ -127,4 +147,4 @@ def _heat_maps(grids: Tensor) -> Iterator[Image.Image]:
     reach = max(-low, high)
     scale = (-reach, reach, "RdBu_r") if min(-low, high) > 0.02 * reach else (low, high + (high == low), "magma")
     rows, columns = (math.ceil(_SIDE * side / max(grids.shape[1:])) for side in grids.shape[1:])
-    return (plots.heat_map(grid, *scale).resize((columns, rows), Image.Resampling.BILINEAR) for grid in grids)
+    return (plots.heat_map(grid, *scale).resize((columns, rows), _SMOOTH) for grid in grids)

@@ -8,6 +8,7 @@ from torch import Tensor
 from difflab.simulators import grids
 from difflab.simulators.fluid import hierarchy, solids
 from difflab.simulators.fluid.grid import Grid
+from difflab.simulators.fluid.inflows import balanced_inflows
 from difflab.simulators.fluid.sides import Side, density_ghosts, open_faces, velocity_ghosts
 from difflab.simulators.fluid.step import TWELFTHS
 
@@ -15,7 +16,7 @@ Values = Mapping[str, Tensor]
 
 
 def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float) -> dict[str, Tensor]:
-    axes, like = range(grid.dimension), values["viscosity"]
+    axes, like, regions = range(grid.dimension), values["viscosity"], solids.sealed_regions(sides, values["solid"])
     forces = [grid.pairs(grid.extended(values["force"][..., axis], axis), axis)[1] for axis in axes]
     fans = {
         name: grids.footprints(values["fans"], values["fan_radius"], grid.shape, axis, grid.is_periodic[axis])
@@ -28,7 +29,8 @@ def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float)
         "force": grid.flat_faces(forces),
         "is_cell": grid.flat(like.new_ones(1, *grid.shape, dtype=torch.int32)),
         **fans,
-        **_of_sides(grid, sides, values),
+        **_of_sides(grid, sides, values, regions),
+        **solids.gauge(grid, values["solid"], regions),
         **_of_solids(grid, sides, values["solid"], values["viscosity"], substep),
     }
 
@@ -48,26 +50,14 @@ def _of_solids(
         "mobility": grid.flat_faces(mobilities),
         "blockage": grid.flat_faces(blockages),
         "face_solid": grid.flat_faces(shares),
-        **solids.gauge(grid, sides, solid),
         **hierarchy.tables(grid, mobilities),
     }
 
 
-def inflows(grid: Grid, sides: tuple[Side, ...], velocities: Values, solid: Tensor) -> dict[Side, Tensor]:
-    """(batch, the side's cells...): what enters through each face of each inflow. A solid shuts its share of a face."""
-    return {
-        side: -side.outward * velocities[side.name][..., side.axis] * (1 - solid.select(1 + side.axis, side.cell(grid)))
-        for side in sides
-        if side.kind == "inflow"
-    }
-
-
-def _of_sides(grid: Grid, sides: tuple[Side, ...], values: Values) -> dict[str, Tensor]:
+def _of_sides(grid: Grid, sides: tuple[Side, ...], values: Values, regions: Tensor) -> dict[str, Tensor]:
     ghosts, like = velocity_ghosts(grid, sides), values["viscosity"]
     velocities = {side.name: values[f"{side.name}_velocity"] for side in sides if side.has_velocity}
-    entering = inflows(grid, sides, velocities, values["solid"])
-    if entering and not any(side.kind == "open" for side in sides):
-        entering = _balanced(entering)
+    entering = balanced_inflows(grid, sides, velocities, values["solid"], regions)
     for side, inflow in entering.items():
         parts = list(velocities[side.name].unbind(-1))
         parts[side.axis] = -side.outward * inflow
@@ -86,14 +76,3 @@ def _of_sides(grid: Grid, sides: tuple[Side, ...], values: Values) -> dict[str, 
         )
     offsets = given.index_select(1, torch.tensor(ghosts.given, device=like.device)) * like.new_tensor(ghosts.weight)
     return {"ghost_offset": offsets, **{name: torch.tensor(table)[None] for name, table in tables.items()}}
-
-
-def _balanced(entering: Mapping[Side, Tensor]) -> dict[Side, Tensor]:
-    """With no open side, even a surplus of rounding errors would leave the pressure's equation without a solution."""
-    surplus, total = (
-        sum(f(inflow).flatten(1).sum(1) for inflow in entering.values()) for f in (torch.clone, torch.abs)
-    )
-    share = surplus / torch.as_tensor(total).clamp(min=1e-20)
-    return {
-        side: inflow - share.view(-1, *[1] * (inflow.dim() - 1)) * inflow.abs() for side, inflow in entering.items()
-    }

@@ -27,7 +27,7 @@ class Fluid(dl.Simulator):
     State: `velocity`, (batch, ..., axes), whose component k lies on its cell's lower face along axis k; `density` and
         `pressure`, (batch, ...), at the centres; `solid_force`, (batch, axes), the fluid's force on all solids; and for
         an open back, bottom or right, such as `right_outflow`, the velocity through that side's faces.
-    Action: each fan's acceleration at its centre. If `actuated`, then an acceleration shaped like `velocity`, flattened.
+    Action: each fan's acceleration at its centre. Then, if `actuated`, one shaped like `velocity`, and flattened.
     Observation: every field, flattened.
 
     Args:
@@ -123,13 +123,13 @@ class Fluid(dl.Simulator):
                 return (centres.roll(-1, along) - centres.roll(1, along)) / 2
             return torch.gradient(centres, dim=along)[0]
 
-        turns = [slope(b, a) - slope(a, b) for a, b in ([(0, 1)] if grid.dimension == 2 else [(2, 1), (0, 2), (1, 0)])]
+        turns = [slope(b, a) - slope(a, b) for a, b in ([(0, 1)] if grid.dimension == 2 else [(1, 2), (2, 0), (0, 1)])]
         return turns[0] if grid.dimension == 2 else torch.stack(turns, dim=-1)
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
         limits.check_viscosity(self._grid, values["viscosity"], self.substeps)
-        limits.check_balance(self._grid, self._sides, values)
+        limits.check_inflows(self._grid, self._sides, values)
 
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
@@ -169,7 +169,7 @@ def _side_velocities(sides: Sequence[Side], given: Mapping[str, Quantity] | None
         arguments.one_of(f"side of a {axes}-D fluid", name, by_name)
         if not by_name[name].has_velocity:
             raise ValueError(
-                f'The {name} is "{by_name[name].kind}", and has no velocity. Make it "no-slip" or "inflow" in boundary=.'
+                f'The {name} is "{by_name[name].kind}", so it has no velocity. Make it "no-slip" or "inflow".'
             )
     for side in (side for side in sides if side.kind == "inflow" and side.name not in given):
         raise ValueError(f'The {side.name} is an inflow. Give its velocity: wall_velocity={{"{side.name}": ...}}.')

@@ -51,7 +51,7 @@ class Grid:
     def coarser(self) -> "Grid":
         return Grid(tuple((side + 1) // 2 for side in self.shape), self.is_periodic, ghosts=1)
 
-    def over_cells(self, stage: Any, /, margin: int = 0, **names: Hashable) -> Any:
+    def over_cells(self, stage: Any, margin: int = 0, /, **names: Hashable) -> Any:
         """For a stage of one index k, whose cell is `p.start + k`: from the first cell to the last, ghosts included."""
         start = self.ghosts * sum(self.strides) - margin
         return stage.over(self.size - 2 * start).bind(start=start, **self._strides, **names)
@@ -60,7 +60,7 @@ class Grid:
         """The same with one more layer, which has the upper sides' faces."""
         return self.over_cells(stage, self.strides[0], **names)
 
-    def over_box(self, stage: Any, /, copies: int = 1, **names: Hashable) -> Any:
+    def over_box(self, stage: Any, copies: int = 1, /, **names: Hashable) -> Any:
         """For a stage of (slab, row, column), which finds its cell by `place`. There may be `copies` of each slab."""
         slabs, rows, columns = (1, *self.shape)[-3:]
         origin = self.ghosts * sum(self.strides)
@@ -91,7 +91,7 @@ class Grid:
     def wrapping(self, layers: int = 1) -> Indices:
         """Rows of (a ghost, the cell that it repeats) across the periodic sides."""
         numbers, pairs = self.numbers(), [np.empty((0, 2), np.int64)]
-        for axis in np.flatnonzero(self.is_periodic):
+        for axis in (axis for axis, is_periodic in enumerate(self.is_periodic) if is_periodic):
             side = self.shape[axis]
             for layer in (*range(-layers, 0), *range(side, side + layers)):
                 pairs.append(np.stack([numbers[self.region(axis, k)].ravel() for k in (layer, layer % side)], axis=1))

@@ -8,9 +8,10 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.simulators.fluid.derived import inflows
 from difflab.simulators.fluid.grid import Grid
+from difflab.simulators.fluid.inflows import balanced_inflows
 from difflab.simulators.fluid.sides import Side
+from difflab.simulators.fluid.solids import sealed_regions
 from difflab.simulators.fluid.transport import MOST_COURANT
 
 MOST_CELLS = 2**25  # with the ghosts
@@ -18,7 +19,6 @@ _MOST_DIFFUSION = 0.6  # viscosity times substep times dimension. The Runge-Kutt
 _MOST_SUBSTEPS = 1000  # to take unasked
 # The largest Courant number to expect: over a sliding wall's speed, an inflow's, and a unit density's in free fall.
 _BY_WALL, _BY_INFLOW, _BY_FALL = 1.3, 2.5, 1.5
-_BALANCED = 1e-4  # what enters less what leaves, over their sum
 
 
 def shape_of(size: int | Sequence[int]) -> tuple[int, ...]:
@@ -56,8 +56,8 @@ def substeps_for(grid: Grid, sides: Sequence[Side], values: Mapping[str, Tensor]
     needed = max(max(speeds) / MOST_COURANT, _diffusive_substeps(grid, largest(values["viscosity"])))
     if needed > _MOST_SUBSTEPS:
         raise ValueError(
-            f"This viscosity or these speeds need about {needed:.3g} substeps. Lengths are in cells and times in steps: "
-            "scale the speeds to about 0.5, and the viscosity with them. Or pass substeps= if you mean it."
+            f"This viscosity or these speeds need about {needed:.3g} substeps. Lengths are in cells, and times "
+            "in steps: scale the speeds to about 0.5, and the viscosity with them. Or pass substeps= if you mean it."
         )
     return max(1, math.ceil(needed))
 
@@ -75,29 +75,16 @@ def check_walls(sides: Sequence[Side], values: Mapping[str, Tensor]) -> None:
     for side in (side for side in sides if side.kind == "no-slip"):
         if values[f"{side.name}_velocity"][..., side.axis].any():
             raise ValueError(
-                f"The {side.name} is a wall, which can only slide along itself, so component {side.axis} of its velocity "
-                'must be 0. Components are in axis order, with rows before columns. To let fluid through, say "inflow".'
+                f"The {side.name} is a wall, which can only slide along itself, so component {side.axis} of its "
+                'velocity must be 0. Rows come before columns. To let fluid through, make the side an "inflow".'
             )
 
 
-def check_balance(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> None:
-    if any(side.kind == "open" for side in sides):
-        return
-
-    def spread(value: Tensor, shape: Sequence[int]) -> Tensor:
+def check_inflows(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> None:
+    def spread(value: Tensor, *shape: int) -> Tensor:
         return value.view(len(value), *[1] * (len(shape) + 1 - value.dim()), *value.shape[1:]).expand(-1, *shape)
 
-    velocities = {
-        side.name: spread(values[f"{side.name}_velocity"], (*side.shape(grid), grid.dimension))
-        for side in sides
-        if side.kind == "inflow"
-    }
-    entering = [
-        inflow.flatten(1) for inflow in inflows(grid, sides, velocities, spread(values["solid"], grid.shape)).values()
-    ]
-    surplus, total = sum(inflow.sum(1) for inflow in entering), sum(inflow.abs().sum(1) for inflow in entering)
-    if entering and torch.as_tensor(abs(surplus) > _BALANCED * total).any():
-        raise ValueError(
-            "The inflows do not add up to zero, and the fluid cannot be compressed. "
-            'Make a side "open", or let as much leave by an inflow as enters.'
-        )
+    inlets, solid = [side for side in sides if side.kind == "inflow"], spread(values["solid"], *grid.shape)
+    if inlets:
+        velocities = {s.name: spread(values[f"{s.name}_velocity"], *s.shape(grid), grid.dimension) for s in inlets}
+        balanced_inflows(grid, sides, velocities, solid, sealed_regions(sides, solid))

@@ -14,12 +14,12 @@ from difflab.simulators.fluid import hierarchy
 from difflab.simulators.fluid.grid import Grid, place, stride
 
 _FACTORS = {2: (0.562, 1.389), 3: (0.569, 1.732)}  # by dimension
-_MOST_ROUNDS = 500
+_MOST_ROUNDS, _LONGEST_LAST_STEP = 500, 10
 _FIELDS = "remainder", "rough", "correction", "leftover"  # of each level
 _SUMS = "scale", "energy", "fit", "last_fit", "curvature"
 _UNSOLVED = (
-    f"the pressure was not found in {_MOST_ROUNDS} iterations. If solids cut an inflow off from every open side, leave "
-    "it a way out. Otherwise raise tolerance=, or use float64."
+    f"the pressure was not found in {_MOST_ROUNDS} iterations. Narrow or nearly closed passages between solids slow "
+    "the solve: widen or close them, raise tolerance=, or use float64."
 )
 
 
@@ -33,7 +33,7 @@ def scratch(grid: Grid) -> dict[str, Any]:
 
 
 def iteration(grid: Grid, stage: int, answer: str) -> dl.Repeat:
-    """Adds `scale` A⁻¹ `remainder_0` to `answer`. It needs `reset`, and for each cell `prime` and a `direction` of 0."""
+    """Adds `scale` A⁻¹ `remainder_0` to `answer`. First `reset`, and `prime` each cell and clear its `direction`."""
     finest = {**tables(0), "stage": stage}
     stages = [
         *_cycle(hierarchy.levels(grid), 0, stage),
@@ -111,6 +111,12 @@ def prime(now: dl.Frame, p: dl.Frame, i: Value, remainder: Value) -> None:
     now.rough_0.flat[i] = first_sweep(p, i, remainder)
 
 
+@func
+def is_close(now: dl.Frame, p: dl.Frame) -> Value:
+    """`fit` is r · M r, nearly r · A⁻¹ r: the sum of the squares of the velocity's errors, before this round."""
+    return not abs(now.fit) > p.tolerance**2 * now.energy
+
+
 @dl.bookkeeping(check_indices=False)
 def reset(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     now.scale, now.energy, now.fit, now.last_fit, now.curvature = 0, 0, 0, 0, 0
@@ -186,16 +192,17 @@ def bend(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 @dl.bookkeeping(check_indices=False)
 def descend(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    i, length = p.start + k, ti.select(now.curvature > 0, now.fit / now.curvature, 0)
+    """If rounding is all that is left, it may point along a sealed region's constant, and ask for a huge step."""
+    is_sound = now.curvature > ti.select(is_close(now, p), abs(now.fit) / _LONGEST_LAST_STEP, 0)
+    i, length = p.start + k, ti.select(is_sound, now.fit / now.curvature, 0)
     now.answer.flat[i] = now.answer.flat[i] + ti.select(is_live(p, i), length * now.scale * now.direction.flat[i], 0)
     prime(now, p, i, now.remainder_0.flat[i] - length * now.leftover_0.flat[i])
 
 
 @dl.bookkeeping(check_indices=False)
 def conclude(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    """`fit` is r · M r, nearly r · A⁻¹ r: the sum of the squares of the velocity's errors, before this round."""
+    now.pressure_is_solved = int(is_close(now, p))
     if now.last_fit == 0:
         now.energy += now.fit
-    now.pressure_is_solved = int(not now.fit > p.tolerance**2 * now.energy)
     now.last_fit = now.fit
     now.fit, now.curvature = 0, 0

@@ -1,4 +1,4 @@
-"""Takes from a velocity `free` what would compress the fluid: `flow = free - mobility grad impulse`, with no divergence.
+"""Takes from the velocity `free` all that would compress the fluid: `flow = free - mobility grad impulse`.
 
 The impulse is the pressure times the stage's duration. It is the unknown of a `dl.Solve`, whose matrix is symmetric, so
 the backward pass runs the same iteration. That works on a problem scaled to about 1, so that no square underflows.

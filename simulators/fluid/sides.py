@@ -1,7 +1,7 @@
 """What lies beyond each side of the box, and the ghost values that say so to the stages.
 
 Every ghost velocity is `factor * (a real one) + offset`. A periodic side copies from the far end, and a slip wall or an
-open side from next door. At a no-slip wall or an inflow, the mean of the ghost and its neighbour is the side's velocity.
+open side from next door. At a no-slip wall or an inflow, the ghost and its neighbour average to the side's velocity.
 """
 
 import functools
@@ -134,7 +134,7 @@ def density_ghosts(grid: Grid, sides: tuple[Side, ...]) -> Indices:
 
 @functools.lru_cache(maxsize=16)
 def open_faces(grid: Grid, sides: tuple[Side, ...]) -> Indices:
-    """A row for each velocity at an open side: its component and cell, two places of the flow across, and which way is out."""
+    """For each velocity at an open side: its component and cell, two places of the flow across, and the way out."""
     numbers, rows = grid.numbers(), [np.empty((0, 5), np.int64)]
     for side in (side for side in sides if side.kind == "open"):
         for component, step in enumerate(grid.strides):

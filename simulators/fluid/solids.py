@@ -4,8 +4,8 @@ Solids are a drag σ u, which each stage takes implicitly. For a face between ce
 
     σ = ν (4m - 3m²) / ((1 - a)(1 - b)) + ν Σ m'² / (3 - 2m')        summed over the faces beside it
 
-These two terms make a shear flow along a flat wall exact, wherever in a cell the wall lies. A face of a cell that is all
-solid is closed, and its neighbour feels no slip on the very edge of that cell.
+These two terms make a shear flow along a flat wall exact, wherever in a cell the wall lies. A cell that is all solid
+has closed faces, and the fluid sticks to its very edge.
 """
 
 import numpy as np
@@ -37,7 +37,7 @@ def free_faces(grid: Grid, sides: tuple[Side, ...], axis: int, like: Tensor, rep
 
 
 def mobility(grid: Grid, below: Tensor, above: Tensor, axis: int, viscosity: Tensor, durations: Tensor) -> Tensor:
-    """1 / (1 + duration σ), (batch, durations, ...), on the faces along an axis. It is 1 in the open, and 0 in a solid."""
+    """1 / (1 + duration σ) on the faces along an axis, (batch, durations, ...): 1 in the open, and 0 in a solid."""
     mean, viscosity = (below + above) / 2, viscosity.view(-1, *[1] * grid.dimension)
     opening = (1 - below) * (1 - above) + _SEEPAGE * (2 - 2 * mean)
     wall, beside = mean**2 / (3 - 2 * mean), torch.zeros_like(mean)
@@ -48,11 +48,15 @@ def mobility(grid: Grid, below: Tensor, above: Tensor, axis: int, viscosity: Ten
     return opening[:, None] / (opening[:, None] + durations.view(-1, *[1] * grid.dimension) * drag[:, None])
 
 
-def gauge(grid: Grid, sides: tuple[Side, ...], solid: Tensor) -> dict[str, Tensor]:
+def sealed_regions(sides: tuple[Side, ...], solid: Tensor) -> Tensor:
+    """Like `solid`: 0 in solids and in all that an open side reaches. The other regions count from 1, largest first."""
+    regions = [_regions(is_fluid, sides) for is_fluid in (1 - solid > _HIDDEN).cpu().numpy()]
+    return torch.tensor(np.array(regions, np.int64).reshape(solid.shape), device=solid.device)
+
+
+def gauge(grid: Grid, solid: Tensor, regions: Tensor) -> dict[str, Tensor]:
     """What turns the solver's pressure into the state's: zero in solids, and of mean zero where no side fixes it."""
-    fluid = 1 - solid
-    regions = torch.from_numpy(np.stack([_regions(own, sides) for own in (fluid > _HIDDEN).cpu().numpy()]))
-    regions, rise = regions.to(solid.device), ((fluid - _HIDDEN) / (_SHOWN - _HIDDEN)).clamp(0, 1)
+    rise = ((1 - solid - _HIDDEN) / (_SHOWN - _HIDDEN)).clamp(0, 1)
     shown = grid.flat(rise**3 * (10 + rise * (6 * rise - 15)) * (regions <= MOST_SEALED))
     regions = grid.flat(regions * (regions <= MOST_SEALED))
     totals = shown.new_zeros(len(shown), MOST_SEALED + 1, dtype=torch.float64).scatter_add(1, regions, shown.double())
@@ -61,7 +65,6 @@ def gauge(grid: Grid, sides: tuple[Side, ...], solid: Tensor) -> dict[str, Tenso
 
 
 def _regions(is_fluid: Indices, sides: tuple[Side, ...]) -> Indices:
-    """0 for solids and for all that an open side reaches. The sealed regions count from 1, the largest first."""
     from scipy import ndimage, sparse  # here, since it takes as long to import as all the simulators
 
     labels, count = ndimage.label(is_fluid)

@@ -52,7 +52,7 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
         *multigrid.wrapped(grid, 0, "last_impulse"),
     ]
     drive = [
-        *[grid.over_box(momentum.blow, copies=fans, slabs=slabs)] * bool(fans),
+        *[grid.over_box(momentum.blow, fans, slabs=slabs)] * bool(fans),
         *[grid.over_box(momentum.actuate, offset=dimension * fans, rows=rows, columns=columns)] * is_actuated,
     ]
     carry = [grid.over_cells(transport.check_speed)]

@@ -1,6 +1,6 @@
 """Carries the density by fluxes through the faces, so that its sum is kept. It makes no new highs or lows.
 
-A face takes the value that its upwind cell's limited slope gives there (van Leer's MUSCL). Such an Euler step is bounded
+A face takes the value that its upwind cell's limited slope gives there (van Leer's MUSCL). Such a step is bounded
 while a cell loses at most 0.59 of its fluid. Four of a third of a substep, mixed 3 to 1 with the start, are of second
 order (Spiteri and Ruuth, 2002), and so allow a Courant number of 1.77.
 """

@@ -50,7 +50,7 @@ def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[st
         )
     for sweep, footprint, _ in seen:
         role = sweep.role if sweep.solve == solve else None
-        if unknown in footprint.writes and role != "find" and not sweep.stage.is_generated:
+        if unknown in footprint.writes and role not in ("find", "substitute") and not sweep.stage.is_generated:
             yield f"Stage {sweep.stage.name} changes {unknown}, which its Solve's find must write. Use another field."
         for label in sorted(footprint.writes & floats - {unknown}) if role in ("find", "inverse") else ():
             if label in read or label.startswith("next."):

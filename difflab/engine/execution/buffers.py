@@ -1,16 +1,21 @@
 """Reuses the memory of histories and their gradients: on a CPU, fresh pages cost more than many a kernel."""
 
 import ctypes
+import functools
 import math
 import weakref
 from collections.abc import Sequence
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from difflab.engine.execution import cgroups
+
 _SMALLEST, _ON_THREADS, _MOST_IDLE = 2**19, 2**23, 3 * 2**27  # bytes
+_LARGE_BLOCKS, _SHARE_OF_MEMORY = 6, 1 / 16  # of the largest size, which may be idle if that is more
 _ALIGNMENT = 64  # torch's own, on which vector loads rely
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int32: np.int32}
 
@@ -43,9 +48,16 @@ def _lent(shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
     return torch.from_numpy(shaped)
 
 
+@functools.cache
+def _most_ever() -> float:
+    return float(_SHARE_OF_MEMORY * min(psutil.virtual_memory().total, cgroups.free_memory()))
+
+
 def _take_back(block: NDArray[np.uint8]) -> None:
     _idle[id(block)] = block
-    held = 0
-    for key, other in reversed(_idle.copy().items()):
-        if (held := held + len(other)) > _MOST_IDLE:
+    blocks, held = _idle.copy(), 0
+    # A checkpointed backward pass takes and returns the same few blocks over and over, however large they are.
+    most = max(_MOST_IDLE, min(_LARGE_BLOCKS * max(map(len, blocks.values()), default=0), _most_ever()))
+    for key, other in reversed(blocks.items()):
+        if (held := held + len(other)) > most:
             _idle.pop(key, None)

@@ -1,4 +1,4 @@
-"""What a simulator's `appearance` hook may say of its points."""
+"""What a simulator's `appearance` hook may say of it."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from difflab import arguments
 from difflab.engine.simulator import Simulator
 
 RENDERED = ("centre", "width", "radius", "box", "links", "link_anchors", "link_radius")  # as for `ParticleRenderer`
-_FILMED = ("fixed", "ground", "walls", "is_liquid", "hulls", "meshes", "planes")
+_FILMED = ("fixed", "ground", "walls", "is_liquid", "hulls", "meshes", "planes", "fields", "solid")
 
 
 def appearance_of(sim: Simulator) -> dict[str, Any] | None:

@@ -1,0 +1,42 @@
+"""What enters by the inflows. Where no open side is in reach, as much must leave by them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from difflab.simulators.fluid.grid import Grid
+from difflab.simulators.fluid.sides import Side
+
+_BALANCED = 1e-3  # what enters less what leaves, over their sum
+
+
+def balanced_inflows(
+    grid: Grid, sides: tuple[Side, ...], velocities: Mapping[str, Tensor], solid: Tensor, regions: Tensor
+) -> dict[Side, Tensor]:
+    """The inward speed through each face, (batch, the side's cells...). A solid shuts its share of a face.
+
+    A sealed region's small surplus is spread over its faces, since even one of rounding would leave no pressure that
+    solves its equation. A larger one raises `ValueError`.
+    """
+    inlets = [side for side in sides if side.kind == "inflow"]
+    if not inlets:
+        return {}
+
+    def beside(cells: Tensor, side: Side) -> Tensor:
+        return cells.select(1 + side.axis, side.cell(grid)).flatten(1)
+
+    parts = [-s.outward * velocities[s.name][..., s.axis].flatten(1) * (1 - beside(solid, s)) for s in inlets]
+    batch = torch.broadcast_shapes(*(part.shape[:1] for part in parts))
+    speeds = torch.cat([part.expand(*batch, -1) for part in parts], dim=1)
+    region = torch.cat([beside(regions, side) for side in inlets], dim=1).expand_as(speeds)
+    none = speeds.new_zeros(*batch, 1 + int(region.max()) if region.numel() else 1, dtype=torch.float64)
+    net, total = (none.scatter_add(1, region, some.double()).gather(1, region) for some in (speeds, speeds.abs()))
+    surplus = (net / total.clamp(min=1e-100)).to(speeds) * (region > 0)
+    if (surplus.abs() > _BALANCED).any():
+        raise ValueError(
+            "What an inflow lets in has no way out, and the fluid cannot be compressed. Leave a path between the "
+            'solids to a side that is "open", or let as much leave by an inflow as enters.'
+        )
+    parts = list((speeds - surplus * speeds.abs()).split([part.shape[1] for part in parts], dim=1))
+    return {side: part.unflatten(1, side.shape(grid)) for side, part in zip(inlets, parts, strict=True)}
