@@ -12,6 +12,7 @@ nav:
       - simulators.md
       - robots.md
       - materials-and-tools.md
+      - fluids.md
       - scenes.md
       - training.md
       - vision.md

@@ -25,6 +25,7 @@ from difflab.simulators import (
     Capsule,
     Cylinder,
     Electric,
+    Fluid,
     HalfSpace,
     MassSpring,
     RigidBodies,
@@ -42,12 +43,17 @@ PAIR, ANCHORS = [[0.3, 0.4], [0.6, 0.5]], [[[0.0, 0.01], [0.02, 0.0]]]
 SPRINGS = {"springs": [[0, 1]], "rest_length": [0.3], "ground": 0.0, "gravity": [0.0, -1.0]}
 CLOCK = "clock_period clock_harmonics dt substeps"
 NOT_NUMBERS = {"dtype", "device", "boundary", "shape", "material", "obstacles", "path", "operation", "options"}
-NOT_NUMBERS |= {"model", "integrator", "tools"}
+NOT_NUMBERS |= {"model", "integrator", "tools", "wall_velocity"}
 
 # Each class, values for the arguments whose defaults will not do, and the arguments that have no gradient.
 TABLE = [
     (Water, {"size": [6, 6], "paddles": PAIR, "gauges": [[1, 2]]}, f"size gauges {CLOCK}"),
     (Smoke, {"size": [6, 6], "pressure_iterations": 2, "fans": PAIR}, "size pressure_iterations substeps"),
+    (
+        Fluid,
+        {"size": [6, 6], "fans": PAIR, "force": [0.1, 0.0], "solid": 0.5, "tolerance": 1e-4, "substeps": 2},
+        "size tolerance substeps",
+    ),
     (MassSpring, {"points": PAIR, **SPRINGS}, f"points springs {CLOCK}"),
     (
         RigidBodies,

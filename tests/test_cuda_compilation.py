@@ -80,6 +80,7 @@ BUILT_INS = [
     *("simulators.test_smoke:TestWalledWithSweeps", "simulators.test_rigid_bodies:TestJointedBodies"),
     *("simulators.test_mpm:TestFlat", "simulators.test_mpm:TestSolid", "vision:morphology"),
     *("simulators.test_mpm_tools:TestFlat", "simulators.test_mpm_tools:TestSolid"),
+    *("simulators.test_fluid:TestChannel", "simulators.test_fluid:TestInThreeDimensions"),
     "simulators.articulated.test_contract:TestEuler",
     "vision.test_water_renderer:TestWaterRenderer",
     "vision.test_particle_renderer:TestFlat",

@@ -6,6 +6,7 @@ import torch
 from PIL import Image, ImageSequence
 
 import difflab as dl
+from difflab.simulators import Fluid
 from tests.simulators import test_random_scenes as scenes
 
 
@@ -31,7 +32,17 @@ def frames_of(file):
 
 
 @pytest.mark.parametrize(
-    "build", [scenes.water, scenes.smoke, scenes.springs, scenes.billiards, scenes.RIGID, scenes.electric, scenes.mpm]
+    "build",
+    [
+        scenes.water,
+        scenes.smoke,
+        scenes.FLUID,
+        scenes.springs,
+        scenes.billiards,
+        scenes.RIGID,
+        scenes.electric,
+        scenes.mpm,
+    ],
 )
 def test_every_built_in_is_seen_to_move(build, tmp_path, device):
     sim, start, actions = scenes.run(build, 0, device)
@@ -45,6 +56,25 @@ def test_a_users_field_of_any_shape_is_seen_to_move(shape, tmp_path):
     frames = frames_of(dl.film(*own(torch.randn(shape), drift if len(shape) == 2 else roll), tmp_path / "é.webp"))
     assert len(frames) == 6
     assert np.abs(frames[0] - frames[-1]).max() > 30
+
+
+def test_a_clear_fluid_shows_its_vorticity_and_its_solids(tmp_path):
+    solid = torch.zeros(7, 18)
+    solid[2:5, 4:7] = 1
+    sim = Fluid(
+        (7, 18),
+        viscosity=0.1,
+        boundary={"left": "inflow", "right": "open"},
+        wall_velocity={"left": (0, 0.3)},
+        solid=solid,
+    )
+    path = dl.rollout(sim, sim.initial_state(), 20, every=10)
+    default, named = (frames_of(dl.film(sim, path, tmp_path / "a.gif", field=field)) for field in (None, "vorticity"))
+    assert (default == named).all()
+    above, inside, below = (named[-1, round((row + 0.5) * 480 / 18), round(5.5 * 480 / 18)] for row in (1, 3, 5))
+    assert above[2] > above[0] + 30  # clockwise
+    assert below[0] > below[2] + 30
+    assert np.abs(inside - 128).max() < 10
 
 
 def test_a_point_is_drawn_where_it_is_with_y_up(tmp_path):

@@ -186,6 +186,14 @@ def test_a_network_adds_a_force_at_each_step():
     assert "policy.weight" in errors
 
 
+def test_a_sides_velocity_and_the_viscosity_can_be_learned():
+    speed, viscosity = torch.nn.Parameter(torch.tensor(0.2)), torch.nn.Parameter(torch.tensor(0.05))
+    sim = Fluid((7, 18), viscosity=viscosity, boundary=CHANNEL, wall_velocity={"left": (0, speed)})
+    dl.rollout(sim, sim.initial_state(), 3).right_outflow[-1].sum().backward()
+    assert len(list(sim.parameters())) == 2
+    assert (speed.grad, viscosity.grad) == (pytest.approx(7, rel=1e-4), pytest.approx(0, abs=1e-4))
+
+
 def test_an_outlet_starts_with_the_stream():
     sim = Fluid((7, 18), boundary={"left": "inflow", "right": "open"}, wall_velocity={"left": (0, 0.3)})
     start = sim.initial_state(velocity=torch.tensor([0, 0.3]).expand(7, 18, 2))

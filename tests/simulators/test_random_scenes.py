@@ -7,7 +7,7 @@ import torch
 
 import difflab as dl
 from difflab.engine.model.state import fields_of
-from difflab.simulators import MPM, Billiards, Box, Electric, MassSpring, RigidBodies, Smoke, Sphere, Water
+from difflab.simulators import MPM, Billiards, Box, Electric, Fluid, MassSpring, RigidBodies, Smoke, Sphere, Water
 
 ABSURD = [0, -1, 1e-300, 1e-12, 1e9, 1e30, 1e300, -1e30, torch.inf, torch.nan]
 
@@ -34,6 +34,13 @@ def water(draw):
 def smoke(draw):
     size, numbers = (draw.randint(2, 24), draw.randint(2, 24)), {"buoyancy": draw.gauss(0, 0.1), "source": 0.01}
     return Smoke, {"size": size, "boundary": "walled", "fans": 1, "fan_radius": 2.0, **numbers}, ["velocity", "density"]
+
+
+def fluid(draw):
+    size, numbers = (draw.randint(2, 24), draw.randint(2, 24)), {"buoyancy": draw.gauss(0, 0.02), "source": 0.01}
+    sides = {side: draw.choice(["walled", "no-slip", "open"]) for side in ("top", "bottom", "left", "right")}
+    numbers |= {"viscosity": draw.uniform(0.05, 0.3), "solid": rand(*size) ** 8, "fan_radius": 1.0}
+    return Fluid, {"size": size, "boundary": sides, "fans": 1, "substeps": 3, **numbers}, ["velocity", "density"]
 
 
 def springs(draw):
@@ -86,8 +93,8 @@ def run(build, seed, device, spoil=lambda draw, keywords: {}):
     return sim, start, (2 * rand(40, len(getattr(start, shaken[0])), sim.action_size) - 1).to(device)
 
 
-RIGID = pytest.param(rigid, marks=pytest.mark.slow)  # to compile
-KINDS = pytest.mark.parametrize("build", [water, smoke, springs, billiards, RIGID, electric, mpm])
+RIGID, FLUID = (pytest.param(build, marks=pytest.mark.slow) for build in (rigid, fluid))  # to compile
+KINDS = pytest.mark.parametrize("build", [water, smoke, FLUID, springs, billiards, RIGID, electric, mpm])
 
 
 @KINDS

@@ -34,7 +34,7 @@ class Repeat(Block):
         if not sweeps or not isinstance(until, str):
             raise ValueError("A Repeat needs at least one stage, and in until= the name of the flag that ends it.")
         most, self._until, self._is_overdue = arguments.count("most", most), until, f"{until}_is_overdue"
-        self._alarm = alarm or f"'{until}' was not set in {most:,} rounds. Raise most=, or ask for less accuracy."
+        self._alarm = alarm or f"'{until}' was not set in time. Raise its Repeat's most=, or ask for less accuracy."
         sweeps.append(_end_round.bind(is_done=until, is_overdue=self._is_overdue, most_rounds=most))
         self._sweeps = [_begin.bind(is_done=until), *(dataclasses.replace(s, is_repeated=True) for s in sweeps)]
 

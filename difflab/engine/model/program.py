@@ -54,8 +54,8 @@ def integers(*shape: Size) -> Scratch:
 def transient(field: Size | Sequence[Size] | Scratch) -> Scratch:
     """Declares a scratch field, from a shape or `integers(...)`, that keeps no history, as no adjoint reads it.
 
-    Nothing clears it or its gradient. You vouch that each substep assigns every element before reading it, and that the
-    hand-written adjoint of its last reader assigns every element of its gradient.
+    It and its gradient are cleared only when a launch starts. You vouch that each substep assigns any element that it
+    ever writes before reading it, and that the hand-written adjoint of its last reader assigns that one's gradient.
     """
     return dataclasses.replace(Scratch.of("", field), is_transient=True)
 

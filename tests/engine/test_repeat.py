@@ -1,0 +1,145 @@
+"""`dl.Repeat`, and a `dl.Solve` that iterates both ways, on a rod whose matrix is not symmetric."""
+
+import pytest
+import taichi as ti
+import torch
+
+import difflab as dl
+from tests.contract import SimulatorContract
+from tests.helpers import close
+
+N = 37
+
+
+@dl.stage
+def balance(now, next, p, i):
+    """Implicit Euler for u' = action - speed (u - the one before it)."""
+    before = now.after[(i + N - 1) % N]
+    now.imbalance[i] = now.after[i] - now.u[i] - p.action[0] + p.speed * (now.after[i] - before)
+
+
+@dl.stage
+def advance(now, next, p, i):
+    next.u[i] = now.after[i]
+
+
+@dl.bookkeeping
+def begin(now, next, p, i):
+    now.x[i] = 0
+    now.b[i] = now.given[i] + p.pushed * p.action[0]
+
+
+@dl.bookkeeping
+def forget(now, next, p):
+    now.change, now.size = 0, 0
+
+
+@dl.bookkeeping
+def sweep(now, next, p, i):
+    now.better[i] = (now.b[i] + p.speed * now.x[(i + N + p.upwind) % N]) / (1 + p.speed)
+
+
+@dl.bookkeeping
+def keep(now, next, p, i):
+    now.change += abs(now.better[i] - now.x[i])
+    now.size += abs(now.better[i])
+    now.x[i] = now.better[i]
+
+
+@dl.bookkeeping
+def judge(now, next, p):
+    is_single = now.size + 1e-10 * now.size == now.size
+    now.is_solved = int(now.change <= ti.max(p.accuracy, 1e-6 * is_single) * now.size)
+
+
+def jacobi(given, x, upwind, most=2000):
+    rounds = [forget, sweep.over(N).bind(x=x, upwind=upwind), keep.over(N).bind(x=x), judge]
+    return [
+        begin.over(N).bind(given=given, x=x, pushed=int(upwind < 0)),
+        dl.Repeat(rounds, until="is_solved", most=most),
+    ]
+
+
+def rod(
+    forward=2000, backward=2000, way="substitute", given="right_side", accuracy=1e-13, better=dl.transient, **placement
+):
+    transposed = {way: jacobi(given, "solution", 1, backward)}
+    tolerance = None if way == "substitute" else 1e-6
+    solve = dl.Solve(
+        "after",
+        "imbalance",
+        find=jacobi("u", "after", -1, forward),
+        stages=balance.over(N),
+        tolerance=tolerance,
+        **transposed,
+    )
+    work = {"b": dl.transient(N), "better": better(N), "change": dl.transient(()), "size": dl.transient(())}
+    return dl.Simulator(
+        state={"u": torch.zeros(N)},
+        scratch={"after": N, "imbalance": N, **work},
+        parameters={"speed": 2.0},
+        options={"accuracy": accuracy},
+        stages=[solve, advance.over(N)],
+        action_size=1,
+        **placement,
+    )
+
+
+class TestRod(SimulatorContract):
+    steps, compiles_slowly = 20, True
+
+    def make(self, **placement):
+        return rod(**placement)
+
+    def renderer(self, sim):
+        return lambda state: state.u
+
+    def start(self, sim, batch):
+        return {"u": torch.randn(batch, N, dtype=torch.float64)}
+
+    def reference(self, sim, state, action, p):
+        eye = torch.eye(N).to(action)
+        return {"u": torch.linalg.solve(eye + p.speed * (eye - eye.roll(1, 0)), state.u + action)}
+
+
+def gradient(sim, speeds, **keywords):
+    u = torch.arange(N).to(speeds).cos().expand(len(speeds), N).clone().requires_grad_()
+    last = dl.rollout(sim, sim.initial_state(u=u), 3, parameters={"speed": speeds}, **keywords).u[-1]
+    return last.detach(), torch.autograd.grad(last.sin().sum(), u)[0]
+
+
+@pytest.mark.parametrize(("batch", "executor"), [(2, "fused"), (19, "fused"), (3, "stepped")])
+def test_each_environment_stops_by_itself(batch, executor, device):
+    """At this accuracy one more round would show. 19 are lanes."""
+    sim = rod(accuracy=1e-2, dtype=torch.float64, device=device)
+    speeds = torch.logspace(-1, 1, batch, dtype=torch.float64, device=device)
+    alone = [gradient(sim, speed[None]) for speed in speeds]
+    for found, expected in zip(gradient(sim, speeds, executor=executor), zip(*alone, strict=True), strict=True):
+        close(found, torch.cat(expected), 1e-12)
+
+
+@pytest.mark.parametrize("executor", ["fused", "stepped"])
+@pytest.mark.parametrize(("limit", "words"), [("forward", "At step 1"), ("backward", "In the backward pass of step 3")])
+def test_too_few_rounds_raise(limit, words, executor, device):
+    sim = rod(**{limit: 30}, dtype=torch.float64, device=device)
+    with pytest.raises(dl.SimulationError, match=f"{words}, in environment 1, 'is_solved' was not set in time"):
+        gradient(sim, torch.tensor([0.01, 5], dtype=torch.float64, device=device), executor=executor)
+
+
+@pytest.mark.parametrize("keywords", [{"way": "inverse"}, {"given": "grad.after"}])
+def test_other_ways_back_agree(keywords):
+    speeds = torch.tensor([0.5, 2], dtype=torch.float64)
+    close(*(gradient(rod(**own, dtype=torch.float64), speeds)[1] for own in (keywords, {})), 1e-9)
+
+
+def test_what_is_refused():
+    with pytest.raises(TypeError, match="advance cannot be repeated"):
+        dl.Repeat([advance.over(N)], until="done")
+    with pytest.raises(TypeError, match="A Repeat cannot be repeated"):
+        dl.Repeat([dl.Repeat([judge], until="is_solved")], until="done")
+    with pytest.raises(ValueError, match="needs a substitute"):
+        dl.Solve("after", "imbalance", find=judge, stages=balance.over(N), tolerance=None)
+    with pytest.raises(ValueError, match="gradient of 'heat'"):
+        rod(given="grad.heat")
+    with pytest.raises(ValueError, match=r"sweep writes now\.better in the backward pass"):
+        gradient(rod(better=int, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
