@@ -1,7 +1,7 @@
 """Differentiable simulation and rendering: Taichi kernels as PyTorch modules.
 
-The public interface is each `__all__`: here, and in `simulators`, `controllers`, `vision`, `language` and `examples`.
-Every other module is private, and may change.
+The public interface is each `__all__`: here, and in `simulators`, `controllers`, `vision`, `attacks`, `language` and
+`examples`. Every other module is private, and may change.
 """
 
 from importlib import import_module
@@ -14,6 +14,7 @@ forward_released_modules()
 
 if TYPE_CHECKING:
     from difflab.drawing.film import film
+    from difflab.drawing.paraview import export
     from difflab.engine.autograd.op import op
     from difflab.engine.autograd.tape import Tape
     from difflab.engine.backend.safe_math import clamp, maximum, minimum, norm
@@ -40,6 +41,7 @@ else:
     # Loaded on first use, so that the command line answers without importing torch.
     _HOMES = {
         "drawing.film": ["film"],
+        "drawing.paraview": ["export"],
         "engine.checking.gradcheck": ["gradcheck"],
         "engine.autograd.op": ["op"],
         "engine.linearisation": ["linearise"],
@@ -96,6 +98,7 @@ __all__ = [
     "capacity",
     "clamp",
     "constant",
+    "export",
     "film",
     "gradcheck",
     "hook",

@@ -17,7 +17,7 @@ from difflab import arguments
 from difflab.errors import SimulationError
 
 if TYPE_CHECKING:
-    from difflab.experiments.experiment import Experiment
+    from difflab.experiments.experiment import Example
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -40,7 +40,7 @@ def main(words: Sequence[str] | None = None) -> None:
             _reopen(given.folder, is_replay=given.command == "replay")
 
 
-def run_script(kind: "type[Experiment]") -> None:
+def run_script(kind: "type[Example]") -> None:
     """Run an example's file by itself, with the options of `difflab run`."""
     with _as_a_command():
         _start(kind, sys.argv[1:], program=None)
@@ -58,15 +58,15 @@ def examples() -> dict[str, str]:
     }
 
 
-def experiment(name: str) -> "type[Experiment]":
+def experiment(name: str) -> "type[Example]":
     arguments.one_of("example", name.replace("_", "-"), examples())
     module = importlib.import_module(f"difflab.examples.{name.replace('-', '_')}")
     own = (thing for thing in vars(module).values() if getattr(thing, "__module__", None) == module.__name__)
-    kind: type[Experiment] = next(thing for thing in own if hasattr(thing, "options_type"))
+    kind: type[Example] = next(thing for thing in own if hasattr(thing, "options_type"))
     return kind
 
 
-def _start(kind: "type[Experiment]", words: Sequence[str], program: str | None) -> None:
+def _start(kind: "type[Example]", words: Sequence[str], program: str | None) -> None:
     import tyro
 
     from difflab import processes
@@ -91,13 +91,7 @@ def _reopen(folder: Path, is_replay: bool) -> None:
         options = pydantic.TypeAdapter(kind.options_type()).validate_python(
             config | {"device": "cpu"} if is_replay else config
         )
-        options.check()
-        run = runner.Run(kind, options, folder if is_first else None)
-        if not is_replay:
-            run.finish()
-        elif is_first:
-            run.draw_video(folder)
-            print(f"The video is {folder / run_folder.VIDEO}")
+        (runner.replay if is_replay else runner.resume)(kind, options, folder if is_first else None)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Find ripples over a photo that make a CNN see something else.
 
 The gradient runs from the classifier, through the renderer and every step of the water, to its first surface.
+`difflab.attacks.water_attack` does the same for a batch of photos.
 """
 
 import dataclasses
@@ -10,10 +11,10 @@ from torch import nn
 
 import difflab as dl
 from difflab import cli
+from difflab.attacks.objective import first_amplitudes, ripples_within
 from difflab.examples import CAT
 from difflab.experiments import attack
 from difflab.simulators import Water
-from difflab.vision.ripples import Ripples
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,11 +24,13 @@ class Options(attack.Options):
 
 
 class WaterAttack(attack.Attack):
+    is_linear = True
+
     def __init__(self, options: Options) -> None:
         water = Water(attack.SIZE, courant=options.courant)
         super().__init__(options, CAT)
-        self.water, self.ripples = water, Ripples(attack.SIZE, shortest=9)
-        self.amplitudes = nn.Parameter(0.01 * torch.randn(*self.ripples.shape))
+        self.water, self.ripples = water, ripples_within(self.limits)
+        self.amplitudes = nn.Parameter(first_amplitudes(self.ripples))
 
     def start(self, generator: torch.Generator | None = None) -> dl.State:
         return self.water.initial_state(height=self.ripples(self.amplitudes))

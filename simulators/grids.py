@@ -29,6 +29,15 @@ def places(name: str, given: Quantity, shape: Sequence[int]) -> Quantity:
     return arguments.floats(given) if places.numel() else places.reshape(0, len(shape)).numpy()
 
 
+def at_centres(velocity: Tensor, upper_faces: Sequence[Tensor | None]) -> Tensor:
+    """A staggered velocity, (batch, ..., axes), from each axis's last faces. None stands for the first ones."""
+    parts = []
+    for axis, (lower, last) in enumerate(zip(velocity.unbind(-1), upper_faces, strict=True), 1):
+        last = lower.narrow(axis, 0, 1) if last is None else last.unsqueeze(axis)
+        parts.append((lower + torch.cat([lower, last], axis).narrow(axis, 1, lower.shape[axis])) / 2)
+    return torch.stack(parts, dim=-1)
+
+
 def footprints(fans: Tensor, radius: Tensor, shape: Sequence[int], axis: int, is_periodic: bool) -> Tensor:
     """(1 or batch, fans, cells, component): one axis's factor of each fan's Gaussian, on a staggered grid's faces."""
     size = shape[axis]

@@ -1,8 +1,11 @@
 """`dl.film`: a trajectory as a video, drawn from what its fields are called and how they are shaped."""
 
-import functools
+import base64
 import math
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,41 +18,59 @@ from torch import Tensor
 from difflab import arguments, storage
 from difflab.drawing import panels, plots, solids
 from difflab.drawing.points import Points
+from difflab.drawing.subject import POSITIONS, Subject, array
 from difflab.engine.model.quantities import number
-from difflab.engine.model.state import State, batch_of, fields_of
+from difflab.engine.model.state import State
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.simulator import Simulator
-from difflab.vision.render.appearance import appearance_of
 
 _SIDE = 480  # pixels
 _LONGEST = 20  # seconds, past which frames are skipped
 _SHARE_SHOWN, _SMOOTH = 0.995, Image.Resampling.BILINEAR
-_POSITIONS = ("x", "positions", "position", "pos")
-_LIKELIEST = (*_POSITIONS, "density", "height")
+_FORMATS = {
+    ".mp4": '<video src="{}" controls loop muted autoplay></video>',
+    ".gif": '<img src="{}">',
+    ".webp": '<img src="{}">',
+}
+
+
+class Film(type(Path())):  # type: ignore[misc]
+    """A film's path. As the last value of a notebook's cell, it plays there."""
+
+    def _repr_html_(self) -> str | None:
+        if (suffix := self.suffix.lower()) not in _FORMATS or not self.is_file():  # its parent is a Film too
+            return None
+        kind = "video" if suffix == ".mp4" else "image"
+        return _FORMATS[suffix].format(
+            f"data:{kind}/{suffix[1:]};base64,{base64.b64encode(self.read_bytes()).decode()}"
+        )
 
 
 def film(
     sim: Simulator,
     path: Trajectory,
-    file: str | os.PathLike[str],
+    file: str | os.PathLike[str] | None = None,
     *,
     environment: int = 0,
     field: str | None = None,
     rate: float = 30,
 ) -> Path:
-    """Draw one environment of a rollout, with no display, and return the file's path.
+    """Draw one environment of a rollout, with no display, and return the file's path, which plays in Jupyter.
 
     A field of shape (n, 2 or 3) is drawn as points, a grid as colours, and a row of numbers as a curve.
     A simulator that has meshes, as a robot does, is drawn in 3-D unless a field is named.
 
     Args:
-        file: Ends in .mp4, .gif or .webp.
+        file: Ends in .mp4, .gif or .webp. By default a temporary MP4, which lasts as long as the path that is returned.
         field: The one to draw. By default `x`, `density` or `height`, or else the first that holds floats.
             It may also be one that the simulator computes for films, such as a fluid's "vorticity".
         rate: Frames a second. A film is at most 20 seconds long, and skips frames evenly to fit.
     """
-    file, rate = Path(file), number("rate", rate)
-    arguments.one_of("film format", file.suffix.lower(), (".mp4", ".gif", ".webp"))
+    folder = tempfile.mkdtemp(prefix="difflab-") if file is None else None
+    file, rate = Film(folder, "film.mp4") if file is None else Film(file), number("rate", rate)
+    if folder is not None:
+        weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
+    arguments.one_of("film format", file.suffix.lower(), _FORMATS)
     if not 1 <= rate <= 100:
         raise ValueError(f"rate must be between 1 and 100 frames a second, not {rate:g}.")
     pictures = frames(sim, path, environment, field, most=int(_LONGEST * rate))
@@ -65,28 +86,18 @@ def frames(
     sim: Simulator, path: Trajectory, environment: int = 0, field: str | None = None, most: int = 30 * _LONGEST
 ) -> Iterator[Image.Image]:
     """The pictures of `film`. An example's video shows those from before and after it learns side by side."""
-    if not isinstance(path, Trajectory):
-        raise TypeError(f"film draws the Trajectory that rollout returns, not a {type(path).__name__}.")
-    sim._check_state(path[0])
-    names = [name for name, values in fields_of(path[0]).items() if values.is_floating_point()]
-    appearance = appearance_of(sim) or {}
-    computed, is_meshed = appearance.get("fields", {}), "meshes" in appearance and not field
-    if not field:  # a fluid that carries no density shows its vorticity
-        likely = [name for name in _LIKELIEST if name in names and (not computed or getattr(path, name).any())]
-        field = next(iter([*likely, *computed, *names]), "")
-    arguments.one_of("float field", field, [*names, *computed])
-    environment = arguments.count("environment", environment, least=0, most=batch_of(path[0]) - 1)
+    subject = Subject(sim, path, environment)
     kept = torch.linspace(0, len(path) - 1, min(len(path), most), device="cpu").round().long()
-    states = functools.partial(_state_at, path, kept, environment)
+    states, name = [subject.state(frame) for frame in kept.tolist()], field or subject.likeliest(subject.names) or ""
+    arguments.one_of("float field", name, subject.names)
     with torch.no_grad():
-        if is_meshed:
-            pictures = _solids(appearance, states, len(kept))
+        if "meshes" in subject.appearance and not field:
+            pictures = _solids(subject.appearance, states.__getitem__, len(kept))
         else:
-            shown = (name for name in (field, "angle") if name in names)
-            fields = {name: getattr(path, name).detach()[kept, environment].cpu() for name in shown}
-            if field not in names:
-                fields[field] = _without_peaks(torch.cat([computed[field](states(k)).cpu() for k in range(len(kept))]))
-            pictures = _pictures(sim, fields, field, states, appearance.get("solid"))
+            shown = (own for own in (name, "angle") if own in subject.names)
+            fields = {own: torch.cat([subject.field(own, state) for state in states]) for own in shown}
+            fields |= {name: _without_peaks(fields[name])} if name in subject.computed else {}
+            pictures = _pictures(sim, fields, name, states.__getitem__, subject.appearance.get("solid"))
     return (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
 
 
@@ -97,24 +108,15 @@ def _without_peaks(values: Tensor) -> Tensor:
     return values.clamp(-reach, reach) if reach else values
 
 
-def _state_at(path: Trajectory, kept: Tensor, environment: int, frame: int) -> State:
-    state = path[int(kept[frame])].detach()
-    return state.replace(**{name: field[environment, None] for name, field in fields_of(state).items()})
-
-
 def _solids(appearance: Mapping[str, Any], states: Callable[[int], State], count: int) -> Iterator[Image.Image]:
     def meshes_at(frame: int) -> list[solids.Mesh]:
         one = states(frame)
         return [
-            (_array(vertices), _array(triangles), colour) for vertices, triangles, colour in appearance["meshes"](one)
+            (array(vertices), array(triangles), colour) for vertices, triangles, colour in appearance["meshes"](one)
         ]
 
-    planes = [(_array(point), _array(normal)) for point, normal in appearance.get("planes", ())]
+    planes = [(array(point), array(normal)) for point, normal in appearance.get("planes", ())]
     return solids.pictures(meshes_at, count, [(point, up / np.linalg.norm(up)) for point, up in planes])
-
-
-def _array(given: Any) -> Any:
-    return torch.as_tensor(given).detach().cpu().numpy()
 
 
 def _pictures(
@@ -124,7 +126,7 @@ def _pictures(
     shape = values.shape[1:]
     if not values.numel() or len(shape) > 4:
         raise ValueError(f"{name} has shape {tuple(shape)}, which is neither points nor a grid. Choose another field=.")
-    if shape[-1:] in ((2,), (3,)) and (len(shape) == 2 or name in _POSITIONS):
+    if shape[-1:] in ((2,), (3,)) and (len(shape) == 2 or name in POSITIONS):
         x = values.reshape(len(values), -1, shape[-1])
         return Points.of(sim, x, fields.get("angle"), states).frames(_SIDE)
     if len(shape) < 2:
@@ -134,7 +136,7 @@ def _pictures(
     elif len(shape) > 2 and shape[0] == len(shape) - 1:
         values = values.norm(dim=1)
     maps = _heat_maps(values.flatten(1, -3).mean(1) if values.dim() > 3 else values)
-    if solid is None or tuple((shares := _array(solid)).shape) != values.shape[1:]:
+    if solid is None or tuple((shares := array(solid)).shape) != values.shape[1:]:
         return maps
     cover = shares if shares.ndim == 2 else shares.reshape(-1, *shares.shape[-2:]).max(0) / 2  # in 3-D, see through it
     mask = Image.fromarray((255 * cover.clip(0, 1)).astype(np.uint8))

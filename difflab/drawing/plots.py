@@ -41,6 +41,22 @@ def curves(title: str, x_label: str, y_label: str, dashed: Tensor, solid: Tensor
     return picture_of(axes)
 
 
+def shares(
+    title: str, x_label: str, y_label: str, x: Sequence[float], named: Mapping[str, Sequence[float]]
+) -> Image.Image:
+    """Curves from 0 to 100%, over a logarithmic axis."""
+    axes = new_axes(title, x_label, y_label)
+    lines = [axes.plot(x, values, marker="o", clip_on=False)[0] for values in named.values()]
+    axes.set(xscale="log", ylim=(0, 1))
+    axes.set_xticks(x, [f"{value:g}" for value in x])
+    axes.minorticks_off()
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.grid(alpha=0.3)
+    for text in axes.legend(lines, list(named), fontsize="small").get_texts():
+        text.set_parse_math(False)
+    return picture_of(axes)
+
+
 def landscape(
     title: str, x_label: str, y_label: str, places: Tensor, values: Tensor, marks: Mapping[str, Tensor]
 ) -> Image.Image:

@@ -1,6 +1,7 @@
 """A simulator's state, scratch and parameters, and the stages of one step."""
 
 import math
+import textwrap
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -165,7 +166,16 @@ class Dynamics(PhysicalModule):
 
     def extra_repr(self) -> str:
         fields = ", ".join(f"{name}={tuple(default.shape)}" for name, default in self._defaults({}).items())
-        return f"{fields}, dt={self.dt:g}, substeps={self.substeps}"
+
+        def shown(name: str) -> str:
+            value = getattr(self, name)
+            text = f"{value.item():g}" if value.dim() == 0 and not value.is_meta else tuple(value.shape)
+            return f"{name}={text}{' (learned)' * value.requires_grad}"
+
+        parameters = textwrap.fill(
+            f"parameters: {', '.join(map(shown, self._parameter_names)) or 'none'}", 100, subsequent_indent="  "
+        )
+        return f"{fields}, dt={self.dt:g}, substeps={self.substeps}\n{parameters}"
 
 
 class Sizes(NamedTuple):

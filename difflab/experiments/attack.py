@@ -1,4 +1,4 @@
-"""The part that both water attacks share: render a surface, ask the classifier, and keep the waves gentle."""
+"""What the command line adds to an attack on one photo: options, trials, a verdict and pictures."""
 
 import dataclasses
 import statistics
@@ -13,6 +13,10 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab import arguments, storage
+from difflab.attacks.limits import MAX_DISPLACEMENT, MAX_SLOPE
+from difflab.attacks.objective import Objective, is_convincing
+from difflab.attacks.search import checked_limits, under_flat_water
+from difflab.attacks.victims import Victim, judged_by_all
 from difflab.drawing import panels
 from difflab.experiments import experiment
 from difflab.experiments.experiment import Experiment, Metrics
@@ -21,12 +25,10 @@ from difflab.vision import transforms
 from difflab.vision.classifier import LOCAL, Classifier, timm_name
 from difflab.vision.photo import load_photo, to_picture
 from difflab.vision.render.water_renderer import WaterRenderer
-from difflab.vision.ripples import long_wave_share, steepness
+from difflab.vision.ripples import SHORTEST_WAVELENGTH
 
 SIZE = 256
-MAX_SLOPE, MAX_MEAN_DISPLACEMENT, MIN_LONG_WAVE_SHARE = 0.4, 2.5, 0.9
-_RESNETS = "resnet18.a1_in1k", "resnet50.a1_in1k"
-_VIEWS = 6  # of each iteration of a robust attack
+RESNETS, NO_TARGET = ("resnet18.a1_in1k", "resnet50.a1_in1k"), "none"
 _SURVIVAL = 0.95
 
 
@@ -35,7 +37,7 @@ class Options(experiment.Options):
     photo: Path | None = None
     """The picture on the pool's floor. By default, a cat."""
     target: str = "goldfish"
-    """The class to be seen: a name in any letter case, or an index."""
+    """The class to be seen: a name in any letter case, or an index. With "none", any but the photo's own."""
     model: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """A classifier: a timm model's name, or a folder. Repeat it to fool several. By default, ResNet-18."""
     robust: bool = False
@@ -46,6 +48,10 @@ class Options(experiment.Options):
     """A classifier that only the trials use. By default a ResNet, unless a folder is attacked; or "none"."""
     confidence: float = 0.999
     """The probability of the target to reach."""
+    max_slope: float = MAX_SLOPE
+    """The steepest that the surface may be, as rise over run."""
+    shortest_wavelength: float = SHORTEST_WAVELENGTH
+    """In pixels."""
     steps: int = 256
     """How long the water runs before its picture is taken."""
     courant: float = 0.5
@@ -62,38 +68,18 @@ class Options(experiment.Options):
             raise ValueError(f"--confidence must lie between 0 and 1, as in 0.999, not {self.confidence}.")
         arguments.count("--steps", self.steps)
         arguments.count("--trials", self.trials or 0, least=0)
-        if self.unseen_model in (self.model or _RESNETS[:1]):
+        if self.unseen_model in (self.model or RESNETS[:1]):
             raise ValueError(f"--unseen-model {self.unseen_model} is attacked. Name another.")
 
 
-class Victim:
-    """A classifier, and the class that it is to see."""
+def spare_model(attacked: Sequence[str]) -> str | None:
+    """A ResNet that is not attacked. A model in a folder may have other classes, so it gets none."""
+    spares = () if any(name.startswith(LOCAL) for name in attacked) else RESNETS
+    return next((name for name in spares if name not in attacked), None)
 
-    def __init__(self, name: str, target: str) -> None:
-        self.name, self.classifier = name, Classifier(name)
-        try:
-            self.target = self.classifier.class_index(target)
-        except ValueError as error:
-            raise ValueError(f"{error} The model is {name}.") from None
-        with torch.no_grad():
-            classes = self.classifier(torch.zeros(1, 3, SIZE, SIZE)).shape[1]
-        if self.target >= classes:
-            raise ValueError(f"{name} has {classes} classes, and so no class {self.target}. Check --target.")
 
-    def odds_against(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(images)
-        others = logits.index_fill(1, torch.tensor([self.target], device=logits.device), -torch.inf)
-        return others.logsumexp(1) - logits[:, self.target]
-
-    def confidence(self, picture: Image.Image) -> float:
-        return float(self.classifier.judge(picture)[self.target])
-
-    def success_rate(self, pictures: Sequence[Image.Image]) -> float:
-        return statistics.fmean(int(self.classifier.judge(picture).argmax()) == self.target for picture in pictures)
-
-    def sees(self, picture: Image.Image) -> tuple[str, float]:
-        chances = self.classifier.judge(picture)
-        return self.classifier.class_name(int(chances.argmax())), float(chances.max())
+def _success_rate(victim: Victim, pictures: Sequence[Image.Image]) -> float:
+    return statistics.fmean(bool(victim.counts[0, victim.classifier.judge(picture).argmax()]) for picture in pictures)
 
 
 class Attack(Experiment):
@@ -103,17 +89,31 @@ class Attack(Experiment):
     inputs = ("photo",)
     outputs: tuple[str, ...] = ("adversarial.png", "height.npy")  # type: ignore[misc]
 
+    is_linear = False  # if so, a surface that passes the limits is scaled into them, with all that led to it
+
     def __init__(self, options: Options, default_photo: Path) -> None:
         super().__init__(options)
         self.steps, self.confidence = options.steps, options.confidence
         self.camera = WaterRenderer(load_photo(options.photo or default_photo, SIZE))
+        self.limits = checked_limits(self.camera, options.max_slope, options.shortest_wavelength, MAX_DISPLACEMENT)
         self.is_robust, self.trials = options.robust, 100 * options.robust if options.trials is None else options.trials
-        models = options.model or _RESNETS[:1]
-        spares = () if any(name.startswith(LOCAL) for name in models) else _RESNETS  # theirs may have other classes
-        spare = options.unseen_model or next((name for name in spares if name not in models), "none")
-        self.victims = [Victim(name, options.target) for name in models]
-        self.bystanders = [Victim(spare, options.target)] if self.trials and spare != "none" else []
-        self._moved = nn.ModuleList(victim.classifier for victim in self.victims + self.bystanders)
+        self.is_targeted, models = options.target.casefold() != NO_TARGET, options.model or RESNETS[:1]
+        spare = options.unseen_model or spare_model(models) or "none"
+        photo, target = self.camera.floor[None], options.target if self.is_targeted else None
+        flat = under_flat_water(self.camera, photo)
+
+        def victim(name: str) -> Victim:
+            classifier = Classifier(name)
+            try:
+                return Victim(classifier, target, photo, flat)
+            except ValueError as error:
+                raise ValueError(f"{error} The model is {name}.") from None
+
+        self.victims = [victim(name) for name in models]
+        self.bystanders = {spare: victim(spare)} if self.trials and spare != "none" else {}
+        self._moved = nn.ModuleList([*self.victims, *self.bystanders.values()])
+        self.objective = Objective(self.limits, self.victims, self.steps, self.is_robust)
+        self.only = torch.tensor([0])  # the number of the photo
         self.is_noisy, self._is_promising = options.robust, False
 
     def start(self, generator: torch.Generator | None = None) -> dl.State:
@@ -125,66 +125,54 @@ class Attack(Experiment):
 
     def heights(self, every: int) -> Tensor:
         """The attack's surface over time, (frames, rows, columns)."""
-        return self.run(self.start(), self.steps, every).height[:, 0]
+        heights = self.run(self.start(), self.steps, every).height[:, 0]
+        return heights * self.limits.scale(heights[-1:]) if self.is_linear else heights
 
     def loss(self, generator: torch.Generator) -> Tensor:
-        """The log odds against the target, which keep their slope at any confidence, and a penalty near the limits."""
-        if self.is_robust:
-            earlier = self.run(self.start(generator), self.steps - 1, self.steps)[-1]
-            surfaces = self.run(earlier, 2, 1).height.flatten(0, 1)
-            images = transforms.jostled(self.camera(surfaces).repeat(_VIEWS // len(surfaces), 1, 1, 1), generator)
-        else:
-            surfaces = self.run(self.start(generator), self.steps, self.steps).height[-1]
-            images = self.camera(surfaces)
-        odds_against = torch.stack([victim.odds_against(images) for victim in self.victims])
-        self._is_promising = self.is_convincing(float(torch.sigmoid(-odds_against.detach().max())))
-        penalty = (
-            30 * (steepness(surfaces) - 0.8 * MAX_SLOPE).relu().square().sum((1, 2))
-            + 50 * (self._mean_displacement(surfaces) - 0.8 * MAX_MEAN_DISPLACEMENT).relu().square()
-            + 3000 * (MIN_LONG_WAVE_SHARE + 0.04 - long_wave_share(surfaces)).relu().square()
+        surfaces = self.objective.surfaces(self.run, self.start(generator))
+        scale = self.limits.scale(surfaces[len(surfaces) // 2]) if self.is_linear else 1
+        shown = (scale * surfaces).flatten(0, 1)[:, None]  # every start is one more view of the one photo
+        odds_against = self.objective.odds_against(
+            self.objective.views(shown, self.camera.floor[None], generator), self.only
         )
-        loss: Tensor = odds_against.mean() + penalty.mean()
-        return loss
+        self._is_promising = bool(is_convincing(torch.sigmoid(-odds_against.detach().max()), self.confidence))
+        return odds_against.mean() + self.objective.penalty(surfaces).mean()
 
     @torch.no_grad()
     def is_solved(self) -> bool:
         if not self._is_promising:
             return False
-        metrics = self._measure_surface()
-        return bool(metrics["within_limits"]) and self.is_convincing(metrics["confidence"])
-
-    def is_convincing(self, confidence: float) -> bool:
-        """With room to spare, so that rounding on another machine cannot undo it."""
-        return 1 - confidence < (1 - self.confidence) / 4
+        surface = self.heights(self.steps)[-1:]
+        verdict, is_gentle = (
+            judged_by_all(self.victims, self.camera(surface), self.only),
+            self.limits.hold(self.limits.measure(surface)),
+        )
+        return bool(verdict.fooled & is_gentle & is_convincing(verdict.confidence, self.confidence))
 
     def measure(self) -> Metrics:
-        if not self.trials:
-            return self._measure_surface()
-        picture, generator = to_picture(self.camera(self.heights(self.steps)[-1:])[0]), held_out(self.seed)
-        copies = [transforms.handled(picture, generator) for _ in range(self.trials)]
-        metrics = {**self._measure_surface(), "success_rate": min(v.success_rate(copies) for v in self.victims)}
-        for other in self.bystanders:
-            figures = {"confidence": other.confidence(picture), "success_rate": other.success_rate(copies)}
-            metrics["unseen_model"] = {"name": other.name, **figures}
-        return metrics
-
-    def _measure_surface(self) -> Metrics:
         surface = self.heights(self.steps)[-1:]
-        slope, share = float(steepness(surface).max()), float(long_wave_share(surface))
-        displacement, first = float(self._mean_displacement(surface)), self.victims[0]
-        return {
-            "target": first.classifier.class_name(first.target),
-            "confidence": self.judge(surface),
-            "top_class": first.sees(to_picture(self.camera(surface)[0]))[0],
-            "photo_class": first.sees(to_picture(self.camera.floor))[0],
-            "flat_water_class": first.sees(to_picture(self.camera(torch.zeros_like(surface))[0]))[0],
-            "max_slope": slope,
-            "mean_displacement": displacement,
-            "long_wave_share": share,
-            "within_limits": slope <= MAX_SLOPE
-            and displacement <= MAX_MEAN_DISPLACEMENT
-            and share >= MIN_LONG_WAVE_SHARE,
+        image, roughness, first = self.camera(surface), self.limits.measure(surface), self.victims[0]
+        verdict, name = judged_by_all(self.victims, image, self.only), first.classifier.class_name
+        metrics = {
+            "target": name(int((first.classifier.judge(to_picture(image[0])) * first.counts[0]).argmax())),
+            "confidence": float(verdict.confidence),
+            "top_class": name(int(verdict.classes)),
+            "photo_class": name(int(first.photo_classes)),
+            "flat_water_class": name(int(first.flat_classes)),
+            **{measure: float(value) for measure, value in roughness._asdict().items()},
+            "within_limits": bool(self.limits.hold(roughness)),
         }
+        if self.trials:
+            picture, generator = to_picture(image[0]), held_out(self.seed)
+            copies = [transforms.handled(picture, generator) for _ in range(self.trials)]
+            metrics["success_rate"] = min(_success_rate(victim, copies) for victim in self.victims)
+            for model, other in self.bystanders.items():
+                figures = {
+                    "confidence": float(other.judge(image, self.only).confidence),
+                    "success_rate": _success_rate(other, copies),
+                }
+                metrics["unseen_model"] = {"name": model, **figures}
+        return metrics
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         sentence = (
@@ -203,8 +191,7 @@ class Attack(Experiment):
 
     def judge(self, surface: Tensor) -> float:
         """The least convinced model's confidence in one surface, (1, rows, columns), from its saved picture."""
-        picture = to_picture(self.camera(surface)[0])
-        return min(victim.confidence(picture) for victim in self.victims)
+        return float(judged_by_all(self.victims, self.camera(surface), self.only).confidence)
 
     def picture(self) -> Image.Image:
         picture = to_picture(self.camera(self.heights(self.steps)[-1:])[0])
@@ -224,12 +211,9 @@ class Attack(Experiment):
         with storage.atomically(folder / "height.npy") as partial:
             np.save(partial, surface[0].cpu().numpy())
 
-    def _mean_displacement(self, surfaces: Tensor) -> Tensor:
-        distance: Tensor = self.camera.displacement(surfaces).norm(dim=-1)
-        return distance.mean((1, 2))
-
     def _caption(self, picture: Image.Image) -> str:
-        return "{}: {:.2%}".format(*self.victims[0].sees(picture))
+        chances = (classifier := self.victims[0].classifier).judge(picture)
+        return f"{classifier.class_name(int(chances.argmax()))}: {chances.max():.2%}"
 
     def _panel(self, picture: Image.Image, caption: str) -> Image.Image:
         return panels.captioned(picture.resize((SIZE * 3 // 2,) * 2, Image.Resampling.BICUBIC), caption)

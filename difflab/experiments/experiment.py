@@ -45,13 +45,32 @@ class Options:
         usable_device(self.device)
 
 
-class Experiment(nn.Module):
-    """Built on the CPU from its options and the seed, then moved to the device. Its parameters are trained."""
+class Example:
+    """What `difflab run` starts. Its constructor takes `options`, whose annotation gives the command line."""
 
     inputs: ClassVar[tuple[str, ...]] = ()  # the options that may name a file
-    outputs: ClassVar[tuple[str, ...]] = ()  # the files that `save` writes
-    milestones: tuple[int, ...] = ()  # the iterations after which to measure as well
+    outputs: ClassVar[tuple[str, ...]] = ()  # the files of its own that it writes
     splits_batch = False  # between the processes of torchrun
+
+    @classmethod
+    def files_named_in(cls, path: Path) -> list[Path]:
+        """The further files that one of `inputs` needs, from its own folder."""
+        return []
+
+    @classmethod
+    def name(cls) -> str:
+        return Path(inspect.getfile(cls)).stem.replace("_", "-")
+
+    @classmethod
+    def options_type(cls) -> type[Options]:
+        declared: type[Options] = inspect.get_annotations(cls.__init__)["options"]
+        return declared
+
+
+class Experiment(Example, nn.Module):
+    """Built on the CPU from its options and the seed, then moved to the device. Its parameters are trained."""
+
+    milestones: tuple[int, ...] = ()  # the iterations after which to measure as well
     # As for `Optimisation`:
     clip: float | None = None
     decay = 1.0
@@ -98,17 +117,3 @@ class Experiment(nn.Module):
 
     def save(self, folder: Path) -> None:
         """Write `outputs`."""
-
-    @classmethod
-    def files_named_in(cls, path: Path) -> list[Path]:
-        """The further files that one of `inputs` needs, from its own folder."""
-        return []
-
-    @classmethod
-    def name(cls) -> str:
-        return Path(inspect.getfile(cls)).stem.replace("_", "-")
-
-    @classmethod
-    def options_type(cls) -> type[Options]:
-        declared: type[Options] = inspect.get_annotations(cls.__init__)["options"]
-        return declared

@@ -20,7 +20,7 @@ from difflab import storage
 FORMAT = 1
 SETTINGS, RESULT, CHECKPOINT = "run.json", "result.json", "checkpoint.safetensors"
 LOSS_PLOT, PICTURE, VIDEO = "loss.png", "before_after.png", "video.mp4"
-TRAJECTORY = "trajectory.npz"
+TRAJECTORY, LEDGER = "trajectory.npz", "progress.jsonl"
 _INPUTS, _LOCK = "inputs", ".lock"
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL  # as on Lustre, NFS and FUSE
 
@@ -47,7 +47,7 @@ def created(
             f"Cannot write to {path or 'runs'}: {error.strerror}. Choose another folder with --out."
         ) from None
     with _held(path):
-        for name in (SETTINGS, RESULT, CHECKPOINT, LOSS_PLOT, PICTURE, VIDEO, _INPUTS, *outputs):
+        for name in (SETTINGS, RESULT, CHECKPOINT, LEDGER, LOSS_PLOT, PICTURE, VIDEO, _INPUTS, *outputs):
             if (path / name).exists():
                 raise FileExistsError(f"{path} already holds a run ({name}). Choose another folder with --out.")
         try:
@@ -55,7 +55,7 @@ def created(
             write_json(path / SETTINGS, {"example": example, "config": config, "inputs": copies})
             yield path
         except Exception:
-            if not (path / CHECKPOINT).exists():
+            if not any((path / name).exists() for name in (CHECKPOINT, LEDGER)):
                 shutil.rmtree(path if is_new else path / _INPUTS, ignore_errors=True)
                 (path / SETTINGS).unlink(missing_ok=True)
             raise
@@ -75,6 +75,16 @@ def reopened(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
             raise ValueError(f"{path / SETTINGS} is damaged ({error}). Restore it from a copy.") from None
         yield example, config
+
+
+def holds(path: Path | None, example: str, config: Mapping[str, Any]) -> bool:
+    """Whether a run of this example was started there with these options."""
+    if path is None or not (path / SETTINGS).is_file():
+        return False
+    with reopened(path) as (started, options):
+        return started == example and options | {"out": None} == json.loads(
+            json.dumps({**config, "out": None}, default=str)
+        )
 
 
 def recorded_config(path: Path) -> dict[str, Any]:

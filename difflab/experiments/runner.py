@@ -13,29 +13,64 @@ from difflab import processes
 from difflab.checkpoints import Checkpoint
 from difflab.drawing import panels
 from difflab.experiments import run_folder
-from difflab.experiments.experiment import Experiment, Metrics, Options
+from difflab.experiments.experiment import Example, Experiment, Metrics, Options
+from difflab.experiments.survey import Survey
 from difflab.optimisation import Optimisation
 
 _Result = TypeVar("_Result")
 
 
-def start(kind: type[Experiment], options: Options) -> None:
+def start(kind: type[Example], options: Options) -> None:
     options.check()
     if not processes.is_first():
-        return Run(kind, options, None).finish()
+        return _finish(kind, options, None)
     config = dataclasses.asdict(options)
+    if options.out and issubclass(kind, Survey) and run_folder.holds(options.out, kind.name(), config):
+        with run_folder.reopened(options.out):
+            return _finish(kind, options, options.out)
     named = {option: Path(config[option]) for option in kind.inputs if config[option] is not None}
     inputs = {option: (path, kind.files_named_in(path)) for option, path in named.items() if path.is_file()}
     with run_folder.created(options.out, kind.name(), config, inputs, kind.outputs) as folder:
-        Run(kind, options, folder).finish()
+        _finish(kind, options, folder)
+
+
+def resume(kind: type[Example], options: Options, folder: Path | None) -> None:
+    options.check()
+    _finish(kind, options, folder)
+
+
+def replay(kind: type[Example], options: Options, folder: Path | None) -> None:
+    if not issubclass(kind, Experiment):
+        raise ValueError(f"{kind.name()} has no video. `difflab resume` writes its results again.")
+    options.check()
+    run = Run(kind, options, folder)
+    if folder is not None:
+        run.draw_video(folder)
+        print(f"The video is {folder / run_folder.VIDEO}")
+
+
+def _finish(kind: type[Example], options: Options, folder: Path | None) -> None:
+    if processes.count() > 1 and not kind.splits_batch:
+        raise ValueError(f"{kind.name()} has no batch to split between processes. Run it without torchrun.")
+    if issubclass(kind, Experiment):
+        return Run(kind, options, folder).finish()
+    assert issubclass(kind, Survey)
+    assert folder is not None
+    try:
+        kind(options).finish(folder)
+    except KeyboardInterrupt:
+        _say_how_to_resume(folder)
+        raise
+
+
+def _say_how_to_resume(folder: Path) -> None:
+    print(f"To go on: difflab resume {shlex.quote(str(folder))}")
 
 
 class Run:
     """An experiment and its optimisation, as far as the folder's checkpoint has got. Only one process has a folder."""
 
     def __init__(self, kind: type[Experiment], options: Options, folder: Path | None) -> None:
-        if processes.count() > 1 and not kind.splits_batch:
-            raise ValueError(f"{kind.name()} has no batch to split between processes. Run it without torchrun.")
         self._started, self._options, self._folder = time.perf_counter(), options, folder
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(options.seed)
@@ -100,7 +135,7 @@ class Run:
         print(f"Target {'reached' if reached else 'missed'} after {optimisation.steps} iterations. {sentence}")
         print(f"Results are in {folder}")
         if optimisation.ending == "interrupted":
-            print(f"To go on: difflab resume {shlex.quote(str(folder))}")
+            _say_how_to_resume(folder)
             raise KeyboardInterrupt
 
     @torch.no_grad()

@@ -11,19 +11,26 @@ from torch import Tensor
 
 
 def jostled(images: Tensor, generator: torch.Generator) -> Tensor:
-    """Each of (batch, 3, n, n) turned, cropped, sheared, lit and compressed, by a little more than `handled` does."""
+    """Turned, cropped, sheared, lit and compressed, by a little more than `handled` does.
+
+    `images` are (views, ..., 3, rows, columns), and all those of one view are treated alike.
+    """
     from kornia import enhance, geometry  # takes a second to import
 
-    def uniform(low: float, high: float, *shape: int) -> Tensor:
-        return (low + (high - low) * torch.rand(len(images), *shape, generator=generator, device="cpu")).to(images)
+    whole, images = images.shape, images.flatten(0, -4)
 
-    side, zoom = images.shape[2], 1 / uniform(0.82, 1, 1).expand(-1, 2)
-    shift, centre = side * (zoom - 1) * uniform(-0.5, 0.5, 2), torch.full_like(zoom, (side - 1) / 2)
+    def uniform(low: float, high: float, *shape: int) -> Tensor:
+        drawn = low + (high - low) * torch.rand(whole[0], *shape, generator=generator, device="cpu")
+        return drawn.to(images).repeat_interleave(len(images) // whole[0], dim=0)
+
+    (rows, columns), zoom = whole[-2:], 1 / uniform(0.82, 1, 1).expand(-1, 2)
+    sides = images.new_tensor([columns, rows])
+    shift, centre = sides * (zoom - 1) * uniform(-0.5, 0.5, 2), ((sides - 1) / 2).expand_as(zoom)
     matrix = geometry.get_affine_matrix2d(shift, centre, zoom, uniform(-6, 6), *uniform(-0.03, 0.03, 2).T)
-    images = geometry.warp_affine(images, matrix[:, :2], (side, side))
+    images = geometry.warp_affine(images, matrix[:, :2], (rows, columns))
     images = enhance.adjust_brightness_accumulative(images, uniform(0.8, 1.2))
     compressed: Tensor = enhance.jpeg_codec_differentiable(images, uniform(65, 90))
-    return compressed
+    return compressed.reshape(whole)
 
 
 def handled(picture: Image.Image, generator: torch.Generator) -> Image.Image:

@@ -114,11 +114,10 @@ class Fluid(dl.Simulator):
         In 2-D it is (batch, rows, columns), and positive where a picture turns anticlockwise. In 3-D it is
         (batch, depth, rows, columns, 3).
         """
-        grid = self._grid
+        grid, velocity = self._grid, _at_centres(self._sides, state)
 
         def slope(component: int, axis: int) -> Tensor:
-            faces = grid.pairs(grid.extended(state.velocity[..., component], component), component)[1]
-            centres, along = torch.add(*grid.pairs(faces, component)) / 2, axis + 1
+            centres, along = velocity[..., component], axis + 1
             if grid.is_periodic[axis] or grid.shape[axis] == 1:
                 return (centres.roll(-1, along) - centres.roll(1, along)) / 2
             return torch.gradient(centres, dim=along)[0]
@@ -158,7 +157,23 @@ class Fluid(dl.Simulator):
 
     @dl.hook
     def appearance(self) -> Mapping[str, Any]:
-        return {"fields": {"vorticity": self.vorticity}, "solid": self.solid.detach().expand(self._grid.shape)}
+        handedness = 1 if self._grid.dimension == 2 else -1  # as they are drawn, (depth, rows, columns) are left-handed
+        fields = {
+            "vorticity": lambda state: handedness * self.vorticity(state),
+            "velocity": lambda state: _at_centres(self._sides, state),
+        }
+        return {"fields": fields, "solid": self.solid.detach().expand(self._grid.shape)}
+
+
+def _at_centres(sides: Sequence[Side], state: dl.State) -> Tensor:
+    """An inflow's own faces are a parameter of the run, so those before them stand in."""
+
+    def upper_faces(side: Side) -> Tensor | None:
+        before = state.velocity[..., side.axis].select(1 + side.axis, -1)
+        known = {"periodic": None, "inflow": before, "open": getattr(state, f"{side.name}_outflow", None)}
+        return known.get(side.kind, torch.zeros_like(before))
+
+    return grids.at_centres(state.velocity, [upper_faces(side) for side in sides[1::2]])
 
 
 def _side_velocities(sides: Sequence[Side], given: Mapping[str, Quantity] | None, axes: int) -> dict[str, Quantity]:

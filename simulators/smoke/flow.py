@@ -102,6 +102,10 @@ class Smoke(dl.Simulator):
             "fan_radius": dl.Allowed(above=0),
         }
 
+    @dl.hook
+    def appearance(self) -> Mapping[str, Any]:
+        return {"fields": {"velocity": lambda state: grids.at_centres(state.velocity, [None, None])}}
+
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         rows, columns = (

@@ -26,7 +26,7 @@ class NoOneClockError(Exception):
     """Something has asked for the time as one number, and the environments differ in age."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class State:
     """A simulator's fields, each a batch-first tensor, and `clock`, the number of steps taken so far.
 
@@ -64,6 +64,20 @@ class State:
     def __reduce__(self) -> tuple[Any, ...]:
         return make_state, (fields_of(self), self.clock)
 
+    def __repr__(self) -> str:
+        return f"State(step {int(vars(self)['clock'])}, {summary(fields_of(self))})"
+
+
+def summary(fields: Mapping[str, Any]) -> str:
+    """Each field's shape, and then their precision and device. It reads no value, so it suits any tensor."""
+    shown = {name: field for name, field in fields.items() if name != STARTED}
+    parts = [
+        f"{name}={tuple(field.shape) if isinstance(field, Tensor) else repr(field)}" for name, field in shown.items()
+    ]
+    floats = [field for field in shown.values() if isinstance(field, Tensor) and field.is_floating_point()]
+    parts += dict.fromkeys(f"{str(field.dtype).removeprefix('torch.')} on {field.device}" for field in floats)
+    return ", ".join(parts + ["with gradients"] * any(field.requires_grad for field in floats))
+
 
 def fields_of(state: State) -> dict[str, Tensor]:
     return {name: value for name, value in vars(state).items() if name != "clock"}
@@ -90,7 +104,7 @@ def _state_class(names: tuple[str, ...]) -> type[State]:
 @functools.cache
 def _new_state_class(names: tuple[str, ...]) -> type[State]:
     made = dataclasses.make_dataclass(
-        "State", [(name, Tensor) for name in names], bases=(State,), frozen=True, eq=False
+        "State", [(name, Tensor) for name in names], bases=(State,), frozen=True, eq=False, repr=False
     )
 
     def read_clock(state: State) -> int:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from difflab.engine.model.state import STARTED, State, make_state
+from difflab.engine.model.state import State, make_state, summary
 
 
 class Trajectory:
@@ -58,5 +58,5 @@ class Trajectory:
         return (self[frame] for frame in range(len(self)))
 
     def __repr__(self) -> str:
-        shapes = ", ".join(f"{name}={tuple(getattr(self, name).shape)}" for name in self._names if name != STARTED)
-        return f"Trajectory(steps {int(self.steps[0])} to {int(self.steps[-1])}, {shapes})"
+        fields = summary({name: getattr(self, name) for name in self._names})
+        return f"Trajectory(steps {int(self.steps[0])} to {int(self.steps[-1])}, {fields})"

@@ -1,0 +1,5 @@
+"""Adversarial water: ripples over a photo that make a network see something else."""
+
+from difflab.attacks.search import AttackResult, water_attack
+
+__all__ = ["AttackResult", "water_attack"]

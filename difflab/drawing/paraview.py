@@ -1,0 +1,113 @@
+"""`dl.export`: a trajectory as VTK files, which ParaView opens."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from difflab.drawing.subject import POSITIONS, Subject, array
+from difflab.engine.model.trajectory import Trajectory
+from difflab.engine.simulator import Simulator
+
+Array = NDArray[Any]
+_SERIES = "trajectory"
+
+
+def export(sim: Simulator, path: Trajectory, folder: str | os.PathLike[str], *, environment: int = 0) -> Path:
+    """Write one environment of a rollout into a new or empty folder. Returns its .pvd file, for ParaView to open.
+
+    Points come with every field that has a value for each, and a robot as its triangles. A grid stands like its
+    picture: columns run along x, rows down y and depth along -z, and its vectors are turned to those axes.
+    """
+    from pyevtk.vtk import VtkGroup
+
+    subject, folder = Subject(sim, path, environment), Path(folder).absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists, and is no empty folder. Name a new one: an export is many files.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as hidden, torch.no_grad():
+        (partial := Path(hidden, _SERIES)).mkdir()
+        files = [_write(subject, frame, str(partial / f"frame-{frame:05}")) for frame in range(len(path))]
+        series = VtkGroup(str(partial / _SERIES))
+        for file, step in zip(files, path.steps.tolist(), strict=True):
+            series.addFile(file, step * sim.dt)
+        series.save()
+        folder.mkdir(exist_ok=True)
+        for written in sorted(partial.iterdir()):  # the series last
+            written.replace(folder / written.name)
+    return folder / f"{_SERIES}.pvd"
+
+
+def _write(subject: Subject, frame: int, stem: str) -> str:
+    state = subject.state(frame)
+    if "meshes" in subject.appearance:
+        return _triangles(subject.appearance["meshes"](state), stem)
+    fields = {name: array(subject.field(name, state)[0]) for name in subject.names}
+    name = subject.likeliest([name for name, field in fields.items() if field.ndim > 1])
+    if name is None:
+        raise ValueError(
+            f"There are no points and no grid among {', '.join(fields)}. Save such fields with torch.save."
+        )
+    if (main := fields[name]).shape[-1] in (2, 3) and (main.ndim == 2 or name in POSITIONS):
+        return _points(fields.pop(name), fields, stem)
+    solid = {"solid": array(subject.appearance["solid"])} if "solid" in subject.appearance else {}
+    is_vector = main.ndim > 2 and main.shape[-1] == main.ndim - 1 and name != "density"
+    return _grid(main.shape[:-1] if is_vector else main.shape[-3:], fields | solid, stem)
+
+
+def _columns(vectors: Array) -> tuple[Array, ...]:
+    """x, y and z."""
+    parts = [*np.moveaxis(vectors, -1, 0), np.zeros_like(vectors[..., 0])]
+    return tuple(np.ascontiguousarray(part) for part in parts[:3])
+
+
+def _entries(name: str, values: Array, axes: int) -> dict[str, Array]:
+    """A field with more than one number for each element, as one field for each of them."""
+    indices = np.ndindex(values.shape[axes:])
+    return {"_".join([name, *map(str, index)]): np.ascontiguousarray(values[(..., *index)]) for index in indices}
+
+
+def _points(places: Array, fields: Mapping[str, Array], stem: str) -> str:
+    from pyevtk.hl import pointsToVTK
+
+    elements, data = places.shape[:-1], dict[str, Any]()
+    for name, field in (entry for entry in fields.items() if entry[1].shape[: len(elements)] == elements):
+        values = field.reshape(-1, *field.shape[len(elements) :])
+        data |= {name: _columns(values)} if field.shape == places.shape else _entries(name, values, 1)
+    return str(pointsToVTK(stem, *_columns(places.reshape(-1, places.shape[-1])), data=data or None))
+
+
+def _grid(shape: tuple[int, ...], fields: Mapping[str, Array], stem: str) -> str:
+    from pyevtk.hl import imageToVTK
+
+    def upright(values: Array) -> Array:
+        return np.ascontiguousarray(values.reshape(-1, *shape[-2:])[::-1, ::-1].T)
+
+    data, signs = dict[str, Any](), np.array([1, -1, -1][: len(shape)], np.int8)
+    for name, field in fields.items():
+        if field.shape[-len(shape) :] == shape and field.shape[: len(shape)] != shape:  # channels come first
+            field = np.moveaxis(field, range(-len(shape), 0), range(len(shape)))
+        if field.shape == (*shape, len(shape)):
+            data[name] = tuple(map(upright, _columns(field[..., ::-1] * signs)))
+        elif field.shape[: len(shape)] == shape:
+            data |= {entry: upright(values) for entry, values in _entries(name, field, len(shape)).items()}
+    return str(imageToVTK(stem, cellData=data))
+
+
+def _triangles(meshes: Any, stem: str) -> str:
+    from pyevtk.hl import unstructuredGridToVTK
+    from pyevtk.vtk import VtkTriangle
+
+    vertices, triangles = ([array(mesh[part]) for mesh in meshes] for part in range(2))
+    if not vertices:
+        raise ValueError("This model has no shape to show. Give its bodies geoms, or save its fields with torch.save.")
+    starts = np.cumsum([0, *map(len, vertices)])
+    corners = np.concatenate([own + start for own, start in zip(triangles, starts, strict=False)]).astype(np.int64)
+    ends, kinds = 3 * np.arange(1, len(corners) + 1), np.full(len(corners), VtkTriangle.tid, np.uint8)
+    parts = {"part": np.repeat(np.arange(len(triangles)), [len(own) for own in triangles])}
+    return str(unstructuredGridToVTK(stem, *_columns(np.concatenate(vertices)), corners.ravel(), ends, kinds, parts))

@@ -1,0 +1,54 @@
+"""One environment of a trajectory, as a film and an export see it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from difflab import arguments
+from difflab.engine.model.state import State, batch_of, fields_of
+from difflab.engine.model.trajectory import Trajectory
+from difflab.engine.simulator import Simulator
+from difflab.vision.render.appearance import appearance_of
+
+POSITIONS = ("x", "positions", "position", "pos")
+_LIKELIEST = (*POSITIONS, "density", "height")
+
+
+class Subject:
+    """`names` has its float fields, and first those that the simulator computes to be shown."""
+
+    def __init__(self, sim: Simulator, path: Trajectory, environment: int) -> None:
+        if not isinstance(sim, Simulator):
+            raise TypeError(f"The simulator comes first, and then its trajectory. This is a {type(sim).__name__}.")
+        if not isinstance(path, Trajectory):
+            raise TypeError(f"This takes the Trajectory that rollout returns, not a {type(path).__name__}.")
+        sim._check_state(path[0])
+        self._path, self.appearance = path, appearance_of(sim) or {}
+        self._environment = arguments.count("environment", environment, least=0, most=batch_of(path[0]) - 1)
+        self.computed = self.appearance.get("fields", {})
+        floats = (name for name, values in fields_of(path[0]).items() if values.is_floating_point())
+        self.names = list(dict.fromkeys([*self.computed, *floats]))
+
+    def likeliest(self, names: Sequence[str]) -> str | None:
+        """The main field. A fluid that carries no density shows what it computes instead."""
+        usual = (name for name in _LIKELIEST if name in names)
+        return next(
+            iter(
+                [*(n for n in usual if not self.computed or n in self.computed or getattr(self._path, n).any()), *names]
+            ),
+            None,
+        )
+
+    def state(self, frame: int) -> State:
+        state = self._path[frame].detach()
+        return state.replace(**{name: field[self._environment, None] for name, field in fields_of(state).items()})
+
+    def field(self, name: str, state: State) -> Tensor:
+        found: Tensor = self.computed[name](state) if name in self.computed else getattr(state, name)
+        return found.detach().cpu()
+
+
+def array(given: Any) -> Any:
+    return torch.as_tensor(given).detach().cpu().numpy()
