@@ -39,16 +39,18 @@ def _of_solids(
     grid: Grid, sides: tuple[Side, ...], solid: Tensor, viscosity: Tensor, substep: float
 ) -> dict[str, Tensor]:
     durations = solid.new_tensor(TWELFTHS) / 12 * substep
-    mobilities, blockages, shares = [], [], []
+    mobilities, blockages, shares, normals = [], [], [], []
     for axis, (below, above) in enumerate(solids.face_shares(grid, solid)):
         mobility = solids.mobility(grid, below, above, axis, viscosity, durations)
         once = solids.free_faces(grid, sides, axis, solid, repeats=False)
         mobilities.append(mobility * solids.free_faces(grid, sides, axis, solid, repeats=True))
         blockages.append((1 - mobility[:, -1]) * once)
+        normals.append(solids.normals(grid, sides, solid, mobility[:, -1], axis))
         shares.append((below + above) / 2 * once)
     return {
         "mobility": grid.flat_faces(mobilities),
         "blockage": grid.flat_faces(blockages),
+        "normals": grid.flat_faces(normals),
         "face_solid": grid.flat_faces(shares),
         **hierarchy.tables(grid, mobilities),
     }

@@ -56,10 +56,11 @@ def average(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 @dl.stage(check_indices=False)
 def store(now: dl.Frame, next: dl.Frame, p: dl.Frame, slab: int, row: int, column: int) -> None:
     i = place(p, slab, row, column)
+    velocity = ti.Vector([now.flow_3[axis, i] for axis in ti.static(range(p.dimension))])
     density = now.density_0.flat[i] + LAST_SHARE * (now.carried.flat[i] - now.density_0.flat[i])
-    impulse = now.impulse_3.flat[i] - of_region(now.mean_impulse, p.region[i])
-    write(
-        p, next.velocity, slab, row, column, ti.Vector([now.flow_3[axis, i] for axis in ti.static(range(p.dimension))])
-    )
+    pressure = (now.impulse_3.flat[i] - of_region(now.mean_impulse, p.region[i])) * (12 / (p.twelfths * p.dt))
+    write(p, next.velocity, slab, row, column, velocity)
     write(p, next.density, slab, row, column, density)
-    write(p, next.pressure, slab, row, column, p.shown[i] * impulse * (12 / (p.twelfths * p.dt)))
+    write(p, next.pressure, slab, row, column, p.shown[i] * pressure)
+    for axis in ti.static(range(p.dimension)):
+        next.solid_force[axis] += p.normals[axis, i] * pressure

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.sides import Side
+from difflab.simulators.fluid.solids import wetted
 
 _BALANCED = 1e-3  # what enters less what leaves, over their sum
 
@@ -26,7 +27,7 @@ def balanced_inflows(
     def beside(cells: Tensor, side: Side) -> Tensor:
         return cells.select(1 + side.axis, side.cell(grid)).flatten(1)
 
-    parts = [-s.outward * velocities[s.name][..., s.axis].flatten(1) * (1 - beside(solid, s)) for s in inlets]
+    parts = [-s.outward * velocities[s.name][..., s.axis].flatten(1) * wetted(beside(solid, s)) for s in inlets]
     batch = torch.broadcast_shapes(*(part.shape[:1] for part in parts))
     speeds = torch.cat([part.expand(*batch, -1) for part in parts], dim=1)
     region = torch.cat([beside(regions, side) for side in inlets], dim=1).expand_as(speeds)

@@ -6,7 +6,6 @@ In a flow without divergence they keep both momentum and kinetic energy, so all 
 import difflab as dl
 from difflab.language import Static, Value, func, ti
 from difflab.simulators.fluid.grid import place, stride
-from difflab.simulators.fluid.projection import slope
 from difflab.simulators.fluid.transport import LAST_SHARE
 
 # The last stage has 2/3 of a substep's weight. With 3/4 of the density's change, buoyancy acts as at the middle.
@@ -48,13 +47,6 @@ def accelerate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         if ti.static(p.is_last):  # the momentum that solids stop, but for the force on their own volume
             stopped = p.blockage[component, i] * pushed / (share * p.dt)
             next.solid_force[component] += stopped - p.face_solid[component, i] * force
-
-
-@dl.stage(check_indices=False)
-def press_on_solids(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    i = p.start + k
-    for axis in ti.static(range(p.dimension)):
-        next.solid_force[axis] -= p.blockage[axis, i] * slope(p, now.impulse, axis, i) * (12 / (p.twelfths * p.dt))
 
 
 @dl.stage(check_indices=False)

@@ -48,16 +48,35 @@ def mobility(grid: Grid, below: Tensor, above: Tensor, axis: int, viscosity: Ten
     return opening[:, None] / (opening[:, None] + durations.view(-1, *[1] * grid.dimension) * drag[:, None])
 
 
+def _fade(solid: Tensor) -> Tensor:
+    """From 1 to 0, with no kink, as a cell closes. The pressure in one that is nearly closed may be anything."""
+    rise = ((1 - solid - _HIDDEN) / (_SHOWN - _HIDDEN)).clamp(0, 1)
+    faded: Tensor = rise**3 * (10 + rise * (6 * rise - 15))
+    return faded
+
+
+def wetted(solid: Tensor) -> Tensor:
+    """The share of a cell's face on a side that fluid touches."""
+    return (1 - solid) * _fade(solid)
+
+
+def normals(grid: Grid, sides: tuple[Side, ...], solid: Tensor, mobility: Tensor, axis: int) -> Tensor:
+    """Along one axis, the force on solids of a unit of each cell's pressure: how much more its upper face blocks."""
+    faces = list(mobility.split([1, grid.shape[axis] - 1, 1], 1 + axis))
+    for side in (side for side in sides[2 * axis : 2 * axis + 2] if side.kind not in ("open", "periodic")):
+        faces[2 * side.is_upper] = wetted(solid.narrow(1 + axis, side.cell(grid), 1)).expand_as(faces[0])
+    return -torch.cat(faces, 1 + axis).diff(dim=1 + axis)
+
+
 def sealed_regions(sides: tuple[Side, ...], solid: Tensor) -> Tensor:
-    """Like `solid`: 0 in solids and in all that an open side reaches. The other regions count from 1, largest first."""
+    """Each cell's region, or for a solid the nearest: 0 if an open side reaches it, else from 1, largest first."""
     regions = [_regions(is_fluid, sides) for is_fluid in (1 - solid > _HIDDEN).cpu().numpy()]
     return torch.tensor(np.array(regions, np.int64).reshape(solid.shape), device=solid.device)
 
 
 def gauge(grid: Grid, solid: Tensor, regions: Tensor) -> dict[str, Tensor]:
     """What turns the solver's pressure into the state's: zero in solids, and of mean zero where no side fixes it."""
-    rise = ((1 - solid - _HIDDEN) / (_SHOWN - _HIDDEN)).clamp(0, 1)
-    shown = grid.flat(rise**3 * (10 + rise * (6 * rise - 15)) * (regions <= MOST_SEALED))
+    shown = grid.flat(_fade(solid) * (regions <= MOST_SEALED))
     regions = grid.flat(regions * (regions <= MOST_SEALED))
     totals = shown.new_zeros(len(shown), MOST_SEALED + 1, dtype=torch.float64).scatter_add(1, regions, shown.double())
     shares = shown * (regions > 0) / totals.clamp(min=1e-20).to(shown).gather(1, regions)
@@ -81,4 +100,6 @@ def _regions(is_fluid: Indices, sides: tuple[Side, ...]) -> Indices:
     sizes = np.bincount(merged, np.bincount(labels.ravel(), minlength=count + 1))
     sizes[merged[0]] = np.inf
     ranks: Indices = np.argsort(-sizes, kind="stable").argsort()[merged][labels]
+    if ranks.any() and not is_fluid.all():
+        ranks = ranks[tuple(ndimage.distance_transform_edt(~is_fluid, return_distances=False, return_indices=True))]
     return ranks

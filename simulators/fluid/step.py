@@ -59,7 +59,6 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
     for old, new in itertools.pairwise(densities):
         carry += [grid.over_cells(transport.carry, old=old, new=new), density_sides(new)]
     store = [
-        grid.over_faces(momentum.press_on_solids, impulse="impulse_3", twelfths=TWELFTHS[2]),
         grid.over_cells(fields.average),
         grid.over_box(fields.store, twelfths=TWELFTHS[2]),
         *on_outlets(fields.store_side),

@@ -132,7 +132,36 @@ def test_other_ways_back_agree(keywords):
     close(*(gradient(rod(**own, dtype=torch.float64), speeds)[1] for own in (keywords, {})), 1e-9)
 
 
+@dl.stage
+def cubic(now, next, p, i):
+    now.imbalance[i] = now.after[i] ** 3 + 2 * now.after[i] - now.u[i]
+
+
+@dl.bookkeeping
+def newton(now, next, p, i):
+    for _ in range(30):
+        now.after[i] -= (now.after[i] ** 3 + 2 * now.after[i] - now.u[i]) / (3 * now.after[i] ** 2 + 2)
+
+
+@dl.bookkeeping
+def divide(now, next, p, i):
+    now.solution[i] = now.right_side[i] / (3 * now.after[i] ** 2 + 2)
+
+
+@pytest.mark.parametrize("executor", ["fused", "stepped"])
+def test_a_substitute_sees_the_unknown_beside_its_gradient(executor, device):
+    solve = dl.Solve(
+        "after", "imbalance", find=newton.over(N), stages=cubic.over(N), tolerance=1e-9, substitute=divide.over(N)
+    )
+    sim = dl.Simulator(
+        state={"u": 3 * torch.randn(N)}, scratch={"after": N, "imbalance": N}, stages=[solve, advance.over(N)]
+    )
+    dl.gradcheck(sim.to(device), steps=2, executor=executor)
+
+
 def test_what_is_refused():
+    with pytest.raises(ValueError, match="only the substitute"):
+        dl.Simulator(state={"u": torch.ones(N)}, stages=[advance.over(N).bind(after="grad.u")])
     with pytest.raises(TypeError, match="advance cannot be repeated"):
         dl.Repeat([advance.over(N)], until="done")
     with pytest.raises(TypeError, match="A Repeat cannot be repeated"):

@@ -159,15 +159,17 @@ class Reference:
                 free = [self.closed(mobility[c] * (pushed[c] + share * self.h * rates[c][1]), c) for c in self.axes]
                 impulse = (inverse @ sum(free[c].diff(dim=c) for c in self.axes).flatten()).view(self.shape)
                 flow = [self.closed(free[c] - mobility[c] * self.gradient(impulse, c), c) for c in self.axes]
-        pressure, on_solid = impulse / (share * self.h), []
+        pressure, on_solid = (impulse - self.is_sealed * impulse.mean()) / (share * self.h), []
         for c in self.axes:
             stopped = (1 - mobility[c]) * (pushed[c] / (share * self.h) - self.gradient(pressure, c))
             faces = self.closed(stopped - self.shares[c] * forces[c], c, False)
             on_solid.append(cut(faces, c, int(self.kinds[c][0] == "periodic"), None).sum())
+            for end in (end for end, kind in enumerate(self.kinds[c]) if kind not in ("open", "periodic")):
+                on_solid[c] = on_solid[c] + (2 * end - 1) * (self.solid * pressure).select(c, -end).sum()  # the side's
         return {
             "velocity": torch.stack([cut(flow[c], c, None, -1) for c in self.axes], -1),
             "density": density,
-            "pressure": pressure - self.is_sealed * pressure.mean(),
+            "pressure": pressure,
             "solid_force": torch.stack(on_solid),
             **{name: flow[c].select(c, -1) for c, name in outlets.items()},
         }

@@ -194,6 +194,17 @@ def test_a_sides_velocity_and_the_viscosity_can_be_learned():
     assert (speed.grad, viscosity.grad) == (pytest.approx(7, rel=1e-4), pytest.approx(0, abs=1e-4))
 
 
+def test_a_flipped_mask_and_a_profile_without_a_batch_axis_are_taken():
+    mask, profile = torch.rand(7, 18).numpy() > 0.9, torch.linspace(0, 0.2, 7)[:, None] * torch.tensor([0, 1])
+    built = Fluid((7, 18), boundary=CHANNEL, wall_velocity={"left": profile}, solid=mask[::-1])
+    plain = Fluid((7, 18), boundary=CHANNEL, wall_velocity={"left": (0, 0.2)})
+    given = {"left_velocity": profile, "solid": mask[::-1]}
+    close(
+        dl.rollout(plain, plain.initial_state(), 1, parameters=given).velocity[-1],
+        built(built.initial_state()).velocity,
+    )
+
+
 def test_an_outlet_starts_with_the_stream():
     sim = Fluid((7, 18), boundary={"left": "inflow", "right": "open"}, wall_velocity={"left": (0, 0.3)})
     start = sim.initial_state(velocity=torch.tensor([0, 0.3]).expand(7, 18, 2))

@@ -136,6 +136,29 @@ def test_still_water_stays_still_and_lifts_by_archimedes(sharpness):
     close(end.pressure[0, :, 0].diff(), torch.full((19,), 0.01, dtype=torch.float64), 1e-8)
 
 
+@pytest.mark.parametrize("columns", [slice(0, 5), slice(6, 12), slice(15, None)])
+@pytest.mark.parametrize("boundary", [CHANNEL, {"top": "no-slip", "bottom": "no-slip"}])
+def test_the_force_on_a_step_that_touches_the_sides_has_no_jump_as_it_closes(columns, boundary):
+    def force_and_gradient(share, dtype):
+        solid, speeds = torch.zeros(20, 22, dtype=dtype), {"left" if "left" in boundary else "top": (0, 0.2)}
+        solid[14:, columns] = share
+        sim = Fluid((20, 22), viscosity=0.1, boundary=boundary, wall_velocity=speeds, solid=torch.nn.Parameter(solid))
+        force = last(sim, 30).solid_force[0]
+        return force.detach().double(), torch.autograd.grad(force.sum(), sim.solid)[0].double()
+
+    force, gradient = force_and_gradient(1, torch.float64)
+    close(force_and_gradient(1 - 1e-6, torch.float64)[0], force, 1e-4)
+    for share in (1, 1 - 1e-6):
+        close(force_and_gradient(share, torch.float32)[1], gradient, 0.01)
+
+
+def test_water_presses_a_block_on_the_floor_only_from_above():
+    solid = torch.zeros(20, 22, dtype=torch.float64)
+    solid[14:, 6:11] = 1
+    end = last(Fluid((20, 22), viscosity=0.1, boundary={"top": "open"}, solid=solid, force=(0.01, 0)), 2)
+    assert end.solid_force[0, 0] == pytest.approx(5 * 0.01 * 14.5)  # the pressure is 0 half a cell above the top
+
+
 @pytest.mark.parametrize("viscosity", [0, 0.1])
 def test_nothing_crosses_a_wall_of_one_cell_and_each_room_has_its_own_pressure(viscosity):
     solid = torch.zeros(20, 22).index_fill(1, torch.tensor([9]), 1)

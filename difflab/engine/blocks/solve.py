@@ -2,17 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from difflab import arguments
 from difflab.engine.backend import internals
 from difflab.engine.blocks.fields import entry, entry_count
 from difflab.engine.blocks.repeat import Repeat
-from difflab.engine.codegen.frames import GRADIENT
 from difflab.engine.model.program import integers
 from difflab.engine.model.quantities import number
-from difflab.engine.model.stages import Frame, Function, Role, Solving, Stage, Sweep, bookkeeping, stage
+from difflab.engine.model.stages import GRADIENT, Frame, Function, Role, Solving, Stage, Sweep, bookkeeping, stage
 from difflab.engine.model.step import Block, Step
 from difflab.language import Value, func, ti
 
@@ -125,7 +124,9 @@ class Solve(Block):
         if self._substitutes:
             (negate,) = self._as("substitute", _negate.over(math.prod(shapes[residual])))
             own = {"right_side": GRADIENT + unknown, "solution": GRADIENT + residual}
-            return [_on_gradients(sweep.bind(**own), shapes) for sweep in (*self._substitutes, negate)]
+            for name in (name for sweep in self._substitutes for _, name in sweep.aliases if name.startswith(GRADIENT)):
+                arguments.one_of("field to take the gradient of", name.removeprefix(GRADIENT), shapes)
+            return [sweep.bind(**own) for sweep in (*self._substitutes, negate)]
         if self._substitute is None:
             return []
         last = [sweep for sweep in self._sweeps if sweep.role == "find"][-1]
@@ -136,15 +137,6 @@ class Solve(Block):
 
 def _buffers(names: Solving) -> dict[str, str]:
     return {"right_side": names.right_side, "solution": names.solution}
-
-
-def _on_gradients(sweep: Sweep, fields: Collection[str]) -> Sweep:
-    """A name that is bound to "grad.x" is traced as x, and runs on its gradient."""
-    gradients = frozenset(name.removeprefix(GRADIENT) for _, name in sweep.aliases if name.startswith(GRADIENT))
-    for name in gradients:
-        arguments.one_of("field to take the gradient of", name, fields)
-    aliases = tuple((name, meaning.removeprefix(GRADIENT)) for name, meaning in sweep.aliases)
-    return dataclasses.replace(sweep, aliases=aliases, gradients=gradients)
 
 
 @bookkeeping(check_indices=False)

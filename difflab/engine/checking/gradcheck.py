@@ -23,8 +23,8 @@ from difflab.engine.simulator import Simulator
 from difflab.errors import GradientError
 
 _NO_CULPRIT = (
-    "No stage or kernel is wrong on its own. Look for a float written by a bookkeeping stage, "
-    "a Solve that stops short of float64's digits, a detach, or a jump or kink at this very point."
+    "No stage or kernel is wrong on its own. Look for a float written by a bookkeeping stage, a Solve that stops "
+    "short of float64's digits or has a wrong substitute, a detach, or a jump or kink at this very point."
 )
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from difflab.engine.backend.analysis.footprint import Footprint
-from difflab.engine.codegen.frames import GRADIENT
 from difflab.engine.model.program import Program
-from difflab.engine.model.stages import Solving, Sweep
+from difflab.engine.model.stages import GRADIENT, Solving, Sweep
 
 # A stage, what it touches, and what its own adjoint touches, once that has run.
 Seen = Sequence[tuple[Sweep, Footprint, Footprint | None]]
@@ -26,7 +25,7 @@ def broken_declarations(program: Program, seen: Seen, floats: frozenset[str]) ->
     free |= {f"now.{alarm.name}" for alarm in program.alarms}
     for sweep, footprint, _ in (entry for entry in seen if entry[0].role == "substitute"):
         assert sweep.solve is not None
-        own = {f"now.{name}" for name in sweep.gradients if name in sweep.solve}
+        own = {f"{GRADIENT}now.{name}" for name in sweep.solve}
         for label in sorted(footprint.writes - free - own):
             yield (
                 f"Stage {sweep.stage.name} writes {label} in the backward pass, which may still need it. "
@@ -50,7 +49,7 @@ def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[st
         )
     for sweep, footprint, _ in seen:
         role = sweep.role if sweep.solve == solve else None
-        if unknown in footprint.writes and role not in ("find", "substitute") and not sweep.stage.is_generated:
+        if unknown in footprint.writes and role != "find" and not sweep.stage.is_generated:
             yield f"Stage {sweep.stage.name} changes {unknown}, which its Solve's find must write. Use another field."
         for label in sorted(footprint.writes & floats - {unknown}) if role in ("find", "inverse") else ():
             if label in read or label.startswith("next."):

@@ -111,6 +111,9 @@ class Dispatcher:
         meanings = ((name, sweep.meaning(name)) for name in (*constants, *dict(sweep.aliases)))
         constants = {name: constants[meaning] for name, meaning in meanings if meaning in constants}
 
+        def place(frame: str, is_gradient: bool, slot: Slot) -> Storage:
+            return self._storage(env, t, "gradient" if is_gradient else "array", frame, slot)
+
         def frames(kind: str) -> list[FieldSet]:
             slots = [slot for slot, dtype, _ in layout.arrays if kind == "array" or dtype.is_floating_point]
             return [
@@ -118,7 +121,7 @@ class Dispatcher:
                     context,
                     name,
                     slots,
-                    functools.partial(self._storage, env, t, kind, "next" if ahead else name),
+                    functools.partial(place, "next" if ahead else name),
                     known,
                     kind == "gradient",
                     functools.partial(self._moment, env, t, ahead) if name == "p" else None,

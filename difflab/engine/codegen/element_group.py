@@ -108,7 +108,7 @@ def _binding(
         check_size(slot, shape)
         integers[f"stride_{place}"] = math.prod(shape[1:]) if shape[0] > 1 else 0
         integers |= {size_name(slot, axis): size for axis, size in enumerate(shapes[slot])}
-        kinds = ["array", "gradient"] if mode == "written adjoint" and slot in differentiated else ["array"]
+        kinds = ["array", "gradient"] if mode != "generated adjoint" and slot in differentiated else ["array"]
         rows, size = (shape[:1], math.prod(shape[1:])) if layout.has_rows(slot) else ((), math.prod(shape))
         assert rows in ((), (batch,)), f"The environments would write past the end of the gradient of {slot.name}."
         for kind in kinds:
@@ -121,6 +121,7 @@ def _binding(
 @dataclasses.dataclass(eq=False)
 class ElementGroup(KernelGroup):
     _bindings: dict[Mode, tuple[_Binding, object]] = dataclasses.field(default_factory=dict)
+    gradients: Mapping[Slot, Tensor] = dataclasses.field(default_factory=dict)  # that a substitution's stages see
 
     @property
     def is_fused(self) -> bool:
@@ -128,7 +129,7 @@ class ElementGroup(KernelGroup):
         return self._plan.backward[self._number].is_fused
 
     def forward(self, start: int, stop: int) -> None:
-        self._launch("forward", {}, start, stop)
+        self._launch("forward", self.gradients, start, stop)
 
     def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
         if self._adjoint is not None:

@@ -12,10 +12,9 @@ from difflab.engine.backend.analysis.audit import Audit, Reference
 from difflab.engine.backend.analysis.footprint import Kind
 from difflab.engine.backend.analysis.symbols import Term
 from difflab.engine.model.program import Slot, forbidden_write, locate, missing_field
-from difflab.engine.model.stages import Sweep
+from difflab.engine.model.stages import GRADIENT, Sweep
 from difflab.language import ti
 
-GRADIENT = "grad."  # starts the label of a field's gradient
 _MAX_VECTOR_ENTRIES = 256
 
 # From the sizes of a view, its first indices and the shape that those leave, to the elements there.
@@ -176,12 +175,15 @@ class FieldSet(internals.PassedByReference):
         context: Context,
         name: str,
         slots: Sequence[Slot],
-        place: Callable[[Slot], Storage],
+        place: Callable[[bool, Slot], Storage],
         constants: Mapping[str, object],
         is_gradient: bool = False,
         moment: Callable[[str], Any] | None = None,
     ) -> None:
-        """`moment` gives "time", "clock" or "substep" when read, so that a stage without them serves any state."""
+        """`place` finds a field, or its gradient.
+
+        `moment` gives "time", "clock" or "substep" when read, so that a stage without them serves any state.
+        """
         self._moment = moment
         self._context, self._name, self._slots, self._is_gradient = context, name, slots, is_gradient
         self._place = functools.cache(place)
@@ -191,12 +193,13 @@ class FieldSet(internals.PassedByReference):
         if name.startswith("_"):
             raise AttributeError(name)
         meaning = self._context.sweep.meaning(name)
+        is_gradient, meaning = self._is_gradient or meaning.startswith(GRADIENT), meaning.removeprefix(GRADIENT)
         slot = locate(self._slots, self._name, meaning)
         if slot is None and self._moment is not None and meaning in ("time", "clock", "substep"):
             return self._moment(meaning)
         if slot is None:
             self._context.audit.refuse(missing_field(self._slots, self._name, meaning))
-        return Field(self._context, self._place(slot), slot, self._name, self._is_gradient)
+        return Field(self._context, self._place(is_gradient, slot), slot, self._name, is_gradient)
 
 
 class Gradients(internals.PassedByReference):

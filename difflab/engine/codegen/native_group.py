@@ -53,10 +53,9 @@ class Stages:
         precision = self.arrays[Slot("action", ACTION), False].dtype
 
         def task(stage: _Stage) -> Task:
-            gradients = (slot for slot, _ in self.arrays if stage.sweep.means_gradient(*slot))
-            arrays = {**self.arrays, **{(slot, False): self.arrays[slot, True] for slot in gradients}}
             pairs = ((known, (own, kind)) for known, own in stage.twins.items() for kind in (False, True))
-            arrays |= {(known, own[1]): arrays[own] for known, own in pairs if own in arrays}
+            twins = {(known, own[1]): self.arrays[own] for known, own in pairs if own in self.arrays}
+            arrays = {**self.arrays, **twins}
             return task_of(
                 stage.traced, stage.sweep, arrays, stage.trace.numbers, precision, stage.is_generated_adjoint
             )
@@ -105,7 +104,9 @@ def stages_of(
         layout = Layout(
             sweeps=(without_sizes(sweep),),
             arrays=tuple((array.slot, array.dtype, len(array.frame)) for array in values),
-            differentiated=() if mode == "forward" else tuple(array.slot for array in arrays if array.is_gradient),
+            differentiated=tuple(
+                a.slot for a in arrays if a.is_gradient and (mode != "forward" or sweep.sees_gradients)
+            ),
             options=program.options,
             dtype=by_slot[Slot("action", ACTION), False].dtype,
             mode=mode,

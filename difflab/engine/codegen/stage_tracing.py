@@ -22,8 +22,9 @@ from difflab.engine.backend.native.functions import TURN
 from difflab.engine.backend.record import Recording
 from difflab.engine.codegen import loops
 from difflab.engine.codegen.dispatch import Dispatcher, Layout, fits
-from difflab.engine.codegen.frames import GRADIENT, Finder, Storage
+from difflab.engine.codegen.frames import Finder, Storage
 from difflab.engine.model.program import START, TIMELESS, Slot
+from difflab.engine.model.stages import GRADIENT
 
 
 def gradient_type(slot: Slot, dtype: torch.dtype, rank: int) -> torch.dtype:
@@ -114,10 +115,7 @@ def traced(
     """The layout's one stage, or its written adjoint. `frozen` is None for a first tracing."""
     (sweep,), kinds = layout.sweeps, _kinds(layout)
     bare = dataclasses.replace(
-        layout,
-        sweeps=(dataclasses.replace(sweep, solve=None, role=None, gradients=frozenset()),),
-        arrays=(),
-        differentiated=(),
+        layout, sweeps=(dataclasses.replace(sweep, solve=None, role=None),), arrays=(), differentiated=()
     )
 
     def serves(stage: TracedStage, frozen: Frozen | None) -> bool:

@@ -17,9 +17,8 @@ from difflab.engine.backend.analysis.footprint import Access, Footprint, Loop
 from difflab.engine.backend.analysis.order import Meeting, Prover
 from difflab.engine.backend.analysis.symbols import Valuation
 from difflab.engine.codegen.declared import broken_declarations
-from difflab.engine.codegen.frames import GRADIENT
 from difflab.engine.model.program import Program, Scratch, Slot, Workspace, locate, marks_of
-from difflab.engine.model.stages import Sweep
+from difflab.engine.model.stages import GRADIENT, Sweep
 
 
 class Trace(NamedTuple):

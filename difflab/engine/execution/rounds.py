@@ -38,14 +38,11 @@ def in_rounds(groups: Sequence[_Group], run: Workspace) -> list[_Group | Rounds]
 
 
 class Substitution:
-    """The stages of a solve that run forwards in the backward pass, some of whose fields stand for gradients."""
+    """The stages of a solve that run forwards in the backward pass, and see its gradients."""
 
     def __init__(self, groups: Sequence[ElementGroup], run: Workspace, gradients: Mapping[Slot, Tensor]) -> None:
-        def bound(group: ElementGroup) -> ElementGroup:
-            own = {slot: gradients[slot] for slot in gradients if group.first.means_gradient(slot.role, slot.name)}
-            return dataclasses.replace(group, _workspace=run._replace(arrays={**run.arrays, **own}), _bindings={})
-
-        self.first, self._groups = groups[0].first, in_rounds([bound(group) for group in groups], run)
+        bound = [dataclasses.replace(group, gradients=gradients) for group in groups]
+        self.first, self._groups = groups[0].first, in_rounds(bound, run)
 
     def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
         for group in self._groups:

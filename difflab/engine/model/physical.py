@@ -204,7 +204,8 @@ class PhysicalModule(nn.Module):
             shape = tuple(values[name].shape[1:])
             value = as_tensor(name, given, values[name].dtype, self.device)
             found = tuple(value.shape)
-            values[name] = value = value.unsqueeze(0) if value.shape in (shape, ()) else value
+            is_alone = value.shape in (shape, ()) or _is_one_for_each(self, name, found, batch)
+            values[name] = value = value.unsqueeze(0) if is_alone else value
             allowed = declarations(self).get(name) if value.shape[1:] != shape or len(value) not in (1, batch) else None
             is_free = allowed is not None and (allowed.each or allowed.shape is None)
             if len(value) not in (1, batch) or not (is_free or value.shape[1:] == shape):
@@ -267,6 +268,17 @@ def declarations(module: PhysicalModule) -> Mapping[str, Allowed]:
             {name: tuple(getattr(module, name).shape) for name in module._parameter_names}
         )
     return module._hook_declarations
+
+
+def _is_one_for_each(module: PhysicalModule, name: str, found: tuple[int, ...], batch: int) -> bool:
+    """Whether this is the shape of a value for each element, and cannot be that of one for each environment."""
+    own = tuple(getattr(module, name).shape)
+    if found[1:] == own and found[0] in (1, batch):
+        return False
+    allowed = declarations(module).get(name)
+    if allowed is None or not allowed.each or allowed.shape is None or found != tuple(allowed.shape):
+        return False
+    return found[1:] != found[allowed.each :] or found[0] not in (1, batch)
 
 
 def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:

@@ -55,7 +55,7 @@ def fuse(sweeps: Sequence[Sweep], route: Route, for_adjoint: bool) -> list[Bundl
     def launched_apart(sweep: Sweep) -> object:
         """The backward pass of a solve runs some of its stages many times. Only difflab's launcher has loops."""
         if route != "native" and (sweep.is_repeated or sweep.role == "substitute"):
-            return sweep.solve, sweep.role, sweep.is_repeated, sweep.gradients
+            return sweep.solve, sweep.role, sweep.is_repeated
         is_apart = sweep.role == "inverse" or (for_adjoint and sweep.role in ("residual", "check"))
         return (sweep.solve, sweep.role) if is_apart and sweep.is_iterated else None
 

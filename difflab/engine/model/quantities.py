@@ -82,8 +82,10 @@ def _joined(value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor
         if value.is_complex():
             raise TypeError("it is complex")
         return recordable(value.to(device, dtype))
-    if isinstance(value, np.ndarray) and not torch.compiler.is_compiling() and np.iscomplexobj(value):
-        raise TypeError("it is complex")
+    if isinstance(value, np.ndarray) and not torch.compiler.is_compiling():
+        if np.iscomplexobj(value):
+            raise TypeError("it is complex")
+        value = value.copy() if min(value.strides, default=0) < 0 else value  # flipped, which torch cannot view
     if not list(tensors_in(value)):
         return torch.as_tensor(value, dtype=dtype, device=device)
     parts = [_joined(part, dtype, device) for part in value]

@@ -19,6 +19,7 @@ else:
 Function = Callable[..., Any]
 Role = Literal["find", "residual", "check", "inverse", "substitute"]
 MAX_RANK = 3
+GRADIENT = "grad."  # starts the label of a field's gradient
 IS_REPEATING = "repeat_is_going"  # the integer scratch field without which a repeated stage has no elements
 
 
@@ -101,7 +102,6 @@ class Sweep:
     looks_ahead: bool = False  # or after the last, when its `now` is the state that the step has led to
     solve: Solving | None = None
     role: Role | None = None  # in that solve
-    gradients: frozenset[str] = frozenset()  # the fields in whose place a stage of its substitution sees the gradient
     is_repeated: bool = False  # with its neighbours that are too, for as long as `IS_REPEATING` is set
     # Set by `step_order.py`: the fields that it reads through a journal, the journal's, and those that it marks.
     journaled: frozenset[str] = frozenset()
@@ -130,8 +130,10 @@ class Sweep:
         """The field that a name in the stage's source stands for."""
         return dict(self.aliases).get(name, name)
 
-    def means_gradient(self, role: str, name: str) -> bool:
-        return role in ("state", "scratch") and name in self.gradients
+    @property
+    def sees_gradients(self) -> bool:
+        """Whether a name is bound to a field's gradient, as in a solve's substitution."""
+        return any(meaning.startswith(GRADIENT) for _, meaning in self.aliases)
 
     @property
     def is_iterated(self) -> bool:

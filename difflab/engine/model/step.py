@@ -83,6 +83,8 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
     check_options(options, parameters)
     if not sweeps:
         raise ValueError("A step needs at least one stage.")
+    for sweep in (sweep for sweep in sweeps if sweep.sees_gradients and sweep.role != "substitute"):
+        raise ValueError(f"Stage {sweep.stage.name} is bound to a gradient, which only the substitute of a Solve has.")
     sweeps.sort(key=lambda sweep: sweep.role == "inverse")  # only backward runs those, so they must split no kernel
     program = Program(
         state=tuple(shapes),
