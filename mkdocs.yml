@@ -5,6 +5,7 @@ validation: {omitted_files: warn, anchors: warn}
 nav:
   - Getting started: index.md
   - Tutorial: tutorial.md
+  - Recipes: recipes.md
   - Examples: examples.md
   - Reproduction: reproduction/index.md
   - Guide:
@@ -16,6 +17,7 @@ nav:
       - scenes.md
       - training.md
       - vision.md
+      - attacks.md
       - your-own-physics.md
       - blocks.md
       - contract.md

@@ -8,8 +8,8 @@ import importlib
 import math
 import statistics
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ def _within(shape: Shape, along: float, radius: float = _RADIUS) -> Tensor:
     return (places - torch.tensor([0.5] * (len(shape) - 1) + [along])).square().sum(-1) < radius**2
 
 
-def _ours(shape: Shape) -> tuple[measure.Job, Callable[[], Tensor]]:
+def _ours(shape: Shape, checkpoint: int | Literal["auto"] = "auto") -> tuple[measure.Job, Callable[[], Tensor]]:
     """The job, and the last state's divergence."""
     stream, names = (
         [0.0] * (len(shape) - 1) + [_SPEED],
@@ -53,7 +53,8 @@ def _ours(shape: Shape) -> tuple[measure.Job, Callable[[], Tensor]]:
     density, velocity = _within(shape, _PUFF).float().requires_grad_(), torch.tensor(stream).expand(*shape, -1)
 
     def last() -> dl.State:
-        return dl.rollout(fluid, fluid.initial_state(velocity=velocity, density=density), _STEPS, every=_STEPS)[-1]
+        start = fluid.initial_state(velocity=velocity, density=density)
+        return dl.rollout(fluid, start, _STEPS, every=_STEPS, checkpoint=checkpoint)[-1]
 
     def loss() -> Tensor:
         state = last()
@@ -125,15 +126,21 @@ def _race(shape: Shape, backend: str) -> str:
     )
 
 
+def _growth(shapes: Sequence[Shape], checkpoint: int | Literal["auto"]) -> None:
+    """By default only the large grids are computed twice, for want of memory. With a checkpoint each step, all are."""
+    last = None
+    for shape in shapes:
+        (job := _ours(shape, checkpoint)[0])()
+        seconds = statistics.median(measure.seconds(job) for _ in range(_PAIRS))
+        growth = f", {seconds / last:.1f} times the last" if last else ""
+        print(f"{shape}, checkpoint={checkpoint}: {1e3 * seconds / _STEPS:.2f} ms a step{growth}.", flush=True)
+        last = seconds
+
+
 def main() -> None:
     for shapes in _GROWTHS:
-        last = None
-        for shape in shapes:
-            (job := _ours(shape)[0])()
-            seconds = statistics.median(measure.seconds(job) for _ in range(_PAIRS))
-            growth = f", {seconds / last:.1f} times the last" if last else ""
-            print(f"{shape}: {1e3 * seconds / _STEPS:.2f} ms a step{growth}.", flush=True)
-            last = seconds
+        _growth(shapes, "auto")
+        _growth(shapes, 1)
     warnings.simplefilter("ignore")
     _widen_indices()
     for backend in ("jax", "torch"):

@@ -119,6 +119,9 @@ def _locate(scene: str | os.PathLike[str], kind: str) -> Path:
 
 
 def _read(path: Path, schema: type[Scene], changes: Mapping[str, Any]) -> Scene:
+    with path.open("rb") as file:
+        if file.read(1024).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+            raise ValueError("this is XML, and a scene is TOML. For a robot in MJCF or URDF, use Articulated(file).")
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MB. Build so large a simulator from arrays.")
     try:

@@ -8,6 +8,7 @@ from tests.helpers import run_program
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SLOW = "README.md", "attacks.md", "tutorial.md", "recipes.md"  # two download a classifier, and two train at length
 
 
 def snippets(page, language):
@@ -17,8 +18,7 @@ def snippets(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        # The README's program downloads a classifier, and the tutorial trains at length.
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in ("README.md", "tutorial.md")))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
         for page in PAGES
         if snippets(page, "python")
     ],

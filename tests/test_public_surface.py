@@ -24,10 +24,11 @@ MODULES = [
     ".controllers.gym",
     ".vision",
     ".vision.morphology",
+    ".attacks",
     ".examples",
     ".language",
 ]
-MADE_BY_DIFFLAB = ("State", "Trajectory", "Stage", "Tape")  # or with no arguments
+MADE_BY_DIFFLAB = ("State", "Trajectory", "Stage", "Tape", "AttackResult")  # or with no arguments
 
 
 def arguments_of(name, function):

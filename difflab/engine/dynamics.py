@@ -17,6 +17,7 @@ from difflab.engine.model.quantities import as_tensor, number
 from difflab.engine.model.stages import Stage, Sweep
 from difflab.engine.model.state import State, batch_of, make_state
 from difflab.engine.model.step import TAKEN_BY_P, Block, Built, Declared, Shapes, Step, assemble, check_name
+from difflab.engine.model.trajectory import Trajectory
 from difflab.language import Device, Quantity
 from difflab.migration import after_migration
 
@@ -135,6 +136,8 @@ class Dynamics(PhysicalModule):
 
     def _check_state(self, state: State) -> None:
         """Refuse a state that does not belong to this simulator."""
+        if isinstance(state, Trajectory):
+            raise TypeError("Expected a state, not a whole Trajectory. To go on from its end, pass path[-1].")
         fields = own_fields(state) if isinstance(state, State) else {}
         defaults = self._defaults(fields)
         if list(fields) != list(defaults):

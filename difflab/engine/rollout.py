@@ -70,6 +70,13 @@ def rollout(
     Raises:
         SimulationError: The state, an action or a parameter is NaN, or the state has blown up.
     """
+    if not isinstance(sim, Dynamics):
+        found = (
+            f"the class {sim.__name__}, and not one that it built"
+            if isinstance(sim, type)
+            else f"a {type(sim).__name__}"
+        )
+        raise TypeError(f"rollout takes a simulator, a state and a number of steps. The first is {found}.")
     sim._check_state(state)
     steps, every, batch = arguments.count("steps", steps, least=0), arguments.count("every", every), batch_of(state)
     arguments.count("The number of substeps since clock 0", (state.clock + steps) * sim.substeps, least=0)

@@ -14,7 +14,7 @@ from difflab.engine.model.quantities import as_tensor, constant
 from difflab.language import Device, Quantity
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.render import coverage, pinhole
-from difflab.vision.render.appearance import RENDERED, appearance_of
+from difflab.vision.render.appearance import RENDERED, appearance_of, suited_renderer
 from difflab.vision.render.renderer import Renderer
 
 _NEAREST = 1e-3  # of the distance from the eye to the centre
@@ -96,8 +96,9 @@ class ParticleRenderer(Renderer):
     @classmethod
     def of(cls, sim: dl.Simulator, size: int | Sequence[int] = 128, **changes: Any) -> Self:
         """A renderer with the `appearance`, precision and device of a simulator, aimed at where its scene starts."""
-        if (appearance := appearance_of(sim)) is None:
-            raise TypeError(f"{type(sim).__name__} does not say how it looks. Use ParticleRenderer(size, radius=...).")
+        shapes = {name: default.shape for name, default in sim._defaults({}).items()}
+        if (appearance := appearance_of(sim)) is None or "x" not in shapes:
+            raise TypeError(f"{type(sim).__name__} does not say how it looks as points. {suited_renderer(shapes)}")
         keywords = {"dtype": sim.dtype, "device": sim.device, **{k: v for k, v in appearance.items() if k in RENDERED}}
         if sim.get_buffer("default_x").shape[1] == 3:
             centre, width = keywords.get("centre", [0.5] * 3), keywords.get("width", 1.0)
@@ -108,9 +109,8 @@ class ParticleRenderer(Renderer):
         self, x: Tensor | dl.State, angle: Tensor | None = None, *, parameters: Mapping[str, Quantity] | None = None
     ) -> Tensor:
         """`angle` is (batch, n), anticlockwise. `parameters` replaces some for this call, as in `rollout`."""
-        if isinstance(x, dl.State):
-            x, angle = x.x, getattr(x, "angle", None) if angle is None else angle
-        inputs = [self._given("x (3-D needs eye=)", x, ("n", self._dimension))]
+        angle = getattr(x, "angle", None) if isinstance(x, dl.State) and angle is None else angle
+        inputs = [x := self._given("x (3-D needs eye=)", x, ("n", self._dimension))]
         if angle is not None:
             inputs.append(self._given("angle", angle, x.shape[1:2]))
             if self._dimension == 3 or len(angle) != len(x):

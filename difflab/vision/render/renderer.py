@@ -13,8 +13,11 @@ from difflab.engine.autograd.modes import full_precision, is_traced, recordable,
 from difflab.engine.backend import torch_internals
 from difflab.engine.execution import divergence
 from difflab.engine.model.physical import PhysicalModule, Settled
+from difflab.engine.model.state import State, fields_of
+from difflab.engine.model.trajectory import Trajectory
 from difflab.errors import SimulationError
 from difflab.language import Device, Quantity
+from difflab.vision.render.appearance import suited_renderer
 
 _HIGHEST = 1e12  # its square must fit float32
 
@@ -43,14 +46,36 @@ class Renderer(PhysicalModule):
 
     def _given(self, name: str, value: object, shape: Sequence[int | str]) -> Tensor:
         """`value`, if it is a batch of this shape in the renderer's precision. A word stands for any size."""
-        value = widened(value, self.dtype) if isinstance(value, Tensor) else value
-        if not isinstance(value, Tensor) or (value.dtype, value.device) != (self.dtype, self.device):
-            found = f"{value.dtype} on {value.device}" if isinstance(value, Tensor) else type(value).__name__
+        value = widened(self._field(name.split()[0], value), self.dtype)
+        if (value.dtype, value.device) != (self.dtype, self.device):
+            found = f"{value.dtype} on {value.device}"
             raise TypeError(f"{name} is {found}, but the renderer needs {self.dtype} on {self.device}. Convert one.")
         sizes = zip(shape, value.shape[1:], strict=False)
         if value.dim() != len(shape) + 1 or any(not isinstance(size, str) and size != own for size, own in sizes):
-            raise ValueError(f"{name} must have shape (batch, {', '.join(map(str, shape))}), not {tuple(value.shape)}.")
+            cure = {
+                len(shape): " If it has no batch axis, add one with [None].",
+                len(shape) + 2: " If the first axis is time, take one frame with [-1], or all with .flatten(0, 1).",
+            }.get(value.dim(), "")
+            wanted = ", ".join(map(str, shape))
+            raise ValueError(f"{name} must have shape (batch, {wanted}), not {tuple(value.shape)}.{cure}")
         return recordable(value)
+
+    def _field(self, name: str, value: object) -> Tensor:
+        """A tensor as it is, and of a state the field of this name."""
+        if isinstance(value, Trajectory):
+            self._field(name, value[-1])
+            raise TypeError(
+                f"A renderer draws one state, not a whole Trajectory. Pass path[-1], or for all frames as one batch "
+                f"path.{name}.flatten(0, 1). dl.film makes a video."
+            )
+        if isinstance(value, State) and name not in (fields := fields_of(value)):
+            suited = suited_renderer({own: field.shape[1:] for own, field in fields.items()})
+            raise TypeError(f"A {type(self).__name__} draws {name}, and this state has {', '.join(fields)}. {suited}")
+        if not isinstance(found := getattr(value, name) if isinstance(value, State) else value, Tensor):
+            raise TypeError(
+                f"{name} is a {type(value).__name__}, but the renderer needs a tensor or a state. Convert it."
+            )
+        return found
 
     @staticmethod
     def _check_size(what: str, *sizes: int) -> None:

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize, pad
 
 from difflab import arguments
 from difflab.engine.model.allowed import Allowed
+from difflab.engine.model.state import State
 from difflab.language import Device, Quantity
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.render import pinhole, ray_march
@@ -55,7 +56,7 @@ class VolumeRenderer(Renderer):
         self.parameter_values()
 
     def forward(
-        self, density: Tensor, colour: Tensor | None = None, *, parameters: Mapping[str, Quantity] | None = None
+        self, density: Tensor | State, colour: Tensor | None = None, *, parameters: Mapping[str, Quantity] | None = None
     ) -> Tensor:
         """`density` is the rate of absorption along a unit of length.
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from difflab.engine.model.allowed import Allowed
+from difflab.engine.model.state import State
 from difflab.language import Device, Quantity
 from difflab.vision.render import water_optics as optics
 from difflab.vision.render.renderer import Renderer
@@ -74,9 +75,9 @@ class WaterRenderer(Renderer):
         # Only here: an optimiser may step a floor a little past its range later.
         Allowed(None, least=0, most=1).check("floor", self.parameter_values()["floor"])
 
-    def forward(self, height: Tensor, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
+    def forward(self, height: Tensor | State, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
         """`parameters` replaces physical parameters for this call, as in `rollout`."""
-        return self._image([self._fitting(height)], parameters, (3, *height.shape[1:]))
+        return self._image([self._fitting(height)], parameters, (3, *self.floor.shape[1:]))
 
     def _draw(self, inputs: Sequence[Tensor], p: dict[str, Tensor]) -> Tensor:
         height, floor = inputs[0], p.pop("floor")
@@ -130,7 +131,7 @@ class WaterRenderer(Renderer):
         if (values["sun_direction"][:, 2] <= 0).any():
             raise ValueError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
 
-    def _fitting(self, height: Tensor) -> Tensor:
+    def _fitting(self, height: Tensor | State) -> Tensor:
         height = self._given("height", height, self.floor.shape[1:])
         self._check_size("batch x pixels x channels", *height.shape, 3)
         return height

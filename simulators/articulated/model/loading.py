@@ -62,6 +62,10 @@ def load(source: Any, options: Mapping[str, Any]) -> Model:
         raise ValueError("Give a file's path, not its text. For text, pass mujoco.MjModel.from_xml_string(text).")
     if not (path := Path(source).expanduser()).is_file():
         raise FileNotFoundError(f"There is no file {path}. Give the path of an MJCF or URDF file.")
+    if path.suffix.lower() == ".toml":
+        raise ValueError(
+            f"{path} is a scene, not MJCF or URDF. Open it with the from_scene of the simulator that it names."
+        )
     if path.suffix.lower() == ".mjb":
         raise ValueError(f"{path} is a compiled model. Pass mujoco.MjModel.from_binary_path(path).")
     return _copied(mujoco, _compiled("from_xml_path", str(path), f"MuJoCo cannot load {path}"), options, str(path))

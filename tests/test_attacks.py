@@ -1,0 +1,150 @@
+"""`water_attack`, on small networks, and judged from its results alone."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import difflab as dl
+from difflab.attacks import water_attack
+from difflab.examples import CAT
+from difflab.simulators import Water
+from difflab.vision import WaterRenderer, load_photo
+from difflab.vision.ripples import shuffled
+from tests.helpers import close
+
+SHAPE, BRIEF = (40, 56), {"steps": 24}
+
+
+def photos_of(count, dtype=torch.float32):
+    photo = load_photo(CAT, SHAPE).to(dtype)
+    return torch.stack([photo.roll((7 * k, k), (2, 0)) for k in range(count)])
+
+
+def network(seed=0, classes=6):
+    """It has a batch norm and dropout, which would tie photos together if it were left in training mode."""
+    torch.manual_seed(seed)
+    layers = (
+        nn.Conv2d(3, 8, 5, 2),
+        nn.BatchNorm2d(8),
+        nn.Tanh(),
+        nn.Dropout(),
+        nn.Flatten(),
+        nn.Linear(8 * 18 * 26, classes),
+    )
+    layers[-1].weight.data *= 60
+    return nn.Sequential(*layers)
+
+
+def flat_water(photos):
+    return torch.cat([WaterRenderer(photo)(torch.zeros(1, *SHAPE).to(photo)) for photo in photos])
+
+
+def assert_is_gentle_water(found, photos, slope=0.4, wavelength=8, pixel=1, depth=60):
+    heights, water = found.heights / pixel, Water(SHAPE, courant=0.5).to(photos)
+    close(dl.rollout(water, water.initial_state(height=found.start_heights / pixel), 24).height[-1], heights, 1e-4)
+    for photo, image, height in zip(photos, found.images, heights, strict=True):
+        assert (WaterRenderer(photo, depth=depth)(height[None])[0] - image).abs().max() < 0.51 / 255
+        slopes = np.stack(np.gradient(height.cpu().numpy()))
+        assert np.hypot(*slopes).max() <= slope
+        energy, (down, across) = (np.abs(np.fft.fft2(slopes)) ** 2).sum(0), map(np.fft.fftfreq, SHAPE)
+        assert energy[np.hypot(down[:, None], across) <= 1 / wavelength].sum() >= 0.9 * energy.sum()
+    close(255 * found.images, (255 * found.images).round(), 1e-6)
+
+
+def test_each_photo_reaches_its_own_target_and_stops(device):
+    photos, model, targets = photos_of(4).to(device), network().to(device), torch.tensor([0, 2, 3, 5])
+    found = water_attack(photos, model, targets, confidence=0.99, baseline_trials=3, **BRIEF)
+    assert model.training
+    assert all(weight.grad is None for weight in model.parameters())
+    chances = model.eval()(found.images).softmax(1)[range(4), targets]
+    assert found.fooled.all()
+    assert chances.min() >= 0.99
+    close(found.confidence, chances.detach(), 1e-5)
+    assert len(set(found.iterations.tolist())) > 1
+    assert found.baseline.mean() < 0.6
+    assert_is_gentle_water(found, photos)
+
+
+def test_with_no_target_an_ensemble_sees_neither_the_photos_class_nor_flat_waters():
+    photos, models = photos_of(3), [network(seed).eval() for seed in (1, 2)]
+    found = water_attack(photos, [models[0], lambda images: models[1](images)], **BRIEF)
+    assert found.fooled.all()
+    for model in models:
+        top = model(found.images).softmax(1).max(1)
+        assert (top.values >= 0.9).all()
+        assert all((top.indices != model(before).argmax(1)).all() for before in (photos, flat_water(photos)))
+
+
+@pytest.mark.parametrize("robust", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_photos_result_does_not_depend_on_its_batch(robust):
+    photos, model, targets = photos_of(4, torch.float64), network().double(), [0, 2, 3, 5]
+    settings = {"iterations": 10, "robust": robust, "confidence": 0.99, **BRIEF}
+    together = water_attack(photos, model, targets, **settings)
+    assert together.heights.flatten(1).any(1).all()
+    for k in range(4):
+        alone = water_attack(photos[k, None], model, targets[k], **settings)
+        for name in ("images", "heights", "fooled", "confidence", "iterations"):
+            close(getattr(alone, name)[0].double(), getattr(together, name)[k].double(), 1e-6)
+
+
+def test_the_limits_are_in_the_unit_of_a_pixel_and_hold_when_it_fails():
+    photos, lengths = photos_of(2), {"shortest_wavelength": 0.028, "depth": 0.05, "pixel_size": 0.002}
+    found = water_attack(photos, network(), 4, max_slope=0.002, iterations=30, learning_rate=0.1, **lengths, **BRIEF)
+    assert not found.fooled.all()
+    assert (found.fooled == (network().eval()(found.images).argmax(1) == 4)).all()
+    assert found.heights.any()
+    assert_is_gentle_water(found, photos, slope=0.002, wavelength=14, pixel=0.002, depth=25)
+
+
+def test_a_loss_of_ones_own_moves_an_embedding():
+    photos, encoder = photos_of(3), network(classes=16).eval()
+    clean = encoder(flat_water(photos)).detach()
+
+    def loss(images):
+        return torch.cosine_similarity(encoder(images), clean) - torch.tensor([0.95, 0.8, -2])
+
+    with torch.inference_mode():
+        found = water_attack(photos.clone(), None, loss=loss, iterations=40, **BRIEF)
+    assert found.fooled.tolist() == (loss(found.images) < 0).tolist() == [True, True, False]
+    assert found.iterations[0] < found.iterations[1] < found.iterations[2] == 40
+    assert encoder[0].weight.grad is None
+
+
+def test_with_a_classifier_beside_the_loss_it_is_the_judge():
+    photos, model = photos_of(2), network().eval()
+    found = water_attack(photos, model, 3, loss=lambda images: 1000 - model(images).log_softmax(1)[:, 3], **BRIEF)
+    assert found.classes.tolist() == [3, 3]
+    assert found.iterations.max() < 300
+
+
+def test_shuffled_ripples_keep_their_spectrum():
+    from scipy.fft import dctn
+
+    height = torch.randn(2, *SHAPE, dtype=torch.float64)
+    other = shuffled(height, torch.Generator().manual_seed(0))
+    close(*(torch.tensor(np.abs(dctn(surface.numpy(), axes=(1, 2)))) for surface in (height, other)))
+    assert torch.cosine_similarity(height.flatten(), other.flatten(), dim=0).abs() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"photos": photos_of(1)[0]}, r"photo\[None\]"),
+        ({"photos": 255 * photos_of(2)}, "Divide bytes by 255"),
+        ({"photos": [CAT]}, "load_photo"),
+        ({"target": [1, 2, 3]}, "2 photos and 3 targets"),
+        ({"target": 6}, "no class 6"),
+        ({"target": 1.5}, "name or its index"),
+        ({"target": "goldfish"}, "no labels"),
+        ({"confidence": 99}, "below 1"),
+        ({"shortest_wavelength": 0.01}, "0.01 pixels"),
+        ({"classifier": None}, "needs a classifier"),
+        ({"classifier": lambda images: {"boxes": images}}, "not a dict"),
+        ({"classifier": lambda images: images.detach().mean((2, 3))}, "No gradient"),
+        ({"loss": lambda images: images.mean()}, "one number for each"),
+    ],
+)
+def test_what_is_refused(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        water_attack(**{"photos": photos_of(2), "classifier": network(), **BRIEF, **change})

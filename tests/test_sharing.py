@@ -1,0 +1,139 @@
+"""What a notebook shows, what ParaView reads, and what a slip is told."""
+
+import base64
+import gc
+import pickle
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from IPython.core.formatters import DisplayFormatter
+
+import difflab as dl
+from difflab.examples import CAT
+from difflab.simulators import Articulated, Billiards, Fluid, MassSpring, Smoke, Water
+from difflab.vision import ParticleRenderer, VolumeRenderer, WaterRenderer
+
+
+@pytest.fixture(scope="module")
+def table():
+    sim = Billiards(balls=2, restitution=torch.nn.Parameter(torch.tensor(0.5)), dt=0.25)
+    return sim, dl.rollout(sim, sim.initial_state(2, x=[[0, 0], [3, 1]], v=[[1, 0], [0, 2]]), 4, every=2)
+
+
+def shown(thing):
+    return DisplayFormatter().format(thing)[0]
+
+
+def test_a_notebook_shows_short_summaries(table):
+    sim, path = table
+    assert shown(path[-1]) == {"text/plain": "State(step 4, x=(2, 2, 2), v=(2, 2, 2), float32 on cpu, with gradients)"}
+    assert shown(path)["text/plain"].startswith("Trajectory(steps 0 to 4, x=(3, 2, 2, 2)")
+    assert "restitution=0.5 (learned)" in shown(sim)["text/plain"]
+    assert len(repr(Fluid((40, 40, 40), solid=torch.rand(40, 40, 40)))) < 400
+
+
+@pytest.mark.parametrize(("name", "tag"), [(None, "video"), ('a "b".GIF', "img")])
+def test_a_film_plays_inline_and_is_still_a_path(table, tmp_path, name, tag):
+    film = dl.film(*table, name and tmp_path / name)
+    found = re.fullmatch(rf'<{tag} src="data:\w+/\w+;base64,([^"]+)".*', shown(film)["text/html"])
+    assert base64.b64decode(found[1]) == film.read_bytes()
+    assert "text/html" not in shown(film.parent)
+    assert (plain := Path(str(film))) == film == pickle.loads(pickle.dumps(film))
+    del film
+    gc.collect()
+    assert plain.exists() == bool(name)
+
+
+def read(series):
+    """Each frame's time, description and arrays, by the layout that VTK's file format gives appended raw data."""
+    for frame in ElementTree.parse(series).iter("DataSet"):
+        head, _, data = (series.parent / frame.get("file")).read_bytes().partition(b'<AppendedData encoding="raw">\n_')
+        root, arrays = ElementTree.fromstring(head + b"</VTKFile>"), {}
+        for entry in root.iter("DataArray"):
+            start = int(entry.get("offset")) + 8
+            values = np.frombuffer(
+                data[start : start + int.from_bytes(data[start - 8 : start], "little")], entry.get("type").lower()
+            )
+            arrays[entry.get("Name")] = values.reshape(-1, int(entry.get("NumberOfComponents"))).squeeze()
+        yield float(frame.get("timestep")), root[0], arrays
+
+
+def test_points_are_exported_with_their_fields_and_times(table, tmp_path):
+    frames = list(read(dl.export(*table, tmp_path / "a & b", environment=1)))
+    assert [time for time, _, _ in frames] == [0, 0.5, 1]
+    assert frames[-1][2]["points"].tolist() == [[1, 0, 0], [3, 3, 0]]
+    assert frames[-1][2]["v"].tolist() == [[1, 0, 0], [0, 2, 0]]
+    with pytest.raises(FileExistsError, match="no empty folder"):
+        dl.export(*table, tmp_path / "a & b")
+    assert [path.name for path in tmp_path.iterdir()] == ["a & b"]
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (4, 5, 7)])
+def test_a_grid_stands_upright_and_its_vorticity_is_the_curl_of_its_velocity(shape, tmp_path):
+    sim, density = Fluid(shape, solid=torch.rand(shape) / 2), torch.zeros(shape)
+    density.view(-1)[1] = 1  # at the top, at the front, and second from the left
+    path = dl.rollout(sim, sim.initial_state(density=density, velocity=torch.randn(*shape, len(shape))), 0)
+    ((_, grid, arrays),), sides = read(dl.export(sim, path, tmp_path / "run")), (1, *shape)[-3:]
+    assert grid.get("WholeExtent").split()[1::2] == [str(side) for side in reversed(sides)]
+    assert np.argwhere(arrays["density"].reshape(sides)).tolist() == [[sides[0] - 1, 4, 1]]  # z, y, x
+    assert arrays["solid"].sum() == pytest.approx(float(sim.solid.sum()))
+    velocity = arrays["velocity"].reshape(*sides, 3)
+
+    def slope(component, axis):
+        return (np.roll(velocity[..., component], -1, 2 - axis) - np.roll(velocity[..., component], 1, 2 - axis)) / 2
+
+    curl = np.stack([slope(b, a) - slope(a, b) for a, b in ((1, 2), (2, 0), (0, 1))], axis=-1).reshape(-1, 3)
+    assert arrays["vorticity"] == pytest.approx(curl if len(shape) == 3 else curl[:, 2], abs=1e-5)
+
+
+def test_a_robot_is_exported_as_its_triangles(tmp_path):
+    cube = Articulated(CAT.with_name("cube.xml"))
+    start = cube.initial_state(qpos=[1, 2, 3, 1, 0, 0, 0])
+    ((_, _, arrays),) = read(dl.export(cube, dl.rollout(cube, start, 0), tmp_path / "run"))
+    assert (arrays["points"].min(0) + arrays["points"].max(0)) / 2 == pytest.approx([1, 2, 3], abs=1e-5)
+    assert arrays["connectivity"].max() == len(arrays["points"]) - 1
+
+
+def at_rest(sim):
+    return dl.rollout(sim, sim.initial_state(), 0)
+
+
+POOL = WaterRenderer(torch.ones(3, 8, 8))
+SLIPS = {
+    r"path\[-1\], or .* path.height.flatten": lambda: POOL(at_rest(Water(8))),
+    r"path\[-1\], or .* path.x.flatten": lambda: ParticleRenderer(8)(at_rest(Billiards(balls=2))),
+    "If the first axis is time": lambda: POOL(at_rest(Water(8)).height),
+    r"add one with \[None\]": lambda: POOL(torch.zeros(8, 8)),
+    "draws density, .* needs a WaterRenderer": lambda: VolumeRenderer(8)(at_rest(Water(8))),
+    "draws height, .* Points need a ParticleRenderer": lambda: POOL(Billiards(balls=2).initial_state()),
+    "Smoke does not .* an image already": lambda: ParticleRenderer.of(Smoke(8)),
+    "Fluid does not .* needs a VolumeRenderer": lambda: ParticleRenderer.of(Fluid((4, 4, 4))),
+    "Articulated does not .* poses": lambda: ParticleRenderer.of(Articulated(CAT.with_name("cube.xml"))),
+    r"use Articulated\(file\)": lambda: MassSpring.from_scene(CAT.with_name("cube.xml")),
+    "is a scene, not MJCF": lambda: Articulated(
+        Path(__file__).parents[1] / "simulators/scenes/mass-spring/walker.toml"
+    ),
+    "The first is a State": lambda: dl.rollout(Water(8).initial_state(), Water(8), 1),
+    "The first is the class Water": lambda: dl.rollout(Water, Water(8).initial_state(), 1),
+    r"go on from its end, pass path\[-1\]": lambda: dl.rollout(Water(8), at_rest(Water(8)), 1),
+    "The simulator comes first": lambda: dl.film(at_rest(Water(8)), Water(8)),
+}
+
+
+@pytest.mark.parametrize("cure", SLIPS)
+def test_a_slip_is_told_its_cure(cure):
+    with pytest.raises((TypeError, ValueError), match=cure):
+        SLIPS[cure]()
+
+
+def test_every_renderer_takes_a_state():
+    pool, air = (
+        Water(8).initial_state(height=torch.rand(8, 8)),
+        Fluid((4, 4, 4)).initial_state(density=torch.rand(4, 4, 4)),
+    )
+    assert torch.equal(POOL(pool), POOL(pool.height))
+    assert torch.equal(VolumeRenderer(8)(air), VolumeRenderer(8)(air.density))
