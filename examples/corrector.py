@@ -20,7 +20,7 @@ _SPEED, _VISCOSITY, _EDDY = 0.25, 0.005, 10  # on the coarse grid: the root mean
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(experiment.Options):
-    iterations: int = 400
+    iterations: int = 300
     learning_rate: float = 0.01
     size: int = 32
     """The coarse grid's side."""
@@ -39,7 +39,7 @@ class Options(experiment.Options):
 class Correction(nn.Module):
     """From the velocity to an acceleration. Advection's error is a product of velocities, so the layers multiply."""
 
-    def __init__(self, width: int = 24) -> None:
+    def __init__(self, width: int = 12) -> None:
         super().__init__()
         self.features = nn.Conv2d(2, 3 * width, 5, padding="same", padding_mode="circular", bias=False)
         self.gate = nn.Conv2d(3 * width, width, 1)

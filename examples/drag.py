@@ -22,8 +22,8 @@ _SETTLING, _FROM_THE_DISCS_FLOW = 40, 12  # in the times that the stream takes t
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(experiment.Options):
-    iterations: int = 40
-    learning_rate: float = 0.05
+    iterations: int = 24
+    learning_rate: float = 0.07
     reynolds: float = 40.0
     """The stream's speed times the disc's diameter, over the viscosity."""
     diameter: int = 12
@@ -37,12 +37,13 @@ class Options(experiment.Options):
 
 
 class Drag(experiment.Experiment):
-    decay = 0.2
+    decay, frame_rate = 0.2, 15
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.diameter, self.reynolds = options.diameter, options.reynolds
         self.stretch, self.harmonics = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(_HARMONICS))
+        self.judged: dict[bytes, tuple[Fluid, dl.Trajectory]] = {}
         with torch.no_grad():
             self.fluid = self.tunnel(self.diameter, self.shares())
             self.round_the_disc = self.settle(self.fluid, self.diameter)[-1]
@@ -78,9 +79,13 @@ class Drag(experiment.Experiment):
         stream, steps = torch.tensor([0, _SPEED]).expand(*fluid.solid.shape, 2), round(_SETTLING * diameter / _SPEED)
         return dl.rollout(fluid, fluid.initial_state(velocity=stream), steps, every=max(steps // frames, 1))
 
-    def sharp_and_fine(self, frames: int = 1) -> tuple[Fluid, dl.Trajectory]:
-        fluid = self.tunnel(2 * self.diameter, (self.level(2 * self.diameter) < 0).to(self.stretch))
-        return fluid, self.settle(fluid, 2 * self.diameter, frames)
+    def sharp_and_fine(self) -> tuple[Fluid, dl.Trajectory]:
+        """The figures, the picture and the video all come from this one run of each shape."""
+        solid = self.level(2 * self.diameter) < 0
+        if (key := solid.cpu().numpy().tobytes()) not in self.judged:
+            fluid = self.tunnel(2 * self.diameter, solid.to(self.stretch))
+            self.judged[key] = fluid, self.settle(fluid, 2 * self.diameter, frames=60)
+        return self.judged[key]
 
     def loss(self, generator: torch.Generator | None = None) -> Tensor:
         steps, start = round(_FROM_THE_DISCS_FLOW * self.diameter / _SPEED), self.round_the_disc.to(self.stretch.device)
@@ -101,11 +106,11 @@ class Drag(experiment.Experiment):
 
     def picture(self) -> Image:
         fluid, path = self.sharp_and_fine()
-        *_, flow = film.frames(fluid, path)
+        *_, flow = film.frames(fluid, path, most=2)
         return panels.captioned(flow, f"vorticity; drag coefficient {coefficient(path, 2 * self.diameter):.3f}")
 
     def frames(self) -> Iterator[Image]:
-        return film.frames(*self.sharp_and_fine(frames=120))
+        return film.frames(*self.sharp_and_fine())
 
 
 def coefficient(path: dl.Trajectory, diameter: int) -> Tensor:

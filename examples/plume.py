@@ -24,7 +24,7 @@ _ABSORPTION = 25.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(experiment.Options):
-    iterations: int = 100
+    iterations: int = 70
     learning_rate: float = 0.08
     picture: Path | None = None
     """The picture to form; light is smoke. By default, a heart."""

@@ -137,7 +137,7 @@ class Billiards(dl.Simulator):
         return view | {"radius": values["radius"]}
 
     def extra_repr(self) -> str:
-        return f"balls={self._balls}, dt={self.dt:g}, substeps={self.substeps}"
+        return f"balls={self._balls}, {super().extra_repr()}"
 
 
 def _rack(balls: int, radius: Tensor, walls: Tensor) -> Tensor:

@@ -32,13 +32,7 @@ def words(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(water_benchmark, "_BATCH", 2)
     options = "--model", "model", "--unseen-model", "other $\\x$", "--size", "32", "--iterations", "3"
-    return [
-        "run",
-        "water-benchmark",
-        "photos",
-        *models,
-        *["--size", "32", "--iterations", "3", "--slopes", "0.4", "0.001"],
-    ]
+    return ["run", "water-benchmark", "photos", *options, "--slopes", "0.4", "0.001"]
 
 
 def table(path):
