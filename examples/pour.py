@@ -128,8 +128,7 @@ class Pour(experiment.Experiment):
         run_folder.write_trajectory(folder, self.sim.dt * _EVERY, x=self.pour().x[:, 0])
 
     def picture(self) -> Image:
-        frames = list(self.frames())
-        return panels.in_a_row(frames[len(frames) // 3], frames[3 * len(frames) // 5], frames[-1])
+        return panels.in_a_row(*list(film.frames(self.sim, self.pour(), most=4))[1:])
 
     def frames(self) -> Iterator[Image]:
         return film.frames(self.sim, self.pour())

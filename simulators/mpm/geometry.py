@@ -8,6 +8,7 @@ It belongs to a body. The tools are the first bodies, and the last is the world.
 import difflab as dl
 from difflab.language import Static, Value, func, ti
 from difflab.simulators.contact import FAR, direction
+from difflab.simulators.mpm.rotation import cross_matrix
 from difflab.simulators.mpm.sparse_grid import place_of
 
 
@@ -17,7 +18,7 @@ def rotation_of(turn: Value, dimension: Static) -> Value:
     if ti.static(dimension == 2):
         return ti.Matrix([[ti.cos(turn), -ti.sin(turn)], [ti.sin(turn), ti.cos(turn)]])
     else:
-        cross = ti.Matrix([[0.0, -turn[3], turn[2]], [turn[3], 0.0, -turn[1]], [-turn[2], turn[1], 0.0]])
+        cross = cross_matrix(ti.Vector([turn[1], turn[2], turn[3]]))
         return ti.Matrix.identity(float, 3) + 2 / turn.norm_sqr() * (turn[0] * cross + cross @ cross)
 
 

@@ -74,7 +74,7 @@ def _by_quaternion(F: Value) -> Value:
     for k in range(3):
         top = ti.select(K[k, k] > K[top, top], k, top)
     axis, real = ti.Vector([V[0, top], V[1, top], V[2, top]]), V[3, top]
-    turn = 2 * (axis.outer_product(axis) + real * _cross_matrix(axis))
+    turn = 2 * (axis.outer_product(axis) + real * cross_matrix(axis))
     return (real * real - axis.norm_sqr()) * ti.Matrix.identity(float, 3) + turn
 
 
@@ -88,9 +88,9 @@ def rotation_3d_adjoint(F: Value, R: Value, grad_R: Value) -> Value:
     w = ti.Vector.zero(float, 3)
     if det > _UNDEFINED * S.trace() ** 3:
         w = cof @ ti.Vector([A[2, 1] - A[1, 2], A[0, 2] - A[2, 0], A[1, 0] - A[0, 1]]) * (1 / det)
-    return R @ _cross_matrix(w)
+    return R @ cross_matrix(w)
 
 
 @func
-def _cross_matrix(w: Value) -> Value:
+def cross_matrix(w: Value) -> Value:
     return ti.Matrix([[0.0, -w[2], w[1]], [w[2], 0.0, -w[0]], [-w[1], w[0], 0.0]])

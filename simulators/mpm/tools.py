@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -117,12 +116,12 @@ class Toolkit:
         outlines = [shapes.outline(shape) for tool in tools for shape in _shapes(tool)]
         given = {
             "tool_ends": [[start, end] for _, start, end, _ in outlines],
-            "tool_radius": [_one(radius) for *_, radius in outlines],
-            "tool_friction": [_one(tool.friction) for tool in tools],
-            "tool_softness": [_one(tool.softness) for tool in tools],
+            "tool_radius": [radius for *_, radius in outlines],
+            "tool_friction": [tool.friction for tool in tools],
+            "tool_softness": [tool.softness for tool in tools],
         }
         if any(self.is_free):
-            given["tool_density"] = [1.0 if tool.density is None else _one(tool.density) for tool in tools]
+            given["tool_density"] = [1.0 if tool.density is None else tool.density for tool in tools]
         return given
 
     def constants(self) -> dict[str, Any]:
@@ -154,11 +153,6 @@ class Toolkit:
                 raise ValueError(
                     f"Shape {shape} in tool_ends and tool_radius, a {kind.name.lower()}, has no volume. Keep {cure}."
                 )
-
-
-def _one(given: Quantity) -> Any:
-    """An array of one number cannot stand in a list beside plain ones. A tensor can."""
-    return given.item() if isinstance(given, np.ndarray) else given
 
 
 def _starting(name: str, given: Quantity, shape: tuple[int, ...], index: int) -> Tensor:

@@ -86,6 +86,8 @@ def _joined(value: Quantity, dtype: torch.dtype, device: torch.device) -> Tensor
         if np.iscomplexobj(value):
             raise TypeError("it is complex")
         value = value.copy() if min(value.strides, default=0) < 0 else value  # flipped, which torch cannot view
+    if isinstance(value, list) and any(isinstance(part, np.ndarray) and not part.ndim for part in value):
+        value = [part.item() if isinstance(part, np.ndarray) and not part.ndim else part for part in value]
     if not list(tensors_in(value)):
         return torch.as_tensor(value, dtype=dtype, device=device)
     parts = [_joined(part, dtype, device) for part in value]
