@@ -19,6 +19,8 @@ _BUILT_IN: dict[str, type[Actor | MLP | Periodic]] = {"Actor": Actor, "MLP": MLP
 
 def save_policy(policy: nn.Module, path: storage.PathLike) -> None:
     """Write any module's `state_dict` as a safetensors file, with the sizes of an `Actor`, `MLP` or `Periodic`."""
+    if not hasattr(policy, "state_dict"):
+        raise TypeError(f"save_policy takes a module and then a path. The first is a {type(policy).__name__}.")
     sizes = cast(Any, policy)._arguments() if type(policy) in _BUILT_IN.values() else None
     content = {"class": type(policy).__name__, "arguments": sizes, "weights": policy.state_dict()}
     storage.save_tree(path, "policy", FORMAT, content)

@@ -35,7 +35,7 @@ class Task:
 
     def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
         """(intervals, batch), for any whole number of intervals of an episode and the goals of their steps."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no cost. Give it a method cost(self, sim, path, goal).")
 
     def ends_episode(self, sim: dl.Simulator, state: dl.State) -> Tensor:
         """Booleans, (batch,), asked after each interval. An environment that has ended starts again alone."""
@@ -57,6 +57,10 @@ class Walk(Task):
 
     def start(self, sim: dl.Simulator, batch: int, generator: torch.Generator) -> dl.State:
         state = sim.initial_state(batch)
+        if not (hasattr(state, "x") and hasattr(state, "v")):
+            raise TypeError(
+                f"{type(self).__name__} moves points x and v, which {type(sim).__name__} lacks. Subclass Task."
+            )
         push = self.shove * _uniform((batch, 1, state.v.shape[2]), generator, state.v)
         push[..., 1].abs_()
         return state.replace(v=state.v + push)

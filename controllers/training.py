@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import difflab as dl
 from difflab import arguments, processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
@@ -25,6 +26,10 @@ class Training:
     _on_divergence: OnDivergence = "raise"
 
     def __init__(self, setting: Setting, policy: nn.Module, batch: int, seed: int, distributed: bool) -> None:
+        if isinstance(policy, dl.Simulator) or isinstance(setting.task, type):
+            raise TypeError(
+                "A trainer takes a simulator, then a policy, and then a task that is built, as Walk(500) is."
+            )
         self.sim, self.policy, self.task = setting.sim, policy, setting.task
         self._parameters, self._observe, self._memory = setting.parameters, setting.observe, setting.memory
         self._on_divergence = setting.checked().on_divergence

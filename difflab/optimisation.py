@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Protocol
 
@@ -76,6 +77,10 @@ class Optimisation:
         is_shared: bool = False,
         companion: Companion | None = None,
     ) -> None:
+        if isinstance(optimiser, type) or not hasattr(optimiser, "param_groups"):
+            raise TypeError(
+                f"An optimiser is built as in torch.optim.Adam(policy.parameters(), 0.01), not {optimiser}."
+            )
         self._companion = companion
         self._module, self._objective, self._optimiser = module, objective, optimiser
         self._iterations, self._seed, self._clip, self._decay = iterations, seed, clip, decay
@@ -191,6 +196,9 @@ class Optimisation:
             raise SimulationError(f"The loss became {total}. Lower the learning rate.")
         if with_gradient:
             gradients = [weight.grad for weight in self._trained if weight.grad is not None]
+            if not gradients and not step:
+                message = "The optimiser's weights get no gradient, so nothing is learned. Are they another module's?"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
             norm = nn.utils.get_total_norm([gradient.double() for gradient in gradients])
             if not norm.isfinite():
                 raise SimulationError("The gradient is not finite. Lower the learning rate, or shorten the rollout.")

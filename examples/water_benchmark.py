@@ -84,29 +84,31 @@ class WaterBenchmark(Survey):
 
     def finish(self, folder: Path) -> None:
         ledger, unread, files = Ledger(folder), dict[str, str](), list(_files(self.options.folder))
-        done = {(row["photo"], row["slope_limit"]) for row in ledger.rows}
+        done, present = {(row["photo"], row["checksum"], row["slope_limit"]): row for row in ledger.rows}, []
         for start in tqdm(range(0, len(files), _BATCH), unit="batch", leave=False):
-            photos = dict[str, Tensor]()
+            photos = dict[tuple[str, str], Tensor]()  # by name and checksum
             for name in files[start : start + _BATCH]:
                 try:
-                    if any((name, slope) not in done for slope in self.options.slopes):
-                        photos[name] = load_photo(self.options.folder / name, self.options.size)
+                    photo = load_photo(self.options.folder / name, self.options.size)
+                    photos[name, _checksum(photo)] = photo
                 except (ValueError, OSError) as error:
                     unread[name] = str(error)
             for slope in self.options.slopes:
-                if left := [name for name in photos if (name, slope) not in done]:
-                    batch = torch.stack([photos[name] for name in left]).to(self.options.device)
-                    ledger.add(self.attack(left, batch, slope, folder))
-        if not ledger.rows:
+                if left := [key for key in photos if (*key, slope) not in done]:
+                    batch = torch.stack([photos[key] for key in left]).to(self.options.device)
+                    ledger.add(rows := self.attack([name for name, _ in left], batch, slope, folder))
+                    done |= {(*key, slope): row for key, row in zip(left, rows, strict=True)}
+                present += [done[*key, slope] for key in photos]
+        if not present:
             raise ValueError(
                 f"{self.options.folder} holds no photo that can be read. {next(iter(unread.values()), '')}"
             )
-        self.report(sorted(ledger.rows, key=lambda row: (row["photo"], row["slope_limit"])), unread, folder)
+        self.report(sorted(present, key=lambda row: (row["photo"], row["slope_limit"])), unread, folder)
 
     def attack(self, names: Sequence[str], photos: Tensor, slope: float, folder: Path) -> list[Row]:
         options, first, everyone = self.options, self.models[0], torch.arange(len(names))
         flat = under_flat_water(WaterRenderer(photos[0]), photos)
-        own = Victim(first, None, photos, flat)
+        own, sums = Victim(first, None, photos, flat), list(map(_checksum, photos))
         targets: Any = {attack.NO_TARGET: None, _RANDOM: _drawn(own, names, options.seed)}.get(
             options.target.casefold(), options.target
         )
@@ -126,7 +128,8 @@ class WaterBenchmark(Survey):
             "target": map(first.class_name, targets) if isinstance(targets, list) else [targets or ""] * len(names),
             "class": map(first.class_name, found.classes.tolist()),
             "random_baseline": found.baseline.tolist(),
-            "image": [f"{_IMAGES}/{_digest(name)}-{slope!r}.png" for name in names],
+            "image": [f"{_IMAGES}/{_digest(name)}-{own}-{slope!r}.png" for name, own in zip(names, sums, strict=True)],
+            "checksum": sums,
         }
         for model, other in self.others.items():
             columns[_TRANSFER + model] = (
@@ -182,6 +185,10 @@ def _files(root: Path) -> Iterator[str]:
 
 def _digest(name: str) -> str:
     return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+
+
+def _checksum(photo: Tensor) -> str:
+    return hashlib.sha256(to_picture(photo).tobytes()).hexdigest()[:12]
 
 
 def _drawn(untargeted: Victim, names: Sequence[str], seed: int) -> list[int]:

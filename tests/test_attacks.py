@@ -111,6 +111,19 @@ def test_a_loss_of_ones_own_moves_an_embedding():
     assert encoder[0].weight.grad is None
 
 
+def test_a_detector_may_lose_its_last_box():
+    photos, model = photos_of(1), network().eval()
+    threshold = model(flat_water(photos)).max().detach() - 1
+
+    def loss(images):
+        scores = model(images)[model(images) > threshold]
+        return (scores.max() - threshold if len(scores) else torch.tensor(-1.0))[None]
+
+    found = water_attack(photos, None, loss=loss, **BRIEF)
+    assert found.fooled.all()
+    assert model(found.images).max() <= threshold
+
+
 def test_with_a_classifier_beside_the_loss_it_is_the_judge():
     photos, model = photos_of(2), network().eval()
     found = water_attack(photos, model, 3, loss=lambda images: 1000 - model(images).log_softmax(1)[:, 3], **BRIEF)
@@ -139,6 +152,10 @@ def test_shuffled_ripples_keep_their_spectrum():
         ({"target": "goldfish"}, "no labels"),
         ({"confidence": 99}, "below 1"),
         ({"shortest_wavelength": 0.01}, "0.01 pixels"),
+        ({"classifier": network().forward}, r"Call .eval\(\)"),
+        ({"classifier": nn.Sequential(network(), nn.Softmax(1))}, "Leave out its softmax"),
+        ({"courant": 1.0}, "at most 0.707"),
+        ({"loss": lambda images: images.mean((1, 2, 3)) / 0}, "not finite"),
         ({"classifier": None}, "needs a classifier"),
         ({"classifier": lambda images: {"boxes": images}}, "not a dict"),
         ({"classifier": lambda images: images.detach().mean((2, 3))}, "No gradient"),

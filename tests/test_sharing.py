@@ -13,8 +13,9 @@ import torch
 from IPython.core.formatters import DisplayFormatter
 
 import difflab as dl
+from difflab.controllers import MLP, FollowPath, Trainer, Walk
 from difflab.examples import CAT
-from difflab.simulators import Articulated, Billiards, Fluid, MassSpring, Smoke, Water
+from difflab.simulators import MPM, Articulated, Billiards, Electric, Fluid, MassSpring, Smoke, Sphere, Water
 from difflab.vision import ParticleRenderer, VolumeRenderer, WaterRenderer
 
 
@@ -90,6 +91,38 @@ def test_a_grid_stands_upright_and_its_vorticity_is_the_curl_of_its_velocity(sha
     assert arrays["vorticity"] == pytest.approx(curl if len(shape) == 3 else curl[:, 2], abs=1e-5)
 
 
+@dl.array_stage
+def hold(now, next, p):
+    next.time, next.kind, next.pos, next.wind = now.time, now.kind, now.pos, now.wind
+
+
+def test_integers_are_shown_and_what_does_not_fit_is_named(tmp_path):
+    state = {"time": 0.0, "kind": torch.arange(5), "pos": torch.rand(5, 2), "wind": torch.rand(2, 4, 6)}
+    path = at_rest(sim := dl.Simulator(state=state, stages=[hold]))
+    with pytest.warns(UserWarning, match="not fitting pos: wind, time"):
+        ((_, _, arrays),) = read(dl.export(sim, path, tmp_path / "points"))
+    assert arrays["kind"].tolist() == [0, 1, 2, 3, 4]
+    with pytest.warns(UserWarning, match="not fitting wind"):
+        ((_, _, arrays),) = read(dl.export(sim, path, tmp_path / "grid", field="wind"))
+    assert arrays["wind"].shape == (24, 3)
+    with pytest.raises(ValueError, match="needs points, or a grid"):
+        dl.export(sim, path, tmp_path / "none", field="kind")
+    assert dl.film(sim, path, tmp_path / "kind.gif", field="kind").stat().st_size > 1000
+
+
+def test_a_number_can_be_assigned_to_a_parameter():
+    sim = Billiards(balls=1, dt=1.0)
+    sim.gravity = [0, -2]
+    assert sim(sim.initial_state()).v[0, 0].tolist() == pytest.approx([0, -2])
+
+
+def test_an_optimiser_of_other_weights_is_noticed():
+    sim = Electric()
+    old, new = (MLP(sim.observation_size + 4, sim.action_size) for _ in range(2))
+    with pytest.warns(RuntimeWarning, match="nothing is learned"):
+        Trainer(sim, new, FollowPath(4)).train(1, torch.optim.Adam(old.parameters()), progress=False)
+
+
 def test_a_robot_is_exported_as_its_triangles(tmp_path):
     cube = Articulated(CAT.with_name("cube.xml"))
     start = cube.initial_state(qpos=[1, 2, 3, 1, 0, 0, 0])
@@ -120,13 +153,25 @@ SLIPS = {
     "The first is a State": lambda: dl.rollout(Water(8).initial_state(), Water(8), 1),
     "The first is the class Water": lambda: dl.rollout(Water, Water(8).initial_state(), 1),
     r"go on from its end, pass path\[-1\]": lambda: dl.rollout(Water(8), at_rest(Water(8)), 1),
+    "Water did not make": lambda: dl.film(Water(8), at_rest(Smoke(8))),
+    r"attributes: path.height": lambda: at_rest(Water(8))["height"],
+    "by name: height=": lambda: Water(8).initial_state(torch.zeros(8, 8)),
+    "torch.float32 or torch.float64": lambda: Water(8, dtype="float64"),
+    "goes to from_scene": lambda: MassSpring("walker"),
+    r"fill\(spacing\)": lambda: MPM(Sphere((0.5, 0.5), 0.1)),
+    "for the simulator 'mpm'": lambda: MassSpring.from_scene("biped"),
+    "then a policy": lambda: Trainer(MLP(2, 2), Water(8), Walk(4)),
+    "task that is built": lambda: Trainer(Water(8), MLP(2, 2), Walk),
+    "which Water lacks": lambda: Trainer(Water(8), MLP(2, 2), Walk(4)).evaluate(),
+    "torch.optim.Adam": lambda: Trainer(Water(8), MLP(2, 2), Walk(4)).train(1, 0.01),
+    r"state.replace\(height=": lambda: setattr(Water(8).initial_state(), "height", 0),
     "The simulator comes first": lambda: dl.film(at_rest(Water(8)), Water(8)),
 }
 
 
 @pytest.mark.parametrize("cure", SLIPS)
 def test_a_slip_is_told_its_cure(cure):
-    with pytest.raises((TypeError, ValueError), match=cure):
+    with pytest.raises((TypeError, ValueError, OSError, AttributeError), match=cure):
         SLIPS[cure]()
 
 

@@ -131,7 +131,10 @@ def water_attack(
         pixels("max_displacement", max_displacement, MAX_DISPLACEMENT),
     )
     water = Water(
-        tuple(photos.shape[2:]), courant=quantities.number("courant", courant), dtype=photos.dtype, device=photos.device
+        tuple(photos.shape[2:]),
+        courant=quantities.size("courant", courant, most=0.707),
+        dtype=photos.dtype,
+        device=photos.device,
     )
     with _modes_restored(models):
         flat = under_flat_water(camera, photos)
@@ -231,12 +234,14 @@ class _Search(nn.Module):
         losses = (
             torch.stack([self._own(view) for view in views]) if self._own_loss else objective.odds_against(views, some)
         )
-        if torch.is_grad_enabled() and not losses.requires_grad:
+        self._keep(some, scale * start, scale * surfaces[len(surfaces) // 2], losses.detach().amax(0))
+        if not self._tries.max() > 1 and not losses.isfinite().all():
+            raise ValueError("The loss is not finite on the first, almost flat water. Check it on the photos.")
+        if torch.is_grad_enabled() and not losses.requires_grad and self._tries.max() == 1 and not self.is_solved():
             raise ValueError(
                 "No gradient leads from the classifier or the loss back to the images. Look for torch.no_grad, a "
                 "detach, an argmax, or a step through NumPy or Pillow."
             )
-        self._keep(some, scale * start, scale * surfaces[len(surfaces) // 2], losses.detach().amax(0))
         return losses.mean(0) + objective.penalty(surfaces)
 
     def _own(self, images: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A classifier under attack: what counts as fooling it, and the loss that leads there."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from difflab.vision.classifier import Classifier
 from difflab.vision.photo import to_picture
 
 Model = str | os.PathLike[str] | nn.Module | Callable[[Tensor], Tensor]
+_SAME = 0.05  # of the logits' spread, which half precision's rounding stays below
 Target = int | str | Tensor | Sequence[int | str] | None
 
 
@@ -57,11 +59,17 @@ class Victim(nn.Module):
     def __init__(self, classifier: Classifier, target: Target, photos: Tensor, flat: Tensor) -> None:
         super().__init__()
         self.classifier = classifier
+        self._check(photos[:1])
         seen = [self._chances(in_8_bits(images)) for images in (photos, flat)]
         self.photo_classes, self.flat_classes = (chances[0].argmax(1) for chances in seen)
         counts = torch.zeros_like(seen[0][0], dtype=torch.bool)
         if target is None:
             counts = ~counts.scatter(1, torch.cat(seen).argmax(2).T, True)
+            if lost := (~counts.any(1)).nonzero().flatten().tolist():
+                message = (
+                    f"Flat water alone changes the class of photos {lost}, and no third is left. Give them a target."
+                )
+                warnings.warn(message, stacklevel=3)
         else:
             counts[torch.arange(len(photos)), self._indices(target, *counts.shape)] = True
         self.register_buffer("counts", counts, persistent=False)
@@ -81,6 +89,20 @@ class Victim(nn.Module):
         chances, counts = self._chances(in_8_bits(images)), self.counts[photos]
         fooled = counts.gather(1, chances.argmax(2).T).all(1)
         return Verdict(fooled, (chances * counts).amax(2).amin(0).to(images), chances[0].argmax(1))
+
+    @torch.no_grad()
+    def _check(self, image: Tensor) -> None:
+        """A module is in evaluation mode by now, but one that a function calls may not be."""
+        alone, beside = self._logits(image), self._logits(torch.cat([image, 1 - image]))
+        if not beside.isfinite().all():
+            raise ValueError("The classifier's logits for a photo are not finite. Check its weights and normalisation.")
+        if (alone[0] - beside[0]).abs().max() > _SAME * (beside - beside.mean()).abs().max() + 1e-4:
+            raise ValueError(
+                "The classifier's answer for a photo changes with the rest of the batch, or from call to call. "
+                "Call .eval() on the network inside it."
+            )
+        if (beside >= 0).all() and ((beside.sum(1) - 1).abs() < 1e-4).all():
+            raise ValueError("The classifier returns probabilities, and must return logits. Leave out its softmax.")
 
     def _logits(self, images: Tensor) -> Tensor:
         example = next(self.classifier.parameters(), images)

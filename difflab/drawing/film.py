@@ -89,13 +89,13 @@ def frames(
     subject = Subject(sim, path, environment)
     kept = torch.linspace(0, len(path) - 1, min(len(path), most), device="cpu").round().long()
     states, name = [subject.state(frame) for frame in kept.tolist()], field or subject.likeliest(subject.names) or ""
-    arguments.one_of("float field", name, subject.names)
+    arguments.one_of("field", name, subject.names)
     with torch.no_grad():
         if "meshes" in subject.appearance and not field:
             pictures = _solids(subject.appearance, states.__getitem__, len(kept))
         else:
             shown = (own for own in (name, "angle") if own in subject.names)
-            fields = {own: torch.cat([subject.field(own, state) for state in states]) for own in shown}
+            fields = {own: torch.cat([subject.field(own, state) for state in states]) * 1.0 for own in shown}
             fields |= {name: _without_peaks(fields[name])} if name in subject.computed else {}
             pictures = _pictures(sim, fields, name, states.__getitem__, subject.appearance.get("solid"))
     return (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))

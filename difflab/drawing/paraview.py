@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from difflab import arguments
 from difflab.drawing.subject import POSITIONS, Subject, array
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.simulator import Simulator
@@ -18,21 +20,35 @@ Array = NDArray[Any]
 _SERIES = "trajectory"
 
 
-def export(sim: Simulator, path: Trajectory, folder: str | os.PathLike[str], *, environment: int = 0) -> Path:
+def export(
+    sim: Simulator, path: Trajectory, folder: str | os.PathLike[str], *, environment: int = 0, field: str | None = None
+) -> Path:
     """Write one environment of a rollout into a new or empty folder. Returns its .pvd file, for ParaView to open.
 
     Points come with every field that has a value for each, and a robot as its triangles. A grid stands like its
     picture: columns run along x, rows down y and depth along -z, and its vectors are turned to those axes.
+
+    Args:
+        field: The points or the grid, chosen by default as for `film`. A field that does not fit it is left out.
     """
     from pyevtk.vtk import VtkGroup
 
     subject, folder = Subject(sim, path, environment), Path(folder).absolute()
+    main = field or subject.likeliest(
+        [name for name in subject.names if subject.field(name, subject.state(0)).dim() > 2]
+    )
+    is_meshed = "meshes" in subject.appearance and not field
+    arguments.one_of("field", main or subject.names[0], subject.names)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists, and is no empty folder. Name a new one: an export is many files.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as hidden, torch.no_grad():
         (partial := Path(hidden, _SERIES)).mkdir()
-        files = [_write(subject, frame, str(partial / f"frame-{frame:05}")) for frame in range(len(path))]
+        stems = {frame: str(partial / f"frame-{frame:05}") for frame in range(len(path))}
+        if is_meshed:
+            files = [_triangles(subject.appearance["meshes"](subject.state(k)), stem) for k, stem in stems.items()]
+        else:
+            files = [_write(subject, frame, main, stem) for frame, stem in stems.items()]
         series = VtkGroup(str(partial / _SERIES))
         for file, step in zip(files, path.steps.tolist(), strict=True):
             series.addFile(file, step * sim.dt)
@@ -43,21 +59,27 @@ def export(sim: Simulator, path: Trajectory, folder: str | os.PathLike[str], *, 
     return folder / f"{_SERIES}.pvd"
 
 
-def _write(subject: Subject, frame: int, stem: str) -> str:
+def _write(subject: Subject, frame: int, name: str | None, stem: str) -> str:
     state = subject.state(frame)
-    if "meshes" in subject.appearance:
-        return _triangles(subject.appearance["meshes"](state), stem)
-    fields = {name: array(subject.field(name, state)[0]) for name in subject.names}
-    name = subject.likeliest([name for name, field in fields.items() if field.ndim > 1])
-    if name is None:
-        raise ValueError(
-            f"There are no points and no grid among {', '.join(fields)}. Save such fields with torch.save."
-        )
-    if (main := fields[name]).shape[-1] in (2, 3) and (main.ndim == 2 or name in POSITIONS):
-        return _points(fields.pop(name), fields, stem)
-    solid = {"solid": array(subject.appearance["solid"])} if "solid" in subject.appearance else {}
-    is_vector = main.ndim > 2 and main.shape[-1] == main.ndim - 1 and name != "density"
-    return _grid(main.shape[:-1] if is_vector else main.shape[-3:], fields | solid, stem)
+    fields = {own: array(subject.field(own, state)[0]) for own in subject.names}
+    if name is None or (main := fields[name]).ndim < 2 or not main.size:
+        raise ValueError(f"ParaView needs points, or a grid in 2-D or 3-D, and this has {state}. Use torch.save.")
+    if is_points := main.shape[-1] in (2, 3) and (main.ndim == 2 or name in POSITIONS):
+        shape = main.shape[:-1]
+    elif (
+        main.ndim > 2 and name != "density" and main.ndim - 1 in (main.shape[-1], main.shape[0])
+    ):  # a vector in each cell
+        shape = main.shape[:-1] if main.shape[-1] == main.ndim - 1 else main.shape[1:]
+    else:
+        shape = main.shape[-3:]
+    fields |= {"solid": array(subject.appearance["solid"])} if "solid" in subject.appearance else {}
+    for own, values in fields.items():
+        if values.shape[: len(shape)] != shape and values.shape[-len(shape) :] == shape and not is_points:
+            fields[own] = np.moveaxis(values, range(-len(shape), 0), range(len(shape)))  # its channels came first
+    fitting = {own: values for own, values in fields.items() if values.shape[: len(shape)] == shape}
+    if not frame and not subject.appearance and (left := [own for own in fields if own not in fitting]):
+        warnings.warn(f"Left out, for not fitting {name}: {', '.join(left)}. field= exports another.", stacklevel=4)
+    return _points(fitting.pop(name), fitting, stem) if is_points else _grid(shape, fitting, stem)
 
 
 def _columns(vectors: Array) -> tuple[Array, ...]:
@@ -76,10 +98,10 @@ def _points(places: Array, fields: Mapping[str, Array], stem: str) -> str:
     from pyevtk.hl import pointsToVTK
 
     elements, data = places.shape[:-1], dict[str, Any]()
-    for name, field in (entry for entry in fields.items() if entry[1].shape[: len(elements)] == elements):
+    for name, field in fields.items():
         values = field.reshape(-1, *field.shape[len(elements) :])
         data |= {name: _columns(values)} if field.shape == places.shape else _entries(name, values, 1)
-    return str(pointsToVTK(stem, *_columns(places.reshape(-1, places.shape[-1])), data=data or None))
+    return str(pointsToVTK(stem, *_columns(1.0 * places.reshape(-1, places.shape[-1])), data=data or None))
 
 
 def _grid(shape: tuple[int, ...], fields: Mapping[str, Array], stem: str) -> str:
@@ -90,11 +112,9 @@ def _grid(shape: tuple[int, ...], fields: Mapping[str, Array], stem: str) -> str
 
     data, signs = dict[str, Any](), np.array([1, -1, -1][: len(shape)], np.int8)
     for name, field in fields.items():
-        if field.shape[-len(shape) :] == shape and field.shape[: len(shape)] != shape:  # channels come first
-            field = np.moveaxis(field, range(-len(shape), 0), range(len(shape)))
         if field.shape == (*shape, len(shape)):
             data[name] = tuple(map(upright, _columns(field[..., ::-1] * signs)))
-        elif field.shape[: len(shape)] == shape:
+        else:
             data |= {entry: upright(values) for entry, values in _entries(name, field, len(shape)).items()}
     return str(imageToVTK(stem, cellData=data))
 

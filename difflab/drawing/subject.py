@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
+from difflab.engine.model.ages import own_fields
 from difflab.engine.model.state import State, batch_of, fields_of
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.simulator import Simulator
@@ -17,19 +18,22 @@ _LIKELIEST = (*POSITIONS, "density", "height")
 
 
 class Subject:
-    """`names` has its float fields, and first those that the simulator computes to be shown."""
+    """`names` has the fields that the simulator computes to be shown, and then its own: integers and numbers last."""
 
     def __init__(self, sim: Simulator, path: Trajectory, environment: int) -> None:
         if not isinstance(sim, Simulator):
             raise TypeError(f"The simulator comes first, and then its trajectory. This is a {type(sim).__name__}.")
         if not isinstance(path, Trajectory):
             raise TypeError(f"This takes the Trajectory that rollout returns, not a {type(path).__name__}.")
+        if list(own_fields(path[0])) != list(sim._step_fields):
+            raise TypeError(f"This {type(sim).__name__} did not make {path}. Pass the simulator that did.")
         sim._check_state(path[0])
         self._path, self.appearance = path, appearance_of(sim) or {}
         self._environment = arguments.count("environment", environment, least=0, most=batch_of(path[0]) - 1)
         self.computed = self.appearance.get("fields", {})
-        floats = (name for name, values in fields_of(path[0]).items() if values.is_floating_point())
-        self.names = list(dict.fromkeys([*self.computed, *floats]))
+        fields = own_fields(path[0])
+        ranked = sorted(fields, key=lambda name: (fields[name].dim() == 1, not fields[name].is_floating_point()))
+        self.names = list(dict.fromkeys([*self.computed, *ranked]))
 
     def likeliest(self, names: Sequence[str]) -> str | None:
         """The main field. A fluid that carries no density shows what it computes instead."""

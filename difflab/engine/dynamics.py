@@ -108,6 +108,10 @@ class Dynamics(PhysicalModule):
 
     def initial_state(self, batch: int = 1, **fields: Quantity) -> State:
         """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch."""
+        if isinstance(batch, Tensor | list) and not fields:
+            raise TypeError(
+                f"The first argument is the batch, a whole number. Give a field by name: {self._step_fields[0]}=..."
+            )
         for name, given in fields.items():
             arguments.one_of("state field", name, self._step_fields)
             fields[name] = as_tensor(name, given, getattr(self, f"default_{name}").dtype, self.device)

@@ -49,7 +49,8 @@ class Ledger:
             file.write(line)
             file.flush()
             os.fsync(file.fileno())
-        self.rows, self._length = [*self.rows, *rows], self._length + len(line)
+        self.rows += rows
+        self._length += len(line)
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:

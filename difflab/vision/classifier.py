@@ -80,12 +80,13 @@ class Classifier(nn.Module):
         is_label = isinstance(name, str) and any(text in known for known in names)  # "7" may be a digit's name
         if text.removeprefix("-").isdecimal() and not is_label:
             if int(text) < 0 or (self.labels and int(text) >= len(self.labels)):
-                raise ValueError(
-                    f"There is no class {text}. Give an index from 0 to {len(self.labels) - 1}, or a name."
-                )
+                known = f" to {len(self.labels) - 1}, or a name" if self.labels else ""
+                raise ValueError(f"There is no class {text}. Give an index from 0{known}.")
             return int(text)
         if not self.labels:
-            raise ValueError(f"This model has no labels, so {name!r} means nothing. Give an index, or pass labels=.")
+            raise ValueError(
+                f"This model has no labels, so {name!r} means nothing. Give an index, or a Classifier labels=."
+            )
         found = [index for index, known in enumerate(names) if text in (known[0], ", ".join(known))]
         found = found or [index for index, known in enumerate(names) if text in known]
         if not found:

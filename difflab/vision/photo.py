@@ -88,6 +88,8 @@ def _read(path: str | os.PathLike[str]) -> tuple[Image.Image, Image.Image]:
             colours, opacity = _colours_and_opacity(stored, doubts.append)
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no photo at {path}. Check the path.") from None
+    except IsADirectoryError:
+        raise ValueError(f"{path} is a folder. Name one photo in it.") from None
     except Image.DecompressionBombError as error:
         raise ValueError(f"The photo {path} is too large. Scale it down. {error}") from None
     except _DAMAGE as error:

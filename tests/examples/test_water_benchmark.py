@@ -75,6 +75,11 @@ def test_it_reports_every_photo_and_goes_on_after_a_kill(words, tmp_path, monkey
     monkeypatch.chdir(stopped)
     cli.main(["resume", "."])
     assert table(stopped / "results.csv") == rows
+    Image.open(CAT).convert("RGB").rotate(45).save(tmp_path / "photos" / NAMES[0])
+    cli.main(["resume", "."])
+    assert [new == old for new, old in zip(table(stopped / "results.csv"), rows, strict=True)] == [False] * 2 + [
+        True
+    ] * 4
 
 
 def test_a_folder_without_photos_leaves_no_run(words, tmp_path):

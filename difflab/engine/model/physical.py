@@ -57,6 +57,8 @@ class PhysicalModule(nn.Module):
     ) -> None:
         """Without `dtype` or `device`, follow the tensors among the parameters and `others`."""
         super().__init__()
+        if dtype is not None and not isinstance(dtype, torch.dtype) and dtype is not float:
+            raise TypeError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
         given = [value for value in (*parameters.values(), *others) if isinstance(value, Tensor)]
         entries = {name: _learned_entries(value) for name, value in parameters.items()}
         given += [entry for learned in entries.values() for entry in learned.values()]
@@ -133,6 +135,11 @@ class PhysicalModule(nn.Module):
                 f"{name} holds the nn.Parameter {next(iter(self._entries[name]))}, and cannot be replaced. "
                 f"Edit that, pass parameters= to a call, or build a new {type(self).__name__}."
             )
+        is_constant = name in vars(self).get("_parameter_names", ()) and self._buffers.get(name) is not None
+        if is_constant and value is not None and not isinstance(value, Tensor | nn.Module):
+            refuse_gradient(name, value, "Assign one nn.Parameter, or pass it to each call in parameters=")
+            with outside_inference():
+                value = as_tensor(name, value, getattr(self, name).dtype, self.device).detach().clone()
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -198,6 +205,8 @@ class PhysicalModule(nn.Module):
         self._check_precision()
         if isinstance(overrides, Settled):
             return dict(overrides)
+        if overrides is not None and not hasattr(overrides, "items") and overrides:
+            raise TypeError("parameters is a dict of values that replace the module's own, which need not be passed.")
         values = {name: getattr(self, name).unsqueeze(0) for name in self._parameter_names}
         for name, given in (overrides or {}).items():
             arguments.one_of("parameter", name, values)

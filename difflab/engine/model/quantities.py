@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -33,6 +34,11 @@ def as_tensor(name: str, value: Quantity, dtype: torch.dtype, device: torch.devi
     """`value` converted. Each tensor in it keeps its place in the graph, and integers must come out unchanged."""
     if not dtype.is_floating_point:
         return _whole(name, value, dtype, device)
+    if isinstance(value, str | os.PathLike):
+        cure = "A scene's name or file goes to from_scene, and a picture's to load_photo."
+        raise TypeError(f"{name} must be a number or an array of numbers, not the text {str(value)!r}. {cure}")
+    if hasattr(value, "fill") and hasattr(value, "contains"):
+        raise TypeError(f"{name} must be an array of numbers, not a shape. Its fill(spacing) gives points.")
     try:
         return _joined(value, dtype, device)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:

@@ -107,6 +107,11 @@ def _new_state_class(names: tuple[str, ...]) -> type[State]:
         "State", [(name, Tensor) for name in names], bases=(State,), frozen=True, eq=False, repr=False
     )
 
+    def refuse_edit(state: State, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"A state does not change. Make another: state.replace({name}=...).")
+
+    made.__setattr__ = refuse_edit  # type: ignore[assignment,method-assign]
+
     def read_clock(state: State) -> int:
         clock: int = vars(state)["clock"]
         if type(clock) is WithheldClock:

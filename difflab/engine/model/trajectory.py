@@ -52,6 +52,8 @@ class Trajectory:
     def __getitem__(self, frame: int) -> State:
         if isinstance(frame, slice):
             raise TypeError(f"A trajectory gives one state at a time. Slice a field: path.{self._names[0]}[a:b].")
+        if isinstance(frame, str):
+            raise TypeError(f"A trajectory's index is a frame's number. Its fields are attributes: path.{frame}.")
         return make_state({name: getattr(self, name)[frame] for name in self._names}, self._clocks[frame])
 
     def __iter__(self) -> Iterator[State]:
