@@ -37,7 +37,7 @@ class Options(experiment.Options):
     iterations: int = 100
     """The most for each photo at each limit."""
     learning_rate: float = 0.015
-    slopes: tuple[float, ...] = (0.0125, 0.025, 0.05, 0.1, 0.2, 0.4)
+    slopes: tuple[float, ...] = (0.001, 0.002, 0.004, 0.01, 0.025, 0.1, 0.4)
     """The limits on the slope to try."""
     target: str = attack.NO_TARGET
     """"none" for any wrong class, "random" for one drawn for each photo, or a class's name or index."""

@@ -159,6 +159,17 @@ def test_a_substitute_sees_the_unknown_beside_its_gradient(executor, device):
     dl.gradcheck(sim.to(device), steps=2, executor=executor)
 
 
+def test_a_substitute_may_not_read_what_has_no_history():
+    find = [newton.over(N), begin.over(N).bind(given="after", x="other", pushed=0)]
+    solve = dl.Solve(
+        "after", "imbalance", find=find, stages=cubic.over(N), tolerance=1e-4, substitute=divide.over(N).bind(after="b")
+    )
+    scratch = {"after": N, "imbalance": N, "other": N, "b": dl.transient(N)}
+    sim = dl.Simulator(state={"u": torch.ones(N)}, scratch=scratch, stages=[solve, advance.over(N)], action_size=1)
+    with pytest.raises(ValueError, match=r"uses now\.b in the backward pass"):
+        sim(sim.initial_state(u=torch.ones(N, requires_grad=True)))
+
+
 def test_what_is_refused():
     with pytest.raises(ValueError, match="only the substitute"):
         dl.Simulator(state={"u": torch.ones(N)}, stages=[advance.over(N).bind(after="grad.u")])

@@ -8,6 +8,7 @@ from difflab.engine.model.stages import GRADIENT, Solving, Sweep
 
 # A stage, what it touches, and what its own adjoint touches, once that has run.
 Seen = Sequence[tuple[Sweep, Footprint, Footprint | None]]
+_KEEP_IT = "Declare it without dl.transient."
 
 
 def broken_declarations(program: Program, seen: Seen, floats: frozenset[str]) -> Iterator[str]:
@@ -20,17 +21,24 @@ def broken_declarations(program: Program, seen: Seen, floats: frozenset[str]) ->
         yield from _of_solve(solve, seen, floats)
         kept = solve if solve.solution else [solve.unknown]  # a substitution only assigns the residual's gradient
         for field in (field for field in program.scratch if field.is_transient and field.name in kept):
-            yield f"A Solve needs the history of {field.name}. Declare it without dl.transient."
-    free = {f"now.{field.name}" for field in program.scratch if field.is_transient}
-    free |= {f"now.{alarm.name}" for alarm in program.alarms}
-    for sweep, footprint, _ in (entry for entry in seen if entry[0].role == "substitute"):
-        assert sweep.solve is not None
-        own = {f"{GRADIENT}now.{name}" for name in sweep.solve}
-        for label in sorted(footprint.writes - free - own):
+            yield f"A Solve needs the history of {field.name}. {_KEEP_IT}"
+        yield from _of_substitute(solve, seen, program)
+
+
+def _of_substitute(solve: Solving, seen: Seen, program: Program) -> Iterator[str]:
+    """Its stages run in the backward pass, when a transient field holds whatever a later substep left."""
+    work = {f"now.{field.name}" for field in program.scratch if field.is_transient}
+    free = work | {f"now.{alarm.name}" for alarm in program.alarms} | {f"{GRADIENT}now.{name}" for name in solve}
+    for sweep, footprint, _ in (entry for entry in seen if (entry[0].solve, entry[0].role) == (solve, "substitute")):
+        for label in sorted(footprint.writes - free):
             yield (
                 f"Stage {sweep.stage.name} writes {label} in the backward pass, which may still need it. "
                 "A substitute writes now.solution, now.right_side, and work fields that are declared with dl.transient."
             )
+        for access in footprint.accesses:
+            if access.array in work and access.kind != "assign":
+                yield f"{access.place} uses {access.array} in the backward pass, where it has no history. {_KEEP_IT}"
+            work.discard(access.array)
 
 
 def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[str]:
@@ -60,18 +68,17 @@ def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[st
 
 
 def _of_transient(label: str, seen: Seen, is_float: bool) -> Iterator[str]:
-    cure = "Declare it without dl.transient."
     accesses = [access for _, footprint, _ in seen for access in footprint.accesses if access.array == label]
     if any(access.kind != "read" for access in accesses) and accesses[0].kind != "assign":
-        yield f"{accesses[0].place} uses {label}, which nothing clears, before it is assigned. {cure}"
+        yield f"{accesses[0].place} uses {label}, which nothing clears, before it is assigned. {_KEEP_IT}"
     differentiated = [entry for entry in seen if entry[0].is_differentiated]
     for sweep, footprint, adjoint in differentiated:
         needed = footprint if sweep.stage.adjoint is None else adjoint
         if (needed is not None and label in needed.reads) or label == f"now.{sweep.count}":
-            yield f"The adjoint of stage {sweep.stage.name} needs {label}, which has no history. {cure}"
+            yield f"The adjoint of stage {sweep.stage.name} needs {label}, which has no history. {_KEEP_IT}"
     for sweep, _, adjoint in [entry for entry in differentiated if is_float and label in entry[1].reads][-1:]:
         if adjoint is not None and sweep.stage.kind == "element" and GRADIENT + label not in adjoint.assigns:
-            yield f"Nothing clears {GRADIENT}{label}, so the adjoint of {sweep.stage.name} must assign it. Or: {cure}"
+            yield f"Nothing clears {GRADIENT}{label}, so the adjoint of {sweep.stage.name} must assign it. Or: {_KEEP_IT}"
 
 
 def _of_finish(label: str, finishing: Sweep, seen: Seen) -> Iterator[str]:
