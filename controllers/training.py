@@ -35,6 +35,8 @@ class Training:
         self._on_divergence = setting.checked().on_divergence
         draws.learned(self._parameters)
         self._batch = arguments.count("batch", batch)
+        for name, default in self.sim._defaults({}).items():  # before anything is drawn for each episode
+            arguments.count(f"The number of values in {name}, for a batch of {batch:,},", batch * default.numel(), 0)
         self._seed, self._trainings = arguments.count("seed", seed, least=0, most=arguments.MOST_SEED), 0
         self._part = processes.own_part(self._batch) if distributed else None
 

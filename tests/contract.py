@@ -437,7 +437,7 @@ class SimulatorContract:
         self.assert_same(after, last(unused))
         assert not all(map(torch.equal, before.values(), after.values()))
 
-    @pytest.mark.parametrize("executor", ["fused", "stepped"])
+    @pytest.mark.parametrize("executor", ["fused", pytest.param("stepped", marks=pytest.mark.recompiles)])
     @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -1e30])
     def test_a_nan_or_blow_up_names_its_place(self, sim, executor, poison):
         for name in fields_of(sim.initial_state()):

@@ -8,7 +8,7 @@ from tests.helpers import run_program
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-SLOW = "README.md", "attacks.md", "tutorial.md", "recipes.md"  # two download a classifier, and two train at length
+QUICK = "index.md", "rollout.md"  # each page starts a process, and compiles kernels of its own
 
 
 def snippets(page, language):
@@ -18,7 +18,7 @@ def snippets(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name not in QUICK))
         for page in PAGES
         if snippets(page, "python")
     ],

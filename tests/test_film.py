@@ -110,7 +110,7 @@ def test_the_environment_is_the_one_asked_for(tmp_path):
     ("file", "keywords", "message"),
     [
         ("run.avi", {}, r"\.mp4"),
-        ("run.gif", {"field": "v"}, "float field"),
+        ("run.gif", {"field": "v"}, "Unknown field"),
         ("run.gif", {"environment": 2}, "environment"),
         ("run.gif", {"rate": 0}, "rate must be"),
         ("no folder/run.gif", {}, "Check that its folder exists"),

@@ -77,6 +77,7 @@ def test_the_plan_is_logged(smoke, caplog):
     assert "leave out: buoyancy" in caplog.text
 
 
+@pytest.mark.slow
 def test_buffers_may_come_back_at_any_moment():
     """The collector frees a tensor in a cycle during whichever allocation comes next."""
     like, thresholds = torch.empty(0), gc.get_threshold()

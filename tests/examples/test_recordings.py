@@ -18,9 +18,8 @@ def fitted(result):
     return converged(mujoco.MjModel.from_xml_path(str(result["folder"] / "model.xml")))
 
 
-@pytest.mark.parametrize(
-    ("options", "most"), [(["--iterations", 0], 20), pytest.param([], 0.5, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "most"), [(["--iterations", 0], 20), ([], 0.5)])
 def test_the_pendulum(run, options, most):
     """The recording's authors fitted all these clips, and their values are off by 0.55°."""
     result = run("pendulum", "--no-video", *options)

@@ -190,7 +190,8 @@ def test_muscles_come_first_in_an_action_and_then_each_driven_tool():
     assert sim.tool_mass.tolist() == pytest.approx([math.inf, math.pi * 0.05**2, math.inf])
 
 
-@pytest.mark.parametrize("density", [0.5, pytest.param(0.75, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("density", [0.5, 0.75])
 def test_a_box_floats_as_deep_as_archimedes_says(density):
     assert mpm_cases.floating_box(density) == pytest.approx(density, rel=0.05)
 

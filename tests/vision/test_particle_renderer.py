@@ -157,7 +157,7 @@ def test_every_built_in_scene_is_in_view():
 def test_bad_input_names_the_cure(keywords, x, error, message):
     with pytest.raises(error, match=message):
         ParticleRenderer(**keywords)(x)
-    with pytest.raises(TypeError, match="radius="):
+    with pytest.raises(TypeError, match="needs a WaterRenderer"):
         ParticleRenderer.of(Water(8))
 
 

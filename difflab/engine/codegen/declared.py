@@ -78,7 +78,8 @@ def _of_transient(label: str, seen: Seen, is_float: bool) -> Iterator[str]:
             yield f"The adjoint of stage {sweep.stage.name} needs {label}, which has no history. {_KEEP_IT}"
     for sweep, _, adjoint in [entry for entry in differentiated if is_float and label in entry[1].reads][-1:]:
         if adjoint is not None and sweep.stage.kind == "element" and GRADIENT + label not in adjoint.assigns:
-            yield f"Nothing clears {GRADIENT}{label}, so the adjoint of {sweep.stage.name} must assign it. Or: {_KEEP_IT}"
+            problem = f"Nothing clears {GRADIENT}{label}, so the adjoint of {sweep.stage.name} must assign it."
+            yield f"{problem} Or: {_KEEP_IT}"
 
 
 def _of_finish(label: str, finishing: Sweep, seen: Seen) -> Iterator[str]:

@@ -213,7 +213,7 @@ class PhysicalModule(nn.Module):
             shape = tuple(values[name].shape[1:])
             value = as_tensor(name, given, values[name].dtype, self.device)
             found = tuple(value.shape)
-            is_alone = value.shape in (shape, ()) or _is_one_for_each(self, name, found, batch)
+            is_alone = value.shape in (shape, ()) or _is_one_for_each(self, name, found)
             values[name] = value = value.unsqueeze(0) if is_alone else value
             allowed = declarations(self).get(name) if value.shape[1:] != shape or len(value) not in (1, batch) else None
             is_free = allowed is not None and (allowed.each or allowed.shape is None)
@@ -279,15 +279,10 @@ def declarations(module: PhysicalModule) -> Mapping[str, Allowed]:
     return module._hook_declarations
 
 
-def _is_one_for_each(module: PhysicalModule, name: str, found: tuple[int, ...], batch: int) -> bool:
-    """Whether this is the shape of a value for each element, and cannot be that of one for each environment."""
-    own = tuple(getattr(module, name).shape)
-    if found[1:] == own and found[0] in (1, batch):
-        return False
-    allowed = declarations(module).get(name)
-    if allowed is None or not allowed.each or allowed.shape is None or found != tuple(allowed.shape):
-        return False
-    return found[1:] != found[allowed.each :] or found[0] not in (1, batch)
+def _is_one_for_each(module: PhysicalModule, name: str, found: tuple[int, ...]) -> bool:
+    """Whether this is the shape of a value for each cell of a grid, which no batch of single values can have."""
+    allowed = declarations(module).get(name) if len(found) > 1 and found[1:] != getattr(module, name).shape else None
+    return allowed is not None and allowed.each > 1 and allowed.shape is not None and found == tuple(allowed.shape)
 
 
 def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:
