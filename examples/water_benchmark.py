@@ -109,9 +109,9 @@ class WaterBenchmark(Survey):
         options, first, everyone = self.options, self.models[0], torch.arange(len(names))
         flat = under_flat_water(WaterRenderer(photos[0]), photos)
         own, sums = Victim(first, None, photos, flat), list(map(_checksum, photos))
-        targets: Any = {attack.NO_TARGET: None, _RANDOM: _drawn(own, names, options.seed)}.get(
-            options.target.casefold(), options.target
-        )
+        targets: Any = None if attack.means(options.target, attack.NO_TARGET, first) else options.target
+        if attack.means(options.target, _RANDOM, first):
+            targets = _drawn(own, names, options.seed)
         settings = ("confidence", "robust", "iterations", "learning_rate", "baseline_trials", "seed")
         found = water_attack(
             photos, self.models, targets, max_slope=slope, **{s: getattr(options, s) for s in settings}

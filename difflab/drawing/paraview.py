@@ -64,12 +64,12 @@ def _write(subject: Subject, frame: int, name: str | None, stem: str) -> str:
     fields = {own: array(subject.field(own, state)[0]) for own in subject.names}
     if name is None or (main := fields[name]).ndim < 2 or not main.size:
         raise ValueError(f"ParaView needs points, or a grid in 2-D or 3-D, and this has {state}. Use torch.save.")
-    if is_points := main.shape[-1] in (2, 3) and (main.ndim == 2 or name in POSITIONS):
+    is_scalar, axes = name in ("density", "height"), main.ndim - 1
+    is_points = not is_scalar and main.shape[-1] in (2, 3) and (main.ndim == 2 or name in POSITIONS)
+    if is_points or (not is_scalar and main.shape[-1] == axes > 1):
         shape = main.shape[:-1]
-    elif (
-        main.ndim > 2 and name != "density" and main.ndim - 1 in (main.shape[-1], main.shape[0])
-    ):  # a vector in each cell
-        shape = main.shape[:-1] if main.shape[-1] == main.ndim - 1 else main.shape[1:]
+    elif not is_scalar and main.shape[0] == axes > 1:  # a vector in each cell, with its components first
+        shape = main.shape[1:]
     else:
         shape = main.shape[-3:]
     fields |= {"solid": array(subject.appearance["solid"])} if "solid" in subject.appearance else {}

@@ -37,13 +37,10 @@ class Subject:
 
     def likeliest(self, names: Sequence[str]) -> str | None:
         """The main field. A fluid that carries no density shows what it computes instead."""
-        usual = (name for name in _LIKELIEST if name in names)
-        return next(
-            iter(
-                [*(n for n in usual if not self.computed or n in self.computed or getattr(self._path, n).any()), *names]
-            ),
-            None,
-        )
+        usual = [name for name in _LIKELIEST if name in names]
+        if self.computed:
+            usual = [name for name in usual if name in self.computed or getattr(self._path, name).any()]
+        return next(iter([*usual, *names]), None)
 
     def state(self, frame: int) -> State:
         state = self._path[frame].detach()

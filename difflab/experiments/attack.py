@@ -78,6 +78,12 @@ def spare_model(attacked: Sequence[str]) -> str | None:
     return next((name for name in spares if name not in attacked), None)
 
 
+def means(target: str, word: str, classifier: Classifier) -> bool:
+    """Whether --target is this word, and no class of that name."""
+    names = (name.strip().casefold() for label in classifier.labels for name in label.split(","))
+    return target.casefold() == word and word not in names
+
+
 def _success_rate(victim: Victim, pictures: Sequence[Image.Image]) -> float:
     return statistics.fmean(bool(victim.counts[0, victim.classifier.judge(picture).argmax()]) for picture in pictures)
 
@@ -97,15 +103,17 @@ class Attack(Experiment):
         self.camera = WaterRenderer(load_photo(options.photo or default_photo, SIZE))
         self.limits = checked_limits(self.camera, options.max_slope, options.shortest_wavelength, MAX_DISPLACEMENT)
         self.is_robust, self.trials = options.robust, 100 * options.robust if options.trials is None else options.trials
-        self.is_targeted, models = options.target.casefold() != NO_TARGET, options.model or RESNETS[:1]
+        models = options.model or RESNETS[:1]
         spare = options.unseen_model or spare_model(models) or "none"
-        photo, target = self.camera.floor[None], options.target if self.is_targeted else None
+        photo = self.camera.floor[None]
         flat = under_flat_water(self.camera, photo)
 
         def victim(name: str) -> Victim:
             classifier = Classifier(name)
             try:
-                return Victim(classifier, target, photo, flat)
+                return Victim(
+                    classifier, None if means(options.target, NO_TARGET, classifier) else options.target, photo, flat
+                )
             except ValueError as error:
                 raise ValueError(f"{error} The model is {name}.") from None
 
@@ -143,10 +151,8 @@ class Attack(Experiment):
         if not self._is_promising:
             return False
         surface = self.heights(self.steps)[-1:]
-        verdict, is_gentle = (
-            judged_by_all(self.victims, self.camera(surface), self.only),
-            self.limits.hold(self.limits.measure(surface)),
-        )
+        verdict = judged_by_all(self.victims, self.camera(surface), self.only)
+        is_gentle = self.limits.hold(self.limits.measure(surface))
         return bool(verdict.fooled & is_gentle & is_convincing(verdict.confidence, self.confidence))
 
     def measure(self) -> Metrics:

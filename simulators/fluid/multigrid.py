@@ -139,6 +139,7 @@ def relax(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 @dl.bookkeeping(check_indices=False)
 def subtract(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """What the sweeps have left for the coarser levels."""
     i = p.start + k
     now.new.flat[i] = ti.select(is_live(p, i), now.remainder.flat[i] - product(p, now.old, i), 0)
 
@@ -184,6 +185,7 @@ def turn(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 @dl.bookkeeping(check_indices=False)
 def bend(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """A times the direction, and so how the energy curves along it."""
     i = p.start + k
     change = ti.select(is_live(p, i), product(p, now.direction, i), 0)
     now.leftover_0.flat[i] = change

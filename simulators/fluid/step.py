@@ -1,6 +1,7 @@
 """One substep: Shu and Osher's three Runge-Kutta stages, each an Euler step, a mix with the start, and a projection.
 
 The second stage's flow is that of the substep's middle, and has no divergence, so it carries the density.
+In this package `p.stage` is the number of the Runge-Kutta stage, from 0.
 """
 
 import itertools

@@ -84,6 +84,19 @@ def test_a_local_model_with_its_own_labels(run, tmp_path, monkeypatch, device, e
     cli.main(["resume", "."])
 
 
+@pytest.mark.parametrize(
+    ("labels", "allowed"), [(["ant", "bee", "None"], {"None"}), (["ant", "bee", "cow"], {"bee", "cow"})]
+)
+def test_a_target_of_none_is_any_wrong_class_unless_one_has_that_name(run, tmp_path, labels, allowed):
+    model = timm.create_model("test_resnet", num_classes=3)
+    model.fc.bias.data = torch.tensor([9.0, 5.0, 0.0])
+    timm.models._hub.save_for_hf(model, tmp_path / "model", {"label_names": labels}, safe_serialization=True)
+    options = "--target", "none", "--iterations", 0, "--steps", 8, "--max-slope", 0.001, "--no-video"
+    metrics = run("water-attack", "--model", tmp_path / "model", *options)["metrics"]
+    assert metrics["target"] in allowed
+    assert metrics["max_slope"] <= 0.001
+
+
 def test_waves_form_the_picture(run, device):
     result = run("wave", "--no-video", "--device", device)
     assert result["iterations"] <= 180
