@@ -13,6 +13,8 @@ from difflab import arguments, processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
 from difflab.controllers.episodes import Episodes, OnDivergence, Setting
+from difflab.engine.autograd.modes import training_modes_kept
+from difflab.engine.dynamics import check_batch
 from difflab.engine.model.quantities import number
 from difflab.optimisation import Companion, Optimisation, held_out, seeded
 
@@ -35,8 +37,7 @@ class Training:
         self._on_divergence = setting.checked().on_divergence
         draws.learned(self._parameters)
         self._batch = arguments.count("batch", batch)
-        for name, default in self.sim._defaults({}).items():  # before anything is drawn for each episode
-            arguments.count(f"The number of values in {name}, for a batch of {batch:,},", batch * default.numel(), 0)
+        check_batch(self.sim._defaults({}), self._batch)  # before anything is drawn for each episode
         self._seed, self._trainings = arguments.count("seed", seed, least=0, most=arguments.MOST_SEED), 0
         self._part = processes.own_part(self._batch) if distributed else None
 
@@ -45,14 +46,11 @@ class Training:
 
     def evaluate(self, episodes: int = 32) -> float:
         """The mean loss on episodes that training never draws. They are the same at every call."""
-        modes = {module: module.training for module in self.policy.modules()}
-        self.policy.eval()
         try:
-            with torch.no_grad():
+            with training_modes_kept([self.policy]), torch.no_grad():
+                self.policy.eval()
                 return self._held_out_loss(arguments.count("episodes", episodes))
         finally:
-            for module, mode in modes.items():
-                module.training = mode
             torch.clear_autocast_cache()  # it now holds copies of the weights that have no gradient
 
     def _held_out_loss(self, count: int) -> float:

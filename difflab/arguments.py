@@ -20,9 +20,14 @@ def count(name: str, value: object, least: int = 1, most: int = MOST) -> int:
     return int(value)
 
 
+def lengths(size: int | Sequence[int]) -> tuple[int, ...]:
+    """A grid's cells along each axis. One number is a square."""
+    return tuple(count("size", side) for side in (size if isinstance(size, Sequence) else (size, size)))
+
+
 def sides(size: int | Sequence[int], most: int) -> tuple[int, int]:
     """The rows and columns of a grid or an image of up to `most` cells."""
-    found = [count("size", side) for side in (size if isinstance(size, Sequence) else (size, size))]
+    found = lengths(size)
     if len(found) != 2 or found[0] * found[1] > most:
         raise ValueError(f"size must be n or (rows, columns), whose product is at most {most:,}, not {size}.")
     return found[0], found[1]

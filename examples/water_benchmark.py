@@ -15,8 +15,7 @@ from tqdm.auto import tqdm
 
 from difflab import arguments, cli
 from difflab.attacks import water_attack
-from difflab.attacks.search import under_flat_water
-from difflab.attacks.victims import Victim
+from difflab.attacks.victims import Victim, under_flat_water
 from difflab.drawing import panels, plots
 from difflab.experiments import attack, experiment, run_folder
 from difflab.experiments.survey import Ledger, Row, Survey, write_table

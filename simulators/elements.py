@@ -51,7 +51,8 @@ def labels(name: str, given: Quantity, count: int) -> Tensor:
 
 def each(value: Tensor, *shape: int) -> Tensor:
     """A parameter, with its leading axis, spread over all elements."""
-    return value if value.dim() > len(shape) else value.unsqueeze(1).expand(-1, *shape)
+    missing = len(shape) + 1 - value.dim()
+    return value[(slice(None), *[None] * missing)].expand(-1, *shape) if missing > 0 else value
 
 
 def framing(points: Tensor, margin: float = 2.0) -> dict[str, Any]:

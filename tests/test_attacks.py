@@ -111,6 +111,14 @@ def test_a_loss_of_ones_own_moves_an_embedding():
     assert encoder[0].weight.grad is None
 
 
+def test_a_network_that_was_built_in_inference_mode_gives_the_same_result():
+    with torch.inference_mode():
+        built = network()
+    found, expected = (water_attack(photos_of(1), model, 2, iterations=3, **BRIEF) for model in (built, network()))
+    assert expected.iterations > 0
+    assert torch.equal(found.heights, expected.heights)
+
+
 def test_a_detector_may_lose_its_last_box():
     photos, model = photos_of(1), network().eval()
     threshold = model(flat_water(photos)).max().detach() - 1

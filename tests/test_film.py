@@ -6,6 +6,7 @@ import torch
 from PIL import Image, ImageSequence
 
 import difflab as dl
+from difflab.drawing.subject import Form
 from difflab.simulators import Fluid
 from tests.simulators import test_random_scenes as scenes
 
@@ -56,6 +57,29 @@ def test_a_users_field_of_any_shape_is_seen_to_move(shape, tmp_path):
     frames = frames_of(dl.film(*own(torch.randn(shape), drift if len(shape) == 2 else roll), tmp_path / "é.webp"))
     assert len(frames) == 6
     assert np.abs(frames[0] - frames[-1]).max() > 30
+
+
+def test_one_number_is_drawn_as_its_history(tmp_path):
+    frames = frames_of(dl.film(*own(0.0), tmp_path / "run.gif"))
+    is_curve = frames[..., 2] - frames[..., 0] > 80
+    lengths = is_curve.any(1).sum(1)
+    assert (np.diff(lengths) > 20).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "form"),
+    [
+        ("u", (7, 3), ("points", (7,), 1)),
+        ("height", (7, 3), ("grid", (7, 3), None)),
+        ("x", (4, 5, 3), ("points", (4, 5), 2)),
+        ("u", (4, 5, 2), ("grid", (4, 5), 2)),
+        ("u", (2, 4, 5), ("grid", (4, 5), 0)),
+        ("density", (2, 4, 5), ("grid", (2, 4, 5), None)),
+        ("u", (3,), ("numbers", (3,), None)),
+    ],
+)
+def test_a_fields_form_follows_from_its_name_and_shape(name, shape, form):
+    assert Form.of(name, shape) == form
 
 
 def test_a_clear_fluid_shows_its_vorticity_and_its_solids(tmp_path):

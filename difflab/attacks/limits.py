@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from difflab.engine.model import quantities
 from difflab.vision.render.water_renderer import WaterRenderer
 from difflab.vision.ripples import SHORTEST_WAVELENGTH, long_wave_share, steepness
 
 MAX_SLOPE, MAX_DISPLACEMENT, MIN_LONG_WAVE_SHARE = 0.4, 2.5, 0.9
+_FINEST = 2.0  # pixels
 _FREE, _INSIDE = 0.8, 1 - 1e-4  # of a limit: where its penalty starts, and where a surface that passes it is put
 
 
@@ -57,3 +59,12 @@ class Limits:
     def _displacement(self, surfaces: Tensor) -> Tensor:
         distance: Tensor = self.camera.displacement(surfaces).norm(dim=-1)
         return distance.mean((1, 2))
+
+
+def checked_limits(camera: WaterRenderer, slope: float, wavelength: float, displacement: float) -> Limits:
+    if not _FINEST <= wavelength <= max(camera.floor.shape[1:]):
+        raise ValueError(
+            f"The shortest wavelength is {wavelength:g} pixels. It must be at least {_FINEST:g}, and at most the "
+            f"photo's longer side, {max(camera.floor.shape[1:])}."
+        )
+    return Limits(camera, quantities.size("max_slope", slope, may_be_zero=False), wavelength, displacement)

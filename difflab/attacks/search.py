@@ -1,28 +1,20 @@
-"""`water_attack`: ripples for each of a batch of photos."""
+"""The search for each photo's ripples: what an iteration tries, what is kept, and when a photo is done."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import arguments
-from difflab.attacks.limits import MAX_DISPLACEMENT, MAX_SLOPE, Limits
 from difflab.attacks.objective import VIEWS, Objective, first_amplitudes, is_convincing, ripples_within
-from difflab.attacks.victims import Model, Target, Verdict, Victim, as_classifier, in_8_bits, judged_by_all
-from difflab.engine.autograd.modes import outside_inference
-from difflab.engine.model import quantities
-from difflab.optimisation import Optimisation, held_out, seeded
+from difflab.attacks.victims import Verdict, in_8_bits, judged_by_all
+from difflab.optimisation import seeded
 from difflab.simulators import Water
-from difflab.vision import WaterRenderer
-from difflab.vision.ripples import SHORTEST_WAVELENGTH, shuffled
+from difflab.vision.ripples import shuffled
 
 Loss = Callable[[Tensor], Tensor]
-_DEPTH, _FINEST = 60.0, 2.0  # pixels
 _PIXELS_AT_ONCE = 4 * 256**2  # more would only leave the cache
 
 
@@ -55,142 +47,7 @@ class AttackResult:
         return f"AttackResult({int(self.fooled.sum())} of {len(self.fooled)} fooled, images={tuple(self.images.shape)})"
 
 
-@outside_inference()
-def water_attack(
-    photos: Tensor,
-    classifier: Model | Sequence[Model] | None,
-    target: Target = None,
-    *,
-    confidence: float = 0.9,
-    robust: bool = False,
-    loss: Loss | None = None,
-    max_slope: float = MAX_SLOPE,
-    shortest_wavelength: float | None = None,
-    max_displacement: float | None = None,
-    depth: float | None = None,
-    pixel_size: float = 1.0,
-    iterations: int = 300,
-    learning_rate: float = 0.015,
-    steps: int = 256,
-    courant: float = 0.5,
-    baseline_trials: int = 0,
-    seed: int = 0,
-    progress: bool = False,
-) -> AttackResult:
-    """Find ripples over each photo that fool a classifier. A photo's result does not depend on the others.
-
-    The gradient runs from the classifier, through the renderer and every step of the water, to its first surface.
-
-    Args:
-        photos: (batch, 3, rows, columns) in 0..1.
-        classifier: What `Classifier` takes, a `Classifier`, or any function from such images to logits. A list is an
-            ensemble, all of which must be fooled. It may be None if there is a `loss`.
-        target: A class's name or index, or one for each photo. With None, any class will do but the top one of the
-            photo and that of flat water.
-        confidence: A photo stops once such a class has this probability.
-        robust: Train on images that are turned, cropped, lit and compressed, and on the steps before and after.
-        loss: To minimise in place of the classifier's: from images shaped like `photos` to one number for each.
-            Without a classifier, a photo is fooled, and stops, once its number is below zero.
-        max_slope: The steepest that the surface may be, as rise over run.
-        shortest_wavelength: No wave is shorter. By default 8 pixels.
-        max_displacement: How far refraction may move the photo, on average. By default 2.5 pixels.
-        depth: Of the water. By default 60 pixels.
-        pixel_size: A pixel's side on the pool's floor. The three lengths above, and the heights, are in its unit.
-        iterations: The most steps of Adam.
-        steps: How long the water runs before its picture is taken.
-        courant: The waves' speed, in pixels a step.
-        baseline_trials: How many random surfaces with the same spectrum to try for each photo.
-    """
-    photos, pixel = _checked(photos), quantities.size("pixel_size", pixel_size, may_be_zero=False)
-    confidence = quantities.size("confidence", confidence, below=1)
-    iterations, trials = (
-        arguments.count(*named, least=0) for named in (("iterations", iterations), ("baseline_trials", baseline_trials))
-    )
-    rate, seed = (
-        quantities.size("learning_rate", learning_rate, may_be_zero=False),
-        arguments.count("seed", seed, 0, arguments.MOST_SEED),
-    )
-    models: list[Any] = (
-        []
-        if classifier is None
-        else list(classifier)
-        if isinstance(classifier, list | tuple | nn.ModuleList)
-        else [classifier]
-    )
-    if not models and (loss is None or target is not None):
-        raise ValueError("water_attack needs a classifier, or else a loss= and no target.")
-
-    def pixels(name: str, given: float | None, default: float) -> float:
-        return default if given is None else quantities.size(name, given, may_be_zero=False) / pixel
-
-    camera = WaterRenderer(photos[0], depth=pixels("depth", depth, _DEPTH))
-    limits = checked_limits(
-        camera,
-        max_slope,
-        pixels("shortest_wavelength", shortest_wavelength, SHORTEST_WAVELENGTH),
-        pixels("max_displacement", max_displacement, MAX_DISPLACEMENT),
-    )
-    water = Water(
-        tuple(photos.shape[2:]),
-        courant=quantities.size("courant", courant, most=0.707),
-        dtype=photos.dtype,
-        device=photos.device,
-    )
-    with _modes_restored(models):
-        flat = under_flat_water(camera, photos)
-        victims = [Victim(as_classifier(model, photos), target, photos, flat) for model in models]
-        objective = Objective(limits, victims, arguments.count("steps", steps), robust)
-        search = _Search(objective, water, photos, confidence, loss, seed)
-        optimiser = torch.optim.Adam([search.amplitudes], rate)
-        optimisation = Optimisation(search, search.loss, optimiser, iterations=iterations, seed=seed)
-        optimisation.run(search.is_solved, progress=progress)
-        if optimisation.ending == "interrupted":
-            raise KeyboardInterrupt
-        if optimisation.ending == "diverged":
-            raise dl.SimulationError(f"The attack diverged. {optimisation.cause}")
-        return search.result(pixel, trials, held_out(seed))
-
-
-def checked_limits(camera: WaterRenderer, slope: float, wavelength: float, displacement: float) -> Limits:
-    if not _FINEST <= wavelength <= max(camera.floor.shape[1:]):
-        raise ValueError(
-            f"The shortest wavelength is {wavelength:g} pixels. It must be at least {_FINEST:g}, and at most the "
-            f"photo's longer side, {max(camera.floor.shape[1:])}."
-        )
-    return Limits(camera, quantities.size("max_slope", slope, may_be_zero=False), wavelength, displacement)
-
-
-def under_flat_water(camera: WaterRenderer, photos: Tensor) -> Tensor:
-    return torch.cat([camera(torch.zeros_like(one[:, 0]), parameters={"floor": one}) for one in photos.split(1)])
-
-
-def _checked(photos: Tensor) -> Tensor:
-    if not isinstance(photos, Tensor):
-        raise TypeError(
-            f"photos must be a tensor, not a {type(photos).__name__}. Stack what load_photo(path, size=256) gives."
-        )
-    if photos.dim() != 4 or photos.shape[1] != 3 or not len(photos) or min(photos.shape[2:]) < 2:
-        cure = " For one photo, pass photo[None]." * (photos.dim() == 3)
-        raise ValueError(f"photos must have shape (batch, 3, rows, columns), not {tuple(photos.shape)}.{cure}")
-    if not photos.is_floating_point() or not ((photos >= 0) & (photos <= 1)).all():
-        raise ValueError(
-            "photos must be floats in 0..1. Divide bytes by 255, and leave any normalisation to the classifier."
-        )
-    return photos.detach().to(torch.promote_types(photos.dtype, torch.float32), copy=True)
-
-
-@contextlib.contextmanager
-def _modes_restored(models: Sequence[Model]) -> Iterator[None]:
-    """A `Classifier` puts its model in evaluation mode, and the caller may be training that."""
-    modes = [(part, part.training) for model in models if isinstance(model, nn.Module) for part in model.modules()]
-    try:
-        yield
-    finally:
-        for part, is_training in modes:
-            part.training = is_training
-
-
-class _Search(nn.Module):
+class Search(nn.Module):
     """All photos start from the same amplitudes, and Adam treats each of those by itself."""
 
     def __init__(

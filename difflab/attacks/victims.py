@@ -1,5 +1,6 @@
 """A classifier under attack: what counts as fooling it, and the loss that leads there."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from difflab.vision.classifier import Classifier
-from difflab.vision.photo import to_picture
+from difflab.vision.photo import to_levels, to_picture
+from difflab.vision.render.water_renderer import WaterRenderer
 
 Model = str | os.PathLike[str] | nn.Module | Callable[[Tensor], Tensor]
 _SAME = 0.05  # of the logits' spread, which half precision's rounding stays below
@@ -30,22 +32,30 @@ class _Function(nn.Module):
         self.forward = function
 
 
+def ensemble_of(given: Model | Sequence[Model] | None) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple | nn.ModuleList) else [given]
+
+
 def as_classifier(model: Model, like: Tensor) -> Classifier:
     """One that is loaded by name takes the precision and device of `like`."""
     if isinstance(model, str | os.PathLike):
         return Classifier(model).to(like)
     if not callable(model):
         raise TypeError(f"A classifier is a timm name, a folder, a module or a function, not a {type(model).__name__}.")
-    return (
-        model
-        if isinstance(model, Classifier)
-        else Classifier(model if isinstance(model, nn.Module) else _Function(model))
-    )
+    module = model if isinstance(model, nn.Module) else _Function(model)
+    if any(tensor.is_inference() for tensor in (*module.parameters(), *module.buffers())):
+        module = copy.deepcopy(module)  # autograd cannot save what was made in inference mode
+    return module if isinstance(module, Classifier) else Classifier(module)
+
+
+def under_flat_water(camera: WaterRenderer, photos: Tensor) -> Tensor:
+    return torch.cat([camera(torch.zeros_like(one[:, 0]), parameters={"floor": one}) for one in photos.split(1)])
 
 
 def in_8_bits(images: Tensor) -> Tensor:
-    """As a PNG keeps them."""
-    return (255 * images.detach().clamp(0, 1)).round() / 255
+    return to_levels(images) / 255
 
 
 class Victim(nn.Module):

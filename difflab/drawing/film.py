@@ -18,7 +18,7 @@ from torch import Tensor
 from difflab import arguments, storage
 from difflab.drawing import panels, plots, solids
 from difflab.drawing.points import Points
-from difflab.drawing.subject import POSITIONS, Subject, array
+from difflab.drawing.subject import Form, Subject, array
 from difflab.engine.model.quantities import number
 from difflab.engine.model.state import State
 from difflab.engine.model.trajectory import Trajectory
@@ -57,7 +57,8 @@ def film(
 ) -> Path:
     """Draw one environment of a rollout, with no display, and return the file's path, which plays in Jupyter.
 
-    A field of shape (n, 2 or 3) is drawn as points, a grid as colours, and a row of numbers as a curve.
+    A field of shape (n, 2 or 3) is drawn as points, a grid as colours, a row of numbers as a curve, and one number
+    as its history.
     A simulator that has meshes, as a robot does, is drawn in 3-D unless a field is named.
 
     Args:
@@ -97,7 +98,9 @@ def frames(
             shown = (own for own in (name, "angle") if own in subject.names)
             fields = {own: torch.cat([subject.field(own, state) for state in states]) * 1.0 for own in shown}
             fields |= {name: _without_peaks(fields[name])} if name in subject.computed else {}
-            pictures = _pictures(sim, fields, name, states.__getitem__, subject.appearance.get("solid"))
+            pictures = _pictures(
+                sim, fields, name, states.__getitem__, path.steps[kept], subject.appearance.get("solid")
+            )
     return (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
 
 
@@ -120,21 +123,21 @@ def _solids(appearance: Mapping[str, Any], states: Callable[[int], State], count
 
 
 def _pictures(
-    sim: Simulator, fields: Mapping[str, Tensor], name: str, states: Callable[[int], State], solid: Any
+    sim: Simulator, fields: Mapping[str, Tensor], name: str, states: Callable[[int], State], steps: Tensor, solid: Any
 ) -> Iterator[Image.Image]:
     values = fields[name]
     shape = values.shape[1:]
     if not values.numel() or len(shape) > 4:
         raise ValueError(f"{name} has shape {tuple(shape)}, which is neither points nor a grid. Choose another field=.")
-    if shape[-1:] in ((2,), (3,)) and (len(shape) == 2 or name in POSITIONS):
+    form = Form.of(name, tuple(shape))
+    if form.kind == "points":
         x = values.reshape(len(values), -1, shape[-1])
         return Points.of(sim, x, fields.get("angle"), states).frames(_SIDE)
-    if len(shape) < 2:
-        return plots.moving_curve(name, values.reshape(len(values), -1))
-    if len(shape) > 2 and shape[-1] == len(shape) - 1:  # a vector in each cell
-        values = values.norm(dim=-1)
-    elif len(shape) > 2 and shape[0] == len(shape) - 1:
-        values = values.norm(dim=1)
+    if form.kind == "numbers":
+        rows = values.reshape(len(values), -1)
+        return plots.moving_curve(name, rows) if rows.shape[1] > 1 else plots.growing_curve(name, steps, rows[:, 0])
+    if form.components is not None:
+        values = values.norm(dim=1 + form.components)
     maps = _heat_maps(values.flatten(1, -3).mean(1) if values.dim() > 3 else values)
     if solid is None or tuple((shares := array(solid)).shape) != values.shape[1:]:
         return maps

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from difflab import arguments
-from difflab.drawing.subject import POSITIONS, Subject, array
+from difflab.drawing.subject import Form, Subject, array
 from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.simulator import Simulator
 
@@ -64,14 +64,8 @@ def _write(subject: Subject, frame: int, name: str | None, stem: str) -> str:
     fields = {own: array(subject.field(own, state)[0]) for own in subject.names}
     if name is None or (main := fields[name]).ndim < 2 or not main.size:
         raise ValueError(f"ParaView needs points, or a grid in 2-D or 3-D, and this has {state}. Use torch.save.")
-    is_scalar, axes = name in ("density", "height"), main.ndim - 1
-    is_points = not is_scalar and main.shape[-1] in (2, 3) and (main.ndim == 2 or name in POSITIONS)
-    if is_points or (not is_scalar and main.shape[-1] == axes > 1):
-        shape = main.shape[:-1]
-    elif not is_scalar and main.shape[0] == axes > 1:  # a vector in each cell, with its components first
-        shape = main.shape[1:]
-    else:
-        shape = main.shape[-3:]
+    form = Form.of(name, main.shape)
+    shape, is_points = form.elements, form.kind == "points"
     fields |= {"solid": array(subject.appearance["solid"])} if "solid" in subject.appearance else {}
     for own, values in fields.items():
         if values.shape[: len(shape)] != shape and values.shape[-len(shape) :] == shape and not is_points:

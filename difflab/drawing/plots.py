@@ -77,6 +77,16 @@ def heat_map(values: Tensor, low: float, high: float, colours: str = "gray") -> 
     return Image.fromarray(matplotlib.colormaps[colours](shares, bytes=True)).convert("RGB")
 
 
+def growing_curve(name: str, steps: Tensor, values: Tensor) -> Iterator[Image.Image]:
+    """One picture for each of `values`, with those before it."""
+    axes = new_axes("", "step", name)
+    (curve,) = axes.plot(steps.numpy(), values.numpy(), marker="o", markevery=[-1])
+    axes.autoscale_view()
+    for shown in range(1, len(values) + 1):
+        curve.set_data(steps[:shown].numpy(), values[:shown].numpy())
+        yield picture_of(axes)
+
+
 def moving_curve(name: str, rows: Tensor) -> Iterator[Image.Image]:
     """One picture for each of `rows`, on the same axes."""
     axes = new_axes("", "index", name)

@@ -1,7 +1,7 @@
 """One environment of a trajectory, as a film and an export see it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,28 @@ from difflab.engine.model.trajectory import Trajectory
 from difflab.engine.simulator import Simulator
 from difflab.vision.render.appearance import appearance_of
 
-POSITIONS = ("x", "positions", "position", "pos")
-_LIKELIEST = (*POSITIONS, "density", "height")
+_POSITIONS, _SCALARS = ("x", "positions", "position", "pos"), ("density", "height")
+
+
+class Form(NamedTuple):
+    """What a field of one environment is, to judge by its name and its shape."""
+
+    kind: Literal["points", "grid", "numbers"]
+    elements: tuple[int, ...]  # the shape of its points, cells or numbers
+    components: int | None = None  # the axis of its vectors, if it has one for each element
+
+    @classmethod
+    def of(cls, name: str, shape: tuple[int, ...]) -> "Form":
+        axes, may_be_vectors = len(shape) - 1, name not in _SCALARS
+        if may_be_vectors and shape[-1:] in ((2,), (3,)) and (axes == 1 or name in _POSITIONS):
+            return cls("points", shape[:-1], axes)
+        if axes < 1:
+            return cls("numbers", shape)
+        if may_be_vectors and shape[-1] == axes > 1:
+            return cls("grid", shape[:-1], axes)
+        if may_be_vectors and shape[0] == axes > 1:
+            return cls("grid", shape[1:], 0)
+        return cls("grid", shape[-3:])
 
 
 class Subject:
@@ -37,7 +57,7 @@ class Subject:
 
     def likeliest(self, names: Sequence[str]) -> str | None:
         """The main field. A fluid that carries no density shows what it computes instead."""
-        usual = [name for name in _LIKELIEST if name in names]
+        usual = [name for name in (*_POSITIONS, *_SCALARS) if name in names]
         if self.computed:
             usual = [name for name in usual if name in self.computed or getattr(self._path, name).any()]
         return next(iter([*usual, *names]), None)

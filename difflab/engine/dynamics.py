@@ -107,7 +107,10 @@ class Dynamics(PhysicalModule):
         raise NotImplementedError
 
     def initial_state(self, batch: int = 1, **fields: Quantity) -> State:
-        """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch."""
+        """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch.
+
+        One number fills a field.
+        """
         if isinstance(batch, Tensor | list) and not fields:
             raise TypeError(
                 f"The first argument is the batch, a whole number. Give a field by name: {self._step_fields[0]}=..."
@@ -115,17 +118,18 @@ class Dynamics(PhysicalModule):
         for name, given in fields.items():
             arguments.one_of("state field", name, self._step_fields)
             fields[name] = as_tensor(name, given, getattr(self, f"default_{name}").dtype, self.device)
-        defaults, values = self._defaults(fields), {}
+        defaults, values = self._defaults({name: field for name, field in fields.items() if field.dim()}), {}
         batch = arguments.count("batch", batch, least=0)
         for name, value in fields.items():
             shape = defaults[name].shape
+            value = value.expand(shape).clone() if shape and not value.dim() else value
             values[name] = value = value.unsqueeze(0) if value.shape == shape else value
-            batch = len(value) if batch == 1 and value.dim() else batch
+            batch = len(value) if batch == 1 else batch
             if value.shape not in ((1, *shape), (batch, *shape)):
                 wanted = f"{(batch, *shape)}, batch first" if value.dim() > len(shape) else tuple(shape)
                 raise ValueError(f"{name} must have shape {wanted}, not {tuple(value.shape)}.")
+        check_batch(defaults, batch)
         for name, default in defaults.items():
-            arguments.count(f"The number of values in {name}, for a batch of {batch:,},", batch * default.numel(), 0)
             if name not in values or len(values[name]) != batch:
                 values[name] = values.get(name, default).expand(batch, *default.shape).clone()
         return make_state({name: values[name] for name in defaults}, clock=0)
@@ -183,6 +187,11 @@ class Dynamics(PhysicalModule):
             f"parameters: {', '.join(map(shown, self._parameter_names)) or 'none'}", 100, subsequent_indent="  "
         )
         return f"{fields}, dt={self.dt:g}, substeps={self.substeps}\n{parameters}"
+
+
+def check_batch(defaults: Mapping[str, Tensor], batch: int) -> None:
+    for name, default in defaults.items():
+        arguments.count(f"The number of values in {name}, for a batch of {batch:,},", batch * default.numel(), 0)
 
 
 class Sizes(NamedTuple):

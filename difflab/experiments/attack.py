@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab import arguments, storage
-from difflab.attacks.limits import MAX_DISPLACEMENT, MAX_SLOPE
+from difflab.attacks.limits import MAX_DISPLACEMENT, MAX_SLOPE, checked_limits
 from difflab.attacks.objective import Objective, is_convincing
-from difflab.attacks.search import checked_limits, under_flat_water
-from difflab.attacks.victims import Victim, judged_by_all
+from difflab.attacks.victims import Victim, judged_by_all, under_flat_water
 from difflab.drawing import panels
 from difflab.experiments import experiment
 from difflab.experiments.experiment import Experiment, Metrics

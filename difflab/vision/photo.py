@@ -68,9 +68,14 @@ def _extent(figure: NDArray[np.bool_]) -> tuple[slice, slice]:
     return slice(top, bottom), slice(left, right)
 
 
+def to_levels(images: Tensor) -> Tensor:
+    """From 0..1 to the whole numbers up to 255 that a PNG keeps."""
+    return (255 * images.detach().clamp(0, 1)).round()
+
+
 def to_picture(image: Tensor) -> Image.Image:
     """A (3, rows, columns) tensor in 0..1, rounded to the 8 bits that a PNG keeps."""
-    return Image.fromarray((image.detach().clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy())
+    return Image.fromarray(to_levels(image).byte().permute(1, 2, 0).cpu().numpy())
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[Image.Image, Image.Image]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
+from difflab.simulators import elements
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.inflows import balanced_inflows
 from difflab.simulators.fluid.sides import Side
@@ -22,7 +23,7 @@ _BY_WALL, _BY_INFLOW, _BY_FALL = 1.3, 2.5, 1.5
 
 
 def shape_of(size: int | Sequence[int]) -> tuple[int, ...]:
-    shape = tuple(arguments.count("size", side) for side in (size if isinstance(size, Sequence) else (size, size)))
+    shape = arguments.lengths(size)
     if len(shape) not in (2, 3) or Grid(shape, ()).size > MOST_CELLS:
         raise ValueError(
             f"size must be n, (rows, columns) or (depth, rows, columns), of at most {MOST_CELLS:,} cells with 4 more "
@@ -34,8 +35,7 @@ def shape_of(size: int | Sequence[int]) -> tuple[int, ...]:
 def tolerance_of(given: float | None) -> float | None:
     if given is None:
         return None
-    if (found := dl.constant("tolerance", given, "Pass a number")).dim() or not 0 < found < 1:
-        raise ValueError(f"tolerance must be a number above 0 and below 1, not {given}.")
+    dl.Allowed(above=0, below=1).check("tolerance", (found := dl.constant("tolerance", given, "Pass a number"))[None])
     return float(found)
 
 
@@ -81,10 +81,9 @@ def check_walls(sides: Sequence[Side], values: Mapping[str, Tensor]) -> None:
 
 
 def check_inflows(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> None:
-    def spread(value: Tensor, *shape: int) -> Tensor:
-        return value.view(len(value), *[1] * (len(shape) + 1 - value.dim()), *value.shape[1:]).expand(-1, *shape)
-
-    inlets, solid = [side for side in sides if side.kind == "inflow"], spread(values["solid"], *grid.shape)
-    if inlets:
-        velocities = {s.name: spread(values[f"{s.name}_velocity"], *s.shape(grid), grid.dimension) for s in inlets}
+    if inlets := [side for side in sides if side.kind == "inflow"]:
+        solid = elements.each(values["solid"], *grid.shape)
+        velocities = {
+            s.name: elements.each(values[f"{s.name}_velocity"], *s.shape(grid), grid.dimension) for s in inlets
+        }
         balanced_inflows(grid, sides, velocities, solid, sealed_regions(sides, solid))

@@ -16,16 +16,17 @@ from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.mpm import (
     boundaries,
     crowding,
+    limits,
     outlines,
+    particle_tables,
     shapes,
     solid_tables,
     solids,
     sparse_grid,
-    stability,
     step,
     tool_motion,
 )
-from difflab.simulators.mpm.materials import BUILT_IN, DEFAULTS, Material, Stress, cone_slope, material_of
+from difflab.simulators.mpm.materials import BUILT_IN, DEFAULTS, Stress, are_liquid, assigned
 from difflab.simulators.mpm.scene import MPMScene
 from difflab.simulators.mpm.shapes import stored_obstacles
 from difflab.simulators.mpm.tools import Tool, Toolkit
@@ -120,11 +121,11 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         count, dimension = x.shape
         if not 8 <= arguments.count("grid", grid) <= sparse_grid.MAX_CELLS[dimension]:
             raise ValueError(f"grid must be from 8 to {sparse_grid.MAX_CELLS[dimension]} in {dimension}-D, not {grid}.")
-        _check_inside(x[None], math.inf)
-        materials, which = _materials(material, count)
+        limits.check_inside(x[None], math.inf)
+        materials, which = assigned(material, count)
         muscle = elements.labels("muscle", muscle, count)
         if part is None:
-            is_liquid = _is_liquid(materials, which)
+            is_liquid = are_liquid(materials, which)
             is_seen = ~is_liquid | is_liquid.all()
             part = torch.full_like(muscle, -1).masked_scatter(
                 is_seen, muscle[is_seen].unique(return_inverse=True)[1].int()
@@ -186,7 +187,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     @property
     def is_liquid(self) -> Tensor:
         """(n,) booleans."""
-        return _is_liquid(self._materials, self._material)
+        return are_liquid(self._materials, self._material)
 
     @property
     def mass(self) -> Tensor:
@@ -267,7 +268,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         return {
             "radius": 0.4 / self._grid,  # neighbours half a cell apart leave no hole
             "fixed": shapes.obstacle_points(planes, self._grid, self.default_x.shape[1]),
-            "hulls": functools.partial(outlines.hulls, self._toolkit, self._obstacles, values),
+            "hulls": outlines.Hulls(self._toolkit, self._obstacles, values, self.default_x.shape[1]),
             "is_liquid": self.is_liquid,
             "ground": boundaries.FLOOR / self._grid,
         }
@@ -282,62 +283,32 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         for name, size in sizes.items():
             if ((labels := getattr(self, name)) >= size).any():
                 raise ValueError(f"{name} holds {int(labels.max())}, but this simulator has {size}. Build a new one.")
-        for ratio in map(float, values["poisson_ratio"].aminmax() if len(values["poisson_ratio"]) else ()):
-            if not -1 < ratio < 0.5:
-                cure = "A ratio of 0.5 is infinitely stiff: 0.45 is nearly incompressible."
-                raise ValueError(f"poisson_ratio must be above -1 and below 0.5, not {ratio:g}. {cure}")
-        if not values["fibre"].any(-1).all():
-            raise ValueError("A fibre is a direction, and must not be all zeros.")
+        limits.check_materials(values)
         gravity = values["gravity"]
         dl.Allowed(self.default_x.shape[1:] if gravity.dim() > 1 else ()).check("gravity", gravity)
-        if "friction_angle" in values and (values["friction_angle"] >= math.pi / 2).any():
-            angle = float(values["friction_angle"].max())
-            raise ValueError(
-                f"friction_angle is in radians, and below π / 2. For {angle:g}°, give math.radians({angle:g})."
-            )
         if kit := self._toolkit:
             if not torch.equal(self.get_buffer("_tool_layout").cpu(), kit.constants()["_tool_layout"].cpu()):
                 raise ValueError("The state_dict was of tools with other kinds of shape or motion. Build those.")
             kit.check(values)
         is_loose = any(material.is_loose for material in self._materials)
-        stability.check_sound(_courant_squared(self, values), self.dt, self.substeps, is_loose)
+        limits.check_sound(_courant_squared(self, values), self.dt, self.substeps, is_loose)
         if "viscosity" in values:
-            stability.check_viscosity(values["viscosity"], self.dt, self.substeps, self._grid)
-
-    def _lame(self, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        modulus, ratio = (elements.each(values[name], len(self.part)) for name in ("youngs_modulus", "poisson_ratio"))
-        mu = modulus / (2 * (1 + ratio))
-        return mu, 2 * mu * ratio / (1 - 2 * ratio)
+            limits.check_viscosity(values["viscosity"], self.dt, self.substeps, self._grid)
 
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         dimension = shapes["x"][1]
-        (mu, lam), gravity = self._lame(values), values["gravity"]
+        gravity, down = values["gravity"], -torch.eye(dimension, dtype=self.dtype, device=self.device)[1]
         # Motion is the same in any unit of mass, but rounding is not.
         unit = values["density"].detach().amax(1, keepdim=True)
-        fibre = values["fibre"]
-        down = -torch.eye(dimension, dtype=self.dtype, device=self.device)[1]
         derived = {
-            "mu": mu / unit,
-            "lam": lam / unit,
-            "density": values["density"] / unit,
-            "yield_strain": values["yield_strain"],
-            "muscle_strength": values["muscle_strength"] * (self.muscle >= 0) / unit,
-            "fibre": fibre / fibre.norm(dim=2, keepdim=True),
+            **particle_tables.derive(values, self._materials, self._material, self.muscle, unit),
             "gravity": gravity if gravity.dim() > 1 else gravity[:, None] * down,
             "retained": torch.exp(-self.dt / self.substeps * values["damping"]),
             **{name: contact.finite(values[name]) for name in ("friction", "wall_friction")},
-            "material": self._material[None],
-            "muscle": self.muscle.clamp(min=0)[None],
             "part": self.part.clamp(min=0)[None],
             "part_share": self._part_shares()[None],
         }
-        if BUILT_IN["sand"] in self._materials:
-            is_sand = self._material == self._materials.index(BUILT_IN["sand"])
-            slope = cone_slope(values["friction_angle"], values["poisson_ratio"], dimension)
-            derived["yield_strain"] = torch.where(is_sand, slope, values["yield_strain"])
-        if "viscosity" in values:
-            derived["viscosity"] = values["viscosity"] * values["density"] / unit
         if loose := [index for index, material in enumerate(self._materials) if material.is_loose]:
             usual = int((self._material == loose[0]).byte().argmax())
             derived |= crowding.derive(derived["density"], usual, _particle_volume(self))
@@ -365,44 +336,11 @@ def _particle_volume(sim: MPM) -> float:
 
 
 def _courant_squared(sim: MPM, values: Mapping[str, Tensor]) -> Tensor:
-    """For each particle, the square of the cells that sound crosses in a substep."""
-    mu, lam = sim._lame(values)
-    stiffness = lam + torch.where(sim.is_liquid, 2 / 3, 2) * mu
-    return stiffness / elements.each(values["density"], len(sim.part)) * (sim.dt / sim.substeps * sim._grid) ** 2
+    return particle_tables.courant_squared(values, sim.is_liquid, sim.dt / sim.substeps, sim.grid)
 
 
 def _blocks_at_start(cells: int, limit: float, state: dl.State) -> int:
-    _check_inside(state.x, limit)
+    limits.check_inside(state.x, limit)
     if hasattr(state, "tool_quaternion") and not state.tool_quaternion.any(2).all():
         raise RangeError("A tool_quaternion is all zeros. One that does not turn is (1, 0, 0, 0).")
     return sparse_grid.blocks_in_use(state.x, cells)
-
-
-def _materials(given: str | Stress | Sequence[str | Stress], count: int) -> tuple[tuple[Material, ...], Tensor]:
-    """The different materials, and each particle's index among them."""
-    each = [given] if isinstance(given, str) or callable(given) else list(given)
-    if len(each) not in (1, count):
-        raise ValueError(
-            f"material must be one name or function, or one for each of {count} particles, not {len(each)}."
-        )
-    # Sorted, so that scenes with the same materials share their kernels.
-    kinds = sorted(dict.fromkeys(each), key=lambda kind: kind if isinstance(kind, str) else "~")
-    index = {kind: number for number, kind in enumerate(kinds)}
-    which = torch.tensor([index[kind] for kind in each], dtype=torch.int32, device="cpu")
-    return tuple(map(material_of, kinds)), which.expand(count).clone()
-
-
-def _is_liquid(materials: Sequence[Material], which: Tensor) -> Tensor:
-    return torch.tensor([kind == BUILT_IN["liquid"] for kind in materials], device=which.device)[which]
-
-
-def _check_inside(x: Tensor, limit: float) -> None:
-    """Beyond `limit`, a place is left to be reported as a divergence."""
-    outside = ((x < 0) | (x > 1)) & (x.abs() < limit)
-    if outside.any():
-        environment, particle, _ = outside.nonzero()[0].tolist()
-        place = ", ".join(f"{value:g}" for value in x[environment, particle].tolist())
-        raise RangeError(
-            f"Particle {particle} is at ({place}), outside the box: every coordinate must be from 0 to 1. "
-            "Move the body, or scale it down."
-        )

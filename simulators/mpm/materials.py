@@ -7,9 +7,10 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from difflab import arguments
@@ -151,6 +152,24 @@ def material_of(given: str | Stress) -> Material:
     if len(inspect.signature(given).parameters) != 4:
         raise TypeError("A material's stress function must take (F, R, mu, lam).")
     return Material(inspect.unwrap(given))
+
+
+def assigned(given: str | Stress | Sequence[str | Stress], count: int) -> tuple[tuple[Material, ...], Tensor]:
+    """The different materials, and each particle's index among them."""
+    each = [given] if isinstance(given, str) or callable(given) else list(given)
+    if len(each) not in (1, count):
+        raise ValueError(
+            f"material must be one name or function, or one for each of {count} particles, not {len(each)}."
+        )
+    # Sorted, so that scenes with the same materials share their kernels.
+    kinds = sorted(dict.fromkeys(each), key=lambda kind: kind if isinstance(kind, str) else "~")
+    index = {kind: number for number, kind in enumerate(kinds)}
+    which = torch.tensor([index[kind] for kind in each], dtype=torch.int32, device="cpu")
+    return tuple(map(material_of, kinds)), which.expand(count).clone()
+
+
+def are_liquid(materials: Sequence[Material], which: Tensor) -> Tensor:
+    return torch.tensor([kind == BUILT_IN["liquid"] for kind in materials], device=which.device)[which]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,7 @@
 """Obstacles and tools for films: each convex piece as points on its surface."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -16,18 +18,32 @@ Hull = tuple[Tensor, tuple[float, float, float]]
 _OBSTACLE, _DRIVEN, _FREE = (0.59, 0.6, 0.63), (0.86, 0.36, 0.3), (0.3, 0.66, 0.45)
 
 
-def hulls(
-    kit: Toolkit, obstacles: Sequence[shapes.Obstacle], values: Mapping[str, Tensor], state: dl.State
-) -> list[Hull]:
-    """Of the first environment. Half-spaces have no bounds, and are left out."""
-    bounded = [obstacle for obstacle in obstacles if not isinstance(obstacle, shapes.HalfSpace)]
-    kinds, ends, radii = shapes.described("obstacles", bounded, state.x.shape[2])
-    found = [(points, _OBSTACLE) for points in _surfaces(kinds, solids.pieces(kinds, ends[None], radii[None]))]
-    if kit:
-        turns = rotations(getattr(state, kit.turn)[0])
-        for tool, points in zip(kit.owners, _surfaces(*solid_tables.tool_pieces(kit, values)), strict=True):
-            found.append((state.tool_x[0, tool] + points @ turns[tool].T, _FREE if kit.is_free[tool] else _DRIVEN))
-    return found
+@dataclasses.dataclass(eq=False)
+class Hulls:
+    """From a state to the solids of its first environment. Half-spaces have no bounds, and are left out."""
+
+    kit: Toolkit
+    obstacles: Sequence[shapes.Obstacle]
+    values: Mapping[str, Tensor]
+    dimension: int
+
+    def __call__(self, state: dl.State) -> list[Hull]:
+        kit, found = self.kit, [(points, _OBSTACLE) for points in self._of_obstacles]
+        if kit:
+            turns = rotations(getattr(state, kit.turn)[0])
+            for tool, points in zip(kit.owners, self._of_tools, strict=True):
+                found.append((state.tool_x[0, tool] + points @ turns[tool].T, _FREE if kit.is_free[tool] else _DRIVEN))
+        return found
+
+    @functools.cached_property
+    def _of_obstacles(self) -> Tensor:
+        bounded = [obstacle for obstacle in self.obstacles if not isinstance(obstacle, shapes.HalfSpace)]
+        described = shapes.described("obstacles", bounded, self.dimension)
+        return _surfaces(described[0], solids.pieces_of(*described))
+
+    @functools.cached_property
+    def _of_tools(self) -> Tensor:
+        return _surfaces(*solid_tables.tool_pieces(self.kit, self.values))
 
 
 def rotations(turns: Tensor) -> Tensor:

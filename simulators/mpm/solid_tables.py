@@ -39,7 +39,7 @@ def derive(
         walls = [own.to(like) for own, like in zip(_walls(kit.dimension, cells), obstacles, strict=True)]
         kinds, ends, radius = (torch.cat(pair) for pair in zip(obstacles, walls, strict=True))
         friction += [values["friction"][:, None], elements.each(values["wall_friction"], 2 * kit.dimension - 1)]
-    pieces, bodies = [solids.pieces(kinds, ends[None], radius[None])], [len(kit)] * len(kinds)
+    pieces, bodies = [solids.pieces_of(kinds, ends, radius)], [len(kit)] * len(kinds)
     softness, gain, tables = [0 * radius[None]], [1 + 0 * radius[None]], dict[str, Any]()
     if kit:
         owners, (own_kinds, own) = list(kit.owners), tool_pieces(kit, values)

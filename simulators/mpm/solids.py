@@ -49,6 +49,11 @@ def pieces(kinds: Tensor, ends: Tensor, radius: Tensor) -> Pieces:
     return Pieces(centre, axes, torch.where(is_plane, _BEYOND, half), (radius * ~is_cylinder)[..., 0])
 
 
+def pieces_of(kinds: Tensor, ends: Tensor, radius: Tensor) -> Pieces:
+    """For one environment, from what `shapes.described` gives."""
+    return pieces(kinds, ends[None], radius[None])
+
+
 def bulk(kinds: Tensor, of: Pieces, owners: Sequence[int]) -> Bulk:
     dimension, outer = of.half.shape[2], of.half + of.radius[..., None]
     eye = torch.eye(dimension, dtype=outer.dtype, device=outer.device)

@@ -37,6 +37,17 @@ def test_any_choice_of_frames_and_segments_keeps_the_right_states(steps, every, 
         close(gradients(some.x.square().sum(), sim), gradients(whole.x[kept].square().sum(), sim))
 
 
+def test_one_number_fills_a_field_and_gets_its_gradient():
+    sim, speed = chain(), leaf(torch.tensor(0.25))
+    filled, whole = sim.initial_state(3, v=speed), leaf(torch.full((3, N), 0.25))
+    ends = [dl.rollout(sim, start, 20).x[-1] for start in (filled, sim.initial_state(v=whole))]
+    assert torch.equal(*ends)
+    close(
+        torch.autograd.grad(ends[0].square().sum(), speed)[0],
+        torch.autograd.grad(ends[1].square().sum(), whole)[0].sum(),
+    )
+
+
 def test_segments_of_a_thousand_steps_agree():
     sim = trainable()
     found = [

@@ -54,6 +54,14 @@ def test_nothing_slips_between_a_wall_and_the_floor():
     assert run(sim, 4).x[..., 0].max() < 0.5
 
 
+def test_particles_that_start_below_the_floor_have_the_gradient_of_finite_differences():
+    x = Box((0.4, 0.03), (0.6, 0.15)).fill(1 / 64) + 0.002 * torch.rand(1, 2)
+    sim = MPM(x, grid=32, dtype=torch.float64)
+    start = sim.initial_state(v=torch.tensor([0.3, -1.0]) + 0.2 * torch.randn(len(x), 2))
+    assert (dl.rollout(sim, start, 100).x[-1, 0, :, 1] < 2 / 32).any()
+    assert "state.x" in dl.gradcheck(sim, start, 100, every=100)
+
+
 def test_a_ball_rests_on_a_shelf_that_lies_between_the_nodes():
     sim = MPM(Sphere((0.5, 0.7), 0.05).fill(1 / 64), grid=32, obstacles=[Box((0, 0.415), (1, 0.435))], damping=3)
     assert float(run(sim, 2).x[-1, 0, :, 1].min()) == pytest.approx(0.435 + 0.25 / 32, abs=0.1 / 32)

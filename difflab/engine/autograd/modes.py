@@ -1,11 +1,11 @@
 """torch's modes: physics and geometry ignore autocast, and what is made in inference mode can be trained later."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from difflab.engine.backend import torch_internals
 
@@ -35,6 +35,17 @@ def outside_inference() -> Iterator[None]:
         return
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+@contextlib.contextmanager
+def training_modes_kept(models: Iterable[object]) -> Iterator[None]:
+    """Each part of the modules among `models` ends the block in the mode, training or evaluation, that it began in."""
+    modes = [(part, part.training) for model in models if isinstance(model, nn.Module) for part in model.modules()]
+    try:
+        yield
+    finally:
+        for part, is_training in modes:
+            part.training = is_training
 
 
 def recordable(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -31,6 +31,7 @@ from difflab.engine.model.stages import Sweep
 _log = logging.getLogger("difflab")
 
 Group = ElementGroup | NativeGroup | ArrayGroup
+_Others = Callable[[bool], list[Group]]  # from whether they are for the adjoint
 _Runner = TypeVar("_Runner", bound=Group | SolveGroup | Rounds | Substitution)
 
 
@@ -127,10 +128,12 @@ class Advance(Operation):
         if batch:
             faults = Faults(device := workspace.actions.device)
             with runtime.serving(device) as started:
-                groups = self._adjoint_groups(workspace, faults, started)
+                # A solve launches groups on gradients of its own, so it needs a second set.
+                others = functools.cache(functools.partial(self.groups, workspace, faults, started))
+                groups = self._adjoint_groups(workspace, faults, started, others)
                 if self.survey is not None:
                     self.survey.check_adjoints()
-                launched = self._with_substitutions(groups, workspace, gradients, faults, started)
+                launched = self._with_substitutions(groups, workspace, gradients, others)
                 for group, start, stop in reversed(self._tape(launched, workspace)):
                     group.backward(gradients, start, stop)
                 if self.survey is not None:
@@ -167,11 +170,10 @@ class Advance(Operation):
             for number, ((first, *_), _) in enumerate(plan.backward if for_adjoint else plan.forward)
         ]
 
-    def _adjoint_groups(self, workspace: Workspace, faults: Faults, started: object) -> list[Group | SolveGroup]:
+    def _adjoint_groups(
+        self, workspace: Workspace, faults: Faults, started: object, others: _Others
+    ) -> list[Group | SolveGroup]:
         groups = self.groups(workspace, faults, started, for_adjoint=True)
-
-        # A solve launches these on gradients of its own, so they are not the ones above.
-        others = functools.cache(functools.partial(self.groups, workspace, faults, started))
 
         def part(check: Sweep, role: str, for_adjoint: bool) -> list[Group]:
             return [
@@ -191,13 +193,12 @@ class Advance(Operation):
         groups: Sequence[Group | SolveGroup],
         workspace: Workspace,
         gradients: Mapping[Slot, Tensor],
-        faults: Faults,
-        started: object,
+        others: _Others,
     ) -> Sequence[Group | SolveGroup | Substitution]:
         """One for each solve whose substitution is launches of its own, which are those of the forward plan."""
         if self.route == "native" or not self.program.has_substitution:
             return groups
-        forward = [g for g in self.groups(workspace, faults, started, False) if isinstance(g, ElementGroup)]
+        forward = [g for g in others(False) if isinstance(g, ElementGroup)]
         joined: list[Group | SolveGroup | Substitution] = []
         for (solve, role), some in itertools.groupby(groups, lambda group: (group.first.solve, group.first.role)):
             own = [group for group in forward if (group.first.solve, group.first.role) == (solve, role)]

@@ -44,7 +44,7 @@ def _lent(shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
     if block is None:
         block = np.empty(size + _ALIGNMENT, np.uint8)
     lent = block[-block.ctypes.data % _ALIGNMENT :][:size]
-    weakref.finalize(shaped := lent.view(_NUMPY[dtype]).reshape(shape), _take_back, block).atexit = False
+    weakref.finalize(shaped := lent.view(_NUMPY[dtype]).reshape(shape), _take_back, block, _most_ever()).atexit = False
     return torch.from_numpy(shaped)
 
 
@@ -53,11 +53,11 @@ def _most_ever() -> float:
     return float(_SHARE_OF_MEMORY * min(psutil.virtual_memory().total, cgroups.free_memory()))
 
 
-def _take_back(block: NDArray[np.uint8]) -> None:
+def _take_back(block: NDArray[np.uint8], most_ever: float) -> None:
     _idle[id(block)] = block
     blocks, held = _idle.copy(), 0
     # A checkpointed backward pass takes and returns the same few blocks over and over, however large they are.
-    most = max(_MOST_IDLE, min(_LARGE_BLOCKS * max(map(len, blocks.values()), default=0), _most_ever()))
+    most = max(_MOST_IDLE, min(_LARGE_BLOCKS * max(map(len, blocks.values()), default=0), most_ever))
     for key, other in reversed(blocks.items()):
         if (held := held + len(other)) > most:
             _idle.pop(key, None)
