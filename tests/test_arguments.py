@@ -191,8 +191,6 @@ def test_a_whole_number_makes_no_integer_parameter(kind, samples, name, value, m
 
 @pytest.mark.parametrize(("kind", "samples", "name", "value"), cases(has_gradient=False))
 def test_an_argument_without_a_gradient_refuses_one(kind, samples, name, value):
-    if kind is RigidBodies and name in ("angle", "layer"):
-        pytest.xfail("RigidBodies converts these by itself")
     word = IN_MESSAGES.get(name, "width" if kind in (MLP, Actor) and name != "limit" else name.removeprefix("clock_"))
     for form in (whole, holding):
         for wrap in (nn.Parameter, torch.Tensor.requires_grad_):

@@ -98,6 +98,8 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
             _for_each_body(name, given, count)
             for name, given in (("shape", [name == "disc" for name in shapes]), ("angle", angle), ("layer", layer))
         )
+        if (layers != layers.int()).any():
+            raise ValueError(f"layer must hold whole numbers of 32 bits, not {layers[layers != layers.int()][0]:g}.")
         pins, ends = (
             elements.pairs(name, given, count, -1) for name, given in (("joints", joints), ("springs", springs))
         )
@@ -260,9 +262,7 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
 
 
 def _for_each_body(name: str, given: Quantity, count: int) -> Tensor:
-    if isinstance(given, Tensor) and given.requires_grad:
-        raise ValueError(f"{name} gets no gradient here. Pass it to initial_state instead.")
-    values = elements.plain(name, given)
+    values = dl.constant(name, given, "Pass it to initial_state instead" if name == "angle" else "Detach it")
     if values.shape not in ((), (count,)):
         raise ValueError(f"{name} must be one value, or one for each of the {count} bodies.")
     return values.expand(count).clone()

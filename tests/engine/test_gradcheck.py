@@ -18,6 +18,10 @@ def slightly_wrong(now, next, p, i, grad):
     grad.now.force[i] += 1.001 * p.dt * by_v
 
 
+def resist(now, next, p, i):
+    now.force[i] -= now.v[i]
+
+
 def forgets_the_force(now, next, p, grad):
     grad.now.x += grad.next.x
     grad.now.v += grad.next.v + p.dt * grad.next.x
@@ -33,6 +37,28 @@ def forgets_the_force(now, next, p, grad):
 def test_a_wrong_stage_is_caught_and_named(device, stage, name):
     with pytest.raises(dl.GradientError, match=f"stage '{name}' is wrong for now.force\\. "):
         dl.gradcheck(chain([c.pull.over(N - 1), stage], dtype=torch.float32, device=device), steps=50)
+
+
+@pytest.mark.parametrize("kind", ["kink", "jump"])
+def test_a_right_stage_that_is_not_smooth_is_not_blamed_for_a_wrong_one(kind):
+    @dl.stage
+    def rectify(now, next, p, i):  # of a field that stays zero, as the mass of an empty cell does
+        now.force[i] += ti.max(now.idle[i], 0) if ti.static(p.is_kink) else ti.select(now.idle[i] > 0, 1.0, 0.0)
+
+    state, wrong = {"x": torch.rand(N), "v": torch.rand(N)}, dl.stage(c.advance.__wrapped__, adjoint=slightly_wrong)
+    fields = {"scratch": {"force": N, "idle": N}, "options": {"is_kink": kind == "kink"}, "dt": 0.1}
+    drag = dl.stage(resist).over(N)
+    with pytest.raises(dl.GradientError, match=r"^The adjoint of stage 'advance' is wrong for now\.force\. "):
+        dl.gradcheck(dl.Simulator(state=state, stages=[drag, rectify.over(N), wrong.over(N)], **fields))
+
+
+def test_a_kink_is_called_a_kink():
+    @dl.stage
+    def rectify(now, next, p, i):
+        next.x[i] = ti.max(now.x[i], 0)
+
+    with pytest.raises(dl.GradientError, match=r"No stage .* is wrong.* not judged: stage 'rectify' for now\.x\. "):
+        dl.gradcheck(dl.Simulator(state={"x": [0.0, 1.0]}, stages=[rectify.over(2)]), steps=1)
 
 
 def test_a_wrong_op_is_named_among_right_ones():

@@ -16,19 +16,27 @@ from difflab.engine.model.program import Workspace
 from difflab.errors import SimulationError
 
 _SAMPLES = 12
+_NO_CULPRIT = (
+    "No stage or kernel is wrong on its own. Look for a float written by a bookkeeping stage, a Solve that stops "
+    "short of float64's digits or has a wrong substitute, a detach, or a jump or kink at this very point."
+)
 _Item = TypeVar("_Item")
 
 
-def culprit(calls: Sequence[tuple[Operation, Call]], tolerance: float) -> str | None:
-    """A sentence that names the first stage or kernel whose adjoint is wrong on its own."""
+def culprit(calls: Sequence[tuple[Operation, Call]], tolerance: float) -> str:
+    """A sentence that names the first stage or kernel whose adjoint is wrong on its own, where it is smooth."""
+    jagged: dict[str, None] = {}
     for kind in dict.fromkeys(operation for operation, _ in calls):
         for operation, call in _spread([pair for pair in calls if pair[0] == kind]):
             call = dataclasses.replace(call, inputs=[tensor.detach() for tensor in call.inputs])
             is_staged = isinstance(operation, Advance)
             for name, found in _stages(operation, call, tolerance) if is_staged else _whole(operation, call, tolerance):
-                if wrong := [source for source, comparison in found.items() if comparison.error > tolerance]:
+                missed = {source: comparison for source, comparison in found.items() if comparison.error > tolerance}
+                if wrong := [source for source, comparison in missed.items() if comparison.is_smooth]:
                     return f"The adjoint of {name} is wrong for {', '.join(wrong)}."
-    return None
+                jagged |= dict.fromkeys(f"{name} for {source}" for source in missed)
+    unjudged = f" On a kink or a jump, and so not judged: {'; '.join(jagged)}." if jagged else ""
+    return _NO_CULPRIT + unjudged
 
 
 Findings = Iterator[tuple[str, Mapping[str, Comparison]]]

@@ -1,5 +1,6 @@
 """Compares a gradient with finite differences along random directions."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ Pullback = Callable[[Sequence[Tensor]], Values]
 
 # Relative steps, tried in turn: chaos and kinks need small ones, rounding large ones.
 _STEPS = (1e-6, 1e-7, 1e-5, 1e-8, 1e-4, 1e-9, 1e-3, 3e-7, 3e-8, 3e-6, 3e-9, 1e-11, 1e-13)
+_SHORT_STEPS, _AGREEING = (1e-7, -1e-7, 1e-8, -1e-8), 0.1
 _DIRECTIONS = 2
 _NEGLIGIBLE = 1e-4  # a derivative below this share of the outputs is judged as if it were that large
 
@@ -21,6 +23,7 @@ class Comparison(NamedTuple):
     error: float
     derivative: float
     estimate: float
+    is_smooth: bool = True  # false where a kink or a jump at this very point could explain the error
 
 
 def compare(
@@ -57,8 +60,18 @@ def compare(
             if error < best.error:
                 best = Comparison(error, derivative, estimate)
             if best.error <= tolerance:
-                break
-        return best
+                return best
+        return best._replace(is_smooth=is_smooth(name, direction, derivative))
+
+    @torch.no_grad()
+    def is_smooth(name: str, direction: Tensor, derivative: float) -> bool:
+        """Whether the one-sided slopes over short steps agree with each other far better than with `derivative`."""
+        slopes = []
+        for step in _SHORT_STEPS:
+            with contextlib.suppress(ValueError):  # past a bound
+                moved = zip(seeds, evaluate({**values, name: values[name] + step * direction}), outputs, strict=True)
+                slopes.append(sum(float((seed * (after - before)).sum()) for seed, after, before in moved) / step)
+        return not slopes or max(slopes) - min(slopes) < _AGREEING * min(abs(slope - derivative) for slope in slopes)
 
     worst = {}
     for name, value in values.items():

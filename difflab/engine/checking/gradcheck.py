@@ -22,11 +22,6 @@ from difflab.engine.rollout import rollout
 from difflab.engine.simulator import Simulator
 from difflab.errors import GradientError
 
-_NO_CULPRIT = (
-    "No stage or kernel is wrong on its own. Look for a float written by a bookkeeping stage, a Solve that stops "
-    "short of float64's digits or has a wrong substitute, a detach, or a jump or kink at this very point."
-)
-
 
 @outside_inference()
 def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5, **keywords: Any) -> dict[str, float]:
@@ -56,7 +51,7 @@ def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5,
     found = compare(repeatable, values, tolerance)
     if wrong := {name: comparison for name, comparison in found.items() if comparison.error > tolerance}:
         figures = "; ".join(f"{name}: {c.derivative:.6g} against {c.estimate:.6g}" for name, c in wrong.items())
-        cause = culprit(calls, tolerance) or _NO_CULPRIT
+        cause = culprit(calls, tolerance)
         raise GradientError(f"{cause} Derivatives along a random direction, against finite differences: {figures}.")
     return {name: comparison.error for name, comparison in found.items()}
 
