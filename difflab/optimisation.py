@@ -85,10 +85,14 @@ class Optimisation:
         self._module, self._objective, self._optimiser = module, objective, optimiser
         self._iterations, self._seed, self._clip, self._decay = iterations, seed, clip, decay
         self._is_noisy, self.is_shared = is_noisy, is_shared and processes.count() > 1
-        if self.is_shared:
-            self.load(processes.from_first({name: weight.cpu() for name, weight in self._weights().items()}))
         self._rates = [group["lr"] for group in optimiser.param_groups]
         self._trained = [weight for group in optimiser.param_groups for weight in group["params"]]
+        owned = set(map(id, module.parameters()))
+        self._outside = {
+            f"optimiser weight {n}": weight for n, weight in enumerate(self._trained) if id(weight) not in owned
+        }
+        if self.is_shared:
+            self.load(processes.from_first({name: weight.cpu() for name, weight in self._weights().items()}))
         self._sound: list[Tensor] = []  # their values when the objective last ran
         self.losses: list[float] = []  # losses[n] is after n steps
         self.initial = self.best = self._latest = self._weights()
@@ -141,6 +145,8 @@ class Optimisation:
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._module.load_state_dict(weights, strict=False)
+        for name, weight in self._outside.items():
+            weight.detach().copy_(weights[name])
         torch.clear_autocast_cache()
 
     def state_dict(self) -> dict[str, Any]:
@@ -241,8 +247,8 @@ class Optimisation:
         return total
 
     def _weights(self) -> Weights:
-        """What training can change: parameters that have gradients, and the buffers of the modules that own any."""
-        weights: Weights = {}
+        """What training can change: parameters that have gradients, their modules' buffers, and the optimiser's own."""
+        weights: Weights = dict(self._outside)
         for prefix, part in self._module.named_modules():
             trained = {
                 name: value for name, value in part.named_parameters(prefix, recurse=False) if value.requires_grad

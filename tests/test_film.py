@@ -117,6 +117,13 @@ def test_pairs_of_indices_are_drawn_as_links(tmp_path):
     assert (linked.min((0, 2)) < 200).sum() > 10 * (apart.min((0, 2)) < 200).sum()
 
 
+@pytest.mark.parametrize("other", [{"fixed": [1.0, 0, 0, 0]}, {"fixed": 1.0}, {"ground": [1.0, 2]}, {"walls": 0.5}])
+def test_a_parameter_that_only_has_the_name_of_scenery_is_not_drawn(other, tmp_path):
+    x = 100 + torch.rand(4, 2)
+    films = [frames_of(dl.film(*own(x, **given), tmp_path / "run.gif")) for given in ({}, other)]
+    assert np.array_equal(*films)
+
+
 def test_a_long_run_is_thinned_to_twenty_seconds(tmp_path):
     sim, _ = own([[0.0, 0.0]])
     file = dl.film(sim, dl.rollout(sim, sim.initial_state(), 100), str(tmp_path / "-long.MP4"), rate=2)

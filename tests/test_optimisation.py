@@ -130,6 +130,20 @@ def test_a_stored_run_goes_on_exactly(tmp_path):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_a_weight_that_only_the_optimiser_knows_is_stored_and_put_back_to_its_best():
+    def built():
+        module, outside = nn.ParameterDict({"w": torch.zeros(())}), torch.zeros((), requires_grad=True)
+        optimiser = torch.optim.Adam([module.w, outside], 1.0)
+        return outside, Optimisation(module, lambda _: module.w**2 + (outside - 2) ** 2, optimiser, iterations=5)
+
+    (outside, first), (restored, second) = built(), built()
+    first.run(progress=False)
+    assert first.losses[-1] > 0.5 > first.best_loss == pytest.approx((outside.item() - 2) ** 2)
+    second.load_state_dict(first.state_dict())
+    second.run(progress=False)
+    assert restored == outside
+
+
 def test_a_damaged_foreign_or_newer_file_is_refused(tmp_path):
     storage.save_tree(tmp_path / "a", "checkpoint", 2, {"w": torch.ones(100)})
     with pytest.raises(ValueError, match="Upgrade difflab"):

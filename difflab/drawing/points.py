@@ -12,6 +12,7 @@ from torch import Tensor
 
 from difflab.drawing.bodies import Array, flat
 from difflab.drawing.canvas import BLUE, EARTH, GOLD, GREY, INK, PAPER, Canvas, Colour, mixed
+from difflab.drawing.subject import array
 from difflab.engine.model.state import State
 from difflab.engine.simulator import Simulator
 from difflab.vision.render.appearance import appearance_of
@@ -47,14 +48,16 @@ class Points:
         values["links"] = next((ends for ends in pairs if ((ends >= 0) & (ends < count)).all()), [])
         values |= (appearance := appearance_of(sim) or {})
 
+        def shape_of(name: str) -> tuple[int, ...] | None:
+            return array(values[name]).shape if name in values else None
+
         def given(name: str, *shape: int) -> Array:
             """Zeros, if there is none or it is something else of that name."""
-            value = torch.as_tensor(values.get(name, 0.0)).detach().cpu().numpy()
-            return np.broadcast_to(value if value.shape in (shape, shape[1:], ()) else 0.0, shape)
+            return np.broadcast_to(array(values[name]) if shape_of(name) in (shape, shape[1:], ()) else 0.0, shape)
 
         links = torch.as_tensor(values["links"]).cpu().numpy().astype(int).reshape(-1, 2)
         depth = x[..., -1].numpy() * (not is_flat)
-        fixed = given("fixed", len(values.get("fixed", ())), x.shape[2])
+        fixed = array(values["fixed"]) if (shape_of("fixed") or ())[1:] == x.shape[2:] else np.zeros((0, x.shape[2]))
         nearest, deep = depth.max(), max(np.ptp(depth), 1e-12)
         shapes = (appearance["hulls"](states(frame)) if "hulls" in appearance else () for frame in range(len(x)))
         return cls(
@@ -67,8 +70,8 @@ class Points:
             links=links,
             anchors=given("link_anchors", len(links), 2, 2) @ (1, 1j),
             fixed=flat(fixed) @ (1, 1j),
-            ground=float(given("ground")) + _far_edge(x) if "ground" in values else None,
-            walls=given("walls", 4) if "walls" in values and is_flat else None,
+            ground=float(given("ground")) + _far_edge(x) if shape_of("ground") == () else None,
+            walls=given("walls", 4) if shape_of("walls") == (4,) and is_flat else None,
             hulls=[[_Hull.of(points, colour, nearest, deep) for points, colour in frame] for frame in shapes],
         )
 

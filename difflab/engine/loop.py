@@ -128,7 +128,7 @@ class Run:
             raise ValueError(
                 f"The policy must return shape (batch, action_size) = {wanted}, not {tuple(action.shape)}."
             )
-        action = action if action.dtype == self.given.dtype else action.to(self.given.dtype)
+        action = action.to(self.given)
         check_finite("action", action, piece.state.clock)
         return action
 

@@ -13,6 +13,7 @@ from difflab import arguments
 from difflab.engine.autograd.compiling import opaquely
 from difflab.engine.autograd.modes import full_precision, is_traced, recordable
 from difflab.engine.backend import torch_internals
+from difflab.engine.backend.constants import Constants
 from difflab.engine.backend.kernel import may_be_native
 from difflab.engine.dynamics import Dynamics, built, sizes
 from difflab.engine.execution.executors import Executor, StageExecutor
@@ -107,7 +108,7 @@ def _hoisted(sim: Dynamics, values: Values, state: State) -> tuple[Built, Progra
     with full_precision(like.device):
         derived = _derived(sim, values, step.shapes)
     arrays = {name: _as_input(name, value, like, batch) for name, value in derived.items() if isinstance(value, Tensor)}
-    options = tuple((name, value) for name, value in derived.items() if name not in arrays)
+    options = Constants((name, value) for name, value in derived.items() if name not in arrays)
     check_options(dict(options), ())
     program = _with_inputs(step.program, options, tuple(arrays))
     if isinstance(values, Checked) and sim._hook_is_cached():
@@ -149,7 +150,9 @@ def _with_inputs(program: Program, options: tuple[tuple[str, Hashable], ...], pa
     """The same object each time, which every later cache finds without comparing its stages."""
     for name in parameters:
         check_name(name, "parameter", taken=(*TAKEN_BY_P, *dict(program.options)))
-    return dataclasses.replace(program, options=tuple(dict(program.options + options).items()), parameters=parameters)
+    return dataclasses.replace(
+        program, options=Constants(dict(program.options + options).items()), parameters=parameters
+    )
 
 
 def observe(self: Dynamics, state: State) -> Tensor:

@@ -81,10 +81,9 @@ def holds(path: Path | None, example: str, config: Mapping[str, Any]) -> bool:
     """Whether a run of this example was started there with these options."""
     if path is None or not (path / SETTINGS).is_file():
         return False
-    with reopened(path) as (started, options):
-        return started == example and options | {"out": None} == json.loads(
-            json.dumps({**config, "out": None}, default=str)
-        )
+    with reopened(path) as (started, _):
+        as_recorded = json.loads(json.dumps({**config, "out": None}, default=str))
+        return started == example and recorded_config(path) | {"out": None} == as_recorded
 
 
 def recorded_config(path: Path) -> dict[str, Any]:

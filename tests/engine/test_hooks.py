@@ -361,6 +361,24 @@ def mixing(first):
     )
 
 
+@pytest.mark.parametrize("executor", ["fused", "stepped"])
+def test_a_finishing_step_sees_parameters_as_they_were_given(executor):
+    seen = []
+
+    def total(now, next, p, grad):
+        seen.append((p.gain.dtype, p.gain.shape))
+        return p.gain[:, None] * grad.next.x.sum(1)
+
+    @dl.stage(finish={"push": total})
+    def add(now, next, p, i):
+        next.x[i] += p.push[i] * p.gain
+
+    push = torch.nn.Parameter(torch.ones(3))
+    sim = dl.Simulator(state={"x": torch.zeros(3)}, stages=[add.over(3)], parameters={"push": push, "gain": 2.0})
+    dl.rollout(sim, sim.initial_state(5), 2, executor=executor).x[-1].sum().backward()
+    assert (set(seen), push.grad.tolist()) == ({(torch.float32, (1,))}, [10] * 3)
+
+
 def test_a_finishing_step_gives_a_parameters_gradient():
     sim = mixing(carry)
     dl.gradcheck(sim, sim.initial_state(u=torch.randn(2, 3)), 20)

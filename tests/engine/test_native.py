@@ -12,6 +12,8 @@ import torch
 
 import difflab as dl
 from difflab.engine.backend.kernel import Faults, Kernel
+from difflab.engine.backend.native import operations
+from difflab.engine.backend.native.ir import UnsupportedError
 from tests.helpers import assert_matches, close, defined, leaf
 
 COUNT = 37  # several vectors, and some elements left over
@@ -307,6 +309,49 @@ def test_a_construct_that_only_an_adjoint_has_is_left_to_taichi(policy):
 
     x = leaf(torch.rand(3, COUNT))
     assert_matches(lambda x: dl.rollout(sim, sim.initial_state(x=x), 3, policy=policy).x[-1], by_torch, x)
+
+
+@pytest.mark.parametrize("policy", [None, lambda seen: seen[:, :0]])
+def test_bookkeeping_that_is_left_to_taichi_late_leaves_the_gradient_right(policy, monkeypatch):
+    def without_tan(builder, name, *rest, unary=operations.unary):
+        if name == "tan":
+            raise UnsupportedError(name)
+        return unary(builder, name, *rest)
+
+    @dl.bookkeeping
+    def count(now, next, p):
+        now.n = int(ti.tan(now.x[0]))
+
+    @dl.stage
+    def square(now, next, p, i):
+        next.x[i] = now.x[i] ** 2
+
+    monkeypatch.setattr(operations, "unary", without_tan)
+    sim = dl.Simulator(state={"x": [0.0, 0.0]}, scratch={"n": dl.integers()}, stages=[count, square.over(2)])
+    x = torch.tensor([1.05, 1.1], requires_grad=True)
+    dl.rollout(sim, sim.initial_state(x=x), 3, policy=policy).x[-1].sum().backward()
+    close(x.grad, 8 * x.detach() ** 7, 1e-5)
+
+
+@pytest.mark.parametrize("way", ["option", "bound", "op"])
+def test_an_integer_constant_and_an_equal_float_share_no_code(way):
+    @dl.stage
+    def square(now, next, p):
+        next.x = (p.k[0] + p.clock) * (p.k[0] + p.clock)
+
+    @dl.op(outputs={"y": "x"})
+    def square_once(x: ti.types.ndarray(), k: ti.template(), y: ti.types.ndarray()):
+        for i in x:
+            y[i] = (k[0] + i) * (k[0] + i)
+
+    def squared(k):
+        if way == "op":
+            return square_once(torch.zeros(1), (k,)).item()
+        step = dl.Step([square], options={"k": (k,)}) if way == "option" else square.bind(k=(k,))
+        sim = dl.Simulator(state={"x": 0.0}, stages=[step])
+        return sim(sim.initial_state()).x.item()
+
+    assert [squared(2**16), squared(2.0**16)] == [0, 2**32]
 
 
 def test_a_stray_index_into_an_empty_array_of_long_rows_is_only_reported():

@@ -130,3 +130,11 @@ def test_bad_input_names_the_cure():
         only()(FLAT.float())
     with pytest.raises(dl.SimulationError, match="environment 1"):
         only()(torch.cat([FLAT, FLAT / 0]))
+
+
+def test_a_floor_of_another_size_may_be_assigned():
+    camera, floor, height = WaterRenderer(torch.rand(3, 8, 8)), torch.rand(3, 12, 10), 0.1 * torch.rand(1, 12, 10)
+    camera.floor = floor
+    assert torch.equal(camera(height), WaterRenderer(floor)(height))
+    with pytest.raises(ValueError, match="floor"):
+        camera(height, parameters={"floor": torch.rand(1, 3, 8, 8)})

@@ -101,12 +101,12 @@ def run_eagerly(operation: Operation, call: Call) -> list[Tensor]:
     return outputs
 
 
-class Recorder(Protocol):
+class OpenTape(Protocol):
     def take_over(self, operation: Operation, call: Call) -> list[Tensor]:
         """Run an operation whose inputs may not be in torch's graph yet."""
 
 
-open_tape: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("tape", default=None)
+open_tape: contextvars.ContextVar[OpenTape | None] = contextvars.ContextVar("tape", default=None)
 
 
 # A compiled graph takes only tensors and numbers, so there an operation travels as its number in this table.
@@ -198,7 +198,7 @@ def _save(ctx: Any, operation: Operation, inputs: Sequence[Tensor], outputs: Seq
 
 def refuse_second_derivatives() -> None:
     if torch.is_grad_enabled():
-        raise RuntimeError("difflab has no second derivatives. Call backward() without create_graph=True.")
+        raise RuntimeError(f"{transforms.NO_SECOND_DERIVATIVES} Call backward() without create_graph=True.")
 
 
 def _gradients(

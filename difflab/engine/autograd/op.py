@@ -14,6 +14,7 @@ from difflab.engine.autograd import bridge
 from difflab.engine.autograd.bridge import Call, Operation
 from difflab.engine.autograd.modes import recordable, widened
 from difflab.engine.backend import torch_internals
+from difflab.engine.backend.constants import Constants
 from difflab.engine.backend.kernel import Faults, Kernel, Launch, common_type
 from difflab.engine.backend.launch_order import Remedy, remedy_for
 
@@ -53,7 +54,7 @@ def op(
         signature = inspect.Signature([declared[name] for name in declared if name not in outputs])
 
         def operation(*constants: Hashable) -> Operation:
-            return KernelOperation(kernel, backward, tuple(outputs), constants, check_order)
+            return KernelOperation(kernel, backward, tuple(outputs), Constants(constants), check_order)
 
         @torch_internals.constant_when_compiled
         def handle(*constants: Hashable) -> int:

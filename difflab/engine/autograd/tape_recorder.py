@@ -8,12 +8,13 @@ from torch import Tensor
 
 from difflab.engine.autograd import bridge
 from difflab.engine.autograd.tape_memory import Memory, Window
-from difflab.engine.autograd.tape_replay import Adjoint, Cut, Entry, Part, Replay, overlap
+from difflab.engine.autograd.tape_replay import Adjoint, Cut, Entry, Part, Replay
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.analysis.footprint import Box
 from difflab.engine.backend.analysis.order import Prover
 from difflab.engine.backend.kernel import Faults, Kernel, Launch, is_float_tensor
 from difflab.engine.backend.launch_order import Remedy, remedy_for
+from difflab.engine.backend.native_kernel import overlap
 
 
 class Recorder:

@@ -12,6 +12,7 @@ from difflab.engine.autograd.purity import checksum
 from difflab.engine.autograd.tape_memory import Copy, Window
 from difflab.engine.backend.kernel import Faults, Kernel
 from difflab.engine.backend.launch_order import Remedy
+from difflab.engine.backend.native_kernel import overlap
 
 
 class Part(NamedTuple):
@@ -91,7 +92,10 @@ class Replay(Operation):
             if adjoint is not None:
                 _run(adjoint, blocks, kept, gradients, faults)
             for tensor, window, mask in cuts:
-                window.onto(gradients[tensor]).masked_fill_(torch.tensor(True) if mask is None else kept[mask], 0)
+                if mask is None:
+                    window.onto(gradients[tensor]).zero_()
+                else:
+                    window.onto(gradients[tensor]).masked_fill_(kept[mask], 0)
             for copy in reversed(copies):
                 copy.restore(blocks, kept)
         for found in faults.values():
@@ -132,9 +136,3 @@ def _run(
         )
     for slot, gradient in apart.items():
         buffers[slot] += gradient
-
-
-def overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether two contiguous tensors share memory."""
-    a, b = first.data_ptr(), second.data_ptr()
-    return max(a, b) < min(a + first.nbytes, b + second.nbytes)

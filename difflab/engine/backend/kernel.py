@@ -19,6 +19,7 @@ from difflab.engine.backend.analysis.frozen import Frozen
 from difflab.engine.backend.analysis.guards import FAULT, Fault
 from difflab.engine.backend.analysis.kernel_audit import KernelAudit, Treatment, size_name
 from difflab.engine.backend.analysis.symbols import ANY, MAX_VALUES, Interval, Valuation
+from difflab.engine.backend.constants import Constants
 from difflab.engine.backend.internals.compiling import Bound, Compiled
 from difflab.engine.backend.internals.recording import Recorder
 from difflab.engine.backend.native_kernel import NativeKernel
@@ -229,7 +230,7 @@ class Launch:
         return tuple(
             (value.dtype, value.dim(), _element_shape(self.kernel.function, name, value))
             if isinstance(value, Tensor)
-            else (type(value), value)
+            else Constants([value])
             if kind == "static"
             else None
             for (name, kind), value in zip(self.kernel.kinds.items(), self.arguments, strict=True)

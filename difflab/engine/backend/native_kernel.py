@@ -52,7 +52,7 @@ class NativeKernel:
         used = None if gradients is None else {name: gradients[name] for name in tensors if name in gradients}
         changed = used.values() if used is not None else [t for n, t in tensors.items() if n in self.footprint.writes]
         types = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()])
-        if _overlap([*tensors.values(), *(used or {}).values()], {id(tensor) for tensor in changed}):
+        if _writes_an_alias([*tensors.values(), *(used or {}).values()], {id(tensor) for tensor in changed}):
             return None
         key = types, None if used is None else tuple(used), _extents(self.footprint, tuple(numbers.items()))
         if (schedule := _schedule(self, *key, precision, thread_count())) is None:
@@ -68,11 +68,15 @@ def component_axes(shape: Sequence[int], most: int) -> dict[int, int]:
     return {axis: shape[axis] for axis in itertools.takewhile(lambda axis: shape[axis] in _COMPONENTS, last)}
 
 
-def _overlap(tensors: Iterable[Tensor], changed: Container[int]) -> bool:
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two contiguous tensors share memory."""
+    a, b = first.data_ptr(), second.data_ptr()
+    return max(a, b) < min(a + first.nbytes, b + second.nbytes)
+
+
+def _writes_an_alias(tensors: Iterable[Tensor], changed: Container[int]) -> bool:
     """Whether memory that is written is also part of another argument."""
-    spans = [(tensor.data_ptr(), tensor.nbytes, id(tensor) in changed) for tensor in tensors if tensor.nbytes]
-    pairs = itertools.combinations(spans, 2)
-    return any((a[2] or b[2]) and a[0] < b[0] + b[1] and b[0] < a[0] + a[1] for a, b in pairs)
+    return any((id(a) in changed or id(b) in changed) and overlap(a, b) for a, b in itertools.combinations(tensors, 2))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,6 +7,7 @@ from typing import Any
 
 from difflab import arguments
 from difflab.engine.backend import internals
+from difflab.engine.backend.constants import Constants
 from difflab.engine.blocks.fields import entry, entry_count
 from difflab.engine.blocks.repeat import Repeat
 from difflab.engine.model.program import integers
@@ -131,7 +132,7 @@ class Solve(Block):
             return []
         last = [sweep for sweep in self._sweeps if sweep.role == "find"][-1]
         aliases = (*last.aliases, ("solve_unknown", unknown), ("solve_residual", residual))
-        constants = (*last.constants, ("solve_substitute", self._substitute))
+        constants = Constants([*last.constants, ("solve_substitute", self._substitute)])
         return [Sweep(_substitute, (), aliases=aliases, integers=last.integers, constants=constants)]
 
 

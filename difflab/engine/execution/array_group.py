@@ -82,7 +82,8 @@ def finished_gradient(
         return _frames(sweep, get, refuse)
 
     named = dict(run.program.options + sweep.integers + sweep.constants, dt=run.dt)
-    found, own = finish(*frames(run.arrays, named), Gradients(*frames(gradients, {}))), run.arrays[slot].shape
+    values = run.given or run.arrays  # not the copies that are shaped and typed like their gradients
+    found, own = finish(*frames(values, named), Gradients(*frames(gradients, {}))), values[slot].shape
     if not isinstance(found, Tensor) or found.shape not in (own, (run.actions.shape[0], *own[1:])):
         raise ValueError(f"finish= of stage {sweep.stage.name} must return a tensor of shape {tuple(own)}.")
     return found if found.shape == own else found.sum(0, keepdim=True)

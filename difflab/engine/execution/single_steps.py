@@ -9,6 +9,7 @@ from torch import Tensor
 
 from difflab.engine.autograd import bridge, transforms
 from difflab.engine.autograd.bridge import Call
+from difflab.engine.backend import runtime
 from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.backend.native.schedule import address
 from difflab.engine.execution.stream import Stream
@@ -25,6 +26,7 @@ class SingleSteps:
         self, stream: Stream, given: Sequence[Tensor], parameters: Sequence[Tensor], reals: tuple[float, float]
     ) -> None:
         """`given` are examples of the state's fields and the action."""
+        runtime.check_not_forked()
         self._stream, self._reals, self._count = stream, reals, len(given)
         self._parameters = [parameter.clone(memory_format=torch.contiguous_format) for parameter in parameters]
         self._tracked = [parameter for parameter in self._parameters if parameter.requires_grad]
@@ -74,7 +76,7 @@ class SingleSteps:
         gradients = iter(self._stream.backward(self._call(given, clock), [memory], timed, whole))
         found = [next(gradients) if want else None for want in wanted]
         found[self._count - 1] = None if (of_action := found[self._count - 1]) is None else of_action.squeeze(1)
-        if not self._tracked:
+        if not self._tracked and self._schedule is not None:
             with contextlib.suppress(UnsupportedError):
                 back = layout.backward(whole, (False,) * len(seeds))
                 self._backward[wanted] = back, memory.new_empty(back.memory_bytes // memory.itemsize)

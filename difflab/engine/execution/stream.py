@@ -105,6 +105,7 @@ class Stream(Advance):
         self, call: Call, memory: Tensor, seeds: Sequence[Tensor], wanted: tuple[bool, ...]
     ) -> list[Tensor]:
         layout = self.layout(call)
+        _ = layout.forward  # raises if the forward pass went the plain way, and so left nothing in `memory`
         is_uniform = tuple([seed.numel() > 1 and not any(seed.stride()) for seed in seeds])
         seeds = [(seed[:1, :1] if is_so else seed).contiguous() for seed, is_so in zip(seeds, is_uniform, strict=True)]
         back = layout.backward(wanted, is_uniform)

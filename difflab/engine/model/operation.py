@@ -9,9 +9,9 @@ from torch import Tensor
 class Operation:
     """A quicker way to what a simulator's stages compute. Subclass it, and pass one as `Step(operation=)`.
 
-    `now` has the state's fields, (batch, ...). `p` has what stages find there, each parameter with a leading axis of
-    1 or the batch, but `p.action` is (steps, batch, action_size). Neither may be edited.
-    The stages still run for `executor="stepped"`, and around a built-in policy that can join their kernel.
+    `now` has the state's fields, (batch, ...). `p` has the options, `dt`, the first step's `clock`, each parameter with
+    a leading axis of 1 or the batch, and `action`, (steps, batch, action_size). Neither may be edited.
+    The stages still run for `executor="stepped"` and for restarted states, and may run with a policy.
     """
 
     def longest(self, now: Any) -> int:

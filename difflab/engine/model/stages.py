@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
 from difflab.engine.backend import internals
+from difflab.engine.backend.constants import Constants
 from difflab.engine.model.capacity import Capacity, Size, checked_size
 from difflab.engine.model.quantities import tensors_in
 from difflab.language import Static, as_func
@@ -123,7 +124,7 @@ class Sweep:
             self,
             aliases=tuple((aliases | {name: aliases.get(old, old) for name, old in self.aliases}).items()),
             integers=tuple((dict(self.integers) | integers).items()),
-            constants=tuple((dict(self.constants) | constants).items()),
+            constants=Constants((dict(self.constants) | constants).items()),
         )
 
     def meaning(self, name: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from difflab import arguments
+from difflab.engine.backend.constants import Constants
 from difflab.engine.model.capacity import Capacity, Expected, Size
 from difflab.engine.model.control import Sensors
 from difflab.engine.model.operation import Operation
@@ -90,7 +91,7 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
         state=tuple(shapes),
         scratch=tuple(dataclasses.replace(field, shape=_bare(field.shape)) for field in fields.values()),
         parameters=tuple(parameters),
-        options=tuple(options.items()),
+        options=Constants(options.items()),
         sweeps=tuple(dataclasses.replace(sweep, extent=_bare(sweep.extent)) for sweep in sweeps),
         substeps=substeps,
         action_size=max(arguments.count("action_size", part.action_size, least=0) for part in steps),

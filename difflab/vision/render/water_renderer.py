@@ -117,7 +117,7 @@ class WaterRenderer(Renderer):
 
     def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
         return {
-            "floor": Allowed(self.floor.shape),
+            "floor": Allowed((3, None, None)),
             "refractive_index": Allowed(least=1),
             "sunlit": Allowed(least=0, most=1),
             "sun_width": Allowed(least=1e-6),
