@@ -11,6 +11,7 @@ import torch
 import tyro
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+import difflab as dl
 from difflab.examples import pour, sculpt
 from difflab.experiments.experiment import Experiment
 from difflab.optimisation import Optimisation
@@ -32,7 +33,7 @@ def by_evolution(experiment: Experiment, rollouts: int, spread: float) -> None:
         vector_to_parameters(torch.tensor(plan, dtype=torch.float32), experiment.parameters())
         try:
             return float(torch.as_tensor(experiment.loss(torch.Generator())))
-        except RuntimeError:  # a plan so wild that the simulation diverges
+        except dl.SimulationError:  # a plan so wild that the simulation diverges
             return 1e6
 
     if companion := experiment.companion():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from difflab import arguments
+from difflab.controllers.layers import checked_widths
 from difflab.engine.autograd.modes import outside_inference
 from difflab.engine.model.quantities import number
 
@@ -59,8 +60,7 @@ class Normaliser(nn.Module):
 
 def network(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     """Each hidden layer is normalised (Ba et al. 2016), which bounds the slopes that a gradient passes through."""
-    widths = [arguments.count("A layer's width", width) for width in (inputs, *hidden, outputs)]
-    arguments.count("The number of weights", sum(a * b for a, b in itertools.pairwise(widths)), most=2**28)
+    widths = checked_widths(inputs, *hidden, outputs)
     layers = [(nn.Linear(a, b), nn.LayerNorm(b), nn.SiLU()) for a, b in itertools.pairwise(widths[:-1])]
     return nn.Sequential(*itertools.chain(*layers), nn.Linear(widths[-2], widths[-1]))
 

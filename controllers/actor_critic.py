@@ -134,6 +134,8 @@ class ActorCritic(Training):
 
     def losses(self, generator: torch.Generator) -> Iterator[Tensor]:
         """For a loop of your own: the next horizon's loss. Differentiate it, step, and then call `update`."""
+        if not self._episodes.are_of(self.sim, self.task):  # replaced, as in a curriculum. The critic learns on.
+            del self._episodes
         (first, last), episodes, critic = self._noises, self._episodes, self._critic
         policy, before = Exploring(self.policy, first + (last - first) * self._progress), episodes.diverged
         stream = seeded(

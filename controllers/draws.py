@@ -23,7 +23,7 @@ Parameters = Values | Callable[[int, torch.Generator], Values] | None
 class Draw(NamedTuple):
     start: dl.State
     goals: Tensor | None  # (batch, steps, k), or (batch, k) if they never change
-    values: dict[str, Tensor]  # the parameters, if they are random: each with a row for every environment
+    values: dict[str, Tensor]  # the parameters, if each episode has its own: each with a row for every environment
 
 
 class Draws:
@@ -40,7 +40,8 @@ class Draws:
         self._unused: torch.Generator | None = generator
         self._first = generator.get_state()
         self._seed = int(torch.randint(2**62, (), generator=torch.Generator().set_state(self._first), device="cpu"))
-        self._are_random = callable(parameters)  # until a draw shows otherwise
+        # A function gives each episode values to keep, unless its first call shows them learned and not random.
+        self._are_drawn: bool | None = None if callable(parameters) else False
 
     def __getitem__(self, key: int) -> Draw:
         generator = seeded(self._seed, key) if key else self._unused or torch.Generator().set_state(self._first)
@@ -53,21 +54,27 @@ class Draws:
                 f"{type(self._task).__name__}.start must give a batch of {self._batch}, not {batch_of(start)}."
             )
         values = {}
-        if self._are_random:
-            before, found = generator.get_state(), self._evaluated(generator)
-            self._are_random = not torch.equal(before, generator.get_state())
-            values = {n: v.expand(self._batch, *v.shape[1:])[self._part] for n, v in found.items() if self._are_random}
+        if self._are_drawn is not False:
+            found, is_random = self._evaluated(generator)
+            self._are_drawn = self._are_drawn or is_random or not any(value.requires_grad for value in found.values())
+            values = {n: v.expand(self._batch, *v.shape[1:])[self._part] for n, v in found.items() if self._are_drawn}
         own = pytree.tree_map(lambda field: field[self._part], start)
         return Draw(own, None if goals is None else self._batch_first(goals)[self._part], values)
 
     def fixed_values(self) -> dict[str, Tensor]:
-        """The parameters as they are now, unless they are random."""
-        if self._are_random or self._parameters is None:
+        """The parameters as they are now, unless each episode has its own."""
+        if self._are_drawn is not False or self._parameters is None:
             return {}
-        return rows_of(self._evaluated(torch.Generator()), self._part)
+        values, is_random = self._evaluated(torch.Generator())
+        if is_random:
+            raise ValueError(
+                "parameters drew no random number at first, and does now. Always draw, and scale by 0 at first."
+            )
+        return rows_of(values, self._part)
 
     def _batch_first(self, goals: Quantity) -> Tensor:
-        found = goals if isinstance(goals, Tensor) else as_tensor("goal", goals, self._sim.dtype, self._sim.device)
+        sim = self._sim
+        found = goals.to(sim.device) if isinstance(goals, Tensor) else as_tensor("goal", goals, sim.dtype, sim.device)
         if found.shape[:-1] == (self._batch,):
             return found
         if found.dim() != 3 or len(found) < self._task.steps or found.shape[1] != self._batch:
@@ -77,8 +84,9 @@ class Draws:
             )
         return found.transpose(0, 1)
 
-    def _evaluated(self, generator: torch.Generator) -> dict[str, Tensor]:
-        sim, given = self._sim, self._parameters
+    def _evaluated(self, generator: torch.Generator) -> tuple[dict[str, Tensor], bool]:
+        """And whether they drew from `generator`."""
+        sim, given, unused = self._sim, self._parameters, generator.get_state()
         if callable(given):
             before = torch.get_rng_state()
             given = given(self._batch, generator)
@@ -89,7 +97,8 @@ class Draws:
         values = {name: value for name, value in sim._overridden(given, self._batch).items() if name in given}
         # One value for each environment must not pass for one for each element, in a smaller batch of that size.
         spread = {name: allowed for name, allowed in declarations(sim).items() if allowed.each and name in values}
-        return values | {name: allowed._spread(values[name]) for name, allowed in spread.items()}
+        values |= {name: allowed._spread(values[name]) for name, allowed in spread.items()}
+        return values, not torch.equal(unused, generator.get_state())
 
 
 def learned(parameters: Parameters) -> nn.Module:

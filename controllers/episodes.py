@@ -135,6 +135,9 @@ class Episodes:
         self.cohort, self._is_fresh = self._fresh(0), True
         self.diverged, self.cause = 0, ""
 
+    def are_of(self, sim: dl.Simulator, task: Task) -> bool:
+        return self._setting.sim is sim and self._setting.task is task
+
     def run(self, policy: Callable[..., Any], steps: int, **keywords: Any) -> Window:
         """Take these steps in every environment but those that diverge, with `keywords` for `rollout`.
 

@@ -1,14 +1,22 @@
-"""Whether a built-in policy is still the plain layers that it was built as."""
+"""The layers of a built-in policy: their widths, and whether they are still as plain as they were built."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
+from difflab import arguments
 from difflab.engine.backend import torch_internals
 from difflab.engine.calls import Method, is_intercepted
 
 _LINEAR = nn.Linear.forward
+
+
+def checked_widths(*given: int) -> list[int]:
+    widths = [arguments.count("A layer's width", width) for width in given]
+    arguments.count("The number of weights", sum(a * b for a, b in itertools.pairwise(widths)), most=2**28)
+    return widths
 
 
 def if_plain(policy: nn.Module, forward: Method, layers: Iterable[Any]) -> list[nn.Linear] | None:

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from difflab import arguments
-from difflab.controllers.layers import if_plain
+from difflab.controllers.layers import checked_widths, if_plain
 from difflab.engine.autograd.modes import outside_inference
 from difflab.engine.model.control import StagedPolicy
 
@@ -17,9 +16,9 @@ class MLP(StagedPolicy):
 
     def __init__(self, observation_size: int, action_size: int, hidden: int | Sequence[int] = 32) -> None:
         super().__init__()
-        widths = [observation_size, *(hidden if isinstance(hidden, Sequence) else [hidden]), action_size]
-        self._widths = [arguments.count("A layer's width", width) for width in widths]
-        arguments.count("The number of weights", sum(a * b for a, b in itertools.pairwise(self._widths)), most=2**28)
+        self._widths = checked_widths(
+            observation_size, *(hidden if isinstance(hidden, Sequence) else [hidden]), action_size
+        )
         with outside_inference():
             self.layers = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(self._widths)))
 

@@ -1,5 +1,6 @@
 """Arguments that several simulators share: one value or one for each element, and pairs of indices."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,6 +54,12 @@ def each(value: Tensor, *shape: int) -> Tensor:
     """A parameter, with its leading axis, spread over all elements."""
     missing = len(shape) + 1 - value.dim()
     return value[(slice(None), *[None] * missing)].expand(-1, *shape) if missing > 0 else value
+
+
+def joined(parts: Sequence[Tensor], dim: int = 1) -> Tensor:
+    """`torch.cat`, of tensors whose leading axis is 1 or the batch."""
+    batch = next((len(part) for part in parts if len(part) != 1), 1)
+    return torch.cat([part.expand(batch, *part.shape[1:]) for part in parts], dim)
 
 
 def framing(points: Tensor, margin: float = 2.0) -> dict[str, Any]:

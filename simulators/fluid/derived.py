@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from difflab.simulators import grids
+from difflab.simulators import elements, grids
 from difflab.simulators.fluid import hierarchy, solids
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.inflows import balanced_inflows
@@ -64,8 +64,7 @@ def _of_sides(grid: Grid, sides: tuple[Side, ...], values: Values, regions: Tens
         parts = list(velocities[side.name].unbind(-1))
         parts[side.axis] = -side.outward * inflow
         velocities[side.name] = torch.stack(torch.broadcast_tensors(*parts), dim=-1)
-    batch = max((len(velocity) for velocity in velocities.values()), key=lambda size: size != 1, default=1)
-    given = torch.cat([like.new_zeros(batch, 1), *(v.flatten(1).expand(batch, -1) for v in velocities.values())], dim=1)
+    given = elements.joined([like.new_zeros(1, 1), *(velocity.flatten(1) for velocity in velocities.values())])
     tables = {
         "velocity_ghosts": ghosts.places,
         "ghost_factor": ghosts.factor,

@@ -99,7 +99,8 @@ class Fluid(dl.Simulator):
             plain = {name: elements.plain(name, value) for name, value in parameters.items()}
             substeps = limits.substeps_for(self._grid, self._sides, plain)
         super().__init__(state=state, parameters=parameters, stages=(), substeps=substeps, dtype=dtype, device=device)
-        limits.check_walls(self._sides, self.parameter_values())
+        limits.check_walls(self._sides, values := self.parameter_values())
+        limits.check_inflows(self._grid, self._sides, values)
 
     def initial_state(self, batch: int = 1, **fields: Quantity) -> dl.State:
         """As for any simulator. An open side's outflow is by default the velocity through the faces before it."""
@@ -128,7 +129,6 @@ class Fluid(dl.Simulator):
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
         limits.check_viscosity(self._grid, values["viscosity"], self.substeps)
-        limits.check_inflows(self._grid, self._sides, values)
 
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from difflab.simulators import elements
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.sides import Side
 from difflab.simulators.fluid.solids import wetted
@@ -28,10 +29,9 @@ def balanced_inflows(
         return cells.select(1 + side.axis, side.cell(grid)).flatten(1)
 
     parts = [-s.outward * velocities[s.name][..., s.axis].flatten(1) * wetted(beside(solid, s)) for s in inlets]
-    batch = torch.broadcast_shapes(*(part.shape[:1] for part in parts))
-    speeds = torch.cat([part.expand(*batch, -1) for part in parts], dim=1)
+    speeds = elements.joined(parts)
     region = torch.cat([beside(regions, side) for side in inlets], dim=1).expand_as(speeds)
-    none = speeds.new_zeros(*batch, 1 + int(region.max()) if region.numel() else 1, dtype=torch.float64)
+    none = speeds.new_zeros(len(speeds), 1 + int(region.max()) if region.numel() else 1, dtype=torch.float64)
     net, total = (none.scatter_add(1, region, some.double()).gather(1, region) for some in (speeds, speeds.abs()))
     surplus = (net / total.clamp(min=1e-100)).to(speeds) * (region > 0)
     if (surplus.abs() > _BALANCED).any():

@@ -81,6 +81,7 @@ def check_walls(sides: Sequence[Side], values: Mapping[str, Tensor]) -> None:
 
 
 def check_inflows(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> None:
+    """Only when a fluid is built. A rollout finds the same fault as it balances them."""
     if inlets := [side for side in sides if side.kind == "inflow"]:
         solid = elements.each(values["solid"], *grid.shape)
         velocities = {

@@ -28,7 +28,6 @@ from difflab.simulators.mpm import (
 )
 from difflab.simulators.mpm.materials import BUILT_IN, DEFAULTS, Stress, are_liquid, assigned
 from difflab.simulators.mpm.scene import MPMScene
-from difflab.simulators.mpm.shapes import stored_obstacles
 from difflab.simulators.mpm.tools import Tool, Toolkit
 from difflab.simulators.scene_files import FromScene
 
@@ -178,7 +177,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
 
     @property
     def obstacles(self) -> tuple[shapes.Obstacle, ...]:
-        return self._obstacles
+        return shapes.as_stored(self._obstacles, *_stored_obstacles(self))
 
     @property
     def clock_period(self) -> int:
@@ -263,12 +262,12 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:
-        planes = [obstacle for obstacle in self._obstacles if isinstance(obstacle, shapes.HalfSpace)]
+        planes = [obstacle for obstacle in self.obstacles if isinstance(obstacle, shapes.HalfSpace)]
         values = _with_pivots(self, self.parameter_values())
         return {
             "radius": 0.4 / self._grid,  # neighbours half a cell apart leave no hole
             "fixed": shapes.obstacle_points(planes, self._grid, self.default_x.shape[1]),
-            "hulls": outlines.Hulls(self._toolkit, self._obstacles, values, self.default_x.shape[1]),
+            "hulls": outlines.Hulls(self._toolkit, self.obstacles, values, self.default_x.shape[1]),
             "is_liquid": self.is_liquid,
             "ground": boundaries.FLOOR / self._grid,
         }
@@ -280,6 +279,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
         sizes = {"muscle": self._muscle_actions, "part": self._parts, "_obstacle_kinds": len(shapes.Kind)}
+        sizes["_material"] = len(self._materials)
         for name, size in sizes.items():
             if ((labels := getattr(self, name)) >= size).any():
                 raise ValueError(f"{name} holds {int(labels.max())}, but this simulator has {size}. Build a new one.")
@@ -313,14 +313,17 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             usual = int((self._material == loose[0]).byte().argmax())
             derived |= crowding.derive(derived["density"], usual, _particle_volume(self))
         if self._obstacles or self._toolkit:
-            radii = getattr(self, "_obstacle_radii", None)
-            obstacles = stored_obstacles(self._obstacle_kinds, self._obstacle_shapes, radii)
+            obstacles = _stored_obstacles(self)
             unit_mass = unit[:, 0] * (_particle_volume(self) / self._grid**dimension if self._toolkit else 1)
             derived |= solid_tables.derive(
                 self._toolkit, obstacles, _with_pivots(self, values), self._grid, unit_mass, self._muscle_actions
             )
             derived["courant_squared"] = _courant_squared(self, values)
         return derived
+
+
+def _stored_obstacles(sim: MPM) -> tuple[Tensor, Tensor, Tensor]:
+    return shapes.stored_obstacles(sim._obstacle_kinds, sim._obstacle_shapes, getattr(sim, "_obstacle_radii", None))
 
 
 def _with_pivots(sim: MPM, values: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

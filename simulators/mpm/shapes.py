@@ -239,6 +239,23 @@ def stored_obstacles(kinds: Tensor, ends: Tensor, radii: Tensor | None) -> tuple
     return kinds, torch.where(is_sphere[:, None, None], ends[:, :1], ends), radii
 
 
+def as_stored(given: tuple[Obstacle, ...], kinds: Tensor, ends: Tensor, radii: Tensor) -> tuple[Obstacle, ...]:
+    """`given`, but for those that a `state_dict` has replaced by others."""
+    found = []
+    for shape, kind, (start, end), radius in zip(given, kinds.tolist(), ends.tolist(), radii.tolist(), strict=True):
+        stored: Obstacle
+        if kind in (Kind.BOX, Kind.HALF_SPACE):
+            stored = (Box if kind == Kind.BOX else HalfSpace)(start, end)
+        elif kind == Kind.SPHERE:
+            stored = Sphere(start, radius)
+        else:
+            stored = (Capsule if kind == Kind.CAPSULE else Cylinder)(start, end, radius)
+        own, other = (obstacle_constants([one], len(start)).values() for one in (shape, stored))
+        is_same = all(torch.as_tensor(a).allclose(torch.as_tensor(b)) for a, b in zip(own, other, strict=False))
+        found.append(shape if is_same else stored)
+    return tuple(found)
+
+
 def _radius_of(shape: Sphere | _Rod) -> float:
     with torch.no_grad():
         radius = _number("radius", shape.radius)

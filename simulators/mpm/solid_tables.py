@@ -60,12 +60,12 @@ def derive(
         tables["probe_solid"] = _integers([k for k, own in enumerate(corners) for _ in range(len(own))], ends)
     names = "solid_offset", "solid_turn", "solid_half", "solid_radius"
     return tables | {
-        **{name: _joined(parts) for name, parts in zip(names, zip(*pieces, strict=True), strict=True)},
+        **{name: elements.joined(parts) for name, parts in zip(names, zip(*pieces, strict=True), strict=True)},
         "solid_body": _integers(bodies, ends),
         "solid_is_cylinder": (kinds == Kind.CYLINDER).int()[None],
-        "solid_friction": contact.finite(_joined(friction)),
-        "solid_softness": _joined(softness),
-        "solid_gain": _joined(gain),
+        "solid_friction": contact.finite(elements.joined(friction)),
+        "solid_softness": elements.joined(softness),
+        "solid_gain": elements.joined(gain),
         "has_cylinders": kit.dimension == 3 and bool((kinds == Kind.CYLINDER).any()),
     }
 
@@ -107,9 +107,3 @@ def _walls(dimension: int, cells: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _integers(numbers: Sequence[int], like: Tensor) -> Tensor:
     return torch.tensor([numbers], dtype=torch.int32, device=like.device)
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    """Along the solids' axis."""
-    batch = next((len(part) for part in parts if len(part) != 1), 1)
-    return torch.cat([part.expand(batch, *part.shape[1:]) for part in parts], 1)

@@ -87,11 +87,15 @@ class Toolkit:
 
     @property
     def action_size(self) -> int:
-        return self.is_free.count(False) * 3 * (self.dimension - 1)
+        return self.is_free.count(False) * self._freedoms
+
+    @property
+    def _freedoms(self) -> int:
+        return 3 * (self.dimension - 1)
 
     def first_actions(self, start: int) -> list[int]:
         """Where each tool's velocity is in an action, or -1."""
-        size = 3 * (self.dimension - 1)
+        size = self._freedoms
         return [-1 if free else start + size * self.is_free[:k].count(False) for k, free in enumerate(self.is_free)]
 
     def state(self, tools: Sequence[Tool]) -> dict[str, Any]:

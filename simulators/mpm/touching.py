@@ -38,7 +38,7 @@ def find_near(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 
 @dl.bookkeeping(check_indices=False)
 def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    """A particle's contacts follow each other. The first is their leader, which holds their sums."""
+    """A particle's first contact is the leader of all its own, which holds their sums."""
     if now.is_near[i] != 0:
         leader = -1
         for k in range(p.solids):

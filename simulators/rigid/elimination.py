@@ -5,6 +5,8 @@ Bookkeeping orders the bodies by minimum degree and lists the operations, which 
 it is read, so the generated adjoint is right. A vector is the first column of a block.
 """
 
+from typing import Any
+
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.rigid.geometry import A, B
@@ -12,11 +14,15 @@ from difflab.simulators.rigid.geometry import A, B
 # Block 0 takes what is added for the world, and is never read. Each body's own blocks follow the identity.
 IDENTITY = 1
 DIAGONAL, RIGHT_SIDE, REDUCED, SOLUTION, _OWN_BLOCKS = range(5)
-OPERATIONS_PER_LINK = 6  # room for the fill of a planar pile
+_OPERATIONS_PER_LINK, _COUPLINGS_PER_LINK = 6, 2  # enough for the fill of a pile of about a hundred
 
 
-def block_count(bodies: int, links: int) -> int:
-    return 2 + _OWN_BLOCKS * (bodies + 1) + 2 * links
+def operation_room(links: int) -> Any:
+    return dl.capacity("operation_count", expected=_OPERATIONS_PER_LINK * links)
+
+
+def block_room(bodies: int, links: int) -> Any:
+    return dl.capacity("coupling_count", expected=_COUPLINGS_PER_LINK * links) + (2 + _OWN_BLOCKS * (bodies + 1))
 
 
 @func
@@ -51,7 +57,7 @@ def _next_pivot(now: dl.Frame) -> Value:
 
 @func
 def plan(now: dl.Frame) -> Value:
-    """List the operations for the piled islands, and return whether there is room for them."""
+    """List the operations for the piled islands, and return whether there is room. If not, it grows for a rerun."""
     world, done = now.x.shape[0], 0
     for k in range(now.link_count):
         a, b = now.links[k, A], now.links[k, B]

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
     def step(self) -> dl.Step:
         bodies, links = self.bodies, self.links
-        operations = elimination.OPERATIONS_PER_LINK * links
+        operations = elimination.operation_room(links)
         newton_step = (
             newton.assemble_mass.over(bodies, 2, count="piled_bodies"),
             newton.find_error.over(links, 2, count="piled_links"),
@@ -98,12 +98,11 @@ class Layout(NamedTuple):
     def _newton_scratch(self) -> Fields:
         bodies, links = self.bodies, self.links
         return {
-            **dict.fromkeys(("piled_bodies", "piled_links", "piled_ends"), dl.integers()),
-            **dict.fromkeys(("coupling_count", "operation_count", "elimination_count"), dl.integers()),
+            **dict.fromkeys(("piled_bodies", "piled_links", "piled_ends", "elimination_count"), dl.integers()),
             **dict.fromkeys(("is_piled", "degree", "rank", "order"), dl.integers(bodies)),
             "block_of": dl.integers(bodies + 1, bodies + 1),
-            "operations": dl.integers(elimination.OPERATIONS_PER_LINK * links, 4),
-            "blocks": (elimination.block_count(bodies, links), 2, 3, 3),
+            "operations": dl.integers(elimination.operation_room(links), 4),
+            "blocks": (elimination.block_room(bodies, links), 2, 3, 3),
             **dict.fromkeys(("error", "penalty", "proposal", "extra_impulse"), (links, 2, 2)),
             "share": (links, 2),
             "blocker": dl.integers(bodies, 2),

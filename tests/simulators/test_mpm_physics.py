@@ -161,3 +161,28 @@ def test_sand_on_a_rough_slope_stays_below_its_friction_angle_and_flows_above():
 
     assert travel(18) < 0.002
     assert travel(38) > 0.05
+
+
+def test_a_simulator_that_has_run_becomes_the_one_whose_state_dict_it_loads():
+    def built(spacing, obstacles):
+        x = 0.3 + spacing / 32 * torch.cartesian_prod(torch.arange(12.0), torch.arange(12.0))
+        return MPM(x, grid=32, material="liquid", obstacles=obstacles)
+
+    def end(sim):
+        return dl.rollout(sim, sim.initial_state(v=torch.tensor([0.5, -3.0]).expand(144, 2)), 100).x[-1]
+
+    kept = HalfSpace((0.9, 0.1), (-2, 1))
+    used, source = built(0.5, [Sphere((0.2, 0.2), 0.05), kept]), built(0.4, [Sphere((0.5, 0.125), 0.0625), kept])
+    end(used)
+    used.load_state_dict(source.state_dict())
+    assert torch.equal(end(used), end(source))
+    assert (list(used.obstacles[0].centre), used.obstacles[0].radius) == ([0.5, 0.125], 0.0625)
+    assert used.obstacles[1] is kept
+
+
+def test_a_state_dict_with_more_materials_is_refused():
+    x = Box((0.3, 0.3), (0.4, 0.4)).fill(1 / 64)
+    sim = MPM(x, grid=32)
+    sim.load_state_dict(MPM(x, grid=32, material=["liquid"] + ["plastic"] * (len(x) - 1)).state_dict())
+    with pytest.raises(ValueError, match="material holds 1, but this simulator has 1"):
+        dl.rollout(sim, sim.initial_state(), 1)

@@ -135,3 +135,19 @@ def test_too_many_contacts_raise():
     box = RigidBodies([[0, 0.05]], max_contacts=1, **STANDING)
     with pytest.raises(dl.SimulationError, match=r"more than 1 points of contact\. Raise max_contacts"):
         box(box.initial_state())
+
+
+@pytest.mark.slow
+def test_a_large_pile_takes_nothing_from_the_solver_of_another():
+    def sinking(others):
+        sim = RigidBodies(
+            [[-5, 0.05], [-5, 0.15], *others],
+            mass=[1, 1000] + [1] * len(others),
+            ground=0,
+            gravity=(0, -9.8),
+            friction=0.6,
+        )
+        return float(0.15 - dl.rollout(sim, sim.initial_state(), 30).x[:, 0, 1, 1].min())
+
+    wall = [[0.101 * i + 0.05 * (j % 2), 0.05 + 0.1 * j] for j in range(14) for i in range(14)]
+    assert max(sinking([]), sinking(wall)) < 1e-5

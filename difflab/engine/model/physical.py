@@ -25,7 +25,7 @@ class Settled(dict[str, Tensor]):
 
 
 class Checked(dict[str, Tensor]):
-    """Private copies of parameters that passed their module's checks, and of its constants at the time."""
+    """Private copies of parameters that passed their module's checks, and of its constants and defaults then."""
 
     def __init__(self, values: Mapping[str, Tensor], constants: Mapping[str, Tensor]) -> None:
         super().__init__({name: value.detach().clone() for name, value in values.items()})
@@ -71,7 +71,6 @@ class PhysicalModule(nn.Module):
         self._check_precision()
         self._exact: dict[str, Tensor] = {}
         self._checked: Checked | None = None
-        self._constant_names: list[str] = []
         self._fixed_shapes: dict[str, torch.Size] = {}
         self._parameter_names = tuple(parameters)
         for name, value in parameters.items():
@@ -95,7 +94,6 @@ class PhysicalModule(nn.Module):
     def register_constant(self, name: str, value: Quantity) -> None:
         """Keep a copy of `value` as a buffer. Integer tensors stay integers; anything else becomes floats."""
         self._register_fixed(name, value, cure="Detach it")
-        self._constant_names.append(name)
 
     def _register_fixed(self, name: str, value: Quantity, cure: str) -> None:
         """For an array whose shape sets the extents of stages, which need not check their indices."""
@@ -233,7 +231,7 @@ class PhysicalModule(nn.Module):
                     f"{name} has shape {tuple(found)}, but this {type(self).__name__} was built for {tuple(shape)}. "
                     "Build a new one."
                 )
-        checked, constants = self._checked, {name: getattr(self, name) for name in self._constant_names}
+        checked, constants = self._checked, {name: getattr(self, name) for name in self._fixed_shapes}
         if checked is None or not checked.holds(values, constants):
             for name, value in values.items():
                 if value.isnan().any():

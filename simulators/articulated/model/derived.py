@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from difflab.simulators import elements
 from difflab.simulators.articulated.dynamics.rows import EQUALITY, FRICTION
 from difflab.simulators.articulated.dynamics.softness import TURN
 from difflab.simulators.articulated.model import geoms, mixing, topology
@@ -94,11 +95,11 @@ def _of_forces(m: Model, t: Tables, values: Values) -> Values:
 
 def _of_rows(m: Model, t: Tables, values: Values, invweight: Tensor) -> Values:
     solref, solimp = (
-        mixing.joined([values[name.format(part)] for name in topology.ROW_SOURCES], 1)[:, t["_row_source"]]
+        elements.joined([values[name.format(part)] for name in topology.ROW_SOURCES], 1)[:, t["_row_source"]]
         for part in ("ref", "imp")
     )
     kind, losses = t["row_kind"], [values["dof_frictionloss"], values["tendon_frictionloss"]]
-    loss = mixing.joined(losses, 1)[:, t["_row_scale"][:, 0], None] * like(solref, [-1, 1])
+    loss = elements.joined(losses, 1)[:, t["_row_scale"][:, 0], None] * like(solref, [-1, 1])
     others = like(solref, np.where(kind[:, None] == EQUALITY, UNBOUNDED, (0, UNBOUNDED[1])))
     has_friction = loss.requires_grad or bool(loss[:, kind == FRICTION].any())
     return {

@@ -9,14 +9,9 @@ from torch import Tensor
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.poses import like
 from difflab.simulators.articulated.model.topology import Tables, is_on
+from difflab.simulators.elements import joined
 
 _IMPEDANCES, _LEAST_FRICTION, _NO_WIDTH = (1e-4, 0.9999), 1e-5, 1e-15  # MuJoCo's bounds
-
-
-def joined(parts: list[Tensor], dim: int) -> Tensor:
-    """Of tensors whose leading axis is 1 or the batch."""
-    batch = next((len(part) for part in parts if len(part) != 1), 1)
-    return torch.cat([part.expand(batch, *part.shape[1:]) for part in parts], dim)
 
 
 def _spring(solref: Tensor, shortest: float = 0.0) -> tuple[Tensor, Tensor]:
