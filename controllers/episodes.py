@@ -31,6 +31,10 @@ class Setting(NamedTuple):
 
     def checked(self) -> "Setting":
         arguments.one_of("on_divergence", self.on_divergence, ("raise", "end"))
+        if not hasattr(self.task, "steps") or not hasattr(self.task, "interval"):
+            raise TypeError(
+                f"{type(self.task).__name__} has no steps. A task's __init__ must call super().__init__(steps)."
+            )
         return self
 
     def check_actions(self) -> None:

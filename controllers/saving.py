@@ -33,6 +33,8 @@ def load_policy(path: storage.PathLike, into: nn.Module | None = None) -> nn.Mod
     Args:
         into: The module to fill and return. Needed for a class of your own.
     """
+    if isinstance(into, type):
+        raise TypeError(f"load_policy fills a module that is built. Pass {into.__name__}(...), not the class.")
     path = Path(path) / FILE if Path(path).is_dir() else path
     content = storage.load_tree(path, "policy", FORMAT)
     name, weights = content["class"], content["weights"]

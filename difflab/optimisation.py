@@ -242,6 +242,11 @@ class Optimisation:
             for term in [loss] if isinstance(loss, Tensor) else loss:
                 total += float(term.detach())
                 if with_gradient:
+                    if not term.requires_grad:
+                        raise RuntimeError(
+                            "No gradient leads from the loss back to any weight. Look in it for a comparison, a "
+                            "rounding, a detach or torch.no_grad, and use a smooth function of the state instead."
+                        )
                     with full_precision(term.device):  # each op's backward has the type of its forward
                         term.backward()
         return total

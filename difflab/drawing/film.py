@@ -92,7 +92,7 @@ def frames(
     states, name = [subject.state(frame) for frame in kept.tolist()], field or subject.likeliest(subject.names) or ""
     arguments.one_of("field", name, subject.names)
     with torch.no_grad():
-        if "meshes" in subject.appearance and not field:
+        if is_meshed := "meshes" in subject.appearance and not field:
             pictures = _solids(subject.appearance, states.__getitem__, len(kept))
         else:
             shown = (own for own in (name, "angle") if own in subject.names)
@@ -101,7 +101,8 @@ def frames(
             pictures = _pictures(
                 sim, fields, name, states.__getitem__, path.steps[kept], subject.appearance.get("solid")
             )
-    return (panels.captioned(p, f"step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
+    title = "" if is_meshed or Form.of(name, fields[name].shape[1:]).kind != "grid" else f"{name}, "
+    return (panels.captioned(p, f"{title}step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
 
 
 def _without_peaks(values: Tensor) -> Tensor:

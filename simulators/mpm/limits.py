@@ -44,7 +44,7 @@ def check_sound(courant_squared: Tensor, dt: float, substeps: int, is_loose: boo
         safe = _SAFE_IF_LOOSE if is_loose else _SAFE_COURANT
         raise ValueError(
             f"Sound crosses {crossed:.3g} cells a substep, which is unstable: the limit is {_COURANT_LIMIT}, and "
-            f"{safe} is safe. Use substeps={math.ceil(substeps * crossed / safe)}, dt={dt * safe / crossed:.2g}, "
+            f"{safe} is safe. Build it with substeps={math.ceil(substeps * crossed / safe)}, dt={dt * safe / crossed:.2g}, "
             "or a lower youngs_modulus."
         )
 
@@ -55,5 +55,5 @@ def check_viscosity(viscosity: Tensor, dt: float, substeps: int, cells: int) -> 
         raise ValueError(
             f"viscosity times a substep is {spread / substeps:.3g} square cells, which is unstable: the limit is "
             f"{_DIFFUSION_LIMIT}, and {_SAFE_DIFFUSION} is safe. "
-            f"Use substeps={math.ceil(spread / _SAFE_DIFFUSION)}, or a lower viscosity."
+            f"Build it with substeps={math.ceil(spread / _SAFE_DIFFUSION)}, or a lower viscosity."
         )

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import difflab as dl
-from difflab.controllers import Actor, ActorCritic, Task
+from difflab.controllers import Actor, ActorCritic, Task, Trainer, load_policy
 from difflab.controllers.gym import Env
 
 
@@ -68,3 +68,20 @@ def test_an_actor_critic_trains_on_the_task_that_it_has_now():
     trainer.task, calls = Watching(8), len(first.seen)
     trainer.train(1, progress=False)
     assert (len(first.seen), bool(trainer.task.seen)) == (calls, True)
+
+
+def test_slips_in_a_task_or_in_loading_get_their_cure(tmp_path):
+    class Unbuilt(Task):
+        def __init__(self):
+            pass
+
+    class Counting(Task):
+        def cost(self, sim, path, goal):
+            return (path.x[1:, :, 0] > 0).float()
+
+    with pytest.raises(TypeError, match=r"Unbuilt has no steps.*super\(\)"):
+        Trainer(shower(), Actor(1, 1), Unbuilt())
+    with pytest.raises(RuntimeError, match=r"No gradient leads from the loss.*comparison"):
+        Trainer(shower(), Actor(1, 1), Counting(2)).train(1, progress=False)
+    with pytest.raises(TypeError, match=r"Pass Actor\(\.\.\.\), not the class"):
+        load_policy(tmp_path, Actor)

@@ -76,6 +76,19 @@ def test_a_wrong_op_is_named_among_right_ones():
         dl.gradcheck(lambda x: wrong(right(x, x), x.sin()), torch.randn(4))
 
 
+def test_a_float32_simulator_inside_a_function_is_named_and_no_stage():
+    def check(sim):
+        dl.gradcheck(
+            lambda k: dl.rollout(sim, sim.initial_state(), 50, parameters={"stiffness": k}).v[-1],
+            torch.tensor(90.0),
+            tolerance=1e-7,
+        )
+
+    check(chain(dtype=torch.float64))
+    with pytest.raises(dl.GradientError, match=r"^The function runs a simulator.* in float32"):
+        check(chain(dtype=torch.float32))
+
+
 def test_a_missing_gradient_is_caught():
     with pytest.raises(dl.GradientError, match="a detach"):
         dl.gradcheck(lambda x: x.detach().sin(), torch.randn(4))

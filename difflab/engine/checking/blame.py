@@ -16,6 +16,10 @@ from difflab.engine.model.program import Workspace
 from difflab.errors import SimulationError
 
 _SAMPLES = 12
+_SINGLE_PRECISION = (
+    "The function runs a simulator, a renderer or a kernel in float32, which is too coarse for finite differences. "
+    "Build it with dtype=torch.float64."
+)
 _NO_CULPRIT = (
     "No stage or kernel is wrong on its own. Look for a float written by a bookkeeping stage, a Solve that stops "
     "short of float64's digits or has a wrong substitute, a detach, or a jump or kink at this very point."
@@ -25,6 +29,8 @@ _Item = TypeVar("_Item")
 
 def culprit(calls: Sequence[tuple[Operation, Call]], tolerance: float) -> str:
     """A sentence that names the first stage or kernel whose adjoint is wrong on its own, where it is smooth."""
+    if any(tensor.dtype == torch.float32 for _, call in calls for tensor in call.inputs):
+        return _SINGLE_PRECISION
     jagged: dict[str, None] = {}
     for kind in dict.fromkeys(operation for operation, _ in calls):
         for operation, call in _spread([pair for pair in calls if pair[0] == kind]):

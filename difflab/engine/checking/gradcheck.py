@@ -30,6 +30,7 @@ def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5,
     `gradcheck(sim, state, steps, ...)` takes the arguments of `rollout`; `state` defaults to the initial
     one and `steps` to 10. It checks each state field, the actions or the policy, and each physical parameter.
     `gradcheck(function, *inputs)` checks each float tensor among the inputs, and a module's parameters.
+    A simulator that a plain function uses is not copied, so build that in float64.
 
     Returns:
         The relative error for each of those, by name.
