@@ -44,7 +44,8 @@ def check_sound(courant_squared: Tensor, dt: float, substeps: int, is_loose: boo
         safe = _SAFE_IF_LOOSE if is_loose else _SAFE_COURANT
         raise ValueError(
             f"Sound crosses {crossed:.3g} cells a substep, which is unstable: the limit is {_COURANT_LIMIT}, and "
-            f"{safe} is safe. Build it with substeps={math.ceil(substeps * crossed / safe)}, dt={dt * safe / crossed:.2g}, "
+            f"{safe} is safe. Build it with substeps={math.ceil(substeps * crossed / safe)}, "
+            f"dt={dt * safe / crossed:.2g}, "
             "or a lower youngs_modulus."
         )
 
