@@ -271,7 +271,7 @@ def test_each_sealed_region_may_let_out_what_it_lets_in():
         ({"viscosity": -1}, "at least 0"),
         ({"viscosity": 1e4}, "Lengths are in cells"),
         ({"fans": [[1, 2, 3]]}, "row, column"),
-        ({"tolerance": 0}, "above 0"),
+        ({"tolerance": 0}, "greater than 0"),
     ],
 )
 def test_what_is_refused(keywords, message):
