@@ -266,6 +266,14 @@ def test_the_log_says_which_stages_have_lanes_and_why_not(stage, count, batch, s
     assert said in caplog.text
 
 
+@pytest.mark.parametrize(("stage", "across"), [(halve, "elements"), (follow, "environments")])
+def test_a_large_scene_has_lanes_across_environments_only_if_it_can_have_no_others(stage, across, caplog):
+    sim = dl.Simulator(state={"x": torch.rand(100_001)}, stages=[stage.over(100_000, in_order=stage is follow)])
+    with caplog.at_level(logging.DEBUG, "difflab"):
+        dl.rollout(sim, sim.initial_state(16), 1)
+    assert f"has lanes across {across}" in caplog.text
+
+
 def test_an_op_on_overlapping_memory_is_left_to_taichi():
     memory = torch.arange(COUNT + 1.0)
     Kernel(kernel_of(["y[i] += x[i]"], "xy")).bind(memory[:-1], memory[1:]).run(Faults(memory.device))

@@ -27,6 +27,7 @@ from difflab.engine.model.program import PER_STEP, TIMELESS, Program, Slot
 Type = tuple[torch.dtype, torch.Size]
 
 _LARGEST_BLOCK = 2**18  # values in the frames of one block of environments. More would not stay in the cache.
+_LARGEST_SERIAL_BLOCK = 2**22  # where a third of the stages can have no other lanes, which costs more than the cache
 _WORTH_WARMING = range(2**10, 2**16)  # values in a frame
 _ONCE = 2**31 - 1  # substeps
 _ALIGNMENT = 128  # bytes
@@ -55,7 +56,9 @@ class StreamLayout:
         self.precision, (self.batch, self.steps, _) = inputs[len(program.state)]
         self.substeps, width = self.steps * program.substeps, machine.lanes(TYPES[self.precision])
         values = sum(math.prod(shape[1:]) for _, shape in inputs[: len(program.state)]) + sum(program.kept_sizes)
-        self.lanes = width if self.batch >= width // 2 and values * width <= _LARGEST_BLOCK else 0
+        serial = sum(sweep.in_order or not sweep.stage.rank for sweep in program.sweeps)
+        largest = _LARGEST_SERIAL_BLOCK if 3 * serial >= len(program.sweeps) else _LARGEST_BLOCK
+        self.lanes = width if self.batch >= width // 2 and values * width <= largest else 0
         self.rows = -(-self.batch // (self.lanes or 1))
         arena, self.arrays = _Arena("memory", self.lanes), dict[Slot, Shaped]()
         types = program.history_types([inputs[k] for k in range(len(program.advanced))], self.precision, self.steps)
