@@ -102,7 +102,7 @@ class Sculpt(experiment.Experiment):
         turns = math.pi * (torch.arange(options.strokes)[:, None] * 0.382 + torch.arange(2)) + math.pi / 2
         outward = torch.stack([turns.cos(), turns.sin(), 0 * turns][:dimension], 2)
         if dimension == 3:
-            outward[::2] = 0.3 * outward[::2] + torch.tensor([[0, 0, 1], [0, 0, -1]])
+            outward[1::2] = 0.3 * outward[1::2] + torch.tensor([[0, 0, 1], [0, 0, -1]])
         self.outward = nn.Parameter(normalize(outward, dim=2))  # from each stroke's end to its start
         self.ends = nn.Parameter(0.8 * self.outward.detach())  # the tool's nearest point, in radii of the lump
         self.sizes = nn.Parameter(torch.zeros(options.strokes, 2))  # the logarithm of its radius over 0.07

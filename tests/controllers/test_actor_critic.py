@@ -170,7 +170,7 @@ def test_mistakes_are_named(keywords, message):
 @pytest.mark.slow
 def test_it_takes_the_spring_walker_one_and_a_half_body_lengths():
     robot = MassSpring.from_scene("walker")
-    trainer = ActorCritic(robot, MLP(robot.observation_size, robot.action_size), Walk(682))
+    trainer = ActorCritic(robot, MLP(robot.observation_size, robot.action_size), Walk(682), noise=0.05)
     trainer.train(300, progress=False)
     assert -trainer.evaluate() / robot.width > 1.5
 

@@ -30,7 +30,7 @@ def test_a_picture_is_sculpted_and_replayed_without_its_file(run, tmp_path, dime
     picture = Image.new("L", (90, 60), 255)
     ImageDraw.Draw(picture).rounded_rectangle((5, 20, 85, 42), 8, 0)
     picture.save(tmp_path / "my bar.png")
-    options = "--strokes", 2, "--iterations", 25, "--dimension", dimension, "--no-video"
+    options = "--strokes", 2 * (dimension - 1), "--iterations", 25, "--dimension", dimension, "--no-video"
     result = run("sculpt", "--picture", tmp_path / "my bar.png", *options)
     assert result["metrics"]["overlap"] > result["metrics"]["untouched_overlap"] + 0.15
     (tmp_path / "my bar.png").unlink()
