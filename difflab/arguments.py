@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 MOST = 2**30  # kernels count in 32 bits
 MOST_SEED = 2**63 - 1
 
@@ -37,6 +39,12 @@ def floats(value: Any) -> Any:
     """`value`, unless it is a tensor of integers, which a module would keep as one."""
     is_integer = hasattr(value, "is_floating_point") and not (value.is_floating_point() or value.is_complex())
     return value.cpu().numpy().astype(float) if is_integer else value
+
+
+def each(value: Tensor, *shape: int) -> Tensor:
+    """A parameter, with its leading axis, spread over all elements."""
+    missing = len(shape) + 1 - value.dim()
+    return value[(slice(None), *[None] * missing)].expand(-1, *shape) if missing > 0 else value
 
 
 def one_of(what: str, value: object, known: Collection[str]) -> None:

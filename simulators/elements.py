@@ -42,18 +42,17 @@ def pairs(name: str, given: Quantity, count: int, least: int = 0) -> Tensor:
 
 def labels(name: str, given: Quantity, count: int) -> Tensor:
     """(count,) indices, where -1 means none, from one for all elements or one for each."""
-    indices = dl.constant(name, given)
-    if indices.shape not in ((), (count,)):
-        raise ValueError(f"{name} must be one index, or one for each of {count}, not of shape {tuple(indices.shape)}.")
-    if (wrong := (indices != indices.round()) | (indices < -1) | (indices > _MOST_LABELS)).any():
-        raise ValueError(f"{name} must hold whole numbers from -1 to {_MOST_LABELS:,}, not {indices[wrong][0]:g}.")
-    return indices.int().expand(count).clone()
+    return integers(name, given, count, -1, _MOST_LABELS)
 
 
-def each(value: Tensor, *shape: int) -> Tensor:
-    """A parameter, with its leading axis, spread over all elements."""
-    missing = len(shape) + 1 - value.dim()
-    return value[(slice(None), *[None] * missing)].expand(-1, *shape) if missing > 0 else value
+def integers(name: str, given: Quantity, count: int, least: int, most: int) -> Tensor:
+    """(count,), from one for all elements or one for each."""
+    values = dl.constant(name, given)
+    if values.shape not in ((), (count,)):
+        raise ValueError(f"{name} must be one index, or one for each of {count}, not of shape {tuple(values.shape)}.")
+    if (wrong := (values != values.round()) | (values < least) | (values > most)).any():
+        raise ValueError(f"{name} must hold whole numbers from {least:,} to {most:,}, not {values[wrong][0]:g}.")
+    return values.int().expand(count).clone()
 
 
 def joined(parts: Sequence[Tensor], dim: int = 1) -> Tensor:

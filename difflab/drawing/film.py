@@ -92,16 +92,13 @@ def frames(
     states, name = [subject.state(frame) for frame in kept.tolist()], field or subject.likeliest(subject.names) or ""
     arguments.one_of("field", name, subject.names)
     with torch.no_grad():
-        if is_meshed := "meshes" in subject.appearance and not field:
-            pictures = _solids(subject.appearance, states.__getitem__, len(kept))
+        if "meshes" in subject.appearance and not field:
+            title, pictures = "", _solids(subject.appearance, states.__getitem__, len(kept))
         else:
             shown = (own for own in (name, "angle") if own in subject.names)
             fields = {own: torch.cat([subject.field(own, state) for state in states]) * 1.0 for own in shown}
             fields |= {name: _without_peaks(fields[name])} if name in subject.computed else {}
-            pictures = _pictures(
-                sim, fields, name, states.__getitem__, path.steps[kept], subject.appearance.get("solid")
-            )
-    title = "" if is_meshed or Form.of(name, fields[name].shape[1:]).kind != "grid" else f"{name}, "
+            title, pictures = _pictures(sim, subject.appearance, fields, name, states.__getitem__, path.steps[kept])
     return (panels.captioned(p, f"{title}step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
 
 
@@ -124,8 +121,14 @@ def _solids(appearance: Mapping[str, Any], states: Callable[[int], State], count
 
 
 def _pictures(
-    sim: Simulator, fields: Mapping[str, Tensor], name: str, states: Callable[[int], State], steps: Tensor, solid: Any
-) -> Iterator[Image.Image]:
+    sim: Simulator,
+    appearance: Mapping[str, Any],
+    fields: Mapping[str, Tensor],
+    name: str,
+    states: Callable[[int], State],
+    steps: Tensor,
+) -> tuple[str, Iterator[Image.Image]]:
+    """With the start of their captions."""
     values = fields[name]
     shape = values.shape[1:]
     if not values.numel() or len(shape) > 4:
@@ -133,12 +136,16 @@ def _pictures(
     form = Form.of(name, tuple(shape))
     if form.kind == "points":
         x = values.reshape(len(values), -1, shape[-1])
-        return Points.of(sim, x, fields.get("angle"), states).frames(_SIDE)
+        return "", Points.of(sim, appearance, x, fields.get("angle"), states).frames(_SIDE)
     if form.kind == "numbers":
         rows = values.reshape(len(values), -1)
-        return plots.moving_curve(name, rows) if rows.shape[1] > 1 else plots.growing_curve(name, steps, rows[:, 0])
+        return "", plots.moving_curve(name, rows) if rows.shape[1] > 1 else plots.growing_curve(name, steps, rows[:, 0])
     if form.components is not None:
         values = values.norm(dim=1 + form.components)
+    return f"{name}, ", _grids(values, appearance.get("solid"))
+
+
+def _grids(values: Tensor, solid: Any) -> Iterator[Image.Image]:
     maps = _heat_maps(values.flatten(1, -3).mean(1) if values.dim() > 3 else values)
     if solid is None or tuple((shares := array(solid)).shape) != values.shape[1:]:
         return maps

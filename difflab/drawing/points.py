@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +15,10 @@ from difflab.drawing.canvas import BLUE, EARTH, GOLD, GREY, INK, PAPER, Canvas, 
 from difflab.drawing.subject import array
 from difflab.engine.model.state import State
 from difflab.engine.simulator import Simulator
-from difflab.vision.render.appearance import appearance_of
 
 _CORNERS = np.array([1 + 1j, -1 + 1j, -1 - 1j, 1 - 1j]) / 2
 _AROUND = np.exp(2j * np.pi * (np.arange(96) + 0.5) / 96)
+_NUMERIC = "radius", "box", "is_liquid", "link_anchors", "fixed", "ground", "walls"
 _MOST_OUTLINED = 500  # points
 
 
@@ -40,24 +40,33 @@ class Points:
     hulls: list[list["_Hull"]]  # in each frame
 
     @classmethod
-    def of(cls, sim: Simulator, x: Tensor, angle: Tensor | None, states: Callable[[int], State]) -> Self:
+    def of(
+        cls,
+        sim: Simulator,
+        appearance: Mapping[str, Any],
+        x: Tensor,
+        angle: Tensor | None,
+        states: Callable[[int], State],
+    ) -> Self:
         """`x` is (frames, n, 2 or 3). What the simulator's `appearance` leaves out goes by its parameters' names."""
         values: dict[str, Any] = {name: value[0] for name, value in sim.parameter_values().items()}
         count, is_flat = x.shape[1], x.shape[2] == 2
         pairs = (value for value in values.values() if not value.is_floating_point() and value.shape[1:] == (2,))
         values["links"] = next((ends for ends in pairs if ((ends >= 0) & (ends < count)).all()), [])
-        values |= (appearance := appearance_of(sim) or {})
+        values |= appearance
+
+        arrays = {name: array(values[name]) for name in _NUMERIC if name in values}
 
         def shape_of(name: str) -> tuple[int, ...] | None:
-            return array(values[name]).shape if name in values else None
+            return arrays[name].shape if name in arrays else None
 
         def given(name: str, *shape: int) -> Array:
             """Zeros, if there is none or it is something else of that name."""
-            return np.broadcast_to(array(values[name]) if shape_of(name) in (shape, shape[1:], ()) else 0.0, shape)
+            return np.broadcast_to(arrays[name] if shape_of(name) in (shape, shape[1:], ()) else 0.0, shape)
 
         links = torch.as_tensor(values["links"]).cpu().numpy().astype(int).reshape(-1, 2)
         depth = x[..., -1].numpy() * (not is_flat)
-        fixed = array(values["fixed"]) if (shape_of("fixed") or ())[1:] == x.shape[2:] else np.zeros((0, x.shape[2]))
+        fixed = arrays["fixed"] if (shape_of("fixed") or ())[1:] == x.shape[2:] else np.zeros((0, x.shape[2]))
         nearest, deep = depth.max(), max(np.ptp(depth), 1e-12)
         shapes = (appearance["hulls"](states(frame)) if "hulls" in appearance else () for frame in range(len(x)))
         return cls(

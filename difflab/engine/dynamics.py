@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -134,6 +134,13 @@ class Dynamics(PhysicalModule):
                 values[name] = values.get(name, default).expand(batch, *default.shape).clone()
         return make_state({name: values[name] for name in defaults}, clock=0)
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """`build` may have read the constants that hold indices, so it runs again if they change."""
+        before = {name: kept.clone() for name, kept in self._buffers.items() if _holds_indices(kept)}
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if not all(torch.equal(kept, getattr(self, name).to(kept)) for name, kept in before.items()):
+            self._steps_built = {}
+
     def _hook_is_cached(self) -> bool:
         """Whether what `derive` gives may be kept."""
         return True
@@ -187,6 +194,10 @@ class Dynamics(PhysicalModule):
             f"parameters: {', '.join(map(shown, self._parameter_names)) or 'none'}", 100, subsequent_indent="  "
         )
         return f"{fields}, dt={self.dt:g}, substeps={self.substeps}\n{parameters}"
+
+
+def _holds_indices(buffer: Tensor | None) -> TypeGuard[Tensor]:
+    return buffer is not None and not buffer.is_floating_point() and not buffer.is_meta
 
 
 def check_batch(defaults: Mapping[str, Tensor], batch: int) -> None:

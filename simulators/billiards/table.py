@@ -111,7 +111,7 @@ class Billiards(dl.Simulator):
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
         walls = contact.finite(values["walls"])
-        diameter = 2 * elements.each(values["radius"], 1).amax(1, keepdim=True)
+        diameter = 2 * arguments.each(values["radius"], 1).amax(1, keepdim=True)
         if walls.shape[1:] != (4,) or (walls[:, 2:] - walls[:, :2] < diameter).any():
             raise ValueError("walls must be (x0, y0, x1, y1), with room for a ball between x0 and x1, and y0 and y1.")
 
@@ -120,10 +120,10 @@ class Billiards(dl.Simulator):
         balls = shapes["x"][0]
         for name in (name for name in ("radius", "mass") if values[name].shape[1:] not in ((), (balls,))):
             dl.Allowed((balls,), each=True).check(name, values[name])
-        radius, walls = elements.each(values["radius"], balls), contact.finite(values["walls"])
+        radius, walls = arguments.each(values["radius"], balls), contact.finite(values["walls"])
         return {
             "radius": pad(radius, (0, physics.WALLS)) + pad(walls * walls.new_tensor([1, 1, -1, -1]), (balls, 0)),
-            "inverse_mass": pad(1 / elements.each(values["mass"], balls), (0, physics.WALLS)),
+            "inverse_mass": pad(1 / arguments.each(values["mass"], balls), (0, physics.WALLS)),
             "restitution": values["restitution"],
             "gravity": values["gravity"],
             # In radii: a contact that closes by less in a substep is left alone.

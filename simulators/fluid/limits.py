@@ -8,7 +8,6 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.simulators import elements
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.inflows import balanced_inflows
 from difflab.simulators.fluid.sides import Side
@@ -83,8 +82,8 @@ def check_walls(sides: Sequence[Side], values: Mapping[str, Tensor]) -> None:
 def check_inflows(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> None:
     """Only when a fluid is built. A rollout finds the same fault as it balances them."""
     if inlets := [side for side in sides if side.kind == "inflow"]:
-        solid = elements.each(values["solid"], *grid.shape)
+        solid = arguments.each(values["solid"], *grid.shape)
         velocities = {
-            s.name: elements.each(values[f"{s.name}_velocity"], *s.shape(grid), grid.dimension) for s in inlets
+            s.name: arguments.each(values[f"{s.name}_velocity"], *s.shape(grid), grid.dimension) for s in inlets
         }
         balanced_inflows(grid, sides, velocities, solid, sealed_regions(sides, solid))

@@ -263,13 +263,15 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     @dl.hook
     def appearance(self) -> dict[str, Any]:
         planes = [obstacle for obstacle in self.obstacles if isinstance(obstacle, shapes.HalfSpace)]
-        values = _with_pivots(self, self.parameter_values())
         return {
             "radius": 0.4 / self._grid,  # neighbours half a cell apart leave no hole
             "fixed": shapes.obstacle_points(planes, self._grid, self.default_x.shape[1]),
-            "hulls": outlines.Hulls(self._toolkit, self.obstacles, values, self.default_x.shape[1]),
+            "hulls": outlines.Hulls(
+                self._toolkit, _stored_obstacles(self), _with_pivots(self, self.parameter_values())
+            ),
             "is_liquid": self.is_liquid,
             "ground": boundaries.FLOOR / self._grid,
+            "walls": (0, -math.inf, 1, math.inf),  # without the ceiling, which would leave most of a film empty
         }
 
     def _part_shares(self) -> Tensor:

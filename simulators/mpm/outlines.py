@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 import difflab as dl
-from difflab.simulators.mpm import shapes, solid_tables, solids
+from difflab.simulators.mpm import solid_tables, solids
 from difflab.simulators.mpm.shapes import Kind
 from difflab.simulators.mpm.tools import Toolkit
 
@@ -23,9 +23,8 @@ class Hulls:
     """From a state to the solids of its first environment. Half-spaces have no bounds, and are left out."""
 
     kit: Toolkit
-    obstacles: Sequence[shapes.Obstacle]
+    obstacles: tuple[Tensor, Tensor, Tensor]  # as `shapes.described` gives them
     values: Mapping[str, Tensor]
-    dimension: int
 
     def __call__(self, state: dl.State) -> list[Hull]:
         kit, found = self.kit, [(points, _OBSTACLE) for points in self._of_obstacles]
@@ -37,9 +36,8 @@ class Hulls:
 
     @functools.cached_property
     def _of_obstacles(self) -> Tensor:
-        bounded = [obstacle for obstacle in self.obstacles if not isinstance(obstacle, shapes.HalfSpace)]
-        described = shapes.described("obstacles", bounded, self.dimension)
-        return _surfaces(described[0], solids.pieces_of(*described))
+        kinds, ends, radii = (array[self.obstacles[0] != Kind.HALF_SPACE] for array in self.obstacles)
+        return _surfaces(kinds, solids.pieces_of(kinds, ends, radii))
 
     @functools.cached_property
     def _of_tools(self) -> Tensor:

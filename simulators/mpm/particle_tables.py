@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from difflab.simulators import elements
+from difflab import arguments
 from difflab.simulators.mpm.materials import BUILT_IN, Material, cone_slope
 
 Values = Mapping[str, Tensor]
@@ -38,10 +38,10 @@ def courant_squared(values: Values, is_liquid: Tensor, substep: float, cells: in
     """For each particle, the square of the cells that sound crosses in a substep."""
     mu, lam = _lame(values, len(is_liquid))
     stiffness = lam + torch.where(is_liquid, 2 / 3, 2) * mu
-    return stiffness / elements.each(values["density"], len(is_liquid)) * (substep * cells) ** 2
+    return stiffness / arguments.each(values["density"], len(is_liquid)) * (substep * cells) ** 2
 
 
 def _lame(values: Values, count: int) -> tuple[Tensor, Tensor]:
-    modulus, ratio = (elements.each(values[name], count) for name in ("youngs_modulus", "poisson_ratio"))
+    modulus, ratio = (arguments.each(values[name], count) for name in ("youngs_modulus", "poisson_ratio"))
     mu = modulus / (2 * (1 + ratio))
     return mu, 2 * mu * ratio / (1 - 2 * ratio)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from difflab import arguments
 from difflab.simulators import contact, elements
 from difflab.simulators.mpm import shapes, solids
 from difflab.simulators.mpm.boundaries import FLOOR
@@ -18,7 +19,7 @@ _PROBE_SPACING, _MOST_PROBES = 0.5, 32  # along an edge of a free tool: in cells
 
 def tool_pieces(kit: Toolkit, values: Mapping[str, Tensor]) -> tuple[Tensor, solids.Pieces]:
     """Each shape's kind, and its piece about its tool's pivot. `values` has the pivots beside the parameters."""
-    ends, radius = values["tool_ends"], elements.each(values["tool_radius"], len(kit.kinds))
+    ends, radius = values["tool_ends"], arguments.each(values["tool_radius"], len(kit.kinds))
     kinds, pivots = torch.tensor(kit.kinds, device=ends.device), values["tool_pivots"][list(kit.owners)]
     batch = len(ends) if len(ends) != 1 else len(radius)
     return kinds, solids.pieces(kinds, (ends - pivots[:, None]).expand(batch, -1, -1, -1), radius.expand(batch, -1))
@@ -34,19 +35,19 @@ def derive(
 ) -> dict[str, Any]:
     """`obstacles` are as `shapes.described` gives them, and `unit_mass`, (B,), is what the stages call 1."""
     kinds, ends, radius = obstacles
-    friction = [elements.each(values["obstacle_friction"], len(kinds))]
+    friction = [arguments.each(values["obstacle_friction"], len(kinds))]
     if any(kit.is_free):
         walls = [own.to(like) for own, like in zip(_walls(kit.dimension, cells), obstacles, strict=True)]
         kinds, ends, radius = (torch.cat(pair) for pair in zip(obstacles, walls, strict=True))
-        friction += [values["friction"][:, None], elements.each(values["wall_friction"], 2 * kit.dimension - 1)]
+        friction += [values["friction"][:, None], arguments.each(values["wall_friction"], 2 * kit.dimension - 1)]
     pieces, bodies = [solids.pieces_of(kinds, ends, radius)], [len(kit)] * len(kinds)
     softness, gain, tables = [0 * radius[None]], [1 + 0 * radius[None]], dict[str, Any]()
     if kit:
         owners, (own_kinds, own) = list(kit.owners), tool_pieces(kit, values)
         tables, tool_gain = _tool_tables(kit, solids.bulk(own_kinds, own, owners), values, cells, unit_mass)
         kinds, pieces, bodies = torch.cat([own_kinds, kinds]), [own, *pieces], owners + bodies
-        friction.insert(0, elements.each(values["tool_friction"], len(kit))[:, owners])
-        softness.insert(0, elements.each(values["tool_softness"], len(kit))[:, owners])
+        friction.insert(0, arguments.each(values["tool_friction"], len(kit))[:, owners])
+        softness.insert(0, arguments.each(values["tool_softness"], len(kit))[:, owners])
         gain.insert(0, tool_gain[:, owners])
         tables["tool_action"] = _integers(kit.first_actions(first_action), ends)
     if any(kit.is_free):
@@ -75,7 +76,7 @@ def _tool_tables(
 ) -> tuple[dict[str, Any], Tensor]:
     """And the share of each impulse that each tool takes."""
     is_free = torch.tensor(kit.is_free, device=unit_mass.device)
-    density = elements.each(values.get("tool_density", unit_mass.new_ones(1)), len(kit))
+    density = arguments.each(values.get("tool_density", unit_mass.new_ones(1)), len(kit))
     weight = density / unit_mass[:, None]
     mass = weight * bulk.volume
     if kit.dimension == 2:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import difflab as dl
+from difflab import arguments
 from difflab.language import Quantity
 from difflab.simulators import elements
 from difflab.simulators.mpm import shapes, solids
@@ -144,7 +145,7 @@ class Toolkit:
         return allowed | free if self else {}
 
     def check(self, values: Mapping[str, Tensor]) -> None:
-        radii = elements.each(values["tool_radius"], len(self.kinds))
+        radii = arguments.each(values["tool_radius"], len(self.kinds))
         for shape, kind in enumerate(self.kinds):
             span, radius = values["tool_ends"][:, shape].diff(dim=1)[:, 0], radii[:, shape]
             if kind == Kind.BOX:

@@ -94,12 +94,9 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
         shapes = [shape] * count if isinstance(shape, str) else list(shape)
         for kind in shapes:
             arguments.one_of("shape", kind, ("box", "disc"))
-        is_disc, angles, layers = (
-            _for_each_body(name, given, count)
-            for name, given in (("shape", [name == "disc" for name in shapes]), ("angle", angle), ("layer", layer))
-        )
-        if (layers != layers.int()).any():
-            raise ValueError(f"layer must hold whole numbers of 32 bits, not {layers[layers != layers.int()][0]:g}.")
+        is_disc = _for_each_body("shape", torch.tensor([kind == "disc" for kind in shapes], device="cpu"), count)
+        angles = _for_each_body("angle", dl.constant("angle", angle, "Pass it to initial_state instead"), count)
+        layers = elements.integers("layer", layer, count, -(2**31), 2**31 - 1)
         pins, ends = (
             elements.pairs(name, given, count, -1) for name, given in (("joints", joints), ("springs", springs))
         )
@@ -214,7 +211,7 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
             spans, arms = _spans(self.default_x, self.default_angle, ends, values["spring_anchors"])
             along = normalize(spans, dim=-1).unsqueeze(-2) * spans.new_tensor([[1], [-1]])
             jacobian = torch.cat([along, arms[..., :1] * along[..., 1:] - arms[..., 1:] * along[..., :1]], dim=-1)
-            stiffness, dashpot = (elements.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
+            stiffness, dashpot = (arguments.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
             inverse_mass = self._inverse_mass(values)
             check_stability(
                 jacobian,
@@ -240,7 +237,7 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
             "half_size": pad(half, (0, 0, 0, 1)) + pad(world, (0, 0, count, 0)),
             "radius": pad(radius, (0, 1)),
             "inverse_mass": self._inverse_mass(values),
-            "gravity": pad(elements.each(values["gravity"], count, 2), (0, 1, 0, 1)),
+            "gravity": pad(arguments.each(values["gravity"], count, 2), (0, 1, 0, 1)),
             "friction": contact.finite(values["friction"]),
             "has_ground": "ground" in values,
             "has_dashpots": True,
@@ -249,20 +246,19 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
     def _outline(self, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Each body's half size and radius, one of which is zero."""
         count = len(self.is_disc)
-        half = elements.each(values["size"], count, 2) * (1 - self.is_disc[:, None]) / 2
-        return half, elements.each(values["radius"], count) * self.is_disc
+        half = arguments.each(values["size"], count, 2) * (1 - self.is_disc[:, None]) / 2
+        return half, arguments.each(values["radius"], count) * self.is_disc
 
     def _inverse_mass(self, values: Mapping[str, Tensor]) -> Tensor:
         """For x, y and angle, with a last row of zeros for the world."""
         count, (half, radius) = len(self.is_disc), self._outline(values)
-        mass = elements.each(values["mass"], count)
+        mass = arguments.each(values["mass"], count)
         uniform = mass * (half.square().sum(-1) / 3 + radius.square() / 2)
-        inertia = elements.each(values["inertia"], count) if "inertia" in values else uniform
+        inertia = arguments.each(values["inertia"], count) if "inertia" in values else uniform
         return pad(1 / torch.stack(torch.broadcast_tensors(mass, mass, inertia), dim=-1), (0, 0, 0, 1))
 
 
-def _for_each_body(name: str, given: Quantity, count: int) -> Tensor:
-    values = dl.constant(name, given, "Pass it to initial_state instead" if name == "angle" else "Detach it")
+def _for_each_body(name: str, values: Tensor, count: int) -> Tensor:
     if values.shape not in ((), (count,)):
         raise ValueError(f"{name} must be one value, or one for each of the {count} bodies.")
     return values.expand(count).clone()

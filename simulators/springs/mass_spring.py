@@ -150,8 +150,8 @@ class MassSpring(FromScene, dl.Simulator, scene=MassSpringScene):
         count, ends = len(self.default_x), self.springs
         elements.pairs("springs", ends, count)
         along = torch.nn.functional.normalize(self.default_x[ends[:, 0]] - self.default_x[ends[:, 1]], dim=1)
-        stiffness, dashpot = (elements.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
-        inverse_mass = 1 / elements.each(values["mass"], count)[..., None]
+        stiffness, dashpot = (arguments.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
+        inverse_mass = 1 / arguments.each(values["mass"], count)[..., None]
         jacobian = torch.stack([along, -along], dim=1)[None]
         check_stability(jacobian, ends, inverse_mass, stiffness, dashpot, values["damping"], self.dt, self.substeps)
 

@@ -81,3 +81,23 @@ def test_gradients_after_a_run_without_any(robot):
 def test_a_tangent_is_refused_and_not_dropped(robot):
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode"):
         run(robot, parameters={"mass": forward_ad.make_dual(robot.mass, torch.ones_like(robot.mass))})
+
+
+def test_a_step_is_built_again_for_the_indices_of_a_state_dict():
+    @dl.stage
+    def pick(now, next, p, i):
+        next.x[i] = now.x[p.chosen]
+
+    class Picking(dl.Simulator):
+        def __init__(self, chosen):
+            super().__init__(state={"x": [1.0, 2.0]}, stages=())
+            self.register_constant("chosen", torch.tensor(chosen))
+
+        @dl.hook
+        def build(self, shapes):
+            return dl.Step([pick.over(2)], options={"chosen": int(self.chosen)})
+
+    sim = Picking(0)
+    assert dl.rollout(sim, sim.initial_state(), 1).x[-1].tolist() == [[1, 1]]
+    sim.load_state_dict(Picking(1).state_dict())
+    assert dl.rollout(sim, sim.initial_state(), 1).x[-1].tolist() == [[2, 2]]

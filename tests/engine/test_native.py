@@ -14,6 +14,7 @@ import difflab as dl
 from difflab.engine.backend.kernel import Faults, Kernel
 from difflab.engine.backend.native import operations
 from difflab.engine.backend.native.ir import UnsupportedError
+from difflab.engine.execution.stream import Stream
 from tests.helpers import assert_matches, close, defined, leaf
 
 COUNT = 37  # several vectors, and some elements left over
@@ -338,6 +339,22 @@ def test_bookkeeping_that_is_left_to_taichi_late_leaves_the_gradient_right(polic
     sim = dl.Simulator(state={"x": [0.0, 0.0]}, scratch={"n": dl.integers()}, stages=[count, square.over(2)])
     x = torch.tensor([1.05, 1.1], requires_grad=True)
     dl.rollout(sim, sim.initial_state(x=x), 3, policy=policy).x[-1].sum().backward()
+    close(x.grad, 8 * x.detach() ** 7, 1e-5)
+
+
+def test_a_check_that_trips_only_in_the_streamed_launch_leaves_the_gradient_right(monkeypatch):
+    @dl.stage
+    def square(now, next, p, i):
+        next.x[i] = now.x[i] ** 2
+
+    def tripped(self, call, layout, outputs):
+        outputs[-1].fill_(1)
+        return False
+
+    monkeypatch.setattr(Stream, "_streamed", tripped)
+    sim = dl.Simulator(state={"x": [0.0, 0.0]}, stages=[square.over(2)])
+    x = torch.tensor([1.05, 1.1], requires_grad=True)
+    dl.rollout(sim, sim.initial_state(x=x), 3).x[-1].sum().backward()
     close(x.grad, 8 * x.detach() ** 7, 1e-5)
 
 

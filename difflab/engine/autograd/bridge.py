@@ -29,7 +29,7 @@ class Call:
     notes: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
-class Operation:
+class Primitive:
     """Kernel launches that make one node of torch's graph. Hashable, and holds code but no data."""
 
     is_in_place = False  # if so, its results are some of its inputs
@@ -65,14 +65,14 @@ class Operation:
 
 
 def run(
-    operation: Operation | int, inputs: Sequence[Tensor], integers: Sequence[int] = (), reals: Sequence[float] = ()
+    operation: Primitive | int, inputs: Sequence[Tensor], integers: Sequence[int] = (), reals: Sequence[float] = ()
 ) -> list[Tensor]:
     """All the outputs of an operation. Given its `handle`, `torch.compile` can trace this."""
     tensors = [tensor.contiguous() for tensor in inputs]
     if torch.compiler.is_compiling():
         outputs: list[Tensor] = torch.ops.difflab.forward(operation, tensors, list(integers), list(reals))
         return outputs
-    operation = operation if isinstance(operation, Operation) else _operations[operation]
+    operation = operation if isinstance(operation, Primitive) else _operations[operation]
     if torch_internals.is_transforming():
         return _run_transformed(operation, tensors, list(integers), list(reals))
     wants_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -83,7 +83,7 @@ def run(
 
 
 def _run_transformed(
-    operation: Operation, inputs: list[Tensor], integers: list[int], reals: list[float]
+    operation: Primitive, inputs: list[Tensor], integers: list[int], reals: list[float]
 ) -> list[Tensor]:
     def forward(plain: Sequence[Tensor]) -> list[Tensor]:
         return _outputs(operation, Call(plain, integers, reals))
@@ -94,7 +94,7 @@ def _run_transformed(
     return transforms.apply(forward, backward, operation.result_count, inputs)
 
 
-def run_eagerly(operation: Operation, call: Call) -> list[Tensor]:
+def run_eagerly(operation: Primitive, call: Call) -> list[Tensor]:
     outputs = list(_Eager.apply(operation, call, *call.inputs))
     if (log := call_log.get()) is not None and not operation.is_in_place:
         log.append((operation, dataclasses.replace(call, notes={})))
@@ -102,7 +102,7 @@ def run_eagerly(operation: Operation, call: Call) -> list[Tensor]:
 
 
 class OpenTape(Protocol):
-    def take_over(self, operation: Operation, call: Call) -> list[Tensor]:
+    def take_over(self, operation: Primitive, call: Call) -> list[Tensor]:
         """Run an operation whose inputs may not be in torch's graph yet."""
 
 
@@ -110,15 +110,15 @@ open_tape: contextvars.ContextVar[OpenTape | None] = contextvars.ContextVar("tap
 
 
 # A compiled graph takes only tensors and numbers, so there an operation travels as its number in this table.
-_operations: dict[int, Operation] = {}
+_operations: dict[int, Primitive] = {}
 _owners: dict[int, list[weakref.ref[Any]]] = {}
-_handles: dict[Operation, int] = {}
+_handles: dict[Primitive, int] = {}
 _unused_handles = itertools.count()
 _table_lock = threading.Lock()
-call_log: contextvars.ContextVar[list[tuple[Operation, Call]] | None] = contextvars.ContextVar("calls", default=None)
+call_log: contextvars.ContextVar[list[tuple[Primitive, Call]] | None] = contextvars.ContextVar("calls", default=None)
 
 
-def handle(operation: Operation, owners: Sequence[object] = ()) -> int:
+def handle(operation: Primitive, owners: Sequence[object] = ()) -> int:
     """A number that stands for `operation` until one of its `owners`, which it must not hold, is gone."""
     with _table_lock:
         if (number := _handles.get(operation)) is None:
@@ -135,9 +135,9 @@ def _forget(number: int) -> None:
 
 
 @contextlib.contextmanager
-def logged_calls() -> Iterator[list[tuple[Operation, Call]]]:
+def logged_calls() -> Iterator[list[tuple[Primitive, Call]]]:
     """Collect every operation called meanwhile, so that `gradcheck` can try each alone."""
-    log: list[tuple[Operation, Call]] = []
+    log: list[tuple[Primitive, Call]] = []
     token = call_log.set(log)
     try:
         yield log
@@ -149,7 +149,7 @@ def _allocate(operation: int, inputs: list[Tensor], integers: list[int], reals: 
     return _operations[operation].allocate(Call(inputs, integers, reals))
 
 
-def _outputs(operation: Operation, call: Call) -> list[Tensor]:
+def _outputs(operation: Primitive, call: Call) -> list[Tensor]:
     with full_precision(call.inputs[0].device):
         outputs = operation.allocate(call)
         operation.forward(call, outputs)
@@ -157,7 +157,7 @@ def _outputs(operation: Operation, call: Call) -> list[Tensor]:
 
 
 def _input_gradients(
-    operation: Operation, call: Call, outputs: list[Tensor], seeds: list[Tensor], wanted: list[bool]
+    operation: Primitive, call: Call, outputs: list[Tensor], seeds: list[Tensor], wanted: list[bool]
 ) -> list[Tensor]:
     # Saved tensors may come back from a hook with other strides.
     call = Call([tensor.contiguous() for tensor in call.inputs], call.integers, call.reals, True, call.notes)
@@ -189,7 +189,7 @@ def _allocate_gradients(operation: int, inputs: list[Tensor], *rest: Any) -> lis
     return [tensor.new_empty(tensor.shape) for tensor, wanted in zip(inputs, rest[-1], strict=True) if wanted]
 
 
-def _save(ctx: Any, operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def _save(ctx: Any, operation: Primitive, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     ctx.result_count = operation.result_count
     ctx.save_for_backward(*inputs, *outputs)
     ctx.mark_non_differentiable(*outputs[operation.result_count :])
@@ -234,7 +234,7 @@ class _Eager(torch.autograd.Function):
     """The two ops without the dispatcher, whose handling of lists takes a tenth of a small rollout."""
 
     @staticmethod
-    def forward(ctx: Any, operation: Operation, call: Call, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, operation: Primitive, call: Call, *inputs: Tensor) -> Any:
         outputs = _outputs(operation, call)
         ctx.operation, ctx.arguments = operation, (call.integers, call.reals, True, call.notes)
         if operation.is_in_place:

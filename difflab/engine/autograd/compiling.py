@@ -47,7 +47,7 @@ def _handle(function: Eager, inputs: int, results: int, _: tuple[int, ...], *con
 
 
 @dataclasses.dataclass(frozen=True)
-class _Opaque(bridge.Operation):
+class _Opaque(bridge.Primitive):
     function: Eager
     constants: tuple[Hashable, ...]  # in a compiled graph, with a weak reference for each module
     input_count: int

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.engine.autograd import bridge
-from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.autograd.bridge import Call, Primitive
 from difflab.engine.autograd.modes import recordable, widened
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.constants import Constants
@@ -53,7 +53,7 @@ def op(
         declared = inspect.signature(kernel.function).parameters
         signature = inspect.Signature([declared[name] for name in declared if name not in outputs])
 
-        def operation(*constants: Hashable) -> Operation:
+        def operation(*constants: Hashable) -> Primitive:
             return KernelOperation(kernel, backward, tuple(outputs), Constants(constants), check_order)
 
         @torch_internals.constant_when_compiled
@@ -83,7 +83,7 @@ def op(
 
 
 @dataclasses.dataclass(frozen=True)
-class KernelOperation(Operation):
+class KernelOperation(Primitive):
     """Its integers are the kernel's, and then each output's rank and sizes."""
 
     kernel: Kernel

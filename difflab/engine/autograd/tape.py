@@ -69,7 +69,7 @@ class Tape:
 
 
 @dataclasses.dataclass(frozen=True)
-class _LoneLaunch(bridge.Operation):
+class _LoneLaunch(bridge.Primitive):
     """One launch of a tape, on a tape of its own, so that `gradcheck` can try it alone."""
 
     kernel: Callable[..., Any]
@@ -122,7 +122,7 @@ class _TorchGuard(TorchFunctionMode):
                     log.append(_LoneLaunch.of(kernel, adjoint, arguments))
             self.recorder.launch(kernel_of(kernel), None if adjoint is None else kernel_of(adjoint), arguments)
 
-    def take_over(self, operation: bridge.Operation, call: bridge.Call) -> list[Tensor]:
+    def take_over(self, operation: bridge.Primitive, call: bridge.Call) -> list[Tensor]:
         with torch_internals.without_torch_function():
             if not torch.is_grad_enabled() or not any(map(self.recorder.awaits_gradient, call.inputs)):
                 return bridge.run_eagerly(operation, call)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.autograd.bridge import Call, Primitive
 from difflab.engine.autograd.purity import checksum
 from difflab.engine.autograd.tape_memory import Copy, Window
 from difflab.engine.backend.kernel import Faults, Kernel
@@ -50,7 +50,7 @@ class Entry(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Replay(Operation):
+class Replay(Primitive):
     """Its launches have run already. Its inputs are the tape's tensors, their blocks of memory, and what it kept."""
 
     entries: Sequence[Entry]

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.autograd.bridge import Call, Primitive
 from difflab.engine.backend import runtime
 from difflab.engine.backend.kernel import Faults
 from difflab.engine.checking.differences import Comparison, Values, compare
@@ -27,7 +27,7 @@ _NO_CULPRIT = (
 _Item = TypeVar("_Item")
 
 
-def culprit(calls: Sequence[tuple[Operation, Call]], tolerance: float) -> str:
+def culprit(calls: Sequence[tuple[Primitive, Call]], tolerance: float) -> str:
     """A sentence that names the first stage or kernel whose adjoint is wrong on its own, where it is smooth."""
     if any(tensor.dtype == torch.float32 for _, call in calls for tensor in call.inputs):
         return _SINGLE_PRECISION
@@ -48,7 +48,7 @@ def culprit(calls: Sequence[tuple[Operation, Call]], tolerance: float) -> str:
 Findings = Iterator[tuple[str, Mapping[str, Comparison]]]
 
 
-def _whole(operation: Operation, call: Call, tolerance: float) -> Findings:
+def _whole(operation: Primitive, call: Call, tolerance: float) -> Findings:
     names = operation.input_names
 
     def evaluate(values: Values) -> list[Tensor]:
@@ -62,7 +62,7 @@ def _whole(operation: Operation, call: Call, tolerance: float) -> Findings:
         return
 
 
-def _stages(operation: Operation, call: Call, tolerance: float) -> Findings:
+def _stages(operation: Primitive, call: Call, tolerance: float) -> Findings:
     assert isinstance(operation, Advance)
     stepped = Advance(operation.program, "stepped", operation.survey)
     outputs = stepped.allocate(call)

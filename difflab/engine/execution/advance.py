@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.autograd.bridge import Call, Primitive
 from difflab.engine.backend import runtime
 from difflab.engine.backend.kernel import Faults
 from difflab.engine.backend.native.ir import UnsupportedError
@@ -36,7 +36,7 @@ _Runner = TypeVar("_Runner", bound=Group | SolveGroup | Rounds | Substitution)
 
 
 @dataclasses.dataclass(frozen=True)
-class Advance(Operation):
+class Advance(Primitive):
     """From state, actions (or goals) and parameters to the kept frames (and the actions); then the histories."""
 
     program: Program

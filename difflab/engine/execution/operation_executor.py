@@ -40,7 +40,7 @@ class OperationExecutor(Executor):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Node(bridge.Operation):
+class _Node(bridge.Primitive):
     operation: Operation
     options: tuple[tuple[str, Hashable], ...]
     input_names: tuple[str, ...] = ()

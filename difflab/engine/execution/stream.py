@@ -23,7 +23,7 @@ from difflab.engine.codegen.native_stage import Shaped
 from difflab.engine.execution import buffers, divergence
 from difflab.engine.execution.advance import Advance
 from difflab.engine.execution.array_group import finished_gradient
-from difflab.engine.execution.stream_layout import StreamLayout, layout_of
+from difflab.engine.execution.stream_layout import IS_FILLED, StreamLayout, layout_of
 from difflab.engine.model import planning
 from difflab.engine.model.program import TIMELESS, Program, Slot, Workspace
 from difflab.errors import SimulationError
@@ -39,7 +39,7 @@ def can_stream(program: Program) -> bool:
 
 
 class _NeedsHistoryError(Exception):
-    """A check has tripped in the backward pass, or a stage's finishing step wants a gradient that has not been kept."""
+    """The forward pass went the plain way, a check has tripped, or a finishing step wants a gradient that is gone."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Stream(Advance):
         except UnsupportedError:
             is_done = False
         layout.survey.check_forward((), bool(call.wants_gradient))
+        outputs[-1][IS_FILLED] = is_done
         if not is_done:
             for result, found in zip(outputs[:-1], self._plainly(call)[1], strict=False):
                 result.copy_(found)
@@ -105,7 +106,8 @@ class Stream(Advance):
         self, call: Call, memory: Tensor, seeds: Sequence[Tensor], wanted: tuple[bool, ...]
     ) -> list[Tensor]:
         layout = self.layout(call)
-        _ = layout.forward  # raises if the forward pass went the plain way, and so left nothing in `memory`
+        if not memory[IS_FILLED]:
+            raise _NeedsHistoryError
         is_uniform = tuple([seed.numel() > 1 and not any(seed.stride()) for seed in seeds])
         seeds = [(seed[:1, :1] if is_so else seed).contiguous() for seed, is_so in zip(seeds, is_uniform, strict=True)]
         back = layout.backward(wanted, is_uniform)

@@ -26,6 +26,8 @@ from difflab.engine.model.program import PER_STEP, TIMELESS, Program, Slot
 
 Type = tuple[torch.dtype, torch.Size]
 
+IS_FILLED = 0  # the word of the memory, before its first array, that says whether a launch ran to its end
+
 _LARGEST_BLOCK = 2**18  # values in the frames of one block of environments. More would not stay in the cache.
 _LARGEST_SERIAL_BLOCK = 2**22  # where a third of the stages can have no other lanes, which costs more than the cache
 _WORTH_WARMING = range(2**10, 2**16)  # values in a frame

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from difflab import arguments
 from difflab.errors import RangeError
 
 
@@ -54,11 +55,9 @@ class Allowed:
         raise ValueError(f"{name} must {wanted.replace('None', 'n')}, not an array of shape {own}.")
 
     def _spread(self, value: Tensor) -> Tensor:
-        if not self.each or self.shape is None or None in self.shape or value.dim() > len(self.shape):
+        if not self.each or self.shape is None or None in self.shape:
             return value
-        for _ in range(self.each):
-            value = value.unsqueeze(1)
-        return value.expand(-1, *self.shape)  # type: ignore[arg-type]
+        return arguments.each(value, *self.shape)  # type: ignore[arg-type]
 
     def _range(self, found: float) -> str:
         words = {

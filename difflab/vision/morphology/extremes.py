@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difflab.engine.autograd.bridge import Call, Operation
+from difflab.engine.autograd.bridge import Call, Primitive
 from difflab.engine.backend.kernel import Faults, Kernel
 from difflab.errors import RangeError
 from difflab.language import Array, Static, Value, func, ti
@@ -119,7 +119,7 @@ class _Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class SlidingMinimum(Operation):
+class SlidingMinimum(Primitive):
     """From padded images, a window's heights and its footprint to the least of image less height in each window.
 
     Its one real number is the softness, where 0 is the true minimum.
