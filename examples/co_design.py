@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ BODY_FILE = "body.toml"
 MOST_GROWTH = 1.42  # of a row or a column of cells, and the most that it may shrink by
 BODY_RATE = 7  # the body's learning rate over the policy's
 SETTLING = 20  # steps
+GENERATION, SURVIVORS = 10, 2  # after every so many iterations, so many candidates go on
+UNSELECTED = 0.2  # the share of the run in which each finds a gait alone
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,8 +120,29 @@ class Team(nn.Module):
             yield from candidate.trainer.losses(generator)
             nn.utils.clip_grad_norm_(candidate.parameters(), 1)  # alone, so that one's stumble does not slow the rest
 
-    def best(self) -> Candidate:
-        return min(self.candidates, key=lambda candidate: candidate.trainer.evaluate(4))
+    def ranked(self) -> list[Candidate]:
+        """The best first."""
+        return sorted(self.candidates, key=lambda candidate: candidate.trainer.evaluate(4))
+
+
+class Selection:
+    """Now and then the worst candidates copy the best, as in population-based training (Jaderberg et al., 2017)."""
+
+    def __init__(self, team: Team, iterations: int) -> None:
+        self.team, self.iterations = team, iterations
+
+    @torch.no_grad()
+    def update(self, progress: float) -> None:
+        if UNSELECTED <= progress < 1 and round(progress * self.iterations) % GENERATION == 0:
+            ranked = self.team.ranked()
+            for loser in ranked[SURVIVORS:]:
+                loser.load_state_dict(ranked[0].state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
 
 
 class CoDesign(experiment.Experiment):
@@ -137,18 +160,20 @@ class CoDesign(experiment.Experiment):
     def loss(self, generator: torch.Generator) -> experiment.Loss:
         return self.team.losses(generator)
 
+    def companion(self) -> Selection:
+        return Selection(self.team, self.options.iterations)
+
     @functools.cached_property
     def fixed_distance(self) -> float:
         """Of the original body, trained in just the same way."""
-        team, options = Team(self.sim, self.options, is_fixed=True).to(self.device), self.options
-        Optimisation(
-            team, team.losses, team.optimiser(), iterations=options.iterations, seed=self.seed, decay=self.decay
-        ).run(progress=False)
-        return -team.best().trainer.evaluate() / self.sim.width
+        team, iterations = Team(self.sim, self.options, is_fixed=True).to(self.device), self.options.iterations
+        settings: dict[str, Any] = {"seed": self.seed, "decay": self.decay, "companion": Selection(team, iterations)}
+        Optimisation(team, team.losses, team.optimiser(), iterations=iterations, **settings).run(progress=False)
+        return -team.ranked()[0].trainer.evaluate() / self.sim.width
 
     def measure(self) -> Metrics:
         """Both in lengths of the original body, from the same 32 starts that training never drew."""
-        best = self.team.best()
+        best = self.team.ranked()[0]
         gone, points = -best.trainer.evaluate() / self.sim.width, best.body.points()
         width, height = (points.amax(0) - points.amin(0)).tolist()
         return {"body_lengths": gone, "fixed_body_lengths": self.fixed_distance, "width": width, "height": height}
@@ -161,7 +186,7 @@ class CoDesign(experiment.Experiment):
         )
 
     def save(self, folder: Path) -> None:
-        sim, best = self.sim, self.team.best()
+        sim, best = self.sim, self.team.ranked()[0]
         saving.save_policy(best.policy, folder / saving.FILE)
         values = {name: value[0].tolist() for name, value in (sim.parameter_values() | best.body()).items()}
         scene = {"format": 1, "simulator": "mass-spring", "dt": sim.dt, "substeps": sim.substeps, **values}
@@ -170,7 +195,7 @@ class CoDesign(experiment.Experiment):
             partial.write_text("".join(f"{name} = {value!r}\n" for name, value in scene.items()))
 
     def shown(self) -> dl.Trajectory:
-        best = self.team.best()
+        best = self.team.ranked()[0]
         start = self.sim.initial_state(x=best.body.points())
         return dl.rollout(self.sim, start, STEPS, policy=best.policy, parameters=best.body())
 
