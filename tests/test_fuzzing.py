@@ -4,7 +4,7 @@ import pytest
 
 from difflab.engine.backend.analysis import order
 from tests.fuzzing.judging import judge
-from tests.fuzzing.programs import program
+from tests.fuzzing.programs import component_program, program
 
 # Two of them read an element again after adding to it by another index, where Taichi would reuse the first value.
 # In the last two, a stack of the size that Taichi gives it would overwrite a loop's counter or a gradient.
@@ -17,6 +17,12 @@ def test_a_random_program_equals_its_plain_reading(seed, compiler, compile_by_ta
     with compile_by_taichi() if compiler == "Taichi" else contextlib.nullcontext():
         verdict, detail = judge(program(seed))
     assert verdict == "right" or (verdict == "refused" and ", line " in detail), detail
+
+
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 100))])
+def test_random_uses_of_single_components_equal_their_plain_reading(seed):
+    verdict, detail = judge(component_program(seed))
+    assert verdict == "right", detail
 
 
 @pytest.mark.parametrize("kind", range(3), ids=["op", "tape", "stages"])

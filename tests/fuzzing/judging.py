@@ -52,7 +52,7 @@ def _tape(names, settings, x, u, gather):
 def _stages(names, settings, x, u, gather):
     sim = dl.Simulator(
         state={"x": x[0].detach()},
-        scratch={"f": N, "e": N, "w": (N, 2)},
+        scratch={"f": N, "e": N, "w": (N, 2), "c": (N, 4)},
         parameters={"u": u[0].detach(), "g": gather},
         stages=[names[name].over(*extent, in_order=in_order) for name, extent, in_order in settings["sweeps"]],
         substeps=settings["substeps"],

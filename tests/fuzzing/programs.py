@@ -212,3 +212,20 @@ def program(seed):
     make = (op, tape, stages)[seed % 3]
     source, settings = make(random.Random(seed))
     return Program(seed, make.__name__, f"{HELPERS}\n{source}\n", settings)
+
+
+def component_program(seed):
+    """Stages that read and write single components of their element, which the compiler groups and reorders."""
+    draw, texts = random.Random(seed), []
+    components, is_fresh = [f"now.c[{{}}, {k}]" for k in range(4)], seed % 2
+    for number in range(2):
+        lines = [f"now.c[i, {k}] = {k + 1} * now.x[i] + p.u[i]" for k in range(0, 4, 1 + is_fresh) if not number]
+        for k in draw.sample(range(4), 4) if number else ():
+            # A write that needs no load may join the group of an earlier one, past a load between them.
+            value = draw.choice(["now.x[i]", *components]).format("i")
+            lines.append(f"now.c[i, {k}] {draw.choice(['=', '=', '+='])} ti.sin({value})")
+            lines += [f"next.x[i] += {k + 1} * {draw.choice(components).format('i')}"] * draw.randint(0, 1)
+        lines += [f"next.x[i] += {read.format('i')} * p.u[i]" for read in draw.sample(components, 2) if number]
+        texts.append(f"@dl.stage\ndef stage{number}(now, next, p, i):\n{indented(chr(10).join(lines))}")
+    settings = {"sweeps": [(f"stage{n}", (N,), False) for n in range(2)], "executor": "fused", "steps": 2}
+    return Program(seed, "stages", "\n\n".join(texts) + "\n", settings | {"batch": draw.choice([1, 5]), "substeps": 1})

@@ -131,7 +131,8 @@ def _tape(reader, settings, x, u, gather):
 def _stages(reader, settings, x, u, gather):
     p = types.SimpleNamespace(u=reader.array(u), g=gather)
     for _ in range(settings["steps"] * settings["substeps"]):
-        scratch = {name: reader.array(np.zeros(shape)) for name, shape in (("f", N), ("e", N), ("w", (N, 2)))}
+        shapes = {"f": N, "e": N, "w": (N, 2), "c": (N, 4)}
+        scratch = {name: reader.array(np.zeros(shape)) for name, shape in shapes.items()}
         now, next = (
             types.SimpleNamespace(x=reader.array(x), **scratch),
             types.SimpleNamespace(x=reader.array(np.zeros(N))),

@@ -16,7 +16,7 @@ from difflab.engine.autograd.modes import recordable, widened
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.constants import Constants
 from difflab.engine.backend.kernel import Faults, Kernel, Launch, common_type
-from difflab.engine.backend.launch_order import Remedy, remedy_for
+from difflab.engine.backend.launch_order import forward_order, remedy_for
 
 OutputShape = str | Callable[..., Sequence[int]]
 
@@ -114,7 +114,7 @@ class KernelOperation(Primitive):
         launch = self.launch(call, outputs)
         # One thread is too slow on a GPU for a run that needs no gradient.
         is_plain = self.adjoint is not None or (call.wants_gradient is False and launch.device.type != "cpu")
-        remedy = Remedy() if is_plain else remedy_for(launch, self.check_order)
+        remedy = (forward_order if is_plain else remedy_for)(launch, self.check_order)
         if remedy.refusal and call.wants_gradient:
             raise ValueError(remedy.refusal)
         faults = Faults(launch.device)

@@ -13,7 +13,7 @@ from difflab.engine.backend import torch_internals
 from difflab.engine.backend.analysis.footprint import Box
 from difflab.engine.backend.analysis.order import Prover
 from difflab.engine.backend.kernel import Faults, Kernel, Launch, is_float_tensor
-from difflab.engine.backend.launch_order import Remedy, remedy_for
+from difflab.engine.backend.launch_order import Remedy, forward_order, remedy_for
 from difflab.engine.backend.native_kernel import overlap
 
 
@@ -58,7 +58,7 @@ class Recorder:
                 self._admit_write(launch, name, value, is_differentiated)
         boxes = {name: _box(launch, name, written=True) for name in footprint.writes}
         covered = [name for name in floats if name in footprint.assigns and self._has_gradient(tensors[name])]
-        remedy = remedy_for(launch, check_order) if adjoint is None and floats else Remedy()
+        remedy = (remedy_for if adjoint is None and floats else forward_order)(launch, check_order)
         if is_differentiated and remedy.refusal:
             raise ValueError(remedy.refusal)
         needed = self._needed(launch, adjoint) if is_differentiated else []

@@ -58,10 +58,18 @@ class Remedy:
 
 def remedy_for(launch: Launch, check_order: bool = True) -> Remedy:
     if refusal := launch.footprint.hazard or _mixed_writes(launch):
-        return Remedy(refusal=refusal)
+        return dataclasses.replace(forward_order(launch, check_order), refusal=refusal)
     if not check_order or _is_always_safe(launch.footprint):
         return Remedy()
     return _remedy(launch.footprint, launch.valuation)
+
+
+def forward_order(launch: Launch, check_order: bool) -> Remedy:
+    """For a kernel that gets no generated adjoint, so that it gives the same values. On a GPU, that is too slow."""
+    if not check_order or launch.device.type != "cpu" or _is_always_safe(launch.footprint):
+        return Remedy()
+    shared = Prover(lambda _: launch.valuation).shared_write(launch.footprint.accesses)
+    return Remedy(Treatment(in_order=shared is not None))
 
 
 def _mixed_writes(launch: Launch) -> str | None:
@@ -85,8 +93,9 @@ def _remedy(footprint: Footprint, valuation: Valuation) -> Remedy:
     for read, write in prover.overwrites(footprint.accesses):
         if read.loop is None and footprint.loops:
             return Remedy(
+                Treatment(in_order=prover.shared_write(footprint.accesses) is not None),
                 refusal=f"{read.place} reads '{read.array}' outside a loop, and the kernel then overwrites it "
-                f"({write.place}). Read it inside the loop, or write to another array."
+                f"({write.place}). Read it inside the loop, or write to another array.",
             )
         journaled.add(read.array)
     shared = prover.shared_write(footprint.accesses)

@@ -100,8 +100,10 @@ def _schedule(
     what = f"Kernel {kernel.name}" if differentiated is None else f"The adjoint of kernel {kernel.name}"
     arguments: dict[str, Any] = {name: Given(name) for name in kernel.recording.names}
     arrays, gradients = dict[str, Array](), dict[str, Array]()
-    is_parallel = kernel.is_parallel and differentiated is None
-    options = functions.Options(TYPES[precision], False, _DEPTHS, functions.split_depth(extents), is_parallel)
+    depth = functions.split_depth(extents)
+    # A level of one turn may be unrolled, and then a loop at that depth is the element's own, which runs in order.
+    is_parallel = kernel.is_parallel and differentiated is None and 1 not in extents[1:depth]
+    options = functions.Options(TYPES[precision], False, _DEPTHS, depth, is_parallel)
     try:
         for name, dtype, shape in types:
             if dtype not in TYPES:

@@ -167,6 +167,7 @@ def _blend_adjoint(
     },
     adjoint=_blend_adjoint,
     check_indices=False,
+    check_order=False,  # each fragment is in one pixel
 )
 def blend(
     share: Array, colours: Array, owner: Array, starts: Array, channels: Static, image: Array, reaching: Array

@@ -40,6 +40,10 @@ def message(place: str, problem: str) -> str:
 def of_call(site: Site, function: Any) -> str | None:
     if function is ti.polar_decompose and internals.shape_of(site.result(site.node.args[0])) != (2, 2):
         return "has no adjoint in 3-D. Use torch.linalg.svd"
+    if function is ti.raw_mod and any(
+        internals.is_expression(x) and internals.is_float(x) for x in map(site.result, site.node.args)
+    ):
+        return "has no adjoint for floats. Write x % y"
     return next((problem for name, problem in _CALLS.items() if function is getattr(ti, name)), None)
 
 
@@ -62,8 +66,27 @@ def of_write(site: Site, target: ast.expr, in_memory: bool) -> str | None:
     if in_memory and not isinstance(operator, ast.Add | ast.Sub):
         return "has no adjoint in this form. Write it out, as in `y[i] = y[i] * factor`"
     is_cut = internals.is_integer(site.result(target)) and internals.is_expression(value) and internals.is_float(value)
-    if is_cut and isinstance(target, ast.Name) and not in_memory:
-        uses = (node for node in ast.walk(site.node.value) if isinstance(node, ast.Name) and node.id == target.id)
-        if operator is not None or any(uses):
-            return f"adds floats to the integer '{target.id}', which drops them. Start it as 0.0, or use int(...)"
+    variable = source.chain(target)[-1]
+    if is_cut and isinstance(variable, ast.Name) and not in_memory:
+        is_sum = operator is not None or (variable is target and variable.id in _names_in(site.node.value))
+        if is_sum or not (_is_rounded(site.node.value) or _may_index(variable.id, site.function)):
+            return f"adds floats to the integer '{variable.id}', which drops them. Start it as 0.0, or use int(...)"
     return of_atomic(site, target, in_memory)
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _is_rounded(value: ast.expr) -> bool:
+    if isinstance(value, ast.Call):
+        return ast.unparse(value.func).rpartition(".")[2] in ("floor", "ceil", "round")
+    return isinstance(value, ast.BinOp) and isinstance(value.op, ast.FloorDiv)
+
+
+def _may_index(name: str, function: ast.AST) -> bool:
+    """Whether it stands in an index, or is passed to a plain name such as `range`. Then it is meant to be cut."""
+    indices = [node.slice for node in ast.walk(function) if isinstance(node, ast.Subscript)]
+    calls = [node for node in ast.walk(function) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
+    passed = [given for call in calls if ast.unparse(call.func) not in ("abs", "min", "max") for given in call.args]
+    return any(name in _names_in(node) for node in (*indices, *passed))

@@ -43,8 +43,18 @@ def _is_nest(site: Site, ranges: Any) -> bool:
     ):
         return False
     is_grouped, targets = site.wrapper(site.node.iter) == "grouped", len(getattr(site.node.target, "elts", [None]))
-    has_break = any(isinstance(node, ast.Break) for node in ast.walk(site.node))
-    return bool(ranges) and targets == (1 if is_grouped else len(ranges)) and not has_break and not site.node.orelse
+    return (
+        bool(ranges)
+        and targets == (1 if is_grouped else len(ranges))
+        and not _has_break(site.node)
+        and not site.node.orelse
+    )
+
+
+def _has_break(node: ast.AST) -> bool:
+    """Other than in an inner loop."""
+    inside = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.For | ast.While))
+    return isinstance(node, ast.Break) or any(map(_has_break, inside))
 
 
 class KernelAudit(Audit):

@@ -20,6 +20,7 @@ ops, Expr = ti.lang.ops, ti.lang.expr.Expr
 _unobserved_atomic_max = core.expr_atomic_max
 
 ATOMICS = ("add", "sub", "mul", "min", "max", "and", "or", "xor")
+ATOMIC_EXPRESSIONS = tuple(f"bit_{name}" if name in ("and", "or", "xor") else name for name in ATOMICS)
 
 Kind = Literal["array", "int", "float", "static"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import importlib
 import math
 import operator
 import textwrap
@@ -13,7 +14,7 @@ import types
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from difflab.engine.backend.internals import ATOMICS, Expr, core, impl, kernels, matrix, ops, variable
+from difflab.engine.backend.internals import ATOMIC_EXPRESSIONS, Expr, core, impl, kernels, matrix, ops, variable
 from difflab.language import ti
 
 _Builder, _builder = ti.lang.ast.ast_transformer.ASTTransformer, ti.lang.ast.ast_transformer.build_stmt
@@ -36,6 +37,11 @@ class Site:
     @property
     def line(self) -> int:
         return int(self.node.lineno + self.scope.lineno_offset)
+
+    @property
+    def function(self) -> ast.AST:
+        """The source of the kernel or ti.func that it is in."""
+        return ast.parse(textwrap.dedent("\n".join(self.scope.src)))
 
     def translate(self) -> Any:
         """Do what Taichi would have done with this node."""
@@ -98,11 +104,7 @@ class Site:
             for axis in reversed(range(len(bounds))):
                 indices.insert(0, variable(ti.cast(bounds[axis][0], ti.i32) + (rest % lengths[axis] if axis else rest)))
                 rest = rest // lengths[axis]
-            variables = [variable(matrix(indices))] if self.wrapper(self.node.iter) == "grouped" else indices
-            for name, value in zip(_Builder.get_for_loop_targets(self.node), variables, strict=True):
-                scope.create_variable(name, value)
-            enter(variables, number)
-            ti.lang.ast.ast_transformer.build_stmts(scope, self.node.body)
+            self._translate_body(indices, lambda variables: enter(variables, number))
             builder.end_frontend_range_for()
 
     def translate_nest(self, bounds: Sequence[tuple[Any, Any]], enter: Callable[[list[Any]], None]) -> None:
@@ -113,14 +115,16 @@ class Site:
             indices = [Expr(builder.make_id_expr("")) for _ in bounds]
             for index, (start, stop) in zip(indices, ends, strict=True):
                 builder.begin_frontend_range_for(index.ptr, start.ptr, stop.ptr, core.DebugInfo(""))
-            indices = [variable(index) for index in indices]
-            variables = [variable(matrix(indices))] if self.wrapper(self.node.iter) == "grouped" else indices
-            for name, value in zip(_Builder.get_for_loop_targets(self.node), variables, strict=True):
-                scope.create_variable(name, value)
-            enter(variables)
-            ti.lang.ast.ast_transformer.build_stmts(scope, self.node.body)
+            self._translate_body([variable(index) for index in indices], enter)
             for _ in bounds:
                 builder.end_frontend_range_for()
+
+    def _translate_body(self, indices: list[Any], enter: Callable[[list[Any]], None]) -> None:
+        variables = [variable(matrix(indices))] if self.wrapper(self.node.iter) == "grouped" else indices
+        for name, value in zip(_Builder.get_for_loop_targets(self.node), variables, strict=True):
+            self.scope.create_variable(name, value)
+        enter(variables)
+        ti.lang.ast.ast_transformer.build_stmts(self.scope, self.node.body)
 
     def is_in_static_loop(self) -> bool:
         return bool(self.scope.is_in_static_for())
@@ -195,10 +199,20 @@ class Stores:
             self._counts[whole.get_raw_address()] += math.prod(target.get_shape() or ())
 
 
+def _is_truth(value: Any) -> bool:
+    return isinstance(value, Expr) and value.element_type() == ti.u1
+
+
+def _counted(value: Any) -> Any:
+    """Taichi's arithmetic on comparisons keeps one bit, so that (x > 0) - (x < 0) is never -1. Python's counts."""
+    return ops.cast(value, ti.i32) if _is_truth(value) else value
+
+
 @contextlib.contextmanager
 def operations_observed(observer: Observer, stores: Stores) -> Iterator[None]:
     binary, initialise, cast, assign = ops._binary_operation, impl.expr_init, ops.cast, ops.assign
-    make_matrix = ti.lang.matrix.make_matrix
+    reductions: Any = importlib.import_module("taichi.lang.matrix_ops")  # which Taichi imports late
+    make_matrix, negate, total = ti.lang.matrix.make_matrix, ops.neg, reductions.sum
     index, index_many = core.ASTBuilder.expr_subscript, core.subscript_with_multiple_indices
 
     def declare(value: Any) -> Any:
@@ -214,6 +228,8 @@ def operations_observed(observer: Observer, stores: Stores) -> Iterator[None]:
 
     def combine(ours: Callable[..., Any], pythons: object, left: Any, right: Any) -> Any:
         name = _OPERATOR_NAMES.get(ours.__name__) or ours.__name__.removeprefix("expr_")
+        if name in ("add", "sub") and _is_truth(left) and _is_truth(right):
+            left = _counted(left)
         return observer.combine(name, left, right, functools.partial(binary, ours, pythons))
 
     @functools.wraps(cast)  # or Taichi warns when its own library calls it
@@ -231,10 +247,12 @@ def operations_observed(observer: Observer, stores: Stores) -> Iterator[None]:
             stores.note_store(getattr(target, "ptr", target))
         return update(target, value)
 
-    names = [f"expr_atomic_{'bit_' * (name in ('and', 'or', 'xor'))}{name}" for name in ATOMICS]
+    names = [f"expr_atomic_{name}" for name in ATOMIC_EXPRESSIONS]
     with (
         replaced(ops, {"_binary_operation": combine, "cast": convert, "assign": functools.partial(change, assign)}),
         replaced(core, {name: functools.partial(change, getattr(core, name)) for name in names}),
+        replaced(ops, {"neg": functools.wraps(negate)(lambda a: negate(_counted(a)))}),
+        replaced(reductions, {"sum": functools.wraps(total)(lambda mat: total(_counted(mat)))}),
         replaced(impl, {"expr_init": declare}),
         replaced(core.ASTBuilder, {"expr_subscript": part}),
         replaced(core, {"subscript_with_multiple_indices": parts}),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from difflab.engine.backend import internals
-from difflab.engine.backend.internals import ATOMICS, Expr, core, declarations, impl
+from difflab.engine.backend.internals import ATOMIC_EXPRESSIONS, Expr, core, declarations, impl
 from difflab.engine.backend.internals.observing import replaced
 from difflab.engine.backend.record import BLOCKS, Recording, alias
 
@@ -105,13 +105,12 @@ class Recorder:
                 number(right),
             )
 
-        atomics = [f"{'bit_' * (name in ('and', 'or', 'xor'))}{name}" for name in ATOMICS]
         expressions: dict[str, Callable[..., tuple[Any, ...]]] = {
             **{f"expr_{name}": operator("unary", name) for name in _UNARY},
             **{f"expr_{name}": operator("binary", name) for name in _BINARY},
             **{f"expr_{name}": operator(name) for name in ("select", "ifte")},
             **{f"expr_{name}": functools.partial(logical, name) for name in ("logical_and", "logical_or")},
-            **{f"expr_atomic_{name}": operator("atomic", name) for name in atomics},
+            **{f"expr_atomic_{name}": operator("atomic", name) for name in ATOMIC_EXPRESSIONS},
             "make_const_expr_bool": lambda dtype, value: ("constant", int(value), kind_of(dtype)),
             "make_const_expr_int": lambda dtype, value: ("constant", int(value), kind_of(dtype)),
             "make_const_expr_fp": lambda dtype, value: ("constant", float(value), kind_of(dtype)),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from difflab.engine.backend.native.ir import BOOL, COMPARISONS, bits, is_float
 
-_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
+_ARITHMETIC = "add", "sub", "mul", "and", "or", "xor"
 _INTRINSICS = {"abs": "fabs", "min": "minnum", "max": "maxnum", "fma": "fmuladd", "nearest": "rint"}
 
 

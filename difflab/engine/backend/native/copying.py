@@ -2,7 +2,16 @@
 
 from difflab.engine.backend.native.builder import Builder
 from difflab.engine.backend.native.elementary import EXPANSIONS
-from difflab.engine.backend.native.ir import WRITES, Block, Branch, Carried, Loop, Value, accesses, remove_dead_code
+from difflab.engine.backend.native.ir import (
+    WRITES,
+    Block,
+    Branch,
+    Carried,
+    Loop,
+    Value,
+    remove_dead_code,
+    written_memories,
+)
 
 
 class Copier:
@@ -71,7 +80,6 @@ class _Finisher(Copier):
 
 def finished(code: Block) -> Block:
     """The same code, with elementary functions written out, and loops relieved of what they do not change."""
-    written = {access.detail.array.memory for access in accesses(code) if access.op in WRITES}
-    (finisher := _Finisher(Builder(written, lifts=True))).block(code)
+    (finisher := _Finisher(Builder(written_memories(code), lifts=True))).block(code)
     remove_dead_code(finisher.b.root)
     return finisher.b.root

@@ -107,6 +107,10 @@ class Loop:
 Node = Value | Branch | Loop
 
 
+def written_memories(block: Block) -> set[str]:
+    return {access.detail.array.memory for access in accesses(block) if access.op in WRITES}
+
+
 def blocks_of(node: Node) -> tuple[Block, ...]:
     return () if isinstance(node, Value) else (node.yes, node.no) if isinstance(node, Branch) else (node.body,)
 

@@ -30,12 +30,13 @@ def host() -> tuple[str, ...]:
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features, str(llvm.llvm_version_info)
 
 
-def has_fast_gather() -> bool:
+def has_avx512() -> bool:
+    """Whose gathers are fast, too."""
     return "+avx512f" in host()[2]
 
 
 def lanes(precision: str) -> int:
-    return (512 if "+avx512f" in host()[2] else 256) // bits(precision)
+    return (512 if has_avx512() else 256) // bits(precision)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ class Run:
     """Loads, which are all made at the first, or writes of one kind, which are all made at the last."""
 
     members: list[Value]
-    offsets: set[int] = dataclasses.field(default_factory=set)  # that writes have touched since it began
+    offsets: set[int] = dataclasses.field(default_factory=set)  # that it writes, or that are written after its loads
 
 
 def runs_of(block: Block) -> dict[Value, Run]:
@@ -35,19 +35,19 @@ def runs_of(block: Block) -> dict[Value, Run]:
             continue
         others, offset = growing.setdefault(node.detail.array.memory, {}), node.detail.offset
         for (op, base), run in list(others.items()):
-            is_beside = base is node.args[0] and run.members[0].detail.array == node.detail.array
+            is_beside = base is node.args[0]
             if op == node.op != "store":
                 is_ended = op == "load" and is_beside and offset in run.offsets
             else:
                 is_ended = not is_beside or (op not in ("load", node.op) and offset in run.offsets)
             if is_ended:
                 del others[op, base]
-            elif op == "load" and node.op != "load":
-                run.offsets.add(offset)
         run = found[node] = others.setdefault((node.op, node.args[0]), Run([]))
         run.members.append(node)
         if node.op != "load":
             run.offsets.add(offset)
+            if loads := others.get(("load", node.args[0])):  # the run's earlier writes now come after those too
+                loads.offsets |= run.offsets
     return found
 
 
@@ -69,7 +69,7 @@ class Lanes:
             first, span = piece[0], piece[-1] - piece[0] + 1
             if self._is_dense:
                 step, whole = self.stride or 1, self._load_dense(piece)
-            elif span == 1 and machine.has_fast_gather():
+            elif span == 1 and machine.has_avx512():
                 pointers = code.pointer(self.memory, self.type, self._safe_indices(first))
                 step, whole = 1, self._masked("gather", pointers, constant(1, BOOL, self.width))
             else:

@@ -3,9 +3,8 @@
 import functools
 
 from difflab.engine.backend.native.builder import Builder
-from difflab.engine.backend.native.ir import BOOL, UnsupportedError, Value, bits, is_float
+from difflab.engine.backend.native.ir import BOOL, Value, bits, is_float
 
-_ON_FLOATS = ("sqrt", "rsqrt", "exp", "log", "sin", "cos", "tan", "tanh", "asin", "acos", "floor", "ceil", "round")
 _PLAIN = {"bit_and": "and", "bit_or": "or", "bit_xor": "xor", "mod": "remainder"} | {
     name: name for name in ("add", "sub", "mul", "div", "min", "max", "atan2")
 }
@@ -24,8 +23,6 @@ def unary(b: Builder, op: str, x: Value, precision: str) -> Value:
         return b.op("xor", x, -1)
     if op in ("neg", "abs"):
         return x if op == "abs" and x.type[0] == "u" else b.op(op, x)
-    if op not in _ON_FLOATS:
-        raise UnsupportedError(f"ti.{op}")
     return b.op(op, x if is_float(x.type) else b.cast(x, precision))
 
 

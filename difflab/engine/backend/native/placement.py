@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from difflab.engine.backend.native import independence
-from difflab.engine.backend.native.ir import WRITES, Block, Branch, Loop, accesses, remove_dead_code, walk
+from difflab.engine.backend.native.ir import Block, Branch, Loop, accesses, remove_dead_code, walk, written_memories
 
 
 class Placement(NamedTuple):
@@ -29,7 +29,7 @@ def place(code: Block, depths: Sequence[int], split_depth: int, is_parallel: boo
     lane_obstacle = None if in_lanes or not accesses(code) else next(iter(reasons), "it has too few elements")
     nest = _nest(code)
     has_inner_loops = len(obstacles) > len(nest)
-    if not nest or any(a.op in WRITES and not a.block.is_within(nest[0].body) for a in accesses(code)):
+    if not nest or _is_tied(code):
         return Placement(frozenset(in_lanes), lane_obstacle, frozenset(), "it is not one loop", (), has_inner_loops)
     for depth in reversed(range(min(split_depth + 1, len(nest)))):
         if (sharing := independence.sharing(nest[: depth + 1])).obstacle is None:
@@ -42,14 +42,18 @@ def place(code: Block, depths: Sequence[int], split_depth: int, is_parallel: boo
 
 def keep_loop(code: Block, number: int) -> int:
     """Remove all outermost loops but one, if nothing around them depends on any. Returns how many there are to keep."""
-    loops, found = _loops_in(code), accesses(code)
-    written = {access.detail.array.memory for access in found if access.op in WRITES}
-    is_tied = any(access.detail.array.memory in written and access.block.loop is None for access in found)
-    if is_tied or len(loops) < 2 or any(loop.carried for loop in loops) or Branch in map(type, code.nodes):
+    loops = _loops_in(code)
+    if _is_tied(code) or len(loops) < 2 or any(loop.carried for loop in loops) or Branch in map(type, code.nodes):
         return 1
     code.nodes = [node for node in code.nodes if node is loops[number] or not isinstance(node, Loop)]
     remove_dead_code(code)
     return len(loops)
+
+
+def _is_tied(code: Block) -> bool:
+    """Whether memory that changes is used outside the outermost loops, where each thread would use it again."""
+    written, bodies = written_memories(code), [loop.body for loop in _loops_in(code)]
+    return any(a.detail.array.memory in written and not any(map(a.block.is_within, bodies)) for a in accesses(code))
 
 
 def _loops_in(block: Block) -> list[Loop]:

@@ -88,6 +88,17 @@ class Emitter(Control):
             for a in value.args
         ]
 
+        if value.op not in ("eq", "ne") and firsts[0].type[0] == "u":  # which wraps around at zero
+            ends = zip(firsts, lasts, map(self._stride, value.args), strict=True)
+            in_order = [code.op("le", *((a, b) if stride > 0 else (b, a))) for a, b, stride in ends if stride]
+            return functools.reduce(
+                functools.partial(code.op, "and"), in_order, self._at_ends(assumption, firsts, lasts)
+            )
+        return self._at_ends(assumption, firsts, lasts)
+
+    def _at_ends(self, assumption: Assumption, firsts: list[Operand], lasts: list[Operand]) -> Operand:
+        code, value = self.code, assumption.value
+
         def at_both_ends(op: str, order: int = 1) -> Operand:
             return code.op("and", code.op(op, *firsts[::order]), code.op(op, *lasts[::order]))
 
@@ -98,6 +109,6 @@ class Emitter(Control):
             firsts, lasts = ([end._replace(type=f"i{end.type[1:]}") for end in ends] for ends in (firsts, lasts))
             apart = code.op("or", at_both_ends("lt"), at_both_ends("lt", -1))
             return code.op("or", apart, is_same) if is_same else apart
-        if firsts[0].type[0] == "u" and value.op != "floordiv":  # it may wrap around between the ends
+        if firsts[0].type[0] == "u" and value.op != "floordiv":  # a check of an index, which is best taken to pass
             return at_both_ends(value.op)
         return code.op("eq", code.op(value.op, *firsts), code.op(value.op, *lasts))

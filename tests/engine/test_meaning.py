@@ -1,0 +1,171 @@
+"""Code that must mean what it does in Python, however it is grouped, put in lanes or shared by threads."""
+
+import pytest
+import taichi as ti
+import torch
+
+import difflab as dl
+from difflab.engine.backend.native import cache, functions
+from tests.helpers import assert_matches, close, defined, leaf
+
+Array = ti.types.ndarray()
+EXECUTORS = pytest.mark.parametrize("executor", ["fused", "stepped"])
+
+
+def stepped_once(stage, x, **keywords):
+    sim = dl.Simulator(state={"x": x.detach()}, stages=[stage.over(len(x))])
+    return dl.rollout(sim, sim.initial_state(x=x), 1, **keywords).x[-1, 0]
+
+
+def test_a_component_is_read_after_it_is_written_whatever_lies_between():
+    @dl.op(outputs={"y": "x", "z": "x"})
+    def mix(x: Array, y: Array, z: Array):
+        for i in range(x.shape[0]):
+            y[i, 0] = 2 * x[i, 0]
+        for i in range(x.shape[0]):
+            y[i, 1] = 3 * x[i, 0]
+            y[i, 2] = y[i, 0] + 1
+            z[i, 0] = y[i, 1] * y[i, 2]
+
+    assert_matches(lambda x: mix(x)[1][:, 0], lambda x: 3 * x[:, 0] * (2 * x[:, 0] + 1), leaf(torch.rand(37, 3)))
+
+
+def test_a_flat_view_sees_what_was_written_by_index():
+    @dl.bookkeeping(check_indices=False)
+    def mix(now, next, p, i):
+        before = next.x[i, 0]
+        next.x[i, 1] = 7.0
+        next.h[i] = before + next.x.flat[2 * i + 1]
+
+    sim = dl.Simulator(state={"x": torch.ones(1, 2), "h": torch.zeros(1)}, stages=[mix.over(1)])
+    assert dl.rollout(sim, sim.initial_state(), 1).h[-1].item() == 7
+
+
+def test_what_is_read_before_a_loop_is_read_once(shared_by_threads):
+    @ti.kernel
+    def tally(x: Array, total: Array, y: Array):
+        before = total[0]
+        for i in x:
+            total[0] += x[i]
+            y[i] = x[i] + before
+
+    x, total, y = torch.ones(300), torch.tensor([10.0]), torch.zeros(300)
+    with shared_by_threads(), dl.Tape():
+        tally(x, total, y)
+    assert (y.unique().tolist(), total.item()) == ([11], 310)
+
+
+@pytest.mark.parametrize("ranges", ["i, j in ti.ndrange(16, 4096)", "i, c, j in ti.ndrange(16, 1, 4096)"])
+def test_threads_never_divide_an_elements_own_loop(ranges, shared_by_threads, monkeypatch):
+    """Its race seldom shows in the values, so this looks at what the compiler chose."""
+    source = f"""
+def relax(x: ti.types.ndarray(), rounds: int, index: ti.types.ndarray(), y: ti.types.ndarray()):
+    for {ranges}:
+        for k in range(rounds):
+            r = x[i, j]
+            while True:
+                r *= 0.5
+                if r <= 1:
+                    break
+            y[i, index[j]] = 0.5 * y[i, index[j]] + r * k
+"""
+    relax = dl.op(outputs={"y": "x"}, check_order=False)(defined(source)["relax"])
+    divided, place = [], functions.place
+
+    def watched(*given):
+        placed = place(*given)
+        divided.extend(placed.on_threads)
+        return placed
+
+    monkeypatch.setattr(functions, "place", watched)
+    monkeypatch.setattr(cache, "fetch", lambda _, make: make())
+    with shared_by_threads():
+        found = relax(torch.full((16, 4096), 4.0), 4, torch.arange(4096).int())
+    assert found.unique().tolist() == [4.25]
+    assert all(loop.stop.is_constant for loop in divided)
+
+
+@pytest.mark.parametrize("reason", ["an adjoint of its own", "no adjoint at all"])
+def test_iterations_that_meet_run_in_order_without_a_generated_adjoint(reason, shared_by_threads):
+    def scan(x: Array, y: Array):
+        for i in x:
+            y[i] = ti.round(x[i]) + (y[i - 1] if i > 0 else 0.0)
+
+    def flat(x: Array, y: Array, grad_x: Array, grad_y: Array):
+        pass
+
+    with shared_by_threads():
+        found = dl.op(outputs={"y": "x"}, adjoint=flat if "own" in reason else None)(scan)(torch.ones(10**6))
+    assert torch.equal(found, torch.arange(1.0, 10**6 + 1))
+
+
+@EXECUTORS
+def test_comparisons_count_as_in_python(executor):
+    @dl.stage
+    def count(now, next, p, i):
+        x = now.x[i]
+        sign, passed, both = (x > 0) - (x < 0), (x > 0) + (x > 1), (ti.Vector([x, x - 1]) > 0).sum()
+        next.x[i] = x * (sign + 10 * passed + 100 * both + 1000 * -(x > 2))
+
+    x = leaf([-1.5, 0.25, 2.5])
+    assert_matches(lambda x: stepped_once(count, x, executor=executor), lambda x: x * x.new_tensor([-1, 111, -779]), x)
+
+
+@pytest.mark.parametrize(
+    ("test", "right"),
+    [
+        ("1.0 if ti.cast(i - 3, ti.u32) >= 5 else 0.0", lambda i: (i < 3) | (i >= 8)),
+        ("ti.max(ti.cast(i - 3, ti.u32), ti.u32(5)) == 5", lambda i: (i >= 3) & (i <= 8)),
+    ],
+)
+def test_an_unsigned_counter_may_wrap_around_between_lanes(test, right):
+    stage = dl.stage(defined(f"def wrap(now, next, p, i):\n    next.x[i] = {test}")["wrap"])
+    close(stepped_once(stage, torch.zeros(37)), right(torch.arange(37)).float())
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["force = 0", "if now.x[i] < 0:", "    force = -0.5 * now.x[i]", "next.x[i] = abs(force)"],
+        ["force = ti.Vector([0, 0])", "force[1] = 0.3 * now.x[i]", "next.x[i] = force.sum()"],
+        ["force = ti.Vector([0, 0])", "force.y += 0.3 * now.x[i]", "next.x[i] = force.sum()"],
+    ],
+)
+def test_a_float_that_an_integer_would_drop_is_refused(lines):
+    stage = dl.stage(defined("\n    ".join(["def push(now, next, p, i):", *lines]))["push"])
+    with pytest.raises(ValueError, match=r"floats to the integer 'force'.* 0\.0"):
+        stepped_once(stage, leaf([-1.5, 2.0]))
+
+
+def test_a_float_may_be_cut_to_an_index_or_rounded_into_an_integer():
+    @dl.stage
+    def look_up(now, next, p, i):
+        j, whole = 0, 0
+        j = now.x[i]
+        whole = ti.floor(now.x[i])
+        next.x[i] = whole * now.x[j]
+
+    assert_matches(lambda x: stepped_once(look_up, x), lambda x: x.floor() * x[x.long()], leaf([2.5, 0.5, 1.5]))
+
+
+def test_a_raw_remainder_of_floats_is_refused():
+    @dl.stage
+    def wrap(now, next, p, i):
+        next.x[i] = ti.raw_mod(now.x[i], 1.0)
+
+    with pytest.raises(ValueError, match="Write x % y"):
+        stepped_once(wrap, leaf([1.5]))
+
+
+def test_an_attribute_of_a_func_is_not_taken_from_the_cache():
+    @ti.func
+    def helper(x):
+        return x
+
+    for helper.gain in (2.0, 3.0):
+
+        @dl.stage
+        def scale(now, next, p, i):
+            next.x[i] = helper.gain * helper(now.x[i])
+
+        assert stepped_once(scale, torch.ones(1)).item() == helper.gain
