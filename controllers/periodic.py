@@ -40,7 +40,7 @@ class Periodic(StagedPolicy):
         return self._clock.read
 
     def _sensors(self, plant: Plant) -> Sensors:
-        return Sensors((self._clock.stage(),), self._clock.size)
+        return Sensors.of([self._clock.stage()], self._clock.size)
 
     def _plain_layers(self) -> list[nn.Linear] | None:
         return if_plain(self, _FORWARD, [self.series])

@@ -14,7 +14,7 @@ from difflab.engine import calls, sorting, stepping
 from difflab.engine.autograd.checkpoint import recomputed
 from difflab.engine.autograd.modes import full_precision, is_traced
 from difflab.engine.backend.torch_internals import pytree
-from difflab.engine.dynamics import Dynamics, sizes
+from difflab.engine.dynamics import Dynamics, built, sizes
 from difflab.engine.execution.clipping import ClippingExecutor
 from difflab.engine.execution.executors import Executor
 from difflab.engine.execution.memory import check_memory, first_kept, segment_length
@@ -118,9 +118,9 @@ def rollout(
                 stepping.plant_of(sim, state) if policy is not None and observe is None and not argument_count else None
             )
             control = None if staged is None or plant is None else control_of(staged, plant, goal_size)
-            if (
-                not argument_count and until is None and (policy is None or control is not None)
-            ):  # nobody sees the states on the way
+            # The default observation goes element by element, as does whatever sees the states on the way.
+            may_sort = policy is None or (control is not None and built(sim, state).sensors is not None)
+            if may_sort and not argument_count and until is None:
                 orders = sorting.orders_for(sim, state, steps)
             joined = control or (plant and lookahead_for(policy, plant))
             stepper = stepping.executor_for(sim, executor, state, values, joined, orders)

@@ -105,10 +105,12 @@ def test_comparisons_count_as_in_python(executor):
     def count(now, next, p, i):
         x = now.x[i]
         sign, passed, both = (x > 0) - (x < 0), (x > 0) + (x > 1), (ti.Vector([x, x - 1]) > 0).sum()
-        next.x[i] = x * (sign + 10 * passed + 100 * both + 1000 * -(x > 2))
+        next.x[i] = x * (sign + 10 * passed + 100 * both + 1000 * -(x > 2) + 10000 * ((x > 0) | ((x > 1) << 1)))
 
     x = leaf([-1.5, 0.25, 2.5])
-    assert_matches(lambda x: stepped_once(count, x, executor=executor), lambda x: x * x.new_tensor([-1, 111, -779]), x)
+    assert_matches(
+        lambda x: stepped_once(count, x, executor=executor), lambda x: x * x.new_tensor([-1, 10111, 29221]), x
+    )
 
 
 @pytest.mark.parametrize(
@@ -129,6 +131,9 @@ def test_an_unsigned_counter_may_wrap_around_between_lanes(test, right):
         ["force = 0", "if now.x[i] < 0:", "    force = -0.5 * now.x[i]", "next.x[i] = abs(force)"],
         ["force = ti.Vector([0, 0])", "force[1] = 0.3 * now.x[i]", "next.x[i] = force.sum()"],
         ["force = ti.Vector([0, 0])", "force.y += 0.3 * now.x[i]", "next.x[i] = force.sum()"],
+        ["force = 0", "if now.x[i] < 0:", "    force = 0.5", "next.x[i] = force * now.x[i]"],
+        ["force, other = 0, 0.0", "force, other = 0.5 * now.x[i], 1.0", "next.x[i] = float(force) * other"],
+        ["force = 0", "ti.atomic_add(force, now.x[i])", "next.x[i] = force"],
     ],
 )
 def test_a_float_that_an_integer_would_drop_is_refused(lines):
@@ -142,10 +147,73 @@ def test_a_float_may_be_cut_to_an_index_or_rounded_into_an_integer():
     def look_up(now, next, p, i):
         j, whole = 0, 0
         j = now.x[i]
-        whole = ti.floor(now.x[i])
+        whole = ti.floor(now.x[i]) + 2.0
         next.x[i] = whole * now.x[j]
 
-    assert_matches(lambda x: stepped_once(look_up, x), lambda x: x.floor() * x[x.long()], leaf([2.5, 0.5, 1.5]))
+    assert_matches(lambda x: stepped_once(look_up, x), lambda x: (x.floor() + 2) * x[x.long()], leaf([2.5, 0.5, 1.5]))
+
+
+def test_counting_in_a_comparison_is_refused():
+    @dl.stage
+    def count(now, next, p, i):
+        passed = now.x[i] > 0
+        passed += now.x[i] > 1
+        next.x[i] = passed * now.x[i]
+
+    with pytest.raises(ValueError, match=r"counts in 'passed'.* int"):
+        stepped_once(count, leaf([1.5]))
+
+
+@EXECUTORS
+def test_an_integer_to_a_negative_power_is_a_fraction(executor):
+    @dl.stage
+    def harmonic(now, next, p, i):
+        next.x[i] = (i + 1) ** -1
+
+    close(stepped_once(harmonic, torch.zeros(3), executor=executor), [1, 1 / 2, 1 / 3], 1e-6)
+
+
+@pytest.mark.parametrize("line", ["next.x[i][0] = now.x[i, :, 0]", "next.x[i][:, 0] = 1.0", "next.x[i, 0:1] = 1.0"])
+def test_a_slice_of_a_field_is_refused_and_not_taken_for_a_row(line):
+    stage = dl.stage(defined(f"def cut(now, next, p, i):\n    {line}")["cut"])
+    with pytest.raises(IndexError, match="Load the element, and slice that"):
+        stepped_once(stage, torch.zeros(3, 2, 2))
+
+
+def test_an_index_is_read_once_for_a_whole_element():
+    @dl.bookkeeping
+    def put(now, next, p):
+        next.a[next.a[0, 0]] = ti.Vector([2, 7])
+
+    sim = dl.Simulator(state={"a": torch.zeros(3, 2, dtype=torch.int32)}, stages=[put])
+    assert dl.rollout(sim, sim.initial_state(), 1).a[-1, 0].tolist() == [[2, 7], [0, 0], [0, 0]]
+
+
+def test_a_loop_in_order_reads_its_bounds_once():
+    @ti.kernel
+    def visit(ends: Array, queue: Array):
+        for i in range(ends[0], ends[1]):
+            ends[0] += 1
+            queue[ti.atomic_add(ends[1], 1)] = queue[i] + 10
+
+    with dl.Tape():
+        visit(torch.tensor([0, 3], dtype=torch.int32), queue := torch.arange(8, dtype=torch.int32))
+    assert queue[3:6].tolist() == [10, 11, 12]
+
+
+def test_a_written_adjoint_whose_iterations_meet_runs_in_order(shared_by_threads):
+    def adjoint(x: Array, y: Array, grad_x: Array, grad_y: Array):
+        for k in range(x.shape[0]):
+            i = x.shape[0] - 1 - k
+            grad_x[i] = grad_y[i] + (grad_x[i + 1] if k > 0 else 0.0)
+
+    @dl.op(outputs={"y": "x"}, adjoint=adjoint)
+    def scan(x: Array, y: Array):
+        for i in x:
+            y[i] = x[i] + (y[i - 1] if i > 0 else 0.0)
+
+    with shared_by_threads():
+        assert_matches(scan, lambda x: x.cumsum(0), leaf(torch.rand(10**6)))
 
 
 def test_a_raw_remainder_of_floats_is_refused():

@@ -16,7 +16,7 @@ from difflab.engine.autograd.modes import recordable, widened
 from difflab.engine.backend import torch_internals
 from difflab.engine.backend.constants import Constants
 from difflab.engine.backend.kernel import Faults, Kernel, Launch, common_type
-from difflab.engine.backend.launch_order import forward_order, remedy_for
+from difflab.engine.backend.launch_order import forward_order, remedy_for, run_written_adjoint
 
 OutputShape = str | Callable[..., Sequence[int]]
 
@@ -138,7 +138,7 @@ class KernelOperation(Primitive):
         launch = self.launch(call, outputs)
         faults = Faults(launch.device)
         if self.adjoint is not None:
-            launch.run_written_adjoint(self.adjoint, found | copies, faults)
+            run_written_adjoint(launch, self.adjoint, found | copies, faults, self.check_order)
         elif (remedy := remedy_for(launch, self.check_order)).refusal:
             raise ValueError(remedy.refusal)
         else:

@@ -82,7 +82,9 @@ class Recorder:
         if is_differentiated:
             self._awaiting.update(self._number(tensors[name]) for name in floats)
             parts = tuple(self._part(value) if isinstance(value, Tensor) else value for value in launch.arguments)
-            step = Adjoint(kernel, adjoint, remedy, parts, None if journal is None else self._memory.keep(journal))
+            step = Adjoint(
+                kernel, adjoint, remedy, parts, None if journal is None else self._memory.keep(journal), check_order
+            )
         if step or cuts or copies:
             self._entries.append(Entry(step, cuts, copies))
 

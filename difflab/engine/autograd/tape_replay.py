@@ -11,7 +11,7 @@ from difflab.engine.autograd.bridge import Call, Primitive
 from difflab.engine.autograd.purity import checksum
 from difflab.engine.autograd.tape_memory import Copy, Window
 from difflab.engine.backend.kernel import Faults, Kernel
-from difflab.engine.backend.launch_order import Remedy
+from difflab.engine.backend.launch_order import Remedy, run_written_adjoint
 from difflab.engine.backend.native_kernel import overlap
 
 
@@ -39,6 +39,7 @@ class Adjoint:
     remedy: Remedy
     arguments: tuple[object, ...]  # with a Part for each tensor
     journal: int | None
+    check_order: bool
 
 
 class Entry(NamedTuple):
@@ -131,8 +132,7 @@ def _run(
     if adjoint.written is None:
         adjoint.remedy.run_adjoint(launch, buffers | apart, None if adjoint.journal is None else kept[adjoint.journal])
     else:
-        launch.run_written_adjoint(
-            adjoint.written, buffers | apart, faults.setdefault(launch.device, Faults(launch.device))
-        )
+        own = faults.setdefault(launch.device, Faults(launch.device))
+        run_written_adjoint(launch, adjoint.written, buffers | apart, own, adjoint.check_order)
     for slot, gradient in apart.items():
         buffers[slot] += gradient

@@ -316,12 +316,6 @@ class Launch:
             raise ValueError(f"Adjoint {adjoint.name} writes to '{min(spoilt)}'. It may write only to gradients.")
         return launch
 
-    def run_written_adjoint(self, adjoint: Kernel, gradients: Mapping[int, Tensor], faults: Faults) -> None:
-        launch = self.with_adjoint(
-            adjoint, lambda slot, like: gradients[slot] if slot in gradients else torch.zeros_like(like)
-        )
-        launch.run(faults)
-
 
 @functools.lru_cache(maxsize=1024)
 def _check_counts(footprint: Footprint, numbers: tuple[tuple[str, int], ...]) -> None:

@@ -12,7 +12,7 @@ from difflab.engine.backend.analysis.journal import ZERO
 from difflab.engine.backend.analysis.kernel_audit import JOURNAL, ROW_STEP, Treatment, marks_of
 from difflab.engine.backend.analysis.order import Prover
 from difflab.engine.backend.analysis.symbols import MAX_VALUES, Valuation
-from difflab.engine.backend.kernel import Faults, Launch
+from difflab.engine.backend.kernel import Faults, Kernel, Launch
 
 _NONE: Mapping[str, Tensor] = {}
 
@@ -70,6 +70,15 @@ def forward_order(launch: Launch, check_order: bool) -> Remedy:
         return Remedy()
     shared = Prover(lambda _: launch.valuation).shared_write(launch.footprint.accesses)
     return Remedy(Treatment(in_order=shared is not None))
+
+
+def run_written_adjoint(
+    launch: Launch, adjoint: Kernel, gradients: Mapping[int, Tensor], faults: Faults, check_order: bool
+) -> None:
+    back = launch.with_adjoint(
+        adjoint, lambda slot, like: gradients[slot] if slot in gradients else torch.zeros_like(like)
+    )
+    forward_order(back, check_order).run(back, faults, keeps_journal=False)
 
 
 def _mixed_writes(launch: Launch) -> str | None:

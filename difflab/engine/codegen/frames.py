@@ -100,7 +100,7 @@ class Field(Reference):
         return self._context.audit.read(self._label, self._terms, self._value(), self._view)
 
     def element(self) -> Any:
-        return self._elements(())[0]
+        return internals.variable(0.0) if self._storage.is_dropped else self._elements(())[0]
 
     def _value(self) -> Any:
         shape = self._vector_shape()
@@ -119,7 +119,9 @@ class Field(Reference):
             value = internals.matrix(list(value))
         if internals.shape_of(value) not in ((), shape):
             self._context.audit.refuse(f"writes a value of shape {internals.shape_of(value)} to one of shape {shape}.")
-        for entry, target in zip(itertools.product(*map(range, shape)), self._elements(shape), strict=True):
+        # Indices are evaluated where they are used, and one entry's store may change what they read.
+        place = dataclasses.replace(self, _indices=tuple(map(internals.variable, self._indices))) if shape else self
+        for entry, target in zip(itertools.product(*map(range, shape)), place._elements(shape), strict=True):
             part = internals.subscript(value, *entry) if entry and internals.shape_of(value) else value
             if self._context.exclusive and operator in ("Add", "Sub"):
                 internals.store(target, target + part if operator == "Add" else target - part)
@@ -146,7 +148,7 @@ class Field(Reference):
             if kind == "add":
                 internals.store(mark, ti.select((mark < 0) | (left == 0), mark, own))
             elif stage.is_generated:
-                internals.store(mark, own)
+                internals.store(mark, ti.select(mark < 0, mark, own))
             else:
                 internals.store(mark, ti.select((mark == 0) | (mark == own), left, -own))
 

@@ -3,7 +3,7 @@
 - A stage whose elements may touch what another of them writes runs in order.
 - One whose reads may be overwritten gets a journal.
 - A stage without a generated adjoint cannot stop the gradient of a value that it assigns over. Where it might do so,
-  every writer of that field leaves a mark on each element: its number, or minus that if it did. Backward looks.
+  every writer of that field marks each element with its number, or for good with minus that. Backward looks.
 """
 
 import dataclasses
@@ -55,7 +55,11 @@ class _Step:
             loops = {access.loop: access.loop and Loop(access.loop.counters) for access in found}
             own = [dataclasses.replace(access, loop=loops[access.loop]) for access in found]
             own = [access for access in own if access.kind != "read" or sweep.is_differentiated]
-            if sweep.count and sweep.stage.kind == "element":
+            if trace and sweep.role == "substitute":  # it runs in the backward pass, on what the step has left
+                work = {f"now.{field.name}" for field in program.scratch if field.is_transient}
+                reads = (a for a in trace.footprint.accesses if a.kind == "read" and a.array not in work)
+                own = [dataclasses.replace(read, loop=None) for read in reads]
+            if sweep.count and (sweep.stage.kind == "element" or sweep.role == "substitute"):
                 own.insert(0, Access(f"now.{sweep.count}", "read", f"its count='{sweep.count}'"))
             self.by_stage.append(own)
             self.stage_of |= dict.fromkeys(own, number)
@@ -108,6 +112,11 @@ class Survey:
             for access in seen.footprint.accesses if seen and sweep.is_control else ():
                 if access.array.startswith("next.") or slots[access.array].role == "scratch":
                     raise ValueError(f"{access.place} uses {access.array}, but an observation comes before the step.")
+                if (access.array, access.kind) == ("p.action", "read"):
+                    raise ValueError(
+                        f"{access.place} reads p.action, but an observation comes before the action. "
+                        "To show the last one, keep it in a field of the state."
+                    )
         for count in (alarm.name for alarm in program.alarms if alarm.room is not None):
             writers = [n for n, seen in enumerate(traces) if seen is None or f"now.{count}" in seen.footprint.writes]
             for sweep in (s for s in program.sweeps[: min(writers, default=None)] if s.count == count):
@@ -177,7 +186,7 @@ class Survey:
         for number, access, earlier in covers:
             stage, before = (self._plain.sweeps[place].stage for place in (number, earlier))
             marks = arrays.get(Slot("scratch", marks_of(access.array)))
-            if before.kind == "array" or marks is None or (marks == -1 - number).any():
+            if before.kind == "array" or marks is None or (marks < 0).any():
                 cure = (
                     "Make it a @dl.stage" if stage.kind == "bookkeeping" else f"Set {GRADIENT}{access.array} to 0 there"
                 )

@@ -144,4 +144,5 @@ def _survey(
     except UnsupportedError as error:
         _log.debug("No stage has lanes: Taichi compiles this step, since it has %s.", error)
         return _survey(program, "fused", inputs, device, batch)
+    traces = [trace and trace._replace(numbers={**trace.numbers, "substeps": program.substeps}) for trace in traces]
     return route, Survey(example, program, traces)

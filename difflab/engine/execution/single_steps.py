@@ -13,7 +13,8 @@ from difflab.engine.backend import runtime
 from difflab.engine.backend.native.ir import UnsupportedError
 from difflab.engine.backend.native.schedule import address
 from difflab.engine.execution.stream import Stream
-from difflab.engine.execution.stream_layout import BackwardLayout
+from difflab.engine.execution.stream_layout import IS_FILLED, BackwardLayout
+from difflab.engine.model.program import TIMELESS
 
 
 class SingleSteps:
@@ -58,13 +59,15 @@ class SingleSteps:
         words = [self._dt, clock, self._limit, *map(address, given), *self._addresses, *map(address, outputs)]
         if self._schedule is None or self._schedule.run(words, 0, layout.substeps):
             self._stream.forward(self._call(given, clock), [*(result[None] for result in outputs[:-1]), outputs[-1]])
+        else:
+            outputs[-1][IS_FILLED] = True
         return outputs
 
     def backward(
         self, saved: Sequence[Tensor], clock: int, seeds: Sequence[Tensor], wanted: tuple[bool, ...]
     ) -> list[Tensor | None]:
         layout, (*given, memory) = self._layout, [tensor.contiguous() for tensor in saved]
-        if wanted in self._backward:
+        if wanted in self._backward and memory[IS_FILLED]:
             (back, like), seeds = self._backward[wanted], [seed.contiguous() for seed in seeds]
             found = [torch.empty_like(tensor) if want else None for tensor, want in zip(given, wanted, strict=True)]
             arrays = *seeds, memory, *(tensor for tensor in found if tensor is not None), torch.zeros_like(like)
@@ -79,7 +82,9 @@ class SingleSteps:
         if not self._tracked and self._schedule is not None:
             with contextlib.suppress(UnsupportedError):
                 back = layout.backward(whole, (False,) * len(seeds))
-                self._backward[wanted] = back, memory.new_empty(back.memory_bytes // memory.itemsize)
+                # The short way leaves its arrays uncleared, and a gradient without time is added to.
+                if not back.finishes and not any(slot.role in TIMELESS for slot in back.asked):
+                    self._backward[wanted] = back, memory.new_empty(back.memory_bytes // memory.itemsize)
         return found
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -14,11 +14,20 @@ from difflab.engine.model.state import State
 
 
 class Sensors(NamedTuple):
-    """Stages that write the first `size` numbers of `now.observation`."""
+    """Stages that write the `size` numbers of the signal `OBSERVATION`."""
 
     sweeps: tuple[Sweep, ...]
     size: int
     scratch: tuple[Scratch, ...] = ()
+
+    @staticmethod
+    def of(sweeps: Iterable[Sweep], size: int, scratch: Iterable[Scratch] = ()) -> "Sensors":
+        """From stages that write `now.observation`."""
+        return Sensors(tuple(sweep.bind(observation=OBSERVATION) for sweep in sweeps), size, tuple(scratch))
+
+    @property
+    def signals(self) -> tuple[Scratch, ...]:
+        return Scratch(OBSERVATION, (self.size,), is_integer=False), *self.scratch
 
 
 class Plant(NamedTuple):
@@ -69,11 +78,13 @@ class Lookahead(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _looking_ahead(program: Program, sensors: Sensors) -> Program:
-    sweeps = (_as_control(sweep.bind(observation=OBSERVATION)) for sweep in sensors.sweeps)
     return dataclasses.replace(
         program,
-        sweeps=(*program.sweeps, *(dataclasses.replace(sweep, looks_ahead=True) for sweep in sweeps)),
-        signals=(Scratch(OBSERVATION, (sensors.size,), is_integer=False), *sensors.scratch),
+        sweeps=(
+            *program.sweeps,
+            *(dataclasses.replace(sweep, looks_ahead=True) for sweep in map(_as_control, sensors.sweeps)),
+        ),
+        signals=sensors.signals,
     )
 
 
@@ -121,26 +132,26 @@ def flat_sensors(shapes: Mapping[str, Sequence[int]]) -> Sensors:
     """These fields, side by side."""
     sweeps, offset = [], 0
     for name, shape in shapes.items():
-        sweeps.append(
-            (sense_field if shape else sense_number).over(size := math.prod(shape)).bind(field=name, offset=offset)
-        )
+        sweep = (sense_field if shape else sense_number).over(size := math.prod(shape))
+        sweeps.append(sweep.bind(field=name, observation=OBSERVATION, offset=offset))
         offset += size
     return Sensors(tuple(sweeps), offset)
 
 
-def with_goal(sensors: Sensors, goal_size: int) -> list[Sweep]:
-    sweeps = [*sensors.sweeps, sense_goal.over(goal_size).bind(offset=sensors.size)]
-    return [sweep.bind(observation=OBSERVATION) for sweep in sweeps]
+def with_goal(sensors: Sensors, goal_size: int, target: str) -> list[Sweep]:
+    """The observation and the goal, side by side in the signal `target`, whose length the sensors must not see."""
+    copy = sense_field.over(sensors.size).bind(field=OBSERVATION, observation=target, offset=0)
+    return [*sensors.sweeps, copy, sense_goal.over(goal_size).bind(observation=target, offset=sensors.size)]
 
 
 @functools.lru_cache(maxsize=1024)
 def observing(program: Program, sensors: Sensors) -> Program:
     """The sensors alone, for the state and parameters of `program`."""
-    sweeps = *sensors.sweeps, act.over(sensors.size).bind(outputs="observation")
+    sweeps = *sensors.sweeps, act.over(sensors.size).bind(outputs=OBSERVATION)
     return dataclasses.replace(
         program,
         sweeps=tuple(map(_as_control, sweeps)),
-        signals=(Scratch("observation", (sensors.size,), is_integer=False), *sensors.scratch),
+        signals=sensors.signals,
         action_size=sensors.size,
         scratch=(),
         alarms=(),

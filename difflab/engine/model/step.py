@@ -146,7 +146,7 @@ def _sensors(observation: object, shapes: Shapes, taken: Collection[str]) -> Sen
         raise ValueError('An observation says how many numbers it writes with scratch={"observation": size}.')
     for name in fields:
         check_name(name, "scratch field of the observation", taken)
-    return Sensors(program.sweeps, seen.shape[0], tuple(fields.values()))
+    return Sensors.of(program.sweeps, seen.shape[0], fields.values())
 
 
 def check_options(options: Mapping[str, object], parameters: Collection[str]) -> None:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from difflab.engine.model.control import Control, Sensors, Wiring, act, with_goal
-from difflab.engine.model.program import OBSERVATION, POLICY, Scratch
+from difflab.engine.model.program import POLICY, Scratch
 from difflab.engine.model.stages import Stage
 from difflab.engine.policies import layers
 
+_INPUT = f"{POLICY}input"
 _PADDING = 16  # signals and weights are padded with zeros to a multiple, so that no element is left outside lanes
 _OF_CONSTANTS = ("exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "abs", "square", "clamp", "detach", "t", "unsqueeze")
 _OPERATORS = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow
@@ -35,8 +36,8 @@ class Network:
         self.example = example
         self.parameters: dict[str, Tensor] = {}
         self._layers: list[_Layer] = []
-        self._signals = {OBSERVATION: _padded_size(width)}
-        self.observation = Signal(self, OBSERVATION, width)
+        self._signals = {_INPUT: _padded_size(width)}
+        self.observation = Signal(self, _INPUT, width)
 
     def signal(self, width: int) -> "Signal":
         self._signals[name := f"{POLICY}signal {len(self._signals)}"] = _padded_size(width)
@@ -69,7 +70,7 @@ class Network:
 
     def control(self, sensors: Sensors, goal_size: int, action: "Signal") -> Control:
         """Without what does not lead to the action, whose weights must be left with no gradient."""
-        kept, used = [_Layer(act, (action._width,), (("outputs", action._name),))], {OBSERVATION, action._name}
+        kept, used = [_Layer(act, (action._width,), (("outputs", action._name),))], {_INPUT, action._name}
         for layer in reversed(self._layers):
             if dict(layer.names)["y"] in used:
                 kept.insert(0, layer)
@@ -83,7 +84,15 @@ class Network:
 def _wiring(sensors: Sensors, goal_size: int, found: Sequence[_Layer], signals: Sequence[tuple[str, int]]) -> Wiring:
     sweeps = [stage.over(*extent).bind(**dict(names)) for stage, extent, names in found]
     scratch = [Scratch(name, (size,), is_integer=False) for name, size in signals]
-    return Wiring([*with_goal(sensors, goal_size), *sweeps], [*sensors.scratch, *scratch])
+    return Wiring([*with_goal(sensors, goal_size, _INPUT), *sweeps], [*sensors.signals, *scratch])
+
+
+@functools.cache
+def _clamp_passes_at_bounds() -> bool:
+    """Whether torch's clamp has a gradient there, which differs between its versions."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
 
 
 def _padded_size(size: int) -> int:
@@ -241,7 +250,7 @@ class Signal:
     def clamp(self, min: float = -math.inf, max: float = math.inf) -> "Signal":
         if not (isinstance(min, int | float) and isinstance(max, int | float) and min <= max):
             raise UntraceableError("it clamps to something else than two numbers")
-        return self.activated("clamp", float(min), float(max))
+        return self.activated("clamp" if _clamp_passes_at_bounds() else "hardtanh", float(min), float(max))
 
     clip = clamp
     tanh, sigmoid, relu, sin, cos, abs = map(_activation, ("tanh", "sigmoid", "relu", "sin", "cos", "abs"))

@@ -100,6 +100,7 @@ def _march_adjoint(
     outputs={"seen": lambda grid, rays, *_: (len(grid), rays.shape[1], grid.shape[4])},
     adjoint=_march_adjoint,
     check_indices=False,
+    check_order=False,
 )
 def march(grid: Lanes, rays: Array, samples: int, moves_rays: Static, seen: Lanes) -> None:
     """Each ray's colour, and last its opacity. `rays` get a gradient only if `moves_rays`."""

@@ -307,7 +307,7 @@ class Audit:
             result = site.translate()
         self._atomics.pop()
         in_memory = self._finish_write(site, atomic.target, kind, is_update=True)
-        self.distrust(hazards.of_atomic(site, atomic.target, in_memory))
+        self.distrust(hazards.of_update(site, atomic.target, in_memory, site.node.args[-1], ast.Add()))
         # An adjoint makes no atomic call, so it can only have the old value from the journal.
         return atomic.old if atomic.old is not None and self.rules.journal is not None else result
 
@@ -391,6 +391,13 @@ class Audit:
 
     def _components(self, indices: Sequence[Any]) -> list[Any]:
         """One scalar an axis: vectors are spread out, and `None` and `:` select nothing."""
+        slices = [index for index in indices if isinstance(index, slice)]
+        if any(part != slice(None) for part in slices) or not all(
+            isinstance(i, slice) for i in indices[len(indices) - len(slices) :]
+        ):
+            self.refuse(
+                "slices an array, where only a `:` at the end may stand. Load the element, and slice that.", IndexError
+            )
         flat: list[Any] = []
         for index in indices:
             if shape := internals.shape_of(index):

@@ -76,7 +76,7 @@ class _Walk:
         if inspect.isroutine(function) and is_closed and _FIXED.match(function.__module__ or ""):
             self.facts.append(("fixed", function.__module__, function.__qualname__, function is value))
         elif function is not value and internals.is_inlined_func(value):
-            if any(name != "func" and not name.startswith("_") for name in vars(value)):  # the user's own attributes
+            if internals.has_own_attributes(value):
                 raise _UncertainError
             self._visit_function(function)
         else:

@@ -47,7 +47,7 @@ def of_call(site: Site, function: Any) -> str | None:
     return next((problem for name, problem in _CALLS.items() if function is getattr(ti, name)), None)
 
 
-def of_atomic(site: Site, target: ast.expr, in_memory: bool) -> str | None:
+def _of_target(site: Site, target: ast.expr, in_memory: bool) -> str | None:
     chain = source.chain(target)
     if in_memory:
         return _COMPONENT if internals.is_array(site.result(chain[-1])) and len(chain) > 2 else None
@@ -60,33 +60,50 @@ def of_atomic(site: Site, target: ast.expr, in_memory: bool) -> str | None:
 
 def of_write(site: Site, target: ast.expr, in_memory: bool) -> str | None:
     """For an assignment, plain or augmented, that has been translated."""
-    operator, value = getattr(site.node, "op", None), site.result(site.node.value)
+    operator = getattr(site.node, "op", None)
     if in_memory and operator is None:
         return None
     if in_memory and not isinstance(operator, ast.Add | ast.Sub):
         return "has no adjoint in this form. Write it out, as in `y[i] = y[i] * factor`"
-    is_cut = internals.is_integer(site.result(target)) and internals.is_expression(value) and internals.is_float(value)
-    variable = source.chain(target)[-1]
-    if is_cut and isinstance(variable, ast.Name) and not in_memory:
-        is_sum = operator is not None or (variable is target and variable.id in _names_in(site.node.value))
-        if is_sum or not (_is_rounded(site.node.value) or _may_index(variable.id, site.function)):
+    value = site.node.value
+    for whole in getattr(site.node, "targets", ()) if isinstance(value, ast.Tuple) else ():
+        value = dict(zip(getattr(whole, "elts", ()), site.node.value.elts, strict=False)).get(target, value)
+    return of_update(site, target, in_memory, value, operator)
+
+
+def of_update(site: Site, target: ast.expr, in_memory: bool, value: ast.expr, operator: object) -> str | None:
+    """For any write of `value`, by a statement or an atomic call. A local keeps the type of its first value."""
+    variable, held = source.chain(target)[-1], site.result(target)
+    if isinstance(variable, ast.Name) and not in_memory and internals.is_expression(held):
+        is_own = variable is target and variable.id in _names_in(value)
+        if internals.is_truth(held) and isinstance(operator or getattr(value, "op", None), ast.Add | ast.Sub):
+            return f"counts in '{variable.id}', which began as a comparison and has one bit. Start it with int(...)"
+        is_cut = internals.is_integer(held) and _has_fraction(site, value)
+        if is_cut and (operator is not None or is_own or not _is_index(variable.id, site.function)):
             return f"adds floats to the integer '{variable.id}', which drops them. Start it as 0.0, or use int(...)"
-    return of_atomic(site, target, in_memory)
+    return _of_target(site, target, in_memory)
 
 
 def _names_in(node: ast.AST) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
-def _is_rounded(value: ast.expr) -> bool:
-    if isinstance(value, ast.Call):
-        return ast.unparse(value.func).rpartition(".")[2] in ("floor", "ceil", "round")
-    return isinstance(value, ast.BinOp) and isinstance(value.op, ast.FloorDiv)
+def _has_fraction(site: Site, node: ast.expr) -> bool:
+    """Whether it may, for all that its source shows."""
+    if not internals.is_expression(value := site.result(node)):
+        return isinstance(value, float) and not value.is_integer()
+    match node:
+        case _ if not internals.is_float(value):
+            return False
+        case ast.Call(func=function):
+            return ast.unparse(function).rpartition(".")[2] not in ("floor", "ceil", "round", "sign")
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult(), left=left, right=right):
+            return _has_fraction(site, left) or _has_fraction(site, right)
+    return not isinstance(getattr(node, "op", None), ast.FloorDiv)
 
 
-def _may_index(name: str, function: ast.AST) -> bool:
-    """Whether it stands in an index, or is passed to a plain name such as `range`. Then it is meant to be cut."""
+def _is_index(name: str, function: ast.AST) -> bool:
+    """Whether it stands in an index or a range somewhere, and so is meant to be cut."""
     indices = [node.slice for node in ast.walk(function) if isinstance(node, ast.Subscript)]
-    calls = [node for node in ast.walk(function) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    passed = [given for call in calls if ast.unparse(call.func) not in ("abs", "min", "max") for given in call.args]
-    return any(name in _names_in(node) for node in (*indices, *passed))
+    ranges = [node.iter for node in ast.walk(function) if isinstance(node, ast.For)]
+    return any(name in _names_in(node) for node in (*indices, *ranges))

@@ -51,6 +51,11 @@ def plain_function(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return inspect.unwrap(kernel) if wrapped else kernel
 
 
+def has_own_attributes(function: object) -> bool:
+    """Whether a `ti.func` has any that Taichi did not give it."""
+    return bool(vars(function).keys() - {"__wrapped__", "_is_taichi_function", "_is_real_function", "func"})
+
+
 def is_inlined_func(function: object) -> bool:
     """A plain `ti.func`, whose source Taichi translates, and never runs as Python."""
     held = getattr(function, "func", None)
@@ -211,6 +216,11 @@ def is_array(value: object) -> bool:
 def is_integer(value: Any) -> bool:
     """Whether it is a whole number, or a vector or matrix expression of them."""
     return bool(core.is_integral(value.element_type())) if is_expression(value) else isinstance(value, numbers.Integral)
+
+
+def is_truth(value: Any) -> bool:
+    """Whether it is what a comparison gives, which has one bit."""
+    return is_expression(value) and value.element_type() == ti.u1
 
 
 def is_number(value: object) -> bool:

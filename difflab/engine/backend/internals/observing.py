@@ -14,7 +14,18 @@ import types
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from difflab.engine.backend.internals import ATOMIC_EXPRESSIONS, Expr, core, impl, kernels, matrix, ops, variable
+from difflab.engine.backend.internals import (
+    ATOMIC_EXPRESSIONS,
+    Expr,
+    core,
+    impl,
+    is_integer,
+    is_truth,
+    kernels,
+    matrix,
+    ops,
+    variable,
+)
 from difflab.language import ti
 
 _Builder, _builder = ti.lang.ast.ast_transformer.ASTTransformer, ti.lang.ast.ast_transformer.build_stmt
@@ -94,6 +105,8 @@ class Site:
         `enter` gets its variables, and the number that the iteration has when the loop runs forwards.
         """
         scope, builder = self.scope, self.scope.ast_builder
+        if not backwards:  # the body may change what they read. An adjoint allows no variable here, nor such a body.
+            bounds = _fixed(bounds)
         lengths = [ti.max(ti.cast(stop, ti.i32) - ti.cast(start, ti.i32), 0) for start, stop in bounds]
         count, turn = Expr(functools.reduce(operator.mul, lengths, 1)), Expr(builder.make_id_expr(""))
         with scope.loop_scope_guard(), scope.variable_scope_guard():
@@ -110,7 +123,7 @@ class Site:
     def translate_nest(self, bounds: Sequence[tuple[Any, Any]], enter: Callable[[list[Any]], None]) -> None:
         """Translate a `for` over several ranges as one loop in another, where Taichi would divide one long count."""
         scope, builder = self.scope, self.scope.ast_builder
-        ends = [[variable(ti.cast(end, ti.i32)) for end in pair] for pair in bounds]
+        ends = _fixed(bounds)
         with scope.loop_scope_guard(), scope.variable_scope_guard():
             indices = [Expr(builder.make_id_expr("")) for _ in bounds]
             for index, (start, stop) in zip(indices, ends, strict=True):
@@ -128,6 +141,10 @@ class Site:
 
     def is_in_static_loop(self) -> bool:
         return bool(self.scope.is_in_static_for())
+
+
+def _fixed(bounds: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    return [(variable(ti.cast(start, ti.i32)), variable(ti.cast(stop, ti.i32))) for start, stop in bounds]
 
 
 class _Callback(ast.stmt):
@@ -199,20 +216,20 @@ class Stores:
             self._counts[whole.get_raw_address()] += math.prod(target.get_shape() or ())
 
 
-def _is_truth(value: Any) -> bool:
-    return isinstance(value, Expr) and value.element_type() == ti.u1
-
-
 def _counted(value: Any) -> Any:
     """Taichi's arithmetic on comparisons keeps one bit, so that (x > 0) - (x < 0) is never -1. Python's counts."""
-    return ops.cast(value, ti.i32) if _is_truth(value) else value
+    return ops.cast(value, ti.i32) if is_truth(value) else value
+
+
+def _counting(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return functools.wraps(function)(lambda value: function(_counted(value)))
 
 
 @contextlib.contextmanager
 def operations_observed(observer: Observer, stores: Stores) -> Iterator[None]:
     binary, initialise, cast, assign = ops._binary_operation, impl.expr_init, ops.cast, ops.assign
     reductions: Any = importlib.import_module("taichi.lang.matrix_ops")  # which Taichi imports late
-    make_matrix, negate, total = ti.lang.matrix.make_matrix, ops.neg, reductions.sum
+    make_matrix = ti.lang.matrix.make_matrix
     index, index_many = core.ASTBuilder.expr_subscript, core.subscript_with_multiple_indices
 
     def declare(value: Any) -> Any:
@@ -228,8 +245,10 @@ def operations_observed(observer: Observer, stores: Stores) -> Iterator[None]:
 
     def combine(ours: Callable[..., Any], pythons: object, left: Any, right: Any) -> Any:
         name = _OPERATOR_NAMES.get(ours.__name__) or ours.__name__.removeprefix("expr_")
-        if name in ("add", "sub") and _is_truth(left) and _is_truth(right):
-            left = _counted(left)
+        if name in ("add", "sub", "bit_shl"):
+            left, right = _counted(left), _counted(right)
+        if name == "pow" and isinstance(right, int) and right < 0 and isinstance(left, Expr) and is_integer(left):
+            left = cast(left, float)  # as in Python. Taichi would abort.
         return observer.combine(name, left, right, functools.partial(binary, ours, pythons))
 
     @functools.wraps(cast)  # or Taichi warns when its own library calls it
@@ -251,8 +270,8 @@ def operations_observed(observer: Observer, stores: Stores) -> Iterator[None]:
     with (
         replaced(ops, {"_binary_operation": combine, "cast": convert, "assign": functools.partial(change, assign)}),
         replaced(core, {name: functools.partial(change, getattr(core, name)) for name in names}),
-        replaced(ops, {"neg": functools.wraps(negate)(lambda a: negate(_counted(a)))}),
-        replaced(reductions, {"sum": functools.wraps(total)(lambda mat: total(_counted(mat)))}),
+        replaced(ops, {"neg": _counting(ops.neg)}),
+        replaced(reductions, {name: _counting(getattr(reductions, name)) for name in ("sum", "trace")}),
         replaced(impl, {"expr_init": declare}),
         replaced(core.ASTBuilder, {"expr_subscript": part}),
         replaced(core, {"subscript_with_multiple_indices": parts}),
