@@ -3,9 +3,10 @@
 import difflib
 import numbers
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+if TYPE_CHECKING:  # the command line imports this file, and must list its examples without loading torch
+    from torch import Tensor
 
 MOST = 2**30  # kernels count in 32 bits
 MOST_SEED = 2**63 - 1
@@ -41,7 +42,7 @@ def floats(value: Any) -> Any:
     return value.cpu().numpy().astype(float) if is_integer else value
 
 
-def each(value: Tensor, *shape: int) -> Tensor:
+def each(value: "Tensor", *shape: int) -> "Tensor":
     """A parameter, with its leading axis, spread over all elements."""
     missing = len(shape) + 1 - value.dim()
     return value[(slice(None), *[None] * missing)].expand(-1, *shape) if missing > 0 else value
