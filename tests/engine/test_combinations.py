@@ -81,6 +81,15 @@ def test_an_observation_may_not_read_the_action():
         dl.rollout(sim, sim.initial_state(), 2, policy=torch.nn.Linear(4, 1, **DOUBLE))
 
 
+def test_an_observation_may_not_have_a_finishing_step():
+    @dl.stage(finish={"gain": lambda now, next, p, grad: (grad.now.observation[..., :2] * now.x).sum(1)})
+    def amplify(now, next, p, i):
+        now.observation[i] += p.gain[i] * now.x[i]
+
+    with pytest.raises(ValueError, match=r"amplify is in an observation\. Leave its finish= out"):
+        pendulums(amplify, parameters={"gain": torch.ones(2)})
+
+
 @pytest.mark.parametrize("is_called", [False, True])
 def test_a_field_may_be_named_observation(is_called):
     @dl.stage

@@ -141,6 +141,8 @@ def _sensors(observation: object, shapes: Shapes, taken: Collection[str]) -> Sen
         or any(f.is_transient for f in fields.values())
     ):
         raise ValueError("An observation has only Taichi stages and plain scratch. For more, override observe().")
+    if program.finishes:  # it may observe a step's start or its end, so no one history is what it read
+        raise ValueError(f"Stage {program.finishes[0][1].stage.name} is in an observation. Leave its finish= out.")
     seen = fields.pop("observation", None)
     if seen is None or len(seen.shape) != 1 or seen.is_integer:
         raise ValueError('An observation says how many numbers it writes with scratch={"observation": size}.')
