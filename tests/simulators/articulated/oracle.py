@@ -90,8 +90,11 @@ def long_error(m, robot, run, steps=100):
     return None
 
 
-def gradient_error(m, robot, run, steps=50):
-    """The worst of qpos, qvel and ctrl, each along a random direction. None if no window keeps its constraints."""
+def gradient_error(m, robot, run, steps=50, most_bend=2e-5):
+    """The worst of qpos, qvel and ctrl, each along a random direction.
+
+    None if no window keeps its constraints, with a second difference below `most_bend` of the first.
+    """
     draw = np.random.default_rng(0)
     weights = draw.normal(size=m.nq + m.nv)
 
@@ -103,7 +106,7 @@ def gradient_error(m, robot, run, steps=50):
             up, down = (Run(m, *own) for own in pushed)
             change, bend = up.states[-1] - down.states[-1], up.states[-1] + down.states[-1] - 2 * end
             if up.constraints == down.constraints:
-                is_smooth |= np.abs(bend).max() < 1e-13 + 2e-5 * np.abs(change).max()
+                is_smooth |= np.abs(bend).max() < 1e-13 + most_bend * np.abs(change).max()
                 found, expected = (gradient * direction).sum(), change @ weights / (2 * size)
                 errors.append(abs(found - expected) / max(abs(expected), 0.1 * np.linalg.norm(gradient), 0.01))
             if is_smooth and min(errors) < 1e-6:

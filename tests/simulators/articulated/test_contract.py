@@ -76,7 +76,7 @@ class Contract(SimulatorContract):
         )
         assert any(geoms for *_, geoms in run.constraints)
         assert oracle.long_error(m, sim, run, self.steps) < 1e-9
-        assert oracle.gradient_error(m, sim, run, self.steps) < 1e-5
+        assert oracle.gradient_error(m, sim, run, self.steps, most_bend=1) < 1e-5  # its one window is always judged
 
 
 class TestEuler(Contract):
