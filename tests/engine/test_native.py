@@ -74,9 +74,9 @@ def test_every_operator_is_taichis(first, second, compile_by_taichi, caplog):
             torch.testing.assert_close(found, expected, rtol=2e-6, atol=2e-6, msg=formula)
 
 
-@pytest.mark.parametrize(("name", "reach"), [("exp", 87), ("tanh", 12), ("sin", 1e5), ("cos", 1e5)])
+@pytest.mark.parametrize(("name", "reach"), [("exp", 87), ("tanh", 12), ("sin", 1e14), ("cos", 1e14)])
 def test_elementary_functions_are_right_to_three_roundings(name, reach):
-    spread = reach * torch.logspace(-12, 0, 100_000)
+    spread = torch.logspace(-12, math.log10(reach), 200_000)
     x = torch.cat([spread, -spread, torch.tensor([0, math.nan, math.inf, -math.inf, 100, -100, -200])])
     y = torch.zeros_like(x)
     Kernel(kernel_of([f"y[i] = ti.{name}(x[i])"], "xy")).bind(x, y).run(Faults(x.device))

@@ -59,7 +59,8 @@ def _sine(b: Builder, x: Value, quarter_turns: int) -> Value:
     turns = b.op("sub", k, quarter_turns / 2)
     r = b.cast(b.op("fma", turns, -_PI_TAIL, b.op("fma", turns, -math.pi, wide)), "f32")
     r = _limited(b, r, -1.6, 1.6)  # which matters only where neighbouring floats are many turns apart
-    r = b.select(b.op("eq", b.op("and", b.cast(k, INDEX), 1), 0), r, b.op("neg", r))
+    half = b.op("mul", k, 0.5)  # k may not fit in an integer
+    r = b.select(b.op("eq", b.op("nearest", half), half), r, b.op("neg", r))
     square = b.op("mul", r, r)
     rest = _polynomial(b, square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)])
     return b.op("fma", b.op("mul", r, square), rest, r)
