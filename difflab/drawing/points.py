@@ -133,7 +133,8 @@ class Points:
                 canvas.polygon(_pairs(x[i] + turns[i] * corners), colour, INK)
             else:
                 radius = max(self.radius[i], (3 if outline else 1.5) * canvas.pixel)
-                canvas.disc(_pairs(x[i]), radius, colour, outline if radius > 5 * canvas.pixel else None)
+                is_outlined = radius > 5 * canvas.pixel and not self.is_liquid[i]
+                canvas.disc(_pairs(x[i]), radius, colour, outline if is_outlined else None)
                 if self.angle[-1, i] != self.angle[0, i]:
                     canvas.line(_pairs(x[i] + turns[i] * np.array([0, radius])), INK, 1)
         for hull in reversed(hulls):
