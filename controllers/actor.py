@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from difflab import arguments
 from difflab.controllers.layers import checked_widths
-from difflab.engine.autograd.modes import outside_inference
-from difflab.engine.model.quantities import number
+from difflab.quantities import number
+from difflab.torch_modes import outside_inference
 
 _LEAST_VARIANCE = 1e-8  # so that rounding in a constant input is not taken for a signal
 _FARTHEST, _WILDEST = 10.0, 100.0  # in deviations

@@ -16,12 +16,12 @@ from difflab.controllers.episodes import Episodes, OnDivergence, Setting, Stretc
 from difflab.controllers.exploring import Exploring
 from difflab.controllers.tasks import Task
 from difflab.controllers.training import Callback, Training
-from difflab.engine.autograd.modes import outside_inference
-from difflab.engine.backend.torch_internals import pytree
-from difflab.engine.model import ages
-from difflab.engine.model.control import StagedPolicy
-from difflab.engine.model.quantities import size
 from difflab.optimisation import half_cosine, own_random_numbers, seeded
+from difflab.program.control import StagedPolicy
+from difflab.quantities import size
+from difflab.simulation import ages
+from difflab.torch_internals import pytree
+from difflab.torch_modes import outside_inference
 
 _LEAST_CRITIC_RATE = 0.3  # as a share of its first: its target moves for as long as the policy does
 

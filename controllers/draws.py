@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab.controllers.tasks import Task
-from difflab.engine.backend.torch_internals import pytree
-from difflab.engine.execution.staggered import rows_of
-from difflab.engine.model.physical import declarations
-from difflab.engine.model.quantities import as_tensor, tensors_in
-from difflab.engine.model.state import batch_of
 from difflab.language import Quantity
 from difflab.optimisation import seeded
+from difflab.quantities import as_tensor, tensors_in
+from difflab.simulation.executors.staggered import rows_of
+from difflab.simulation.physical import declarations
+from difflab.simulation.state import batch_of
+from difflab.torch_internals import pytree
 
 Values = Mapping[str, Quantity]
 Parameters = Values | Callable[[int, torch.Generator], Values] | None

@@ -11,9 +11,9 @@ import difflab as dl
 from difflab import arguments
 from difflab.controllers.draws import Draws, Parameters
 from difflab.controllers.tasks import Task
-from difflab.engine.backend.torch_internals import pytree
-from difflab.engine.execution.staggered import rows_of
-from difflab.engine.model import ages
+from difflab.simulation import ages
+from difflab.simulation.executors.staggered import rows_of
+from difflab.torch_internals import pytree
 
 OnDivergence = Literal["raise", "end"]
 _Result = TypeVar("_Result")

@@ -25,10 +25,10 @@ from difflab.controllers.draws import Parameters
 from difflab.controllers.episodes import Episodes, OnDivergence, Setting
 from difflab.controllers.tasks import Task
 from difflab.drawing import film
-from difflab.engine.model import ages
-from difflab.engine.model.quantities import as_tensor
-from difflab.engine.model.state import fields_of
 from difflab.optimisation import seeded
+from difflab.quantities import as_tensor
+from difflab.simulation import ages
+from difflab.simulation.state import fields_of
 
 __all__ = ["Env", "VectorEnv"]
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from difflab import arguments
-from difflab.engine.backend import torch_internals
-from difflab.engine.calls import Method, is_intercepted
+from difflab import arguments, torch_internals
+from difflab.simulation.calls import Method, is_intercepted
 
 _LINEAR = nn.Linear.forward
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from difflab.controllers.layers import checked_widths, if_plain
-from difflab.engine.autograd.modes import outside_inference
-from difflab.engine.model.control import StagedPolicy
+from difflab.program.control import StagedPolicy
+from difflab.torch_modes import outside_inference
 
 
 class MLP(StagedPolicy):

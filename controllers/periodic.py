@@ -8,9 +8,9 @@ from torch import Tensor, nn
 import difflab as dl
 from difflab import arguments
 from difflab.controllers.layers import if_plain
-from difflab.engine.autograd.modes import outside_inference
-from difflab.engine.model.clock import Clock
-from difflab.engine.model.control import Plant, Sensors, StagedPolicy
+from difflab.program.control import Plant, Sensors, StagedPolicy
+from difflab.simulation.clock import Clock
+from difflab.torch_modes import outside_inference
 
 
 class Periodic(StagedPolicy):

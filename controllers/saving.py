@@ -10,8 +10,8 @@ from difflab import storage
 from difflab.controllers.actor import Actor
 from difflab.controllers.mlp import MLP
 from difflab.controllers.periodic import Periodic
-from difflab.engine.autograd.modes import outside_inference
 from difflab.optimisation import shapes_of
+from difflab.torch_modes import outside_inference
 
 FORMAT, FILE = 1, "policy.safetensors"
 _BUILT_IN: dict[str, type[Actor | MLP | Periodic]] = {"Actor": Actor, "MLP": MLP, "Periodic": Periodic}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.model.quantities import size
+from difflab.quantities import size
 
 
 class Task:

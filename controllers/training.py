@@ -13,10 +13,10 @@ from difflab import arguments, processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
 from difflab.controllers.episodes import Episodes, OnDivergence, Setting
-from difflab.engine.autograd.modes import training_modes_kept
-from difflab.engine.dynamics import check_batch
-from difflab.engine.model.quantities import number
 from difflab.optimisation import Companion, Optimisation, held_out, seeded
+from difflab.quantities import number
+from difflab.simulation.dynamics import check_batch
+from difflab.torch_modes import training_modes_kept
 
 Callback = Callable[[int, float], bool | None]
 

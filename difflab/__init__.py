@@ -13,57 +13,57 @@ from difflab.migration import forward_released_modules
 forward_released_modules()
 
 if TYPE_CHECKING:
+    from difflab.compiler.library.safe_math import clamp, maximum, minimum, norm
     from difflab.drawing.film import film
     from difflab.drawing.paraview import export
-    from difflab.engine.autograd.op import op
-    from difflab.engine.autograd.tape import Tape
-    from difflab.engine.backend.safe_math import clamp, maximum, minimum, norm
-    from difflab.engine.blocks.neighbours import Neighbours
-    from difflab.engine.blocks.repeat import Repeat
-    from difflab.engine.blocks.solve import Solve
-    from difflab.engine.checking.gradcheck import gradcheck
-    from difflab.engine.linearisation import linearise
-    from difflab.engine.model.ages import age, restart
-    from difflab.engine.model.allowed import Allowed
-    from difflab.engine.model.capacity import capacity
-    from difflab.engine.model.clock import Clock
-    from difflab.engine.model.hooks import hook
-    from difflab.engine.model.operation import Operation
-    from difflab.engine.model.program import integers, transient
-    from difflab.engine.model.quantities import constant
-    from difflab.engine.model.stages import Frame, array_stage, bookkeeping, stage
-    from difflab.engine.model.state import State
-    from difflab.engine.model.step import Step
-    from difflab.engine.model.trajectory import Trajectory
-    from difflab.engine.rollout import rollout
-    from difflab.engine.simulator import Simulator
+    from difflab.program.blocks.neighbours import Neighbours
+    from difflab.program.blocks.repeat import Repeat
+    from difflab.program.blocks.solve import Solve
+    from difflab.program.capacity import capacity
+    from difflab.program.operation import Operation
+    from difflab.program.program import integers, transient
+    from difflab.program.stages import Frame, array_stage, bookkeeping, stage
+    from difflab.program.step import Step
+    from difflab.quantities import constant
+    from difflab.simulation.ages import age, restart
+    from difflab.simulation.allowed import Allowed
+    from difflab.simulation.checking.gradcheck import gradcheck
+    from difflab.simulation.clock import Clock
+    from difflab.simulation.hooks import hook
+    from difflab.simulation.linearisation import linearise
+    from difflab.simulation.rollout import rollout
+    from difflab.simulation.simulator import Simulator
+    from difflab.simulation.state import State
+    from difflab.simulation.trajectory import Trajectory
+    from difflab.torch_ops.op import op
+    from difflab.torch_ops.tape import Tape
 else:
     # Loaded on first use, so that the command line answers without importing torch.
     _HOMES = {
         "drawing.film": ["film"],
         "drawing.paraview": ["export"],
-        "engine.checking.gradcheck": ["gradcheck"],
-        "engine.autograd.op": ["op"],
-        "engine.linearisation": ["linearise"],
-        "engine.rollout": ["rollout"],
-        "engine.backend.safe_math": ["clamp", "maximum", "minimum", "norm"],
-        "engine.simulator": ["Simulator"],
-        "engine.model.stages": ["Frame", "array_stage", "bookkeeping", "stage"],
-        "engine.blocks.neighbours": ["Neighbours"],
-        "engine.blocks.repeat": ["Repeat"],
-        "engine.blocks.solve": ["Solve"],
-        "engine.model.ages": ["age", "restart"],
-        "engine.model.allowed": ["Allowed"],
-        "engine.model.capacity": ["capacity"],
-        "engine.model.clock": ["Clock"],
-        "engine.model.hooks": ["hook"],
-        "engine.model.operation": ["Operation"],
-        "engine.model.program": ["integers", "transient"],
-        "engine.model.quantities": ["constant"],
-        "engine.model.step": ["Step"],
-        "engine.model.state": ["State"],
-        "engine.autograd.tape": ["Tape"],
-        "engine.model.trajectory": ["Trajectory"],
+        "simulation.checking.gradcheck": ["gradcheck"],
+        "torch_ops.op": ["op"],
+        "simulation.linearisation": ["linearise"],
+        "simulation.rollout": ["rollout"],
+        "compiler.library.safe_math": ["clamp", "maximum", "minimum", "norm"],
+        "simulation.simulator": ["Simulator"],
+        "program.stages": ["Frame", "array_stage", "bookkeeping", "stage"],
+        "program.blocks.neighbours": ["Neighbours"],
+        "program.blocks.repeat": ["Repeat"],
+        "program.blocks.solve": ["Solve"],
+        "simulation.ages": ["age", "restart"],
+        "simulation.allowed": ["Allowed"],
+        "program.capacity": ["capacity"],
+        "simulation.clock": ["Clock"],
+        "simulation.hooks": ["hook"],
+        "program.operation": ["Operation"],
+        "program.program": ["integers", "transient"],
+        "quantities": ["constant"],
+        "program.step": ["Step"],
+        "simulation.state": ["State"],
+        "torch_ops.tape": ["Tape"],
+        "simulation.trajectory": ["Trajectory"],
     }
 
     def __getattr__(name: str) -> object:

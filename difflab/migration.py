@@ -5,22 +5,47 @@ import sys
 import types
 from typing import Any
 
-# For each released module that a pickle may name, the package that it has moved to.
-_MOVED = {
-    "difflab.engine.backend": "difflab.engine.safe_math",
-    "difflab.engine.autograd": "difflab.engine.op difflab.engine.tape",
-    "difflab.engine.checking": "difflab.engine.gradcheck",
-    "difflab.engine.model": "difflab.engine.clock difflab.engine.control difflab.engine.physical "
-    "difflab.engine.program difflab.engine.stages difflab.engine.state difflab.engine.trajectory",
-    "difflab.vision.render": "difflab.vision.particle_renderer difflab.vision.renderer "
-    "difflab.vision.volume_renderer difflab.vision.water_renderer",
+# Each module of `difflab`, with the names that it had in releases, which a pickle may hold.
+_FORMER_NAMES = {
+    "compiler.constants": ["engine.backend.constants"],
+    "compiler.library.safe_math": ["engine.safe_math", "engine.backend.safe_math"],
+    "program.blocks.fields": ["engine.blocks.fields"],
+    "program.blocks.neighbours": ["engine.blocks.neighbours"],
+    "program.blocks.repeat": ["engine.blocks.repeat"],
+    "program.blocks.solve": ["engine.blocks.solve"],
+    "program.capacity": ["engine.model.capacity"],
+    "program.control": ["engine.control", "engine.model.control"],
+    "program.operation": ["engine.model.operation"],
+    "program.program": ["engine.program", "engine.model.program"],
+    "program.stages": ["engine.stages", "engine.model.stages"],
+    "program.step": ["engine.model.step"],
+    "quantities": ["engine.model.quantities"],
+    "simulation.ages": ["engine.model.ages"],
+    "simulation.allowed": ["engine.model.allowed"],
+    "simulation.checking.gradcheck": ["engine.gradcheck", "engine.checking.gradcheck"],
+    "simulation.clock": ["engine.clock", "engine.model.clock"],
+    "simulation.dynamics": ["engine.dynamics"],
+    "simulation.hooks": ["engine.model.hooks"],
+    "simulation.linearisation": ["engine.linearisation"],
+    "simulation.physical": ["engine.physical", "engine.model.physical"],
+    "simulation.rollout": ["engine.rollout"],
+    "simulation.simulator": ["engine.simulator"],
+    "simulation.state": ["engine.state", "engine.model.state"],
+    "simulation.stepping": ["engine.stepping"],
+    "simulation.trajectory": ["engine.trajectory", "engine.model.trajectory"],
+    "torch_ops.op": ["engine.op", "engine.autograd.op"],
+    "torch_ops.tape": ["engine.tape", "engine.autograd.tape"],
+    "vision.render.particle_renderer": ["vision.particle_renderer"],
+    "vision.render.renderer": ["vision.renderer"],
+    "vision.render.volume_renderer": ["vision.volume_renderer"],
+    "vision.render.water_renderer": ["vision.water_renderer"],
 }
 
 
 class _Forwarding(types.ModuleType):
-    def __init__(self, name: str, package: str) -> None:
+    def __init__(self, name: str, target: str) -> None:
         super().__init__(name)
-        self._target = f"{package}.{name.rpartition('.')[2]}"
+        self._target = target
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # `inspect` asks every module for its file, which must import nothing
@@ -29,10 +54,10 @@ class _Forwarding(types.ModuleType):
 
 
 def forward_released_modules() -> None:
-    """`pickle` imports a module's packages first, and so finds these."""
-    for package, names in _MOVED.items():
-        for name in names.split():
-            sys.modules.setdefault(name, _Forwarding(name, package))
+    """`pickle` looks in `sys.modules` first, and so finds these."""
+    for target, names in _FORMER_NAMES.items():
+        for name in names:
+            sys.modules.setdefault(f"difflab.{name}", _Forwarding(f"difflab.{name}", f"difflab.{target}"))
 
 
 def after_migration() -> Any:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from difflab import processes
-from difflab.engine.autograd.modes import full_precision, outside_inference
 from difflab.errors import RangeError, SimulationError
+from difflab.torch_modes import full_precision, outside_inference
 
 # A loss, or terms of one, each of which is differentiated and freed before the next is computed.
 Objective = Callable[[torch.Generator], Tensor | Iterable[Tensor]]

@@ -9,9 +9,9 @@ import hypothesis
 import pytest
 import torch
 
-from difflab.engine import stepping
-from difflab.engine.backend import kernel
-from difflab.engine.backend.native import schedule
+from difflab.compiler.cpu import schedule
+from difflab.runtime.kernels import kernel
+from difflab.simulation import stepping
 
 pytest.register_assert_rewrite("tests.contract")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -9,8 +9,8 @@ import torch
 
 import difflab as dl
 from difflab.controllers import MLP
-from difflab.engine.autograd import bridge
-from difflab.engine.model.state import fields_of
+from difflab.simulation.state import fields_of
+from difflab.torch_ops import bridge
 from difflab.vision import ParticleRenderer
 from tests.helpers import close
 

@@ -15,8 +15,8 @@ from torch import nn
 import difflab as dl
 from difflab import controllers, simulators, vision
 from difflab.controllers import MLP, Actor, FollowPath, Normaliser, Periodic, Steer, Task, Walk
-from difflab.engine.model.quantities import as_tensor
 from difflab.examples import CAT
+from difflab.quantities import as_tensor
 from difflab.simulators import (
     MPM,
     Articulated,

@@ -39,11 +39,12 @@ import torch
 
 import difflab as dl
 from difflab.controllers import MLP
-from difflab.engine import stepping
-from difflab.engine.backend import kernel, runtime
-from difflab.engine.backend.internals.compiling import Compiled
-from difflab.engine.codegen import element_group
-from difflab.engine.execution import divergence
+from difflab.simulation import stepping
+from difflab.runtime.kernels import kernel
+from difflab.compiler.frontend import runtime
+from difflab.compiler.frontend.internals.compiling import Compiled
+from difflab.runtime import element_group
+from difflab.runtime import divergence
 from difflab.vision import morphology
 
 resource.setrlimit(resource.RLIMIT_DATA, (2**33, 2**33))

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from difflab.engine.backend.analysis import order
+from difflab.compiler.analysis import order
 from tests.fuzzing.judging import judge
 from tests.fuzzing.programs import component_program, program
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from difflab import cli
-from difflab.engine.model.stages import Stage, Sweep
+from difflab.program.stages import Stage, Sweep
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies
 from difflab.simulators.scene_files import _tables
 

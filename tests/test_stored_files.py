@@ -13,8 +13,8 @@ import torch
 import difflab as dl
 from difflab import cli, storage
 from difflab.controllers import load_policy, saving
-from difflab.engine.model.state import fields_of
 from difflab.experiments import run_folder
+from difflab.simulation.state import fields_of
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies, scene_files
 from tests import stored_objects
 from tests.helpers import close

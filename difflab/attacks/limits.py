@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from difflab.engine.model import quantities
+from difflab import quantities
 from difflab.vision.render.water_renderer import WaterRenderer
 from difflab.vision.ripples import SHORTEST_WAVELENGTH, long_wave_share, steepness
 

@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab import arguments
+from difflab import arguments, quantities
 from difflab.attacks.limits import MAX_DISPLACEMENT, MAX_SLOPE, checked_limits
 from difflab.attacks.objective import Objective
 from difflab.attacks.search import AttackResult, Loss, Search
 from difflab.attacks.victims import Model, Target, Victim, as_classifier, ensemble_of, under_flat_water
-from difflab.engine.autograd.modes import outside_inference, training_modes_kept
-from difflab.engine.model import quantities
 from difflab.optimisation import Optimisation, held_out
 from difflab.simulators import Water
+from difflab.torch_modes import outside_inference, training_modes_kept
 from difflab.vision import WaterRenderer
 from difflab.vision.ripples import SHORTEST_WAVELENGTH
 

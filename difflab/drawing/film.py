@@ -19,10 +19,10 @@ from difflab import arguments, storage
 from difflab.drawing import panels, plots, solids
 from difflab.drawing.points import Points
 from difflab.drawing.subject import Form, Subject, array
-from difflab.engine.model.quantities import number
-from difflab.engine.model.state import State
-from difflab.engine.model.trajectory import Trajectory
-from difflab.engine.simulator import Simulator
+from difflab.quantities import number
+from difflab.simulation.simulator import Simulator
+from difflab.simulation.state import State
+from difflab.simulation.trajectory import Trajectory
 
 _SIDE = 480  # pixels
 _LONGEST = 20  # seconds, past which frames are skipped

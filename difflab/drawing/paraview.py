@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from difflab import arguments
 from difflab.drawing.subject import Form, Subject, array
-from difflab.engine.model.trajectory import Trajectory
-from difflab.engine.simulator import Simulator
+from difflab.simulation.simulator import Simulator
+from difflab.simulation.trajectory import Trajectory
 
 Array = NDArray[Any]
 _SERIES = "trajectory"

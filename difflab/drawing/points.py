@@ -13,8 +13,8 @@ from torch import Tensor
 from difflab.drawing.bodies import Array, flat
 from difflab.drawing.canvas import BLUE, EARTH, GOLD, GREY, INK, PAPER, Canvas, Colour, mixed
 from difflab.drawing.subject import array
-from difflab.engine.model.state import State
-from difflab.engine.simulator import Simulator
+from difflab.simulation.simulator import Simulator
+from difflab.simulation.state import State
 
 _CORNERS = np.array([1 + 1j, -1 + 1j, -1 - 1j, 1 - 1j]) / 2
 _AROUND = np.exp(2j * np.pi * (np.arange(96) + 0.5) / 96)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
-from difflab.engine.model.ages import own_fields
-from difflab.engine.model.state import State, batch_of, fields_of
-from difflab.engine.model.trajectory import Trajectory
-from difflab.engine.simulator import Simulator
+from difflab.simulation.ages import own_fields
+from difflab.simulation.simulator import Simulator
+from difflab.simulation.state import State, batch_of, fields_of
+from difflab.simulation.trajectory import Trajectory
 from difflab.vision.render.appearance import appearance_of
 
 _POSITIONS, _SCALARS = ("x", "positions", "position", "pos"), ("density", "height")

@@ -9,9 +9,9 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from difflab.drawing import plots
-from difflab.engine.simulator import Simulator
 from difflab.experiments import experiment
 from difflab.experiments.experiment import Experiment, Metrics
+from difflab.simulation.simulator import Simulator
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

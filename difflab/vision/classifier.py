@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from difflab import arguments
-from difflab.engine.model.quantities import as_tensor, refuse_gradient
+from difflab.quantities import as_tensor, refuse_gradient
 
 Transform = Callable[[Any], Tensor]
 LOCAL = "local-dir:"

@@ -4,8 +4,8 @@ from torch import nn
 
 import difflab as dl
 from difflab.controllers import MLP, Periodic, load_policy, save_policy
-from difflab.engine.autograd import bridge
 from difflab.simulators import Electric, MassSpring
+from difflab.torch_ops import bridge
 from tests.helpers import close
 
 

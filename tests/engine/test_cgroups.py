@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from difflab.engine.execution import cgroups, memory
+from difflab.runtime import cgroups, memory
 
 V2_MOUNT = "30 25 0:26 {} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw"
 V1_MOUNTS = """37 36 0:33 {0} /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu

@@ -9,7 +9,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.engine.codegen import stage_tracing
+from difflab.runtime.stages import stage_tracing
 from tests.engine.chain import chain
 from tests.helpers import close, run_program
 
@@ -18,8 +18,8 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.engine.backend.native import machine
-from difflab.engine.codegen import stage_tracing
+from difflab.compiler.cpu import machine
+from difflab.runtime.stages import stage_tracing
 from helpers import helper
 
 GLOBAL = 3.0

@@ -5,7 +5,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.engine.execution.stream import Stream
+from difflab.runtime.stream import Stream
 from tests.helpers import assert_matches, close, leaf
 
 DOUBLE = {"dtype": torch.float64}

@@ -5,7 +5,8 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.engine.backend.native import cache, functions
+from difflab.compiler import cache
+from difflab.compiler.cpu import functions
 from tests.helpers import assert_matches, close, defined, leaf
 
 Array = ti.types.ndarray()

@@ -11,10 +11,10 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.engine.backend.kernel import Faults, Kernel
-from difflab.engine.backend.native import operations
-from difflab.engine.backend.native.ir import UnsupportedError
-from difflab.engine.execution.stream import Stream
+from difflab.compiler.frontend import operations
+from difflab.compiler.ir.nodes import UnsupportedError
+from difflab.runtime.kernels.kernel import Faults, Kernel
+from difflab.runtime.stream import Stream
 from tests.helpers import assert_matches, close, defined, leaf
 
 COUNT = 37  # several vectors, and some elements left over

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import difflab as dl
 from difflab.controllers import MLP
-from difflab.engine.execution import executors
+from difflab.simulation.executors import executors
 from tests.contract import SimulatorContract
 from tests.helpers import close
 

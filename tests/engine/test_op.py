@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import difflab as dl
-from difflab.engine.autograd import bridge
+from difflab.torch_ops import bridge
 from tests.helpers import close, leaf
 
 Array = ti.types.ndarray()

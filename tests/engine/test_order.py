@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import difflab as dl
-from difflab.engine.backend.analysis.footprint import Access, Loop
-from difflab.engine.backend.analysis.order import Meeting, Prover
-from difflab.engine.backend.analysis.symbols import Combined, Counter, Valuation
-from difflab.engine.backend.kernel import Kernel
-from difflab.engine.backend.launch_order import Remedy, remedy_for
+from difflab.compiler.analysis.footprint import Access, Loop
+from difflab.compiler.analysis.order import Meeting, Prover
+from difflab.compiler.analysis.symbols import Combined, Counter, Valuation
+from difflab.runtime.kernels.kernel import Kernel
+from difflab.runtime.kernels.launch_order import Remedy, remedy_for
 from tests.helpers import assert_matches, leaf
 
 Array = ti.types.ndarray()

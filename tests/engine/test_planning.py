@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import difflab as dl
-from difflab.engine.execution import buffers, memory, stream_layout
-from difflab.engine.model import planning
+from difflab.runtime import buffers, memory, planning, stream_layout
 from difflab.simulators import MassSpring, Smoke
 from tests.engine.chain import chain
 from tests.helpers import close

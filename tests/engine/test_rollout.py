@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import difflab as dl
-from difflab.engine.backend import kernel
-from difflab.engine.backend.native import machine
+from difflab.compiler.cpu import machine
+from difflab.runtime.kernels import kernel
 from tests.engine.chain import N, chain
 from tests.helpers import close, leaf
 

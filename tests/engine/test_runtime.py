@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import difflab as dl
-from difflab.engine.backend import kernel_cache
+from difflab.compiler.frontend import kernel_cache
 from difflab.simulators import Water
 from tests.helpers import close, run_program
 
@@ -147,7 +147,7 @@ def test_ctrl_c_at_any_moment_leaves_gradients_right(tmp_path):
 def test_ctrl_c_around_a_checkpoint_leaves_autograd_as_it_was(tmp_path):
     source = """
         import itertools, signal, sys, torch
-        from difflab.engine.autograd.checkpoint import recomputed
+        from difflab.torch_ops.checkpoint import recomputed
 
         def press_at_a_call(frame, event, _):
             if event in ("call", "c_return") and next(calls) == moment:

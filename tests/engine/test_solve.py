@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import difflab as dl
-from difflab.engine.execution.gmres import solve
 from difflab.language import func
+from difflab.runtime.gmres import solve
 from tests.contract import SimulatorContract
 from tests.helpers import close
 

@@ -8,7 +8,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.engine.backend.kernel import Faults, Kernel
+from difflab.runtime.kernels.kernel import Faults, Kernel
 from difflab.simulators import MPM, Smoke, Water
 from tests.helpers import close
 

@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import time, taichi as ti, torch, difflab as dl
-from difflab.engine.backend import kernel
+from difflab.runtime.kernels import kernel
 
 kernel._PATIENCE = {patience}
 

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 import difflab as dl
 from difflab.controllers import MLP
-from difflab.engine.stepping import executor_for
+from difflab.simulation.stepping import executor_for
 from difflab.simulators import MPM, Box, HalfSpace, Silhouette, Sphere
 from difflab.simulators.mpm import sparse_grid
 from tests.contract import SimulatorContract

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import difflab as dl
-from difflab.engine.autograd import compiling
 from difflab.simulators import MPM, Billiards, Electric, MassSpring, RigidBodies, Water
+from difflab.torch_ops import compiling
 from difflab.vision import ParticleRenderer
 from difflab.vision.render import coverage
 from tests.contract import ImageContract

@@ -20,13 +20,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from difflab import arguments
-from difflab.engine.autograd import bridge
-from difflab.engine.autograd.modes import outside_inference, widened
-from difflab.engine.backend import torch_internals
-from difflab.engine.backend.kernel import PRECISIONS
-from difflab.engine.model.quantities import as_tensor, refuse_gradient
+from difflab import arguments, torch_internals
 from difflab.language import Device, Quantity
+from difflab.quantities import as_tensor, refuse_gradient
+from difflab.runtime.kernels.kernel import PRECISIONS
+from difflab.torch_modes import outside_inference, widened
+from difflab.torch_ops import bridge
 from difflab.vision.morphology.extremes import MAX_VALUES, SlidingMinimum
 
 __all__ = [

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difflab.engine.autograd.bridge import Call, Primitive
-from difflab.engine.backend.kernel import Faults, Kernel
 from difflab.errors import RangeError
 from difflab.language import Array, Static, Value, func, ti
+from difflab.runtime.kernels.kernel import Faults, Kernel
+from difflab.torch_ops.bridge import Call, Primitive
 
 MAX_VALUES = 2**29  # in the padded images
 _COLUMNS = 16

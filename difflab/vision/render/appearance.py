@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from difflab import arguments
-from difflab.engine.simulator import Simulator
+from difflab.simulation.simulator import Simulator
 
 RENDERED = ("centre", "width", "radius", "box", "links", "link_anchors", "link_radius")  # as for `ParticleRenderer`
 _FILMED = ("fixed", "ground", "walls", "is_liquid", "hulls", "meshes", "planes", "fields", "solid")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.engine.backend.kernel import Faults, Kernel
 from difflab.errors import RangeError
 from difflab.language import Array, Static, Value, func, ti
+from difflab.runtime.kernels.kernel import Faults, Kernel
 
 MAX_FRAGMENTS = 2**28
 

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 import difflab as dl
 from difflab import arguments
-from difflab.engine.model.quantities import as_tensor, constant
 from difflab.language import Device, Quantity
+from difflab.quantities import as_tensor, constant
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.render import coverage, pinhole
 from difflab.vision.render.appearance import RENDERED, appearance_of, suited_renderer

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from difflab.engine.model.allowed import Allowed
+from difflab.simulation.allowed import Allowed
 
 
 def axes(eye: Tensor, centre: Tensor, up: Tensor) -> Tensor:

@@ -6,17 +6,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from difflab import arguments
+from difflab import arguments, torch_internals
 from difflab.arguments import floats
-from difflab.engine.autograd import compiling
-from difflab.engine.autograd.modes import full_precision, is_traced, recordable, widened
-from difflab.engine.backend import torch_internals
-from difflab.engine.execution import divergence
-from difflab.engine.model.physical import PhysicalModule, Settled
-from difflab.engine.model.state import State, fields_of
-from difflab.engine.model.trajectory import Trajectory
 from difflab.errors import SimulationError
 from difflab.language import Device, Quantity
+from difflab.runtime import divergence
+from difflab.simulation.physical import PhysicalModule, Settled
+from difflab.simulation.state import State, fields_of
+from difflab.simulation.trajectory import Trajectory
+from difflab.torch_modes import full_precision, is_traced, recordable, widened
+from difflab.torch_ops import compiling
 from difflab.vision.render.appearance import suited_renderer
 
 _HIGHEST = 1e12  # its square must fit float32

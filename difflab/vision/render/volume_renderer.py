@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from difflab import arguments
-from difflab.engine.model.allowed import Allowed
-from difflab.engine.model.state import State
 from difflab.language import Device, Quantity
+from difflab.simulation.allowed import Allowed
+from difflab.simulation.state import State
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.render import pinhole, ray_march
 from difflab.vision.render.renderer import Renderer

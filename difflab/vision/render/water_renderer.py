@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from difflab.engine.model.allowed import Allowed
-from difflab.engine.model.state import State
 from difflab.language import Device, Quantity
+from difflab.simulation.allowed import Allowed
+from difflab.simulation.state import State
 from difflab.vision.render import water_optics as optics
 from difflab.vision.render.renderer import Renderer
 

@@ -1,0 +1,1 @@
+"""One kernel, from source to machine code. It knows no simulator, and no torch graph."""

@@ -1,0 +1,1 @@
+"""Reads IR: which elements a kernel accesses, and which accesses depend on each other."""

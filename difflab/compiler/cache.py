@@ -1,0 +1,69 @@
+"""Keeps machine code and traced stages on disk, beside Taichi's own cache.
+
+An entry is named by a hash of all that it was made from, difflab's source and the processor included.
+So none is ever stale. It starts with a hash of its name and content, so a damaged one is made again.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from difflab.compiler.cpu import machine
+from difflab.compiler.frontend import internals
+
+Entry = tuple[bytes, dict[str, Any]]  # and facts about it
+
+_MOST_BYTES, _DIGEST_BYTES = 2**28, 32
+_IMPORTED = time.time()
+
+
+def fetch(description: str, make: Callable[[], Entry]) -> Entry:
+    if not internals.is_caching() or (compiler := _compiler()) is None:
+        return make()
+    name = hashlib.sha256(compiler + description.encode()).hexdigest()
+    path = internals.cache_folder() / "difflab" / name
+    with contextlib.suppress(OSError):
+        content = path.read_bytes()
+        if content[:_DIGEST_BYTES] == _digest(name, body := content[_DIGEST_BYTES:]):
+            line, _, image = body.partition(b"\n")
+            return image, json.loads(line)
+    image, facts = make()
+    body = json.dumps(facts).encode() + b"\n" + image
+    with contextlib.suppress(OSError):  # a full or read-only disk costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _trim(path.parent)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(_digest(name, body) + body)
+        Path(file.name).replace(path)
+    return image, facts
+
+
+def _digest(name: str, body: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + body).digest()
+
+
+@functools.cache
+def _compiler() -> bytes | None:
+    """A hash of difflab's source and the processor. None if the source may not be what is running."""
+    package = Path(__file__).parents[1]
+    files = sorted([*package.rglob("*.py"), *package.rglob("*.ll")])
+    if not all(file.is_file() and file.stat().st_mtime < _IMPORTED for file in files):
+        return None
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + repr((machine.host(), sys.version)).encode()).digest()
+
+
+@functools.cache
+def _trim(folder: Path) -> None:
+    """Once in a process, drop the oldest entries that do not fit."""
+    held = 0
+    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
+        if (held := held + entry.stat().st_size) > _MOST_BYTES:
+            Path(entry).unlink()

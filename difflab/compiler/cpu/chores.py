@@ -1,0 +1,90 @@
+"""Small functions that the launcher runs between stages, on frames that are still in the cache.
+
+Each goes over `count` numbers of the memory "target".
+"""
+
+import functools
+from collections.abc import Callable
+
+from difflab.compiler.cpu.functions import ENVIRONMENT, Function, Options, of_code
+from difflab.compiler.ir.builder import Builder
+from difflab.compiler.ir.nodes import INDEX, Array, Block, Value, is_float
+
+_Body = Callable[[Builder, Array, Value], None]
+
+
+def _chore(key: object, type: str, body: _Body, depths: tuple[int, ...] = (0,)) -> Function:
+    def build() -> Block:
+        b = Builder()
+        with b.loop(b.constant(0, INDEX), b.size("count")) as loop:
+            body(b, Array("target", type, ("count",)), loop.counter)
+        return b.root
+
+    return of_code((key, type), build, Options(type, depths=depths), {ENVIRONMENT: ENVIRONMENT})
+
+
+@functools.cache
+def clear(type: str) -> Function:
+    return _chore("clear", type, lambda b, target, n: b.write("store", target, [n], b.constant(0, type)))
+
+
+@functools.cache
+def check(type: str) -> Function:
+    """Reports a fault unless every magnitude is below "limit"."""
+
+    def body(b: Builder, target: Array, n: Value) -> None:
+        value = b.load(target, [n]) if is_float(type) else b.cast(b.load(target, [n]), "f64")
+        b.fault(b.negation(b.op("lt", b.op("abs", value), b.argument("limit", value.type))), 1)
+
+    return _chore("check", type, body)
+
+
+@functools.cache
+def warm(type: str) -> Function:
+    """Reads the target into the cache. So that LLVM keeps the loads, it reports a magnitude below "limit": give 0."""
+
+    def body(b: Builder, target: Array, n: Value) -> None:
+        value = b.cast(b.load(target, [n]), "f64" if type == "f64" else "f32")
+        b.fault(b.op("lt", b.op("abs", value), b.argument("limit", value.type)), 1)
+
+    return _chore("warm", type, body)
+
+
+@functools.cache
+def move(way: str, type: str, lanes: int) -> Function:
+    """Copies "in" from the memory "tensor" or "out" to it, or does "add" it to the target.
+
+    With `lanes`, the target is a block of so many environments, which lie "stride" apart in the tensor. Lanes past the
+    end of the "batch" repeat its last environment, so that they trip no check, but nothing is added to them.
+    """
+
+    def body(b: Builder, target: Array, n: Value) -> None:
+        tensor = target._replace(memory="tensor")
+        last = b.op("sub", b.op("sub", b.size("batch"), 1), b.op("mul", b.size(ENVIRONMENT), lanes))
+        order = range(lanes or 1)
+        for lane in reversed(order) if way == "out" else order:
+            inside = b.op("add", b.op("mul", n, lanes), lane) if lanes else n
+            outside = b.op("add", n, b.op("mul", b.op("min", last, lane), b.size("stride"))) if lane else n
+            if way == "out":
+                b.write("store", tensor, [outside], b.load(target, [inside]))
+            elif way == "in":
+                b.write("store", target, [inside], b.load(tensor, [outside]))
+            else:
+                value = b.load(tensor, [outside])
+                b.write("accumulate", target, [inside], b.select(b.op("le", lane, last), value, 0) if lane else value)
+
+    return _chore((way, lanes), type, body, depths=() if lanes else (0,))
+
+
+@functools.cache
+def merge(type: str, copies: int) -> Function:
+    """Moves into the target what threads have added to the memories "copy 0", "copy 1", ..., in that order."""
+
+    def body(b: Builder, target: Array, n: Value) -> None:
+        total = b.load(target, [n])
+        for copy in (target._replace(memory=f"copy {number}") for number in range(copies)):
+            total = b.op("add", total, b.load(copy, [n]))
+            b.write("store", copy, [n], b.constant(0, type))
+        b.write("store", target, [n], total)
+
+    return _chore(("merge", copies), type, body)

@@ -1,0 +1,1 @@
+"""Translates Taichi source to IR. It is the only user of Taichi's private interface."""

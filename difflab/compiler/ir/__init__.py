@@ -1,0 +1,1 @@
+"""The intermediate representation (IR): its nodes, their builder and their printer."""

@@ -1,0 +1,1 @@
+"""Transforms from IR to IR, for any device."""

@@ -1,1 +1,0 @@
-"""The engine. Its public names are exported by `difflab`; these modules are private."""

@@ -1,1 +1,0 @@
-"""Makes kernel launches nodes of torch's graph."""

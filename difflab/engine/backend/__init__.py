@@ -1,1 +1,0 @@
-"""Compiles and launches one Taichi kernel on torch tensors."""

@@ -1,1 +1,0 @@
-"""Reads a kernel while Taichi translates it: what it touches, and whether its adjoint will be right."""

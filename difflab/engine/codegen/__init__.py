@@ -1,1 +1,0 @@
-"""Turns the stages of a step into kernels."""

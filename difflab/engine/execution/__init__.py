@@ -1,1 +1,0 @@
-"""Runs a step many times, forward and backward, and holds its histories."""

@@ -1,1 +1,0 @@
-"""A simulator as data: its stages, fields, parameters and states."""

@@ -1,0 +1,1 @@
+"""A step as data: its stages and fields."""

@@ -1,0 +1,1 @@
+"""Runs a program: its launch plan, memory layout, launches and checks."""

@@ -1,0 +1,263 @@
+"""Runs a whole-array stage, and differentiates it with autograd unless it brings its own adjoint."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from difflab import torch_internals
+from difflab.compiler.analysis.footprint import Access, Footprint
+from difflab.program.program import START, Slot, Workspace, forbidden_write, locate, missing_field
+from difflab.program.stages import Sweep
+from difflab.runtime.purity import Origin, Origins, repeats
+from difflab.runtime.stages.frames import Gradients
+from difflab.runtime.stages.step_order import Trace
+from difflab.simulation.state import NoOneClockError
+
+_FRAMES = ("now", "next", "p")
+_Key = tuple[str, str]  # a field's frame and name
+_Fields = dict[_Key, Tensor]
+
+
+@dataclasses.dataclass
+class _Notes:
+    """What the forward pass of one launch saw."""
+
+    read: set[_Key] = dataclasses.field(default_factory=set)
+    written: set[_Key] = dataclasses.field(default_factory=set)
+    origin: Origin | None = None  # of the results of its first substep
+
+
+@functools.lru_cache(maxsize=1024)
+def _trace(stage: str, read: frozenset[_Key], written: frozenset[_Key]) -> Trace:
+    reads = [Access(".".join(key), "read", f"Stage {stage}") for key in sorted(read)]
+    return Trace(Footprint(reads + [Access(".".join(key), "assign", f"Stage {stage}") for key in sorted(written)]))
+
+
+class _TensorSet:
+    """`now`, `next` or `p`: turns attribute access into calls."""
+
+    def __init__(
+        self, name: str, meaning: Callable[[str], str], get: Callable[..., Any], put: Callable[..., None]
+    ) -> None:
+        vars(self).update(_name=name, _meaning=meaning, _get=get, _put=put)
+
+    def __getattr__(self, field: str) -> Any:
+        return self._get(self._name, self._meaning(field))
+
+    def __setattr__(self, field: str, value: Any) -> None:
+        self._put(self._name, self._meaning(field), value)
+
+
+def _frames(sweep: Sweep, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]) -> list[_TensorSet]:
+    return [_TensorSet(frame, sweep.meaning, get, put) for frame in _FRAMES]
+
+
+def finished_gradient(
+    finish: Callable[..., Tensor], sweep: Sweep, slot: Slot, run: Workspace, gradients: Mapping[Slot, Tensor]
+) -> Tensor:
+    """What a stage's finishing step gives the parameter `slot`, from whole histories."""
+
+    def frames(arrays: Mapping[Slot, Tensor], constants: Mapping[str, object]) -> list[_TensorSet]:
+        def get(frame: str, name: str) -> Any:
+            if frame == "p" and name in constants:
+                return constants[name]
+            if (found := locate(arrays, frame, name)) is None:
+                raise ValueError(f"finish= of stage {sweep.stage.name} {missing_field(list(arrays), frame, name)}")
+            if any(field.is_transient and field.name == name for field in run.program.scratch) and frame == "now":
+                raise ValueError(
+                    f"finish= of stage {sweep.stage.name} needs the history of {name}, which is transient."
+                )
+            if found.role == "state":
+                return arrays[found][:, 1:] if frame == "next" else arrays[found][:, :-1]
+            return arrays[found]
+
+        def refuse(frame: str, name: str, _: Any) -> None:
+            raise ValueError(f"finish= of stage {sweep.stage.name} assigns {frame}.{name}. Return the gradient.")
+
+        return _frames(sweep, get, refuse)
+
+    named = dict(run.program.options + sweep.integers + sweep.constants, dt=run.dt)
+    values = run.given or run.arrays  # not the copies that are shaped and typed like their gradients
+    found, own = finish(*frames(values, named), Gradients(*frames(gradients, {}))), values[slot].shape
+    if not isinstance(found, Tensor) or found.shape not in (own, (run.actions.shape[0], *own[1:])):
+        raise ValueError(f"finish= of stage {sweep.stage.name} must return a tensor of shape {tuple(own)}.")
+    return found if found.shape == own else found.sum(0, keepdim=True)
+
+
+class ArrayGroup:
+    """One whole-array stage, bound to the arrays of one run."""
+
+    def __init__(self, sweep: Sweep, workspace: Workspace, rewritten: Container[str]) -> None:
+        """`rewritten` has the fields that kernels write, which may no longer hold what this stage assigned."""
+        self._rewritten = rewritten
+        self.first, self._stage, self._workspace = sweep, sweep.stage, workspace
+        self._notes: _Notes = workspace.notes.setdefault(sweep, _Notes())
+        self._read_by_adjoint: set[_Key] = set()
+
+    def forward(self, start: int, stop: int) -> None:
+        if self._notes.origin is None:
+            read, written = self._evaluate_checked(start)
+        else:
+            read, written = self._evaluate(start, lambda slot, view: view)
+        self._notes.read.update(read)
+        self._notes.written.update(written)
+        for (frame, name), value in written.items():
+            self._view(self._workspace.arrays, frame, name, start).data.copy_(value.detach())  # see `implicit.py`
+
+    def traces(self) -> Sequence[Trace]:
+        """What the stage has touched so far."""
+        return [_trace(self._stage.name, frozenset(self._notes.read), frozenset(self._notes.written))]
+
+    def adjoint_traces(self, gradients: Mapping[Slot, Tensor]) -> Sequence[Trace | None]:
+        return [_trace(self._stage.name, frozenset(self._read_by_adjoint), frozenset())]
+
+    def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
+        if not self.first.is_differentiated:
+            return
+        watch, adjoint = Origins() if start == 0 else None, self._stage.adjoint
+        if adjoint is not None:
+            if watch is not None:
+                self._check_repeats(start, watch, *self._evaluate(start, lambda slot, view: view, watch))
+            self._run_adjoint(adjoint, gradients, start)
+            return
+        with torch_internals.autograd_inside_op():
+            read, written = self._evaluate(start, lambda s, view: view.detach().requires_grad_(s in gradients), watch)
+            self._check_repeats(start, watch, read, written)
+            sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
+            results = {key: value for key, value in written.items() if value.requires_grad}
+            if not results:
+                return
+            seeds = [self._view(gradients, *key, start) for key in results]
+            found = torch.autograd.grad(list(results.values()), list(sources.values()), seeds, allow_unused=True)
+        for key, gradient in zip(sources, found, strict=True):
+            if gradient is not None:
+                self._view(gradients, *key, start).add_(gradient)
+
+    def _evaluate(
+        self, t: int, prepare: Callable[[Slot, Tensor], Tensor], watch: Origins | None = None
+    ) -> tuple[_Fields, _Fields]:
+        """Call the stage, and return the fields that it read and the values that it assigned."""
+        workspace, stage = self._workspace, self._stage
+        read: _Fields = {}
+        written: _Fields = {}
+        constants = self._constants(t)
+
+        def get(frame: str, name: str) -> Any:
+            if frame == "p" and name in ("time", "clock") and START in workspace.arrays:
+                raise NoOneClockError
+            if frame == "p" and name in constants:
+                return constants[name]
+            if (frame, name) in written:
+                return written[frame, name]
+            if (frame, name) not in read:
+                read[frame, name] = prepare(self._slot(frame, name), self._view(workspace.arrays, frame, name, t))
+            return self._in_precision(read[frame, name])
+
+        def put(frame: str, name: str, value: Any) -> None:
+            target = self._view(workspace.arrays, frame, name, t)
+            if problem := forbidden_write(self.first, self._slot(frame, name), frame, target.is_floating_point()):
+                raise ValueError(f"Stage {stage.name} {problem}")
+            if (
+                not isinstance(value, Tensor)
+                or value.shape[1:] != target.shape[1:]
+                or len(value) not in (1, len(target))
+            ):
+                found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                raise ValueError(
+                    f"Stage {stage.name} must assign a tensor of shape {tuple(target.shape)} "
+                    f"to {frame}.{name}, not {found}."
+                )
+            written[frame, name] = value.to(target.dtype).expand(target.shape)  # its values are no input
+
+        with watch or contextlib.nullcontext():
+            stage.function(*_frames(self.first, watch.exempt(get) if watch else get, put))
+        return read, written
+
+    def _run_adjoint(self, adjoint: Callable[..., Any], gradients: Mapping[Slot, Tensor], t: int) -> None:
+        arrays, constants = self._workspace.arrays, self._constants(t)
+
+        def value(frame: str, name: str) -> Any:
+            if frame == "p" and name in ("time", "clock") and START in arrays:
+                raise ValueError(
+                    f"The adjoint of stage {self._stage.name} reads p.{name}, which differs between restarted "
+                    "environments. Read it in the stage too, which then runs once for each age."
+                )
+            is_constant = frame == "p" and name in constants
+            self._read_by_adjoint.update(() if is_constant else [(frame, name)])
+            return constants[name] if is_constant else self._in_precision(self._view(arrays, frame, name, t))
+
+        def gradient(frame: str, name: str) -> Tensor:
+            if self._slot(frame, name) in gradients:
+                return self._view(gradients, frame, name, t)
+            return torch.zeros_like(self._view(arrays, frame, name, t))
+
+        def refuse(frame: str, name: str, _: Any) -> None:
+            raise ValueError(f"The adjoint of stage {self._stage.name} assigns {frame}.{name}. Write only to `grad`.")
+
+        def store(frame: str, name: str, new: Tensor) -> None:
+            gradient(frame, name).copy_(new)
+
+        adjoint(*_frames(self.first, value, refuse), Gradients(*_frames(self.first, gradient, store)))
+
+    def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
+        """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""
+        random_state, problem = self._random_state(), None
+        with (
+            torch_internals.autograd_inside_op()
+        ):  # `data` counts edits from 0, where a copy of an inference tensor starts at 1
+            read, written = self._evaluate(t, lambda slot, view: view.detach().clone().data, watch := Origins())
+        if any(torch_internals.edit_count(tensor) for tensor in read.values()):
+            problem = "edits a field in place. Assign a new tensor to a field that it does not read."
+        elif any(value.requires_grad for value in written.values()):
+            problem = "uses an outside tensor that requires a gradient. Make that tensor one of the parameters."
+        elif not torch.equal(random_state, self._random_state()):  # or another thread drew them
+            _, again = self._evaluate(t, lambda slot, view: view.detach().clone())
+            if not all(torch.allclose(again[key], value, 0, 0, equal_nan=True) for key, value in written.items()):
+                problem = "draws random numbers, which its adjoint cannot draw again. Pass them in as actions."
+        if problem:
+            raise ValueError(f"Stage {self._stage.name} {problem}")
+        self._notes.origin = watch.of(written)
+        return read, written
+
+    def _check_repeats(self, t: int, watch: Origins | None, read: _Fields, written: _Fields) -> None:
+        self._notes.read.update(read)
+        self._notes.written.update(written)
+        first, arrays = self._notes.origin, self._workspace.arrays
+        kept = [key for key in written if ".".join(key) not in self._rewritten and written[key].is_cpu]
+        if (watch and first and first.contradicts(watch.of(written))) or not all(
+            repeats(written[key], self._view(arrays, *key, t)) for key in kept
+        ):
+            raise RuntimeError(
+                f"Stage {self._stage.name} uses a Python value or an outside tensor that changed after the forward "
+                "pass, so its gradient would be of another run. Make it a parameter, or call backward() first."
+            )
+
+    def _random_state(self) -> Tensor:
+        on_gpu = [torch.cuda.get_rng_state()] if self._workspace.actions.is_cuda else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
+
+    def _constants(self, t: int) -> dict[str, object]:
+        workspace = self._workspace
+        time = (workspace.clock * workspace.program.substeps + t) * workspace.dt
+        clock = workspace.clock + t // workspace.program.substeps
+        named = dict(workspace.program.options + self.first.integers + self.first.constants)
+        if "substep" not in workspace.program.parameters:  # a name that simulators may have for their own
+            named.setdefault("substep", t % workspace.program.substeps)
+        return {**named, "dt": workspace.dt, "time": time, "clock": clock}
+
+    def _in_precision(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._workspace.actions.dtype) if tensor.is_floating_point() else tensor
+
+    def _slot(self, frame: str, name: str) -> Slot:
+        if (slot := locate(self._workspace.arrays, frame, name)) is None:
+            raise ValueError(f"Stage {self._stage.name} {missing_field(list(self._workspace.arrays), frame, name)}")
+        return slot
+
+    def _view(self, arrays: Mapping[Slot, Tensor], frame: str, name: str, t: int) -> Tensor:
+        slot = self._slot(frame, name)
+        return self._workspace.frame_of(arrays[slot], slot, frame, t)

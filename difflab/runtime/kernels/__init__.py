@@ -1,0 +1,1 @@
+"""Launches a kernel that takes tensors, as those of ops and tapes do."""

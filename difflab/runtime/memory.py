@@ -1,0 +1,54 @@
+"""How much of a rollout's history to keep, and whether the run fits."""
+
+import math
+from typing import Literal
+
+import psutil
+import torch
+
+from difflab import arguments
+from difflab.runtime import cgroups
+
+_KEPT_WITHOUT_CHECKPOINTS = 2**29  # bytes
+_SMALLEST_SEGMENT = 2**25  # bytes; shorter segments would only add launches
+
+
+def segment_length(
+    choice: int | Literal["auto"] | None, steps: int, bytes_per_step: int, state_bytes: int
+) -> int | None:
+    """The steps between checkpoints, or None to keep the whole history."""
+    if isinstance(choice, str):
+        arguments.one_of("checkpoint (give a number of steps or None otherwise)", choice, ["auto"])
+        if steps * bytes_per_step <= _KEPT_WITHOUT_CHECKPOINTS:
+            return None
+        # Checkpoints and one segment's history take least memory when they take the same.
+        return max(1, math.isqrt(steps * state_bytes // bytes_per_step), _SMALLEST_SEGMENT // bytes_per_step)
+    return None if choice is None else arguments.count("checkpoint", choice)
+
+
+def first_kept(choice: int | Literal["auto"] | None, steps: int, bytes_per_step: int) -> int:
+    """The step from which the history is kept after all. The backward pass frees it before any other."""
+    return max(steps - _KEPT_WITHOUT_CHECKPOINTS // bytes_per_step, 0) if choice == "auto" else steps
+
+
+def check_memory(
+    steps: int, every: int, segment: int | None, bytes_per_step: int, state_bytes: int, device: torch.device
+) -> None:
+    """Refuse a run that is sure not to fit. `bytes_per_step` is 0 if nothing is kept for a backward pass."""
+    frames = 2 * (steps // every + 1) * state_bytes  # once in pieces, and once joined
+    history = steps * bytes_per_step
+    if segment is not None and history:
+        history = min(segment, steps) * bytes_per_step + steps // segment * state_bytes
+    if frames + history <= _KEPT_WITHOUT_CHECKPOINTS:
+        return
+    free: float
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    else:
+        free = min(psutil.virtual_memory().available, cgroups.free_memory())
+    if frames + history > free:
+        cure = "Keep fewer frames with every=" if frames > history else 'Pass checkpoint="auto"'
+        raise ValueError(
+            f"This rollout needs at least {(frames + history) / 1e9:,.1f} GB ({frames / 1e9:,.1f} for the frames that "
+            f"it keeps), and {free / 1e9:,.1f} GB are free. {cure}, or use a smaller batch or fewer steps."
+        )

@@ -1,0 +1,134 @@
+"""`dl.gradcheck`: a simulator, renderer, op or any function against float64 finite differences."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from difflab.errors import GradientError
+from difflab.quantities import as_tensor, number
+from difflab.runtime.kernels.kernel import is_float_tensor
+from difflab.simulation.checking.blame import culprit
+from difflab.simulation.checking.differences import Evaluate, Values, compare
+from difflab.simulation.dynamics import sizes
+from difflab.simulation.physical import PhysicalModule
+from difflab.simulation.rollout import rollout
+from difflab.simulation.simulator import Simulator
+from difflab.simulation.state import State, batch_of, fields_of
+from difflab.torch_internals import pytree
+from difflab.torch_modes import outside_inference, recordable
+from difflab.torch_ops.bridge import logged_calls
+
+
+@outside_inference()
+def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5, **keywords: Any) -> dict[str, float]:
+    """Check every gradient of `target`, on float64 copies of it and its inputs.
+
+    `gradcheck(sim, state, steps, ...)` takes the arguments of `rollout`; `state` defaults to the initial
+    one and `steps` to 10. It checks each state field, the actions or the policy, and each physical parameter.
+    `gradcheck(function, *inputs)` checks each float tensor among the inputs, and a module's parameters.
+    A simulator that a plain function uses is not copied, so build that in float64.
+
+    Returns:
+        The relative error for each of those, by name.
+
+    Raises:
+        GradientError: An error exceeds `tolerance`. The message names the stage or op that is wrong.
+    """
+    tolerance = number("tolerance", tolerance)
+    build = _rollout_problem if isinstance(target, Simulator) else _call_problem
+    evaluate, values = build(target, *inputs, **keywords)
+
+    def repeatable(moved: Values) -> list[Tensor]:
+        with torch.random.fork_rng(devices=[0] if torch.cuda.is_initialized() else []):  # for dropout and the like
+            return list(evaluate(moved))
+
+    with logged_calls() as calls, torch.no_grad():
+        if not values or not repeatable(values):
+            raise ValueError("There is nothing to check. Pass float tensors to something that returns some.")
+    found = compare(repeatable, values, tolerance)
+    if wrong := {name: comparison for name, comparison in found.items() if comparison.error > tolerance}:
+        figures = "; ".join(f"{name}: {c.derivative:.6g} against {c.estimate:.6g}" for name, c in wrong.items())
+        cause = culprit(calls, tolerance)
+        raise GradientError(f"{cause} Derivatives along a random direction, against finite differences: {figures}.")
+    return {name: comparison.error for name, comparison in found.items()}
+
+
+def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **keywords: Any) -> tuple[Evaluate, Values]:
+    sim = _in_double(sim)
+    state = sim.initial_state() if state is None else state.to(torch.float64)
+    sim._check_state(state)
+    if keywords.get("policy") is None and keywords.get("actions") is None:
+        keywords["actions"] = torch.zeros(steps, batch_of(state), sizes(sim, state).action)
+    for name in ("actions", "goal"):
+        if keywords.get(name) is not None:
+            keywords[name] = as_tensor(name, keywords[name], sim.dtype, sim.device)
+    keywords["parameters"] = _physical(sim, keywords.get("parameters"), batch_of(state))
+
+    def run(sim: Simulator, state: State, **arguments: Any) -> list[Any]:
+        path = rollout(sim, state, steps, **arguments)
+        return [[getattr(path, name)[1:] for name in fields_of(state)], path.memory]
+
+    return _problem(run, {"sim": sim, "state": state, **keywords})
+
+
+def _call_problem(target: Any, *inputs: Any, **keywords: Any) -> tuple[Evaluate, Values]:
+    if isinstance(target, PhysicalModule):
+        target = _in_double(target)
+        batch = batch_of(inputs[0]) if isinstance(inputs[0], State) else len(inputs[0])
+        keywords["parameters"] = _physical(target, keywords.get("parameters"), batch)
+    given = {"module": target, "inputs": inputs, **keywords}
+    return _problem(lambda module, inputs, **rest: module(*inputs, **rest), given)
+
+
+def _physical(module: PhysicalModule, overrides: Any, batch: int) -> dict[str, Tensor]:
+    """Every physical parameter as an override. The module, a copy, is left to learn only its other weights."""
+    values = module._overridden(overrides, batch)
+    for name, weight in module.named_parameters():
+        if re.split(r"[.\[]", name.removeprefix("parametrizations."))[0] in values:
+            weight.requires_grad_(False)
+    return values
+
+
+def _problem(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Evaluate, Values]:
+    """`function` of every float tensor and module parameter in `arguments`, each named by its path."""
+    named, structure = pytree.tree_flatten_with_path(pytree.tree_map(_in_double, arguments))
+    leaves = {pytree.keystr(path).replace("['", ".").replace("']", "")[1:]: leaf for path, leaf in named}
+    tensors = {name: leaf for name, leaf in leaves.items() if is_float_tensor(leaf)}
+    weights = dict(_weights(leaves))
+    holder = _Holder([leaf for leaf in leaves.values() if isinstance(leaf, nn.Module)])
+    places = {id(weight): name for name, weight in holder.named_parameters()}
+
+    def evaluate(values: Values) -> list[Tensor]:
+        # Copies, since a function may write to its inputs and a module to its buffers.
+        filled = [values[name].clone() if name in tensors else leaf for name, leaf in leaves.items()]
+        swapped = {places[id(weight)]: values[name] for name, weight in weights.items()}
+        swapped |= {name: buffer.clone() for name, buffer in holder.named_buffers()}
+        result = torch.func.functional_call(holder, swapped, (function, pytree.tree_unflatten(filled, structure)))
+        return [leaf for leaf in pytree.tree_leaves(result) if is_float_tensor(leaf)]
+
+    return evaluate, tensors | weights
+
+
+class _Holder(nn.ModuleList):
+    """Lets `functional_call` swap the weights of several modules around one call."""
+
+    def forward(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        return function(**arguments)
+
+
+def _weights(leaves: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for name, leaf in leaves.items():
+        if isinstance(leaf, nn.Module):
+            yield from ((key, weight) for key, weight in leaf.named_parameters(name) if weight.requires_grad)
+
+
+def _in_double(value: Any) -> Any:
+    if isinstance(value, nn.Module):
+        return copy.deepcopy(value).double()
+    if is_float_tensor(value):
+        value = value.detach().double()
+    return recordable(value) if isinstance(value, Tensor) else value

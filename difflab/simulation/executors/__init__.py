@@ -1,0 +1,1 @@
+"""Advances a state for a rollout."""

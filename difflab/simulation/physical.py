@@ -1,0 +1,293 @@
+"""The base of simulators and renderers: a module whose physical parameters can all have gradients."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from difflab import arguments, torch_internals
+from difflab.compiler.frontend.runtime import usable_device
+from difflab.errors import RangeError, SimulationError
+from difflab.language import Device, Quantity
+from difflab.migration import migrated
+from difflab.program.step import check_name
+from difflab.quantities import Index, as_tensor, refuse_gradient, tensors_in
+from difflab.runtime.kernels.kernel import PRECISIONS
+from difflab.simulation.allowed import Allowed
+from difflab.torch_modes import is_traced, outside_inference, recordable
+
+
+class Settled(dict[str, Tensor]):
+    """Parameters that a traced call hands to the eager one, which must not apply a subclass's methods again."""
+
+
+class Checked(dict[str, Tensor]):
+    """Private copies of parameters that passed their module's checks, and of its constants and defaults then."""
+
+    def __init__(self, values: Mapping[str, Tensor], constants: Mapping[str, Tensor]) -> None:
+        super().__init__({name: value.detach().clone() for name, value in values.items()})
+        self._constants = {name: constant.detach().clone() for name, constant in constants.items()}
+        self._is_inference = torch.is_inference_mode_enabled()  # autograd refuses what was made in that mode
+        self.derived: Any = None  # for whatever follows from these alone
+
+    def holds(self, values: Mapping[str, Tensor], constants: Mapping[str, Tensor]) -> bool:
+        is_usable = self._is_inference == torch.is_inference_mode_enabled()
+        return is_usable and _same(values, self) and _same(constants, self._constants)
+
+
+class PhysicalModule(nn.Module):
+    """Holds each parameter as an attribute: an `nn.Parameter` if given one, else a buffer.
+
+    An `nn.Parameter` inside a list is registered by its place, as `gravity[1]`, and the attribute fills it in.
+    """
+
+    _example: Tensor
+    _hook_declarations: Mapping[str, Allowed] | None = None
+    _entries: Mapping[str, Mapping[str, Index]] = {}  # of each parameter, the names and places of those in its list
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Quantity],
+        dtype: torch.dtype | None,
+        device: Device,
+        others: Iterable[Quantity] = (),
+    ) -> None:
+        """Without `dtype` or `device`, follow the tensors among the parameters and `others`."""
+        super().__init__()
+        if dtype is not None and not isinstance(dtype, torch.dtype) and dtype is not float:
+            raise TypeError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
+        given = [value for value in (*parameters.values(), *others) if isinstance(value, Tensor)]
+        entries = {name: _learned_entries(value) for name, value in parameters.items()}
+        given += [entry for learned in entries.values() for entry in learned.values()]
+        precisions = [tensor.dtype for tensor in given if tensor.dtype in PRECISIONS]
+        dtype = dtype or functools.reduce(torch.promote_types, precisions or [torch.get_default_dtype()])
+        device = device or next((tensor.device for tensor in given if tensor.is_cuda), torch.get_default_device())
+        with outside_inference():
+            example = torch.empty(0, dtype=dtype, device=usable_device(device))
+        self.register_buffer("_example", example, persistent=False)
+        self._check_precision()
+        self._exact: dict[str, Tensor] = {}
+        self._checked: Checked | None = None
+        self._fixed_shapes: dict[str, torch.Size] = {}
+        self._parameter_names = tuple(parameters)
+        for name, value in parameters.items():
+            check_name(name, "parameter", taken=dir(self))
+            if isinstance(value, nn.Parameter):
+                self.register_parameter(name, value)
+            else:
+                self._register_partly_learned(name, value, entries[name])
+            if getattr(self, name).isnan().any():
+                raise ValueError(f"{name} must not be NaN.")
+        self.to(self.device, dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._example.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._example.device
+
+    def register_constant(self, name: str, value: Quantity) -> None:
+        """Keep a copy of `value` as a buffer. Integer tensors stay integers; anything else becomes floats."""
+        self._register_fixed(name, value, cure="Detach it")
+
+    def _register_fixed(self, name: str, value: Quantity, cure: str) -> None:
+        """For an array whose shape sets the extents of stages, which need not check their indices."""
+        self._register(name, value, cure)
+        self._fixed_shapes[name] = getattr(self, name).shape
+
+    def _register_partly_learned(self, name: str, value: Quantity, learned: Mapping[Index, nn.Parameter]) -> None:
+        self._register(name, value, "Wrap it in nn.Parameter, or pass it to each call in parameters=", learned)
+        places = {name + "".join(f"[{place}]" for place in index): index for index in learned}
+        for entry, index in places.items():
+            self.register_parameter(entry, learned[index])
+        if places:
+            self._entries = {**self._entries, name: places}
+
+    def _register(self, name: str, value: Quantity, cure: str, learned: Collection[Index] = ()) -> None:
+        if isinstance(value, Tensor) and value.requires_grad:
+            raise ValueError(f"{name} requires a gradient, and would go stale after one backward pass. {cure}.")
+        refuse_gradient(name, [tensor for index, tensor in tensors_in(value) if index not in learned], cure)
+        is_integer = isinstance(value, Tensor) and not value.is_floating_point()
+        with outside_inference(), torch.no_grad():
+            exact = as_tensor(name, value, torch.int32 if is_integer else torch.float64, torch.device("cpu"))
+            if not isinstance(value, Tensor):
+                self._exact[name] = exact.clone()
+            self.register_buffer(name, exact.to(self.device, exact.dtype if is_integer else self.dtype, copy=True))
+
+    def __getattr__(self, name: str) -> Any:
+        value: Any = super().__getattr__(name)
+        if name in self._entries:
+            value = value.clone()
+            for entry, index in self._entries[name].items():
+                value[index] = getattr(self, entry).reshape(value.shape[len(index) :])
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._entries:
+            raise TypeError(
+                f"{name} holds the nn.Parameter {next(iter(self._entries[name]))}, and cannot be replaced. "
+                f"Edit that, pass parameters= to a call, or build a new {type(self).__name__}."
+            )
+        is_constant = name in vars(self).get("_parameter_names", ()) and self._buffers.get(name) is not None
+        if is_constant and value is not None and not isinstance(value, Tensor | nn.Module):
+            refuse_gradient(name, value, "Assign one nn.Parameter, or pass it to each call in parameters=")
+            with outside_inference():
+                value = as_tensor(name, value, getattr(self, name).dtype, self.device).detach().clone()
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_checked": None, "_hook_declarations": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrated(type(self), state))  # type: ignore[no-untyped-call]
+        with outside_inference():
+            self._buffers.update({name: recordable(kept) for name, kept in self._buffers.items() if kept is not None})
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: getattr(self, name).detach() for name in self._entries})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """Learned entries that were not stored by themselves come from the whole. No integer takes a fraction."""
+        for name, kept in self._buffers.items():
+            stored = state_dict.get(prefix + name)
+            if kept is not None and kept.dtype == torch.int32 and isinstance(stored, Tensor) and not stored.is_meta:
+                as_tensor(prefix + name, stored.detach(), kept.dtype, stored.device)
+        for name, places in self._entries.items():
+            whole = state_dict.get(prefix + name)
+            if whole is not None and whole.shape == getattr(self, name).shape:
+                for entry, index in places.items():
+                    state_dict.setdefault(prefix + entry, whole[index].reshape(getattr(self, entry).shape))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    @outside_inference()
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # A typed 0.1 stays 0.1 through .double(), instead of becoming 0.10000000149.
+        stored = {name: now for name, now in self._buffers.items() if name in self._exact and now is not None}
+        untouched = [name for name, now in stored.items() if torch.equal(now, self._exact[name].to(now))]
+        self._checked = None
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name in untouched:
+            moved = self._buffers[name]
+            if moved is not None and moved.dtype != stored[name].dtype and not moved.requires_grad:
+                moved.copy_(self._exact[name])
+        return self
+
+    def parameter_values(self, overrides: Mapping[str, Quantity] | None = None, batch: int = 1) -> dict[str, Tensor]:
+        """Every physical parameter with a leading axis of 1 or `batch`, after `overrides` and checking."""
+        values = self._overridden(overrides, batch)
+        if not is_traced():  # a traced run makes the checks when it runs
+            self._check(values)
+        return values
+
+    def _values_for_run(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
+        """`parameter_values`, as one and the same `Checked` for as long as they stay equal and need no gradient."""
+        is_replaced = "parameter_values" in vars(self) or type(self).parameter_values is not _PARAMETER_VALUES
+        if is_replaced and not isinstance(overrides, Settled):
+            overrides = self.parameter_values(overrides, batch)
+        values = self._overridden(overrides, batch)
+        if is_traced():
+            return values
+        checked = self._check(values)
+        may_have_tangents = torch_internals.is_in_forward_mode()  # which copies would lose, and the run must refuse
+        if may_have_tangents or any(value.requires_grad for value in values.values()):
+            return {name: recordable(value) for name, value in values.items()}
+        return checked
+
+    def _overridden(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
+        self._check_precision()
+        if isinstance(overrides, Settled):
+            return dict(overrides)
+        if overrides is not None and not hasattr(overrides, "items") and overrides:
+            raise TypeError("parameters is a dict of values that replace the module's own, which need not be passed.")
+        values = {name: getattr(self, name).unsqueeze(0) for name in self._parameter_names}
+        for name, given in (overrides or {}).items():
+            arguments.one_of("parameter", name, values)
+            shape = tuple(values[name].shape[1:])
+            value = as_tensor(name, given, values[name].dtype, self.device)
+            found = tuple(value.shape)
+            is_alone = value.shape in (shape, ()) or _is_one_for_each(self, name, found)
+            values[name] = value = value.unsqueeze(0) if is_alone else value
+            allowed = declarations(self).get(name) if value.shape[1:] != shape or len(value) not in (1, batch) else None
+            is_free = allowed is not None and (allowed.each or allowed.shape is None)
+            if len(value) not in (1, batch) or not (is_free or value.shape[1:] == shape):
+                rest = "one value, or one for each element" if is_free else f"shape {shape}"
+                raise ValueError(
+                    f"parameters['{name}'] must have a leading axis of 1 or the batch ({batch}), and then {rest}. "
+                    f"It has shape {found}."
+                )
+        return values
+
+    def _check(self, values: Mapping[str, Tensor]) -> Checked:
+        """Checks can cost as much as a small rollout, so they are repeated only after a change."""
+        for name, shape in self._fixed_shapes.items():
+            if (found := getattr(self, name).shape) != shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(found)}, but this {type(self).__name__} was built for {tuple(shape)}. "
+                    "Build a new one."
+                )
+        checked, constants = self._checked, {name: getattr(self, name) for name in self._fixed_shapes}
+        if checked is None or not checked.holds(values, constants):
+            for name, value in values.items():
+                if value.isnan().any():
+                    message = f"Parameter '{name}' is NaN. Lower the learning rate that led to it."
+                    raise SimulationError(message, field=name)
+            checked = Checked(values, constants)
+            try:
+                for name, allowed in declarations(self).items():  # whatever a subclass checks: stages rely on it
+                    arguments.one_of("declared parameter", name, checked)
+                    allowed._check_shape(name, checked[name])
+                self.check_parameters(checked)
+            except ValueError as error:
+                if type(error) is ValueError:
+                    raise RangeError(*error.args).with_traceback(error.__traceback__) from error.__cause__
+                raise
+            self._checked = checked
+        return checked
+
+    def check_parameters(self, values: Mapping[str, Tensor]) -> None:
+        """Override to raise `ValueError` for values that make no sense. Each has a leading axis.
+
+        This one checks the ranges that the `declare` hook gives, so call it first.
+        """
+        for name, allowed in declarations(self).items():
+            allowed.check(name, values[name])
+
+    def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
+        return {}
+
+    def _check_precision(self) -> None:
+        if self.dtype not in PRECISIONS:
+            raise TypeError(f"{type(self).__name__} runs in torch.float32 or torch.float64, not {self.dtype}.")
+
+
+_PARAMETER_VALUES = PhysicalModule.parameter_values
+
+
+def declarations(module: PhysicalModule) -> Mapping[str, Allowed]:
+    if module._hook_declarations is None:
+        module._hook_declarations = module._hook_declare(
+            {name: tuple(getattr(module, name).shape) for name in module._parameter_names}
+        )
+    return module._hook_declarations
+
+
+def _is_one_for_each(module: PhysicalModule, name: str, found: tuple[int, ...]) -> bool:
+    """Whether this is the shape of a value for each cell of a grid, which no batch of single values can have."""
+    allowed = declarations(module).get(name) if len(found) > 1 and found[1:] != getattr(module, name).shape else None
+    return allowed is not None and allowed.each > 1 and allowed.shape is not None and found == tuple(allowed.shape)
+
+
+def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:
+    return {index: entry for index, entry in tensors_in(value) if index and isinstance(entry, nn.Parameter)}
+
+
+def _same(values: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
+    return values.keys() == others.keys() and all(
+        (value.dtype, value.device) == (others[name].dtype, others[name].device) and torch.equal(value, others[name])
+        for name, value in values.items()
+    )

@@ -1,0 +1,267 @@
+"""Builds a network's stages as its `forward` computes with `Signal`s in place of tensors."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from difflab.program.control import Control, Sensors, Wiring, act, with_goal
+from difflab.program.program import POLICY, Scratch
+from difflab.program.stages import Stage
+from difflab.simulation.policies import layers
+
+_INPUT = f"{POLICY}input"
+_PADDING = 16  # signals and weights are padded with zeros to a multiple, so that no element is left outside lanes
+_OF_CONSTANTS = ("exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "abs", "square", "clamp", "detach", "t", "unsqueeze")
+_OPERATORS = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow
+
+
+class UntraceableError(Exception):
+    """Says why a policy has to be called at every step."""
+
+
+class _Layer(NamedTuple):
+    stage: Stage
+    extent: tuple[int, ...]
+    names: tuple[tuple[str, Hashable], ...]
+
+
+class Network:
+    def __init__(self, example: Tensor, width: int) -> None:
+        """`example` has the simulator's precision and device, and `width` is the observation's."""
+        self.example = example
+        self.parameters: dict[str, Tensor] = {}
+        self._layers: list[_Layer] = []
+        self._signals = {_INPUT: _padded_size(width)}
+        self.observation = Signal(self, _INPUT, width)
+
+    def signal(self, width: int) -> "Signal":
+        self._signals[name := f"{POLICY}signal {len(self._signals)}"] = _padded_size(width)
+        return Signal(self, name, width)
+
+    def add(self, stage: Stage, *extent: int, **names: Any) -> None:
+        """Tensors among `names` become parameters."""
+        for name, value in names.items():
+            if isinstance(value, Tensor):
+                missing = [end for size in reversed(value.shape) for end in (0, _padded_size(size) - size)]
+                padded = torch.constant_pad_nd(value, missing) if any(missing) else value
+                names[name] = f"{POLICY}{name} {len(self.parameters)}"
+                self.parameters[names[name]] = padded.unsqueeze(0)
+            elif isinstance(value, Signal):
+                names[name] = value._name
+        self._layers.append(_Layer(stage, extent, tuple(names.items())))
+
+    def checked(self, given: object, *shapes: Sequence[int]) -> Tensor:
+        if not isinstance(given := _real(given), Tensor) or given.shape not in shapes:
+            raise UntraceableError(f"it has a {type(given).__name__} where a tensor of shape {shapes[0]} is expected")
+        if (given.dtype, given.device) != (self.example.dtype, self.example.device):
+            raise UntraceableError(f"it has a tensor that is {given.dtype} on {given.device}, unlike the simulator")
+        return given
+
+    def row(self, given: object, width: int) -> Tensor:
+        """A number, or a tensor that is the same for every environment, as (width,)."""
+        if isinstance(given, int | float):
+            return self.example.new_full([width], given)
+        return self.checked(given, (width,), (1, width), (), (1,), (1, 1)).reshape(-1).expand(width)
+
+    def control(self, sensors: Sensors, goal_size: int, action: "Signal") -> Control:
+        """Without what does not lead to the action, whose weights must be left with no gradient."""
+        kept, used = [_Layer(act, (action._width,), (("outputs", action._name),))], {_INPUT, action._name}
+        for layer in reversed(self._layers):
+            if dict(layer.names)["y"] in used:
+                kept.insert(0, layer)
+                used |= {value for _, value in layer.names if isinstance(value, str)}
+        signals = tuple([(name, size) for name, size in self._signals.items() if name in used])
+        parameters = {name: tensor for name, tensor in self.parameters.items() if name in used}
+        return Control(_wiring(sensors, goal_size, tuple(kept), signals), parameters)
+
+
+@functools.lru_cache(maxsize=256)
+def _wiring(sensors: Sensors, goal_size: int, found: Sequence[_Layer], signals: Sequence[tuple[str, int]]) -> Wiring:
+    sweeps = [stage.over(*extent).bind(**dict(names)) for stage, extent, names in found]
+    scratch = [Scratch(name, (size,), is_integer=False) for name, size in signals]
+    return Wiring([*with_goal(sensors, goal_size, _INPUT), *sweeps], [*sensors.signals, *scratch])
+
+
+@functools.cache
+def _clamp_passes_at_bounds() -> bool:
+    """Whether torch's clamp has a gradient there, which differs between its versions."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
+def _padded_size(size: int) -> int:
+    return size + -size % _PADDING
+
+
+def _refusal(what: str) -> Any:
+    def method(*_: Any, **keywords: Any) -> NoReturn:
+        raise UntraceableError(f"it {what}")
+
+    return method
+
+
+def _real(value: Any) -> Any:
+    return value._tensor if isinstance(value, Constant) else value
+
+
+def _arithmetic(op: Callable[[Any, Any], Tensor], order: int = 1) -> Any:
+    def method(self: "Constant", other: Any) -> Any:
+        return NotImplemented if isinstance(other, Signal) else Constant(op(*(self._tensor, _real(other))[::order]))
+
+    return method
+
+
+class Constant:
+    """A tensor that does not depend on the observation. Torch computes with it, once for the whole rollout."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("T", "shape"):
+            return Constant(self._tensor.T) if name == "T" else tuple(self._tensor.shape)
+        if name not in _OF_CONSTANTS:
+            raise UntraceableError(f"it uses a tensor's .{name}")
+        return lambda *given, **named: Constant(getattr(self._tensor, name)(*map(_real, given), **named))
+
+    __bool__ = __eq__ = __ne__ = _refusal("compares or tests a tensor")
+
+    def __neg__(self) -> "Constant":
+        return Constant(-self._tensor)
+
+    __add__, __sub__, __mul__, __truediv__, __pow__ = map(_arithmetic, _OPERATORS)
+    __radd__, __rsub__, __rmul__, __rtruediv__, __rpow__ = (_arithmetic(op, -1) for op in _OPERATORS)
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _refusal("changes a tensor in place")
+
+
+def _activation(name: str) -> Any:
+    return lambda self: self.activated(name)
+
+
+class Signal:
+    """Stands for a (batch, width) tensor that depends on the observation. It has the methods that can be stages."""
+
+    __slots__ = "_name", "_network", "_shares_memory", "_width"
+
+    def __init__(self, network: Network, name: str, width: int) -> None:
+        self._network, self._name, self._width = network, name, width
+        self._shares_memory = False  # in torch, with a slice
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UntraceableError(f"it uses a tensor's .{name}")
+
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refusal("compares or tests a tensor")
+    __iter__ = __len__ = _refusal("counts or loops over environments")
+    # Another name for the same tensor would change too.
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refusal("changes a tensor in place")
+
+    def _layer(self, stage: Stage, **names: Any) -> "Signal":
+        y = self._network.signal(self._width)
+        self._network.add(stage, _padded_size(self._width), x=self, y=y, **names)
+        return y
+
+    def activated(self, *activation: Hashable, inplace: bool = False) -> "Signal":
+        if inplace and self._shares_memory:
+            raise UntraceableError("it changes in place a tensor that shares its memory with a slice")
+        # On a GPU, a written adjoint would split the kernel of the generated ones.
+        is_tanh = activation == ("tanh",) and self._network.example.is_cpu
+        y = self._layer(layers.tanh) if is_tanh else self._layer(layers.activate, activation=activation)
+        self._name = y._name if inplace else self._name
+        return self if inplace else y
+
+    def linear(self, weight: Constant, bias: Constant | None = None) -> "Signal":
+        network, width = self._network, weight.shape[0]
+        y, weights = network.signal(width), network.checked(weight, (width, self._width)).T
+        if bias is not None:
+            network.add(layers.add_constants, _padded_size(width), y=y, constants=network.checked(bias, (width,)))
+        network.add(
+            layers.weigh,
+            math.ceil(self._width / layers.UNROLLED),
+            _padded_size(width),
+            x=self,
+            y=y,
+            weights=weights,
+            row=(_padded_size(width),),
+        )
+        return y
+
+    def layer_norm(self, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5) -> "Signal":
+        network, width = self._network, self._width
+        if tuple(shape) != (width,):
+            raise UntraceableError(f"it normalises {width} numbers as shape {tuple(shape)}")
+        mean, variance, y = network.signal(1), network.signal(1), network.signal(width)
+        network.add(layers.add_to_mean, width, x=self, y=mean, width=width)
+        network.add(layers.add_to_variance, width, x=self, y=variance, mean=mean, width=width)
+        network.add(layers.standardise, width, x=self, y=y, mean=mean, variance=variance, epsilon=float(eps))
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
+
+    def _alike(self, other: "Signal") -> "Signal":
+        if other._width != self._width:
+            raise UntraceableError(f"it combines {self._width} numbers with {other._width}")
+        return other
+
+    def __add__(self, other: Any) -> "Signal":
+        network, size, y = self._network, _padded_size(self._width), self._layer(layers.add_signal, start=0, first=0)
+        if isinstance(other, Signal):
+            network.add(layers.add_signal, size, x=self._alike(other), y=y, start=0, first=0)
+        else:
+            network.add(layers.add_constants, size, y=y, constants=network.row(other, self._width))
+        return y
+
+    def __mul__(self, other: Any) -> "Signal":
+        if isinstance(other, Signal):
+            return self._layer(layers.multiply, z=self._alike(other))
+        return self._layer(layers.scale, constants=self._network.row(other, self._width))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Signal":
+        return self * -1
+
+    def __sub__(self, other: Any) -> "Signal":
+        return self.__add__(-other)
+
+    def __rsub__(self, other: Any) -> "Signal":
+        return (-self).__add__(other)
+
+    def __truediv__(self, other: Any) -> "Signal":
+        return self * (1 / self._network.row(other, self._width))
+
+    def __matmul__(self, weights: Constant) -> "Signal":
+        return self.linear(weights.T)
+
+    def __getitem__(self, index: Any) -> "Signal":
+        is_of_columns = isinstance(index, tuple) and len(index) == 2 and (index[0] is ... or index[0] == slice(None))
+        if not is_of_columns or not isinstance(index[1], slice) or index[1].step not in (None, 1):
+            raise UntraceableError("it indexes a tensor other than as [:, a:b]")
+        columns = range(self._width)[index[1]]
+        y = self._network.signal(len(columns))
+        self._network.add(layers.add_signal, len(columns), x=self, y=y, start=0, first=columns.start)
+        self._shares_memory = y._shares_memory = True
+        return y
+
+    def clamp(self, min: float = -math.inf, max: float = math.inf) -> "Signal":
+        if not (isinstance(min, int | float) and isinstance(max, int | float) and min <= max):
+            raise UntraceableError("it clamps to something else than two numbers")
+        return self.activated("clamp" if _clamp_passes_at_bounds() else "hardtanh", float(min), float(max))
+
+    clip = clamp
+    tanh, sigmoid, relu, sin, cos, abs = map(_activation, ("tanh", "sigmoid", "relu", "sin", "cos", "abs"))
+
+
+def concatenated(tensors: Sequence[Signal], dim: int = 0) -> Signal:
+    if dim not in (1, -1) or not all(isinstance(part, Signal) for part in tensors):
+        raise UntraceableError("it concatenates other than signals, side by side")
+    network, start = tensors[0]._network, 0
+    y = network.signal(sum(part._width for part in tensors))
+    for part in tensors:
+        network.add(layers.add_signal, part._width, x=part, y=y, start=start, first=0)
+        start += part._width
+    return y

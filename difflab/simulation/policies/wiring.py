@@ -1,0 +1,72 @@
+"""Decides whether a policy runs as stages, and makes those."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from difflab.errors import SimulationError
+from difflab.program.control import Control, Lookahead, Plant, Sensors, StagedPolicy
+from difflab.runtime import divergence
+from difflab.simulation.policies.network import Network, UntraceableError
+from difflab.simulation.policies.tracing import traced
+
+_MOST_PRODUCTS = 2**21  # a step, over the batch. Torch's matrix products win beyond that, for all their overhead.
+
+_log = logging.getLogger("difflab")
+
+
+def control_of(policy: Callable[..., Any], plant: Plant, goal_size: int) -> Control | None:
+    """None if it has to be called at every step, which is also how any mistake in it is reported."""
+    sensors = _sensors(policy, plant)
+    if sensors is not None and isinstance(policy, StagedPolicy) and (layers := policy._plain_layers()):
+        _check_layers(layers, plant, sensors.size + goal_size)
+    try:
+        return _control(policy, plant, sensors, goal_size)
+    except UntraceableError as error:
+        _log.debug("The policy is called at every step, since %s.", error)
+        return None
+
+
+def lookahead_for(policy: object, plant: Plant) -> Lookahead | None:
+    """On a GPU, observation stages would be more launches than the few torch calls that they replace."""
+    sensors = _sensors(policy, plant)
+    return Lookahead(sensors) if sensors is not None and plant.example.is_cpu else None
+
+
+def _sensors(policy: object, plant: Plant) -> Sensors | None:
+    return policy._sensors(plant) if isinstance(policy, StagedPolicy) else plant.sensors
+
+
+def _control(policy: Callable[..., Any], plant: Plant, sensors: Sensors | None, goal_size: int) -> Control:
+    if sensors is None:
+        raise UntraceableError("its observation is not made of stages")
+    network = Network(plant.example, sensors.size + goal_size)
+    action = traced(policy, network.observation)
+    if action._width != plant.action_size:
+        raise UntraceableError(f"it gives {action._width} numbers, and not {plant.action_size}")
+    if plant.batch * sum(map(torch.numel, network.parameters.values())) > _MOST_PRODUCTS:
+        raise UntraceableError("torch is faster for a network and a batch this large")
+    if not divergence.within(network.parameters.values()):
+        if isinstance(policy, StagedPolicy):
+            raise SimulationError("The policy's weights are not finite. Lower the learning rate.", field="action")
+        raise UntraceableError("its weights are not finite")
+    return network.control(sensors, goal_size, action)
+
+
+def _check_layers(layers: Sequence[nn.Linear], plant: Plant, observation_size: int) -> None:
+    takes, gives = ([layer.weight.shape[axis] for layer in layers] for axis in (1, 0))
+    if [*takes, plant.action_size] != [observation_size, *gives]:
+        raise ValueError(
+            f"The policy's layers take {takes} numbers and give {gives}, but it gets {observation_size} "
+            f"(the observation and any goal) and must give {plant.action_size}. Build it with those sizes."
+        )
+    example = plant.example
+    for weight in (tensor for layer in layers for tensor in (layer.weight, layer.bias)):
+        if (weight.dtype, weight.device) != (example.dtype, example.device):
+            raise TypeError(
+                f"The policy is {weight.dtype} on {weight.device}, but the simulator is {example.dtype} on "
+                f"{example.device}. Convert one with .to()."
+            )

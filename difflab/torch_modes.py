@@ -1,0 +1,55 @@
+"""torch's modes: physics and geometry ignore autocast, and what is made in inference mode can be trained later."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from difflab import torch_internals
+
+
+def is_traced() -> bool:
+    """Whether tensors may have no values to look at, as under `torch.compile` and `torch.func`."""
+    return torch.compiler.is_compiling() or torch_internals.is_transforming()
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Switches autocast off."""
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
+def widened(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`, if autocast has narrowed it, as torch's own float32 ops take their inputs."""
+    is_narrow = value.dtype in (torch.float16, torch.bfloat16)
+    return value.to(dtype) if is_narrow and torch.is_autocast_enabled(value.device.type) else value
+
+
+@contextlib.contextmanager
+def outside_inference() -> Iterator[None]:
+    """Turns inference mode into `no_grad`, whose tensors autograd accepts later."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def training_modes_kept(models: Iterable[object]) -> Iterator[None]:
+    """Each part of the modules among `models` ends the block in the mode, training or evaluation, that it began in."""
+    modes = [(part, part.training) for model in models if isinstance(model, nn.Module) for part in model.modules()]
+    try:
+        yield
+    finally:
+        for part, is_training in modes:
+            part.training = is_training
+
+
+def recordable(tensor: Tensor) -> Tensor:
+    """A copy, if `tensor` was made in inference mode and autograd may now have to save it."""
+    if is_traced() or not tensor.is_inference() or torch.is_inference_mode_enabled():
+        return tensor
+    return tensor.clone()

@@ -1,0 +1,1 @@
+"""Makes launches nodes of torch's graph."""

@@ -1,0 +1,173 @@
+"""`dl.Tape`: records plain kernel calls, and joins them to torch's graph as one node."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from difflab import torch_internals
+from difflab.compiler.frontend import internals
+from difflab.runtime.kernels.kernel import kernel_of
+from difflab.runtime.purity import edits_in_place
+from difflab.torch_internals import pytree
+from difflab.torch_ops import bridge
+from difflab.torch_ops.op import KernelOperation
+from difflab.torch_ops.tape_recorder import Recorder
+
+_AFTERWARDS = "Do it after the `with` block (another tape may follow), or call .detach() first."
+_ASSIGNMENTS = ("zero_", "fill_", "copy_", "__setitem__", "normal_", "uniform_")
+
+
+class Tape:
+    """Records every `ti.kernel` called in its `with` block.
+
+    Kernels take torch tensors, or contiguous slices of them, as ndarrays and write in place. When the block
+    ends, each float tensor that was written is part of torch's graph, as after any in-place operation:
+
+        with dl.Tape():
+            for t in range(steps):
+                advance(t, x, stiffness)
+        x[-1].square().sum().backward()
+
+    A buffer may be used again: the tape keeps a copy of what is overwritten while an adjoint still needs it.
+    """
+
+    def __init__(self) -> None:
+        self._guard: _TorchGuard | None = None
+
+    def __enter__(self) -> "Tape":
+        if bridge.open_tape.get() is not None:
+            raise RuntimeError("Tapes do not nest. End the first `with dl.Tape()` block before the next.")
+        if torch_internals.is_transforming():
+            raise RuntimeError("A Tape writes in place, so torch.func cannot transform it. Use dl.op, or backward().")
+        _divert_kernel_calls()
+        self._guard = _TorchGuard()
+        self._token = bridge.open_tape.set(self._guard)
+        self._guard.__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        guard, self._guard = self._guard, None
+        assert guard is not None
+        guard.__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        bridge.open_tape.reset(self._token)
+        if error is None:
+            guard.recorder.finish()
+
+    def launch(self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None) -> None:
+        """Call `kernel(*arguments)`, optionally with a hand-written adjoint (see `dl.op`)."""
+        if self._guard is None:
+            raise RuntimeError("This tape is not recording. Launch inside `with dl.Tape() as tape:`.")
+        self._guard.launch(kernel, *arguments, adjoint=adjoint)
+
+
+@dataclasses.dataclass(frozen=True)
+class _LoneLaunch(bridge.Primitive):
+    """One launch of a tape, on a tape of its own, so that `gradcheck` can try it alone."""
+
+    kernel: Callable[..., Any]
+    adjoint: Callable[..., Any] | None
+    arguments: tuple[object, ...] = dataclasses.field(compare=False)  # with None for each tensor
+
+    @staticmethod
+    def of(kernel: Callable[..., Any], adjoint: Any, given: Sequence[object]) -> tuple["_LoneLaunch", bridge.Call]:
+        others = tuple(None if isinstance(value, Tensor) else value for value in given)
+        tensors = [value.detach().clone() for value in given if isinstance(value, Tensor)]
+        return _LoneLaunch(kernel, adjoint, others), bridge.Call(tensors)
+
+    @property
+    def name(self) -> str:
+        return f"kernel '{kernel_of(self.kernel).name}'"
+
+    @property
+    def input_names(self) -> Sequence[str]:
+        return [name for name, kind in kernel_of(self.kernel).kinds.items() if kind == "array"]
+
+    def __call__(self, *inputs: Tensor, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> list[Tensor]:
+        copies, kinds = [tensor.clone() for tensor in inputs], kernel_of(self.kernel).kinds.values()
+        rest = iter(copies)
+        with Tape() as tape:
+            given = (
+                next(rest) if kind == "array" else value for kind, value in zip(kinds, self.arguments, strict=False)
+            )
+            tape.launch(self.kernel, *given, adjoint=self.adjoint)
+        return [tensor for tensor in copies if tensor.is_floating_point()]
+
+
+@functools.cache
+def _divert_kernel_calls() -> None:
+    internals.divert_kernel_calls(
+        lambda: tape.launch if isinstance(tape := bridge.open_tape.get(), _TorchGuard) else None
+    )
+
+
+class _TorchGuard(TorchFunctionMode):
+    """Sees all that runs between launches. It records what it can, and refuses what would lose a gradient."""
+
+    def __init__(self) -> None:
+        self.recorder, self._launches = Recorder(), collections.Counter[Callable[..., Any]]()
+
+    def launch(self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None) -> None:
+        with torch_internals.without_torch_function():
+            if (log := bridge.call_log.get()) is not None:
+                self._launches[kernel] += 1
+                if self._launches[kernel].bit_count() == 1:  # the 1st, 2nd, 4th...: copies of all would be quadratic
+                    log.append(_LoneLaunch.of(kernel, adjoint, arguments))
+            self.recorder.launch(kernel_of(kernel), None if adjoint is None else kernel_of(adjoint), arguments)
+
+    def take_over(self, operation: bridge.Primitive, call: bridge.Call) -> list[Tensor]:
+        with torch_internals.without_torch_function():
+            if not torch.is_grad_enabled() or not any(map(self.recorder.awaits_gradient, call.inputs)):
+                return bridge.run_eagerly(operation, call)
+            if not isinstance(operation, KernelOperation):
+                raise RuntimeError(
+                    f"A rollout or a render ({operation.name}) uses a tensor that a kernel wrote, which has no "
+                    f"gradient until the tape ends. {_AFTERWARDS}"
+                )
+            outputs = operation.allocate(call)
+            launch = operation.launch(call, outputs)
+            self.recorder.launch(operation.kernel, operation.adjoint, launch.arguments, operation.check_order)
+            return outputs
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, name, kwargs = self.recorder, getattr(function, "__name__", ""), kwargs or {}
+        given = [value for value in pytree.tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        first = [*args, kwargs.get("tensor")][0] if edits_in_place(name) or kwargs.get("inplace") else kwargs.get("out")
+        if edited := [t for t in pytree.tree_leaves(first) if isinstance(t, Tensor) and recorder.has_seen(t)]:
+            return self._edit(name, functools.partial(function, *args, **kwargs), edited, given, args)
+        result = function(*args, **kwargs)
+        is_in_function = torch_internals.is_in_autograd_function()
+        if (torch.is_grad_enabled() or is_in_function) and any(map(recorder.awaits_gradient, given)):
+            keeps_no_values = name.endswith("_like") or name.startswith(("new_", "detach"))
+            produced = [args[0]] if name == "__setitem__" else pytree.tree_leaves(result)
+            floats = (tensor for tensor in produced if isinstance(tensor, Tensor) and tensor.is_floating_point())
+            if not keeps_no_values and not all(map(recorder.has_seen, floats)):
+                raise RuntimeError(
+                    f"`{name}` uses a tensor that a kernel wrote, which has no gradient until the tape ends. "
+                    + _AFTERWARDS
+                )
+        return result
+
+    def _edit(
+        self, name: str, apply: Callable[[], Any], edited: Sequence[Tensor], given: Sequence[Tensor], args: Any
+    ) -> Any:
+        sources = [tensor for tensor in given if not any(tensor is target for target in edited)]
+        is_assignment = name in _ASSIGNMENTS or not edits_in_place(name)
+        if torch.is_grad_enabled():
+            sources += [] if is_assignment and len(sources) + len(edited) == len(given) else edited
+            if any(tensor.requires_grad or self.recorder.awaits_gradient(tensor) for tensor in sources):
+                raise RuntimeError(
+                    f"`{name}` edits a tensor that is on the tape, with values that have a gradient. "
+                    "Do it in a kernel, or before or after the `with` block."
+                )
+        with torch.no_grad():
+            index = args[1] if name == "__setitem__" else ...
+            return self.recorder.edit(apply, edited, index, is_assignment)
