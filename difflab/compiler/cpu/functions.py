@@ -1,8 +1,8 @@
 """Compiles intermediate code to a function that the launcher can call, and decides where it gets lanes and threads.
 
-A function takes (slots, environment, substep, turn, part, low, high). `slots` are 64-bit words: a fault's code, then
-one for each number that it reads, then `WINDOW` for each memory. It runs its outermost loop from `low` to `high`, which
-are in 65,536ths.
+A function takes (slots, environment, substep, turn, part, low, high). It returns a fault's code, or 0.
+`slots` are 64-bit words: one that is the launcher's own, one for each number that it reads, then `WINDOW`
+for each memory. It runs its outermost loop from `low` to `high`, which are in 65,536ths.
 """
 
 import dataclasses
@@ -163,7 +163,7 @@ def _module(body: Assembly, inputs: Mapping[str, Operand], shared: Sequence[str]
     environment, substep, turn = (Operand(f"%{name}", "i64") for name in (ENVIRONMENT, SUBSTEP, TURN))
 
     def slot(type: str = "i64") -> Operand:
-        return code.load(code.pointer(FAULT_SLOT, "i64", constant(next(slots), INDEX)), type)
+        return code.load(code.pointer(Operand("%slots", "ptr"), "i64", constant(next(slots), INDEX)), type)
 
     for name, parameter in inputs.items():
         if name in counted:
@@ -185,9 +185,11 @@ def _module(body: Assembly, inputs: Mapping[str, Operand], shared: Sequence[str]
             f"define internal void @body({', '.join([*parameters, *map(str, SHARE)])}) alwaysinline {{\nstart:",
             *body.allocations,
             *body.lines,
-            f"ret void\n}}\ndefine void @{machine.ENTRY}({FAULT_SLOT}, {counts}) {machine.ATTRIBUTES} {{",
+            f"ret void\n}}\ndefine i64 @{machine.ENTRY}(ptr %slots, {counts}) {machine.ATTRIBUTES} {{",
+            "%fault = alloca i64\nstore i64 0, ptr %fault",
             *code.lines,
-            f"call void @body({', '.join(map(str, [*given, FAULT_SLOT, *SHARE]))})\nret void\n}}",
+            f"call void @body({', '.join(map(str, [*given, FAULT_SLOT, *SHARE]))})",
+            "%code = load i64, ptr %fault\nret i64 %code\n}",
             *body.declarations,
         ]
     )

@@ -48,7 +48,11 @@ call:
   %function = load ptr, ptr %row
   %slot = call i64 @word(ptr %row, i64 3)
   %own = getelementptr i64, ptr %slots, i64 %slot
-  call void %function(ptr %own, i64 %env, i64 %t, i64 %long_turn, i64 %part, i64 %low, i64 %high)
+  %code = call i64 %function(ptr %own, i64 %env, i64 %t, i64 %long_turn, i64 %part, i64 %low, i64 %high)
+  %is_fault = icmp ne i64 %code, 0
+  br i1 %is_fault, label %report, label %next
+report:
+  store i64 %code, ptr %own
   br label %next
 next:
   %following = add i64 %n, 1
