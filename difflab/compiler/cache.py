@@ -22,6 +22,13 @@ from difflab.compiler.frontend import internals
 Entry = tuple[bytes, dict[str, Any]]  # and facts about it
 
 _MOST_BYTES, _DIGEST_BYTES = 2**28, 32
+_SOURCES = (
+    "compiler/**/*.py",
+    "compiler/**/*.ll",
+    "program/blocks/fields.py",
+    "runtime/stages/*.py",
+    "simulation/policies/layers.py",
+)
 _IMPORTED = time.time()
 
 
@@ -54,7 +61,7 @@ def _digest(name: str, body: bytes) -> bytes:
 def _compiler() -> bytes | None:
     """A hash of difflab's source and the processor. None if the source may not be what is running."""
     package = Path(__file__).parents[1]
-    files = sorted([*package.rglob("*.py"), *package.rglob("*.ll")])
+    files = sorted(file for pattern in _SOURCES for file in package.glob(pattern))
     if not all(file.is_file() and file.stat().st_mtime < _IMPORTED for file in files):
         return None
     return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + repr((machine.host(), sys.version)).encode()).digest()

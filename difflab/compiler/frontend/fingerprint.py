@@ -21,9 +21,8 @@ from difflab.compiler.frontend.frozen import Frozen
 _PLAIN = (bool, int, float, str, type(None))
 _PURE_BUILTINS = {"abs", "all", "any", "bool", "enumerate", "float", "int", "len", "list", "max", "min", "pow", "range"}
 _PURE_BUILTINS |= {"reversed", "round", "sum", "tuple", "zip"}
-_FIXED = re.compile(
-    r"(taichi|difflab\.(compiler|program|runtime|simulation))(\.|$)|(difflab|difflab\.language|math)$"
-)  # by the versions
+# Modules whose code the cache's key covers.
+_FIXED = re.compile(r"(taichi|difflab\.compiler|difflab\..*\.(fields|layers))(\.|$)|(difflab(\.language)?|math)$")
 _ANNOTATION = re.compile(r"^\s*\w+\s*:([^=]+)=")  # of a local, which Python does not compile, but Taichi evaluates
 
 
