@@ -29,3 +29,4 @@ nav:
       - architecture.md
       - compiler.md
       - contributing.md
+      - changelog.md

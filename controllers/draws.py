@@ -12,7 +12,6 @@ from difflab.language import Quantity
 from difflab.optimisation import seeded
 from difflab.quantities import as_tensor, tensors_in
 from difflab.simulation.executors.staggered import rows_of
-from difflab.simulation.physical import declarations
 from difflab.simulation.state import batch_of
 from difflab.torch_internals import pytree
 
@@ -96,7 +95,7 @@ class Draws:
             raise TypeError(f"parameters must give a dict from names to values, not a {type(given).__name__}.")
         values = {name: value for name, value in sim._overridden(given, self._batch).items() if name in given}
         # One value for each environment must not pass for one for each element, in a smaller batch of that size.
-        spread = {name: allowed for name, allowed in declarations(sim).items() if allowed.each and name in values}
+        spread = {name: allowed for name, allowed in sim._declarations().items() if allowed.each and name in values}
         values |= {name: allowed._spread(values[name]) for name, allowed in spread.items()}
         return values, not torch.equal(unused, generator.get_state())
 

@@ -134,8 +134,8 @@ class FollowPath(Task):
 
 def centre_of_mass(sim: dl.Simulator, x: Tensor) -> Tensor:
     """Of positions (..., n, 2 or 3), weighted by the hook `body_mass`, or by `sim.mass` if each has its own."""
-    hook = getattr(sim, "_hook_body_mass", None)
-    mass = getattr(sim, "mass", None) if hook is None else hook()
+    has_hook = isinstance(sim, dl.Simulator) and sim._has_hook("body_mass")
+    mass = sim.body_mass() if has_hook else getattr(sim, "mass", None)
     if isinstance(mass, Tensor) and mass.shape == x.shape[-2:-1]:
         return (x * (mass / mass.sum())[:, None]).sum(-2)
     return x.mean(-2)

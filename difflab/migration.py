@@ -60,29 +60,21 @@ def forward_released_modules() -> None:
             sys.modules.setdefault(f"difflab.{name}", _Forwarding(f"difflab.{name}", f"difflab.{target}"))
 
 
-def after_migration() -> Any:
-    """Stands in a class for an attribute that `migrated` adds, in case a subclass's `__setstate__` never calls ours."""
-    return _Late()
-
-
-class _Late:
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, module: object, kind: type) -> Any:
-        if module is None or "_program" not in vars(module):
-            raise AttributeError(self._name)
-        module.__dict__ = migrated(kind, vars(module))
-        return vars(module)[self._name]
+def is_outdated(state: dict[str, Any]) -> bool:
+    """Whether these attributes of a simulator or renderer are those of an earlier release."""
+    return "_parameter_names" in state and "_allowed_values" not in state
 
 
 def migrated(kind: type, state: dict[str, Any]) -> dict[str, Any]:
     """The attributes of a pickled simulator or renderer, as this version keeps them."""
-    state = {**state, "_checked": None}
+    state = {**state, "_checked": None, "_allowed_values": None}
+    state.pop("_hook_declarations", None)
+    if state.pop("_steps_built", None) is not None:
+        state["_assembled_steps"] = {}
     if (program := state.pop("_program", None)) is None:
         return state
     scratch = {field.name: field for field in program.scratch}
-    state |= {"_step_fields": program.state, "_step_substeps": program.substeps, "_steps_built": {}}
+    state |= {"_step_fields": program.state, "_step_substeps": program.substeps, "_assembled_steps": {}}
     built_in = {base.__name__ for base in kind.__mro__ if base.__module__.startswith("difflab.simulators.")}
     if "RigidBodies" in built_in:
         state["_max_contacts"] = scratch["links"].shape[0] - len(state["_buffers"]["joints"])

@@ -101,7 +101,7 @@ class Electric(FromScene, dl.Simulator, scene=ElectricScene):
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         return {
-            "electrodes": dl.Allowed((self.action_size, 2)),
+            "electrodes": dl.Allowed((len(self.electrodes), 2)),
             "strength": dl.Allowed(),
             "damping": dl.Allowed(least=0),
             **dict.fromkeys(("mass", "softening"), dl.Allowed(least=1e-12)),

@@ -41,7 +41,7 @@ class Step:
         alarms: Integer scratch fields of shape (), each with a message, or a message and the field to blame.
             Setting one raises `SimulationError`.
         observation: Stages that read the state and `p`, and fill their own scratch field `observation`.
-            They make `observe`, and run inside the step's launch before a traced policy.
+            They make `observe`, and run inside the step's launch before a traced policy. They replace an inner step's.
         operation: Takes many steps at once, in place of the stages.
     """
 
@@ -55,7 +55,7 @@ class Step:
     operation: Operation | None = None
 
 
-class Built(NamedTuple):
+class AssembledStep(NamedTuple):
     shapes: Shapes
     program: Program  # whose sizes may still be capacities
     capacities: Sequence[tuple[str, Expected]]
@@ -63,7 +63,7 @@ class Built(NamedTuple):
     operation: Operation | None
 
 
-def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: int) -> Built:
+def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: int) -> AssembledStep:
     """Flatten and check a step, for state fields of these `shapes`."""
     fields: dict[str, Scratch] = {}
     parts = list(_flattened(step, shapes, fields))
@@ -97,12 +97,14 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
         action_size=max(arguments.count("action_size", part.action_size, least=0) for part in steps),
         alarms=tuple(Alarm(name, why) if isinstance(why, str) else Alarm(name, *why) for name, why in alarms),
     )
-    observation = next((part.observation for part in reversed(steps) if part.observation), None)
+    observation = _observation_of(step)
     operation = next((part.operation for part in steps if part.operation), None)
     for part in (part for part in steps if part.operation):
         if sum(isinstance(inner, Sweep) for inner in _flattened(part, shapes, fields)) < len(sweeps):
             raise ValueError("An operation stands in for all the stages. Give it to a Step that holds them all.")
-    return Built(shapes, program, capacities, _sensors(observation, shapes, fields) if observation else None, operation)
+    return AssembledStep(
+        shapes, program, capacities, _sensors(observation, shapes, fields) if observation else None, operation
+    )
 
 
 def _flattened(part: object, shapes: Shapes, fields: dict[str, Scratch]) -> Iterator[Step | Sweep]:
@@ -122,6 +124,12 @@ def _flattened(part: object, shapes: Shapes, fields: dict[str, Scratch]) -> Iter
         yield from _flattened(inner, shapes, fields)
 
 
+def _observation_of(step: Step) -> Step | None:
+    """Its own, or else that of the last step in it that has one."""
+    inner = (_observation_of(part) for part in reversed(step.stages) if isinstance(part, Step))
+    return step.observation or next(filter(None, inner), None)
+
+
 def _bare(sizes: Iterable[Any]) -> tuple[Any, ...]:
     """Without what capacities expect: caches keep a program, and a method would keep its simulator alive."""
     return tuple(dataclasses.replace(size, expected=0) if isinstance(size, Capacity) else size for size in sizes)
@@ -130,12 +138,12 @@ def _bare(sizes: Iterable[Any]) -> tuple[Any, ...]:
 def _sensors(observation: object, shapes: Shapes, taken: Collection[str]) -> Sensors:
     if not isinstance(observation, Step):
         raise TypeError('observation must be a dl.Step(stages, scratch={"observation": size}).')
-    built = assemble(observation, shapes, (), substeps=1)
-    program, fields = built.program, {field.name: field for field in built.program.scratch}
+    assembled = assemble(observation, shapes, (), substeps=1)
+    program, fields = assembled.program, {field.name: field for field in assembled.program.scratch}
     has_torch = any(sweep.stage.kind == "array" for sweep in program.sweeps)
     if (
         has_torch
-        or built.capacities
+        or assembled.capacities
         or program.alarms
         or program.options
         or any(f.is_transient for f in fields.values())

@@ -2,47 +2,41 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from difflab import arguments, torch_internals
 from difflab.language import Device, Quantity
-from difflab.migration import after_migration
 from difflab.program.program import Scratch
 from difflab.program.stages import Stage, Sweep
-from difflab.program.step import TAKEN_BY_P, Block, Built, Declared, Shapes, Step, assemble, check_name
+from difflab.program.step import TAKEN_BY_P, AssembledStep, Block, Declared, Shapes, Step, assemble, check_name
 from difflab.quantities import as_tensor, number
+from difflab.simulation import hooks
 from difflab.simulation.ages import own_fields
 from difflab.simulation.physical import PhysicalModule
 from difflab.simulation.state import State, batch_of, make_state
 from difflab.simulation.trajectory import Trajectory
 
 _TAKEN_BY_STATE = ("batch", "clock", "replace", "detach", "to", "steps", "actions", "memory")
+# What `observe` does: flattens the fields, runs the step's `observation`, copies that in torch, or is other torch code.
+ObserveKind = Literal["fields", "stages", "copy", "torch"]
 _ShapeKey = tuple[tuple[str, tuple[int, ...]], ...]
 
 
+class Sizes(NamedTuple):
+    action: int
+    observation: int | None  # if the step has one of its own
+
+
 class Dynamics(PhysicalModule):
-    """All of a `Simulator` that `rollout` needs. The subclass adds the call, which is itself a rollout.
+    """All of a `Simulator` that `rollout` needs. The subclass adds the call, which is itself a rollout."""
 
-    Users' subclasses have private names of their own, such as `_build`. So new work goes in functions, not methods.
-    """
-
-    # What `dl.hook` puts here.
-    _hook_build: Callable[[Shapes], Step] | None = None
-    _hook_defaults: Callable[[Shapes], Mapping[str, Tensor]] | None = None
-    _hook_derive: Callable[[Mapping[str, Tensor], Shapes], Mapping[str, Any]] | None = None
-    _hook_appearance: Callable[[], Mapping[str, Any]] | None = None
-    _hook_observe: Callable[[State], Tensor] | None = None
-    _hook_sort: Callable[[State], tuple[Tensor, Collection[str]] | None] | None = None
-    _hook_body_mass: Callable[[], Tensor] | None = None
-
-    _step_fields: tuple[str, ...] = after_migration()
-    _step_substeps: int = after_migration()
-    _step_given: dict[str, Any] = after_migration()
-    _steps_built: dict[_ShapeKey, Built] = after_migration()
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        hooks.check(cls, Dynamics)
 
     def __init__(
         self,
@@ -61,10 +55,10 @@ class Dynamics(PhysicalModule):
         device: Device = None,
     ) -> None:
         parameters = parameters or {}
-        if not state or not (stages or self._hook_build):
-            raise ValueError("A simulator needs at least one state field, and one stage or a build() under @dl.hook.")
+        if not state or not (stages or self._has_hook("build")):
+            raise ValueError("A simulator needs at least one state field, and one stage or a build() method.")
         for name in parameters:
-            check_name(name, "parameter", taken=(*TAKEN_BY_P, "limit", "action_size", *dir(type(self))))
+            check_name(name, "parameter", taken=(*TAKEN_BY_P, "limit"))
         if isinstance(dt, Tensor) and dt.requires_grad:
             raise TypeError("dt has no gradient. Pass a number.")
         dt, limit = number("dt", dt), number("limit", limit)
@@ -76,19 +70,19 @@ class Dynamics(PhysicalModule):
             self._register_fixed(f"default_{name}", value, cure=f"Pass it to initial_state({name}=...)")
         self._dt, self.limit = dt, limit
         self._step_fields, self._step_substeps = tuple(state), arguments.count("substeps", substeps)
-        self._step_given = {
+        self._step_given: dict[str, Any] = {
             "stages": tuple(stages),
             "scratch": {name: Scratch.of(name, given) for name, given in (scratch or {}).items()},
             "options": dict(options or {}),
             "action_size": action_size,
             "alarms": dict(alarms or {}),
         }
-        self._steps_built = {}
-        if self._hook_build is None:  # which may need attributes that its class has yet to set
-            built(self, None)
+        self._assembled_steps: dict[_ShapeKey, AssembledStep] = {}
+        if not self._has_hook("build"):  # which may need attributes that its class has yet to set
+            self._assembled_step(None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_steps_built": {}}
+        return {**super().__getstate__(), "_assembled_steps": {}}
 
     @property
     def dt(self) -> float:
@@ -96,7 +90,7 @@ class Dynamics(PhysicalModule):
 
     @property
     def action_size(self) -> int:
-        return sizes(self, None).action
+        return self._step_sizes(None).action
 
     @property
     def substeps(self) -> int:
@@ -104,6 +98,32 @@ class Dynamics(PhysicalModule):
 
     def observe(self, state: State) -> Tensor:
         raise NotImplementedError
+
+    @hooks.default
+    def build(self, shapes: Shapes) -> Step:
+        return Step()
+
+    @hooks.default
+    def derive(self, values: Mapping[str, Tensor], shapes: Shapes) -> Mapping[str, Any]:
+        return dict(values)
+
+    @hooks.default
+    def defaults(self, shapes: Shapes) -> Mapping[str, Tensor]:
+        return {}
+
+    @hooks.default
+    def appearance(self) -> Mapping[str, Any]:
+        return {}
+
+    @hooks.default
+    def body_mass(self) -> Tensor | None:
+        """`mass`, which counts only if each point has its own."""
+        mass = getattr(self, "mass", None)
+        return mass if isinstance(mass, Tensor) else None
+
+    @hooks.default
+    def sort(self, state: State) -> tuple[Tensor, Collection[str]] | None:
+        return None
 
     def initial_state(self, batch: int = 1, **fields: Quantity) -> State:
         """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch.
@@ -138,11 +158,47 @@ class Dynamics(PhysicalModule):
         before = {name: kept.clone() for name, kept in self._buffers.items() if _holds_indices(kept)}
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if not all(torch.equal(kept, getattr(self, name).to(kept)) for name, kept in before.items()):
-            self._steps_built = {}
+            self._assembled_steps = {}
 
-    def _hook_is_cached(self) -> bool:
-        """Whether what `derive` gives may be kept."""
-        return True
+    def _assembled_step(self, state: State | None) -> AssembledStep:
+        """The step for a state of this shape, or for the default one."""
+        return self._assemble(self._shape_key(state))
+
+    def _step_sizes(self, state: State | None) -> Sizes:
+        """What `torch.compile` can know of `_assembled_step`."""
+        return Sizes(*_constant_sizes(self, id(self), self._shape_key(state)))
+
+    def _shape_key(self, state: State | None) -> _ShapeKey:
+        """The fields' shapes, if they can differ from those that the constructor was given."""
+        if not self._has_hook("defaults"):
+            return ()
+        fields, first = (self._defaults({}), 0) if state is None else (own_fields(state), 1)
+        return tuple([(name, tuple([int(size) for size in field.shape[first:]])) for name, field in fields.items()])
+
+    def _assemble(self, key: _ShapeKey) -> AssembledStep:
+        if key not in self._assembled_steps:
+            shapes = dict(key) or {name: tuple(getattr(self, f"default_{name}").shape) for name in self._step_fields}
+            try:
+                own = self.build(shapes) if self._has_hook("build") else Step()
+            except AttributeError as error:  # which torch would blame on the property that asked, such as action_size
+                raise TypeError(f"{type(self).__name__}.build() failed: {error}") from error
+            if not isinstance(own, Step):
+                raise TypeError(f"{type(self).__name__}.build() must return a dl.Step, not a {type(own).__name__}.")
+            whole = Step([Step(**self._step_given), own])
+            self._assembled_steps[key] = assemble(whole, shapes, self._parameter_names, self.substeps)
+        return self._assembled_steps[key]
+
+    def _may_cache_derived(self) -> bool:
+        """Whether what `derive` gives may be kept. Whoever overrides it must vouch for that anew."""
+        return not self._has_hook("derive") or ("derive" not in vars(self) and hooks.is_cached(type(self).derive))
+
+    def _may_sort(self) -> bool:
+        """An inherited `sort` knows neither the stages of a later `build`, nor the values of a later `derive`."""
+        is_outdated = any(hooks.overrides_after(type(self), name, "sort") for name in ("build", "derive"))
+        return self._has_hook("sort") and not is_outdated
+
+    def _observe_kind(self, state: State | None) -> ObserveKind:
+        raise NotImplementedError
 
     def _is_intercepted(self) -> bool:
         """Whether `rollout` must call the module for each step."""
@@ -173,10 +229,10 @@ class Dynamics(PhysicalModule):
     def _defaults(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
         """Each field's default for one environment, which may take its sizes from the `given` fields."""
         defaults = {name: getattr(self, f"default_{name}") for name in self._step_fields}
-        if self._hook_defaults is not None:
+        if self._has_hook("defaults"):
             known = {name: field for name, field in given.items() if name in defaults and isinstance(field, Tensor)}
             shapes = {name: tuple(f.shape[max(f.dim() - defaults[name].dim(), 0) :]) for name, f in known.items()}
-            for name, value in self._hook_defaults(shapes).items():
+            for name, value in self.defaults(shapes).items():
                 arguments.one_of("state field", name, self._step_fields)
                 defaults[name] = as_tensor(name, value, defaults[name].dtype, self.device)
         return defaults
@@ -204,44 +260,8 @@ def check_batch(defaults: Mapping[str, Tensor], batch: int) -> None:
         arguments.count(f"The number of values in {name}, for a batch of {batch:,},", batch * default.numel(), 0)
 
 
-class Sizes(NamedTuple):
-    action: int
-    observation: int | None  # if the step has one of its own
-
-
-def built(sim: Dynamics, state: State | None) -> Built:
-    """The step for a state of this shape, or for the default one."""
-    return _built(sim, _key(sim, state))
-
-
-def sizes(sim: Dynamics, state: State | None) -> Sizes:
-    """What `torch.compile` can know of `built`."""
-    return Sizes(*_sizes(sim, id(sim), _key(sim, state)))
-
-
-def _key(sim: Dynamics, state: State | None) -> _ShapeKey:
-    """The fields' shapes, if they can differ from those that the constructor was given."""
-    if sim._hook_defaults is None:
-        return ()
-    fields, first = (sim._defaults({}), 0) if state is None else (own_fields(state), 1)
-    return tuple([(name, tuple([int(size) for size in field.shape[first:]])) for name, field in fields.items()])
-
-
-def _built(sim: Dynamics, key: _ShapeKey) -> Built:
-    if key not in sim._steps_built:
-        shapes = dict(key) or {name: tuple(getattr(sim, f"default_{name}").shape) for name in sim._step_fields}
-        try:
-            parts = [Step(**sim._step_given), Step() if sim._hook_build is None else sim._hook_build(shapes)]
-        except AttributeError as error:  # which torch would blame on the property that asked, such as action_size
-            raise TypeError(f"{type(sim).__name__}.build() failed: {error}") from error
-        if not isinstance(parts[1], Step):
-            raise TypeError(f"{type(sim).__name__}.build() must return a dl.Step, not a {type(parts[1]).__name__}.")
-        sim._steps_built[key] = assemble(Step(parts), shapes, sim._parameter_names, sim.substeps)
-    return sim._steps_built[key]
-
-
 @torch_internals.constant_when_compiled
-def _sizes(sim: Dynamics, _: int, key: _ShapeKey) -> tuple[int, int | None]:
+def _constant_sizes(sim: Dynamics, _: int, key: _ShapeKey) -> tuple[int, int | None]:
     """The id makes the compiler guard on which simulator it is."""
-    step = _built(sim, key)
+    step = sim._assemble(key)
     return step.program.action_size, step.sensors and step.sensors.size

@@ -1,17 +1,30 @@
-"""`dl.hook`: how a subclass says that one of its methods belongs to the simulator contract."""
+"""Hooks: the methods of a subclass that difflab calls. They are found by name, and `dl.hook` adds to that."""
 
-import dataclasses
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 from difflab import arguments
-from difflab.simulation.physical import PhysicalModule
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-_NAMES = ("build", "declare", "derive", "defaults", "appearance", "body_mass", "sort")
+
+# What each hook is called with, after `self`.
+_ARGUMENTS = {
+    "build": ("shapes",),
+    "declare": ("shapes",),
+    "derive": ("values", "shapes"),
+    "defaults": ("shapes",),
+    "appearance": (),
+    "body_mass": (),
+    "sort": ("state",),
+    "observe": ("state",),
+}
+
+
+class _Mark(NamedTuple):
+    method: object  # `functools.wraps` copies a mark to a wrapper, for which nobody has vouched
+    cache: bool
 
 
 @overload
@@ -19,7 +32,7 @@ def hook(method: _Method) -> _Method: ...
 @overload
 def hook(*, cache: bool) -> Callable[[_Method], _Method]: ...
 def hook(method: Any = None, *, cache: bool = False) -> Any:
-    """Mark a method for difflab to call. A method or parameter of the same name without the mark is left alone.
+    """Check that a method has a hook's name. difflab calls a hook with or without this mark.
 
     `shapes` gives each state field's shape, without the batch.
 
@@ -32,7 +45,8 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     - `body_mass(self)` returns each point's weight in the centre of mass that tasks follow.
     - `sort(self, state)` returns None, or keys (batch, n) and the names of all fields and derived values that have n
       elements. A long rollout then runs with those sorted by key. You vouch that no stage minds their order.
-    - `observe(self, state)` is torch code that, you vouch, equals the step's `observation`, which so stays in use.
+    - `observe(self, state)` replaces the step's `observation`. With the mark, you vouch that it equals those stages,
+      which so stay in use.
 
     Args:
         cache: For `derive`: you vouch that it reads nothing that changes but `values` and registered constants.
@@ -40,29 +54,89 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     """
     if method is None:
         return functools.partial(hook, cache=cache)
-    arguments.one_of("hook", getattr(method, "__name__", method), (*_NAMES, "observe"))
-    return _Hook(method, cache)
+    arguments.one_of("hook", getattr(method, "__name__", method), _ARGUMENTS)
+    method._hook_mark = _Mark(method, cache)
+    return method
 
 
-@dataclasses.dataclass
-class _Hook:
-    method: Callable[..., Any]
-    cache: bool
+class default:
+    """What `super()` reaches where no parent has the hook.
 
-    def __set_name__(self, owner: Any, name: str) -> None:
-        if name == "observe":
-            owner.observe = owner._hook_observe = self.method
-            return
-        if is_built_in := owner.__module__.startswith("difflab.simulators."):  # subclasses may have any use for it
-            delattr(owner, name)
-            setattr(owner, f"_hook_{name}", self.method)
-        else:
-            setattr(owner, name, self.method)
-            setattr(owner, f"_hook_{name}", lambda module, *given: getattr(module, name)(*given))
-        if name in ("build", "derive") and not {"sort", "_hook_sort"} & vars(owner).keys():
-            owner._hook_sort = None  # an inherited one does not know the new fields
-        if name == "derive":  # whoever overrides it has not vouched for the cache
-            owner._hook_is_cached = lambda sim: self.cache and (is_built_in or type(sim).derive is self.method)
-        for other in (other for other in _NAMES if inspect.isfunction(vars(owner).get(other))):
-            if getattr(owner, f"_hook_{other}", None) in (None, getattr(PhysicalModule, f"_hook_{other}", None)):
-                warnings.warn(f"{owner.__name__}.{other} is never called. Mark it with @dl.hook.", stacklevel=2)
+    A class that lacks the hook has no such method, which leaves the name free for a parameter such as `body_mass`.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method, self._name = method, method.__name__
+        self.__doc__ = method.__doc__
+
+    def __get__(self, module: Any, kind: Any = None) -> Any:
+        if module is None:
+            return self._method
+        if owner(type(module), self._name) is None:
+            return module.__getattr__(self._name)
+        return functools.partial(self._method, module)
+
+
+def owner(kind: type, name: str) -> type | None:
+    """The class that gives `kind` this hook."""
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base if _is_method(base.__dict__[name]) else None
+    return None
+
+
+def overrides_after(kind: type, name: str, inherited: str) -> bool:
+    """Whether the hook `name` comes from a later class than the hook `inherited`, which so was not written for it."""
+    new, old = owner(kind, name), owner(kind, inherited)
+    return new is not None and old is not None and new is not old and not issubclass(old, new)
+
+
+def is_marked(method: object) -> bool:
+    return _mark(method) is not None
+
+
+def is_cached(method: object) -> bool:
+    mark = _mark(method)
+    return mark is not None and mark.cache
+
+
+def free_names(kind: type) -> set[str]:
+    """The hooks that `kind` lacks, whose names a parameter may have."""
+    return {name for name in _ARGUMENTS if isinstance(inspect.getattr_static(kind, name, None), default)}
+
+
+def check(kind: type, root: type) -> None:
+    """Refuse what has the name of one of the hooks that `root` offers, and cannot be called as that hook."""
+    for name, wanted in _ARGUMENTS.items():
+        if not hasattr(root, name):
+            continue
+        found = inspect.getattr_static(kind, name)
+        spelled = f"{name}({', '.join(('self', *wanted))})"
+        if _is_method(found):
+            signature = inspect.signature(found.__get__(object(), kind) if hasattr(found, "__get__") else found)
+            try:
+                signature.bind(*wanted)
+            except TypeError:
+                raise TypeError(
+                    f"{kind.__name__}.{name}{signature} has the name of a hook, which difflab calls as {spelled}. "
+                    "Give it those arguments, or another name."
+                ) from None
+        elif found is not None and (hidden := [base for base in kind.__mro__ if _is_method(vars(base).get(name))]):
+            if isinstance(found, default):
+                raise TypeError(f"{hidden[0].__name__}.{name} would never be called. List that base class first.")
+            raise TypeError(f"{kind.__name__}.{name} hides the inherited hook {spelled}. Give it another name.")
+
+
+def check_assignment(kind: type, name: str, value: object) -> None:
+    if name in _ARGUMENTS and not callable(value) and owner(kind, name) is not None:
+        raise TypeError(f"{name} is a hook of {kind.__name__}, which difflab calls. Give this attribute another name.")
+
+
+def _is_method(found: object) -> bool:
+    """A constant, a property or a nested class is no hook."""
+    return isinstance(found, classmethod | functools.partialmethod) or (callable(found) and not isinstance(found, type))
+
+
+def _mark(method: object) -> _Mark | None:
+    mark: _Mark | None = getattr(method, "_hook_mark", None)
+    return mark if mark is not None and mark.method is method else None

@@ -9,7 +9,6 @@ from torch import Tensor
 from difflab import arguments
 from difflab.language import Quantity
 from difflab.quantities import as_tensor
-from difflab.simulation.dynamics import sizes
 from difflab.simulation.rollout import rollout
 from difflab.simulation.simulator import Simulator
 from difflab.simulation.state import State, batch_of, fields_of, flattened
@@ -31,7 +30,7 @@ def linearise(
         A, (batch, n, n), and B, (batch, n, action_size).
     """
     sim._check_state(state)
-    batch, action_size = batch_of(state), sizes(sim, state).action
+    batch, action_size = batch_of(state), sim._step_sizes(state).action
     floats = [name for name, field in fields_of(state).items() if field.is_floating_point()]
     size = sum(math.prod(getattr(state, name).shape[1:]) for name in floats)
     arguments.count(f"The size of the Jacobians of {batch} states of {size:,} values", batch * size * size, least=0)

@@ -7,19 +7,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from difflab import arguments, torch_internals
+from difflab import arguments, migration, torch_internals
 from difflab.compiler.frontend.runtime import usable_device
 from difflab.errors import RangeError, SimulationError
 from difflab.language import Device, Quantity
-from difflab.migration import migrated
 from difflab.program.step import check_name
 from difflab.quantities import Index, as_tensor, refuse_gradient, tensors_in
 from difflab.runtime.kernels.kernel import PRECISIONS
+from difflab.simulation import hooks
 from difflab.simulation.allowed import Allowed
 from difflab.torch_modes import is_traced, outside_inference, recordable
 
 
-class Settled(dict[str, Tensor]):
+class Resolved(dict[str, Tensor]):
     """Parameters that a traced call hands to the eager one, which must not apply a subclass's methods again."""
 
 
@@ -44,8 +44,11 @@ class PhysicalModule(nn.Module):
     """
 
     _example: Tensor
-    _hook_declarations: Mapping[str, Allowed] | None = None
     _entries: Mapping[str, Mapping[str, Index]] = {}  # of each parameter, the names and places of those in its list
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        hooks.check(cls, PhysicalModule)
 
     def __init__(
         self,
@@ -70,10 +73,12 @@ class PhysicalModule(nn.Module):
         self._check_precision()
         self._exact: dict[str, Tensor] = {}
         self._checked: Checked | None = None
+        self._allowed_values: Mapping[str, Allowed] | None = None
         self._fixed_shapes: dict[str, torch.Size] = {}
         self._parameter_names = tuple(parameters)
+        taken = set(dir(self)) - hooks.free_names(type(self))
         for name, value in parameters.items():
-            check_name(name, "parameter", taken=dir(self))
+            check_name(name, "parameter", taken)
             if isinstance(value, nn.Parameter):
                 self.register_parameter(name, value)
             else:
@@ -119,7 +124,14 @@ class PhysicalModule(nn.Module):
             self.register_buffer(name, exact.to(self.device, exact.dtype if is_integer else self.dtype, copy=True))
 
     def __getattr__(self, name: str) -> Any:
-        value: Any = super().__getattr__(name)
+        try:
+            value: Any = super().__getattr__(name)
+        except AttributeError:
+            if not migration.is_outdated(self.__dict__):
+                raise
+            # It was unpickled by a subclass's `__setstate__`, which did not call this class's.
+            self.__dict__ = migration.migrated(type(self), self.__dict__)
+            return getattr(self, name)
         if name in self._entries:
             value = value.clone()
             for entry, index in self._entries[name].items():
@@ -127,6 +139,7 @@ class PhysicalModule(nn.Module):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        hooks.check_assignment(type(self), name, value)
         if name in self._entries:
             raise TypeError(
                 f"{name} holds the nn.Parameter {next(iter(self._entries[name]))}, and cannot be replaced. "
@@ -140,10 +153,10 @@ class PhysicalModule(nn.Module):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_checked": None, "_hook_declarations": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_checked": None, "_allowed_values": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(migrated(type(self), state))  # type: ignore[no-untyped-call]
+        super().__setstate__(migration.migrated(type(self), state))  # type: ignore[no-untyped-call]
         with outside_inference():
             self._buffers.update({name: recordable(kept) for name, kept in self._buffers.items() if kept is not None})
 
@@ -187,7 +200,7 @@ class PhysicalModule(nn.Module):
     def _values_for_run(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
         """`parameter_values`, as one and the same `Checked` for as long as they stay equal and need no gradient."""
         is_replaced = "parameter_values" in vars(self) or type(self).parameter_values is not _PARAMETER_VALUES
-        if is_replaced and not isinstance(overrides, Settled):
+        if is_replaced and not isinstance(overrides, Resolved):
             overrides = self.parameter_values(overrides, batch)
         values = self._overridden(overrides, batch)
         if is_traced():
@@ -200,7 +213,7 @@ class PhysicalModule(nn.Module):
 
     def _overridden(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
         self._check_precision()
-        if isinstance(overrides, Settled):
+        if isinstance(overrides, Resolved):
             return dict(overrides)
         if overrides is not None and not hasattr(overrides, "items") and overrides:
             raise TypeError("parameters is a dict of values that replace the module's own, which need not be passed.")
@@ -210,9 +223,10 @@ class PhysicalModule(nn.Module):
             shape = tuple(values[name].shape[1:])
             value = as_tensor(name, given, values[name].dtype, self.device)
             found = tuple(value.shape)
-            is_alone = value.shape in (shape, ()) or _is_one_for_each(self, name, found)
+            is_alone = value.shape in (shape, ()) or self._is_value_per_cell(name, found)
             values[name] = value = value.unsqueeze(0) if is_alone else value
-            allowed = declarations(self).get(name) if value.shape[1:] != shape or len(value) not in (1, batch) else None
+            is_usual = value.shape[1:] == shape and len(value) in (1, batch)
+            allowed = None if is_usual else self._declarations().get(name)
             is_free = allowed is not None and (allowed.each or allowed.shape is None)
             if len(value) not in (1, batch) or not (is_free or value.shape[1:] == shape):
                 rest = "one value, or one for each element" if is_free else f"shape {shape}"
@@ -238,7 +252,7 @@ class PhysicalModule(nn.Module):
                     raise SimulationError(message, field=name)
             checked = Checked(values, constants)
             try:
-                for name, allowed in declarations(self).items():  # whatever a subclass checks: stages rely on it
+                for name, allowed in self._declarations().items():  # whatever a subclass checks: stages rely on it
                     arguments.one_of("declared parameter", name, checked)
                     allowed._check_shape(name, checked[name])
                 self.check_parameters(checked)
@@ -254,11 +268,28 @@ class PhysicalModule(nn.Module):
 
         This one checks the ranges that the `declare` hook gives, so call it first.
         """
-        for name, allowed in declarations(self).items():
+        for name, allowed in self._declarations().items():
             allowed.check(name, values[name])
 
-    def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
+    @hooks.default
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
         return {}
+
+    def _declarations(self) -> Mapping[str, Allowed]:
+        if self._allowed_values is None:
+            shapes = {name: tuple(getattr(self, name).shape) for name in self._parameter_names}
+            self._allowed_values = self.declare(shapes) if self._has_hook("declare") else {}
+        return self._allowed_values
+
+    def _has_hook(self, name: str) -> bool:
+        return hooks.owner(type(self), name) is not None
+
+    def _is_value_per_cell(self, name: str, found: tuple[int, ...]) -> bool:
+        """Whether this is the shape of a value for each cell of a grid, which no batch of single values can have."""
+        if len(found) < 2 or found[1:] == getattr(self, name).shape:
+            return False
+        allowed = self._declarations().get(name)
+        return allowed is not None and allowed.each > 1 and allowed.shape is not None and found == tuple(allowed.shape)
 
     def _check_precision(self) -> None:
         if self.dtype not in PRECISIONS:
@@ -266,20 +297,6 @@ class PhysicalModule(nn.Module):
 
 
 _PARAMETER_VALUES = PhysicalModule.parameter_values
-
-
-def declarations(module: PhysicalModule) -> Mapping[str, Allowed]:
-    if module._hook_declarations is None:
-        module._hook_declarations = module._hook_declare(
-            {name: tuple(getattr(module, name).shape) for name in module._parameter_names}
-        )
-    return module._hook_declarations
-
-
-def _is_one_for_each(module: PhysicalModule, name: str, found: tuple[int, ...]) -> bool:
-    """Whether this is the shape of a value for each cell of a grid, which no batch of single values can have."""
-    allowed = declarations(module).get(name) if len(found) > 1 and found[1:] != getattr(module, name).shape else None
-    return allowed is not None and allowed.each > 1 and allowed.shape is not None and found == tuple(allowed.shape)
 
 
 def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:

@@ -16,12 +16,12 @@ from difflab.quantities import as_tensor, number
 from difflab.runtime.memory import check_memory, first_kept, segment_length
 from difflab.simulation import calls, sorting, stepping
 from difflab.simulation.ages import observed
-from difflab.simulation.dynamics import Dynamics, built, sizes
+from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.executors.clipping import ClippingExecutor
 from difflab.simulation.executors.executors import Executor
 from difflab.simulation.executors.opaque_executor import OpaqueExecutor
 from difflab.simulation.loop import Piece, Run, check_finite, repeatable, stacked
-from difflab.simulation.physical import Settled
+from difflab.simulation.physical import Resolved
 from difflab.simulation.policies.wiring import control_of, lookahead_for
 from difflab.simulation.state import State, batch_of, fields_of, make_state
 from difflab.simulation.trajectory import Trajectory
@@ -89,18 +89,18 @@ def rollout(
     bounds = _bound("clip", clip), _bound("clip_to_median", clip_to_median)
     is_clipped = min(bounds) < math.inf and torch.is_grad_enabled()
     argument_count = 0  # of the simulator's call, if that is to take the steps
-    if sim._is_intercepted() and not isinstance(parameters, Settled):
+    if sim._is_intercepted() and not isinstance(parameters, Resolved):
         if (outer := calls.enclosing(sim)) is None:
             argument_count = calls.step_arguments(sim)
         else:
             parameters = {**(outer.parameters or {}), **(parameters or {})}
             executor = outer.executor if executor == "auto" else executor
-    if argument_count == 1 and (actions is not None or policy is not None) and sizes(sim, state).action:
+    if argument_count == 1 and (actions is not None or policy is not None) and sim._step_sizes(state).action:
         raise TypeError(f"{type(sim).__name__}.forward takes no action. Write forward(self, state, action=None).")
     state = stepping.recordable_state(state)
     values = sim._values_for_run(parameters, batch)
     goals = None if goal is None else _goals(sim, goal, steps, batch, state.clock)
-    shape, control, is_closed = (steps, batch, sizes(sim, state).action), None, policy is not None
+    shape, control, is_closed = (steps, batch, sim._step_sizes(state).action), None, policy is not None
     is_alone = observe is None and memory is None and not argument_count and not is_clipped
     staged = policy if is_alone else None  # if it may become stages
     is_built_in = isinstance(staged, StagedPolicy) and staged._plain_layers() is not None
@@ -119,7 +119,7 @@ def rollout(
             )
             control = None if staged is None or plant is None else control_of(staged, plant, goal_size)
             # The default observation goes element by element, as does whatever sees the states on the way.
-            may_sort = policy is None or (control is not None and built(sim, state).sensors is not None)
+            may_sort = policy is None or (control is not None and sim._assembled_step(state).sensors is not None)
             if may_sort and not argument_count and until is None:
                 orders = sorting.orders_for(sim, state, steps)
             joined = control or (plant and lookahead_for(policy, plant))

@@ -1,16 +1,17 @@
 """`dl.Simulator`: dynamics as a torch module whose call is one step."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from difflab.quantities import as_tensor
-from difflab.simulation import stepping
+from difflab.simulation import hooks, stepping
 from difflab.simulation.calls import as_call, is_intercepted
-from difflab.simulation.dynamics import Dynamics, sizes
+from difflab.simulation.dynamics import Dynamics, ObserveKind
 from difflab.simulation.rollout import rollout
-from difflab.simulation.state import State
+from difflab.simulation.state import State, fields_of, flattened
 
 
 class Simulator(Dynamics):
@@ -29,17 +30,27 @@ class Simulator(Dynamics):
         alarms: Integer scratch fields of shape (), each with a message. Setting one raises `SimulationError`.
     """
 
+    _staged_observe: ClassVar[object] = None  # the `observe` that runs the stages, in place of an outdated copy
+    _has_observe_copy: ClassVar[bool] = False  # whether it, or a parent, has an `observe` under `dl.hook`
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         for name in ("forward", "__call__"):
             if inspect.isfunction(method := getattr(cls, name)) and method.__code__ is not _CALL.__code__:
                 setattr(cls, name, as_call(method))
+        cls._has_observe_copy = any(hooks.is_marked(vars(base).get("observe")) for base in cls.__mro__)
+        if hooks.is_marked(cls.observe) and hooks.overrides_after(cls, "build", "observe"):
+            cls.observe = cls._staged_observe = _by_stages_or(cls.observe)  # type: ignore[method-assign,assignment]
 
-    observe = stepping.observe
+    def observe(self, state: State) -> Tensor:
+        """What a policy sees, (batch, observation_size): the step's `observation`, or else every float field."""
+        if self._has_observe_copy or self._step_sizes(state).observation is None:
+            return flattened([field for field in fields_of(state).values() if field.is_floating_point()])
+        return stepping.sense(self, state)
 
     @property
     def observation_size(self) -> int:
-        size = sizes(self, None).observation if stepping.is_observed_by_stages(self) else None
+        size = self._step_sizes(None).observation if self._observe_kind(None) in ("stages", "copy") else None
         return self.observe(self.initial_state()).shape[1] if size is None else size
 
     @as_call
@@ -55,8 +66,28 @@ class Simulator(Dynamics):
         actions = None if action is None else as_tensor("action", action, self.dtype, self.device).unsqueeze(0)
         return rollout(self, state, 1, actions=actions)[-1]
 
+    def _observe_kind(self, state: State | None) -> ObserveKind:
+        observe, has_stages = type(self).observe, self._step_sizes(state).observation is not None
+        if "observe" in vars(self):
+            return "torch"
+        if observe is _OBSERVE:
+            return "stages" if has_stages and not self._has_observe_copy else "fields"
+        if has_stages and observe is type(self)._staged_observe:
+            return "stages"
+        return "copy" if has_stages and hooks.is_marked(observe) else "torch"
+
     def _is_intercepted(self) -> bool:
         return is_intercepted(self, _FORWARD, _CALL)
 
 
-_FORWARD, _CALL = Simulator.forward, Simulator.__call__
+_FORWARD, _CALL, _OBSERVE = Simulator.forward, Simulator.__call__, Simulator.observe
+
+
+def _by_stages_or(inherited: Callable[[Any, State], Tensor]) -> Callable[[Any, State], Tensor]:
+    """A copy of the observation in torch was not written for a later `build`, which may give another observation."""
+
+    def observe(self: Simulator, state: State) -> Tensor:
+        has_stages = self._step_sizes(state).observation is not None
+        return stepping.sense(self, state) if has_stages else inherited(self, state)
+
+    return observe

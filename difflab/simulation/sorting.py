@@ -13,7 +13,7 @@ _FEWEST_SUBSTEPS = 16  # that repay the copies
 
 
 def orders_for(sim: Dynamics, state: State, steps: int) -> Orders:
-    found = None if sim._hook_sort is None or steps * sim.substeps < _FEWEST_SUBSTEPS else sim._hook_sort(state)
+    found = sim.sort(state) if steps * sim.substeps >= _FEWEST_SUBSTEPS and sim._may_sort() else None
     if found is None:
         return {}
     keys, names = found

@@ -13,19 +13,19 @@ from difflab import arguments, torch_internals
 from difflab.compiler.constants import Constants
 from difflab.program.control import Control, Lookahead, Plant, flat_sensors, observing
 from difflab.program.program import Program
-from difflab.program.step import TAKEN_BY_P, Built, Shapes, check_name, check_options
+from difflab.program.step import TAKEN_BY_P, AssembledStep, Shapes, check_name, check_options
 from difflab.quantities import as_tensor
 from difflab.runtime.kernels.kernel import may_be_native
 from difflab.runtime.planning import Route
 from difflab.simulation.ages import observed, own_fields
-from difflab.simulation.dynamics import Dynamics, built, sizes
+from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.executors.executors import Executor, StageExecutor
 from difflab.simulation.executors.growing import GrowingExecutor
 from difflab.simulation.executors.operation_executor import OperationExecutor
 from difflab.simulation.executors.staggered import StaggeredExecutor, rows_of
-from difflab.simulation.physical import Checked, Settled, declarations
+from difflab.simulation.physical import Checked, Resolved
 from difflab.simulation.sorting import Orders, sorted_by
-from difflab.simulation.state import STARTED, State, batch_of, fields_of, flattened, make_state
+from difflab.simulation.state import STARTED, State, batch_of, fields_of, make_state
 from difflab.torch_modes import full_precision, is_traced, recordable
 from difflab.torch_ops.compiling import opaquely
 
@@ -99,9 +99,9 @@ def _fuses_on_gpu(program: Program, batch: int) -> bool:
     return parallel * (1 - batch / _GPU_THREADS) <= _ELEMENTS_A_LAUNCH * len(program.sweeps)
 
 
-def _hoisted(sim: Dynamics, values: Values, state: State) -> tuple[Built, Program, Values]:
+def _hoisted(sim: Dynamics, values: Values, state: State) -> tuple[AssembledStep, Program, Values]:
     """The program for these parameters, and what its stages find in `p`. Kept while the parameters are."""
-    step, like, batch = built(sim, state), sim._example, batch_of(state)
+    step, like, batch = sim._assembled_step(state), sim._example, batch_of(state)
     if isinstance(values, Checked) and (known := values.derived) and known[0] is step and known[1] == batch:
         return step, known[2], known[3]
     with full_precision(like.device):
@@ -110,7 +110,7 @@ def _hoisted(sim: Dynamics, values: Values, state: State) -> tuple[Built, Progra
     options = Constants((name, value) for name, value in derived.items() if name not in arrays)
     check_options(dict(options), ())
     program = _with_inputs(step.program, options, tuple(arrays))
-    if isinstance(values, Checked) and sim._hook_is_cached():
+    if isinstance(values, Checked) and sim._may_cache_derived():
         # As copies, since some are views of constants that their owner may edit.
         arrays = {name: array.clone(memory_format=torch.contiguous_format) for name, array in arrays.items()}
         values.derived = step, batch, program, arrays
@@ -118,19 +118,20 @@ def _hoisted(sim: Dynamics, values: Values, state: State) -> tuple[Built, Progra
 
 
 def _derived(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
-    spread = {name: allowed._spread(values[name]) for name, allowed in declarations(sim).items() if allowed.each}
+    spread = {name: allowed._spread(values[name]) for name, allowed in sim._declarations().items() if allowed.each}
     values = {**values, **spread}
-    if sim._hook_derive is None:
+    if not sim._has_hook("derive"):
         return values
-    if not sim._hook_is_cached():
+    if not sim._may_cache_derived():
         with torch_internals.autograd_inside_op():
-            alone = sim._hook_derive({name: value.detach().clone() for name, value in values.items()}, shapes)
+            alone = sim.derive({name: value.detach().clone() for name, value in values.items()}, shapes)
         for name in (name for name, value in alone.items() if isinstance(value, Tensor) and value.requires_grad):
             raise ValueError(
                 f"derive() makes {name} from an outside tensor that requires a gradient. Take that tensor from "
                 "`values`, as one of the parameters, or compute a parameter from it and pass parameters= to rollout."
             )
-    return sim._hook_derive(values, shapes)
+    derived: Mapping[str, Any] = sim.derive(values, shapes)
+    return derived
 
 
 def _as_input(name: str, array: Tensor, like: Tensor, batch: int) -> Tensor:
@@ -154,38 +155,27 @@ def _with_inputs(program: Program, options: tuple[tuple[str, Hashable], ...], pa
     )
 
 
-def observe(self: Dynamics, state: State) -> Tensor:
-    """What a policy sees, (batch, observation_size): the step's `observation`, or else every float field."""
+def sense(sim: Dynamics, state: State) -> Tensor:
+    """Runs the step's `observation`."""
     floats = [field for field in fields_of(state).values() if field.is_floating_point()]
-    if self._hook_observe is not None or sizes(self, state).observation is None:
-        return flattened(floats)
-    if floats and (floats[0].dtype, floats[0].device) != (self.dtype, self.device):
-        state = state.to(self.device, self.dtype)
-    self._check_state(state)
-    seen = _sensor(self, state, self._values_for_run(None, batch_of(state)))(state)
+    if floats and (floats[0].dtype, floats[0].device) != (sim.dtype, sim.device):
+        state = state.to(sim.device, sim.dtype)
+    sim._check_state(state)
+    seen = _sensor(sim, state, sim._values_for_run(None, batch_of(state)))(state)
     return seen.to(floats[0]) if floats else seen
-
-
-def is_observed_by_stages(sim: Dynamics) -> bool:
-    """Whether `observe` has not been replaced by something else."""
-    return type(sim).observe is (
-        observe if sim._hook_observe is None else type(sim)._hook_observe
-    ) and "observe" not in vars(sim)
 
 
 def observer_for(sim: Dynamics, state: State, values: Values) -> Callable[[State], Tensor]:
     """`sim.observe`, with a rollout's parameters, and without the work that is the same at every step."""
-    has_stages = is_observed_by_stages(sim) and sim._hook_observe is None and sizes(sim, state).observation is not None
+    has_stages = sim._observe_kind(state) == "stages"
     return _sensor(sim, state, values) if has_stages else functools.partial(observed, sim.observe)
 
 
 def plant_of(sim: Dynamics, state: State) -> Plant:
-    step = built(sim, state)
+    step, kind = sim._assembled_step(state), sim._observe_kind(state)
     shapes = {name: field.shape[1:] for name, field in fields_of(state).items() if field.is_floating_point()}
-    sensors = step.sensors or (None if sim._hook_observe else flat_sensors(shapes))
-    return Plant(
-        sim._example, batch_of(state), step.program.action_size, sensors if is_observed_by_stages(sim) else None
-    )
+    sensors = flat_sensors(shapes) if kind == "fields" else None if kind == "torch" else step.sensors
+    return Plant(sim._example, batch_of(state), step.program.action_size, sensors)
 
 
 def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Tensor]:
@@ -200,10 +190,10 @@ def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Te
     executor = _for_any_ages(made, observing(program, step.sensors), state, arrays)
     no_goal = sim._example.new_empty(batch_of(state), 0)
 
-    def sense(state: State) -> Tensor:
+    def run(state: State) -> Tensor:
         return executor.step(recordable_state(state), no_goal)["actions"].clone()
 
-    return sense
+    return run
 
 
 def recordable_state(state: State) -> State:
@@ -214,7 +204,7 @@ def recordable_state(state: State) -> State:
 
 
 def _sense_opaquely(sim: Dynamics, values: Values, state: State) -> Tensor:
-    example = sim._example.new_empty(batch_of(state), sizes(sim, state).observation or 0)
+    example = sim._example.new_empty(batch_of(state), sim._step_sizes(state).observation or 0)
     fields = fields_of(state)
     return opaquely(_sensed, (sim, tuple(fields)), [*fields.values(), *values.values()], [example], (state.clock,))[0]
 
@@ -222,5 +212,5 @@ def _sense_opaquely(sim: Dynamics, values: Values, state: State) -> Tensor:
 def _sensed(sim: Dynamics, names: Sequence[str], inputs: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:
     rest = iter(inputs)
     state = make_state({name: next(rest) for name in names}, integers[0])
-    values = Settled(zip(sim._parameter_names, rest, strict=True))
+    values = Resolved(zip(sim._parameter_names, rest, strict=True))
     return [_sensor(sim, state, sim._values_for_run(values, batch_of(state)))(state)]

@@ -98,7 +98,7 @@ class Smoke(dl.Simulator):
         return {
             "buoyancy": dl.Allowed(),
             "source": dl.Allowed(self._shape, each=2),
-            "fans": dl.Allowed((self.action_size // 2, 2)),
+            "fans": dl.Allowed((len(self.fans), 2)),
             "fan_radius": dl.Allowed(above=0),
         }
 

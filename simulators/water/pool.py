@@ -94,6 +94,7 @@ class Water(dl.Simulator):
     @dl.hook
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
         shape, paddles = self._shape, len(self.paddles)
+        is_extended = type(self).build is not Water.build  # by stages that the stencil would leave out
         return dl.Step(
             [
                 *([physics.press.over(paddles, *shape)] if paddles else []),
@@ -107,18 +108,18 @@ class Water(dl.Simulator):
                 [self._clock.stage(), physics.read_gauge.over(len(self.gauges)).bind(offset=self._clock.size)],
                 scratch={"observation": self._clock.size + len(self.gauges)},
             ),
-            operation=None if paddles else Stencil(self._boundary, self.substeps),
+            operation=None if paddles or is_extended else Stencil(self._boundary, self.substeps),
         )
 
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
-        of_paddles = {"paddles": dl.Allowed((self.action_size, 2)), "paddle_radius": dl.Allowed(least=1e-3)}
-        return dict.fromkeys(("courant", "damping"), dl.Allowed(least=0)) | (of_paddles if self.action_size else {})
+        of_paddles = {"paddles": dl.Allowed((len(self.paddles), 2)), "paddle_radius": dl.Allowed(least=1e-3)}
+        return dict.fromkeys(("courant", "damping"), dl.Allowed(least=0)) | (of_paddles if len(self.paddles) else {})
 
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         derived = {name: values[name] for name in ("courant", "damping")} | {"gauges": self.gauges[None]}
-        if self.action_size:
+        if len(self.paddles):
             factors = physics.footprints(values["paddles"], values["paddle_radius"], self._shape, self._boundary)
             derived["down"], derived["across"] = factors
         return derived

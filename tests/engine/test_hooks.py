@@ -20,8 +20,6 @@ from difflab.vision import ParticleRenderer
 from tests.contract import SimulatorContract
 from tests.helpers import close
 
-HOOKS = ("build", "declare", "derive", "defaults", "appearance", "body_mass")
-
 
 @dl.stage
 def accelerate(now, next, p, i):
@@ -173,16 +171,6 @@ def test_a_subclass_extends_a_hook_and_derive_is_never_stale():
         sim(sim.initial_state())
 
 
-def test_a_forgotten_mark_is_pointed_out():
-    with pytest.warns(UserWarning, match=r"Forgetful\.declare is never called"):
-
-        class Forgetful(dl.Simulator):
-            @dl.hook
-            def build(self, shapes): ...
-
-            def declare(self, shapes): ...
-
-
 @dl.stage
 def index_a_number(now, next, p, i):
     next.x[i], next.v[i] = p.stiffness[i] * now.x[i], now.v[i]
@@ -221,29 +209,6 @@ def test_a_derived_array_must_have_a_leading_axis():
 
     with pytest.raises(ValueError, match=r"try inverse_mass\[None\]"):
         Slip()(Slip().initial_state(5))
-
-
-@pytest.mark.parametrize("name", [*HOOKS, "_build", "_derive", "_fields"])
-def test_a_released_programs_own_names_win(name):
-    def refuse(self, unrelated=None):
-        raise AssertionError("This is no hook.")
-
-    arguments = [[0, 0], [1, 0]], [[0, 1]]
-    plain = MassSpring(*arguments, rest_length=0.5)
-    with_method, with_weight = (
-        type("Own", (MassSpring,), {name: refuse})(*arguments, rest_length=0.5),
-        MassSpring(*arguments, rest_length=0.5),
-    )
-    setattr(with_weight, name, nn.Parameter(torch.ones(())))
-    for sim in (with_method, with_weight):
-        close(sim(sim.initial_state()).x, plain(plain.initial_state()).x)
-        close(centre_of_mass(sim, sim.default_x), [0.5, 0])
-        ParticleRenderer.of(sim)
-    stages = [integrate.over(1).bind(rate="value")]
-    if name in HOOKS:
-        assert getattr(dl.Simulator(state={"value": [1.0]}, parameters={name: 2.0}, stages=stages), name) == 2
-    own = type("Own", (dl.Simulator,), {name: refuse})(state={"value": [1.0]}, stages=stages)
-    assert own(own.initial_state()).value == 1
 
 
 def test_a_built_ins_observe_is_plain_torch():
@@ -474,6 +439,8 @@ def test_built_in_simulators_and_examples_use_no_private_name_of_the_engine():
 
     sim = dl.Simulator(state={"u": 1.0}, stages=[carry.over(1)])
     objects = [sim, sim.initial_state(), dl.Allowed(), dl.Trajectory, dl.Operation]
-    hidden = {name for name, _ in private_names("difflab/engine")} & {name for thing in objects for name in dir(thing)}
-    assert {"_hook_build", "_example", "_check_state"} <= hidden
+    hidden = {name for name, _ in private_names("difflab/simulation", "difflab/program")} & {
+        name for thing in objects for name in dir(thing)
+    }
+    assert {"_assembled_step", "_example", "_check_state"} <= hidden
     assert sorted({use for use in private_names("simulators", "examples") if use[0] in hidden}) == []

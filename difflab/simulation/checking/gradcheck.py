@@ -13,7 +13,6 @@ from difflab.quantities import as_tensor, number
 from difflab.runtime.kernels.kernel import is_float_tensor
 from difflab.simulation.checking.blame import culprit
 from difflab.simulation.checking.differences import Evaluate, Values, compare
-from difflab.simulation.dynamics import sizes
 from difflab.simulation.physical import PhysicalModule
 from difflab.simulation.rollout import rollout
 from difflab.simulation.simulator import Simulator
@@ -62,7 +61,7 @@ def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **ke
     state = sim.initial_state() if state is None else state.to(torch.float64)
     sim._check_state(state)
     if keywords.get("policy") is None and keywords.get("actions") is None:
-        keywords["actions"] = torch.zeros(steps, batch_of(state), sizes(sim, state).action)
+        keywords["actions"] = torch.zeros(steps, batch_of(state), sim._step_sizes(state).action)
     for name in ("actions", "goal"):
         if keywords.get(name) is not None:
             keywords[name] = as_tensor(name, keywords[name], sim.dtype, sim.device)

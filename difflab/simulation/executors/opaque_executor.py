@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from difflab.simulation.dynamics import Dynamics, sizes
+from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.executors.executors import Executor
-from difflab.simulation.physical import Settled
+from difflab.simulation.physical import Resolved
 from difflab.simulation.state import State, fields_of, make_state
 from difflab.torch_ops.compiling import opaquely
 
@@ -34,7 +34,7 @@ class OpaqueExecutor(Executor):
         fields, policy = fields_of(state), self._policy
         examples = {name: field.new_empty(len(actions) // every, *field.shape) for name, field in fields.items()}
         if policy is not None:
-            examples["actions"] = actions.new_empty(*actions.shape[:2], sizes(self._sim, state).action)
+            examples["actions"] = actions.new_empty(*actions.shape[:2], self._sim._step_sizes(state).action)
         inputs = [actions, *fields.values(), *self._values.values(), *(() if policy is None else policy.parameters())]
         constants = self._rollout, self._sim, tuple(fields), policy, *self._options
         results = opaquely(_eager, constants, inputs, list(examples.values()), (state.clock, every))
@@ -54,7 +54,7 @@ def _eager(
     given, rest, (clock, every) = inputs[0], iter(inputs[1:]), integers
     state = make_state({name: next(rest) for name in names}, clock)
     keywords = {"every": every, "checkpoint": checkpoint, "executor": executor}
-    keywords["parameters"] = Settled({name: next(rest) for name in sim._parameter_names})
+    keywords["parameters"] = Resolved({name: next(rest) for name in sim._parameter_names})
     if policy is None:
         path = rollout(sim, state, len(given), actions=given, **keywords)
         return [getattr(path, name)[1:] for name in fields_of(state)]

@@ -26,9 +26,9 @@ def suited_renderer(shapes: Mapping[str, Sequence[int]]) -> str:
 
 
 def appearance_of(sim: Simulator) -> dict[str, Any] | None:
-    if (hook := getattr(sim, "_hook_appearance", None)) is None:
+    if not isinstance(sim, Simulator) or not sim._has_hook("appearance"):
         return None
-    appearance = dict(hook())
+    appearance = dict(sim.appearance())
     for key in appearance:
         arguments.one_of("key of an appearance", key, RENDERED + _FILMED)
     return appearance

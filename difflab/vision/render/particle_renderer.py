@@ -120,7 +120,7 @@ class ParticleRenderer(Renderer):
         self._check_size("batch x shapes x the numbers of each", len(x), shapes, max(self._channels + 1, 6))
         return self._image(inputs, parameters, (self._channels, *self._size))
 
-    def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         free = "radius", "colour", "opacity", "box", "link_radius", "link_colour", "background"
         return {name: dl.Allowed(None) for name in free if name in shapes}
 

@@ -11,7 +11,7 @@ from difflab.arguments import floats
 from difflab.errors import SimulationError
 from difflab.language import Device, Quantity
 from difflab.runtime import divergence
-from difflab.simulation.physical import PhysicalModule, Settled
+from difflab.simulation.physical import PhysicalModule, Resolved
 from difflab.simulation.state import State, fields_of
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_modes import full_precision, is_traced, recordable, widened
@@ -99,5 +99,5 @@ def _may_be_repeated_inexactly(device: torch.device) -> bool:
 
 
 def _eager(renderer: Renderer, tensors: Sequence[Tensor], _: Sequence[int]) -> list[Tensor]:
-    values = Settled(zip(renderer._parameter_names, tensors, strict=False))
+    values = Resolved(zip(renderer._parameter_names, tensors, strict=False))
     return [renderer._image(tensors[len(values) :], values, ())]

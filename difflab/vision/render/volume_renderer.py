@@ -79,7 +79,7 @@ class VolumeRenderer(Renderer):
         self._check_size("batch x cameras x pixels x (channels + 1)", len(density), cameras, *self._size, per_pixel)
         return self._image([density, colour], parameters, (cameras, colour.shape[1], *self._size))
 
-    def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
         return dict.fromkeys(("eye", "centre", "up", "field_of_view", "background"), Allowed(None))
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:

@@ -115,7 +115,7 @@ class WaterRenderer(Renderer):
         self._check_values([height])
         return self._shift(height, _for_each(self._values_for_run(parameters, len(height)), len(height)))
 
-    def _hook_declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
         return {
             "floor": Allowed((3, None, None)),
             "refractive_index": Allowed(least=1),
