@@ -66,11 +66,14 @@ def add_near(field: dl.Frame, axis: Static, i: Value, j: Value, p: dl.Frame, amo
 
 @func
 def split(index: Value, shift: Value, size: Value, p: dl.Frame) -> Value:
+    """The line at or before `index + shift`, and the fraction beyond it."""
     whole = ti.floor(shift)
+    near = whole
     if ti.static(p.is_walled):
-        return index + int(ti.math.clamp(whole, -size - 1, size + 1)), shift - whole
+        near = ti.math.clamp(whole, -size - 1, size + 1)
     else:
-        return index + int(whole - size * ti.floor((whole + 0.5) * (1 / size))), shift - whole
+        near = whole - size * ti.floor((whole + 0.5) * (1 / size))
+    return index + ti.math.clamp(int(near), -size - 1, size + 1), shift - whole  # NaN casts to any integer
 
 
 @func

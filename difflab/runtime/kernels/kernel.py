@@ -148,6 +148,12 @@ class Kernel:
         if not fits:
             raise TypeError(f"'{name}' of kernel {self.name} must be {wanted}, not {type(value).__name__}.")
 
+    def run(self, *arguments: object) -> None:
+        launch = self.bind(*arguments)
+        faults = Faults(launch.device)
+        launch.run(faults)
+        faults.check()
+
     def bind(self, *arguments: object) -> "Launch":
         """This kernel with its arguments, which must be contiguous and stay alive until it has run."""
         if len(arguments) != len(self.kinds):

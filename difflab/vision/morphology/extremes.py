@@ -14,7 +14,7 @@ from torch import Tensor
 
 from difflab.errors import RangeError
 from difflab.language import Array, Static, Value, func, ti
-from difflab.runtime.kernels.kernel import Faults, Kernel
+from difflab.runtime.kernels.kernel import Kernel
 from difflab.torch_ops.bridge import Call, Primitive
 
 MAX_VALUES = 2**29  # in the padded images
@@ -105,7 +105,7 @@ class _Layout:
     """Flat copies of the padded images, with room before and after them for any window."""
 
     def __init__(self, padded: Tensor, window: Sequence[int]) -> None:
-        self._example, self.faults = padded, Faults(padded.device)
+        self._example = padded
         self.strides = [math.prod(padded.shape[axis + 1 :]) for axis in range(2, padded.dim())]
         reach = sum((size - 1) * stride for size, stride in zip(window, self.strides, strict=True))
         self.first, self.rows = math.ceil(reach / _COLUMNS) * _COLUMNS, math.ceil(padded.numel() / _COLUMNS)
@@ -158,7 +158,7 @@ class SlidingMinimum(Primitive):
             ties = layout.new(1)
             for source, least, *window in steps if not softness else ():
                 counts, ties = ties, layout.new()
-                _COUNT.bind(source, least, counts, *window, layout.first, ties).run(layout.faults)
+                _COUNT.run(source, least, counts, *window, layout.first, ties)
             torch.div(seeds[0], layout.images(ties)[layout.valid], out=layout.images(flat)[layout.valid])
             for source, least, *window in reversed(steps):
                 given = source, least, flat, *window, layout.first, softness, softness > 0
@@ -166,11 +166,11 @@ class SlidingMinimum(Primitive):
                     sums = padded.new_empty(
                         min(math.ceil(_MOST_SUMS / len(window[0])), _GROUPS), len(window[0]), _COLUMNS
                     )
-                    _COLLECT_HEIGHTS.bind(*given, sums).run(layout.faults)
+                    _COLLECT_HEIGHTS.run(*given, sums)
                     by_structure[footprint] = -sums.sum((0, 2))
                 if wanted[0]:
                     flat = layout.new()
-                    _COLLECT.bind(*given, flat).run(layout.faults)
+                    _COLLECT.run(*given, flat)
         found = layout.images(flat), by_structure
         return [gradient.clone() for gradient, want in zip(found, wanted, strict=False) if want]
 
@@ -193,5 +193,5 @@ class SlidingMinimum(Primitive):
         for window in self._passes(call, layout):
             levels.append(layout.new())
             given = levels[-2], *window, layout.first, softness, softness > 0, levels[-1]
-            _MINIMUM.bind(*given).run(layout.faults)
+            _MINIMUM.run(*given)
         return levels

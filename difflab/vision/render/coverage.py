@@ -11,7 +11,7 @@ from torch import Tensor
 import difflab as dl
 from difflab.errors import RangeError
 from difflab.language import Array, Static, Value, func, ti
-from difflab.runtime.kernels.kernel import Faults, Kernel
+from difflab.runtime.kernels.kernel import Kernel
 
 MAX_FRAGMENTS = 2**28
 
@@ -50,7 +50,9 @@ def _loaded(shapes: Static, n: Value) -> Value:
 @func
 def _pixels(low: Value, high: Value, size: Value) -> Value:
     """The range of those whose centres lie between two places."""
-    return int(ti.math.clamp(ti.ceil(low - 0.5), 0, size)), int(ti.math.clamp(ti.floor(high + 0.5), 0, size))
+    ends = ti.math.clamp(ti.Vector([ti.ceil(low - 0.5), ti.floor(high + 0.5)]), 0, size)
+    whole = ti.math.clamp(ti.cast(ends, int), 0, size)  # NaN casts to any integer
+    return whole[0], whole[1]
 
 
 def _rasterise(
@@ -100,9 +102,9 @@ _RASTERISE = Kernel(_rasterise, check_indices=False)
 
 def fragments(shapes: Tensor, is_box: Tensor, softness: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     """Where each pixel's fragments start, and one more for their end; then each fragment's shape and pixel."""
-    given, faults = (shapes.detach().contiguous(), is_box, softness.detach().contiguous()), Faults(shapes.device)
+    given = shapes.detach().contiguous(), is_box, softness.detach().contiguous()
     counts, found = is_box.new_zeros(len(softness), *size), is_box.new_zeros(1, dtype=torch.int64)
-    _RASTERISE.bind(*given, counts, found, is_box.new_empty(0), is_box.new_empty(0), True).run(faults)
+    _RASTERISE.run(*given, counts, found, is_box.new_empty(0), is_box.new_empty(0), True)
     if (total := int(found)) > MAX_FRAGMENTS:
         raise RangeError(
             f"The shapes cover {total:,} pixels or more between them, and the limit is {MAX_FRAGMENTS:,}. "
@@ -110,7 +112,7 @@ def fragments(shapes: Tensor, is_box: Tensor, softness: Tensor, size: tuple[int,
         )
     starts = torch.nn.functional.pad(counts.flatten().cumsum(0), (1, 0))
     starts, owner, pixel = starts.int(), is_box.new_empty(total), is_box.new_empty(total)
-    _RASTERISE.bind(*given, starts[:-1].clone().view_as(counts), found, owner, pixel, False).run(faults)
+    _RASTERISE.run(*given, starts[:-1].clone().view_as(counts), found, owner, pixel, False)
     if shapes.is_cuda:  # its threads store a pixel's fragments in any order, where a CPU's one stores them by shape
         owner = owner[(pixel.long() * len(shapes) + owner).argsort()]
     return starts, owner, pixel

@@ -44,7 +44,7 @@ def _split(position: Value, size: Value) -> Value:
     """The cell at or before a position, and the fraction beyond it. Far positions stay within an integer's range."""
     near = ti.min(ti.max(position, -4.0 * size), 5.0 * size)
     cell = ti.floor(near)
-    return int(cell), near - cell
+    return ti.math.clamp(int(cell), -4 * size, 5 * size), near - cell  # NaN casts to any integer
 
 
 @func
