@@ -5,7 +5,6 @@ at the end of each of its intervals. The task may then terminate the episode, wh
 """
 
 import collections
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,7 @@ from PIL import ImageOps
 from torch import Tensor
 
 import difflab as dl
-from difflab import arguments
+from difflab import arguments, migration
 from difflab.controllers.draws import Parameters
 from difflab.controllers.episodes import Episodes, OnDivergence, Setting
 from difflab.controllers.tasks import Task
@@ -119,29 +118,11 @@ class _Batch:
         self._scored = {name: ages.chosen(mask, now[name], field) for name, field in self._scored.items()}
 
 
-class _Episodes:
-    """What environments that were pickled before `_Batch` hold: episodes that all began together."""
+_Episodes = migration.FirstEpisodes  # the name that pickles give it
 
 
-def _migrated(state: dict[str, Any]) -> dict[str, Any]:
-    if "_episodes" not in state:
-        return state
-    old = vars(state.pop("_episodes"))
-    batch = _Batch(Setting(old["_sim"], old["_task"], None, None, "raise"), old["_batch"])
-    if (taken := old["_taken"]) is not None:
-        batch.reset(copy.deepcopy(state["_np_random"]))
-        cohort, goals = batch.episodes.cohort, old["_goals"]
-        batch.episodes.cohort = cohort._replace(
-            fields=fields_of(old["_state"]),
-            clocks=torch.full_like(cohort.clocks, old["_state"].clock),
-            taken=cohort.taken + taken,
-            is_over=cohort.limits == taken,
-            goals=None if goals is None else goals.transpose(0, 1),
-        )
-        batch._scored = fields_of(old["_scored"])
-        for step, action in enumerate(old["_actions"], start=taken - len(old["_actions"])):
-            batch._given.append((action, None if goals is None else goals[step, None]))
-    return state | {"_batch": batch}
+def _default_batch(sim: dl.Simulator, task: Task, size: int) -> _Batch:
+    return _Batch(Setting(sim, task, None, None, "raise"), size)
 
 
 def _metadata(sim: dl.Simulator, render_mode: str | None) -> Info:
@@ -173,7 +154,7 @@ class Env(gymnasium.Env[Array, Array]):
         self.metadata, self.render_mode = _metadata(sim, render_mode), render_mode
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_migrated(state))
+        vars(self).update(migration.environment_state(state, _default_batch))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         super().reset(seed=seed)
@@ -213,7 +194,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Array, Array, Array]):
         self.action_space = batch_space(batch.action_space, self.num_envs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_migrated(state))
+        vars(self).update(migration.environment_state(state, _default_batch))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         """`options["reset_mask"]` chooses some environments, and the others go on."""

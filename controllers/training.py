@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import arguments, processes, storage
+from difflab import arguments, migration, processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
-from difflab.controllers.episodes import Episodes, OnDivergence, Setting
+from difflab.controllers.episodes import Episodes, Setting
 from difflab.optimisation import Companion, Optimisation, held_out, seeded
 from difflab.quantities import number
 from difflab.simulation.dynamics import check_batch
@@ -23,9 +23,6 @@ Callback = Callable[[int, float], bool | None]
 
 class Training:
     diverged = 0  # how many episodes of training this process has ended for that
-    # For trainers that were pickled before these existed:
-    _parameters: draws.Parameters = None
-    _on_divergence: OnDivergence = "raise"
 
     def __init__(self, setting: Setting, policy: nn.Module, batch: int, seed: int, distributed: bool) -> None:
         if isinstance(policy, dl.Simulator) or isinstance(setting.task, type):
@@ -40,6 +37,9 @@ class Training:
         check_batch(self.sim._defaults({}), self._batch)  # before anything is drawn for each episode
         self._seed, self._trainings = arguments.count("seed", seed, least=0, most=arguments.MOST_SEED), 0
         self._part = processes.own_part(self._batch) if distributed else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migration.trainer_state(state))
 
     def losses(self, generator: torch.Generator) -> Iterator[Tensor]:
         raise NotImplementedError

@@ -1,9 +1,18 @@
-"""Opens the pickles of earlier releases, which name private modules and hold private attributes."""
+"""Opens the pickles of earlier releases, which name private modules and hold private attributes.
 
+A class whose attributes have changed passes its unpickled state through one of the functions here.
+"""
+
+import copy
 import importlib
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
+
+Attributes = dict[str, Any]
+
+_FIRST_SIMULATORS = "Billiards", "Electric", "MPM", "MassSpring", "RigidBodies", "Smoke", "Water"
 
 # Each module of `difflab`, with the names that it had in releases, which a pickle may hold.
 _FORMER_NAMES = {
@@ -41,6 +50,21 @@ _FORMER_NAMES = {
     "vision.render.water_renderer": ["vision.water_renderer"],
 }
 
+# Classes of earlier engines. A pickle holds them only in caches, which are dropped, or to be read here.
+_RETIRED_CLASSES = "Alarm", "Built", "Checked", "Program", "Sensors", "Slot"
+
+
+class _Record:
+    """Takes whatever an object of a retired class was pickled with, and keeps its attributes."""
+
+    def __new__(cls, *fields: object) -> "_Record":
+        record = super().__new__(cls)
+        vars(record)["fields"] = fields  # of a named tuple
+        return record
+
+    def __setitem__(self, key: object, value: object) -> None:
+        """Drops the items of what was a dictionary."""
+
 
 class _Forwarding(types.ModuleType):
     def __init__(self, name: str, target: str) -> None:
@@ -50,6 +74,8 @@ class _Forwarding(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # `inspect` asks every module for its file, which must import nothing
             raise AttributeError(name)
+        if name in _RETIRED_CLASSES:
+            return _Record
         return getattr(importlib.import_module(self._target), name)
 
 
@@ -60,30 +86,77 @@ def forward_released_modules() -> None:
             sys.modules.setdefault(f"difflab.{name}", _Forwarding(f"difflab.{name}", f"difflab.{target}"))
 
 
-def is_outdated(state: dict[str, Any]) -> bool:
+def _named(path: str) -> Any:
+    """The layers that define these import this module, and are loaded by the time that a pickle needs them."""
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"difflab.{module}"), name)
+
+
+def is_outdated(state: Attributes) -> bool:
     """Whether these attributes of a simulator or renderer are those of an earlier release."""
     return "_parameter_names" in state and "_allowed_values" not in state
 
 
-def migrated(kind: type, state: dict[str, Any]) -> dict[str, Any]:
+def module_state(kind: type, state: Attributes) -> Attributes:
     """The attributes of a pickled simulator or renderer, as this version keeps them."""
     state = {**state, "_checked": None, "_allowed_values": None}
+    if "_program" in state:
+        state = _from_first_release(kind, state)
     state.pop("_hook_declarations", None)
     if state.pop("_steps_built", None) is not None:
         state["_assembled_steps"] = {}
-    if (program := state.pop("_program", None)) is None:
-        return state
+    return state
+
+
+def _from_first_release(kind: type, state: Attributes) -> Attributes:
+    """It kept a flat program, where the second keeps the constructor's arguments."""
+    program = state.pop("_program")
     scratch = {field.name: field for field in program.scratch}
-    state |= {"_step_fields": program.state, "_step_substeps": program.substeps, "_assembled_steps": {}}
-    built_in = {base.__name__ for base in kind.__mro__ if base.__module__.startswith("difflab.simulators.")}
-    if "RigidBodies" in built_in:
+    state |= {"_step_fields": program.state, "_step_substeps": program.substeps, "_steps_built": {}}
+    parents = [name for name in _FIRST_SIMULATORS if issubclass(kind, _named(f"simulators.{name}"))]
+    if "RigidBodies" in parents:
         state["_max_contacts"] = scratch["links"].shape[0] - len(state["_buffers"]["joints"])
-    if "Smoke" in built_in:
+    if "Smoke" in parents:
         state["_relaxations"] = sum(name.startswith("guess_") for name in scratch)
-    if "MPM" in built_in:
-        state |= {"_muscle_actions": program.action_size}
-    if built_in:  # which builds today's stages from its sizes
+    if "MPM" in parents:
+        no_tools = _named("simulators.mpm.tools.Toolkit")()
+        state |= {"_muscle_actions": program.action_size, "_toolkit": no_tools, "_is_viscous": False}
+    if parents:  # which builds today's stages from its sizes
         return state | {"_step_given": {}}
-    alarms = {alarm.name: alarm.message for alarm in program.alarms}
+    alarms = dict(alarm.fields[:2] for alarm in program.alarms)  # each one's name and message
     step = {"stages": program.sweeps, "scratch": scratch, "options": dict(program.options), "alarms": alarms}
     return state | {"_step_given": step | {"action_size": program.action_size}}
+
+
+def trajectory_state(state: Attributes) -> Attributes:
+    return {"extras": (), **state}
+
+
+def trainer_state(state: Attributes) -> Attributes:
+    return {"_parameters": None, "_on_divergence": "raise", **state}
+
+
+class FirstEpisodes:
+    """What the first release's Gymnasium environments hold: episodes that all began together."""
+
+
+def environment_state(state: Attributes, new_batch: Callable[[Any, Any, int], Any]) -> Attributes:
+    """`new_batch` makes today's episodes from a simulator, a task and their number."""
+    if "_episodes" not in state:
+        return state
+    old, fields_of = vars(state.pop("_episodes")), _named("simulation.state.fields_of")
+    batch = new_batch(old["_sim"], old["_task"], old["_batch"])
+    if (taken := old["_taken"]) is not None:
+        batch.reset(copy.deepcopy(state["_np_random"]))
+        cohort, goals = batch.episodes.cohort, old["_goals"]
+        batch.episodes.cohort = cohort._replace(
+            fields=fields_of(old["_state"]),
+            clocks=cohort.clocks.new_full(cohort.clocks.shape, old["_state"].clock),
+            taken=cohort.taken + taken,
+            is_over=cohort.limits == taken,
+            goals=None if goals is None else goals.transpose(0, 1),
+        )
+        batch._scored = fields_of(old["_scored"])
+        for step, action in enumerate(old["_actions"], start=taken - len(old["_actions"])):
+            batch._given.append((action, None if goals is None else goals[step, None]))
+    return state | {"_batch": batch}

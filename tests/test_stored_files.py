@@ -1,5 +1,6 @@
 """What users stored with any format version still opens whole. The files in `data/format-N` never change."""
 
+import functools
 import gzip
 import json
 import pickle
@@ -16,7 +17,7 @@ from difflab.controllers import load_policy, saving
 from difflab.experiments import run_folder
 from difflab.simulation.state import fields_of
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies, scene_files
-from tests import stored_objects
+from tests import second_release, stored_objects
 from tests.helpers import close
 
 NEWEST = max(run_folder.FORMAT, saving.FORMAT, scene_files.FORMAT)
@@ -77,6 +78,36 @@ def test_a_subclass_that_sets_its_own_state_is_migrated_too(stored, monkeypatch)
     monkeypatch.setattr(dl.Simulator, "__setstate__", lambda sim, state: vars(sim).update(state), raising=False)
     for name in ("smoke", "springs"):
         test_a_pickled_simulator_and_its_policy_run_as_they_did(stored, name)
+
+
+@functools.cache
+def of_second_release():
+    with gzip.open(Path(__file__).parent / "data" / "second-release.pt.gz") as file:
+        return torch.load(file, weights_only=False)
+
+
+SECOND_MODULES = [
+    *("crowd", "decay", "springs", "bodies", "balls", "electric", "mpm", "smoke", "fluid", "water", "robot"),
+    *("hoarding crowd", "hoarding water", "op"),
+    *("restarted", "water renderer", "particle renderer", "volume renderer", "morphology"),
+]
+
+
+@pytest.mark.parametrize("name", [*SECOND_MODULES, "trajectory", "trainer", "actor-critic", "env", "vector env"])
+def test_what_the_second_release_pickled_gives_its_results(name):
+    then = of_second_release()
+    cases = [pickle.loads(then["pickles"][name]), *([then["saved"][name]] if name in SECOND_MODULES else [])]
+    cases.append(pickle.loads(pickle.dumps(cases[0])))
+    for function, given in cases:
+        torch.testing.assert_close(function(*given), then["results"][name])
+    if name in SECOND_MODULES:  # which running leaves as they were
+        function, given = pickle.loads(pickle.dumps(cases[0]))
+        torch.testing.assert_close(function(*given), then["results"][name])
+
+
+def test_the_second_releases_state_dicts_load_into_simulators_built_anew(tmp_path):
+    for name, sim in second_release.simulators(tmp_path).items():
+        sim.double().load_state_dict(of_second_release()["saved"][name][1][0].state_dict())
 
 
 def test_a_pickled_renderer_draws_what_it_did(stored):

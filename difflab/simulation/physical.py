@@ -130,7 +130,7 @@ class PhysicalModule(nn.Module):
             if not migration.is_outdated(self.__dict__):
                 raise
             # It was unpickled by a subclass's `__setstate__`, which did not call this class's.
-            self.__dict__ = migration.migrated(type(self), self.__dict__)
+            self.__dict__ = migration.module_state(type(self), self.__dict__)
             return getattr(self, name)
         if name in self._entries:
             value = value.clone()
@@ -156,7 +156,7 @@ class PhysicalModule(nn.Module):
         return {**super().__getstate__(), "_checked": None, "_allowed_values": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(migration.migrated(type(self), state))  # type: ignore[no-untyped-call]
+        super().__setstate__(migration.module_state(type(self), state))  # type: ignore[no-untyped-call]
         with outside_inference():
             self._buffers.update({name: recordable(kept) for name, kept in self._buffers.items() if kept is not None})
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from difflab import migration
 from difflab.simulation.state import State, make_state, summary
 
 
@@ -20,8 +21,6 @@ class Trajectory:
         extras: What else the policy returned, in order, each stacked over every step.
     """
 
-    extras: tuple[Any, ...] = ()
-
     def __init__(
         self,
         fields: Mapping[str, Tensor],
@@ -35,6 +34,9 @@ class Trajectory:
         self._steps: Tensor | None = None
         for name, field in fields.items():
             setattr(self, name, field)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migration.trajectory_state(state))
 
     @property
     def steps(self) -> Tensor:

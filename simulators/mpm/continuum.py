@@ -84,7 +84,6 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     _material: Tensor
     _obstacle_kinds: Tensor
     _obstacle_shapes: Tensor
-    _toolkit, _is_viscous = Toolkit(), False  # which the first release's pickles lack
 
     def __init__(
         self,
