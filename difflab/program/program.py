@@ -168,6 +168,7 @@ _ACTIONS = Slot("action", ACTION)
 
 
 START = Slot("parameter", STARTED)
+RANDOM_KEY = Slot("parameter", "_random_key")  # a 64-bit integer for each environment, drawn once a rollout
 
 
 class Workspace(NamedTuple):

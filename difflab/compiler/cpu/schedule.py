@@ -5,7 +5,7 @@ import itertools
 import math
 import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -41,6 +41,13 @@ class Loop(NamedTuple):
     flag: Memory
 
 
+class Fault(Protocol):
+    @property
+    def error(self) -> type[Exception]: ...
+    @property
+    def message(self) -> str: ...
+
+
 class Task(NamedTuple):
     function: Function
     arguments: Mapping[str, "float | Given | Memory"]
@@ -49,6 +56,8 @@ class Task(NamedTuple):
     remainder: int = -1  # the only one of them in which it runs, if not all
     is_chore: bool = False  # neighbouring chores do not wait for each other
     loop: Loop | None = None
+    name: str = ""  # starts a sentence about it
+    faults: Sequence[Fault] = ()  # for the codes 1, 2, ... that its function may return
 
     @property
     def cost(self) -> int:

@@ -1,48 +1,21 @@
 """Makes the launcher's task for a traced stage, or for its adjoint."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from difflab.compiler.cpu import functions, machine
-from difflab.compiler.cpu.functions import Window
-from difflab.compiler.cpu.schedule import Given, Memory, Task
+from difflab.compiler.cpu.schedule import Given, Task
 from difflab.compiler.frontend import runtime
 from difflab.compiler.ir.nodes import Array
-from difflab.program.program import PER_STEP, TIMELESS, Slot
+from difflab.program.program import Slot
 from difflab.program.stages import Sweep
+from difflab.runtime.arrays import Shaped
 from difflab.runtime.kernels.native_kernel import TYPES, component_axes
 from difflab.runtime.stages.dispatch import size_name
 from difflab.runtime.stages.stage_tracing import TracedStage, View
-
-
-class Shaped(NamedTuple):
-    """An array of a run or its gradient, but for its address."""
-
-    slot: Slot
-    is_gradient: bool
-    dtype: torch.dtype
-    shape: Sequence[int]  # with the environments and any time first. If it has lanes, those are last.
-    lanes: int = 0
-    key: Hashable = None  # of the address from which it lies at `offset` bytes
-    offset: int = 0
-
-    @property
-    def frame(self) -> tuple[int, ...]:
-        return tuple(self.shape[1 if self.slot.role in TIMELESS else 2 : -1 if self.lanes else None])
-
-    def memory(self, frame: str) -> Memory:
-        """An array that has too few frames for a history uses them over and over."""
-        count, frames = math.prod(self.frame) * (self.lanes or 1), 1 if self.slot.role in TIMELESS else self.shape[1]
-        size, is_next = count * self.dtype.itemsize, frame == "next"
-        window = Window(self.offset + size * is_next, size * frames if self.shape[0] > 1 else 0)
-        if self.slot.role == "state" and frames == 2:
-            window = window._replace(by_parity=-size if is_next else size)
-        elif frames > 1:
-            window = window._replace(by_turn=size) if self.slot.role in PER_STEP else window._replace(by_substep=size)
-        return Memory(self.key, TYPES[self.dtype], count, window)
 
 
 def task_of(
