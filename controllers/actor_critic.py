@@ -16,10 +16,10 @@ from difflab.controllers.episodes import Episodes, OnDivergence, Setting, Stretc
 from difflab.controllers.exploring import Exploring
 from difflab.controllers.tasks import Task
 from difflab.controllers.training import Callback, Training
+from difflab.interfaces import states
+from difflab.interfaces.policies import StagedPolicy
 from difflab.optimisation import half_cosine, own_random_numbers, seeded
-from difflab.program.control import StagedPolicy
 from difflab.quantities import size
-from difflab.simulation import ages
 from difflab.torch_internals import pytree
 from difflab.torch_modes import outside_inference
 
@@ -228,9 +228,9 @@ class ActorCritic(Training):
     def _experience(self, window: Window) -> Experience:
         def of_stretch(stretch: Stretch) -> Experience:
             path, shape = stretch.path, (len(stretch.path), len(window.rows))
-            fields = {name: getattr(path, name).flatten(0, 1) for name in ages.own_fields(path[0])}
+            fields = {name: getattr(path, name).flatten(0, 1) for name in states.own_fields(path[0])}
             goals = None if stretch.goals is None else stretch.goals[:: self.task.interval].flatten(0, 1)
-            seen = self._setting().seen(ages.with_ages(fields, dl.age(path).flatten()), goals)
+            seen = self._setting().seen(states.with_ages(fields, dl.age(path).flatten()), goals)
             seen = seen.to(self.sim.dtype).unflatten(0, shape)
             flags = torch.zeros(2, *stretch.cost.shape, dtype=torch.bool, device=seen.device)
             flags[0, -1], flags[1, -1] = stretch.has_ended, stretch.is_over

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 import difflab as dl
 from difflab.controllers.tasks import Task
+from difflab.interfaces.states import batch_of, rows_of
 from difflab.language import Quantity
 from difflab.optimisation import seeded
 from difflab.quantities import as_tensor, tensors_in
-from difflab.simulation.executors.staggered import rows_of
-from difflab.simulation.state import batch_of
 from difflab.torch_internals import pytree
 
 Values = Mapping[str, Quantity]

@@ -11,8 +11,7 @@ import difflab as dl
 from difflab import arguments
 from difflab.controllers.draws import Draws, Parameters
 from difflab.controllers.tasks import Task
-from difflab.simulation import ages
-from difflab.simulation.executors.staggered import rows_of
+from difflab.interfaces import states
 from difflab.torch_internals import pytree
 
 OnDivergence = Literal["raise", "end"]
@@ -43,7 +42,7 @@ class Setting(NamedTuple):
 
     def seen(self, state: dl.State, goal: Tensor | None) -> Tensor:
         """The observation, flat, and then the goal."""
-        observation = ages.observed(self.observe or self.sim.observe, state).flatten(1)
+        observation = states.observed(self.observe or self.sim.observe, state).flatten(1)
         return observation if goal is None else torch.cat([observation, goal.to(observation)], 1)
 
     def cost(self, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
@@ -87,7 +86,7 @@ class Cohort(NamedTuple):
     memory: Any
 
     def state(self) -> dl.State:
-        return ages.with_ages(self.fields, self.clocks)
+        return states.with_ages(self.fields, self.clocks)
 
     def next_goals(self, steps: int) -> Tensor | None:
         """(steps, batch, k). The last one of an episode holds after its end."""
@@ -105,7 +104,7 @@ class Cohort(NamedTuple):
     def after(self, path: dl.Trajectory, ended: Tensor) -> "Cohort":
         steps = len(path.actions)
         return self._replace(
-            fields=ages.own_fields(path[-1]),
+            fields=states.own_fields(path[-1]),
             clocks=self.clocks + steps,
             taken=self.taken + steps,
             is_over=ended | (self.taken + steps >= self.limits),
@@ -155,7 +154,7 @@ class Episodes:
         keywords["until"] = setting.ended if setting.can_end else None
 
         def play(cohort: Cohort, rows: Tensor) -> tuple[Cohort, list[Stretch]]:
-            stretches, done, own = [], 0, rows_of(fixed, rows)
+            stretches, done, own = [], 0, states.rows_of(fixed, rows)
             while done < steps:
                 cohort = self._restarted(cohort, cohort.is_over, rows, first_key + done)
                 length = min(steps - done, int((cohort.limits - cohort.taken).min()))
@@ -188,7 +187,7 @@ class Episodes:
         fixed, before = self._draws.fixed_values(), self.cohort.is_over
 
         def play(cohort: Cohort, rows: Tensor) -> tuple[Cohort, None]:
-            values = rows_of(fixed, rows) | cohort.values or None
+            values = states.rows_of(fixed, rows) | cohort.values or None
             path = dl.rollout(self._setting.sim, cohort.state(), 1, actions=actions[None, rows], parameters=values)
             return cohort.after(path, cohort.is_over), None
 
@@ -246,13 +245,13 @@ class Episodes:
             start, goals, values = self._draws[key]
         none, memory = torch.zeros_like(self._rows), self._setting.memory and self._setting.memory(len(self._rows))
         counters = dl.age(start).cpu().long(), none, none + self._setting.task.steps, none + key, none.bool()
-        return Cohort(ages.own_fields(start), *counters, goals, values, memory)
+        return Cohort(states.own_fields(start), *counters, goals, values, memory)
 
     def _restarted(self, cohort: Cohort, mask: Tensor, rows: Tensor, key: int) -> Cohort:
         if not mask.any():
             return cohort
         fresh = self._fresh(key) if len(rows) == len(self._rows) else self._taken(self._fresh(key), rows)
-        return fresh if mask.all() else self._mapped(functools.partial(ages.chosen, mask), fresh, cohort)
+        return fresh if mask.all() else self._mapped(functools.partial(states.chosen, mask), fresh, cohort)
 
     def _cut(self) -> None:
         """A backward pass has freed the graph, and a step may have changed the weights that it started from."""
@@ -266,7 +265,7 @@ class Episodes:
         with torch.enable_grad():
             for key in cohort.keys.unique().tolist():
                 found, mask = self._draws[key][1:], cohort.keys == key
-                drawn = found if drawn is None else _each(functools.partial(ages.chosen, mask), found, drawn)
+                drawn = found if drawn is None else _each(functools.partial(states.chosen, mask), found, drawn)
         assert drawn is not None
         self.cohort = cohort._replace(goals=drawn[0], values=drawn[1])
 

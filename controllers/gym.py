@@ -24,10 +24,9 @@ from difflab.controllers.draws import Parameters
 from difflab.controllers.episodes import Episodes, OnDivergence, Setting
 from difflab.controllers.tasks import Task
 from difflab.drawing import film
+from difflab.interfaces import states
 from difflab.optimisation import seeded
 from difflab.quantities import as_tensor
-from difflab.simulation import ages
-from difflab.simulation.state import fields_of
 
 __all__ = ["Env", "VectorEnv"]
 
@@ -108,14 +107,16 @@ class _Batch:
     def _cost(self, length: int) -> Tensor:
         """Of the last `length` steps, which is right for the environments whose interval that was."""
         end, (actions, goals) = self.episodes.cohort.state(), zip(*list(self._given)[-length:], strict=True)
-        fields = {name: torch.stack([self._scored.get(name, field), field]) for name, field in fields_of(end).items()}
+        fields = {
+            name: torch.stack([self._scored.get(name, field), field]) for name, field in states.fields_of(end).items()
+        }
         path = dl.Trajectory(fields, [end.clock - length, end.clock], torch.stack(actions), None)
         goal = self.episodes.cohort.as_given(None if goals[0] is None else torch.cat(goals))
         return self._setting.cost(path, goal)[0].double().cpu()
 
     def _note_scored(self, mask: Tensor) -> None:
         now = self.episodes.cohort.fields
-        self._scored = {name: ages.chosen(mask, now[name], field) for name, field in self._scored.items()}
+        self._scored = {name: states.chosen(mask, now[name], field) for name, field in self._scored.items()}
 
 
 _Episodes = migration.FirstEpisodes  # the name that pickles give it

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from difflab import arguments, torch_internals
-from difflab.simulation.calls import Method, is_intercepted
+from difflab.interfaces.policies import Method, is_intercepted
 
 _LINEAR = nn.Linear.forward
 

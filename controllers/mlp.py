@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from difflab.controllers.layers import checked_widths, if_plain
-from difflab.program.control import StagedPolicy
+from difflab.interfaces.policies import StagedPolicy
 from difflab.torch_modes import outside_inference
 
 

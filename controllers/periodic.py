@@ -8,8 +8,7 @@ from torch import Tensor, nn
 import difflab as dl
 from difflab import arguments
 from difflab.controllers.layers import if_plain
-from difflab.program.control import Plant, Sensors, StagedPolicy
-from difflab.simulation.clock import Clock
+from difflab.interfaces.policies import Plant, Sensors, StagedPolicy
 from difflab.torch_modes import outside_inference
 
 
@@ -22,7 +21,7 @@ class Periodic(StagedPolicy):
 
     def __init__(self, action_size: int, period: int, harmonics: int = 3, goal_size: int = 0) -> None:
         super().__init__()
-        self._clock = Clock(period, arguments.count("harmonics", harmonics))
+        self._clock = dl.Clock(period, arguments.count("harmonics", harmonics))
         inputs = self._clock.size + arguments.count("goal_size", goal_size, least=0)
         arguments.count("The number of weights", inputs * arguments.count("action_size", action_size), most=2**28)
         with outside_inference():

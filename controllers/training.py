@@ -13,9 +13,9 @@ from difflab import arguments, migration, processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
 from difflab.controllers.episodes import Episodes, Setting
+from difflab.interfaces.states import check_batch
 from difflab.optimisation import Companion, Optimisation, held_out, seeded
 from difflab.quantities import number
-from difflab.simulation.dynamics import check_batch
 from difflab.torch_modes import training_modes_kept
 
 Callback = Callable[[int, float], bool | None]

@@ -15,14 +15,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+import difflab as dl
 from difflab import arguments, storage
 from difflab.drawing import panels, plots, solids
 from difflab.drawing.points import Points
 from difflab.drawing.subject import Form, Subject, array
 from difflab.quantities import number
-from difflab.simulation.simulator import Simulator
-from difflab.simulation.state import State
-from difflab.simulation.trajectory import Trajectory
 
 _SIDE = 480  # pixels
 _LONGEST = 20  # seconds, past which frames are skipped
@@ -47,8 +45,8 @@ class Film(type(Path())):  # type: ignore[misc]
 
 
 def film(
-    sim: Simulator,
-    path: Trajectory,
+    sim: dl.Simulator,
+    path: dl.Trajectory,
     file: str | os.PathLike[str] | None = None,
     *,
     environment: int = 0,
@@ -84,7 +82,7 @@ def film(
 
 
 def frames(
-    sim: Simulator, path: Trajectory, environment: int = 0, field: str | None = None, most: int = 30 * _LONGEST
+    sim: dl.Simulator, path: dl.Trajectory, environment: int = 0, field: str | None = None, most: int = 30 * _LONGEST
 ) -> Iterator[Image.Image]:
     """The pictures of `film`. An example's video shows those from before and after it learns side by side."""
     subject = Subject(sim, path, environment)
@@ -109,7 +107,7 @@ def _without_peaks(values: Tensor) -> Tensor:
     return values.clamp(-reach, reach) if reach else values
 
 
-def _solids(appearance: Mapping[str, Any], states: Callable[[int], State], count: int) -> Iterator[Image.Image]:
+def _solids(appearance: Mapping[str, Any], states: Callable[[int], dl.State], count: int) -> Iterator[Image.Image]:
     def meshes_at(frame: int) -> list[solids.Mesh]:
         one = states(frame)
         return [
@@ -121,11 +119,11 @@ def _solids(appearance: Mapping[str, Any], states: Callable[[int], State], count
 
 
 def _pictures(
-    sim: Simulator,
+    sim: dl.Simulator,
     appearance: Mapping[str, Any],
     fields: Mapping[str, Tensor],
     name: str,
-    states: Callable[[int], State],
+    states: Callable[[int], dl.State],
     steps: Tensor,
 ) -> tuple[str, Iterator[Image.Image]]:
     """With the start of their captions."""

@@ -11,17 +11,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+import difflab as dl
 from difflab import arguments
 from difflab.drawing.subject import Form, Subject, array
-from difflab.simulation.simulator import Simulator
-from difflab.simulation.trajectory import Trajectory
 
 Array = NDArray[Any]
 _SERIES = "trajectory"
 
 
 def export(
-    sim: Simulator, path: Trajectory, folder: str | os.PathLike[str], *, environment: int = 0, field: str | None = None
+    sim: dl.Simulator,
+    path: dl.Trajectory,
+    folder: str | os.PathLike[str],
+    *,
+    environment: int = 0,
+    field: str | None = None,
 ) -> Path:
     """Write one environment of a rollout into a new or empty folder. Returns its .pvd file, for ParaView to open.
 

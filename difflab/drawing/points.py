@@ -10,11 +10,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+import difflab as dl
 from difflab.drawing.bodies import Array, flat
 from difflab.drawing.canvas import BLUE, EARTH, GOLD, GREY, INK, PAPER, Canvas, Colour, mixed
 from difflab.drawing.subject import array
-from difflab.simulation.simulator import Simulator
-from difflab.simulation.state import State
 
 _CORNERS = np.array([1 + 1j, -1 + 1j, -1 - 1j, 1 - 1j]) / 2
 _AROUND = np.exp(2j * np.pi * (np.arange(96) + 0.5) / 96)
@@ -42,11 +41,11 @@ class Points:
     @classmethod
     def of(
         cls,
-        sim: Simulator,
+        sim: dl.Simulator,
         appearance: Mapping[str, Any],
         x: Tensor,
         angle: Tensor | None,
-        states: Callable[[int], State],
+        states: Callable[[int], dl.State],
     ) -> Self:
         """`x` is (frames, n, 2 or 3). What the simulator's `appearance` leaves out goes by its parameters' names."""
         values: dict[str, Any] = {name: value[0] for name, value in sim.parameter_values().items()}

@@ -6,11 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+import difflab as dl
 from difflab import arguments
-from difflab.simulation.ages import own_fields
-from difflab.simulation.simulator import Simulator
-from difflab.simulation.state import State, batch_of, fields_of
-from difflab.simulation.trajectory import Trajectory
+from difflab.interfaces.states import batch_of, fields_of, own_fields
 from difflab.vision.render.appearance import appearance_of
 
 _POSITIONS, _SCALARS = ("x", "positions", "position", "pos"), ("density", "height")
@@ -40,10 +38,10 @@ class Form(NamedTuple):
 class Subject:
     """`names` has the fields that the simulator computes to be shown, and then its own: integers and numbers last."""
 
-    def __init__(self, sim: Simulator, path: Trajectory, environment: int) -> None:
-        if not isinstance(sim, Simulator):
+    def __init__(self, sim: dl.Simulator, path: dl.Trajectory, environment: int) -> None:
+        if not isinstance(sim, dl.Simulator):
             raise TypeError(f"The simulator comes first, and then its trajectory. This is a {type(sim).__name__}.")
-        if not isinstance(path, Trajectory):
+        if not isinstance(path, dl.Trajectory):
             raise TypeError(f"This takes the Trajectory that rollout returns, not a {type(path).__name__}.")
         if list(own_fields(path[0])) != list(sim._step_fields):
             raise TypeError(f"This {type(sim).__name__} did not make {path}. Pass the simulator that did.")
@@ -62,11 +60,11 @@ class Subject:
             usual = [name for name in usual if name in self.computed or getattr(self._path, name).any()]
         return next(iter([*usual, *names]), None)
 
-    def state(self, frame: int) -> State:
+    def state(self, frame: int) -> dl.State:
         state = self._path[frame].detach()
         return state.replace(**{name: field[self._environment, None] for name, field in fields_of(state).items()})
 
-    def field(self, name: str, state: State) -> Tensor:
+    def field(self, name: str, state: dl.State) -> Tensor:
         found: Tensor = self.computed[name](state) if name in self.computed else getattr(state, name)
         return found.detach().cpu()
 

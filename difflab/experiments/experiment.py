@@ -13,8 +13,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from difflab import arguments
-from difflab.compiler.frontend.runtime import usable_device
 from difflab.drawing import plots
+from difflab.interfaces.kernels import usable_device
 from difflab.optimisation import Companion
 
 Metrics = Mapping[str, Any]

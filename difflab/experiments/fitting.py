@@ -8,10 +8,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+import difflab as dl
 from difflab.drawing import plots
 from difflab.experiments import experiment
 from difflab.experiments.experiment import Experiment, Metrics
-from difflab.simulation.simulator import Simulator
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Fit(Experiment):
     decay, frame_rate = 0.1, 10
     recorded: Tensor
 
-    def __init__(self, options: Options, sim: Simulator, guess: Mapping[str, float]) -> None:
+    def __init__(self, options: Options, sim: dl.Simulator, guess: Mapping[str, float]) -> None:
         super().__init__(options)
         self.sim, self._names = sim, list(guess)
         self.logarithms = nn.Parameter(torch.tensor([math.log(value) for value in guess.values()]))

@@ -164,6 +164,7 @@ def test_bad_input_names_the_cure(keywords, x, error, message):
 def test_a_checkpoint_that_repeats_inexactly_may_cover_other_pixels(monkeypatch):
     """As on a GPU, whose sums round differently each time."""
     monkeypatch.setattr(compiling, "INEXACT", ("cpu",))
+    monkeypatch.setattr("difflab.vision.render.renderer.INEXACT", ("cpu",))
     camera, x = ParticleRenderer(32, radius=0.1, dtype=torch.float64), torch.rand(1, 40, 2, dtype=torch.float64)
     weights, shifts = torch.randn(1, 3, 32, 32, dtype=torch.float64), iter([0.0, 0.01, 0.01])
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from difflab.compiler.frontend import internals
-from difflab.runtime.stages.frames import Field
 
 
 @internals.inlined
@@ -14,7 +13,8 @@ def entry_count(frame: Any, name: str) -> Any:
 @internals.inlined
 def entry(frame: Any, name: str, index: Any) -> Any:
     """Counting through all its axes. One of shape () has its value at every index."""
-    if not isinstance(field := getattr(frame, name), Field):  # an option
+    field = getattr(frame, name)
+    if not hasattr(field, "load"):  # an option
         return field
     return (field.flat.select([index]) if field.shape else field).load()
 

@@ -21,11 +21,10 @@ import torch
 from torch import Tensor, nn
 
 from difflab import arguments, torch_internals
+from difflab.interfaces import kernels
 from difflab.language import Device, Quantity
 from difflab.quantities import as_tensor, refuse_gradient
-from difflab.runtime.kernels.kernel import PRECISIONS
 from difflab.torch_modes import outside_inference, widened
-from difflab.torch_ops import bridge
 from difflab.vision.morphology.extremes import MAX_VALUES, SlidingMinimum
 
 __all__ = [
@@ -178,7 +177,7 @@ class _Window:
         origin: _Sizes,
         softness: float,
     ) -> None:
-        if not isinstance(image, Tensor) or image.dtype not in PRECISIONS:
+        if not isinstance(image, Tensor) or image.dtype not in kernels.PRECISIONS:
             found = image.dtype if isinstance(image, Tensor) else type(image).__name__
             raise TypeError(f"The image must be a float32 or float64 tensor, not {found}. Convert it with .float().")
         if image.dim() not in (4, 5) or 0 in image.shape[2:]:
@@ -223,12 +222,12 @@ class _Window:
             side = image.shape[axis]
             borders = [_border(image, axis, *span, self._mode, cval) for span in ((-k, 0), (side, side + n - 1 - k))]
             image = torch.cat([borders[0], image, borders[1]], axis)
-        return bridge.run(_handle(self._is_flat), [image, heights, mask], reals=[self._softness])[0]
+        return kernels.run(_handle(self._is_flat), [image, heights, mask], reals=[self._softness])[0]
 
 
 @torch_internals.constant_when_compiled
 def _handle(is_flat: bool) -> int:
-    return bridge.handle(SlidingMinimum(is_flat))
+    return kernels.handle(SlidingMinimum(is_flat))
 
 
 def _mask(footprint: Quantity, device: torch.device) -> Tensor | None:

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from difflab.errors import RangeError
+from difflab.interfaces.kernels import Call, Kernel, Primitive
 from difflab.language import Array, Static, Value, func, ti
-from difflab.runtime.kernels.kernel import Kernel
-from difflab.torch_ops.bridge import Call, Primitive
 
 MAX_VALUES = 2**29  # in the padded images
 _COLUMNS = 16

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import difflab as dl
 from difflab import arguments
-from difflab.simulation.simulator import Simulator
 
 RENDERED = ("centre", "width", "radius", "box", "links", "link_anchors", "link_radius")  # as for `ParticleRenderer`
 _FILMED = ("fixed", "ground", "walls", "is_liquid", "hulls", "meshes", "planes", "fields", "solid")
@@ -25,8 +25,8 @@ def suited_renderer(shapes: Mapping[str, Sequence[int]]) -> str:
     return "Points need a ParticleRenderer(size, radius=...), which takes (batch, n, 2 or 3). dl.film draws any field."
 
 
-def appearance_of(sim: Simulator) -> dict[str, Any] | None:
-    if not isinstance(sim, Simulator) or not sim._has_hook("appearance"):
+def appearance_of(sim: dl.Simulator) -> dict[str, Any] | None:
+    if not isinstance(sim, dl.Simulator) or not sim._has_hook("appearance"):
         return None
     appearance = dict(sim.appearance())
     for key in appearance:

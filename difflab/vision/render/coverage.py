@@ -10,8 +10,8 @@ from torch import Tensor
 
 import difflab as dl
 from difflab.errors import RangeError
+from difflab.interfaces.kernels import Kernel
 from difflab.language import Array, Static, Value, func, ti
-from difflab.runtime.kernels.kernel import Kernel
 
 MAX_FRAGMENTS = 2**28
 

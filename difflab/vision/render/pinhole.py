@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from difflab.simulation.allowed import Allowed
+import difflab as dl
 
 
 def axes(eye: Tensor, centre: Tensor, up: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def focal_length(field_of_view: Tensor, columns: int) -> Tensor:
 
 def check(values: Mapping[str, Tensor]) -> None:
     """Each has a leading axis, and may have one for cameras after it."""
-    Allowed(None, least=1e-3, most=179).check("field_of_view", values["field_of_view"])
+    dl.Allowed(None, least=1e-3, most=179).check("field_of_view", values["field_of_view"])
     eye, centre, up = (
         values[name] if values[name].dim() > 2 else values[name][:, None] for name in ("eye", "centre", "up")
     )

@@ -6,16 +6,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+import difflab as dl
 from difflab import arguments, torch_internals
 from difflab.arguments import floats
 from difflab.errors import SimulationError
+from difflab.interfaces.modules import INEXACT, PhysicalModule, Resolved, opaquely, within
+from difflab.interfaces.states import fields_of
 from difflab.language import Device, Quantity
-from difflab.runtime import divergence
-from difflab.simulation.physical import PhysicalModule, Resolved
-from difflab.simulation.state import State, fields_of
-from difflab.simulation.trajectory import Trajectory
 from difflab.torch_modes import full_precision, is_traced, recordable, widened
-from difflab.torch_ops import compiling
 from difflab.vision.render.appearance import suited_renderer
 
 _HIGHEST = 1e12  # its square must fit float32
@@ -38,7 +36,7 @@ class Renderer(PhysicalModule):
         values = dict(self._values_for_run(overrides, len(inputs[0])))
         if is_traced() or _may_be_repeated_inexactly(self.device):
             example = inputs[0].new_empty(len(inputs[0]), *shape)
-            return compiling.opaquely(_eager, (self,), [*values.values(), *inputs], [example])[0]
+            return opaquely(_eager, (self,), [*values.values(), *inputs], [example])[0]
         self._check_values(inputs)
         with full_precision(self.device):
             return self._draw(inputs, values)
@@ -61,16 +59,16 @@ class Renderer(PhysicalModule):
 
     def _field(self, name: str, value: object) -> Tensor:
         """A tensor as it is, and of a state the field of this name."""
-        if isinstance(value, Trajectory):
+        if isinstance(value, dl.Trajectory):
             self._field(name, value[-1])
             raise TypeError(
                 f"A renderer draws one state, not a whole Trajectory. Pass path[-1], or for all frames as one batch "
                 f"path.{name}.flatten(0, 1). dl.film makes a video."
             )
-        if isinstance(value, State) and name not in (fields := fields_of(value)):
+        if isinstance(value, dl.State) and name not in (fields := fields_of(value)):
             suited = suited_renderer({own: field.shape[1:] for own, field in fields.items()})
             raise TypeError(f"A {type(self).__name__} draws {name}, and this state has {', '.join(fields)}. {suited}")
-        if not isinstance(found := getattr(value, name) if isinstance(value, State) else value, Tensor):
+        if not isinstance(found := getattr(value, name) if isinstance(value, dl.State) else value, Tensor):
             raise TypeError(
                 f"{name} is a {type(value).__name__}, but the renderer needs a tensor or a state. Convert it."
             )
@@ -87,7 +85,7 @@ class Renderer(PhysicalModule):
 
     def _check_values(self, inputs: Sequence[Tensor]) -> None:
         for name, values in zip(self._inputs, inputs, strict=False):
-            if not is_traced() and not divergence.within([values], _HIGHEST):
+            if not is_traced() and not within([values], _HIGHEST):
                 environment = int((~(values.abs() < _HIGHEST)).nonzero()[0, 0])
                 message = f"'{name}' is NaN or has blown up in environment {environment}. Check what produced it."
                 raise SimulationError(message, environment=environment, field=name)
@@ -95,7 +93,7 @@ class Renderer(PhysicalModule):
 
 def _may_be_repeated_inexactly(device: torch.device) -> bool:
     """A GPU computes a checkpoint's states again with other rounding, and a render sizes its arrays by their values."""
-    return device.type in compiling.INEXACT and torch.is_grad_enabled() and torch_internals.saves_through_hooks()
+    return device.type in INEXACT and torch.is_grad_enabled() and torch_internals.saves_through_hooks()
 
 
 def _eager(renderer: Renderer, tensors: Sequence[Tensor], _: Sequence[int]) -> list[Tensor]:

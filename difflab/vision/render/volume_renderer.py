@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+import difflab as dl
 from difflab import arguments
 from difflab.language import Device, Quantity
-from difflab.simulation.allowed import Allowed
-from difflab.simulation.state import State
 from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.render import pinhole, ray_march
 from difflab.vision.render.renderer import Renderer
@@ -56,7 +55,11 @@ class VolumeRenderer(Renderer):
         self.parameter_values()
 
     def forward(
-        self, density: Tensor | State, colour: Tensor | None = None, *, parameters: Mapping[str, Quantity] | None = None
+        self,
+        density: Tensor | dl.State,
+        colour: Tensor | None = None,
+        *,
+        parameters: Mapping[str, Quantity] | None = None,
     ) -> Tensor:
         """`density` is the rate of absorption along a unit of length.
 
@@ -79,14 +82,14 @@ class VolumeRenderer(Renderer):
         self._check_size("batch x cameras x pixels x (channels + 1)", len(density), cameras, *self._size, per_pixel)
         return self._image([density, colour], parameters, (cameras, colour.shape[1], *self._size))
 
-    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
-        return dict.fromkeys(("eye", "centre", "up", "field_of_view", "background"), Allowed(None))
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
+        return dict.fromkeys(("eye", "centre", "up", "field_of_view", "background"), dl.Allowed(None))
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         cameras = values["eye"].shape[1:2] if values["eye"].dim() > 2 else (1,)
         for name, shape in {"eye": (3,), "centre": (3,), "up": (3,), "field_of_view": ()}.items():
-            Allowed((*cameras, *shape) if values[name].dim() > len(shape) + 1 else shape).check(name, values[name])
-        Allowed((None,), each=True).check("background", values["background"])
+            dl.Allowed((*cameras, *shape) if values[name].dim() > len(shape) + 1 else shape).check(name, values[name])
+        dl.Allowed((None,), each=True).check("background", values["background"])
         pinhole.check(values)
 
     def _draw(self, inputs: Sequence[Tensor], p: dict[str, Tensor]) -> Tensor:

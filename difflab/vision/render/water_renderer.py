@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+import difflab as dl
 from difflab.language import Device, Quantity
-from difflab.simulation.allowed import Allowed
-from difflab.simulation.state import State
 from difflab.vision.render import water_optics as optics
 from difflab.vision.render.renderer import Renderer
 
@@ -73,9 +72,9 @@ class WaterRenderer(Renderer):
                 f"floor must have shape (3, rows, columns), not {tuple(self.floor.shape)}. Use load_photo."
             )
         # Only here: an optimiser may step a floor a little past its range later.
-        Allowed(None, least=0, most=1).check("floor", self.parameter_values()["floor"])
+        dl.Allowed(None, least=0, most=1).check("floor", self.parameter_values()["floor"])
 
-    def forward(self, height: Tensor | State, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
+    def forward(self, height: Tensor | dl.State, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
         """`parameters` replaces physical parameters for this call, as in `rollout`."""
         return self._image([self._fitting(height)], parameters, (3, *self.floor.shape[1:]))
 
@@ -115,15 +114,15 @@ class WaterRenderer(Renderer):
         self._check_values([height])
         return self._shift(height, _for_each(self._values_for_run(parameters, len(height)), len(height)))
 
-    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Allowed]:
+    def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         return {
-            "floor": Allowed((3, None, None)),
-            "refractive_index": Allowed(least=1),
-            "sunlit": Allowed(least=0, most=1),
-            "sun_width": Allowed(least=1e-6),
-            "sun_direction": Allowed((3,)),
-            **dict.fromkeys(("depth", "sun_brightness"), Allowed(least=0)),
-            **dict.fromkeys(("attenuation", "sky"), Allowed((3,), least=0)),
+            "floor": dl.Allowed((3, None, None)),
+            "refractive_index": dl.Allowed(least=1),
+            "sunlit": dl.Allowed(least=0, most=1),
+            "sun_width": dl.Allowed(least=1e-6),
+            "sun_direction": dl.Allowed((3,)),
+            **dict.fromkeys(("depth", "sun_brightness"), dl.Allowed(least=0)),
+            **dict.fromkeys(("attenuation", "sky"), dl.Allowed((3,), least=0)),
         }
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
@@ -131,7 +130,7 @@ class WaterRenderer(Renderer):
         if (values["sun_direction"][:, 2] <= 0).any():
             raise ValueError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
 
-    def _fitting(self, height: Tensor | State) -> Tensor:
+    def _fitting(self, height: Tensor | dl.State) -> Tensor:
         height = self._given("height", height, self.floor.shape[1:])
         self._check_size("batch x pixels x channels", *height.shape, 3)
         return height

@@ -1,0 +1,7 @@
+"""What a renderer shares with a simulator: physical parameters, the check for NaN, and being one op when compiled."""
+
+from difflab.runtime.divergence import within
+from difflab.simulation.physical import PhysicalModule, Resolved
+from difflab.torch_ops.compiling import INEXACT, opaquely
+
+__all__ = ["INEXACT", "PhysicalModule", "Resolved", "opaquely", "within"]
