@@ -35,10 +35,36 @@ def move(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     v = own + p.dt * p.inverse_mass[i] * now.force[i]
     if ti.static(not p.has_ground):  # noqa: SIM114
         next.x[i], next.v[i] = fly(x, v, gravity, p.dt)
-    elif x.y + p.dt * (ti.min(v.y, 0) + p.dt / 2 * ti.min(gravity.y, 0)) > p.ground:
+    elif is_airborne(x.y, v.y, gravity.y, p):
         next.x[i], next.v[i] = fly(x, v, gravity, p.dt)
+    elif is_planted(x, v, own, gravity, p):
+        up = ti.Vector.unit(v.n, 1)
+        next.x[i] = (1 - up) * x + p.ground * up
     else:
         meet_ground(x, v, own, gravity, next, p, i)
+
+
+@func
+def is_airborne(height: Value, speed: Value, gravity: Value, p: dl.Frame) -> Value:
+    """Whether a point is too high to reach the ground in this step, or rises throughout it."""
+    fall = p.dt * ti.min(gravity, 0)
+    is_high = height + p.dt * (ti.min(speed, 0) + fall / 2) > p.ground
+    return is_high | ((height >= p.ground) & (speed + fall >= 0))
+
+
+@func
+def is_pressed(gap: Value, v: Value, own: Value, gravity: Value, p: dl.Frame) -> Value:
+    """A point that lay on the ground is only pressed by its springs, and must not bounce from that."""
+    last_speed = v.y + p.dt * gravity.y
+    return (own.y >= 0) & (last_speed < 0) & (gap <= -1e-3 * p.dt * last_speed)
+
+
+@func
+def is_planted(x: Value, v: Value, own: Value, gravity: Value, p: dl.Frame) -> Value:
+    """Whether it was at rest, and friction holds it. That is the commonest case of `meet_ground`, and the simplest."""
+    level, last_velocity = 1 - ti.Vector.unit(v.n, 1), v + p.dt * gravity
+    is_held = (level * last_velocity).norm_sqr() < (p.friction * last_velocity.y) ** 2
+    return is_pressed(x.y - p.ground, v, own, gravity, p) & is_held & ((level * own).norm_sqr() == 0)
 
 
 @func
@@ -46,8 +72,7 @@ def meet_ground(start: Value, v: Value, own: Value, gravity: Value, next: dl.Fra
     """One step of a point that is near the ground. `own` is its velocity before the kick."""
     up = ti.Vector.unit(v.n, 1)
     gap = start.y - p.ground
-    # A point that lay on the ground is only pressed by its springs, and must not bounce from that.
-    stays = (own.y >= 0) & (v.y + p.dt * gravity.y < 0) & (gap <= -1e-3 * p.dt * (v.y + p.dt * gravity.y))
+    stays = is_pressed(gap, v, own, gravity, p)
     lift = ti.select(stays | (gap < REWIND * p.dt * ti.min(v.y, 0)), -gap, 0)
     t = ti.select(stays, 0, time_of_impact(gap + lift, v.y, gravity.y, 2 * p.dt))
     x, arriving = fly(start + lift * up, v, gravity, ti.min(t, p.dt))
