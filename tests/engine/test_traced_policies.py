@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations
 
 import difflab as dl
+from difflab.controllers import Actor
 from difflab.simulators import Water
 from tests.engine.chain import chain
 from tests.helpers import close
@@ -135,6 +136,9 @@ CALLED = {
     "numpy's noise": lambda: Own(lambda self, x: self.last(self.first(x)) * np.random.rand()),
     "Python's noise": lambda: Own(lambda self, x: self.last(self.first(x)) * random.random()),
     "a branch on a value": lambda: Own(lambda self, x: self.last(self.first(x if x[0, 0] > 0 else -x))),
+    "the batch's size": lambda: Own(lambda self, x: self.last(self.first(x)) / x.shape[0]),
+    "the whole shape": lambda: Own(lambda self, x: self.last(self.first(x)) * (1 if x.shape == (3, SEEN) else 2)),
+    "a conversion": lambda: Own(lambda self, x: self.last(self.first(x.to(torch.float32).to(self.mean)))),
     "across the batch": lambda: Own(lambda self, x: self.last(self.first(x - x.mean(0)))),
     "dropout": lambda: around(nn.Dropout()),
     "batch norm": lambda: around(nn.BatchNorm1d(19)),
@@ -176,6 +180,15 @@ def test_a_feed_forward_module_is_traced(name, caplog):
 @pytest.mark.parametrize("name", CALLED)
 def test_any_other_is_called(name, caplog):
     assert_as_by_hand(chain(), CALLED[name]().double(), 3, False, caplog)
+
+
+@pytest.mark.parametrize("batch", [1, 20])
+def test_an_actor_is_traced_with_its_latest_statistics(batch, caplog):
+    actor = Actor(SEEN, ACTIONS, hidden=(19, 7), limit=0.5).double()
+    nn.init.normal_(actor.layers[-1].weight)
+    for spread in (0.02, 1.0):  # the first is so narrow that some inputs are clamped
+        actor.normaliser.update(spread * torch.randn(9, SEEN))
+        assert_as_by_hand(chain(), actor, batch, True, caplog)
 
 
 def test_a_head_that_leads_to_no_action_gets_no_gradient():

@@ -8,21 +8,23 @@ from difflab.compiler.frontend import internals
 from difflab.language import ti
 from difflab.program.stages import Frame, stage
 
-UNROLLED = 8  # inputs a turn
+UNROLLED = 8  # inputs in one block
 
 
 @stage(check_indices=False)
-def weigh(now: Frame, next: Frame, p: Frame, turn: int, i: int) -> None:
-    """The length of a row is compiled in, so that the weights of one turn lie at known distances."""
+def linear(now: Frame, next: Frame, p: Frame, block: int, i: int) -> None:
+    """The length of a row is compiled in, so that the weights of one block lie at known distances."""
     total = 0.0
     for k in ti.static(range(UNROLLED)):
-        total += p.weights.flat[(turn * UNROLLED + k) * p.row[0] + i] * now.x[turn * UNROLLED + k]
+        total += p.weights.flat[(block * UNROLLED + k) * p.row[0] + i] * now.x[block * UNROLLED + k]
+    if block == 0:
+        total += p.bias[i]
     now.y[i] += total
 
 
 @stage(check_indices=False)
-def add_constants(now: Frame, next: Frame, p: Frame, i: int) -> None:
-    now.y[i] += p.constants[i]
+def shift(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    now.y[i] += now.x[i] + p.constants[i]
 
 
 @stage(check_indices=False)
@@ -31,8 +33,13 @@ def scale(now: Frame, next: Frame, p: Frame, i: int) -> None:
 
 
 @stage(check_indices=False)
-def add_signal(now: Frame, next: Frame, p: Frame, i: int) -> None:
+def copy_columns(now: Frame, next: Frame, p: Frame, i: int) -> None:
     now.y[p.start + i] += now.x[p.first + i]
+
+
+@stage(check_indices=False)
+def add(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    now.y[i] += now.x[i] + now.z[i]
 
 
 @stage(check_indices=False)

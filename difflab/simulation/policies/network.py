@@ -140,6 +140,24 @@ class Constant:
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _refusal("changes a tensor in place")
 
 
+class _Shape:
+    """Of a signal. The size of the batch is withheld, since the stages serve every batch."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+
+    def __len__(self) -> int:
+        return 2
+
+    def __getitem__(self, index: int | slice) -> int | tuple[int, ...]:
+        axes = range(2)[index]
+        if axes != 1 and axes != range(1, 2):
+            raise UntraceableError("it asks for the size of the batch")
+        return self._width if axes == 1 else (self._width,)
+
+    __eq__ = __ne__ = __str__ = __repr__ = _refusal("asks for the size of the batch")
+
+
 def _activation(name: str) -> Any:
     return lambda self: self.activated(name)
 
@@ -161,6 +179,17 @@ class Signal:
     # Another name for the same tensor would change too.
     __iadd__ = __isub__ = __imul__ = __itruediv__ = _refusal("changes a tensor in place")
 
+    @property
+    def shape(self) -> _Shape:
+        return _Shape(self._width)
+
+    def to(self, other: object) -> "Signal":
+        """Only a conversion that changes nothing."""
+        like, example = _real(other), self._network.example
+        if not isinstance(like, Tensor) or (like.dtype, like.device) != (example.dtype, example.device):
+            raise UntraceableError("it converts a tensor, other than to one like the simulator's")
+        return self
+
     def _layer(self, stage: Stage, **names: Any) -> "Signal":
         y = self._network.signal(self._width)
         self._network.add(stage, _padded_size(self._width), x=self, y=y, **names)
@@ -178,17 +207,9 @@ class Signal:
     def linear(self, weight: Constant, bias: Constant | None = None) -> "Signal":
         network, width = self._network, weight.shape[0]
         y, weights = network.signal(width), network.checked(weight, (width, self._width)).T
-        if bias is not None:
-            network.add(layers.add_constants, _padded_size(width), y=y, constants=network.checked(bias, (width,)))
-        network.add(
-            layers.weigh,
-            math.ceil(self._width / layers.UNROLLED),
-            _padded_size(width),
-            x=self,
-            y=y,
-            weights=weights,
-            row=(_padded_size(width),),
-        )
+        offsets = network.row(0, width) if bias is None else network.checked(bias, (width,))
+        blocks, row = math.ceil(self._width / layers.UNROLLED), _padded_size(width)
+        network.add(layers.linear, blocks, row, x=self, y=y, weights=weights, bias=offsets, row=(row,))
         return y
 
     def layer_norm(self, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5) -> "Signal":
@@ -208,12 +229,9 @@ class Signal:
         return other
 
     def __add__(self, other: Any) -> "Signal":
-        network, size, y = self._network, _padded_size(self._width), self._layer(layers.add_signal, start=0, first=0)
         if isinstance(other, Signal):
-            network.add(layers.add_signal, size, x=self._alike(other), y=y, start=0, first=0)
-        else:
-            network.add(layers.add_constants, size, y=y, constants=network.row(other, self._width))
-        return y
+            return self._layer(layers.add, z=self._alike(other))
+        return self._layer(layers.shift, constants=self._network.row(other, self._width))
 
     def __mul__(self, other: Any) -> "Signal":
         if isinstance(other, Signal):
@@ -243,7 +261,7 @@ class Signal:
             raise UntraceableError("it indexes a tensor other than as [:, a:b]")
         columns = range(self._width)[index[1]]
         y = self._network.signal(len(columns))
-        self._network.add(layers.add_signal, len(columns), x=self, y=y, start=0, first=columns.start)
+        self._network.add(layers.copy_columns, len(columns), x=self, y=y, start=0, first=columns.start)
         self._shares_memory = y._shares_memory = True
         return y
 
@@ -262,6 +280,6 @@ def concatenated(tensors: Sequence[Signal], dim: int = 0) -> Signal:
     network, start = tensors[0]._network, 0
     y = network.signal(sum(part._width for part in tensors))
     for part in tensors:
-        network.add(layers.add_signal, part._width, x=part, y=y, start=start, first=0)
+        network.add(layers.copy_columns, part._width, x=part, y=y, start=start, first=0)
         start += part._width
     return y

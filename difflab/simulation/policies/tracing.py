@@ -39,6 +39,12 @@ def _dropout(input: Signal, p: float = 0.5, training: bool = True, inplace: bool
     return input
 
 
+def _as_tensor(data: object) -> Signal | Constant:
+    if not isinstance(data, Signal | Constant):
+        raise UntraceableError("it makes a new tensor")
+    return data
+
+
 def _method(name: str) -> Callable[..., Any]:
     return lambda x, *arguments, **keywords: getattr(x, name)(*arguments, **keywords)
 
@@ -49,6 +55,7 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
         for name in ("tanh", "sigmoid", "relu", "sin", "cos", "abs", "clamp", "clip", "exp", "sqrt")
     },
     **dict.fromkeys((torch.cat, torch.concat), concatenated),
+    torch.as_tensor: _as_tensor,
     functional.linear: Signal.linear,
     functional.layer_norm: Signal.layer_norm,
     functional.dropout: _dropout,

@@ -21,13 +21,14 @@ _log = logging.getLogger("difflab")
 def control_of(policy: Callable[..., Any], plant: Plant, goal_size: int) -> Control | None:
     """None if it has to be called at every step, which is also how any mistake in it is reported."""
     sensors = _sensors(policy, plant)
-    if sensors is not None and isinstance(policy, StagedPolicy) and (layers := policy._plain_layers()):
-        _check_layers(layers, plant, sensors.size + goal_size)
     try:
         return _control(policy, plant, sensors, goal_size)
     except UntraceableError as error:
         _log.debug("The policy is called at every step, since %s.", error)
-        return None
+    layers = policy._plain_layers() if isinstance(policy, StagedPolicy) else None
+    if sensors is not None and layers:
+        _check_layers(layers, plant, sensors.size + goal_size)
+    return None
 
 
 def lookahead_for(policy: object, plant: Plant) -> Lookahead | None:
