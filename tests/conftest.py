@@ -11,7 +11,6 @@ import torch
 
 from difflab.compiler.cpu import schedule
 from difflab.runtime.kernels import kernel
-from difflab.simulation import stepping
 
 pytest.register_assert_rewrite("tests.contract")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -78,8 +77,7 @@ def compile_by_taichi():
     @contextlib.contextmanager
     def block():
         with pytest.MonkeyPatch.context() as patch:
-            for module in (kernel, stepping):
-                patch.setattr(module, "may_be_native", lambda device: False)
+            patch.setattr(kernel, "may_be_native", lambda device: False)
             yield
 
     return block

@@ -85,7 +85,7 @@ def test_a_parameter_too_large_to_index_is_refused(monkeypatch):
     def look_up(now, next, p, i):
         next.u[i] = p.table[i]
 
-    monkeypatch.setattr("difflab.runtime.group.MAX_VALUES", 1000)
+    monkeypatch.setattr("difflab.runtime.layout.MAX_VALUES", 1000)
     sim = dl.Simulator(state={"u": torch.zeros(3)}, parameters={"table": torch.ones(1001)}, stages=[look_up.over(3)])
     with pytest.raises(ValueError, match="1,001 values of 'table'"):
         dl.rollout(sim, sim.initial_state(), 1)

@@ -11,7 +11,7 @@ Expected = int | Callable[[State], int]
 
 @dataclasses.dataclass(frozen=True)
 class Capacity:
-    """`scale * room + offset`, where `room` is at least what the field `count` holds at the end of any substep."""
+    """`scale * n + offset`, where n is at least what the field `count` holds at the end of any substep."""
 
     count: str
     expected: Expected = 0
@@ -35,10 +35,10 @@ def capacity(count: str, expected: Expected = 0) -> Capacity:
     """A size that grows, for `over` and for the shapes of scratch fields. `2 * size + 1` is such a size too.
 
     Args:
-        count: Names a new integer scratch field of shape (), in which bookkeeping counts what it needs room for, even
-            past the end of the arrays. Steps that needed more than there was are run again with more.
+        count: Names a new integer scratch field of shape (), in which bookkeeping counts what it needs, even
+            past the end of the arrays. Steps that needed more than there were are run again with more.
             A stage `.over(size)` stops at the count.
-        expected: The count to make room for at first, or a function that finds it from a rollout's first state.
+        expected: The count to allocate for at first, or a function that finds it from a rollout's first state.
     """
     return Capacity(count, expected if callable(expected) else arguments.count("expected", expected, least=0))
 

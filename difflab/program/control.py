@@ -1,7 +1,6 @@
 """Policies that are stages, so that observing, deciding and moving fuse into one kernel."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -52,10 +51,9 @@ class Control(NamedTuple):
     parameters: Mapping[str, Tensor]
 
     def joined_to(self, program: Program) -> Program:
-        return _joined(program, self.wiring, tuple(self.parameters))
+        return program.memo.call(_joined, program, self.wiring, tuple(self.parameters))
 
 
-@functools.lru_cache(maxsize=1024)
 def _joined(program: Program, wiring: Wiring, parameters: tuple[str, ...]) -> Program:
     return dataclasses.replace(
         program,
@@ -73,10 +71,9 @@ class Lookahead(NamedTuple):
     parameters: Mapping[str, Tensor] = {}
 
     def joined_to(self, program: Program) -> Program:
-        return _looking_ahead(program, self.sensors)
+        return program.memo.call(_looking_ahead, program, self.sensors)
 
 
-@functools.lru_cache(maxsize=1024)
 def _looking_ahead(program: Program, sensors: Sensors) -> Program:
     return dataclasses.replace(
         program,
@@ -145,7 +142,6 @@ def with_goal(sensors: Sensors, goal_size: int, target: str) -> list[Sweep]:
     return [*sensors.sweeps, copy, *goal]
 
 
-@functools.lru_cache(maxsize=1024)
 def observing(program: Program, sensors: Sensors) -> Program:
     """The sensors alone, for the state and parameters of `program`."""
     sweeps = *sensors.sweeps, act.over(sensors.size).bind(outputs=OBSERVATION)

@@ -6,10 +6,10 @@ import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from difflab.program.capacity import Size, checked_size
+from difflab.program.memo import Memo
 from difflab.program.stages import Function, Sweep
 from difflab.simulation.state import STARTED
 
@@ -66,7 +66,7 @@ class Alarm(NamedTuple):
     name: str
     message: str
     field: str | None = None  # the one to blame, if not the alarm itself
-    room: int | None = None  # if it is the count of a capacity, which may reach this
+    capacity: int | None = None  # if it is a count, which may reach this
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +92,11 @@ class Program:
     def _hash(self) -> int:
         return hash((self.state, self.parameters, self.options, self.sweeps[-1].extent))  # all would take too long
 
+    @functools.cached_property
+    def memo(self) -> Memo:
+        """What has been made from this program: its variants, tracings and plans. They go when it does."""
+        return Memo()
+
     @property
     def reported(self) -> tuple["Slot", ...]:
         """What comes out at every step, besides the state."""
@@ -108,8 +113,12 @@ class Program:
         return any(sweep.role == "substitute" for sweep in self.sweeps)
 
     @functools.cached_property
+    def has_torch_stages(self) -> bool:
+        return any(sweep.stage.kind == "array" for sweep in self.sweeps)
+
+    @functools.cached_property
     def may_grow(self) -> bool:
-        return any(alarm.room is not None for alarm in self.alarms)
+        return any(alarm.capacity is not None for alarm in self.alarms)
 
     @functools.cached_property
     def input_slots(self) -> tuple["Slot", ...]:
@@ -127,18 +136,6 @@ class Program:
             *(Slot("signal", signal.name) for signal in self.signals),
             *([_ACTIONS] if self.is_closed else []),
         )
-
-    def history_types(
-        self, fields: Sequence[tuple[torch.dtype, Sequence[int]]], precision: torch.dtype, steps: int
-    ) -> list[tuple[torch.dtype, tuple[int, ...]]]:
-        """For one environment, given the types of the `advanced` fields of a batch."""
-        substeps, types = steps * self.substeps, (precision, torch.int32)
-        return [
-            *((types[not dtype.is_floating_point], (substeps + 1, *shape[1:])) for dtype, shape in fields),
-            *((types[own.is_integer], (1 if own.is_transient else substeps, *own.shape)) for own in self.scratch),
-            *((types[signal.is_integer], (steps, *signal.shape)) for signal in self.signals),
-            *([(precision, (steps, self.action_size))] if self.is_closed else []),
-        ]
 
     @functools.cached_property
     def finishes(self) -> list[tuple["Slot", Sweep, Function]]:
@@ -183,9 +180,6 @@ class Workspace(NamedTuple):
     clock: int
     dt: float  # of a substep
     notes: dict[Any, Any]  # see `bridge.Call`
-    given: Mapping[Slot, Tensor] | None = (
-        None  # the arrays as they were, before an adjoint made them like their gradients
-    )
 
     @property
     def actions(self) -> Tensor:

@@ -10,6 +10,7 @@ from difflab.compiler.cpu.functions import Window
 from difflab.compiler.cpu.schedule import Memory
 from difflab.program.program import PER_STEP, TIMELESS, Slot
 
+MAX_VALUES = 2**30  # in an array, so that arithmetic on its indices cannot overflow
 PRECISIONS = (torch.float32, torch.float64)
 TYPE_NAMES = {torch.float32: "f32", torch.float64: "f64", torch.int32: "i32", torch.int64: "i64"}
 

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from difflab.errors import SimulationError
-from difflab.program.program import Slot, Workspace
-from difflab.runtime.kernels.kernel import Faults
+from difflab.program.program import Alarm, Slot, Workspace
 
 _FEW = 256  # numbers, which Python looks through sooner than torch does
 
 
 def is_finite(values: Tensor) -> bool:
-    is_small = values.dim() == 2 and values.numel() <= _FEW
-    return (is_small and math.isfinite(sum(map(sum, values.tolist())))) or within([values])
+    if values.numel() <= _FEW and values.dim() == 2:
+        total: float = sum(map(sum, values.tolist()))
+    else:
+        total = float(values.detach().sum())
+    return math.isfinite(total) or within([values])  # a sum may overflow
 
 
 def within(tensors: Iterable[Tensor], limit: float = math.inf) -> bool:
@@ -42,7 +44,8 @@ def first_outside(histories: Mapping[str, Tensor], limit: float) -> tuple[int, i
 
 def check_history(histories: Mapping[str, Tensor], limit: float, clock: int, frames_per_step: int | Fraction) -> None:
     """Raise if a (batch, frames, ...) history that starts at step `clock` has diverged."""
-    if within(histories.values(), limit) or (place := first_outside(histories, limit)) is None:
+    place = first_outside(histories, limit)
+    if place is None:
         return
     frame, environment, name, value = place
     step = clock + math.ceil(frame / frames_per_step)
@@ -56,46 +59,52 @@ def check_history(histories: Mapping[str, Tensor], limit: float, clock: int, fra
 
 
 class OutgrownError(Exception):
-    """A run is void, since it `needed` more room for some counts."""
+    """A run is void, since it `needed` a larger capacity for some counts."""
 
     def __init__(self, needed: Mapping[str, int]) -> None:
         super().__init__(needed)
         self.needed = needed
 
 
-def check_run(histories: Mapping[str, Tensor], run: Workspace, limit: float, faults: Faults) -> None:
-    """Raise for whichever came first: a divergence, a count past its room, or an alarm. Then for a fault."""
-    rung, substeps = [], run.program.substeps
-    for alarm in run.program.alarms:
-        values = run.arrays[Slot("scratch", alarm.name)]
-        if (flags := values if alarm.room is None else values > alarm.room).any():
-            substep, environment = flags.T.nonzero()[0].tolist()
-            rung.append((substep, environment, alarm, int(values[:, substep].max())))
-    if not rung:
-        check_history(histories, limit, run.clock, substeps)
-        return faults.check()
-    substep, environment, alarm, count = min(rung, key=lambda found: found[0])  # capacities are listed first
-    check_history({name: history[:, : substep + 1] for name, history in histories.items()}, limit, run.clock, substeps)
-    if alarm.room is not None:
-        raise OutgrownError({alarm.name: count})
-    step = run.clock + substep // substeps + 1
+def raise_for_substep(run: Workspace, substep: int, limit: float, fault: Exception | None) -> NoReturn:
+    """Say why a forward pass stopped in this substep: a count past its capacity, an alarm, a divergence or a fault.
+
+    Each of those may bring about the ones after it.
+    """
+    program = run.program
+    histories = {name: run.arrays[Slot("state", name)] for name in program.advanced}
+    check_history(
+        {name: kept[:, : substep + 1] for name, kept in histories.items()}, limit, run.clock, program.substeps
+    )
+    for alarm in program.alarms:  # capacities are listed first
+        values = run.view(f"now.{alarm.name}", substep)
+        if alarm.capacity is None and values.any():
+            raise _alarm_error(run, alarm, substep, int(values.nonzero()[0]), fault)
+        if alarm.capacity is not None and values.max() > alarm.capacity:
+            raise OutgrownError({alarm.name: int(values.max())})
+    check_history(
+        {name: kept[:, : substep + 2] for name, kept in histories.items()}, limit, run.clock, program.substeps
+    )
+    step = run.clock + substep // program.substeps + 1
+    raise fault or SimulationError(f"At step {step}, the count of a capacity is negative. Only add to it.", step)
+
+
+def _alarm_error(run: Workspace, alarm: Alarm, substep: int, environment: int, fault: Exception | None) -> Exception:
+    step = run.clock + substep // run.program.substeps + 1
     message = f"At step {step}, in environment {environment}, {alarm.message}"
     for solve in {sweep.solve for sweep in run.program.sweeps if sweep.solve and sweep.solve.unknown == alarm.field}:
         message += f" Its magnitude is {run.view(f'now.{solve.residual}', substep)[environment].abs().max():.2g}."
-    try:
-        if all(other.room is None for *_, other, _ in rung):  # a count past its room leaves a fault that means nothing
-            faults.check()
-    except (IndexError, ZeroDivisionError) as fault:  # which may be the cause, or have followed from it
+    if fault is not None:  # which may be the cause, or have followed from it
         message += f" But first see to this: {fault}"
-    raise SimulationError(message, step, environment, alarm.field or alarm.name)
+    return SimulationError(message, step, environment, alarm.field or alarm.name)
 
 
-def check_backward(run: Workspace) -> None:
-    """Raise for an alarm that a solve's substitution has set. The backward pass reached the latest one first."""
-    for alarm in (alarm for alarm in run.program.alarms if alarm.room is None):
-        if len(rung := run.arrays[Slot("scratch", alarm.name)].T.nonzero()):
-            substep, environment = rung[-1].tolist()
-            step = run.clock + substep // run.program.substeps + 1
+def check_backward_alarms(run: Workspace, substep: int) -> None:
+    """Raise for an alarm that a solve's substitution or inverse has set in this substep."""
+    for alarm in (alarm for alarm in run.program.alarms if alarm.capacity is None):
+        values = run.view(f"now.{alarm.name}", substep)
+        if values.any():
+            step, environment = run.clock + substep // run.program.substeps + 1, int(values.nonzero()[0])
             message = f"In the backward pass of step {step}, in environment {environment}, {alarm.message}"
             raise SimulationError(message, step, environment, alarm.field or alarm.name)
 

@@ -6,68 +6,57 @@ The adjoints of the residual's stages, which run next, do the rest.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from difflab.errors import SimulationError
 from difflab.program.program import Slot, Workspace
-from difflab.program.stages import Sweep
-from difflab.runtime import buffers
-from difflab.runtime.array_group import ArrayGroup
-from difflab.runtime.element_group import ElementGroup
+from difflab.program.stages import Solving
 from difflab.runtime.gmres import solve
-from difflab.runtime.native_group import NativeGroup
-from difflab.runtime.rounds import Rounds
-from difflab.runtime.stages.step_order import Trace
 
-Groups = Sequence[ElementGroup | NativeGroup | ArrayGroup]
 _LARGEST_DENSE, _DENSE_VALUES = 128, 2**22  # unknowns, and entries of the matrices that are held at once
 
 
-class SolveGroup:
-    """Stands for the stage that checks the residual. `residual` and `inverse` are groups that it alone runs."""
+class SolveParts(NamedTuple):
+    """The stages of a solve, ready to run for the substeps `start..stop`."""
 
-    def __init__(
-        self,
-        first: Sweep,
-        run: Workspace,
-        residual: Groups,
-        inverse: Sequence[ElementGroup | NativeGroup | ArrayGroup | Rounds],
-        written: Mapping[str, bool],
-    ) -> None:
+    residual_adjoint: Callable[[int, int], None]  # on the gradients in `probe`
+    inverse: Callable[[int, int], None] | None
+    probe: Mapping[Slot, Tensor]  # gradients of their own, so that products leave nothing in those of the inputs
+    is_one_launch: bool  # whether the residual's adjoint is, for many substeps
+
+
+class SolveAdjoint:
+    """Takes the place of the stage that checks the residual."""
+
+    def __init__(self, names: Solving, run: Workspace, parts: SolveParts, written: Mapping[str, bool]) -> None:
         """`written` has the float fields that the residual's stages write, and whether any other stage reads each."""
-        assert first.solve is not None
-        self.first, self._names, self._run = first, first.solve, run
-        self._residual, self._inverse, self._written = residual, inverse, written
-        self._unknown, self._equations = (Slot("scratch", name) for name in first.solve[:2])
-        # Products go through gradients of their own, so that they leave nothing in those of the inputs.
-        slots = [self._unknown, self._equations, *map(run.slot, written)]
-        self._probe = {slot: buffers.zeros(a.shape, a.dtype, a) for slot, a in run.arrays.items() if slot in slots}
+        self._names, self._run, self._parts, self._written = names, run, parts, written
+        self._probe, inverse = parts.probe, parts.inverse
+        self._unknown, self._equations = (Slot("scratch", name) for name in names[:2])
         self._cleared = [self._frames(self._probe, label) for label in (f"now.{self._unknown.name}", *written)]
         self._pulled, self._seeds = self._cleared[0], self._frames(self._probe, f"now.{self._equations.name}")
-        self._buffers = [self._frames(run.arrays, f"now.{name}") for name in first.solve[2:]] if inverse else []
+        self._buffers = [self._frames(run.arrays, f"now.{name}") for name in names[2:]] if inverse else []
         self._inverses: dict[int, Tensor] = {}
         self._gradients: dict[str, Sequence[Tensor]] = {}
 
     def _frames(self, arrays: Mapping[Slot, Tensor], label: str) -> Sequence[Tensor]:
-        """(batch, values) for each substep. Through `data`, or a second backward pass would find a history edited."""
-        array, substeps = arrays[self._run.slot(label)].data, self._run.arrays[self._unknown].shape[1]
+        """(batch, values) for each substep."""
+        array, substeps = arrays[self._run.slot(label)], self._run.arrays[self._unknown].shape[1]
         array = array.view(*array.shape[:2], -1)[:, label.startswith("next.") :]
         return array.expand(-1, substeps, -1).unbind(1)
 
-    def adjoint_traces(self, gradients: Mapping[Slot, Tensor]) -> Sequence[Trace | None]:
-        return [None]
-
-    def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
+    def backward(self, gradients: Mapping[Slot, Tensor], start: int) -> None:
         labels = f"now.{self._unknown.name}", f"now.{self._equations.name}", *self._written
         real = self._gradients = self._gradients or {label: self._frames(gradients, label) for label in labels}
         right_side, pairs = real[labels[0]][start], zip(self._cleared[1:], self._written.items(), strict=True)
         # What the residual's stages wrote depends on x too, and later stages may have read it.
         if later := [(frames[start], real[label][start]) for frames, (label, is_read) in pairs if is_read]:
             right_side = right_side + self._pull_back(start, later)
-        inverse = self._invert if self._inverse else self._invert_densely if self._is_small else None
+        inverse = self._invert if self._parts.inverse else self._invert_densely if self._is_small else None
         multiplier, errors = solve(
             lambda vector: self._pull_back(start, [(self._seeds[start], vector)]),
             right_side,
@@ -91,16 +80,15 @@ class SolveGroup:
             frames[t].zero_()
         for frame, seed in seeds:
             frame.copy_(seed)
-        for group in reversed(self._residual):
-            group.backward(self._probe, t, t + 1)
+        self._parts.residual_adjoint(t, t + 1)
         return self._pulled[t]
 
     def _invert(self, t: int, vector: Tensor) -> Tensor:
         right_side, solution = (frames[t] for frames in self._buffers)
         right_side.copy_(vector)
         solution.zero_()
-        for group in self._inverse:
-            group.forward(t, t + 1)
+        assert self._parts.inverse is not None
+        self._parts.inverse(t, t + 1)
         return solution.clone()
 
     @functools.cached_property
@@ -108,8 +96,8 @@ class SolveGroup:
         """Whether to form dr/dx. That takes one launch a row for many substeps, if those share nothing."""
         batch, size = self._pulled[0].shape
         are_apart = all(s.role == "scratch" and a.shape[1] == len(self._pulled) for s, a in self._probe.items())
-        are_fused = all(not isinstance(group, ArrayGroup) and group.is_fused for group in self._residual)
-        return are_apart and are_fused and size <= _LARGEST_DENSE and batch * size**2 <= 4 * _DENSE_VALUES
+        is_small = size <= _LARGEST_DENSE and batch * size**2 <= 4 * _DENSE_VALUES
+        return are_apart and is_small and self._parts.is_one_launch
 
     def _invert_densely(self, t: int, vector: Tensor) -> Tensor:
         if t not in self._inverses:
@@ -121,8 +109,7 @@ class SolveGroup:
                 for part in own.values():
                     part.zero_()
                 own[self._equations][:, :, row] = 1
-                for group in reversed(self._residual):
-                    group.backward(self._probe, window.start, window.stop)
+                self._parts.residual_adjoint(window.start, window.stop)
                 jacobian[:, :, row] = own[self._unknown]
             inverses, is_singular = torch.linalg.inv_ex(jacobian)
             inverses[is_singular != 0] = torch.eye(size, dtype=vector.dtype, device=vector.device)

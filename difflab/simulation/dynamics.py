@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
 
 
 class Dynamics(PhysicalModule):
-    """All of a `Simulator` that `rollout` needs. The subclass adds the call, which is itself a rollout."""
+    """All of a `Simulator` that `rollout` needs. The subclass adds the call, which is one step."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

@@ -1,20 +1,32 @@
-"""The one time loop, a segment at a time. `rollout.py` prepares it."""
+"""The one time loop: cuts a rollout into checkpoint segments, and those into launches, and joins what they give."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from difflab.errors import SimulationError
+from difflab.program.control import Control, StagedPolicy
 from difflab.program.program import OBSERVATION
 from difflab.runtime import divergence
-from difflab.simulation.executors.executors import Executor
-from difflab.simulation.state import State, fields_of, make_state
+from difflab.runtime.memory import check_memory, first_kept, segment_length
+from difflab.simulation import sorting, stepping
+from difflab.simulation.ages import observed
+from difflab.simulation.dynamics import Dynamics
+from difflab.simulation.executors.executors import Executor, Settings
+from difflab.simulation.policies.wiring import control_of, lookahead_for
+from difflab.simulation.state import State, batch_of, fields_of, make_state
+from difflab.simulation.trajectory import Trajectory
 from difflab.torch_internals import pytree
 from difflab.torch_modes import full_precision, is_traced
+from difflab.torch_ops.checkpoint import recomputed
+
+Checkpoint = int | Literal["auto"] | None
 
 _POLICY_CHANGED = (
     "The policy acted differently when a checkpointed segment was computed again. Keep its state "
@@ -38,35 +50,136 @@ class Piece:
     is_last: bool = False  # `until` has stopped the run
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    executor: Executor
+@dataclasses.dataclass
+class Job:
+    """The arguments of a rollout, checked."""
+
+    sim: Dynamics
+    state: State
     steps: int
+    values: Mapping[str, Tensor]
+    settings: Settings
     every: int
-    given: Tensor  # what the executor takes at each step, unless `policy` runs between its launches
-    policy: Callable[..., Any] | None
-    observe: Callable[[State], Tensor]
-    goals: tuple[Tensor, ...] | None
-    until: Callable[[State], Tensor | bool] | None
+    checkpoint: Checkpoint
+    actions: Tensor | None  # (steps, batch, action_size), in an open loop
+    policy: Callable[..., Any] | None = None
+    goals: Tensor | None = None  # (steps, batch, k)
+    observe: Callable[[State], Tensor] | None = None
+    memory: Any = None
+    until: Callable[[State], Tensor | bool] | None = None
+
+    @property
+    def may_hold_policy(self) -> bool:
+        """Whether an executor may take the policy in."""
+        return self.policy is not None and self.observe is None and self.memory is None
+
+    @property
+    def has_built_in_policy(self) -> bool:
+        return isinstance(self.policy, StagedPolicy) and self.policy._plain_layers() is not None
+
+
+def run_eagerly(job: Job) -> Trajectory:
+    """With the simulator's stages, and the policy's too if it can be traced."""
+    sim, state, policy = job.sim, job.state, job.policy
+    control, joined, goal_size = None, None, 0 if job.goals is None else job.goals.shape[2]
+    may_trace = job.may_hold_policy and (not torch.is_autocast_enabled("cpu") or job.has_built_in_policy)
+    with full_precision(sim.device):
+        if policy is not None and job.observe is None:
+            plant = stepping.plant_of(sim, state)
+            control = control_of(policy, plant, goal_size) if may_trace else None
+            joined = control or lookahead_for(policy, plant)
+        # The default observation goes element by element, as does whatever sees the states on the way.
+        may_sort = policy is None or (control is not None and sim._assembled_step(state).sensors is not None)
+        orders = sorting.orders_for(sim, state, job.steps) if may_sort and job.until is None else {}
+        executor = stepping.executor_for(sim, state, job.values, job.settings, joined, goal_size, orders)
+    return Run(job, executor, holds_policy=control is not None, control=control).trajectory(orders)
+
+
+class Run:
+    """A job and what takes its steps. That `calls_simulator` if its own `forward` or hooks must count."""
+
+    def __init__(
+        self,
+        job: Job,
+        executor: Executor,
+        holds_policy: bool = False,
+        control: Control | None = None,
+        calls_simulator: bool = False,
+    ) -> None:
+        self.job, self.executor, self.steps, self.every, self.until = job, executor, job.steps, job.every, job.until
+        self._control, self._calls_simulator = control, calls_simulator
+        self.policy = None if holds_policy else job.policy  # which is called between launches
+        self._batch, self._action_size = batch_of(job.state), job.sim._step_sizes(job.state).action
+        given = job.goals if holds_policy else job.actions
+        self.given = job.sim._example.new_empty(job.steps, self._batch, 0) if given is None else given
+        if self.policy is not None:
+            self.observe, self.goals = _observer(job), None if job.goals is None else job.goals.unbind()
+
+    def trajectory(self, orders: sorting.Orders) -> Trajectory:
+        job, state = self.job, self.job.state
+        state = make_state(sorting.sorted_by(orders, fields_of(state)), state.clock) if orders else state
+        first = {name: field.unsqueeze(0) for name, field in fields_of(state).items()}
+        pieces = [Piece(state, job.memory, [first], [])]
+        for start, stop, is_recomputed in self._segments():
+            last = pieces[-1]
+            segment = functools.partial(self.segment, last.state, last.memory, start, stop)
+            pieces.append(self._checkpointed(segment, last) if is_recomputed else segment())
+            if pieces[-1].is_last:
+                break
+        frames = {name: torch.cat([kept[name] for piece in pieces for kept in piece.frames]) for name in first}
+        end, taken = pieces[-1].state.clock, [actions for piece in pieces for actions in piece.actions]
+        if job.actions is not None:
+            actions = job.actions if job.until is None else job.actions[: end - state.clock]
+        elif taken:
+            actions = torch.cat(taken) if len(taken) > 1 else taken[0]
+        else:
+            actions = self.given.new_empty(0, self._batch, self._action_size)
+        extras = stacked([one for piece in pieces for one in piece.extras])
+        clocks = [*range(state.clock, end, job.every), end]
+        return Trajectory(sorting.restored(orders, frames), clocks, actions, pieces[-1].memory, extras)
+
+    def _segments(self) -> list[tuple[int, int, bool]]:
+        """Where each starts and stops, and whether the backward pass computes it again."""
+        job, fields, bytes_per_step = self.job, fields_of(self.job.state).values(), self.executor.bytes_per_step
+        state_bytes = sum(field.numel() * field.element_size() for field in fields)
+        length = segment_length(job.checkpoint, job.steps, bytes_per_step, state_bytes)
+        if not is_traced():
+            sources = itertools.chain(fields, [self.given], job.values.values())
+            is_recorded = torch.is_grad_enabled() and (job.policy is not None or any(s.requires_grad for s in sources))
+            check_memory(job.steps, job.every, length, bytes_per_step * is_recorded, state_bytes, self.given.device)
+        kept = 0 if length is None else first_kept(job.checkpoint, job.steps, bytes_per_step)
+        bounds = itertools.pairwise([*range(0, kept, length or 1), kept, job.steps])
+        return [(start, stop, start < kept and torch.is_grad_enabled()) for start, stop in bounds]
+
+    def _checkpointed(self, segment: Callable[[], Piece], last: Piece) -> Piece:
+        job, weights = self.job, self._control and self._control.parameters
+        used = [last.state, last.memory, self.given, job.goals, job.values, weights]
+        inputs = [leaf for leaf in pytree.tree_leaves(used) if isinstance(leaf, Tensor)]
+        called = self.policy, job.observe, job.sim if self._calls_simulator else None
+        modules = [function for function in called if isinstance(function, nn.Module)]
+        return recomputed(repeatable(segment, self.policy is not None, self._calls_simulator), inputs, modules)
 
     def segment(self, state: State, memory: Any, start: int, stop: int) -> Piece:
-        piece = Piece(state, memory, [], [])
+        piece, step = Piece(state, memory, [], []), start
         if self.policy is not None:
-            return self._in_turns(self.policy, piece, start, stop)
-        for begin, end, stride in self._launches(start, stop):
-            with full_precision(self.given.device):
-                frames = self.executor.advance(piece.state, self.given[begin:end], stride)
+            return self._with_called_policy(self.policy, piece, start, stop)
+        while step < stop:
+            length, stride = self._next_launch(step, stop)
+            given = self.given if length == self.steps else self.given[step : step + length]
+            with full_precision(given.device):
+                frames = self.executor.advance(piece.state, given, stride)
             if "actions" in frames:
                 piece.actions.append(frames.pop("actions"))
-            if self._is_kept(end):
+            step += stride * len(next(iter(frames.values())))
+            if self._is_kept(step):
                 piece.frames.append(frames)
-            piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, state.clock + end - start)
-            if self._stops(piece, end):
+            piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, state.clock + step - start)
+            if self._stops(piece, step):
                 break
         return piece
 
-    def _in_turns(self, policy: Callable[..., Any], piece: Piece, start: int, stop: int) -> Piece:
-        """The policy and the simulator take turns."""
+    def _with_called_policy(self, policy: Callable[..., Any], piece: Piece, start: int, stop: int) -> Piece:
+        """The policy and the simulator alternate."""
         actions, kept, seen = [], [], None
         for step in range(start, stop):
             actions.append(self._act(policy, self.observe(piece.state) if seen is None else seen, piece, step))
@@ -89,16 +202,13 @@ class Run:
                 piece.is_last = bool(torch.as_tensor(self.until(piece.state)).any())
         return piece.is_last
 
-    def _launches(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Cut a segment so that each launch returns only kept frames, evenly spaced, or else only its last."""
-        while start < stop:
-            room = min(stop - start, self.executor.longest_launch)
-            if start % self.every == 0 and room >= self.every and self.until is None:
-                length, stride = room - room % self.every, self.every
-            else:
-                length = stride = min(room, self.every - start % self.every)
-            yield start, start + length, stride
-            start += length
+    def _next_launch(self, start: int, stop: int) -> tuple[int, int]:
+        """Its length and the steps between its frames, which are all kept ones, or else only its last."""
+        most = min(stop - start, self.executor.longest_launch)
+        if start % self.every == 0 and most >= self.every and (self.until is None or self.executor.stops_itself):
+            return most - most % self.every, self.every
+        length = min(most, self.every - start % self.every)
+        return length, length
 
     def _act(self, policy: Callable[..., Any], seen: Tensor, piece: Piece, step: int) -> Tensor:
         if self.goals is not None:
@@ -119,7 +229,7 @@ class Run:
                 "If that argument is no hidden state, pass `lambda seen: policy(seen)`."
             )
         piece.extras.append(tuple(extras))
-        wanted = self.given.shape[1], self.given.shape[2]
+        wanted = self._batch, self._action_size
         if not isinstance(action, Tensor):
             raise TypeError(
                 f"The policy returned a {type(action).__name__}. Return a tensor, or a tuple that starts so."
@@ -131,6 +241,13 @@ class Run:
         action = action.to(self.given)
         check_finite("action", action, piece.state.clock)
         return action
+
+
+def _observer(job: Job) -> Callable[[State], Tensor]:
+    if job.observe is not None:
+        return functools.partial(observed, job.observe)
+    own = job.policy._observer() if isinstance(job.policy, StagedPolicy) else None
+    return own or stepping.observer_for(job.sim, job.state, job.values)
 
 
 def _may_be_recurrent(policy: Callable[..., Any]) -> bool:

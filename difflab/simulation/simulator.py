@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from difflab.quantities import as_tensor
 from difflab.simulation import hooks, stepping
 from difflab.simulation.calls import as_call, is_intercepted
 from difflab.simulation.dynamics import Dynamics, ObserveKind
-from difflab.simulation.rollout import rollout
+from difflab.simulation.rollout import take_step
 from difflab.simulation.state import State, fields_of, flattened
 
 
@@ -63,8 +62,7 @@ class Simulator(Dynamics):
 
         If it is overridden or has hooks, `rollout` calls it for each step, which is far slower than the stages alone.
         """
-        actions = None if action is None else as_tensor("action", action, self.dtype, self.device).unsqueeze(0)
-        return rollout(self, state, 1, actions=actions)[-1]
+        return take_step(self, state, action)
 
     def _observe_kind(self, state: State | None) -> ObserveKind:
         observe, has_stages = type(self).observe, self._step_sizes(state).observation is not None

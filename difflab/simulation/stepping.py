@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +14,11 @@ from difflab.program.control import Control, Lookahead, Plant, flat_sensors, obs
 from difflab.program.program import Program
 from difflab.program.step import TAKEN_BY_P, AssembledStep, Shapes, check_name, check_options
 from difflab.quantities import as_tensor
-from difflab.runtime.kernels.kernel import may_be_native
-from difflab.runtime.planning import Route
+from difflab.runtime.arrays import FrameType
 from difflab.simulation.ages import observed, own_fields
 from difflab.simulation.dynamics import Dynamics
-from difflab.simulation.executors.executors import Executor, StageExecutor
+from difflab.simulation.executors.clipping import ClippingExecutor
+from difflab.simulation.executors.executors import Executor, Settings, StageExecutor, StepInputs
 from difflab.simulation.executors.growing import GrowingExecutor
 from difflab.simulation.executors.operation_executor import OperationExecutor
 from difflab.simulation.executors.staggered import StaggeredExecutor, rows_of
@@ -29,92 +28,107 @@ from difflab.simulation.state import STARTED, State, batch_of, fields_of, make_s
 from difflab.torch_modes import full_precision, is_traced, recordable
 from difflab.torch_ops.compiling import opaquely
 
-ExecutorName = Literal["auto", "fused", "stepped"]
 Values = Mapping[str, Tensor]
 
-# Estimates: the elements that one GPU thread runs while Python makes a launch, and the threads that fill a GPU.
-_ELEMENTS_A_LAUNCH, _GPU_THREADS = 128, 2**15
 
+@dataclasses.dataclass
+class _Recipe:
+    """Makes the executors of one rollout."""
 
-def executor_for(
-    sim: Dynamics,
-    name: ExecutorName,
-    state: State,
-    values: Values,
-    control: Control | Lookahead | None,
-    orders: Orders | None = None,
-) -> Executor:
-    step, program, arrays = _hoisted(sim, values, state)
-    arrays = sorted_by(orders or {}, arrays)
+    sim: Dynamics
+    step: AssembledStep | None  # None to run only the stages that observe
+    settings: Settings
+    control: Control | Lookahead | None
+    goal_size: int | None  # if goals take the place of actions
+    _random_key: Tensor | None = None
 
-    def made(program: Program, state: State, arrays: Values) -> Executor:
-        if step.operation is not None and name != "stepped" and control is None and STARTED not in arrays:
-            own = OperationExecutor(step.operation, program, state, arrays, (sim.dt / sim.substeps, sim.limit))
+    def for_any_ages(self, program: Program, inputs: StepInputs, state: State) -> Executor:
+        whole = functools.partial(self._drawn, inputs.batch)
+        if STARTED not in vars(state):
+            return self._executor(program, inputs, state, {}, whole)
+        settings = self.settings
+        if program.has_torch_stages:  # which may ask for one clock, and then each age has launches of its own
+            self.settings = Settings(settings.name)
+
+        def apart(group: State, rows: Tensor) -> Executor:
+            own = StepInputs(program, group, rows_of(inputs.arrays, rows))
+            return self._executor(program, own, group, {}, lambda: whole()[rows])
+
+        plain, started = make_state(own_fields(state), int(vars(state)["clock"])), {STARTED: vars(state)[STARTED]}
+        together = self._executor(program.memo.call(_with_start, program), inputs, plain, started, whole)
+        staggered = StaggeredExecutor(together, apart)
+        return ClippingExecutor(staggered, settings) if settings.clips and not self.settings.clips else staggered
+
+    def _drawn(self, batch: int) -> Tensor:
+        """What stages' random numbers follow from. It is drawn once, so that a checkpointed segment repeats them."""
+        if self._random_key is None:
+            self._random_key = torch.randint(-(2**63), 2**63 - 1, (batch,), device="cpu")
+        return self._random_key
+
+    def _executor(
+        self, program: Program, inputs: StepInputs, state: State, more: Values, random_key: Callable[[], Tensor]
+    ) -> Executor:
+        sim, step, settings = self.sim, self.step, self.settings
+        if step and step.operation and not (settings.name == "stepped" or settings.clips or self.control or more):
+            own = OperationExecutor(step.operation, program, state, inputs.arrays, (sim.dt / sim.substeps, sim.limit))
             if own.longest_launch > 0:
                 return own
-        staged = functools.partial(_staged, sim, name, state, arrays, control)
+        if not step or not step.capacities:
+            return self._staged(inputs, more, random_key, program)
         expected: dict[str, int] = {}
         for count, given in step.capacities:
             found = arguments.count(f"The expected {count}", given(state), least=0) if callable(given) else given
             expected[count] = max(found, expected.get(count, 0))
-        return GrowingExecutor(program, expected, staged) if expected else staged(program)
+        return GrowingExecutor(program, expected, functools.partial(self._staged, inputs, more, random_key))
 
-    return _for_any_ages(made, program, state, arrays)
+    def _staged(self, inputs: StepInputs, more: Values, random_key: Callable[[], Tensor], program: Program) -> Executor:
+        sim, settings = self.sim, self.settings
+        if self.control is not None:
+            program, more = self.control.joined_to(program), {**more, **self.control.parameters}
+        given = FrameType(sim.dtype, (program.action_size if self.goal_size is None else self.goal_size,))
+        reals = sim.dt, sim.limit, settings.largest_norm, settings.over_median, *settings.until_numbers
+        bound = inputs.bound(program, more, given, settings.options)
+        return StageExecutor(bound, {**inputs.variables, **more}, random_key, reals)
 
 
-def _for_any_ages(
-    made: Callable[[Program, State, Values], Executor], program: Program, state: State, arrays: Values
+def executor_for(
+    sim: Dynamics,
+    state: State,
+    values: Values,
+    settings: Settings,
+    control: Control | Lookahead | None = None,
+    goal_size: int = 0,
+    orders: Orders | None = None,
 ) -> Executor:
-    if not hasattr(state, STARTED):
-        return made(program, state, arrays)
-    plain, started = make_state(own_fields(state), int(vars(state)["clock"])), fields_of(state)[STARTED]
-    together = made(_with_start(program), plain, {**arrays, STARTED: started.contiguous()})
-    return StaggeredExecutor(together, lambda group, rows: made(program, group, rows_of(arrays, rows)))
+    step, inputs = _step_inputs(sim, values, state)
+    if orders:
+        inputs = StepInputs(inputs.program, state, sorted_by(orders, inputs.arrays))
+    recipe = _Recipe(sim, step, settings, control, goal_size if isinstance(control, Control) else None)
+    return recipe.for_any_ages(inputs.program, inputs, state)
 
 
-@functools.lru_cache(maxsize=1024)
 def _with_start(program: Program) -> Program:
     return dataclasses.replace(program, parameters=(*program.parameters, STARTED))
 
 
-def _staged(
-    sim: Dynamics,
-    name: ExecutorName,
-    state: State,
-    arrays: Values,
-    control: Control | Lookahead | None,
-    program: Program,
-) -> Executor:
-    if control is not None:
-        program, arrays = control.joined_to(program), {**arrays, **control.parameters}
-    route: Route = "native" if may_be_native(sim.device) else "fused"
-    if name == "stepped" or (name == "auto" and route == "fused" and not _fuses_on_gpu(program, batch_of(state))):
-        route = "stepped"
-    return StageExecutor(program, state, arrays, sim.dt, sim.limit, route)
-
-
-def _fuses_on_gpu(program: Program, batch: int) -> bool:
-    """Whether a thread for each environment is sooner done than a launch for each stage, the policy's included."""
-    parallel = sum(math.prod(sweep.extent) for sweep in program.sweeps if not sweep.in_order)
-    return parallel * (1 - batch / _GPU_THREADS) <= _ELEMENTS_A_LAUNCH * len(program.sweeps)
-
-
-def _hoisted(sim: Dynamics, values: Values, state: State) -> tuple[AssembledStep, Program, Values]:
+def _step_inputs(sim: Dynamics, values: Values, state: State) -> tuple[AssembledStep, StepInputs]:
     """The program for these parameters, and what its stages find in `p`. Kept while the parameters are."""
-    step, like, batch = sim._assembled_step(state), sim._example, batch_of(state)
-    if isinstance(values, Checked) and (known := values.derived) and known[0] is step and known[1] == batch:
-        return step, known[2], known[3]
+    step, batch = sim._assembled_step(state), batch_of(state)
+    known = values.derived if isinstance(values, Checked) else None
+    if known and known[0] is step and known[1].batch == batch:
+        return step, known[1]
+    like = sim._example
+    if not like.is_cpu:
+        raise NotImplementedError(f"difflab runs simulators only on the CPU, not on {like.device}. Use .to('cpu').")
     with full_precision(like.device):
         derived = _derived(sim, values, step.shapes)
     arrays = {name: _as_input(name, value, like, batch) for name, value in derived.items() if isinstance(value, Tensor)}
     options = Constants((name, value) for name, value in derived.items() if name not in arrays)
     check_options(dict(options), ())
-    program = _with_inputs(step.program, options, tuple(arrays))
+    inputs = StepInputs(step.program.memo.call(_with_inputs, step.program, options, tuple(arrays)), state, arrays)
     if isinstance(values, Checked) and sim._may_cache_derived():
-        # As copies, since some are views of constants that their owner may edit.
-        arrays = {name: array.clone(memory_format=torch.contiguous_format) for name, array in arrays.items()}
-        values.derived = step, batch, program, arrays
-    return step, program, arrays
+        values.derived = step, inputs
+    return step, inputs
 
 
 def _derived(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
@@ -145,9 +159,7 @@ def _as_input(name: str, array: Tensor, like: Tensor, batch: int) -> Tensor:
     return as_tensor(name, array, like.dtype if array.is_floating_point() else torch.int32, like.device)
 
 
-@functools.lru_cache(maxsize=1024)
 def _with_inputs(program: Program, options: tuple[tuple[str, Hashable], ...], parameters: tuple[str, ...]) -> Program:
-    """The same object each time, which every later cache finds without comparing its stages."""
     for name in parameters:
         check_name(name, "parameter", taken=(*TAKEN_BY_P, *dict(program.options)))
     return dataclasses.replace(
@@ -181,17 +193,14 @@ def plant_of(sim: Dynamics, state: State) -> Plant:
 def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Tensor]:
     if is_traced():
         return functools.partial(_sense_opaquely, sim, values)
-    step, program, arrays = _hoisted(sim, values, state)
+    step, inputs = _step_inputs(sim, values, state)
     assert step.sensors is not None
-
-    def made(program: Program, state: State, arrays: Values) -> Executor:
-        return _staged(sim, "auto", state, arrays, None, program)
-
-    executor = _for_any_ages(made, observing(program, step.sensors), state, arrays)
+    program = inputs.program.memo.call(observing, inputs.program, step.sensors)
+    executor = _Recipe(sim, None, Settings(), None, goal_size=0).for_any_ages(program, inputs, state)
     no_goal = sim._example.new_empty(batch_of(state), 0)
 
     def run(state: State) -> Tensor:
-        return executor.step(recordable_state(state), no_goal)["actions"].clone()
+        return executor.step(recordable_state(state), no_goal)["actions"]
 
     return run
 

@@ -30,9 +30,11 @@ class Call:
 
 
 class Primitive:
-    """Kernel launches that make one node of torch's graph. Hashable, and holds code but no data."""
+    """Kernel launches that make one node of torch's graph. Hashable. One that has a `handle` holds no data."""
 
     is_in_place = False  # if so, its results are some of its inputs
+    # If not, its results are not saved. `backward` may then get only the other outputs, and None for a seed of zeros.
+    needs_results = True
 
     @property
     def name(self) -> str:
@@ -79,7 +81,11 @@ def run(
     call = Call(tensors, list(integers), list(reals), wants_gradient)
     if (tape := open_tape.get()) is not None:
         return tape.take_over(operation, call)
-    return run_eagerly(operation, call)
+    if wants_gradient or operation.is_in_place or torch_internals.is_in_forward_mode():
+        return run_eagerly(operation, call)
+    _log(operation, call)
+    with torch.set_grad_enabled(False):
+        return _outputs(operation, call)
 
 
 def _run_transformed(
@@ -96,9 +102,14 @@ def _run_transformed(
 
 def run_eagerly(operation: Primitive, call: Call) -> list[Tensor]:
     outputs = list(_Eager.apply(operation, call, *call.inputs))
-    if (log := call_log.get()) is not None and not operation.is_in_place:
-        log.append((operation, dataclasses.replace(call, notes={})))
+    _log(operation, call)
     return outputs
+
+
+def _log(operation: Primitive, call: Call) -> None:
+    log = call_log.get()
+    if log is not None and not operation.is_in_place:
+        log.append((operation, dataclasses.replace(call, notes={})))
 
 
 class OpenTape(Protocol):
@@ -189,10 +200,13 @@ def _allocate_gradients(operation: int, inputs: list[Tensor], *rest: Any) -> lis
     return [tensor.new_empty(tensor.shape) for tensor, wanted in zip(inputs, rest[-1], strict=True) if wanted]
 
 
-def _save(ctx: Any, operation: Primitive, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    ctx.result_count = operation.result_count
-    ctx.save_for_backward(*inputs, *outputs)
-    ctx.mark_non_differentiable(*outputs[operation.result_count :])
+def _save(
+    ctx: Any, operation: Primitive, inputs: Sequence[Tensor], outputs: Sequence[Tensor], needs_results: bool
+) -> None:
+    ctx.result_count, ctx.needs_results = operation.result_count, needs_results
+    others = outputs[ctx.result_count :]
+    ctx.save_for_backward(*inputs, *(outputs if ctx.needs_results else others))
+    ctx.mark_non_differentiable(*others)
     ctx.set_materialize_grads(False)
 
 
@@ -208,16 +222,17 @@ def _gradients(
     refuse_second_derivatives()
     saved = list(ctx.saved_tensors)
     inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
-    results = outputs[: ctx.result_count]
-    pairs = zip(results, seeds, strict=False)
-    filled = [result.new_zeros(()).expand_as(result) if seed is None else seed for result, seed in pairs]
-    found = iter(backward(inputs, outputs, filled))
+    seeds = seeds[: ctx.result_count]
+    if ctx.needs_results:
+        pairs = zip(outputs, seeds, strict=False)
+        seeds = [result.new_zeros(()).expand_as(result) if seed is None else seed for result, seed in pairs]
+    found = iter(backward(inputs, outputs, seeds))
     return [next(found) if want else None for want in wanted]
 
 
 def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.operation, tensors, ctx.integers, ctx.reals = inputs
-    _save(ctx, _operations[ctx.operation], tensors, output)
+    _save(ctx, _operations[ctx.operation], tensors, output, needs_results=True)
 
 
 def _differentiate(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
@@ -239,7 +254,7 @@ class _Eager(torch.autograd.Function):
         ctx.operation, ctx.arguments = operation, (call.integers, call.reals, True, call.notes)
         if operation.is_in_place:
             ctx.mark_dirty(*outputs)
-        _save(ctx, operation, inputs, outputs)
+        _save(ctx, operation, inputs, outputs, operation.needs_results)
         return tuple(outputs)
 
     @staticmethod
@@ -256,7 +271,7 @@ class _Eager(torch.autograd.Function):
 
 
 _CALL = "int operation, Tensor[] inputs, SymInt[] integers, float[] reals"
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # Taichi launches on a stream of its own, and the checks wait for the device
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # the checks wait for the device
 torch.library.define("difflab::forward", f"({_CALL}) -> Tensor[]", tags=_TAGS)
 torch.library.impl("difflab::forward", "default", _forward)
 torch.library.register_fake("difflab::forward", _allocate)

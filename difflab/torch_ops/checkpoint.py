@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from difflab.compiler.frontend import runtime
+from difflab.interrupts import uninterrupted
 
 Result = TypeVar("Result")
 
@@ -35,7 +35,7 @@ def recomputed(segment: Callable[[], Result], inputs: Sequence[Tensor], modules:
         return contextlib.nullcontext(), _Rewind(parts, before)
 
     # Ctrl-C just before or after the segment would leave torch's hooks on every tensor that autograd saves later.
-    with runtime.uninterrupted(unless=lambda: is_running), torch.utils.checkpoint.set_checkpoint_early_stop(False):
+    with uninterrupted(unless=lambda: is_running), torch.utils.checkpoint.set_checkpoint_early_stop(False):
         result: Result = torch.utils.checkpoint.checkpoint(run, *watched, use_reentrant=False, context_fn=contexts)
     return result
 

@@ -5,7 +5,6 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.runtime.stream import Stream
 from tests.helpers import assert_matches, close, leaf
 
 DOUBLE = {"dtype": torch.float64}
@@ -65,8 +64,7 @@ def test_the_default_observation_is_not_sorted():
     assert_swings_as_in_torch(pendulums(None, Sorted), is_called=False)
 
 
-def test_steps_between_calls_of_a_policy_are_not_run_twice(monkeypatch):
-    monkeypatch.setattr(Stream, "_plainly", None)
+def test_a_called_policy_with_an_unused_learned_parameter():
     sim = pendulums(parameters={"unused": torch.nn.Parameter(torch.ones(()))})
     assert_swings_as_in_torch(sim, is_called=True, steps=100)
 

@@ -144,16 +144,6 @@ def test_a_loop_that_counts_past_32_bits_is_refused():
             kernel(torch.ones(2**16))
 
 
-def test_a_stepped_launch_that_counts_past_32_bits_is_refused():
-    @dl.stage
-    def pair(now, next, p, i, j):
-        next.x[i] += now.x[j]
-
-    sim = dl.Simulator(state={"x": torch.zeros(1024)}, stages=[pair.over(1024, 1024)])
-    with pytest.raises(ValueError, match=r"Stage pair has 2,147,483,648 elements .* smaller batch"):
-        dl.rollout(sim, sim.initial_state(2048), 1, executor="stepped")
-
-
 def test_an_integer_argument_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match=r"'m' .* cannot hold"):
         dl.op(outputs={"y": "x"})(quotient)(torch.zeros(1), 2**32 + 6, 2)

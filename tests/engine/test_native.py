@@ -11,10 +11,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.compiler.frontend import operations
-from difflab.compiler.ir.nodes import UnsupportedError
 from difflab.runtime.kernels.kernel import Faults, Kernel
-from difflab.runtime.stream import Stream
 from tests.helpers import assert_matches, close, defined, leaf
 
 COUNT = 37  # several vectors, and some elements left over
@@ -318,44 +315,6 @@ def test_a_construct_that_only_an_adjoint_has_is_left_to_taichi(policy):
 
     x = leaf(torch.rand(3, COUNT))
     assert_matches(lambda x: dl.rollout(sim, sim.initial_state(x=x), 3, policy=policy).x[-1], by_torch, x)
-
-
-@pytest.mark.parametrize("policy", [None, lambda seen: seen[:, :0]])
-def test_bookkeeping_that_is_left_to_taichi_late_leaves_the_gradient_right(policy, monkeypatch):
-    def without_tan(builder, name, *rest, unary=operations.unary):
-        if name == "tan":
-            raise UnsupportedError(name)
-        return unary(builder, name, *rest)
-
-    @dl.bookkeeping
-    def count(now, next, p):
-        now.n = int(ti.tan(now.x[0]))
-
-    @dl.stage
-    def square(now, next, p, i):
-        next.x[i] = now.x[i] ** 2
-
-    monkeypatch.setattr(operations, "unary", without_tan)
-    sim = dl.Simulator(state={"x": [0.0, 0.0]}, scratch={"n": dl.integers()}, stages=[count, square.over(2)])
-    x = torch.tensor([1.05, 1.1], requires_grad=True)
-    dl.rollout(sim, sim.initial_state(x=x), 3, policy=policy).x[-1].sum().backward()
-    close(x.grad, 8 * x.detach() ** 7, 1e-5)
-
-
-def test_a_check_that_trips_only_in_the_streamed_launch_leaves_the_gradient_right(monkeypatch):
-    @dl.stage
-    def square(now, next, p, i):
-        next.x[i] = now.x[i] ** 2
-
-    def tripped(self, call, layout, outputs):
-        outputs[-1].fill_(1)
-        return False
-
-    monkeypatch.setattr(Stream, "_streamed", tripped)
-    sim = dl.Simulator(state={"x": [0.0, 0.0]}, stages=[square.over(2)])
-    x = torch.tensor([1.05, 1.1], requires_grad=True)
-    dl.rollout(sim, sim.initial_state(x=x), 3).x[-1].sum().backward()
-    close(x.grad, 8 * x.detach() ** 7, 1e-5)
 
 
 @pytest.mark.parametrize("way", ["option", "bound", "op"])

@@ -132,7 +132,7 @@ class TestGrowingNeighbours(SimulatorContract):
 
 
 @pytest.mark.parametrize(("every", "checkpoint"), [(1, None), (7, 50), (90, None)])
-def test_launches_are_cut_shorter_as_the_room_grows_and_nothing_changes(monkeypatch, every, checkpoint):
+def test_launches_are_cut_shorter_as_the_capacity_grows_and_nothing_changes(monkeypatch, every, checkpoint):
     policy, lengths, advance = MLP(120, 1, hidden=4).double(), [], executors.StageExecutor.advance
 
     def outcome(expected):
@@ -146,7 +146,7 @@ def test_launches_are_cut_shorter_as_the_room_grows_and_nothing_changes(monkeypa
         return advance(self, state, actions, every)
 
     roomy = outcome(780)
-    monkeypatch.setitem(executors._LAUNCH_BYTES, "cpu", 2**19)
+    monkeypatch.setattr(executors, "_LAUNCH_BYTES", 2**19)
     monkeypatch.setattr(executors.StageExecutor, "advance", spy)
     close(outcome(0), roomy, 1e-12)
     assert 1 < max(lengths) <= 2

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import difflab as dl
-from difflab.runtime import buffers, memory, planning, stream_layout
+from difflab.runtime import buffers, memory
 from difflab.simulators import MassSpring, Smoke
 from tests.engine.chain import chain
 from tests.helpers import close
@@ -18,8 +18,6 @@ def smoke():
     fields = {"velocity": 3 * torch.randn(2, 7, 21, 2).double(), "density": torch.rand(2, 7, 21).double()}
 
     def gradients():
-        for cached in (planning.plan, stream_layout.layout_of):
-            cached.cache_clear()
         sim = Smoke((7, 21), pressure_iterations=2, dtype=torch.float64)
         start = sim.initial_state(**{name: field.requires_grad_() for name, field in fields.items()})
         return torch.cat(
@@ -29,8 +27,7 @@ def smoke():
             ]
         )
 
-    yield gradients
-    planning.plan.cache_clear()
+    return gradients
 
 
 def test_fields_without_history(smoke, monkeypatch):

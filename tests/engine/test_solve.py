@@ -155,7 +155,7 @@ def test_the_forward_pass_is_one_kernel_whose_memory_ignores_the_iterations(capl
 
     with caplog.at_level("DEBUG", "difflab"):
         assert kept(41) == kept(4100) > 0
-    assert "Forward: relax, flow, balance, _check_residual, advance | divide." in caplog.text
+    assert "Forward: relax, flow, balance, _check_residual, advance." in caplog.text
 
 
 def test_a_solve_that_falls_short_says_where():
@@ -352,7 +352,7 @@ def test_a_substitution_gives_the_same_gradient(executor):
 def test_a_substitution_keeps_the_backward_pass_in_one_launch(caplog):
     with caplog.at_level("DEBUG", "difflab"):
         gradients(substituted(share=2e-9))
-    assert "Backward: allow, relax, flow, balance, _check_by_field, _substitute, take." in caplog.text
+    assert "Backward: take, _substitute, balance, flow." in caplog.text
 
 
 def test_a_tolerance_in_a_field_is_kept_to_and_a_substitution_is_refused_where_it_would_be_wrong():

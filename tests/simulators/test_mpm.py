@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 
 import difflab as dl
 from difflab.controllers import MLP
+from difflab.simulation.executors.executors import Settings
 from difflab.simulation.stepping import executor_for
 from difflab.simulators import MPM, Box, HalfSpace, Silhouette, Sphere
 from difflab.simulators.mpm import sparse_grid
@@ -119,7 +120,7 @@ def test_a_block_pressed_into_a_wall_stays_in_the_box():
 def test_memory_follows_the_occupied_cells():
     def kept(grid):
         sim = MPM(0.5 + Box((0, 0), (10 / grid, 10 / grid)).fill(0.5 / grid), grid=grid, dt=1e-6)
-        return executor_for(sim, "auto", sim.initial_state(), sim.parameter_values(), None).bytes_per_step
+        return executor_for(sim, sim.initial_state(), sim.parameter_values(), Settings()).bytes_per_step
 
     assert kept(8192) == kept(64)
 

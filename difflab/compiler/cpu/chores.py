@@ -76,6 +76,45 @@ def move(way: str, type: str, lanes: int) -> Function:
     return _chore((way, lanes), type, body, depths=() if lanes else (0,))
 
 
+def _by_environment(
+    key: object, type: str, lanes: int, body: Callable[[Builder, Array, Value, Value], None]
+) -> Function:
+    """`body` also gets the lane. Here "count" is of one environment's numbers."""
+
+    def build() -> Block:
+        b, target = Builder(), Array("target", type, ("length",))
+        with b.loop(b.constant(0, INDEX), b.size("count")) as loop:
+            for lane in range(lanes or 1):
+                body(b, target, b.op("add", b.op("mul", loop.counter, lanes or 1), lane), b.constant(lane, INDEX))
+        return b.root
+
+    return of_code((key, type, lanes), build, Options(type, depths=() if lanes else (0,)), {})
+
+
+@functools.cache
+def add_squares(type: str, lanes: int) -> Function:
+    """Adds each environment's squares to its place in the memory "squares", in float64, where they do not overflow."""
+
+    def body(b: Builder, target: Array, n: Value, lane: Value) -> None:
+        value = b.cast(b.load(target, [n]), "f64")
+        b.write("accumulate", Array("squares", "f64", (lanes or 1,)), [lane], b.op("mul", value, value))
+
+    return _by_environment("add squares", type, lanes, body)
+
+
+@functools.cache
+def clip(type: str, lanes: int) -> Function:
+    """Scales each environment whose "squares" have a root above the number in the memory "bound" down to that."""
+
+    def body(b: Builder, target: Array, n: Value, lane: Value) -> None:
+        norm = b.op("sqrt", b.load(Array("squares", "f64", (lanes or 1,)), [lane]))
+        bound = b.load(Array("bound", "f64", (1,)), [b.constant(0, INDEX)])
+        scale = b.select(b.op("lt", bound, norm), b.op("div", bound, norm), 1)
+        b.write("store", target, [n], b.op("mul", b.load(target, [n]), b.cast(scale, type)))
+
+    return _by_environment("clip", type, lanes, body)
+
+
 @functools.cache
 def merge(type: str, copies: int) -> Function:
     """Moves into the target what threads have added to the memories "copy 0", "copy 1", ..., in that order."""

@@ -4,7 +4,9 @@
 ; and if it ends a loop: the loop's phases, the slot of its flag, and the flag's lanes). Such a phase is never split.
 ; A slot is (a number, which of the given words to add to it).
 ; `%sync` has, a line apart: the threads that have come, the parts done, the next environment, and each part's claims.
-; Beside the parts done are the places of the even and the odd rounds. After those comes room for the slots of this launch.
+; Beside the threads is the earliest stop, and beside the parts done are the places of the even and the odd rounds.
+; After all those come the slots of this launch.
+; A stop is one unsigned word: the substeps taken before it, from bit 33; its task, from bit 16; and the task's code.
 
 define internal i64 @word(ptr %table, i64 %place) alwaysinline {
   %at = getelementptr i64, ptr %table, i64 %place
@@ -12,8 +14,18 @@ define internal i64 @word(ptr %table, i64 %place) alwaysinline {
   ret i64 %word
 }
 
-define internal void @tasks(ptr %plan, ptr %slots, i64 %first, i64 %end, i64 %env, i64 %t, i64 %part, i64 %parts)
-alwaysinline {
+; Whether a substep comes after the one in which some environment has stopped.
+define internal i1 @is_past_stop(ptr %sync, i64 %taken) alwaysinline {
+  %at = getelementptr i64, ptr %sync, i64 1
+  %stop = load atomic i64, ptr %at monotonic, align 8
+  %last = lshr i64 %stop, 33
+  %is_past = icmp ugt i64 %taken, %last
+  ret i1 %is_past
+}
+
+define internal void @tasks(
+  ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %end, i64 %env, i64 %t, i64 %taken, i64 %part, i64 %parts
+) alwaysinline {
 start:
   %scaled = shl i64 %part, 16
   %scaled_end = add i64 %scaled, 65536
@@ -43,16 +55,21 @@ divide:
   %is_due = or i1 %is_any, %is_now
   br i1 %is_due, label %call, label %next
 call:
-  %turn = phi i32 [%short, %due], [%quotient, %divide]
-  %long_turn = zext i32 %turn to i64
+  %step = phi i32 [%short, %due], [%quotient, %divide]
+  %long_step = zext i32 %step to i64
   %function = load ptr, ptr %row
   %slot = call i64 @word(ptr %row, i64 3)
   %own = getelementptr i64, ptr %slots, i64 %slot
-  %code = call i64 %function(ptr %own, i64 %env, i64 %t, i64 %long_turn, i64 %part, i64 %low, i64 %high)
+  %code = call i64 %function(ptr %own, i64 %env, i64 %t, i64 %long_step, i64 %part, i64 %low, i64 %high)
   %is_fault = icmp ne i64 %code, 0
   br i1 %is_fault, label %report, label %next
 report:
-  store i64 %code, ptr %own
+  %when = shl i64 %taken, 33
+  %who = shl i64 %n, 16
+  %where = or i64 %when, %who
+  %stop = or i64 %where, %code
+  %earliest = getelementptr i64, ptr %sync, i64 1
+  %before = atomicrmw umin ptr %earliest, i64 %stop monotonic
   br label %next
 next:
   %following = add i64 %n, 1
@@ -101,20 +118,20 @@ on:
   ret i64 1
 }
 
-; Waits for a counter to reach a goal, for at most so many turns. Returns what it last saw.
+; Waits for a counter to reach a goal, for at most so many polls. Returns what it last saw.
 define internal i64 @await(ptr %counter, i64 %goal, i64 %patience) {
 start:
   br label %look
 look:
-  %turn = phi i64 [0, %start], [%following, %pause], [%following, %rest]
+  %polls = phi i64 [0, %start], [%following, %pause], [%following, %rest]
   %seen = load atomic i64, ptr %counter acquire, align 8
-  %following = add i64 %turn, 1
+  %following = add i64 %polls, 1
   %is_reached = icmp sge i64 %seen, %goal
-  %is_late = icmp sge i64 %turn, %patience
+  %is_late = icmp sge i64 %polls, %patience
   %ends = or i1 %is_reached, %is_late
   br i1 %ends, label %done, label %wait
 wait:
-  %is_long = icmp sgt i64 %turn, 2000
+  %is_long = icmp sgt i64 %polls, 2000
   br i1 %is_long, label %rest, label %pause
 pause:
   PAUSE
@@ -141,8 +158,10 @@ take:
   br i1 %is_left, label %test, label %drained
 test:
   %n = phi i64 [0, %take], [%following, %stepped]
-  %goes_on = icmp slt i64 %n, %length
-  br i1 %goes_on, label %step, label %take
+  %is_done = icmp sge i64 %n, %length
+  %is_stopped = call i1 @is_past_stop(ptr %sync, i64 %n)
+  %ends = or i1 %is_done, %is_stopped
+  br i1 %ends, label %take, label %step
 step:
   %t = call i64 @substep(ptr %plan, i64 %start, i64 %stop, i64 %n)
   br label %look
@@ -154,7 +173,7 @@ work:
   %row = getelementptr [6 x i64], ptr %table, i64 %phase
   %first = call i64 @word(ptr %row, i64 0)
   %end = call i64 @word(ptr %row, i64 1)
-  call void @tasks(ptr %plan, ptr %slots, i64 %first, i64 %end, i64 %env, i64 %t, i64 0, i64 1)
+  call void @tasks(ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %end, i64 %env, i64 %t, i64 %n, i64 0, i64 1)
   %move = call i64 @move(ptr %row, ptr %slots, i64 %env)
   %next_phase = add i64 %phase, %move
   br label %look
@@ -219,12 +238,18 @@ try:
 work:
   %has_work = icmp slt i64 %part, %shares
   %last = select i1 %has_work, i64 %end, i64 %first
-  call void @tasks(ptr %plan, ptr %slots, i64 %first, i64 %last, i64 %env, i64 %t, i64 %part, i64 %shares)
+  call void @tasks(
+    ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %last, i64 %env, i64 %t, i64 %n, i64 %part, i64 %shares
+  )
   %leads = icmp eq i64 %part, 0
   br i1 %leads, label %lead, label %report
 lead:
   %move = call i64 @move(ptr %row, ptr %slots, i64 %env)
-  %next_place = add i64 %place, %move
+  %moved = add i64 %place, %move
+  %is_stopped = call i1 @is_past_stop(ptr %sync, i64 %n)
+  %env_start = sub i64 %place, %within
+  %next_env = add i64 %env_start, %each
+  %next_place = select i1 %is_stopped, i64 %next_env, i64 %moved
   %other = xor i64 %parity, 1
   %other_place = getelementptr i64, ptr %places, i64 %other
   store atomic i64 %next_place, ptr %other_place monotonic, align 8
@@ -272,32 +297,6 @@ done:
   ret void
 }
 
-; The number of the first task with a fault, times 2^32, plus its code. Or 0.
-define internal i64 @first_fault(ptr %plan, ptr %slots) {
-start:
-  %offset = call i64 @word(ptr %plan, i64 0)
-  %count = call i64 @word(ptr %plan, i64 1)
-  %table = getelementptr i64, ptr %plan, i64 %offset
-  br label %test
-test:
-  %n = phi i64 [0, %start], [%following, %look]
-  %is_left = icmp slt i64 %n, %count
-  br i1 %is_left, label %look, label %none
-look:
-  %row = getelementptr [4 x i64], ptr %table, i64 %n
-  %slot = call i64 @word(ptr %row, i64 3)
-  %code = call i64 @word(ptr %slots, i64 %slot)
-  %following = add i64 %n, 1
-  %is_clear = icmp eq i64 %code, 0
-  br i1 %is_clear, label %test, label %found
-found:
-  %high = shl i64 %n, 32
-  %both = or i64 %high, %code
-  ret i64 %both
-none:
-  ret i64 0
-}
-
 ; What each thread does. `%launch` has the plan, the counters, the slots, and the first and the last substep.
 define internal void @work(ptr %launch) {
   %fields = load {ptr, ptr, ptr, i64, i64}, ptr %launch
@@ -314,6 +313,7 @@ define internal void @work(ptr %launch) {
   ret void
 }
 
+; Returns the earliest stop, or -1.
 define i64 @run(ptr %plan, ptr %given, ptr %sync, i64 %start, i64 %stop, i32 %threads, ptr %parallel) nounwind {
 begin:
   %launch = alloca {ptr, ptr, ptr, i64, i64}
@@ -321,6 +321,8 @@ begin:
   %lines = add i64 %parts, 3
   %slots = getelementptr [LINE x i64], ptr %sync, i64 %lines
   call void @fill(ptr %plan, ptr %slots, ptr %given)
+  %earliest = getelementptr i64, ptr %sync, i64 1
+  store i64 -1, ptr %earliest
   %one = insertvalue {ptr, ptr, ptr, i64, i64} poison, ptr %plan, 0
   %two = insertvalue {ptr, ptr, ptr, i64, i64} %one, ptr %sync, 1
   %three = insertvalue {ptr, ptr, ptr, i64, i64} %two, ptr %slots, 2
@@ -336,8 +338,8 @@ together:
   call void %parallel(ptr @work, ptr %launch, i32 %threads, i32 0)
   br label %done
 done:
-  %fault = call i64 @first_fault(ptr %plan, ptr %slots)
-  ret i64 %fault
+  %found = load i64, ptr %earliest
+  ret i64 %found
 }
 
 declare i32 @YIELD()

@@ -3,6 +3,8 @@
 Threads either take whole environments, or share each phase of each substep in parts. The number of parts is fixed, and
 any thread may claim any part. So the result does not depend on who ran what, and a thread that is late, or that the
 system has put to sleep, holds up nobody unless it is in the middle of a part.
+
+A task that returns a code stops the launch. Every environment still runs to the end of that substep, and some further.
 """
 
 import ctypes
@@ -54,11 +56,11 @@ def thread_count() -> int:
     return torch.get_num_threads() if _parallel() else 1
 
 
-def room(parts: int, slots: int) -> Callable[[], Any]:
+def workspace_type(parts: int, slots: int) -> Callable[[], Any]:
     """Makes the zeroed memory that one launch needs."""
     return ctypes.c_int64 * (_LINE * (3 + parts) + slots)
 
 
 def launch(plan: bytes, given: bytes, sync: Any, start: int, stop: int, threads: int) -> int:
-    """Run substeps `start..stop`, during which Python's lock is free. Returns what `@first_fault` does."""
+    """Run substeps `start..stop`, during which Python's lock is free. Returns what `@run` does."""
     return _run()(plan, given, sync, start, stop, threads, _parallel())

@@ -16,6 +16,7 @@ from difflab.compiler.ir.nodes import bits
 
 # In operations, of which a core does several a nanosecond.
 _WORTH_A_PART, _WORTH_A_THREAD, _COST_OF_MERGING = 2**13, 2**18, 1
+_MOST_ROWS = 2**17  # that the launcher's word for a stop can tell apart
 _ALIGNMENT = 128  # bytes, so that no two threads' copies share a cache line
 
 
@@ -34,7 +35,7 @@ class Memory(NamedTuple):
     window: Window  # its base is from that address
 
 
-class Loop(NamedTuple):
+class Repetition(NamedTuple):
     """Ends with the task that has it, and runs again while any of the 32-bit integers in `flag` is not zero."""
 
     length: int  # in tasks
@@ -52,16 +53,31 @@ class Task(NamedTuple):
     function: Function
     arguments: Mapping[str, "float | Given | Memory"]
     elements: int
-    divisor: int = 1  # a turn has this many substeps
+    divisor: int = 1  # it counts steps of this many substeps
     remainder: int = -1  # the only one of them in which it runs, if not all
-    is_chore: bool = False  # neighbouring chores do not wait for each other
-    loop: Loop | None = None
+    is_helper: bool = False  # consecutive helper tasks share a phase, with no barrier between them
+    repetition: Repetition | None = None
     name: str = ""  # starts a sentence about it
     faults: Sequence[Fault] = ()  # for the codes 1, 2, ... that its function may return
 
     @property
     def cost(self) -> int:
         return self.function.cost * self.elements
+
+
+class Stop(NamedTuple):
+    """The earliest substep in which a task returned a code, and the first such task in it."""
+
+    substep: int
+    task: Task
+    code: int
+
+    def fault(self) -> Exception | None:
+        """The error to raise, if the code is one of the task's `faults`."""
+        if not self.task.faults:
+            return None
+        fault = self.task.faults[self.code - 1]
+        return fault.error(fault.message)
 
 
 _NOTHING, _COPIES = object(), object()  # the keys of a 0, and of the memory for threads' copies
@@ -76,44 +92,48 @@ class Schedule:
         self, tasks: Sequence[Task], keys: Sequence[Hashable], environments: int, threads: int, is_backwards: bool
     ) -> None:
         self.is_split = [environments < threads and _is_worth_splitting(task, threads) for task in tasks]
-        if not any(is_split and not task.is_chore for task, is_split in zip(tasks, self.is_split, strict=True)):
+        if not any(is_split and not task.is_helper for task, is_split in zip(tasks, self.is_split, strict=True)):
             self.is_split = [False] * len(tasks)
         self._parts, self._copy_bytes = threads if any(self.is_split) else 1, 0
         self._threads = max(self._parts, min(threads, environments))
-        self._functions, self._available = [task.function for task in tasks], threads
+        self._tasks, self._available, self._is_backwards = tasks, threads, is_backwards
         self._cost = environments * sum(task.cost for task in tasks)
         self._origins: list[int] = []  # the task that each row stands for
         order = {key: number for number, key in enumerate([_NOTHING, _COPIES, *keys])}
         rows, phases, slots, last = list[int](), list[list[int]](), list[int](), None
         # A loop is made of whole phases. For each task that starts or follows one, the number of its phase:
-        ends = [(number + 1, task.loop.length) for number, task in enumerate(tasks) if task.loop]
+        ends = [(number + 1, task.repetition.length) for number, task in enumerate(tasks) if task.repetition]
         breaks = dict.fromkeys([place for end, length in ends for place in (end - length, end)], 0)
         for number, (task, is_split) in enumerate(zip(tasks, self.is_split, strict=True)):
             if number in breaks:
                 breaks[number], last = len(phases), object()
             for own in self._with_merges(task) if is_split else [task]:
-                # Chores go with chores, and a task's merges with each other.
-                company = (
-                    None if not is_split else object() if not own.is_chore else "chores" if task.is_chore else number
-                )
-                if not phases or company != last:
+                group = _phase_group(task, own, number) if is_split else None
+                if not phases or group != last:
                     phases.append([len(self._origins), 0, is_split, 0, 0, 0])
                 rows += own.function.address, own.divisor, own.remainder, len(slots) // 2
                 slots += itertools.chain(*((value, order[key]) for value, key in _slots(own)))
                 self._origins.append(number)
-                phases[-1][1], last = len(self._origins), company
-            if task.loop:
-                (length, flag), window = task.loop, task.loop.flag.window
+                phases[-1][1], last = len(self._origins), group
+            if task.repetition:
+                (length, flag), window = task.repetition, task.repetition.flag.window
                 phases[-1][3:] = len(phases) - breaks[number + 1 - length], len(slots) // 2, flag.length
                 slots += window.base, order[flag.key], window.by_environment, order[_NOTHING]
+        if len(self._origins) > _MOST_ROWS:
+            raise ValueError(
+                f"A launch has {len(self._origins):,} tasks, and the limit is {_MOST_ROWS:,}. Join stages."
+            )
         tables = rows, [*itertools.chain(*phases)], slots
         first, second, third = itertools.accumulate(map(len, tables[:2]), initial=len(launcher.HEADER))
         plan = [first, len(self._origins), second, len(phases), environments, self._parts, is_backwards]
         self._plan = np.array([*plan, third, len(slots) // 2, *itertools.chain(*tables)], np.int64).tobytes()
-        self._pack, self._room = struct.Struct(f"{len(order)}q").pack, launcher.room(self._parts, len(slots) // 2)
+        self._pack, self._workspace = (
+            struct.Struct(f"{len(order)}q").pack,
+            launcher.workspace_type(self._parts, len(slots) // 2),
+        )
 
-    def run(self, words: Sequence[int], start: int, stop: int) -> tuple[int, int] | None:
-        """Substeps `start..stop`. Returns the number of the first task that had a fault, and its code."""
+    def run(self, words: Sequence[int], start: int, stop: int) -> Stop | None:
+        """Substeps `start..stop`, or up to the first in which a task returns a code."""
         threads, copies, address = self._threads if self._cost * (stop - start) >= _WORTH_A_THREAD else 1, None, 0
         if self._copy_bytes:
             with contextlib.suppress(IndexError):
@@ -121,14 +141,17 @@ class Schedule:
             if copies is None or len(copies) < self._copy_bytes + _ALIGNMENT:
                 copies = np.zeros(self._copy_bytes + _ALIGNMENT, np.uint8)
             address = copies.ctypes.data + -copies.ctypes.data % _ALIGNMENT
-        fault = launcher.launch(self._plan, self._pack(0, address, *words), self._room(), start, stop, threads)
+        found = launcher.launch(self._plan, self._pack(0, address, *words), self._workspace(), start, stop, threads)
         if copies is not None:
             _idle_copies[:] = [copies]
-        return (self._origins[fault >> 32], fault % 2**32) if fault else None
+        if found == -1:
+            return None
+        taken, row, code = found % 2**64 >> 33, (found >> 16) % _MOST_ROWS, found % 2**16
+        return Stop(stop - 1 - taken if self._is_backwards else start + taken, self._tasks[self._origins[row]], code)
 
     def describe(self, number: int) -> str:
         """How a task runs, and why."""
-        function = self._functions[number]
+        function = self._tasks[number].function
         lanes = (
             f"no lanes, since {function.lane_obstacle}" if function.lane_obstacle else f"lanes across {function.lanes}"
         )
@@ -151,11 +174,18 @@ class Schedule:
             }
             merged: dict[str, Any] = {"target": memory, "count": memory.length, **copies}
             merges.append(
-                task._replace(function=chores.merge(memory.type, len(copies)), arguments=merged, is_chore=True)
+                task._replace(function=chores.merge(memory.type, len(copies)), arguments=merged, is_helper=True)
             )
             start += size * len(copies)
         self._copy_bytes = max(self._copy_bytes, start)
         yield from (task._replace(arguments=arguments), *merges)
+
+
+def _phase_group(task: Task, row: Task, number: int) -> object:
+    """Consecutive rows of equal groups share a phase: helper tasks do, and so do one task's merges."""
+    if task.is_helper:
+        return "helpers"
+    return number if row.is_helper else object()
 
 
 def _slots(task: Task) -> Iterator[tuple[int, Hashable]]:
@@ -189,4 +219,4 @@ def _is_worth_splitting(task: Task, threads: int) -> bool:
     shared = [task.arguments[name] for name in task.function.shared]
     merging = _COST_OF_MERGING * sum(memory.length for memory in shared if isinstance(memory, Memory))
     saved = task.cost - task.cost // threads - merging
-    return task.function.thread_obstacle is None and (task.is_chore or saved > _WORTH_A_PART)
+    return task.function.thread_obstacle is None and (task.is_helper or saved > _WORTH_A_PART)

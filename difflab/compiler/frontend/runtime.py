@@ -5,14 +5,13 @@ import functools
 import gc
 import io
 import os
-import signal
 import threading
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from difflab.compiler.frontend import internals, kernel_cache
+from difflab.interrupts import uninterrupted as uninterrupted
 from difflab.language import ti
 
 _CACHE_BYTES = 2**30  # Taichi's own 100 MB would drop kernels that took a minute to compile
@@ -80,33 +79,6 @@ def serving(device: torch.device) -> Iterator[object]:
                 yield started
         finally:
             theirs.wait_stream(ours)
-
-
-@contextlib.contextmanager
-def uninterrupted(unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Hold Ctrl-C back to the end of the block, except while `unless()` is true.
-
-    For work that, stopped halfway, breaks the rest of the process, as when Taichi starts or compiles.
-    """
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    presses: list[int] = []
-
-    def hold(number: int, frame: types.FrameType | None) -> None:
-        if unless():
-            handler(number, frame)
-        else:
-            presses.append(number)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if presses:
-            signal.raise_signal(signal.SIGINT)
 
 
 def _start(device_type: str) -> None:

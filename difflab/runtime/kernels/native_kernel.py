@@ -59,7 +59,7 @@ class NativeKernel:
             return None
         words = [address(value) if name in tensors else word(value) for name, value in given.items()]
         fault = schedule.run([*words, *map(address, (used or {}).values())], 0, 1)
-        return fault[1] if fault else 0
+        return fault.code if fault else 0
 
 
 def component_axes(shape: Sequence[int], most: int) -> dict[int, int]:

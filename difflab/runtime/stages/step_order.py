@@ -117,7 +117,7 @@ class Survey:
                         f"{access.place} reads p.action, but an observation comes before the action. "
                         "To show the last one, keep it in a field of the state."
                     )
-        for count in (alarm.name for alarm in program.alarms if alarm.room is not None):
+        for count in (alarm.name for alarm in program.alarms if alarm.capacity is not None):
             writers = [n for n, seen in enumerate(traces) if seen is None or f"now.{count}" in seen.footprint.writes]
             for sweep in (s for s in program.sweeps[: min(writers, default=None)] if s.count == count):
                 raise ValueError(

@@ -1,18 +1,18 @@
 """After a failed gradient check, tries each kernel and stage alone to find the one that is wrong."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from difflab.compiler.frontend import runtime
 from difflab.errors import SimulationError
 from difflab.program.program import Workspace
-from difflab.runtime.advance import Advance, Group
-from difflab.runtime.kernels.kernel import Faults
+from difflab.program.stages import GRADIENT
 from difflab.simulation.checking.differences import Comparison, Values, compare
+from difflab.simulation.checking.probes import StageProbes
+from difflab.torch_ops.advance import Advance
 from difflab.torch_ops.bridge import Call, Primitive
 
 _SAMPLES = 12
@@ -32,8 +32,8 @@ def culprit(calls: Sequence[tuple[Primitive, Call]], tolerance: float) -> str:
     if any(tensor.dtype == torch.float32 for _, call in calls for tensor in call.inputs):
         return _SINGLE_PRECISION
     jagged: dict[str, None] = {}
-    for kind in dict.fromkeys(operation for operation, _ in calls):
-        for operation, call in _spread([pair for pair in calls if pair[0] == kind]):
+    for kind in dict.fromkeys(_kind(operation) for operation, _ in calls):
+        for operation, call in _spread([pair for pair in calls if _kind(pair[0]) == kind]):
             call = dataclasses.replace(call, inputs=[tensor.detach() for tensor in call.inputs])
             is_staged = isinstance(operation, Advance)
             for name, found in _stages(operation, call, tolerance) if is_staged else _whole(operation, call, tolerance):
@@ -43,6 +43,10 @@ def culprit(calls: Sequence[tuple[Primitive, Call]], tolerance: float) -> str:
                 jagged |= dict.fromkeys(f"{name} for {source}" for source in missed)
     unjudged = f" On a kink or a jump, and so not judged: {'; '.join(jagged)}." if jagged else ""
     return _NO_CULPRIT + unjudged
+
+
+def _kind(operation: Primitive) -> object:
+    return operation.binding.planner if isinstance(operation, Advance) else operation
 
 
 Findings = Iterator[tuple[str, Mapping[str, Comparison]]]
@@ -64,28 +68,20 @@ def _whole(operation: Primitive, call: Call, tolerance: float) -> Findings:
 
 def _stages(operation: Primitive, call: Call, tolerance: float) -> Findings:
     assert isinstance(operation, Advance)
-    stepped = Advance(operation.program, "stepped", operation.survey)
-    outputs = stepped.allocate(call)
-    stepped.forward(call, outputs)
-    run = stepped.workspace(call, outputs)
-    # An ordered stage's adjoint gives each environment a row of its own in every gradient.
-    rows = {slot: array.expand(len(run.actions), *array.shape[1:]).contiguous() for slot, array in run.arrays.items()}
-    run = run._replace(arrays=rows)
-    # Each probe starts from the real run's values, in a copy that the stage may scribble on.
-    scratch = run._replace(arrays={slot: array.clone() for slot, array in run.arrays.items()})
+    stages = StageProbes(operation, call)
+    run = stages.workspace
     for substep in _spread(range(run.actions.shape[1] * run.program.substeps)):
         for number, sweep in enumerate(run.program.sweeps):
             # A finishing step gives its part of the gradient elsewhere.
             if sweep.is_differentiated and not sweep.stage.finish:
-                with runtime.serving(run.actions.device) as started:
-                    group = stepped.groups(scratch, Faults(run.actions.device), started, for_adjoint=True)[number]
-                    found = _probe(group, run, scratch, substep, tolerance)
-                yield f"stage '{sweep.stage.name}'", found
+                yield f"stage '{sweep.stage.name}'", _probe(stages, number, substep, tolerance)
 
 
-def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: float) -> dict[str, Comparison]:
-    def fields(workspace: Workspace, labels: set[str]) -> dict[str, Tensor]:
-        views = {label: workspace.view(label, t) for label in sorted(labels)}
+def _probe(stages: StageProbes, number: int, t: int, tolerance: float) -> dict[str, Comparison]:
+    run, scratch = stages.workspace, stages.scratch
+
+    def fields(workspace: Workspace, labels: Set[str]) -> dict[str, Tensor]:
+        views = {label: workspace.view(label, t) for label in sorted(labels) if not label.startswith(GRADIENT)}
         return {label: view for label, view in views.items() if view.is_floating_point()}
 
     def evaluate(values: Values) -> list[Tensor]:
@@ -93,24 +89,20 @@ def _probe(group: Group, run: Workspace, scratch: Workspace, t: int, tolerance: 
             view.copy_(values[label])
         for label, view in fields(scratch, writes).items():
             # An ordered sweep reads its own field, parts of which earlier stages wrote.
-            view.copy_(run.view(label, t) if label in footprint.reads else torch.zeros_like(view))
-        group.forward(t, t + 1)
+            view.copy_(run.view(label, t) if label in reads else torch.zeros_like(view))
+        stages.forward(number, t)
         return [view.clone() for view in fields(scratch, writes).values()]
 
     def pullback(seeds: Sequence[Tensor]) -> Values:
-        buffers = {slot: torch.zeros_like(array) for slot, array in run.arrays.items() if array.is_floating_point()}
-        gradients = run._replace(arrays={**run.arrays, **buffers})
+        gradients = stages.cleared_gradients()
         for view, seed in zip(fields(gradients, writes).values(), seeds, strict=True):
             view.copy_(seed)
-        group.backward(buffers, t, t + 1)
-        return fields(gradients, reads)
+        stages.backward(number, t)
+        return fields(gradients, reads - writes)
 
-    group.forward(t, t + 1)
-    footprint = group.traces()[0].footprint
-    writes, reads = set(footprint.writes), set(footprint.reads - footprint.writes)
-    found = compare(evaluate, fields(run, reads), tolerance, pullback) if writes else {}
-    for slot, array in run.arrays.items():
-        scratch.arrays[slot].copy_(array)
+    reads, writes = stages.touched_by(number)
+    found = compare(evaluate, fields(run, reads - writes), tolerance, pullback) if writes else {}
+    stages.restore()
     return found
 
 

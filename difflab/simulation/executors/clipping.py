@@ -1,4 +1,4 @@
-"""Bounds what each step of a rollout passes back, environment by environment."""
+"""Clips what each step passes back where a step is more than a launch, which would clip by itself."""
 
 import math
 from typing import Any
@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difflab.simulation.executors.executors import Executor
+from difflab.simulation.executors.executors import Executor, Settings
 from difflab.simulation.state import State, fields_of, make_state
 
 
 class ClippingExecutor(Executor):
     """Scales g, the gradient of one environment's state and action before a step, by min(1, bound / |g|).
 
-    The bound is the lesser of `largest` and `over_median` times the median of the batch's |g| that are not zero.
+    The bound is the lesser of `largest_norm` and `over_median` times the median of the batch's |g| that are not zero.
     """
 
     longest_launch = 1
 
-    def __init__(self, inner: Executor, largest: float, over_median: float) -> None:
-        self._inner, self._bounds, self.bytes_per_step = inner, (largest, over_median), inner.bytes_per_step
+    def __init__(self, inner: Executor, settings: Settings) -> None:
+        self._inner, self.bytes_per_step = inner, inner.bytes_per_step
+        self._bounds = settings.largest_norm, settings.over_median
 
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
         return {name: found.unsqueeze(0) for name, found in self.step(state, actions[0]).items()}

@@ -1,7 +1,6 @@
-"""Gives a program's capacities their room, and repeats with more a launch that outgrows it."""
+"""Gives a program's capacities their sizes, and repeats with larger ones a launch that outgrows them."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,28 +14,29 @@ from difflab.runtime.divergence import OutgrownError
 from difflab.simulation.executors.executors import Executor
 from difflab.simulation.state import State, make_state
 
-_GROWTH = 1.2  # from one room to the next. There are few, since each is a program that the process remembers.
-_SPARE = 8  # all of a room is cleared at every substep
+_GROWTH = 1.2  # from one size to the next. There are few, since each has plans of its own.
+_SPARE = 8  # all of a capacity is cleared at every substep
 
 
 class GrowingExecutor(Executor):
     def __init__(self, program: Program, expected: Mapping[str, int], make: Callable[[Program], Executor]) -> None:
-        self._program, self._make, self._rooms = program, make, dict[str, int]()
+        self._program, self._make, self._sizes = program, make, dict[str, int]()
         self._grow(expected)
         self._chosen: dict[tuple[int, int], Executor] = {}  # a checkpointed segment must repeat its shapes
         self.bytes_per_step, self.longest_launch = self._latest.bytes_per_step, self._latest.longest_launch
+        self.stops_itself = self._latest.stops_itself
 
     def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
         def run(executor: Executor) -> dict[str, Tensor]:
             is_too_long = len(actions) > 2 * executor.longest_launch
             return (self._in_halves if is_too_long else executor.advance)(state, actions, every)
 
-        return self._with_room((state.clock, len(actions)), run)
+        return self._with_enough((state.clock, len(actions)), run)
 
     def step(self, state: State, action: Tensor) -> dict[str, Tensor]:
-        return self._with_room((state.clock, 1), lambda executor: executor.step(state, action))
+        return self._with_enough((state.clock, 1), lambda executor: executor.step(state, action))
 
-    def _with_room(self, key: tuple[int, int], run: Callable[[Executor], dict[str, Tensor]]) -> dict[str, Tensor]:
+    def _with_enough(self, key: tuple[int, int], run: Callable[[Executor], dict[str, Tensor]]) -> dict[str, Tensor]:
         while True:
             try:
                 return run(self._chosen.setdefault(key, self._latest))
@@ -46,28 +46,29 @@ class GrowingExecutor(Executor):
 
     def _grow(self, needed: Mapping[str, int]) -> None:
         for name, count in needed.items():
-            room = math.ceil(_GROWTH ** math.ceil(math.log(_GROWTH * count + _SPARE, _GROWTH)))
-            self._rooms[name] = max(room, self._rooms.get(name, 0))
-        self._latest = self._make(_with_room(self._program, tuple(self._rooms.items())))
+            size = math.ceil(_GROWTH ** math.ceil(math.log(_GROWTH * count + _SPARE, _GROWTH)))
+            self._sizes[name] = max(size, self._sizes.get(name, 0))
+        self._latest = self._make(self._program.memo.call(_with_capacities, self._program, tuple(self._sizes.items())))
 
     def _in_halves(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
-        """For a launch that was cut to fit in memory when there was less room."""
+        """For a launch that was cut to fit in memory when the capacities were smaller."""
         half = len(actions) // every // 2 * every or len(actions) // 2
         first = self.advance(state, actions[:half], min(every, half))
+        if self.stops_itself and every <= half:
+            return first  # the caller asks `until` about its end
         middle = make_state({name: first[name][-1] for name in self._program.state}, state.clock + half)
         second = self.advance(middle, actions[half:], min(every, len(actions) - half))
         joined = [name for name in second if every <= half or name not in self._program.state]
         return second | {name: torch.cat([first[name], second[name]]) for name in joined}
 
 
-@functools.lru_cache(maxsize=1024)
-def _with_room(program: Program, rooms: tuple[tuple[str, int], ...]) -> Program:
+def _with_capacities(program: Program, capacities: tuple[tuple[str, int], ...]) -> Program:
     def whole(sizes: Iterable[Any]) -> tuple[int, ...]:
-        return tuple(n.scale * dict(rooms)[n.count] + n.offset if isinstance(n, Capacity) else n for n in sizes)
+        return tuple(n.scale * dict(capacities)[n.count] + n.offset if isinstance(n, Capacity) else n for n in sizes)
 
     return dataclasses.replace(
         program,
         scratch=tuple(dataclasses.replace(field, shape=whole(field.shape)) for field in program.scratch),
         sweeps=tuple(dataclasses.replace(sweep, extent=whole(sweep.extent)) for sweep in program.sweeps),
-        alarms=(*(Alarm(name, "", room=room) for name, room in rooms), *program.alarms),
+        alarms=(*(Alarm(name, "", capacity=size) for name, size in capacities), *program.alarms),
     )

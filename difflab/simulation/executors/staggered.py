@@ -1,4 +1,4 @@
-"""Advances a staggered state: see `model/ages.py`."""
+"""Advances a staggered state: see `ages.py`."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -24,10 +24,11 @@ class StaggeredExecutor(Executor):
         self._together, self._apart, self._must_part = together, apart, must_part
         self._of_groups: dict[int, Executor] = {}
         self.bytes_per_step, self.longest_launch = together.bytes_per_step, together.longest_launch
+        self.stops_itself = together.stops_itself
 
     def advance(self, state: State, actions: Tensor, every: int) -> Frames:
         frames = self._run(state, actions, 1, lambda executor, start, given: executor.advance(start, given, every))
-        return frames | {STARTED: fields_of(state)[STARTED].expand(len(actions) // every, -1)}
+        return frames | {STARTED: fields_of(state)[STARTED].expand(len(next(iter(frames.values()))), -1)}
 
     def step(self, state: State, action: Tensor) -> Frames:
         fields = self._run(state, action, 0, lambda executor, start, given: executor.step(start, given))

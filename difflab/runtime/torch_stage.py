@@ -2,20 +2,17 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from difflab import torch_internals
-from difflab.compiler.analysis.footprint import Access, Footprint
 from difflab.program.program import START, Slot, Workspace, forbidden_write, locate, missing_field
 from difflab.program.stages import Sweep
 from difflab.runtime.purity import Origin, Origins, repeats
-from difflab.runtime.stages.frames import Gradients
-from difflab.runtime.stages.step_order import Trace
+from difflab.runtime.stages.traced_step import Touched
 from difflab.simulation.state import NoOneClockError
 
 _FRAMES = ("now", "next", "p")
@@ -32,14 +29,27 @@ class _Notes:
     origin: Origin | None = None  # of the results of its first substep
 
 
-@functools.lru_cache(maxsize=1024)
-def _trace(stage: str, read: frozenset[_Key], written: frozenset[_Key]) -> Trace:
-    reads = [Access(".".join(key), "read", f"Stage {stage}") for key in sorted(read)]
-    return Trace(Footprint(reads + [Access(".".join(key), "assign", f"Stage {stage}") for key in sorted(written)]))
+class Gradients(NamedTuple):
+    """`grad`, in torch code."""
+
+    now: object
+    next: object
+    p: object
+
+
+def _labels(keys: Iterable[_Key]) -> frozenset[str]:
+    return frozenset(map(".".join, keys))
+
+
+def touched_in(run: Workspace) -> dict[int, Touched]:
+    """What each torch stage has touched so far in this run, by its number."""
+    numbers = (number for number, sweep in enumerate(run.program.sweeps) if sweep.stage.kind == "array")
+    notes = {number: run.notes.get(number, _Notes()) for number in numbers}
+    return {number: Touched(_labels(own.read), _labels(own.written)) for number, own in notes.items()}
 
 
 class _TensorSet:
-    """`now`, `next` or `p`: turns attribute access into calls."""
+    """`now`, `next` or `p`: maps attribute access to calls."""
 
     def __init__(
         self, name: str, meaning: Callable[[str], str], get: Callable[..., Any], put: Callable[..., None]
@@ -82,61 +92,55 @@ def finished_gradient(
         return _frames(sweep, get, refuse)
 
     named = dict(run.program.options + sweep.integers + sweep.constants, dt=run.dt)
-    values = run.given or run.arrays  # not the copies that are shaped and typed like their gradients
-    found, own = finish(*frames(values, named), Gradients(*frames(gradients, {}))), values[slot].shape
+    found, own = finish(*frames(run.arrays, named), Gradients(*frames(gradients, {}))), run.arrays[slot].shape
     if not isinstance(found, Tensor) or found.shape not in (own, (run.actions.shape[0], *own[1:])):
         raise ValueError(f"finish= of stage {sweep.stage.name} must return a tensor of shape {tuple(own)}.")
     return found if found.shape == own else found.sum(0, keepdim=True)
 
 
-class ArrayGroup:
+class TorchStage:
     """One whole-array stage, bound to the arrays of one run."""
 
-    def __init__(self, sweep: Sweep, workspace: Workspace, rewritten: Container[str]) -> None:
+    def __init__(self, number: int, workspace: Workspace, rewritten: Container[str]) -> None:
         """`rewritten` has the fields that kernels write, which may no longer hold what this stage assigned."""
-        self._rewritten = rewritten
-        self.first, self._stage, self._workspace = sweep, sweep.stage, workspace
-        self._notes: _Notes = workspace.notes.setdefault(sweep, _Notes())
+        self._sweep, self._workspace, self._rewritten = workspace.program.sweeps[number], workspace, rewritten
+        self._stage = self._sweep.stage
+        self._notes: _Notes = workspace.notes.setdefault(number, _Notes())
         self._read_by_adjoint: set[_Key] = set()
 
-    def forward(self, start: int, stop: int) -> None:
+    def forward(self, t: int) -> None:
         if self._notes.origin is None:
-            read, written = self._evaluate_checked(start)
+            read, written = self._evaluate_checked(t)
         else:
-            read, written = self._evaluate(start, lambda slot, view: view)
+            read, written = self._evaluate(t, lambda slot, view: view)
         self._notes.read.update(read)
         self._notes.written.update(written)
         for (frame, name), value in written.items():
-            self._view(self._workspace.arrays, frame, name, start).data.copy_(value.detach())  # see `implicit.py`
+            self._view(self._workspace.arrays, frame, name, t).copy_(value.detach())
 
-    def traces(self) -> Sequence[Trace]:
-        """What the stage has touched so far."""
-        return [_trace(self._stage.name, frozenset(self._notes.read), frozenset(self._notes.written))]
+    @property
+    def touched_by_adjoint(self) -> Touched:
+        return Touched(_labels(self._read_by_adjoint), frozenset())
 
-    def adjoint_traces(self, gradients: Mapping[Slot, Tensor]) -> Sequence[Trace | None]:
-        return [_trace(self._stage.name, frozenset(self._read_by_adjoint), frozenset())]
-
-    def backward(self, gradients: Mapping[Slot, Tensor], start: int, stop: int) -> None:
-        if not self.first.is_differentiated:
-            return
-        watch, adjoint = Origins() if start == 0 else None, self._stage.adjoint
+    def backward(self, gradients: Mapping[Slot, Tensor], t: int) -> None:
+        watch, adjoint = Origins() if t == 0 else None, self._stage.adjoint
         if adjoint is not None:
             if watch is not None:
-                self._check_repeats(start, watch, *self._evaluate(start, lambda slot, view: view, watch))
-            self._run_adjoint(adjoint, gradients, start)
+                self._check_repeats(t, watch, *self._evaluate(t, lambda slot, view: view, watch))
+            self._run_adjoint(adjoint, gradients, t)
             return
         with torch_internals.autograd_inside_op():
-            read, written = self._evaluate(start, lambda s, view: view.detach().requires_grad_(s in gradients), watch)
-            self._check_repeats(start, watch, read, written)
+            read, written = self._evaluate(t, lambda s, view: view.detach().requires_grad_(s in gradients), watch)
+            self._check_repeats(t, watch, read, written)
             sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
             results = {key: value for key, value in written.items() if value.requires_grad}
             if not results:
                 return
-            seeds = [self._view(gradients, *key, start) for key in results]
+            seeds = [self._view(gradients, *key, t) for key in results]
             found = torch.autograd.grad(list(results.values()), list(sources.values()), seeds, allow_unused=True)
         for key, gradient in zip(sources, found, strict=True):
             if gradient is not None:
-                self._view(gradients, *key, start).add_(gradient)
+                self._view(gradients, *key, t).add_(gradient)
 
     def _evaluate(
         self, t: int, prepare: Callable[[Slot, Tensor], Tensor], watch: Origins | None = None
@@ -160,7 +164,7 @@ class ArrayGroup:
 
         def put(frame: str, name: str, value: Any) -> None:
             target = self._view(workspace.arrays, frame, name, t)
-            if problem := forbidden_write(self.first, self._slot(frame, name), frame, target.is_floating_point()):
+            if problem := forbidden_write(self._sweep, self._slot(frame, name), frame, target.is_floating_point()):
                 raise ValueError(f"Stage {stage.name} {problem}")
             if (
                 not isinstance(value, Tensor)
@@ -175,7 +179,7 @@ class ArrayGroup:
             written[frame, name] = value.to(target.dtype).expand(target.shape)  # its values are no input
 
         with watch or contextlib.nullcontext():
-            stage.function(*_frames(self.first, watch.exempt(get) if watch else get, put))
+            stage.function(*_frames(self._sweep, watch.exempt(get) if watch else get, put))
         return read, written
 
     def _run_adjoint(self, adjoint: Callable[..., Any], gradients: Mapping[Slot, Tensor], t: int) -> None:
@@ -202,7 +206,7 @@ class ArrayGroup:
         def store(frame: str, name: str, new: Tensor) -> None:
             gradient(frame, name).copy_(new)
 
-        adjoint(*_frames(self.first, value, refuse), Gradients(*_frames(self.first, gradient, store)))
+        adjoint(*_frames(self._sweep, value, refuse), Gradients(*_frames(self._sweep, gradient, store)))
 
     def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""
@@ -245,7 +249,7 @@ class ArrayGroup:
         workspace = self._workspace
         time = (workspace.clock * workspace.program.substeps + t) * workspace.dt
         clock = workspace.clock + t // workspace.program.substeps
-        named = dict(workspace.program.options + self.first.integers + self.first.constants)
+        named = dict(workspace.program.options + self._sweep.integers + self._sweep.constants)
         if "substep" not in workspace.program.parameters:  # a name that simulators may have for their own
             named.setdefault("substep", t % workspace.program.substeps)
         return {**named, "dt": workspace.dt, "time": time, "clock": clock}

@@ -1,0 +1,164 @@
+"""The tasks that surround a launch's stages, and work on frames while those are in the cache.
+
+They copy inputs into the arena and results out of it, clear each frame just before it is filled, and check it just
+after. In the backward pass they add the seeds, and clip.
+"""
+
+import math
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from difflab.compiler.cpu import chores
+from difflab.compiler.cpu.functions import Function, Window
+from difflab.compiler.cpu.schedule import Given, Memory, Task
+from difflab.program.program import ACTION, PER_STEP, TIMELESS, Slot
+from difflab.runtime.arrays import Shaped
+from difflab.runtime.layout import HISTORIES, Layout
+
+# What the gradient of a result is: zeros, one frame for all times and environments, or a tensor of the result's shape.
+Seed = Literal["zero", "uniform", "dense"]
+
+_WORTH_PREFETCHING = range(2**10, 2**16)  # values in a frame
+
+
+class When(NamedTuple):
+    """A task runs in each substep that leaves this remainder, or in all if that is -1."""
+
+    divisor: int = 1
+    remainder: int = -1
+
+
+_ALWAYS, _FIRST = When(), When(2**31 - 1, 0)
+
+
+class _Tensor(NamedTuple):
+    """A tensor outside the arena, and how many values lie between its environments and between its frames."""
+
+    key: Hashable
+    by_environment: int
+    by_frame: int
+
+
+def before_forward(layout: Layout) -> Iterator[Task]:
+    for slot, array in layout.arrays.items():
+        is_input, when = slot in layout.program.input_slots, _when_begun(layout, slot)
+        if is_input and array.key == HISTORIES:
+            yield _move("in", layout, array, "now", _time_first(("input", slot), layout, array), when)
+        if slot.role == "state":
+            yield _clear(array.memory("next"))
+        elif not is_input:
+            yield _clear(array.memory("now"), when)
+
+
+def after_forward(layout: Layout) -> Iterator[Task]:
+    for slot, array in layout.arrays.items():
+        if slot.role == "state" and array.dtype.is_floating_point:
+            yield _check(array.memory("now"), Given("limit"), _FIRST)
+            yield _check(array.memory("next"), Given("limit"))
+    yield from alarms(layout)
+    for slot in layout.results:
+        array = layout.arrays[slot]
+        result = _time_first(("result", slot), layout, array)
+        yield _move("out", layout, array, _completed_frame(slot), result, when_completed(layout, slot))
+
+
+def alarms(layout: Layout) -> Iterator[Task]:
+    for alarm in layout.program.alarms:
+        yield _check(layout.arrays[Slot("scratch", alarm.name)].memory("now"), (alarm.capacity or 0) + 0.5)
+
+
+def before_backward(layout: Layout, gradients: Mapping[Slot, Shaped]) -> Iterator[Task]:
+    substeps = layout.program.substeps
+    for slot, array in gradients.items():
+        if slot.role in PER_STEP:
+            yield _clear(array.memory("now"), When(substeps, substeps - 1))
+        elif slot.role not in TIMELESS and slot not in layout.transient:
+            yield _clear(array.memory("now"))
+    if layout.program.may_grow:  # such steps index indirectly, and each miss would wait for memory alone
+        scratch = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
+        for frame in (frame for frame in scratch if frame.length in _WORTH_PREFETCHING):
+            yield _helper(chores.warm(frame.type), frame, _ALWAYS, limit=0.0)
+
+
+def add_seed(layout: Layout, gradient: Shaped, seed: Seed, when: When) -> Task:
+    key = "seed", gradient.slot
+    tensor = _Tensor(key, 0, 0) if seed == "uniform" else _time_first(key, layout, gradient)
+    return _move("add", layout, gradient, _completed_frame(gradient.slot), tensor, when)
+
+
+def after_backward(layout: Layout, gradient: Shaped, is_checked: bool) -> Iterator[Task]:
+    """For the gradient of an input."""
+    when = _when_begun(layout, gradient.slot)
+    if is_checked:
+        yield _check(gradient.memory("now"), math.inf, when)
+    if gradient.slot.role not in TIMELESS:
+        yield _move("out", layout, gradient, "now", _time_first(("found", gradient.slot), layout, gradient), when)
+
+
+def clipping(
+    layout: Layout, gradients: Mapping[Slot, Shaped], asked: Collection[Slot], squares: Shaped, bound: Shaped
+) -> tuple[list[Task], list[Task]]:
+    """The tasks that measure what a step passes back to its state and action, and those that scale it.
+
+    An input whose gradient is not `asked` for does not count.
+    """
+    lanes, when = layout.lanes, When(layout.program.substeps, 0)
+    sums, has_action = squares.memory("now"), layout.program.is_closed or Slot("action", ACTION) in asked
+    states = [slot for slot in gradients if slot.role == "state"]
+    measuring = [_clear(sums, when), *(_clear(gradients[s].memory("now"), _FIRST) for s in states if s not in asked)]
+    scaling = []
+    for slot in [*states, Slot("action", ACTION)] if has_action else states:
+        target, count = gradients[slot].memory("now"), math.prod(gradients[slot].frame)
+        arguments: dict[str, float | Memory] = {"target": target, "length": target.length, "count": count}
+        arguments |= {"squares": sums, "bound": bound.memory("now")}
+        measuring.append(Task(chores.add_squares(target.type, lanes), arguments, count, *when))
+        scaling.append(Task(chores.clip(target.type, lanes), arguments, count, *when))
+    return measuring, scaling
+
+
+def when_completed(layout: Layout, slot: Slot) -> When:
+    """The substeps that end with a frame of this result."""
+    stride = layout.program.substeps * (layout.sizes.every if slot.role == "state" else 1)
+    return When(stride, stride - 1)
+
+
+def _when_begun(layout: Layout, slot: Slot) -> When:
+    """The substeps that start with a new frame of this array, other than one that the last substep has left."""
+    if slot.role in ("state", *TIMELESS) or slot in layout.transient:
+        return _FIRST
+    return When(layout.program.substeps, 0) if slot.role in PER_STEP else _ALWAYS
+
+
+def _completed_frame(slot: Slot) -> str:
+    return "next" if slot.role == "state" else "now"
+
+
+def _time_first(key: Hashable, layout: Layout, array: Shaped) -> _Tensor:
+    count = math.prod(array.frame)
+    return _Tensor(key, count, count * layout.batch)
+
+
+def _move(way: str, layout: Layout, array: Shaped, frame: str, tensor: _Tensor, when: When) -> Task:
+    """Copy a frame "in" from a tensor or "out" to one, or "add" one to it."""
+    target, count, size = array.memory(frame), math.prod(array.frame), array.dtype.itemsize
+    window = Window(by_environment=tensor.by_environment * size * (layout.lanes or 1), by_turn=tensor.by_frame * size)
+    arguments: dict[str, float | Memory] = {
+        "target": target,
+        "tensor": Memory(tensor.key, target.type, count, window),
+        "count": count,
+        "stride": tensor.by_environment,
+        "batch": layout.batch,
+    }
+    return Task(chores.move(way, target.type, layout.lanes), arguments, count, *when, is_helper=not layout.lanes)
+
+
+def _clear(target: Memory, when: When = _ALWAYS) -> Task:
+    return _helper(chores.clear(target.type), target, when)
+
+
+def _check(target: Memory, limit: float | Given, when: When = _ALWAYS) -> Task:
+    return _helper(chores.check(target.type), target, when, limit=limit)
+
+
+def _helper(function: Function, target: Memory, when: When, **numbers: float | Given) -> Task:
+    return Task(function, {"target": target, "count": target.length, **numbers}, target.length, *when, is_helper=True)

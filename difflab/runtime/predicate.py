@@ -1,0 +1,73 @@
+"""A condition on one environment's state, as arithmetic that a launch can evaluate to stop by itself."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from difflab.compiler.cpu.functions import Options, of_code
+from difflab.compiler.cpu.schedule import Given, Memory, Task
+from difflab.compiler.ir.builder import Builder
+from difflab.compiler.ir.nodes import BOOL, INDEX, Array, Block, Value
+from difflab.program.program import Slot
+from difflab.runtime.arrays import TYPE_NAMES
+from difflab.runtime.helper_tasks import when_completed
+from difflab.runtime.layout import Layout
+
+NAME = "The until= predicate"
+
+
+class Term(NamedTuple):
+    """One number or truth value.
+
+    It is an "entry" of a field, by the field's name and a flat index; a "number" that each launch gives, by its place;
+    a "constant"; or an operation on earlier terms, by their places.
+    """
+
+    op: str
+    operands: tuple[int, ...]
+    field: str = ""
+
+
+class Predicate:
+    """True where its last term is."""
+
+    def __init__(self, terms: tuple[Term, ...], number_count: int) -> None:
+        self.terms = terms
+        self.keys: list[Hashable] = [("until", place) for place in range(number_count)]
+
+    def task(self, layout: Layout) -> Task:
+        """Returns a code after a step that leads to a kept state for which the predicate holds."""
+        precision, lanes = TYPE_NAMES[layout.precision], layout.lanes or 1
+        slots = {term.field: Slot("state", term.field) for term in self.terms if term.op == "entry"}
+        memories = {f"field {name}": layout.arrays[slot].memory("next") for name, slot in slots.items()}
+        arrays = {name: Array(name, memory.type, (memory.length,)) for name, memory in memories.items()}
+
+        def build() -> Block:
+            b, values = Builder(), list[Value]()
+            with b.loop(b.constant(0, INDEX), b.size("lanes")) as loop:
+                for term in self.terms:
+                    if term.op == "entry":
+                        place = b.op("add", loop.counter, term.operands[0] * lanes)
+                        values.append(b.cast(b.load(arrays[f"field {term.field}"], [place]), precision))
+                    else:
+                        values.append(_value_of(b, term, values, precision))
+                b.fault(values[-1], 1)
+            return b.root
+
+        options = Options(precision, depths=(0,) if layout.lanes else ())
+        function = of_code(("until", self.terms, arrays, lanes), build, options, {})
+        arguments: dict[str, float | Given | Memory] = {"lanes": lanes, **memories}
+        arguments |= {f"number {place}": Given(key) for place, key in enumerate(self.keys)}
+        return Task(function, arguments, 1, *when_completed(layout, layout.results[0]), name=NAME)
+
+
+def _value_of(b: Builder, term: Term, values: list[Value], precision: str) -> Value:
+    if term.op == "number":
+        return b.argument(f"number {term.operands[0]}", precision)
+    if term.op == "constant":
+        return b.constant(term.operands[0], precision)
+    operands = [values[place] for place in term.operands]
+    if term.op == "not":
+        return b.negation(b.cast(operands[0], BOOL))
+    if term.op in ("and", "or", "xor"):
+        return b.op(term.op, *(b.cast(operand, BOOL) for operand in operands))
+    return b.op(term.op, *(b.cast(operand, precision) for operand in operands))

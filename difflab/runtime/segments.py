@@ -1,0 +1,126 @@
+"""One pass over the substeps of a launch, as segments: native schedules, and host tasks between them."""
+
+import itertools
+import logging
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from difflab.compiler.cpu.schedule import Repetition, Schedule, Stop, Task
+from difflab.program.program import Program, Slot
+from difflab.program.stages import IS_REPEATING, Sweep
+from difflab.runtime.arrays import Shaped
+from difflab.runtime.stages.traced_step import TracedStep
+
+_log = logging.getLogger("difflab")
+
+
+class HostTask(NamedTuple):
+    """Work that Python does in each substep: a torch stage or its adjoint, a solve's adjoint, or a batch's median."""
+
+    kind: Literal["stage", "adjoint", "solve", "median"]
+    number: int = 0  # of its sweep
+
+
+Hosts = Mapping[HostTask, Callable[[int], None]]  # each is called with the substep
+Item = Task | HostTask | None  # None ends a schedule
+
+
+class Pass:
+    """Without host tasks it is one schedule, whose launch holds the loop over time."""
+
+    def __init__(
+        self, items: Iterable[Item], keys: Sequence[Hashable], rows: int, threads: int, is_backwards: bool
+    ) -> None:
+        """Each run gives a word for each of `keys`."""
+        self._is_backwards, self._segments = is_backwards, list[Schedule | HostTask]()
+        for is_native, group in itertools.groupby(items, lambda item: isinstance(item, Task)):
+            if is_native:
+                tasks = [task for task in group if isinstance(task, Task)]
+                self._segments.append(_logged(Schedule(tasks, keys, rows, threads, is_backwards), tasks))
+            else:
+                self._segments += [task for task in group if isinstance(task, HostTask)]
+        self.host_tasks = [segment for segment in self._segments if isinstance(segment, HostTask)]
+        self._only = next((s for s in self._segments if isinstance(s, Schedule) and len(self._segments) == 1), None)
+
+    def run(self, words: Sequence[int], start: int, stop: int, hosts: Hosts) -> Stop | None:
+        """Substeps `start..stop`, or up to the end of the first in which a task returns a code."""
+        if self._only is not None:
+            return self._only.run(words, start, stop)
+        for substep in reversed(range(start, stop)) if self._is_backwards else range(start, stop):
+            first = None
+            for segment in self._segments:
+                if isinstance(segment, Schedule):
+                    found = segment.run(words, substep, substep + 1)
+                    first = first or found
+                else:
+                    hosts[segment](substep)
+            if first is not None:
+                return first
+        return None
+
+
+def _logged(schedule: Schedule, tasks: Sequence[Task]) -> Schedule:
+    for number, task in enumerate(tasks if _log.isEnabledFor(logging.DEBUG) else ()):
+        if task.name:
+            _log.debug("%s has %s.", task.name, schedule.describe(number))
+    return schedule
+
+
+def forward_order(program: Program) -> list[int]:
+    """The numbers of the sweeps that a forward pass runs."""
+    return [number for number, sweep in enumerate(program.sweeps) if sweep.role not in ("inverse", "substitute")]
+
+
+def backward_order(program: Program) -> list[int]:
+    """Those of a backward pass: the last first, but for the stages of each substitution, which keep their order."""
+    sweeps, order = program.sweeps, list[int]()
+    for is_substitution, group in itertools.groupby(range(len(sweeps)), lambda n: sweeps[n].role == "substitute"):
+        run = list(group)
+        order[:0] = run if is_substitution else reversed([n for n in run if _has_adjoint(sweeps[n])])
+    return order
+
+
+def _has_adjoint(sweep: Sweep) -> bool:
+    return sweep.is_differentiated or (sweep.role == "check" and sweep.is_iterated)
+
+
+def items_of(
+    traced: TracedStep,
+    numbers: Iterable[int],
+    arrays: Mapping[tuple[Slot, bool], Shaped],
+    is_backwards: bool,
+    is_stepped: bool = False,
+) -> Iterator[Item]:
+    """What runs these sweeps, or their adjoints. If it `is_stepped`, each stage or `Repeat` is a launch of its own."""
+    sweeps = traced.program.sweeps
+    for is_repeated, run in itertools.groupby(numbers, lambda number: sweeps[number].is_repeated):
+        if is_repeated:
+            *tasks, last = (task for number in run for task in traced.tasks(number, arrays, False))
+            flag = arrays[Slot("scratch", IS_REPEATING), False].memory("now")
+            yield from (*tasks, last._replace(repetition=Repetition(len(tasks) + 1, flag)))
+            yield from [None] * is_stepped
+            continue
+        for number in run:
+            host = _host_task(sweeps[number], number, is_backwards)
+            is_adjoint = is_backwards and sweeps[number].role != "substitute"
+            yield from [host] if host else traced.tasks(number, arrays, is_adjoint)
+            yield from [None] * is_stepped
+
+
+def _host_task(sweep: Sweep, number: int, is_backwards: bool) -> HostTask | None:
+    if is_backwards and sweep.role == "check":
+        return HostTask("solve", number)
+    if sweep.stage.kind == "array":
+        return HostTask("adjoint" if is_backwards else "stage", number)
+    return None
+
+
+def described(program: Program, numbers: Iterable[int], is_backwards: bool) -> str:
+    """The stages' names, with a bar on each side of a host task."""
+
+    def name(number: int) -> str:
+        sweep = program.sweeps[number]
+        return sweep.stage.name + " (in order)" * sweep.in_order
+
+    groups = itertools.groupby(numbers, lambda number: _host_task(program.sweeps[number], number, is_backwards))
+    return " | ".join(", ".join(map(name, group)) for _, group in groups)
