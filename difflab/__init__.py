@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from difflab.program.operation import Operation
     from difflab.program.program import integers, transient
     from difflab.program.stages import Frame, array_stage, bookkeeping, stage
+    from difflab.program.state import State
     from difflab.program.step import Step
     from difflab.quantities import constant
     from difflab.simulation.ages import age, restart
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from difflab.simulation.linearisation import linearise
     from difflab.simulation.rollout import rollout
     from difflab.simulation.simulator import Simulator
-    from difflab.simulation.state import State
     from difflab.simulation.trajectory import Trajectory
     from difflab.torch_ops.op import op
     from difflab.torch_ops.tape import Tape
@@ -61,7 +61,7 @@ else:
         "program.program": ["integers", "transient"],
         "quantities": ["constant"],
         "program.step": ["Step"],
-        "simulation.state": ["State"],
+        "program.state": ["State"],
         "torch_ops.tape": ["Tape"],
         "simulation.trajectory": ["Trajectory"],
     }

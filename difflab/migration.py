@@ -39,7 +39,7 @@ _FORMER_NAMES = {
     "simulation.physical": ["engine.physical", "engine.model.physical"],
     "simulation.rollout": ["engine.rollout"],
     "simulation.simulator": ["engine.simulator"],
-    "simulation.state": ["engine.state", "engine.model.state"],
+    "program.state": ["engine.state", "engine.model.state"],
     "simulation.stepping": ["engine.stepping"],
     "simulation.trajectory": ["engine.trajectory", "engine.model.trajectory"],
     "torch_ops.op": ["engine.op", "engine.autograd.op"],
@@ -144,7 +144,7 @@ def environment_state(state: Attributes, new_batch: Callable[[Any, Any, int], An
     """`new_batch` makes today's episodes from a simulator, a task and their number."""
     if "_episodes" not in state:
         return state
-    old, fields_of = vars(state.pop("_episodes")), _named("simulation.state.fields_of")
+    old, fields_of = vars(state.pop("_episodes")), _named("program.state.fields_of")
     batch = new_batch(old["_sim"], old["_task"], old["_batch"])
     if (taken := old["_taken"]) is not None:
         batch.reset(copy.deepcopy(state["_np_random"]))

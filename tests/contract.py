@@ -9,7 +9,7 @@ import torch
 
 import difflab as dl
 from difflab.controllers import MLP
-from difflab.simulation.state import fields_of
+from difflab.program.state import fields_of
 from difflab.torch_ops import bridge
 from difflab.vision import ParticleRenderer
 from tests.helpers import close

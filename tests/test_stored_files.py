@@ -15,7 +15,7 @@ import difflab as dl
 from difflab import cli, storage
 from difflab.controllers import load_policy, saving
 from difflab.experiments import run_folder
-from difflab.simulation.state import fields_of
+from difflab.program.state import fields_of
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies, scene_files
 from tests import second_release, stored_objects
 from tests.helpers import close

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from difflab import arguments
-from difflab.simulation.state import State
+from difflab.program.state import State
 
 Expected = int | Callable[[State], int]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from difflab.program.program import OBSERVATION, Program, Scratch
 from difflab.program.stages import Frame, Sweep, stage
-from difflab.simulation.state import State
+from difflab.program.state import State
 
 
 class Sensors(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 from difflab.program.capacity import Size, checked_size
 from difflab.program.memo import Memo
 from difflab.program.stages import Function, Sweep
-from difflab.simulation.state import STARTED
+from difflab.program.state import STARTED
 
 # State and scratch have one frame a substep; actions, goals and a policy's signals, one a step.
 # Parameters have no time, and nor has a state that is only observed.

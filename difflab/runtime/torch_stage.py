@@ -11,9 +11,9 @@ from torch import Tensor
 from difflab import torch_internals
 from difflab.program.program import START, Slot, Workspace, forbidden_write, locate, missing_field
 from difflab.program.stages import Sweep
+from difflab.program.state import NoOneClockError
 from difflab.runtime.purity import Origin, Origins, repeats
 from difflab.runtime.stages.traced_step import Touched
-from difflab.simulation.state import NoOneClockError
 
 _FRAMES = ("now", "next", "p")
 _Key = tuple[str, str]  # a field's frame and name

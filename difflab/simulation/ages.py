@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from difflab.simulation.state import STARTED, NoOneClockError, State, WithheldClock, batch_of, fields_of, make_state
+from difflab.program.state import STARTED, NoOneClockError, State, WithheldClock, batch_of, fields_of, make_state
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_modes import is_traced
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from difflab import torch_internals
 from difflab.language import Quantity
+from difflab.program.state import STARTED, State, batch_of, fields_of
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.executors.executors import Executor
 from difflab.simulation.executors.staggered import StaggeredExecutor, rows_of
-from difflab.simulation.state import STARTED, State, batch_of, fields_of
 
 Method = Callable[..., Any]
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from difflab import arguments
 from difflab.language import ti
 from difflab.program.stages import Frame, Sweep, bookkeeping
+from difflab.program.state import STARTED, State, fields_of
 from difflab.simulation.ages import age
-from difflab.simulation.state import STARTED, State, fields_of
 
 
 @bookkeeping(check_indices=False)

@@ -12,12 +12,12 @@ from difflab import arguments, torch_internals
 from difflab.language import Device, Quantity
 from difflab.program.program import Scratch
 from difflab.program.stages import Stage, Sweep
+from difflab.program.state import State, batch_of, make_state
 from difflab.program.step import TAKEN_BY_P, AssembledStep, Block, Declared, Shapes, Step, assemble, check_name
 from difflab.quantities import as_tensor, number
 from difflab.simulation import hooks
 from difflab.simulation.ages import own_fields
 from difflab.simulation.physical import PhysicalModule
-from difflab.simulation.state import State, batch_of, make_state
 from difflab.simulation.trajectory import Trajectory
 
 _TAKEN_BY_STATE = ("batch", "clock", "replace", "detach", "to", "steps", "actions", "memory")

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.language import Quantity
+from difflab.program.state import State, batch_of, fields_of, flattened
 from difflab.quantities import as_tensor
 from difflab.simulation.rollout import rollout
 from difflab.simulation.simulator import Simulator
-from difflab.simulation.state import State, batch_of, fields_of, flattened
 from difflab.torch_modes import recordable
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from difflab.errors import SimulationError
 from difflab.program.control import Control, StagedPolicy
 from difflab.program.program import OBSERVATION
+from difflab.program.state import State, batch_of, fields_of, make_state
 from difflab.runtime import divergence
 from difflab.runtime.memory import check_memory, first_kept, segment_length
 from difflab.simulation import sorting, stepping
@@ -20,7 +21,6 @@ from difflab.simulation.ages import observed
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.executors.executors import Executor, Settings
 from difflab.simulation.policies.wiring import control_of, lookahead_for
-from difflab.simulation.state import State, batch_of, fields_of, make_state
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_internals import pytree
 from difflab.torch_modes import full_precision, is_traced

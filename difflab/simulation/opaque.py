@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from difflab.program.state import State, batch_of, fields_of, make_state
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.executors.executors import Executor, ExecutorName, Settings
 from difflab.simulation.loop import Checkpoint, Job, check_finite, run_eagerly
 from difflab.simulation.physical import Resolved
-from difflab.simulation.state import State, batch_of, fields_of, make_state
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_ops.compiling import opaquely
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from difflab import arguments
 from difflab.language import Quantity
+from difflab.program.state import State, batch_of, make_state
 from difflab.quantities import as_tensor, number
 from difflab.simulation import calls, stepping
 from difflab.simulation.dynamics import Dynamics
@@ -16,7 +17,6 @@ from difflab.simulation.executors.clipping import ClippingExecutor
 from difflab.simulation.executors.executors import Executor, ExecutorName, Settings
 from difflab.simulation.loop import Job, Run, check_finite, run_eagerly
 from difflab.simulation.opaque import OpaqueExecutor
-from difflab.simulation.state import State, batch_of, make_state
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_modes import is_traced
 

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from difflab.program.state import State, fields_of, flattened
 from difflab.simulation import hooks, stepping
 from difflab.simulation.calls import as_call, is_intercepted
 from difflab.simulation.dynamics import Dynamics, ObserveKind
 from difflab.simulation.rollout import take_step
-from difflab.simulation.state import State, fields_of, flattened
 
 
 class Simulator(Dynamics):

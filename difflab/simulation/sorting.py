@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from difflab.program.state import State, fields_of
 from difflab.simulation.dynamics import Dynamics
-from difflab.simulation.state import State, fields_of
 
 Orders = Mapping[str, Tensor]  # for a field or a derived parameter, the element to put in each place: (batch, n)
 

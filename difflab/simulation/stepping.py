@@ -12,6 +12,7 @@ from difflab import arguments, torch_internals
 from difflab.compiler.constants import Constants
 from difflab.program.control import Control, Lookahead, Plant, flat_sensors, observing
 from difflab.program.program import Program
+from difflab.program.state import STARTED, State, batch_of, fields_of, make_state
 from difflab.program.step import TAKEN_BY_P, AssembledStep, Shapes, check_name, check_options
 from difflab.quantities import as_tensor
 from difflab.runtime.arrays import FrameType
@@ -24,7 +25,6 @@ from difflab.simulation.executors.operation_executor import OperationExecutor
 from difflab.simulation.executors.staggered import StaggeredExecutor, rows_of
 from difflab.simulation.physical import Checked, Resolved
 from difflab.simulation.sorting import Orders, sorted_by
-from difflab.simulation.state import STARTED, State, batch_of, fields_of, make_state
 from difflab.torch_modes import full_precision, is_traced, recordable
 from difflab.torch_ops.compiling import opaquely
 

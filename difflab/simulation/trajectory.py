@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from difflab import migration
-from difflab.simulation.state import State, make_state, summary
+from difflab.program.state import State, make_state, summary
 
 
 class Trajectory:

@@ -10,7 +10,7 @@ from torch import nn
 import difflab as dl
 from difflab.controllers import MLP
 from difflab.controllers.tasks import centre_of_mass
-from difflab.simulation.state import fields_of
+from difflab.program.state import fields_of
 from difflab.simulators import MPM, Billiards, Box, Electric, Fluid, MassSpring, RigidBodies, Smoke, Water
 from difflab.vision import ParticleRenderer
 from tests.helpers import close

@@ -6,7 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import difflab as dl
-from difflab.simulation.state import fields_of
+from difflab.program.state import fields_of
 from difflab.simulators import Fluid
 from difflab.vision import VolumeRenderer
 from tests.contract import SimulatorContract

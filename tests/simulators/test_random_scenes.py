@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import difflab as dl
-from difflab.simulation.state import fields_of
+from difflab.program.state import fields_of
 from difflab.simulators import MPM, Billiards, Box, Electric, Fluid, MassSpring, RigidBodies, Smoke, Sphere, Water
 
 ABSURD = [0, -1, 1e-300, 1e-12, 1e9, 1e30, 1e300, -1e30, torch.inf, torch.nan]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from difflab.errors import GradientError
+from difflab.program.state import State, batch_of, fields_of
 from difflab.quantities import as_tensor, number
 from difflab.runtime.kernels.kernel import is_float_tensor
 from difflab.simulation.checking.blame import culprit
@@ -16,7 +17,6 @@ from difflab.simulation.checking.differences import Evaluate, Values, compare
 from difflab.simulation.physical import PhysicalModule
 from difflab.simulation.rollout import rollout
 from difflab.simulation.simulator import Simulator
-from difflab.simulation.state import State, batch_of, fields_of
 from difflab.torch_internals import pytree
 from difflab.torch_modes import outside_inference, recordable
 from difflab.torch_ops.bridge import logged_calls

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from difflab.program.state import State, fields_of, make_state
 from difflab.simulation.executors.executors import Executor, Settings
-from difflab.simulation.state import State, fields_of, make_state
 
 
 class ClippingExecutor(Executor):

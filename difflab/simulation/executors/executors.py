@@ -9,13 +9,13 @@ from torch import Tensor
 
 from difflab import torch_internals
 from difflab.program.program import OBSERVATION, RANDOM_KEY, START, Program, Slot
+from difflab.program.state import State, fields_of
 from difflab.runtime.arrays import MAX_VALUES, FrameType
 from difflab.runtime.launch import Binding
 from difflab.runtime.layout import STEPS_TAKEN
 from difflab.runtime.plan import Options, Planner, frame_types
 from difflab.runtime.predicate import Predicate
 from difflab.runtime.stages.traced_step import TracedStep
-from difflab.simulation.state import State, fields_of
 from difflab.torch_modes import full_precision
 from difflab.torch_ops import bridge
 from difflab.torch_ops.advance import Advance

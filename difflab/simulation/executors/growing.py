@@ -10,9 +10,9 @@ from torch import Tensor
 
 from difflab.program.capacity import Capacity
 from difflab.program.program import Alarm, Program
+from difflab.program.state import State, make_state
 from difflab.runtime.divergence import OutgrownError
 from difflab.simulation.executors.executors import Executor
-from difflab.simulation.state import State, make_state
 
 _GROWTH = 1.2  # from one size to the next. There are few, since each has plans of its own.
 _SPARE = 8  # all of a capacity is cleared at every substep

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from difflab.program.operation import Operation
 from difflab.program.program import ACTION, Program
+from difflab.program.state import State, fields_of
 from difflab.runtime import divergence
 from difflab.simulation.executors.executors import Executor
-from difflab.simulation.state import State, fields_of
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from difflab.errors import SimulationError
+from difflab.program.state import STARTED, NoOneClockError, State, fields_of, make_state
 from difflab.simulation import ages
 from difflab.simulation.executors.executors import Executor
-from difflab.simulation.state import STARTED, NoOneClockError, State, fields_of, make_state
 
 Frames = dict[str, Tensor]
 
