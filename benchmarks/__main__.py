@@ -11,7 +11,7 @@ import tyro
 from benchmarks import measure
 from benchmarks.workloads import OURS, PEERS
 from difflab import arguments
-from difflab.compiler.frontend.runtime import usable_device
+from difflab.runtime.devices import usable_device
 
 _AGREEMENT = 0.01
 

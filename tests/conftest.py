@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from difflab.compiler.cpu import schedule
-from difflab.runtime.kernels import kernel
 
 pytest.register_assert_rewrite("tests.contract")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -66,18 +65,5 @@ def shared_by_threads(threads):
             threads(3)
             yield
             threads(before)
-
-    return block
-
-
-@pytest.fixture
-def compile_by_taichi():
-    """A block in which the CPU takes the route that a GPU does."""
-
-    @contextlib.contextmanager
-    def block():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(kernel, "may_be_native", lambda device: False)
-            yield
 
     return block

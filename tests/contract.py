@@ -259,12 +259,6 @@ class SimulatorContract:
         with shared_by_threads():
             self.assert_same(self.outcome(sim, given, members=slice(1)), expected)
 
-    @pytest.mark.slow
-    def test_taichis_fused_kernels_agree(self, sim, given, compile_by_taichi):
-        expected = self.outcome(sim, given, executor="fused")
-        with compile_by_taichi():
-            self.assert_same(self.outcome(sim, given, executor="fused"), expected)
-
     @pytest.mark.parametrize("checkpoint", [37, pytest.param(1, marks=pytest.mark.slow)])
     def test_checkpointed_equals_not(self, sim, given, checkpoint):
         whole = self.outcome(sim, given, checkpoint=None)

@@ -1,6 +1,6 @@
 """Keeps machine code and traced stages on disk, beside Taichi's own cache.
 
-An entry is named by a hash of all that it was made from, difflab's source and the processor included.
+An entry is named by a hash of all that it was made from, the compiler's source included.
 So none is ever stale. It starts with a hash of its name and content, so a damaged one is made again.
 """
 
@@ -16,9 +16,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from difflab.compiler.cpu import machine
-from difflab.compiler.frontend import internals
-
 Entry = tuple[bytes, dict[str, Any]]  # and facts about it
 
 _MOST_BYTES, _DIGEST_BYTES = 2**28, 32
@@ -33,10 +30,11 @@ _IMPORTED = time.time()
 
 
 def fetch(description: str, make: Callable[[], Entry]) -> Entry:
-    if not internals.is_caching() or (compiler := _compiler()) is None:
+    compiler = _compiler()
+    if os.environ.get("TI_OFFLINE_CACHE") == "0" or compiler is None:
         return make()
     name = hashlib.sha256(compiler + description.encode()).hexdigest()
-    path = internals.cache_folder() / "difflab" / name
+    path = folder() / name
     with contextlib.suppress(OSError):
         content = path.read_bytes()
         if content[:_DIGEST_BYTES] == _digest(name, body := content[_DIGEST_BYTES:]):
@@ -53,24 +51,29 @@ def fetch(description: str, make: Callable[[], Entry]) -> Entry:
     return image, facts
 
 
+def folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "taichi", "ticache")  # noqa: PTH111
+    return Path(os.environ.get("TI_OFFLINE_CACHE_FILE_PATH") or usual, "difflab")
+
+
 def _digest(name: str, body: bytes) -> bytes:
     return hashlib.sha256(name.encode() + body).digest()
 
 
 @functools.cache
 def _compiler() -> bytes | None:
-    """A hash of difflab's source and the processor. None if the source may not be what is running."""
+    """A hash of the compiler's source. None if the source may not be what is running."""
     package = Path(__file__).parents[1]
     files = sorted(file for pattern in _SOURCES for file in package.glob(pattern))
     if not all(file.is_file() and file.stat().st_mtime < _IMPORTED for file in files):
         return None
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + repr((machine.host(), sys.version)).encode()).digest()
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + sys.version.encode()).digest()
 
 
 @functools.cache
-def _trim(folder: Path) -> None:
+def _trim(path: Path) -> None:
     """Once in a process, drop the oldest entries that do not fit."""
     held = 0
-    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
+    for entry in sorted(os.scandir(path), key=lambda entry: -entry.stat().st_mtime):
         if (held := held + entry.stat().st_size) > _MOST_BYTES:
             Path(entry).unlink()

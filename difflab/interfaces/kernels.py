@@ -1,7 +1,8 @@
 """Kernels outside a simulator: launched without a gradient, or as one node of torch's graph."""
 
-from difflab.compiler.frontend.runtime import usable_device
-from difflab.runtime.kernels.kernel import PRECISIONS, Kernel
+from difflab.runtime.arrays import PRECISIONS
+from difflab.runtime.devices import usable_device
+from difflab.runtime.kernels.kernel import Kernel
 from difflab.torch_ops.bridge import Call, Primitive, handle, run
 
 __all__ = ["PRECISIONS", "Call", "Kernel", "Primitive", "handle", "run", "usable_device"]

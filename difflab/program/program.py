@@ -223,12 +223,10 @@ def missing_field(slots: Sequence[Slot], frame: str, name: str) -> str:
     return f"uses {frame}.{name}, which does not exist. The arrays of `{frame}` are: {known}."
 
 
-def forbidden_write(sweep: Sweep, slot: Slot, frame: str, is_float: bool) -> str | None:
+def forbidden_write(sweep: Sweep, slot: Slot, frame: str) -> str | None:
     """Why a stage may not write to this array, if it may not."""
     if frame == "p" and not (sweep.is_control and slot.name == ACTION):
         return "writes to a parameter. Write to a scratch field."
     if frame == "now" and slot.role in ("state", "observed"):
         return f"overwrites the current state. Write to next.{slot.name}."
-    if not is_float and sweep.stage.kind == "element":
-        return "writes an integer, and its adjoint would write it again. Do that in a @dl.bookkeeping stage."
     return None

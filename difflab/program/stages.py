@@ -22,6 +22,7 @@ Role = Literal["find", "residual", "check", "inverse", "substitute"]
 MAX_RANK = 3
 GRADIENT = "grad."  # starts the label of a field's gradient
 IS_REPEATING = "repeat_is_going"  # the integer scratch field without which a repeated stage has no elements
+REPETITIONS = "repeat_rounds"  # the one that counts a Repeat's iterations
 
 
 class Stage:
@@ -40,6 +41,7 @@ class Stage:
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self.kind, self.name, self.check_indices, self.check_order = kind, function.__name__, check_indices, check_order
         self.finish = dict(finish or {})
+        self.traces: list[Any] = []  # the latest, which the engine keeps here so that they go with the stage
         self.is_generated = kind == "element" and adjoint is None  # whether the compiler makes its adjoint
         self.rank = len(inspect.signature(function).parameters) - 3
         if self.rank not in ((0,) if kind == "array" else range(MAX_RANK + 1)):
@@ -104,10 +106,7 @@ class Sweep:
     solve: Solving | None = None
     role: Role | None = None  # in that solve
     is_repeated: bool = False  # with its neighbours that are too, for as long as `IS_REPEATING` is set
-    # Set by `step_order.py`: the fields that it reads through a journal, the journal's, and those that it marks.
-    journaled: frozenset[str] = frozenset()
-    journal: str = ""
-    marked: frozenset[str] = frozenset()
+    marked: frozenset[str] = frozenset()  # the fields in which it marks what it writes. See `marking.py`.
 
     def bind(self, **names: Hashable) -> "Sweep":
         """For a stage that serves several fields: what each name in its source stands for here.

@@ -48,7 +48,7 @@ class Shaped(NamedTuple):
         if self.slot.role == "state" and frames == 2:
             window = window._replace(by_parity=-size if is_next else size)
         elif frames > 1 and self.slot.role in PER_STEP:
-            window = window._replace(by_turn=by_frame)
+            window = window._replace(by_step=by_frame)
         elif frames > 1:
             window = window._replace(by_substep=by_frame)
         return Memory(self.key, TYPE_NAMES[self.dtype], count, window)

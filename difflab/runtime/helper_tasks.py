@@ -141,7 +141,7 @@ def _time_first(key: Hashable, layout: Layout, array: Shaped) -> _Tensor:
 def _move(way: str, layout: Layout, array: Shaped, frame: str, tensor: _Tensor, when: When) -> Task:
     """Copy a frame "in" from a tensor or "out" to one, or "add" one to it."""
     target, count, size = array.memory(frame), math.prod(array.frame), array.dtype.itemsize
-    window = Window(by_environment=tensor.by_environment * size * (layout.lanes or 1), by_turn=tensor.by_frame * size)
+    window = Window(by_environment=tensor.by_environment * size * (layout.lanes or 1), by_step=tensor.by_frame * size)
     arguments: dict[str, float | Memory] = {
         "target": target,
         "tensor": Memory(tensor.key, target.type, count, window),

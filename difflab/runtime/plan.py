@@ -140,7 +140,6 @@ class BackwardPlan:
         self.bound = part(Slot("parameter", "bound"), True, torch.float64, [1], 0)
         seeds = {slot: seed for slot, seed in zip(layout.results, request.seeds, strict=True) if seed != "zero"}
         keys = [*plan.keys, HISTORIES, GRADIENTS, *(("seed", s) for s in seeds), *(("found", s) for s in self.found)]
-        plan.traced.check_adjoints()
         self.segments = Pass(self._items(seeds), keys, layout.rows, plan.threads, is_backwards=True)
 
     def check(
@@ -148,7 +147,7 @@ class BackwardPlan:
     ) -> None:
         """Refuse the gradients of a pass that has run. Once is enough, unless that depends on what the pass did."""
         program = self._plan.program
-        self._plan.traced.check_backward(arrays, self.gradients.arrays, torch_stages, torch_adjoints)
+        self._plan.traced.check_backward(arrays, torch_stages, torch_adjoints)
         self.is_checked = not program.has_torch_stages and not any(sweep.marked for sweep in program.sweeps)
 
     def _items(self, seeds: Mapping[Slot, Seed]) -> list[Item]:

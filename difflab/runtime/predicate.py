@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from difflab.compiler.cpu.chores import STOP
 from difflab.compiler.cpu.functions import Options, of_code
 from difflab.compiler.cpu.schedule import Given, Memory, Task
 from difflab.compiler.ir.builder import Builder
@@ -50,7 +51,7 @@ class Predicate:
                         values.append(b.cast(b.load(arrays[f"field {term.field}"], [place]), precision))
                     else:
                         values.append(_value_of(b, term, values, precision))
-                b.fault(values[-1], 1)
+                b.fault(values[-1], STOP)
             return b.root
 
         options = Options(precision, depths=(0,) if layout.lanes else ())

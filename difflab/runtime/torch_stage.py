@@ -164,7 +164,7 @@ class TorchStage:
 
         def put(frame: str, name: str, value: Any) -> None:
             target = self._view(workspace.arrays, frame, name, t)
-            if problem := forbidden_write(self._sweep, self._slot(frame, name), frame, target.is_floating_point()):
+            if problem := forbidden_write(self._sweep, self._slot(frame, name), frame):
                 raise ValueError(f"Stage {stage.name} {problem}")
             if (
                 not isinstance(value, Tensor)

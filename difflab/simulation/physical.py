@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from difflab import arguments, migration, torch_internals
-from difflab.compiler.frontend.runtime import usable_device
 from difflab.errors import RangeError, SimulationError
 from difflab.language import Device, Quantity
 from difflab.program.step import check_name
 from difflab.quantities import Index, as_tensor, refuse_gradient, tensors_in
-from difflab.runtime.kernels.kernel import PRECISIONS
+from difflab.runtime.arrays import PRECISIONS
+from difflab.runtime.devices import usable_device
 from difflab.simulation import hooks
 from difflab.simulation.allowed import Allowed
 from difflab.torch_modes import is_traced, outside_inference, recordable

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from difflab import arguments, torch_internals
 from difflab.compiler.constants import Constants
-from difflab.runtime.kernels.kernel import Faults, Kernel, Launch, common_type
-from difflab.runtime.kernels.launch_order import forward_order, remedy_for, run_written_adjoint
+from difflab.runtime.kernels.kernel import Kernel, common_type
+from difflab.runtime.kernels.launch import Launch
 from difflab.torch_modes import recordable, widened
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call, Primitive
@@ -40,7 +40,7 @@ def op(
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        kernel = Kernel(function, check_indices=check_indices)
+        kernel = Kernel(function, check_indices=check_indices, check_order=check_order)
         arrays = [name for name, kind in kernel.kinds.items() if kind == "array"]
         if not outputs:
             raise ValueError(f"Name at least one of the arrays of kernel {kernel.name} in outputs.")
@@ -53,7 +53,7 @@ def op(
         signature = inspect.Signature([declared[name] for name in declared if name not in outputs])
 
         def operation(*constants: Hashable) -> Primitive:
-            return KernelOperation(kernel, backward, tuple(outputs), Constants(constants), check_order)
+            return KernelOperation(kernel, backward, tuple(outputs), Constants(constants))
 
         @torch_internals.constant_when_compiled
         def handle(*constants: Hashable) -> int:
@@ -72,7 +72,7 @@ def op(
                 sizes = given[shape].shape if isinstance(shape, str) else shape(*given.values())
                 by_kind["int"] += [len(sizes), *sizes]
             which = (handle if torch.compiler.is_compiling() else operation)(*by_kind["static"])
-            results = bridge.run(which, by_kind["array"], by_kind["int"], by_kind["float"])
+            results = bridge.run(which, by_kind["array"], by_kind["int"], by_kind["float"])[: len(outputs)]
             return results[0] if len(results) == 1 else tuple(results)
 
         call.__signature__ = signature  # type: ignore[attr-defined]
@@ -83,13 +83,12 @@ def op(
 
 @dataclasses.dataclass(frozen=True)
 class KernelOperation(Primitive):
-    """Its integers are the kernel's, and then each output's rank and sizes."""
+    """Its integers are the kernel's, and then each output's rank and sizes. It keeps its random key for its adjoint."""
 
     kernel: Kernel
     adjoint: Kernel | None
     outputs: tuple[str, ...]
     constants: tuple[Hashable, ...]
-    check_order: bool
 
     @property
     def name(self) -> str:
@@ -107,45 +106,35 @@ class KernelOperation(Primitive):
     def allocate(self, call: Call) -> list[Tensor]:
         rest = iter(call.integers[list(self.kernel.kinds.values()).count("int") :])
         dtype, device = common_type(call.inputs, self.name)
-        return [torch.zeros([next(rest) for _ in range(rank)], dtype=dtype, device=device) for rank in rest]
+        results = [torch.zeros([next(rest) for _ in range(rank)], dtype=dtype, device=device) for rank in rest]
+        return [*results, torch.zeros((), dtype=torch.int64, device="cpu")]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
         launch = self.launch(call, outputs)
-        # One thread is too slow on a GPU for a run that needs no gradient.
-        is_plain = self.adjoint is not None or (call.wants_gradient is False and launch.device.type != "cpu")
-        remedy = (forward_order if is_plain else remedy_for)(launch, self.check_order)
-        if remedy.refusal and call.wants_gradient:
-            raise ValueError(remedy.refusal)
-        faults = Faults(launch.device)
-        remedy.run(launch, faults, keeps_journal=False)
-        faults.check()
+        launch.run()
+        call.notes["traced"] = launch.traced
+        if launch.random_key is not None:
+            outputs[-1].fill_(launch.random_key)
 
     def backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
-        slots, written = list(self.kernel.kinds), self.outputs
-        found = {
-            slots.index(name): torch.zeros_like(tensor)
-            for name, tensor, want in zip(self.input_names, call.inputs, wanted, strict=True)
-            if want
-        }
+        inputs = zip(self.input_names, call.inputs, wanted, strict=True)
+        found = {name: torch.zeros_like(tensor) for name, tensor, want in inputs if want}
         # Adjoints overwrite their seeds, which torch shares with other branches of the graph.
-        copies = {
-            slots.index(name): seed.clone(memory_format=torch.contiguous_format)
-            for name, seed in zip(written, seeds, strict=True)
-        }
+        copies = (seed.clone(memory_format=torch.contiguous_format) for seed in seeds)
+        gradients = found | dict(zip(self.outputs, copies, strict=True))
         launch = self.launch(call, outputs)
-        faults = Faults(launch.device)
-        if self.adjoint is not None:
-            run_written_adjoint(launch, self.adjoint, found | copies, faults, self.check_order)
-        elif (remedy := remedy_for(launch, self.check_order)).refusal:
-            raise ValueError(remedy.refusal)
+        if self.adjoint is None and launch.replayed:
+            named = zip(self.outputs, outputs, strict=False)
+            launch = self.launch(
+                call, [torch.zeros_like(own) if name in launch.replayed else own for name, own in named]
+            )
+        launch.random_key = int(outputs[-1])
+        if self.adjoint is None:
+            launch.run_adjoint(gradients)
         else:
-            journal = None
-            if remedy.treatment.journaled:
-                journal = remedy.run(self.launch(call, self.allocate(call)), faults, keeps_journal=True)
-            remedy.run_adjoint(launch, found | copies, journal)
-        faults.check()
+            self.adjoint.run_as_adjoint(launch, gradients)
         return list(found.values())
 
     def _inputs(self, call: Call) -> dict[str, Any]:
@@ -158,11 +147,14 @@ class KernelOperation(Primitive):
         return {name: next(sources[kind]) for name, kind in self.kernel.kinds.items() if name not in self.outputs}
 
     def launch(self, call: Call, outputs: Sequence[Tensor]) -> Launch:
-        values = self._inputs(call) | dict(zip(self.outputs, outputs, strict=True))
-        launch = self.kernel.bind(*(values[name] for name in self.kernel.kinds))
-        if stray := launch.footprint.writes - set(self.outputs):
+        values = self._inputs(call) | dict(zip(self.outputs, outputs, strict=False))
+        arguments = tuple(values[name] for name in self.kernel.kinds)
+        traced = call.notes.get("traced")  # a global may have changed since the forward pass
+        launch = Launch(traced, arguments, self.kernel.check_order) if traced else self.kernel.bind(*arguments)
+        stray = launch.footprint.writes - set(self.outputs)
+        if stray:
             raise ValueError(
-                f"{launch.footprint.first_write(min(stray)).place} writes to its input '{min(stray)}'. "
+                f"{launch.footprint.first_write(min(stray)).position} writes to its input '{min(stray)}'. "
                 "Write to another array, and name that one in outputs."
             )
         return launch

@@ -104,9 +104,24 @@ class _LoneLaunch(bridge.Primitive):
 
 @functools.cache
 def _divert_kernel_calls() -> None:
-    internals.divert_kernel_calls(
-        lambda: tape.launch if isinstance(tape := bridge.open_tape.get(), _TorchGuard) else None
-    )
+    internals.divert_kernel_calls(_kernel_runner)
+
+
+def _kernel_runner() -> Callable[..., None] | None:
+    """Outside a tape, a kernel is Taichi's to run if the user has started Taichi. A program needs no `ti.init`."""
+    tape = bridge.open_tape.get()
+    if isinstance(tape, _TorchGuard):
+        return tape.launch
+    return None if internals.has_taichi_started() else _run_untaped
+
+
+def _run_untaped(function: Callable[..., Any], *arguments: object) -> None:
+    kernel = kernel_of(function)
+    for name, value in zip(kernel.kinds, arguments, strict=True):
+        kernel.check(name, value)
+        if isinstance(value, Tensor) and not value.is_contiguous():
+            raise ValueError(f"'{name}' of kernel {kernel.name} is not contiguous. Call .contiguous() on it first.")
+    kernel.run(*arguments)
 
 
 class _TorchGuard(TorchFunctionMode):
@@ -134,7 +149,7 @@ class _TorchGuard(TorchFunctionMode):
                 )
             outputs = operation.allocate(call)
             launch = operation.launch(call, outputs)
-            self.recorder.launch(operation.kernel, operation.adjoint, launch.arguments, operation.check_order)
+            self.recorder.launch(operation.kernel, operation.adjoint, launch.arguments)
             return outputs
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -73,6 +73,9 @@ class Memory:
         """Call this before writing to a box of `tensor`, and `shrink` after."""
         if not (tensor.numel() and self.is_needed(tensor) and self._flags(tensor)[box].any()):
             return None
+        return self.copy(tensor, box)
+
+    def copy(self, tensor: Tensor, box: Any) -> Copy:
         part = tensor.detach()[box]
         return Copy(self.block_of(tensor), Window.of(part), self.keep(part.clone()))
 

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from difflab import torch_internals
 from difflab.compiler.analysis.footprint import Box
-from difflab.compiler.analysis.order import Prover
-from difflab.runtime.kernels.kernel import Faults, Kernel, Launch, is_float_tensor
-from difflab.runtime.kernels.launch_order import Remedy, forward_order, remedy_for
-from difflab.runtime.kernels.native_kernel import overlap
+from difflab.runtime.kernels.aliases import overlap
+from difflab.runtime.kernels.kernel import Kernel
+from difflab.runtime.kernels.launch import Launch
 from difflab.torch_ops import bridge
 from difflab.torch_ops.tape_memory import Memory, Window
 from difflab.torch_ops.tape_replay import Adjoint, Cut, Entry, Part, Replay
@@ -25,7 +24,6 @@ class Recorder:
         self._written: set[int] = set()
         self._awaiting: set[int] = set()  # written from values with a gradient
         self._marks: dict[int, Tensor] = {}  # zeros between launches
-        self._faults: dict[torch.device, Faults] = {}
 
     def has_seen(self, tensor: Tensor) -> bool:
         return id(_owner(tensor)) in self._numbers or self._memory.is_needed(tensor)
@@ -35,8 +33,6 @@ class Recorder:
         return self._numbers.get(id(_owner(tensor))) in self._awaiting
 
     def finish(self) -> None:
-        for faults in self._faults.values():
-            faults.check()
         floats = sorted(number for number in self._written if self._tensors[number].is_floating_point())
         # So that whatever saved them earlier notices.
         torch.autograd.graph.increment_version([self._tensors[number] for number in self._written])
@@ -45,7 +41,7 @@ class Recorder:
             replay = Replay(self._entries, floats, len(self._tensors), len(blocks), needed)
             bridge.run_eagerly(replay, bridge.Call([*self._tensors, *blocks, *self._memory.kept]))
 
-    def launch(self, kernel: Kernel, adjoint: Kernel | None, given: Sequence[Any], check_order: bool = True) -> None:
+    def launch(self, kernel: Kernel, adjoint: Kernel | None, given: Sequence[Any]) -> None:
         for name, value in zip(kernel.kinds, given, strict=False):
             kernel.check(name, value)
         launch = kernel.bind(*(self._packed(value) if isinstance(value, Tensor) else value for value in given))
@@ -55,38 +51,37 @@ class Recorder:
         is_differentiated = bool(floats) and torch.is_grad_enabled() and any(map(self._has_gradient, sources))
         for name, value in zip(kernel.kinds, given, strict=True):
             if name in footprint.writes:
-                self._admit_write(launch, name, value, is_differentiated)
-        boxes = {name: _box(launch, name, written=True) for name in footprint.writes}
-        covered = [name for name in floats if name in footprint.assigns and self._has_gradient(tensors[name])]
-        remedy = (remedy_for if adjoint is None and floats else forward_order)(launch, check_order)
-        if is_differentiated and remedy.refusal:
-            raise ValueError(remedy.refusal)
-        needed = self._needed(launch, adjoint) if is_differentiated else []
+                _admit_write(launch, name, value)
+        boxes = launch.analysis.written_boxes
+        assigned = [name for name in floats if name in footprint.assigns and self._has_gradient(tensors[name])]
+        needed = _needed(launch, adjoint) if is_differentiated else []
         if is_differentiated:
-            covered = [] if adjoint is None else [name for name in covered if not _is_left_to(adjoint, launch, name)]
-        elif launch.device.type != "cpu":
-            remedy = Remedy()
+            assigned = [] if adjoint is None else [name for name in assigned if not _is_left_to(adjoint, launch, name)]
+        replayed = launch.replayed & boxes.keys() if is_differentiated and adjoint is None else frozenset()
 
-        copies = [copy for name, box in boxes.items() if (copy := self._memory.copy_if_needed(tensors[name], box))]
-        marks = {name: self._marks_for(tensors[name]) for name in covered}
-        faults = self._faults.setdefault(launch.device, Faults(launch.device))
-        journal = remedy.run(launch, faults, keeps_journal=is_differentiated, marks=marks)
+        before = [self._memory.copy(tensors[name], boxes[name]) for name in replayed]
+        others = (
+            self._memory.copy_if_needed(tensors[name], box) for name, box in boxes.items() if name not in replayed
+        )
+        copies = [copy for copy in others if copy]
+        marks = {name: self._marks_for(tensors[name]) for name in assigned}
+        launch.run(marks)
 
         for copy in copies:
             self._memory.shrink(copy)
         for tensor, box in needed:
             self._memory.need(tensor, box)
         self._written.update(self._number(tensors[name]) for name in boxes)
-        cuts = [self._cut(tensors[name][boxes[name]], marks[name][boxes[name]]) for name in covered]
+        cuts = [self._cut(tensors[name][boxes[name]], marks[name][boxes[name]]) for name in assigned]
+        for name in assigned:
+            marks[name][boxes[name]].zero_()
         step = None
         if is_differentiated:
             self._awaiting.update(self._number(tensors[name]) for name in floats)
             parts = tuple(self._part(value) if isinstance(value, Tensor) else value for value in launch.arguments)
-            step = Adjoint(
-                kernel, adjoint, remedy, parts, None if journal is None else self._memory.keep(journal), check_order
-            )
+            step = Adjoint(launch.traced, adjoint, parts, launch.check_order, launch.random_key, before)
         if step or cuts or copies:
-            self._entries.append(Entry(step, cuts, copies))
+            self._entries.append(Entry(step, cuts, [*before, *copies]))
 
     def edit(self, apply: Callable[[], Any], targets: Sequence[Tensor], index: Any, is_assignment: bool) -> Any:
         """Let a torch function write values without a gradient to `index` of each target."""
@@ -112,12 +107,6 @@ class Recorder:
     def _has_gradient(self, tensor: Tensor) -> bool:
         return tensor.requires_grad or self.awaits_gradient(tensor)
 
-    def _needed(self, launch: Launch, adjoint: Kernel | None) -> list[tuple[Tensor, Box]]:
-        """What the adjoint will read."""
-        reader = launch if adjoint is None else launch.with_adjoint(adjoint, lambda slot, like: like)
-        names = reader.footprint.reads & set(list(reader.kernel.kinds)[: len(launch.arguments)])
-        return [(reader.tensors[name], _box(reader, name, written=False)) for name in names]
-
     def _marks_for(self, tensor: Tensor) -> Tensor:
         if (number := self._number(tensor)) not in self._marks:
             self._marks[number] = tensor.new_zeros(_owner(tensor).numel())
@@ -125,7 +114,6 @@ class Recorder:
 
     def _cut(self, part: Tensor, marks: Tensor) -> Cut:
         mask = self._memory.keep(marks != 0)
-        marks.zero_()
         return Cut(self._number(part), Window.of(part, int(_owner(part).storage_offset())), mask)
 
     def _packed(self, tensor: Tensor) -> Tensor:
@@ -152,30 +140,30 @@ class Recorder:
         within_owner = Window.of(tensor, int(_owner(tensor).storage_offset()))
         return Part(self._memory.block_of(tensor), Window.of(tensor), self._number(tensor), within_owner)
 
-    def _admit_write(self, launch: Launch, name: str, given: Tensor, is_differentiated: bool) -> None:
-        tensor, problem = launch.tensors[name], None
-        twins = (other for other, value in launch.tensors.items() if other != name and overlap(value, tensor))
-        if tensor is not given:
-            problem = "which is not contiguous. Pass a whole tensor, or a slice of its first axis"
-        elif _owner(tensor).is_leaf and tensor.requires_grad and torch.is_grad_enabled():
-            problem = "a leaf that requires a gradient. Pass a clone, or write to another tensor"
-        elif is_differentiated and (twin := next(twins, None)):
-            problem = f"which is also passed as '{twin}'. Write to another tensor, or pass it once"
-        if problem:
-            raise ValueError(f"{launch.footprint.first_write(name).place} writes to '{name}', {problem}.")
+
+def _admit_write(launch: Launch, name: str, given: Tensor) -> None:
+    tensor, problem = launch.tensors[name], None
+    if tensor is not given:
+        problem = "which is not contiguous. Pass a whole tensor, or a slice of its first axis"
+    elif _owner(tensor).is_leaf and tensor.requires_grad and torch.is_grad_enabled():
+        problem = "a leaf that requires a gradient. Pass a clone, or write to another tensor"
+    if problem:
+        raise ValueError(f"{launch.footprint.first_write(name).position} writes to '{name}', {problem}.")
 
 
-def _box(launch: Launch, name: str, written: bool) -> Box:
-    return launch.footprint.box(name, launch.tensors[name].shape, launch.valuation, written=written)
+def _needed(launch: Launch, adjoint: Kernel | None) -> list[tuple[Tensor, Box]]:
+    """What the adjoint will read."""
+    reader = launch if adjoint is None else adjoint.bind_as_adjoint(launch, lambda name, like: torch.empty_like(like))
+    values = list(reader.tensors)[: len(launch.tensors)]
+    return [(reader.tensors[name], box) for name, box in reader.analysis.read_boxes.items() if name in values]
 
 
 def _is_left_to(adjoint: Kernel, launch: Launch, name: str) -> bool:
     """Whether a written adjoint must see to the gradient of what it assigns over: it does, or it works in place."""
-    floats = [other for other, value in launch.tensors.items() if is_float_tensor(value)]
+    floats = [other for other, value in launch.tensors.items() if value.is_floating_point()]
     gradient = list(adjoint.kinds)[len(launch.arguments) + floats.index(name)]
-    overwrites = Prover(lambda _: launch.valuation).overwrites(launch.footprint.accesses)
-    assigned = launch.with_adjoint(adjoint, lambda slot, like: like).footprint.assigns
-    return gradient in assigned or any(read.array == name for read, _ in overwrites)
+    assigned = adjoint.bind_as_adjoint(launch, lambda name, like: like).footprint.assigns
+    return gradient in assigned or name in launch.analysis.overwritten
 
 
 def _owner(tensor: Tensor) -> Tensor:

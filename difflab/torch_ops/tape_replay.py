@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from difflab.runtime.kernels.kernel import Faults, Kernel
-from difflab.runtime.kernels.launch_order import Remedy, run_written_adjoint
-from difflab.runtime.kernels.native_kernel import overlap
+from difflab.runtime.kernels.kernel import Kernel
+from difflab.runtime.kernels.kernel_tracing import TracedKernel
+from difflab.runtime.kernels.launch import Launch
 from difflab.runtime.purity import checksum
 from difflab.torch_ops.bridge import Call, Primitive
 from difflab.torch_ops.tape_memory import Copy, Window
@@ -34,12 +34,12 @@ class Cut(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Adjoint:
-    kernel: Kernel
+    traced: TracedKernel
     written: Kernel | None
-    remedy: Remedy
     arguments: tuple[object, ...]  # with a Part for each tensor
-    journal: int | None
     check_order: bool
+    random_key: int | None
+    replayed: Sequence[Copy]  # what it needs as it was before the launch
 
 
 class Entry(NamedTuple):
@@ -88,10 +88,9 @@ class Replay(Primitive):
         gradients = {number: tensor.new_zeros(tensor.numel()) for number, tensor in asked.items()}
         for number, seed in zip(self.written, seeds, strict=True):
             gradients[number] = seed.clone(memory_format=torch.contiguous_format).view(-1)
-        faults: dict[torch.device, Faults] = {}
         for adjoint, cuts, copies in reversed(self.entries):
             if adjoint is not None:
-                _run(adjoint, blocks, kept, gradients, faults)
+                _run(adjoint, blocks, kept, gradients)
             for tensor, window, mask in cuts:
                 if mask is None:
                     window.onto(gradients[tensor]).zero_()
@@ -99,8 +98,6 @@ class Replay(Primitive):
                     window.onto(gradients[tensor]).masked_fill_(kept[mask], 0)
             for copy in reversed(copies):
                 copy.restore(blocks, kept)
-        for found in faults.values():
-            found.check()
         return [gradients[number].view(tensor.shape) for number, tensor in asked.items()]
 
     def _memory(self, call: Call) -> tuple[list[Tensor], Sequence[Tensor]]:
@@ -112,27 +109,16 @@ def _checksums(blocks: Sequence[Tensor], kept: Sequence[Tensor], needed: Mapping
     return [checksum(torch.where(kept[mask], blocks[number], 0)) for number, mask in needed.items()]
 
 
-def _run(
-    adjoint: Adjoint,
-    blocks: Sequence[Tensor],
-    kept: Sequence[Tensor],
-    gradients: Mapping[int, Tensor],
-    faults: dict[torch.device, Faults],
-) -> None:
-    arguments = adjoint.arguments
-    launch = adjoint.kernel.bind(*(a.values.onto(blocks[a.block]) if isinstance(a, Part) else a for a in arguments))
-    parts = {slot: part for slot, part in enumerate(arguments) if isinstance(part, Part) and part.tensor in gradients}
-    buffers = {slot: part.gradient.onto(gradients[part.tensor]) for slot, part in parts.items()}
-    # Taichi takes two arguments for two memories, and would lose some of the sums into one.
-    apart = {
-        slot: torch.zeros_like(buffers[slot])
-        for slot in buffers
-        if any(overlap(buffers[slot], buffers[s]) for s in buffers if s < slot)
-    }
+def _run(adjoint: Adjoint, blocks: Sequence[Tensor], kept: Sequence[Tensor], gradients: Mapping[int, Tensor]) -> None:
+    for copy in adjoint.replayed:
+        copy.restore(blocks, kept)
+    values = tuple(
+        part.values.onto(blocks[part.block]) if isinstance(part, Part) else part for part in adjoint.arguments
+    )
+    launch = Launch(adjoint.traced, values, adjoint.check_order, adjoint.random_key)
+    parts = zip(launch.tensors, (part for part in adjoint.arguments if isinstance(part, Part)), strict=True)
+    buffers = {name: part.gradient.onto(gradients[part.tensor]) for name, part in parts if part.tensor in gradients}
     if adjoint.written is None:
-        adjoint.remedy.run_adjoint(launch, buffers | apart, None if adjoint.journal is None else kept[adjoint.journal])
+        launch.run_adjoint(buffers)
     else:
-        own = faults.setdefault(launch.device, Faults(launch.device))
-        run_written_adjoint(launch, adjoint.written, buffers | apart, own, adjoint.check_order)
-    for slot, gradient in apart.items():
-        buffers[slot] += gradient
+        adjoint.written.run_as_adjoint(launch, buffers)

@@ -23,10 +23,10 @@ from difflab.runtime.stages import stage_tracing
 from helpers import helper
 
 GLOBAL = 3.0
-compiled, compile = [], machine.compile
-machine.compile = lambda text: compiled.append(text) or compile(text)
-trace = stage_tracing._traced
-stage_tracing._traced = lambda *given: compiled.append(given) or trace(*given)
+compiled, compile = [], machine._compile
+machine._compile = lambda text: compiled.append(text) or compile(text)
+trace = stage_tracing._trace
+stage_tracing._trace = lambda *given: compiled.append(given) or trace(*given)
 
 
 @dl.stage
@@ -167,8 +167,8 @@ CERTAIN = [by_global, by_tuple, by_helper, by_module, by_option, by_annotation, 
 @pytest.mark.parametrize("function", [*CERTAIN, by_array, by_object, by_python, by_getattr])
 def test_a_new_stage_sees_each_value_that_its_source_can_reach(function, monkeypatch):
     """A new `Stage` is new to the process, so it can only be found on disk."""
-    traces, trace = [], stage_tracing._traced
-    monkeypatch.setattr(stage_tracing, "_traced", lambda *given: traces.append(given) or trace(*given))
+    traces, trace = [], stage_tracing._trace
+    monkeypatch.setattr(stage_tracing, "_trace", lambda *given: traces.append(given) or trace(*given))
     for factor in (2.5, 2.0, 2.5):
         values = {"FACTOR": factor, "PAIR": (factor,), "KIND": ti.f32 if factor == 2.5 else ti.i32}
         for name, value in values.items():

@@ -55,7 +55,7 @@ def test_a_right_stage_that_is_not_smooth_is_not_blamed_for_a_wrong_one(kind):
 def test_a_kink_is_called_a_kink():
     @dl.stage
     def rectify(now, next, p, i):
-        next.x[i] = ti.max(now.x[i], 0)
+        next.x[i] = now.x[i] if now.x[i] > 0 else 0.0
 
     with pytest.raises(dl.GradientError, match=r"No stage .* is wrong.* not judged: stage 'rectify' for now\.x\. "):
         dl.gradcheck(dl.Simulator(state={"x": [0.0, 1.0]}, stages=[rectify.over(2)]), steps=1)

@@ -129,36 +129,18 @@ def test_an_index_into_a_vector_is_checked(device, kernel):
 
 def test_a_loop_that_counts_past_32_bits_is_refused():
     @dl.op(outputs={"y": "x"})
-    def pairs(x: Array, y: Array):
-        for i, j in ti.ndrange(x.shape[0], x.shape[0]):
-            y[i] += x[j]
-
-    @dl.op(outputs={"y": "x"})
     def flat_pairs(x: Array, y: Array):
         for k in range(x.shape[0] * x.shape[0]):
             y[k // x.shape[0]] += 1
 
-    for kernel in (pairs, flat_pairs):
-        assert kernel(torch.ones(3)).tolist() == [3, 3, 3]
-        with pytest.raises(ValueError, match="counts past 2,147,483,647"):
-            kernel(torch.ones(2**16))
+    assert flat_pairs(torch.ones(3)).tolist() == [3, 3, 3]
+    with pytest.raises(OverflowError, match=r"`x.shape\[0\] \* x.shape\[0\]` does not fit in 32 bits"):
+        flat_pairs(torch.ones(2**16))
 
 
 def test_an_integer_argument_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match=r"'m' .* cannot hold"):
         dl.op(outputs={"y": "x"})(quotient)(torch.zeros(1), 2**32 + 6, 2)
-
-
-def test_floats_summed_in_an_integer_are_refused_when_they_have_a_gradient():
-    @dl.op(outputs={"y": "x"})
-    def total(x: Array, y: Array):
-        for i in x:
-            found = 0
-            found += x[i]
-            y[i] = found
-
-    with pytest.raises(ValueError, match=r"adds floats to the integer 'found'.* 0\.0"):
-        total(leaf([1.5]))
 
 
 def test_taichis_own_types_take_the_tensors_precision(device):

@@ -127,20 +127,23 @@ def test_an_unsigned_counter_may_wrap_around_between_lanes(test, right):
 
 
 @pytest.mark.parametrize(
-    "lines",
+    ("lines", "reference"),
     [
-        ["force = 0", "if now.x[i] < 0:", "    force = -0.5 * now.x[i]", "next.x[i] = abs(force)"],
-        ["force = ti.Vector([0, 0])", "force[1] = 0.3 * now.x[i]", "next.x[i] = force.sum()"],
-        ["force = ti.Vector([0, 0])", "force.y += 0.3 * now.x[i]", "next.x[i] = force.sum()"],
-        ["force = 0", "if now.x[i] < 0:", "    force = 0.5", "next.x[i] = force * now.x[i]"],
-        ["force, other = 0, 0.0", "force, other = 0.5 * now.x[i], 1.0", "next.x[i] = float(force) * other"],
-        ["force = 0", "ti.atomic_add(force, now.x[i])", "next.x[i] = force"],
+        (["force = 0", "if x < 0:", "    force = -0.5 * x", "y = abs(force)"], lambda x: 0.5 * (-x).relu()),
+        (["force = ti.Vector([0, 0])", "force[1] = 0.3 * x", "y = force.sum()"], lambda x: 0.3 * x),
+        (["force = ti.Vector([0, 0])", "force.y += 0.3 * x", "y = force.sum()"], lambda x: 0.3 * x),
+        (["force = 0", "if x < 0:", "    force = 0.5", "y = force * x"], lambda x: -0.5 * (-x).relu()),
+        (["force, other = 0, 0.0", "force, other = 0.5 * x, 1.0", "y = float(force) * other"], lambda x: 0.5 * x),
+        (["y = 0", "ti.atomic_add(y, x)"], lambda x: x),
+        (["y = 0", "for k in range(i + 6):", "    y += x / 4"], lambda x: x * x.new_tensor([6, 7]) / 4),
+        (["passed = x > 0", "passed += x > 1", "y = passed * x"], lambda x: 2 * x.relu()),
+        (["y = ti.raw_mod(x, 0.8)"], lambda x: x.fmod(0.8)),
     ],
 )
-def test_a_float_that_an_integer_would_drop_is_refused(lines):
-    stage = dl.stage(defined("\n    ".join(["def push(now, next, p, i):", *lines]))["push"])
-    with pytest.raises(ValueError, match=r"floats to the integer 'force'.* 0\.0"):
-        stepped_once(stage, leaf([-1.5, 2.0]))
+def test_a_variable_holds_what_it_is_given(lines, reference):
+    source = "\n    ".join(["def push(now, next, p, i):", "x = now.x[i]", *lines, "next.x[i] = y"])
+    stage = dl.stage(defined(source)["push"])
+    assert_matches(lambda x: stepped_once(stage, x), reference, leaf([-1.5, 2.0]))
 
 
 def test_a_float_may_be_cut_to_an_index_or_rounded_into_an_integer():
@@ -154,17 +157,6 @@ def test_a_float_may_be_cut_to_an_index_or_rounded_into_an_integer():
     assert_matches(lambda x: stepped_once(look_up, x), lambda x: (x.floor() + 2) * x[x.long()], leaf([2.5, 0.5, 1.5]))
 
 
-def test_counting_in_a_comparison_is_refused():
-    @dl.stage
-    def count(now, next, p, i):
-        passed = now.x[i] > 0
-        passed += now.x[i] > 1
-        next.x[i] = passed * now.x[i]
-
-    with pytest.raises(ValueError, match=r"counts in 'passed'.* int"):
-        stepped_once(count, leaf([1.5]))
-
-
 @EXECUTORS
 def test_an_integer_to_a_negative_power_is_a_fraction(executor):
     @dl.stage
@@ -174,11 +166,19 @@ def test_an_integer_to_a_negative_power_is_a_fraction(executor):
     close(stepped_once(harmonic, torch.zeros(3), executor=executor), [1, 1 / 2, 1 / 3], 1e-6)
 
 
-@pytest.mark.parametrize("line", ["next.x[i][0] = now.x[i, :, 0]", "next.x[i][:, 0] = 1.0", "next.x[i, 0:1] = 1.0"])
+@pytest.mark.parametrize("line", ["next.x[i][0] = now.x[i, :, 0]", "next.x[i, 0:1] = 1.0"])
 def test_a_slice_of_a_field_is_refused_and_not_taken_for_a_row(line):
     stage = dl.stage(defined(f"def cut(now, next, p, i):\n    {line}")["cut"])
     with pytest.raises(IndexError, match="Load the element, and slice that"):
         stepped_once(stage, torch.zeros(3, 2, 2))
+
+
+def test_a_slice_of_an_element_may_be_assigned():
+    @dl.stage
+    def fill(now, next, p, i):
+        next.x[i][:, 0] = 1.0
+
+    assert stepped_once(fill, torch.zeros(3, 2, 2)).tolist() == [[[1, 0], [1, 0]]] * 3
 
 
 def test_an_index_is_read_once_for_a_whole_element():
@@ -215,15 +215,6 @@ def test_a_written_adjoint_whose_iterations_meet_runs_in_order(shared_by_threads
 
     with shared_by_threads():
         assert_matches(scan, lambda x: x.cumsum(0), leaf(torch.rand(10**6)))
-
-
-def test_a_raw_remainder_of_floats_is_refused():
-    @dl.stage
-    def wrap(now, next, p, i):
-        next.x[i] = ti.raw_mod(now.x[i], 1.0)
-
-    with pytest.raises(ValueError, match="Write x % y"):
-        stepped_once(wrap, leaf([1.5]))
 
 
 def test_an_attribute_of_a_func_is_not_taken_from_the_cache():

@@ -11,7 +11,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.runtime.kernels.kernel import Faults, Kernel
+from difflab.runtime.kernels.kernel import Kernel
 from tests.helpers import assert_matches, close, defined, leaf
 
 COUNT = 37  # several vectors, and some elements left over
@@ -49,26 +49,24 @@ def kernel_of(body, arguments):
     ("first", "second"),
     [("f32", "f32"), ("f64", "f64"), ("i32", "i32"), ("i64", "i32"), ("f32", "i32"), ("i32", "f32"), ("u8", "i32")],
 )
-def test_every_operator_is_taichis(first, second, compile_by_taichi, caplog):
+def test_every_operator_is_taichis(first, second, caplog):
     formulas = ANY_TYPES + (REAL if first[0] == "f" else WHOLE if second[0] == "i" else [])
     formulas = [formula for formula in formulas if "isnan" not in formula or first == second]
+    formulas = [formula for formula in formulas if (first, formula) != ("u8", "a ** b")]  # which wraps in Taichi
     body = ["a, b = x[i], y[i]", *(f"z[{k}, i] = {formula}" for k, formula in enumerate(formulas))]
     x = ((torch.rand(COUNT) + 1) * 4 * (1 if first == "u8" else torch.randn(COUNT).sign())).to(TYPES[first])
     y = (1 + 4 * torch.rand(COUNT)).to(TYPES[second])
-
-    def results():
-        z = torch.zeros(len(formulas), COUNT, dtype=TYPES["f64" if first == "f64" else "f32"])
-        Kernel(kernel_of(body, "xyz")).bind(x, y, z).run(Faults(z.device))
-        return z
-
+    precision = "f64" if first == "f64" else "f32"
+    ours, theirs = torch.zeros(2, len(formulas), COUNT, dtype=TYPES[precision])
     with caplog.at_level(logging.DEBUG, "difflab"):
-        ours = results()
+        Kernel(kernel_of(body, "xyz")).run(x, y, ours)
     assert "Kernel kernel has lanes across elements" in caplog.text
-    with compile_by_taichi():
-        theirs = results()
+    ti.init(arch=ti.cpu, default_fp=getattr(ti, precision), fast_math=False, offline_cache=False, log_level=ti.ERROR)
+    ti.kernel(kernel_of(body, "xyz"))(x, y, theirs)
+    ti.reset()
+    torch.set_flush_denormal(False)  # which Taichi has turned on
     for formula, found, expected in zip(formulas, ours, theirs, strict=True):
-        if "isnan" not in formula:  # which Taichi's fast arithmetic may fold away
-            torch.testing.assert_close(found, expected, rtol=2e-6, atol=2e-6, msg=formula)
+        torch.testing.assert_close(found, expected, rtol=2e-6, atol=2e-6, msg=formula)
 
 
 @pytest.mark.parametrize(("name", "reach"), [("exp", 87), ("tanh", 12), ("sin", 1e14), ("cos", 1e14)])
@@ -76,7 +74,7 @@ def test_elementary_functions_are_right_to_three_roundings(name, reach):
     spread = torch.logspace(-12, math.log10(reach), 200_000)
     x = torch.cat([spread, -spread, torch.tensor([0, math.nan, math.inf, -math.inf, 100, -100, -200])])
     y = torch.zeros_like(x)
-    Kernel(kernel_of([f"y[i] = ti.{name}(x[i])"], "xy")).bind(x, y).run(Faults(x.device))
+    Kernel(kernel_of([f"y[i] = ti.{name}(x[i])"], "xy")).run(x, y)
     expected = getattr(x.double(), name)().float()
     torch.testing.assert_close(y, expected, rtol=3 * 2**-23, atol=1e-44, equal_nan=True)
 
@@ -124,7 +122,7 @@ y[i] = total
 def test_lanes_that_take_different_turns_through_loops(caplog):
     x, y = torch.randint(1, 60, (COUNT,), dtype=torch.int32), torch.zeros(COUNT, dtype=torch.int32)
     with caplog.at_level(logging.DEBUG, "difflab"):
-        Kernel(function := kernel_of(LOOPS, "xy")).bind(x, y).run(Faults(x.device))
+        Kernel(function := kernel_of(LOOPS, "xy")).run(x, y)
     assert "has lanes across elements" in caplog.text
     function(x.numpy(), expected := np.zeros(COUNT, np.int32))  # as plain Python
     assert y.tolist() == expected.tolist()
@@ -253,7 +251,7 @@ def shout(now, next, p, i):
         (halve, 50, 16, "The adjoint of stage halve has lanes across environments"),
         (halve, 2, 1, "Stage halve has no lanes, since it has too few elements"),
         (follow, 50, 1, "Stage follow has no lanes, since one element may write a place in next.x that another uses"),
-        (shout, 50, 1, "No stage has lanes: Taichi compiles this step, since it has print, in stage shout"),
+        (shout, 50, 1, "Stage shout has no lanes, since it prints"),
     ],
 )
 def test_the_log_says_which_stages_have_lanes_and_why_not(stage, count, batch, said, caplog):
@@ -272,9 +270,9 @@ def test_a_large_scene_has_lanes_across_environments_only_if_it_can_have_no_othe
     assert f"has lanes across {across}" in caplog.text
 
 
-def test_an_op_on_overlapping_memory_is_left_to_taichi():
+def test_a_kernel_on_overlapping_memory_runs_in_order():
     memory = torch.arange(COUNT + 1.0)
-    Kernel(kernel_of(["y[i] += x[i]"], "xy")).bind(memory[:-1], memory[1:]).run(Faults(memory.device))
+    Kernel(kernel_of(["y[i] += x[i]"], "xy")).run(memory[:-1], memory[1:])
     close(memory, torch.arange(COUNT + 1.0).cumsum(0))
 
 
@@ -305,7 +303,7 @@ def square(now, next, p, i):
 
 
 @pytest.mark.parametrize("policy", [None, lambda x: x.mean(1, keepdim=True) / 9])
-def test_a_construct_that_only_an_adjoint_has_is_left_to_taichi(policy):
+def test_a_written_adjoint_may_print(policy):
     sim = dl.Simulator(state={"x": torch.zeros(COUNT)}, stages=[square.over(COUNT)], action_size=1, dtype=torch.float64)
 
     def by_torch(x):
@@ -335,7 +333,9 @@ def test_an_integer_constant_and_an_equal_float_share_no_code(way):
         sim = dl.Simulator(state={"x": 0.0}, stages=[step])
         return sim(sim.initial_state()).x.item()
 
-    assert [squared(2**16), squared(2.0**16)] == [0, 2**32]
+    assert squared(2.0**16) == 2**32
+    with pytest.raises(OverflowError, match="does not fit in 32 bits"):
+        squared(2**16)
 
 
 def test_a_stray_index_into_an_empty_array_of_long_rows_is_only_reported():

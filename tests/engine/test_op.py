@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import difflab as dl
 from difflab.torch_ops import bridge
-from tests.helpers import close, leaf
+from tests.helpers import assert_matches, close, leaf
 
 Array = ti.types.ndarray()
 Points = ti.types.ndarray(dtype=ti.types.vector(), ndim=1)
@@ -128,37 +128,32 @@ def stands_beside(x: Array, y: Array):
         y[i] += x[i]
 
 
+def test_a_kernel_that_writes_to_its_input_is_refused():
+    with pytest.raises(ValueError, match="writes to its input 'x'"):
+        dl.op(outputs={"y": "x"})(edits_its_input)(leaf([1, 1]))
+
+
 @pytest.mark.parametrize(
-    ("kernel", "message"),
+    ("kernel", "reference"),
     [
-        (looped, r"test_op.py, line \d+: `for j in range\(3\):`.*ti.static"),
-        (waits, "`while .* has no adjoint"),
-        (reduces, "torch.amax"),
-        (edits_its_input, "writes to its input 'x'"),
-        (stands_beside, "inside a top-level loop"),
+        (looped, lambda x: 111 * x * x),
+        (waits, lambda x: x),
+        (reduces, lambda x: torch.nn.functional.pad(x.amax()[None], (0, 2))),
+        (stands_beside, lambda x: x * x.new_tensor([2, 1, 1])),
     ],
 )
-def test_a_kernel_whose_gradient_would_be_wrong_is_refused(kernel, message):
-    with pytest.raises(ValueError, match=message):
-        dl.op(outputs={"y": "x"})(kernel)(leaf([1, 1]))
+def test_a_kernel_that_taichi_cannot_differentiate_has_its_gradient(kernel, reference):
+    assert_matches(dl.op(outputs={"y": "x"})(kernel), reference, leaf([2, 5, 3]))
 
 
-@pytest.mark.parametrize(("kernel", "expected"), [(looped, 444), (waits, 2), (reduces, 2), (stands_beside, 4)])
-def test_such_a_kernel_runs_while_no_gradient_is_wanted(kernel, expected):
-    function = dl.op(outputs={"y": "x"})(kernel)
-    assert function(torch.tensor([2.0])) == expected
-    with torch.no_grad():
-        assert function(leaf([2.0])) == expected
-
-
-def test_a_written_adjoint_frees_a_kernel_from_those_rules(device):
+def test_a_written_adjoint_is_used(device):
     def adjoint(x: Array, y: Array, x_gradient: Array, y_gradient: Array):
         for i in x:
-            x_gradient[i] += 222 * x[i] * y_gradient[i]
+            x_gradient[i] += 7 * x[i] * y_gradient[i]
 
     x = leaf([1], device)
     dl.op(outputs={"y": "x"}, adjoint=adjoint)(looped)(x).backward()
-    close(x.grad, [222])
+    close(x.grad, [7])
 
 
 def test_loops_one_after_another_are_reversed():
@@ -179,8 +174,6 @@ def test_a_wild_index_raises_instead_of_crashing(device, position):
         for i in x:
             y[int(x[i])] += x[i]
 
-    if device.type == "cuda" and position != position:
-        pytest.skip("CUDA converts NaN to the valid index 0")
     with pytest.raises(IndexError, match="'y' out of range"):
         scatter(torch.tensor([0.0, position], device=device))
 

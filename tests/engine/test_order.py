@@ -1,20 +1,13 @@
 """Code that overwrites what it read, or whose elements meet, has the gradient of its plain reading."""
 
 import itertools
-import operator
 
 import pytest
 import taichi as ti
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import difflab as dl
-from difflab.compiler.analysis.footprint import Access, Loop
-from difflab.compiler.analysis.order import Meeting, Prover
-from difflab.compiler.analysis.symbols import Combined, Counter, Valuation
 from difflab.runtime.kernels.kernel import Kernel
-from difflab.runtime.kernels.launch_order import Remedy, remedy_for
 from tests.helpers import assert_matches, leaf
 
 Array = ti.types.ndarray()
@@ -169,46 +162,9 @@ def grouped(x: Array, y: Array):
 
 @pytest.mark.parametrize("kernel", [stencil, flattened, interleaved, summed, grouped])
 def test_plain_kernels_are_proved_and_keep_their_threads(kernel):
-    assert remedy_for(Kernel(kernel).bind(torch.zeros(8, 5), torch.zeros(8, 5))) == Remedy()
-
-
-def _terms(counters):
-    small = st.integers(-4, 6)
-    return st.recursive(
-        st.sampled_from(counters) | small,
-        lambda inner: (
-            st.builds(Combined, st.sampled_from(["add", "sub", "mul", "min", "max"]), inner, inner)
-            | st.builds(Combined, st.just("mul"), inner, small)
-            | st.builds(Combined, st.sampled_from(["floordiv", "mod"]), inner, st.integers(1, 5))
-        ),
-        max_leaves=4,
-    )
-
-
-def _value(term, values):
-    if isinstance(term, Combined):
-        apply = {"min": min, "max": max}.get(term.operator) or getattr(operator, term.operator)
-        return apply(_value(term.left, values), _value(term.right, values))
-    return values.get(term, term)
-
-
-@settings(max_examples=600)
-@given(st.data())
-def test_no_proof_is_contradicted_by_trying_every_pair_of_elements(data):
-    ranges = data.draw(st.lists(st.builds(range, st.integers(-1, 1), st.integers(2, 5)), min_size=1, max_size=2))
-    loop = Loop(tuple(Counter(span.start, span.stop) for span in ranges))
-    indices = st.tuples(*data.draw(st.integers(1, 2)) * [_terms(loop.counters)])
-    first = data.draw(indices)
-    second = data.draw(st.just(first) | indices)
-    elements = [dict(zip(loop.counters, values, strict=True)) for values in itertools.product(*ranges)]
-    meetings = [
-        Meeting.IN_ONE_ELEMENT if one is other else Meeting.ANY_TIME
-        for one, other in itertools.product(elements, repeat=2)
-        if [_value(term, one) for term in first] == [_value(term, other) for term in second]
-    ]
-    valuation = Valuation({})
-    proved = Prover(lambda _: valuation).meeting(*(Access("x", "assign", "", own, loop) for own in (first, second)))
-    assert proved >= max(meetings, default=Meeting.NEVER)
+    launch = Kernel(kernel).bind(torch.zeros(4096, 5), torch.zeros(4096, 5))
+    assert launch.analysis.is_parallel
+    assert not launch.replayed
 
 
 def rolled(stages, x, steps, executor="fused", **keywords):

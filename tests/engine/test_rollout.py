@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import difflab as dl
 from difflab.compiler.cpu import machine
-from difflab.runtime.kernels import kernel
+from difflab.runtime.stages import stage_tracing
 from tests.engine.chain import N, chain
 from tests.helpers import close, leaf
 
@@ -189,8 +189,8 @@ def test_six_hundred_simulators_leave_nothing_behind(monkeypatch):
 
     for number in range(20):
         use(number)
-    monkeypatch.setattr(kernel, "Compiled", None)  # any tracing now fails
-    monkeypatch.setattr(machine, "load", None)  # and so does new machine code
+    monkeypatch.setattr(stage_tracing, "trace", None)  # any tracing now fails
+    monkeypatch.setattr(machine, "build", None)  # and so does new machine code
     before, random_state = resident(), torch.get_rng_state()
     for number in range(600):
         use(number)

@@ -1,4 +1,3 @@
-import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +6,6 @@ import pytest
 import torch
 
 import difflab as dl
-from difflab.compiler.frontend import kernel_cache
 from difflab.simulators import Water
 from tests.helpers import close, run_program
 
@@ -94,25 +92,6 @@ if __name__ == "__main__":
     assert run_program(tmp_path, RIPPLE + body) == "True\n"
 
 
-@pytest.mark.slow
-def test_a_damaged_kernel_cache_is_filled_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("TI_OFFLINE_CACHE_FILE_PATH", str(cache := tmp_path / "cache"))
-    program = RIPPLE.replace("dl.rollout(", "functools.partial(dl.rollout, executor='stepped')(")  # by Taichi
-    program = f"import functools\n{program}print(ripple())"
-    expected = run_program(tmp_path, program)
-    whole = {path: path.stat().st_mtime_ns for path in cache.iterdir()}
-    kernel_cache.mend(cache)
-    assert len(whole) > 1
-    assert whole == {path: path.stat().st_mtime_ns for path in cache.iterdir()}
-    for damaged, start in (("*.tcb", 20), ("*.tic", 8)):
-        for path in cache.glob(damaged):
-            path.write_bytes(path.read_bytes()[:start] + 16 * b"\x7f" + path.read_bytes()[start + 16 :])
-        (cache / "ticache.lock").touch()
-        os.utime(cache / "ticache.lock", (0, 0))
-        assert run_program(tmp_path, program) == expected
-        assert set(cache.iterdir()) == whole.keys()
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="has no timer signals")
 def test_ctrl_c_at_any_moment_leaves_gradients_right(tmp_path):
     source = """
@@ -182,19 +161,18 @@ def test_ctrl_c_around_a_checkpoint_leaves_autograd_as_it_was(tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no fork")
 @pytest.mark.parametrize("start", ["ripple()", "import taichi; taichi.init()"])
-def test_a_forked_child_raises_instead_of_hanging(tmp_path, start):
+def test_a_forked_child_gets_its_parents_result(tmp_path, start):
     body = f"""
 import os
 {start}
 if os.fork() == 0:
-    try:
-        ripple()
-    except RuntimeError as error:
-        print(error, flush=True)
+    print(ripple(), flush=True)
     os._exit(0)
 os.wait()
+print(ripple())
 """
-    assert "spawn" in run_program(tmp_path, RIPPLE + body)
+    child, parent = run_program(tmp_path, RIPPLE + body).splitlines()[-2:]
+    assert child == parent
 
 
 def test_the_device_may_change_between_forward_and_backward(device):

@@ -65,7 +65,7 @@ def single(*stages, x=(1.0,), **keywords):
     return end, torch.autograd.grad(end.sum(), start)[0]
 
 
-def test_a_run_time_inner_loop_is_refused_with_its_line_and_the_safe_form():
+def test_a_run_time_inner_loop_has_the_gradient_of_an_unrolled_one():
     @dl.stage
     def looped(now, next, p, i):
         value = now.x[i]
@@ -78,8 +78,7 @@ def test_a_run_time_inner_loop_is_refused_with_its_line_and_the_safe_form():
         for j in ti.static(range(3)):
             next.x[i] += value * value * 10**j
 
-    with pytest.raises(ValueError, match=r"test_stages.py, line \d+: `for j in range\(3\):`.*ti.static"):
-        single(looped.over(1))
+    close(single(looped.over(1))[1], [[222]])
     close(single(unrolled.over(1))[1], [[222]])
 
 

@@ -209,9 +209,14 @@ def test_a_kernel_that_overwrites_after_the_tape_is_noticed():
         z.backward()
 
 
-def same_tensor(x, y):
-    cube(x, y)
-    cube(y, y)
+def test_a_tensor_may_be_passed_twice():
+    x, y = leaf([2.0]), torch.zeros(1, dtype=torch.float64)
+    with dl.Tape():
+        cube(x, y)
+        cube(y, y)
+    y.backward()
+    close(y, [2**9])
+    close(x.grad, [9 * 2**8])
 
 
 def into_a_leaf(x, y):
@@ -236,7 +241,6 @@ def nested(x, y):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (same_tensor, "also passed as"),
         (into_a_leaf, "a leaf"),
         (torch_in_between, "after the `with` block"),
         (edited, "edits a tensor"),

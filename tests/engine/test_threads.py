@@ -8,7 +8,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.runtime.kernels.kernel import Faults, Kernel
+from difflab.runtime.kernels.kernel import Kernel
 from difflab.simulators import MPM, Smoke, Water
 from tests.helpers import close
 
@@ -74,6 +74,6 @@ def test_a_loop_under_an_if_stays_in_order(threads, caplog):
 
     threads(2)
     with caplog.at_level(logging.DEBUG, "difflab"):
-        Kernel(scan).bind(x := torch.zeros(10**6), True).run(Faults(x.device))
+        Kernel(scan).run(x := torch.zeros(10**6), True)
     assert "one thread, since one element may write a place in x that another uses" in caplog.text
     assert x[-1] == 10**6 - 1

@@ -7,9 +7,9 @@ import pytest
 
 PROGRAM = """
 import time, taichi as ti, torch, difflab as dl
-from difflab.runtime.kernels import kernel
+from difflab.compiler.frontend import tracing
 
-kernel._PATIENCE = {patience}
+tracing._PATIENCE = {patience}
 
 @dl.op(outputs=dict(y="x"))
 def slow(x: ti.types.ndarray(), y: ti.types.ndarray()):

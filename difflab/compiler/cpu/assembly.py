@@ -1,14 +1,16 @@
 """Writes LLVM's text for one function: names, types, constants and each operation on numbers or vectors of them."""
 
+import contextlib
 import itertools
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from difflab.compiler.ir.nodes import BOOL, COMPARISONS, bits, is_float
 
 _ARITHMETIC = "add", "sub", "mul", "and", "or", "xor"
-_INTRINSICS = {"abs": "fabs", "min": "minnum", "max": "maxnum", "fma": "fmuladd", "nearest": "rint"}
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'
+_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "nearest": "rint"}
 
 
 class Operand(NamedTuple):
@@ -66,10 +68,18 @@ class Assembly:
     def jump(self, label: str) -> None:
         self.lines.append(f"br label %{label}")
 
-    def fork(self, condition: Operand, yes: str, no: str) -> None:
+    def fork(self, condition: Operand, yes: str, no: str, *, is_rare: bool = False) -> None:
         """Goes on in `yes`."""
-        self.lines.append(f"br {condition}, label %{yes}, label %{no}")
+        self.lines.append(f"br {condition}, label %{yes}, label %{no}{_RARELY * is_rare}")
         self.enter(yes)
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Operand, *, is_rare: bool = False) -> Iterator[None]:
+        inside, after = self.labels(2)
+        self.fork(condition, inside, after, is_rare=is_rare)
+        yield
+        self.jump(after)
+        self.enter(after)
 
     def variable(self, first: Operand, *, is_volatile: bool = False) -> Operand:
         self.allocations.append(f"{(name := self.name())} = alloca {first.kind}")
@@ -87,13 +97,23 @@ class Assembly:
 
     def intrinsic(self, name: str, type: str | None, width: int, *operands: Operand) -> Operand:
         """LLVM completes the name from the types."""
+        suffix = ".".join(f"v{operand.width}{operand.type}" for operand in operands)
+        return self.call(f"llvm.{name}.{suffix}", type, *operands, width=width)
+
+    def call(self, name: str, type: str | None, *operands: Operand, width: int = 0) -> Operand:
         returned = "void" if type is None else kind(type, width)
-        name = f"@llvm.{name}." + ".".join(f"v{operand.width}{operand.type}" for operand in operands)
-        self.declarations[f"declare {returned} {name}({', '.join(operand.kind for operand in operands)})"] = None
-        call = f"call {returned} {name}({', '.join(map(str, operands))})"
+        self.declarations[f"declare {returned} @{name}({', '.join(operand.kind for operand in operands)})"] = None
+        call = f"call {returned} @{name}({', '.join(map(str, operands))})"
         if type is None:
             self.lines.append(call)
         return operands[0] if type is None else self.value(type, width, call)
+
+    def text(self, text: str) -> Operand:
+        """A C string."""
+        name, content = f"@text{next(self._numbers)}", text.encode() + b"\0"
+        escaped = "".join(f"\\{byte:02X}" for byte in content)
+        self.declarations[f'{name} = private constant [{len(content)} x i8] c"{escaped}"'] = None
+        return Operand(name, "ptr")
 
     def shuffle(self, first: Operand, second: Operand | None, places: Iterable[int]) -> Operand:
         order = integers(places)
@@ -123,8 +143,8 @@ class Assembly:
     def any(self, mask: Operand) -> Operand:
         return self.op("ne", self.as_bits(mask), 0) if mask.width else mask
 
-    def highest(self, integer: Operand) -> Operand:
-        return self.intrinsic("vector.reduce.smax", integer.type, 0, integer) if integer.width else integer
+    def highest(self, count: Operand) -> Operand:
+        return self.intrinsic("vector.reduce.umax", count.type, 0, count) if count.width else count
 
     def total(self, vector: Operand) -> Operand:
         return self.lane(self.totals([vector]), 0)
@@ -183,6 +203,10 @@ class Assembly:
         if is_float(type):
             if op in ("add", "sub", "mul", "div", "remainder"):
                 return plain(f"f{op[:3]}{self._flags}")
+            if op in ("min", "max"):
+                return self._extreme(op, x, rest[0])
+            if op == "is_zero":
+                return self.op("eq", x, 0)
             if op == "rsqrt":
                 return self.op("div", constant(1, type, width), self.op("sqrt", x))
             if op == "neg":
@@ -195,10 +219,22 @@ class Assembly:
             return opposite if op == "neg" else self.op("max", x, opposite)
         if op in ("min", "max"):
             return self.intrinsic(sign + op, type, width, x, *rest)
+        if op == "popcnt":
+            return self.intrinsic("ctpop", type, width, x)
+        if op == "clz":
+            return self.intrinsic("ctlz", type, width, x, constant(0, BOOL))
         if op in ("shl", "shr"):
             rest = [self.op("and", rest[0], bits(type) - 1)]
             return plain("shl" if op == "shl" else "ashr" if sign == "s" else "lshr")
         return self._divided(op, x, rest[0])
+
+    def _extreme(self, op: str, x: Operand, y: Operand) -> Operand:
+        """NaN if either is. One comparison passes on the NaN of one side, which suffices beside a constant."""
+        x, y = (x, y) if x.name.startswith("%") else (y, x)
+        is_other = self.op("lt", y, x) if op == "min" else self.op("lt", x, y)
+        extreme = self.select(is_other, y, x)
+        is_number = not y.name.startswith("%") and "0x7ff8" not in y.name and "0xfff8" not in y.name
+        return extreme if is_number else self.select(self.op("ne", y, y), y, extreme)
 
     def _divided(self, op: str, x: Operand, y: Operand) -> Operand:
         """It never traps, since idle lanes hold anything."""

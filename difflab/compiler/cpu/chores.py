@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from difflab.compiler.cpu.functions import ENVIRONMENT, Function, Options, of_code
 from difflab.compiler.ir.builder import Builder
-from difflab.compiler.ir.nodes import INDEX, Array, Block, Value, is_float
+from difflab.compiler.ir.nodes import INDEX, Array, Block, Fault, Value, is_float
 
+STOP = Fault(RuntimeError, "A check stopped the launch.")  # for whoever launched it to look into
 _Body = Callable[[Builder, Array, Value], None]
 
 
@@ -34,7 +35,7 @@ def check(type: str) -> Function:
 
     def body(b: Builder, target: Array, n: Value) -> None:
         value = b.load(target, [n]) if is_float(type) else b.cast(b.load(target, [n]), "f64")
-        b.fault(b.negation(b.op("lt", b.op("abs", value), b.argument("limit", value.type))), 1)
+        b.fault(b.negation(b.op("lt", b.op("abs", value), b.argument("limit", value.type))), STOP)
 
     return _chore("check", type, body)
 
@@ -45,7 +46,7 @@ def warm(type: str) -> Function:
 
     def body(b: Builder, target: Array, n: Value) -> None:
         value = b.cast(b.load(target, [n]), "f64" if type == "f64" else "f32")
-        b.fault(b.op("lt", b.op("abs", value), b.argument("limit", value.type)), 1)
+        b.fault(b.op("lt", b.op("abs", value), b.argument("limit", value.type)), STOP)
 
     return _chore("warm", type, body)
 

@@ -9,6 +9,7 @@ A task that returns a code stops the launch. Every environment still runs to the
 
 import ctypes
 import functools
+import os
 import platform
 import sys
 from collections.abc import Callable
@@ -18,16 +19,16 @@ from typing import Any
 import torch
 
 from difflab import torch_internals
-from difflab.compiler import cache
 from difflab.compiler.cpu import machine
 
 # A plan starts with these words. Each table is given by the place of its first word.
 HEADER = "tasks", "task_count", "phases", "phase_count", "environments", "parts", "is_backwards", "slots", "slot_count"
+_FIRST_PROCESS = os.getpid()
 _LINE = 16  # words between counters that different threads write
 
 
 @functools.cache
-def _run() -> Callable[..., int]:
+def _library() -> machine.Library:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     pause, argument = ("llvm.x86.sse2.pause", "") if is_x86 else ("llvm.aarch64.hint", "i32")
     words = {
@@ -39,10 +40,14 @@ def _run() -> Callable[..., int]:
     text = source.replace("PAUSE", f"call void @{pause}({argument and 'i32 1'})") + f"declare void @{pause}({argument})"
     for word, meaning in words.items():
         text = text.replace(word, meaning)
-    image, _ = cache.fetch("launcher", lambda: (machine.compile(text), {}))
+    return machine.build("launcher", lambda: (text, {}))[0]
+
+
+@functools.cache
+def _run() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(
         ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2, ctypes.c_int32, ctypes.c_void_p
-    )(machine.load(image))
+    )(_library().address)
 
 
 @functools.cache
@@ -53,7 +58,8 @@ def _parallel() -> int | None:
 
 
 def thread_count() -> int:
-    return torch.get_num_threads() if _parallel() else 1
+    """One in a forked child, which has none of its parent's threads, and would wait for them forever."""
+    return torch.get_num_threads() if _parallel() and os.getpid() == _FIRST_PROCESS else 1
 
 
 def workspace_type(parts: int, slots: int) -> Callable[[], Any]:

@@ -2,15 +2,22 @@
 
 import functools
 import itertools
+import threading
+from collections.abc import Callable
 from typing import Any
 
+from difflab.compiler import cache
+from difflab.compiler.cpu import printing
 from difflab.compiler.ir.nodes import bits
+from difflab.interrupts import uninterrupted
 
 ENTRY = "run"
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
-_libraries: list[Any] = []  # which own the code
-_names = itertools.count()
+_LIBRARIES_PER_LINKER = 32
+
+_library_numbers = itertools.count()
+_lock = threading.RLock()  # LLVM's target and linker are made once, and shared
 
 
 @functools.cache
@@ -45,25 +52,46 @@ def _target() -> Any:
     return _llvm().Target.from_triple(triple).create_target_machine(cpu, features, opt=2, reloc="pic", jit=True)
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """One keeps about 20 kB for each library that it has ever had. It goes with the last of its generation."""
     return _llvm().create_lljit_compiler(suppress_errors=True)
 
 
-def compile(text: str) -> bytes:
+class Library:
+    """Machine code in memory, which is freed with this object."""
+
+    def __init__(self, image: bytes) -> None:
+        number = next(_library_numbers)
+        builder = _llvm().JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(ENTRY)
+        builder.import_symbol(printing.SYMBOL, printing.address())
+        self._tracker = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"difflab {number}")
+        self.address = int(self._tracker[ENTRY])
+
+
+def build(description: str, write: Callable[[], tuple[str, dict[str, Any]]]) -> tuple[Library, dict[str, Any]]:
+    """`write` gives LLVM's text and facts about it, unless the cache has both. `description` must settle them."""
+
+    def make() -> cache.Entry:
+        text, facts = write()
+        return _compile(text), facts
+
+    with _lock:
+        image, facts = cache.fetch(f"{description} for {host()}", make)
+        return Library(image), facts
+
+
+def _compile(text: str) -> bytes:
     llvm, target = _llvm(), _target()
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with uninterrupted(), llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target.triple, str(target.target_data)
         module.verify()
         tuning = llvm.create_pipeline_tuning_options(speed_level=1)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
         builder = llvm.create_pass_builder(target, tuning)
-        builder.getModulePassManager().run(module, builder)
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        llvm.newpassmanagers.NewPassManager._dispose(passes)  # closing it frees nothing, by the order of its bases
+        passes.detach()
         image: bytes = target.emit_object(module)
     return image
-
-
-def load(image: bytes) -> int:
-    builder = _llvm().JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(ENTRY)
-    _libraries.append(library := builder.link(_linker(), f"difflab {next(_names)}"))
-    return int(library[ENTRY])

@@ -5,11 +5,12 @@ as a whole and then transposed in registers, which is several times faster than 
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 
 from difflab.compiler.cpu import machine
 from difflab.compiler.cpu.assembly import Assembly, Operand, constant, integers
-from difflab.compiler.ir.nodes import ACCESSES, BOOL, Block, Value, accesses, blocks_of
+from difflab.compiler.ir.nodes import ACCESSES, BOOL, Block, Value, blocks_of, values_of
 
 _LONGEST_PIECE, _LONGEST_STRIDE = 4, 9
 
@@ -27,7 +28,7 @@ def runs_of(block: Block) -> dict[Value, Run]:
     found: dict[Value, Run] = {}
     growing: dict[str, dict[tuple[str, Value], Run]] = {}  # by memory
     for node in block.nodes:
-        for inner in (access for nested in blocks_of(node) for access in accesses(nested)):
+        for inner in (access for nested in blocks_of(node) for access in values_of(nested, *ACCESSES)):
             others = growing.get(inner.detail.array.memory, {})
             for key in [key for key in others if not key[0] == inner.op != "store"]:
                 del others[key]
@@ -85,7 +86,8 @@ class Lanes:
             if self._is_dense:
                 self._write_dense(op, piece, values)
             elif op == "accumulate":
-                self._add_by_lane(piece, values)
+                for _, run in itertools.groupby(enumerate(piece), lambda entry: entry[1] - entry[0]):
+                    self._add_by_lane([offset for _, offset in run], values)
             else:
                 for offset in piece:
                     pointers = self.code.pointer(self.memory, self.type, self._indices(offset))
@@ -137,10 +139,9 @@ class Lanes:
         return self.code.pointer(start, self.type, constant(piece[0], "i32")), places
 
     def _dense_mask(self, piece: Sequence[int], places: Sequence[tuple[int, int]]) -> Operand:
-        """Gaps are off, since the one after the last busy lane may be past the array's end."""
-        assert self.mask is not None
+        """Gaps are off: one may be another thread's, or lie past the array's end."""
         order = [lane if offset in piece else self.width for lane, offset in places]
-        return self.code.shuffle(self.mask, constant(0, BOOL, self.width), order)
+        return self.code.shuffle(self.mask or constant(1, BOOL, self.width), constant(0, BOOL, self.width), order)
 
     def _load_dense(self, piece: Sequence[int]) -> Operand:
         pointer, places = self._dense(piece)
@@ -152,19 +153,14 @@ class Lanes:
         code, (pointer, places) = self.code, self._dense(piece)
         order = [piece.index(offset) * self.width + lane if offset in piece else 0 for lane, offset in places]
         new = code.shuffle(code.joined([values[offset] for offset in piece]), None, order)
-        is_written = [offset in piece for _, offset in places]
-        if op == "accumulate" or not all(is_written):
-            old = self._load_dense(piece)
-            new = code.op("add", old, new) if op == "accumulate" else new
-            new = code.shuffle(new, old, [k if is_new else k + len(places) for k, is_new in enumerate(is_written)])
-        if self.mask is None:
+        new = code.op("add", self._load_dense(piece), new) if op == "accumulate" else new
+        if self.mask is None and all(offset in piece for _, offset in places):
             return code.store(new, pointer)
         self._masked("store", pointer, self._dense_mask(piece, places), new)
 
     def _add_by_lane(self, piece: Sequence[int], values: Mapping[int, Operand]) -> None:
         """One lane after another, since several may add to one place. Idle ones add zero to a busy one's."""
-        piece, nothing = range(piece[0], piece[-1] + 1), constant(0, self.type, self.width)
-        code, indices, columns = self.code, self._indices(piece[0]), [values.get(offset, nothing) for offset in piece]
+        code, indices, columns = self.code, self._indices(piece[0]), [values[offset] for offset in piece]
         if self.mask is not None:
             on = code.as_bits(self.mask)
             busy = code.lane(indices, code.intrinsic("cttz", on.type, 0, on, constant(1, BOOL)))

@@ -3,74 +3,154 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from difflab.compiler.analysis import independence
-from difflab.compiler.ir.nodes import Block, Branch, Loop, accesses, remove_dead_code, walk, written_memories
+from difflab.compiler.analysis.dependence import Prover, by_memory
+from difflab.compiler.analysis.footprint import Access, Footprint
+from difflab.compiler.ir.nodes import ACCESSES, Block, Branch, Loop, Value, loops_of, values_of, written_memories
+from difflab.compiler.passes.dead_code import remove_dead_code
+
+_CARRIES = "each iteration of its loop needs a variable from the last"
 
 
 class Placement(NamedTuple):
     in_lanes: frozenset[Loop]
     lane_obstacle: str | None
-    on_threads: frozenset[Loop]
-    thread_obstacle: str | None
-    shared: Sequence[str]
-    has_inner_loops: bool  # other than in one nest
+    on_threads: frozenset[Loop] = frozenset()
+    thread_obstacle: str | None = None
+    shared: Sequence[str] = ()  # the memories to which several threads add
 
 
 def place(code: Block, depths: Sequence[int], split_depth: int, is_parallel: bool) -> Placement:
     """See `functions.Options`. An adjoint's loop whose order does not matter is also turned to run forwards."""
-    obstacles = {node: independence.lane_obstacle(node) for node in walk(code) if isinstance(node, Loop)}
+    judge = _Judge(code)
+    obstacles = {loop: judge.lane_obstacle(loop) for loop in loops_of(code)}
     for loop, obstacle in obstacles.items():
-        loop.is_backwards &= obstacle is not None
-    outermost, in_lanes, reasons = _loops_in(code), set[Loop](), list[str | None]()
-    for loop in outermost:
+        loop.is_reversed &= obstacle is not None
+    in_lanes, reasons = set[Loop](), list[str | None]()
+    for loop in _loops_in(code):
         levels = [list(_loops_at(loop, depth)) for depth in depths]
-        in_lanes.update(chosen := next(filter(None, ([n for n in level if not obstacles[n]] for level in levels)), []))
+        free_levels = ([inner for inner in level if not obstacles[inner]] for level in levels)
+        chosen = next(filter(None, free_levels), [])
+        in_lanes.update(chosen)
         reasons += [] if chosen else [obstacles[inner] for level in reversed(levels) for inner in level]
-    lane_obstacle = None if in_lanes or not accesses(code) else next(iter(reasons), "it has too few elements")
-    nest = _nest(code)
-    has_inner_loops = len(obstacles) > len(nest)
+    lane_obstacle = None if in_lanes or not judge.accesses else next(iter(reasons), "it has too few elements")
+    placed, nest = Placement(frozenset(in_lanes), lane_obstacle), outer_nest(code)
     if not nest or _is_tied(code):
-        return Placement(frozenset(in_lanes), lane_obstacle, frozenset(), "it is not one loop", (), has_inner_loops)
+        return placed._replace(thread_obstacle="it is not one loop")
     for depth in reversed(range(min(split_depth + 1, len(nest)))):
-        if (sharing := independence.sharing(nest[: depth + 1])).obstacle is None:
-            return Placement(frozenset(in_lanes), lane_obstacle, frozenset([nest[depth]]), *sharing, has_inner_loops)
-    if is_parallel and not any(loop.carried for loop in nest[: split_depth + 1]):  # lanes could spoil others' elements
-        divided = frozenset(nest[: split_depth + 1][-1:])
-        return Placement(frozenset(), sharing.obstacle, divided, None, (), has_inner_loops)
-    return Placement(frozenset(in_lanes), lane_obstacle, frozenset(), *sharing, has_inner_loops)
+        obstacle, shared = judge.thread_obstacle(nest[: depth + 1], is_vouched=False)
+        if obstacle is None:
+            return placed._replace(on_threads=frozenset([nest[depth]]), shared=shared)
+    vouched = [loop for loop in nest[: split_depth + 1] if loop.is_parallel and is_parallel]
+    if vouched:
+        obstacle, shared = judge.thread_obstacle(vouched, is_vouched=True)
+    return placed._replace(
+        on_threads=frozenset(() if obstacle else vouched[-1:]), thread_obstacle=obstacle, shared=shared
+    )
+
+
+class _Judge:
+    def __init__(self, code: Block) -> None:
+        footprint = Footprint.of(code)
+        self.accesses, self._valuation = footprint.accesses, footprint.valuation({})
+
+    def lane_obstacle(self, loop: Loop) -> str | None:
+        """Why its iterations must run in order, if they must."""
+        obstacle = _order_obstacle(loop)
+        if obstacle:
+            return obstacle
+        prover = Prover(self._valuation)
+        for memory, own in self._written_in(loop).items():
+            if not (_is_sum(own) or _is_flag(memory, loop.body) or prover.are_independent(own, loop)):
+                return _clash(memory)
+        return None
+
+    def thread_obstacle(self, nest: Sequence[Loop], is_vouched: bool) -> tuple[str | None, Sequence[str]]:
+        """For threads that each run all of these nested loops but the last, whose iterations they divide."""
+        outermost, divided, shared = nest[0], nest[-1], []
+        obstacle = next(filter(None, map(_order_obstacle, nest)), None)
+        if obstacle:
+            return obstacle, ()
+        prover = Prover(self._valuation)
+        for memory, own in self._written_in(outermost).items():
+            if not all(divided in access.loops for access in own):
+                return _clash(memory), ()
+            if _is_flag(memory, outermost.body) or prover.are_independent(own, divided, outermost.body):
+                continue
+            if _is_sum(own):
+                shared.append(memory)
+            elif not is_vouched or any(access.kind == "accumulate" for access in own):
+                return _clash(memory), ()
+        return None, shared
+
+    def _written_in(self, loop: Loop) -> dict[str, list[Access]]:
+        """All the loop's accesses to each memory that it writes."""
+        inside = by_memory(access for access in self.accesses if loop in access.loops)
+        return {memory: own for memory, own in inside.items() if any(access.is_write for access in own)}
+
+
+def _order_obstacle(loop: Loop) -> str | None:
+    """Apart from memory."""
+    if loop.carried:
+        return _CARRIES
+    if values_of(loop.body, "print"):
+        return "it prints"
+    pushes, pops = ({value.detail for value in values_of(loop.body, op)} for op in ("push", "pop"))
+    sums = (addition.args[0] for addition in values_of(loop.body, "add_to_sum"))
+    return _CARRIES if pushes != pops or not all(own.block.is_within(loop.body) for own in sums) else None
+
+
+def _clash(memory: str) -> str:
+    return f"one element may write a place in {memory} that another uses"
+
+
+def _is_sum(accesses: Sequence[Access]) -> bool:
+    return all(access.kind == "accumulate" for access in accesses)
+
+
+def _is_flag(memory: str, body: Block) -> bool:
+    """Whether every iteration that accesses it stores the same value in the same place."""
+    first, *others = (access for access in values_of(body, *ACCESSES) if access.detail.array.memory == memory)
+    is_alike = all((access.op, access.args) == ("store", first.args) for access in (first, *others))
+    return is_alike and not any(value.block.is_within(body) for value in first.args)
 
 
 def keep_loop(code: Block, number: int) -> int:
     """Remove all outermost loops but one, if nothing around them depends on any. Returns how many there are to keep."""
     loops = _loops_in(code)
-    if _is_tied(code) or len(loops) < 2 or any(loop.carried for loop in loops) or Branch in map(type, code.nodes):
+    is_plain = all(isinstance(node, Loop) or (isinstance(node, Value) and node.op != "print") for node in code.nodes)
+    if len(loops) < 2 or not is_plain or _is_tied(code) or any(map(_order_obstacle, loops)):
         return 1
     code.nodes = [node for node in code.nodes if node is loops[number] or not isinstance(node, Loop)]
     remove_dead_code(code)
     return len(loops)
 
 
+def outer_nest(code: Block) -> list[Loop]:
+    """The outermost loop, if there is just one, and each only loop inside the last whose bounds never change."""
+    nest, loops = list[Loop](), _loops_in(code)
+    while len(loops) == 1 and all(end.block is code for end in (loops[0].start, loops[0].stop)):
+        nest.append(loops[0])
+        loops = _loops_in(loops[0].body)
+    return nest
+
+
 def _is_tied(code: Block) -> bool:
-    """Whether memory that changes is used outside the outermost loops, where each thread would use it again."""
-    written, bodies = written_memories(code), [loop.body for loop in _loops_in(code)]
-    return any(a.detail.array.memory in written and not any(map(a.block.is_within, bodies)) for a in accesses(code))
+    """Whether anything outside the outermost loops prints, or uses memory that changes. Each thread would do it."""
+    written = written_memories(code)
+    outside = (value for value in values_of(code, "print", *ACCESSES) if value.block.loop is None)
+    is_in_branch = any(
+        loops_of(block) for node in code.nodes if isinstance(node, Branch) for block in (node.yes, node.no)
+    )
+    return is_in_branch or any(value.op == "print" or value.detail.array.memory in written for value in outside)
 
 
 def _loops_in(block: Block) -> list[Loop]:
     return [node for node in block.nodes if isinstance(node, Loop)]
 
 
-def _nest(code: Block) -> list[Loop]:
-    """The outermost loop, if there is just one, and each only loop inside the last whose bounds never change."""
-    nest, block = list[Loop](), code
-    while len(loops := _loops_in(block)) == 1 and all(end.block is code for end in (loops[0].start, loops[0].stop)):
-        nest, block = [*nest, loops[0]], loops[0].body
-    return nest
-
-
 def _loops_at(loop: Loop, depth: int) -> Iterator[Loop]:
     if depth == 0:
         yield loop
-    for inner in walk(loop.body) if depth else ():
-        if isinstance(inner, Loop) and inner.body.parent is not None and inner.body.parent.loop is loop.body:
+    for inner in loops_of(loop.body) if depth else ():
+        if inner.body.parent is not None and inner.body.parent.loop is loop.body:
             yield from _loops_at(inner, depth - 1)

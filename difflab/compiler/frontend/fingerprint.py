@@ -6,7 +6,6 @@ else in reach, such as an array, an object or a plain Python function, there is 
 
 import builtins
 import dis
-import functools
 import hashlib
 import inspect
 import linecache
@@ -16,11 +15,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from difflab.compiler.frontend import internals
-from difflab.compiler.frontend.frozen import Frozen
+from difflab.compiler.frontend.outside import OutsideValues
 
 _PLAIN = (bool, int, float, str, type(None))
 _PURE_BUILTINS = {"abs", "all", "any", "bool", "enumerate", "float", "int", "len", "list", "max", "min", "pow", "range"}
-_PURE_BUILTINS |= {"reversed", "round", "sum", "tuple", "zip"}
+_PURE_BUILTINS |= {"print", "reversed", "round", "sum", "tuple", "zip"}
 # Modules whose code the cache's key covers.
 _FIXED = re.compile(r"(taichi|difflab\.compiler|difflab\..*\.(fields|layers))(\.|$)|(difflab(\.language)?|math)$")
 _ANNOTATION = re.compile(r"^\s*\w+\s*:([^=]+)=")  # of a local, which Python does not compile, but Taichi evaluates
@@ -30,9 +29,9 @@ class _UncertainError(Exception):
     pass
 
 
-def fingerprint(function: Any, constants: Mapping[str, object], frozen: Frozen) -> str | None:
-    """`constants` are its options. What is looked up goes through `frozen`, as it does in a tracing."""
-    walk = _Walk(frozen)
+def fingerprint(function: Any, constants: Mapping[str, object], outside: OutsideValues) -> str | None:
+    """`constants` are its options. What is looked up goes through `outside`, as it does in a tracing."""
+    walk = _Walk(outside)
     try:
         walk.visit((function, *constants.items()))
         walk.visit_attributes()
@@ -42,9 +41,9 @@ def fingerprint(function: Any, constants: Mapping[str, object], frozen: Frozen) 
 
 
 class _Walk:
-    def __init__(self, frozen: Frozen) -> None:
+    def __init__(self, outside: OutsideValues) -> None:
         self.facts: list[object] = []
-        self._frozen, self._numbers = frozen, dict[int, int]()
+        self._outside, self._numbers = outside, dict[int, int]()
         self._names: set[str] = set()
         self._modules: list[types.ModuleType] = []
         self._files: set[str] = set()
@@ -85,8 +84,9 @@ class _Walk:
 
     def _visit_function(self, function: Any) -> None:
         code = function.__code__
-        linecache.checkcache(code.co_filename)  # Taichi reads the file as it is now
-        if not (lines := linecache.getlines(code.co_filename)):
+        linecache.checkcache(code.co_filename)  # a trace reads the file as it is now
+        lines = linecache.getlines(code.co_filename)
+        if not lines:
             raise _UncertainError
         self.facts += code.co_filename, code.co_firstlineno, code.co_qualname, code.co_code
         self.facts += lines if code.co_filename not in self._files else ()
@@ -100,14 +100,15 @@ class _Walk:
         annotated = set(re.findall(r"\w+", annotations))
         self._names |= annotated.union(*(inner.co_names for inner in _codes(code)))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self.visit(self._frozen.variable(cell, name, cell.cell_contents))
-        outside = function.__globals__
-        # Taichi takes a local for a global wherever it is out of its block.
-        self.facts += [(name, outside[name]) for name in code.co_varnames if type(outside.get(name, ())) in _PLAIN]
+            self.visit(self._outside.variable(function, name, cell.cell_contents))
+        namespace = function.__globals__
+        # Taichi takes a local for a global until it is first assigned.
+        shadowed = [name for name in code.co_varnames if type(namespace.get(name, ())) in _PLAIN]
+        self.facts += [(name, self._outside.variable(function, name, namespace[name])) for name in shadowed]
         for name in sorted(annotated | _globals_of(code)):
-            if name in outside:
+            if name in namespace:
                 self.facts.append(name)
-                self.visit(self._frozen.variable(outside, name, outside[name]))
+                self.visit(self._outside.variable(function, name, namespace[name]))
             elif hasattr(builtins, name) and name not in _PURE_BUILTINS:
                 raise _UncertainError
 
@@ -123,12 +124,11 @@ class _Walk:
                 return
             for owner, name, value in left:
                 done.add((id(owner), name))
-                self._frozen.admit(owner)
+                self._outside.watch(owner)
                 self.facts.append(name)
-                self.visit(self._frozen.part(owner, name, value))
+                self.visit(self._outside.attribute(owner, name, value))
 
 
-@functools.lru_cache(maxsize=1024)
 def _globals_of(code: types.CodeType) -> frozenset[str]:
     steps = (step for inner in _codes(code) for step in dis.get_instructions(inner))
     return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")

@@ -1,14 +1,17 @@
-"""Taichi's operators on single numbers, with its rules for types, as intermediate code."""
+"""Taichi's operators on single numbers, with its rules for types, as IR. Where Python differs, it is Python's."""
 
-import functools
+import math
 
 from difflab.compiler.ir.builder import Builder
-from difflab.compiler.ir.nodes import BOOL, Value, bits, is_float
+from difflab.compiler.ir.nodes import BOOL, INDEX, Value, bits, is_float
+from difflab.compiler.passes.finish import integer_power
 
-_PLAIN = {"bit_and": "and", "bit_or": "or", "bit_xor": "xor", "mod": "remainder"} | {
-    name: name for name in ("add", "sub", "mul", "div", "min", "max", "atan2")
-}
+BITWISE = ("bit_and", "bit_or", "bit_xor", "bit_shl", "bit_sar", "bit_shr", "bit_not", "popcnt", "clz")
+_COUNTING = ("add", "sub", "neg", "bit_shl", "pow")  # where a comparison counts as an integer, and not as one bit
+_RENAMED = {"bit_and": "and", "bit_or": "or", "bit_xor": "xor", "truediv": "div", "mod": "remainder"}
+_KEEP_WHOLE = ("add", "sub", "mul", "neg", "abs", "min", "max", "select", "cast")
 _LARGEST_UNROLLED_POWER = 32
+_DEEPEST_SEARCH = 8  # operations
 
 
 def promoted(*types: str) -> str:
@@ -21,43 +24,69 @@ def unary(b: Builder, op: str, x: Value, precision: str) -> Value:
         return b.negation(b.cast(x, BOOL))
     if op == "bit_not":
         return b.op("xor", x, -1)
-    if op in ("neg", "abs"):
+    x = _counted(b, op, x)
+    if op in ("neg", "abs", "popcnt", "clz"):
         return x if op == "abs" and x.type[0] == "u" else b.op(op, x)
+    if op in ("floor", "ceil", "round") and not is_float(x.type):
+        return x
     return b.op(op, x if is_float(x.type) else b.cast(x, precision))
 
 
 def binary(b: Builder, op: str, x: Value, y: Value, precision: str) -> Value:
+    x, y = _counted(b, op, x), _counted(b, op, y)
     if op in ("bit_shl", "bit_sar", "bit_shr"):
-        shifted = b.cast(x, "u" + x.type[1:]) if op == "bit_shr" else x
+        shifted = b.cast(x, f"u{bits(x.type)}") if op == "bit_shr" else x
         return b.cast(b.op("shl" if op == "bit_shl" else "shr", shifted, b.cast(y, shifted.type)), x.type)
-    if op == "pow" and not is_float(y.type):
-        return _whole_power(b, x, y)
-    if op in ("truediv", "atan2"):
-        x, y = (v if is_float(v.type) else b.cast(v, precision if op == "truediv" else "f32") for v in (x, y))
+    if op == "pow" and y.is_constant and not is_float(y.type):
+        return _constant_power(b, x, y, precision)
     type = promoted(x.type, y.type)
+    if op in ("truediv", "atan2") and not is_float(type):
+        type = precision
     x, y = b.cast(x, type), b.cast(y, type)
     if op in ("cmp_gt", "cmp_ge"):
         return b.op("lt" if op == "cmp_gt" else "le", y, x)
     if op.startswith("cmp_"):
-        return b.op(op[4:], x, y)
+        return b.op(op.removeprefix("cmp_"), x, y)
     if op.startswith("logical_"):
-        return b.cast(b.op(op[8:], b.cast(x, BOOL), b.cast(y, BOOL)), type)
-    if op == "pow":
-        if y.is_constant and abs(y.detail) <= _LARGEST_UNROLLED_POWER and y.detail % 1 == 0:
-            return _whole_power(b, x, b.cast(y, "i32"))
-        return b.op("sqrt", x) if y.equals(0.5) else b.op("pow", x, y)
-    if op == "floordiv":
-        return b.op("floor", b.op("div", x, y)) if is_float(type) else b.op(op, x, y)
-    return b.op("div" if op == "truediv" else _PLAIN[op], x, y)
+        return b.cast(b.op(op.removeprefix("logical_"), b.cast(x, BOOL), b.cast(y, BOOL)), type)
+    if op == "pow" and y.is_constant:
+        if abs(y.detail) <= _LARGEST_UNROLLED_POWER and y.detail % 1 == 0:
+            return _constant_power(b, x, b.cast(y, INDEX), precision)
+        if y.equals(0.5):
+            return b.op("sqrt", x)
+    if op in ("floordiv", "python_mod") and is_float(type):
+        quotient = b.op("floor", b.op("div", x, y))
+        return quotient if op == "floordiv" else b.op("sub", x, b.op("mul", y, quotient))
+    return b.op("mod" if op == "python_mod" else _RENAMED.get(op, op), x, y)
 
 
-def _whole_power(b: Builder, x: Value, exponent: Value) -> Value:
-    """By repeated squaring."""
-    if not exponent.is_constant and is_float(x.type):
-        return b.op("pow", x, b.cast(exponent, x.type))
-    size, square, factors = b.op("abs", exponent), x, [one := b.constant(1, x.type)]
-    for bit in range(size.detail.bit_length() if size.is_constant else bits(exponent.type) - 1):
-        factors.append(b.select(b.op("ne", b.op("and", size, 2**bit), 0), square, one))
-        square = b.op("mul", square, square)
-    power = functools.reduce(functools.partial(b.op, "mul"), factors)
-    return b.select(b.op("lt", exponent, 0), b.op("div", 1, power), power)
+def select(b: Builder, condition: Value, yes: Value, no: Value) -> Value:
+    type = promoted(yes.type, no.type)
+    return b.select(b.cast(condition, BOOL), b.cast(yes, type), b.cast(no, type))
+
+
+def is_whole(value: Value, depth: int = _DEEPEST_SEARCH) -> bool:
+    """Whether it is sure to have no fraction."""
+    if not is_float(value.type) or value.op in ("floor", "ceil", "round"):
+        return True
+    if value.is_constant:
+        return math.isfinite(value.detail) and value.detail % 1 == 0 and abs(value.detail) < 2**31
+    return depth > 0 and value.op in _KEEP_WHOLE and all(is_whole(arg, depth - 1) for arg in value.args)
+
+
+def has_integer_power(value: Value, depth: int = _DEEPEST_SEARCH) -> bool:
+    """Whether it may be a float only since it has a power of integers, whose exponent might be negative."""
+    if value.op == "pow" and all(arg.is_constant or arg.op == "cast" for arg in value.args) and value.type == "f64":
+        return True
+    return depth > 0 and any(has_integer_power(arg, depth - 1) for arg in value.args if is_float(arg.type))
+
+
+def _counted(b: Builder, op: str, x: Value) -> Value:
+    return b.cast(x, INDEX) if x.type == BOOL and op in _COUNTING else x
+
+
+def _constant_power(b: Builder, x: Value, exponent: Value, precision: str) -> Value:
+    if exponent.detail < 0:
+        base = x if is_float(x.type) else b.cast(x, precision)
+        return b.op("div", 1, integer_power(b, base, b.constant(-exponent.detail, "i64")))
+    return integer_power(b, x, exponent) if is_float(x.type) else b.op("pow", x, b.cast(exponent, x.type))

@@ -1,14 +1,19 @@
-"""Builds intermediate code again, value by value, for a pass that changes some of it."""
+"""The base of every pass: it builds the code again, node by node, and a subclass changes some of it."""
 
 from difflab.compiler.ir.builder import Builder
-from difflab.compiler.ir.nodes import WRITES, Block, Branch, Carried, Loop, Value, remove_dead_code, written_memories
-from difflab.compiler.passes.elementary import EXPANSIONS
+from difflab.compiler.ir.nodes import WRITES, Block, Branch, Carried, Loop, Value
+
+_IN_ORDER = ("print", "push", "pop", "sum", "add_to_sum", "total")  # never reused or moved
 
 
 class Copier:
     def __init__(self, builder: Builder) -> None:
-        self.b = builder
-        self.new: dict[Value, Value] = {}
+        self.builder = builder
+        self.new: dict[Value, Value] = {}  # for each old value
+
+    def copy(self, code: Block) -> Block:
+        self.block(code)
+        return self.builder.root
 
     def block(self, block: Block) -> None:
         for node in block.nodes:
@@ -16,61 +21,79 @@ class Copier:
                 self.branch(node)
             elif isinstance(node, Loop):
                 self.loop(node)
-            elif (made := self.value(node)) is not None:
-                self.new[node] = made
+            else:
+                self.builder.position = node.position
+                copy = self.value(node)
+                if copy is not None:
+                    self.new[node] = copy
 
     def branch(self, branch: Branch) -> None:
-        if (condition := self.new[branch.condition]).is_constant:
-            with self.b.block():  # a `select` still names its values
-                self.block(branch.no if condition.detail else branch.yes)
-            return self.block(branch.yes if condition.detail else branch.no)
-        with self.b.block() as yes:
+        condition = self.new[branch.condition]
+        if condition.is_constant:
+            taken, untaken = (branch.yes, branch.no) if condition.detail else (branch.no, branch.yes)
+            self._stand_in_for(untaken)
+            self.block(taken)
+            return
+        with self.builder.block() as yes:
             self.block(branch.yes)
-        with self.b.block() as no:
+        with self.builder.block() as no:
             self.block(branch.no)
-        self.b.branch(condition, yes, no)
+        self.builder.branch(condition, yes, no)
+
+    def _stand_in_for(self, untaken: Block) -> None:
+        """Code that never runs is dropped, but a `select` may still name its values."""
+        for node in untaken.nodes:
+            if isinstance(node, Value):
+                self.new[node] = self.builder.constant(0, node.type)
+            elif isinstance(node, Branch):
+                self._stand_in_for(node.yes)
+                self._stand_in_for(node.no)
 
     def loop(self, old: Loop) -> None:
+        self.builder.position = old.counter.position
+        with self.builder.loop(self.new[old.start], self.new[old.stop]) as loop:
+            self.loop_body(old, loop)
+
+    def loop_body(self, old: Loop, loop: Loop) -> None:
         new = self.new
-        with self.b.loop(new[old.start], new[old.stop]) as loop:
-            new[old.counter] = loop.counter
-            new |= {carried.current: self.b.fresh("carried", carried.current.type) for carried in old.carried}
-            self.block(old.body)
-            loop.carried = [Carried(new[c.current], new[c.first], new[c.following]) for c in old.carried]
-            loop.going, loop.is_backwards = old.going and new[old.going], old.is_backwards
+        changed = [carried for carried in old.carried if carried.updated is not carried.current]
+        new[old.counter] = loop.counter
+        new |= {carried.current: new[carried.initial] for carried in old.carried}
+        new |= {carried.current: self.builder.create("carried", carried.current.type) for carried in changed}
+        self.block(old.body)
+        loop.carried += [Carried(new[c.current], new[c.initial], new[c.updated]) for c in changed]
+        loop.is_reversed, loop.is_parallel = old.is_reversed, old.is_parallel
+        if any(carried.current is old.condition for carried in changed):
+            assert old.condition is not None
+            loop.condition = new[old.condition]
 
     def value(self, old: Value) -> Value | None:
-        b, op = self.b, old.op
-        if op in ("constant", "argument"):
-            return getattr(b, op)(old.detail, old.type)  # type: ignore[no-any-return]
+        b, op = self.builder, old.op
+        if op == "constant":
+            return b.constant(old.detail, old.type)
+        if op == "argument":
+            return b.argument(old.detail, old.type)
         if op == "load":
             return b.load(old.detail.array, self.indices(old))
         if op in WRITES:
-            b.write(op, old.detail.array, self.indices(old), self.new[old.args[1]])
+            b.write(op, old.detail.array, self.indices(old), self.new[old.args[-1]])
             return None
         args = [self.new[arg] for arg in old.args]
         if op == "fault":
             b.fault(args[0], old.detail)
             return None
+        if op in _IN_ORDER:
+            return b.append(op, old.type, tuple(args), old.detail)
         if op == "select":
             return b.select(*args, is_guard=old.detail)
-        if op in ("cast", "reinterpret"):
-            return getattr(b, op)(args[0], old.type)  # type: ignore[no-any-return]
-        return b.final(args[0]) if op == "final" else b.op(op, *args)
+        if op == "cast":
+            return b.cast(args[0], old.type)
+        if op == "reinterpret":
+            return b.reinterpret(args[0], old.type)
+        if op == "final":  # the loop may be gone, or may not change it after all
+            is_carried = args[0].op == "carried" and not args[0].block.is_open
+            return b.final(args[0]) if is_carried else args[0]
+        return b.op(op, *args)
 
     def indices(self, access: Value) -> list[Value]:
         return [self.new[index] for index in access.detail.indices]
-
-
-class _Finisher(Copier):
-    def value(self, old: Value) -> Value | None:
-        if old.op in EXPANSIONS and old.type == "f32":
-            return EXPANSIONS[old.op](self.b, self.new[old.args[0]])
-        return super().value(old)
-
-
-def finished(code: Block) -> Block:
-    """The same code, with elementary functions written out, and loops relieved of what they do not change."""
-    (finisher := _Finisher(Builder(written_memories(code), lifts=True))).block(code)
-    remove_dead_code(finisher.b.root)
-    return finisher.b.root

@@ -1,6 +1,22 @@
-"""The compiler's intermediate form: single numbers, each assigned once, in nested blocks.
+"""The IR: operations on single numbers, each value assigned once, in nested blocks.
 
-A value that a branch changes is afterwards a `select` between its two versions, and so may be used outside its block.
+A variable that a branch changes is afterwards a `select` between its two versions, so a value may be used outside the
+branch that computes it. A variable that a loop changes is `Carried`, and is afterwards a `final`.
+
+| Op | Arguments | Detail |
+|---|---|---|
+| constant, argument | | The number; the name |
+| counter, carried | | Their `Loop` defines them, and no block lists them |
+| final | A carried value | |
+| load | The address | A `Place` |
+| store, accumulate | The address, then the value | A `Place` |
+| fault | The condition on which it is reported | A `Fault` |
+| print | The numbers | Their template, as JSON |
+| select | The condition, and the two values | Whether it is a bounds check |
+| detach | A value, to which no gradient passes | |
+| adjoint_only | A value, which counts as 0 outside an adjoint | |
+| push, pop | For a push, the value | A `StackEntry`, which pairs them |
+| sum, add_to_sum, total | None; the sum and a term; the sum | Adds up terms in any order |
 """
 
 import dataclasses
@@ -11,36 +27,71 @@ BOOL, INDEX = "u1", "i32"  # types have Taichi's names
 COMPARISONS = ("lt", "le", "eq", "ne")
 WRITES = ("store", "accumulate")
 ACCESSES = ("load", *WRITES)
-EFFECTS = (*WRITES, "fault")
-
-
-class UnsupportedError(Exception):
-    """The code has a construct that only Taichi's own compiler knows."""
+EFFECTS = (*WRITES, "fault", "print")  # needed even though nothing uses their values
+STATEMENTS = (*EFFECTS, "push", "add_to_sum")  # they have no value
+MAX_VALUES = 2**30  # in an array, and so the largest size or extent
 
 
 def is_float(type: str) -> bool:
     return type[0] == "f"
 
 
+def is_signed(type: str) -> bool:
+    return type[0] == "i"
+
+
 def bits(type: str) -> int:
     return int(type[1:])
 
 
+def integer_range(type: str) -> tuple[int, int]:
+    """The lowest and the highest value."""
+    lowest = -(2 ** (bits(type) - 1)) if is_signed(type) else 0
+    return lowest, lowest + 2 ** bits(type) - 1
+
+
+class Position(NamedTuple):
+    """A piece of the user's source."""
+
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}: `{self.text}`"
+
+
+class Fault(NamedTuple):
+    """An error that a kernel may report while it runs."""
+
+    error: type[Exception]
+    message: str
+
+
+class StackEntry(NamedTuple):
+    stack: int
+    number: int
+
+
 class Array(NamedTuple):
-    """An argument of a kernel. Two with different `memory` do not overlap."""
+    """A view of memory. Two with different `memory` do not overlap."""
 
     memory: str
     type: str
     sizes: tuple[int | str, ...]  # each a constant, or the name of an integer argument
     is_wide: bool = False  # each element is a vector, with one lane for each environment
+    start: int | str = 0  # of its first element within the memory
 
 
 class Place(NamedTuple):
-    """An element of an array. Its flat index is the access's first argument plus `offset`."""
+    """An element of an array.
+
+    An access's address is these indices, until the last pass flattens them. Then it is one index, plus `offset`.
+    """
 
     array: Array
     indices: tuple["Value", ...]
-    offset: int
+    offset: int = 0
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -49,7 +100,7 @@ class Block:
     loop: "Block | None" = None  # the body of the innermost loop around it
     depth: int = 0
     nodes: list["Node"] = dataclasses.field(default_factory=list)
-    is_open: bool = True
+    is_open: bool = True  # still being built
 
     def is_within(self, outer: "Block") -> bool:
         block = self
@@ -63,9 +114,10 @@ class Value:
     op: str
     type: str
     args: tuple["Value", ...]
-    detail: Any  # a constant's number, an argument's name, an access's place or a fault's code
+    detail: Any
     block: Block
-    number: int  # in the order of making
+    number: int  # in the order of creation
+    position: Position | None = None  # None for what the engine adds
 
     @property
     def is_constant(self) -> bool:
@@ -86,33 +138,32 @@ class Branch:
 class Carried:
     """A variable that a loop changes."""
 
-    current: Value
-    first: Value
-    following: Value
+    current: Value  # at the start of an iteration
+    initial: Value
+    updated: Value  # at its end
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Loop:
-    """Counts from `start` to below `stop`, for as long as `going`, if there is one, is true."""
+    """Counts from `start` to below `stop`, for as long as `condition`, if there is one, is true."""
 
     counter: Value
     start: Value
     stop: Value
     body: Block
     carried: list[Carried] = dataclasses.field(default_factory=list)
-    going: Value | None = None  # one of the carried values
-    is_backwards: bool = False
+    condition: Value | None = None  # the `current` of one that is carried
+    is_reversed: bool = False  # it counts down, over the same range
+    is_parallel: bool = False  # in Taichi: it is one level of a kernel's outermost `for`
 
 
 Node = Value | Branch | Loop
 
 
-def written_memories(block: Block) -> set[str]:
-    return {access.detail.array.memory for access in accesses(block) if access.op in WRITES}
-
-
 def blocks_of(node: Node) -> tuple[Block, ...]:
-    return () if isinstance(node, Value) else (node.yes, node.no) if isinstance(node, Branch) else (node.body,)
+    if isinstance(node, Value):
+        return ()
+    return (node.yes, node.no) if isinstance(node, Branch) else (node.body,)
 
 
 def walk(block: Block) -> Iterator[Node]:
@@ -124,38 +175,29 @@ def walk(block: Block) -> Iterator[Node]:
                 yield from walk(inner)
 
 
-def accesses(block: Block) -> list[Value]:
-    return [node for node in walk(block) if isinstance(node, Value) and node.op in ACCESSES]
+def values_of(block: Block, *ops: str) -> list[Value]:
+    """Those with any of these ops, at any depth."""
+    return [node for node in walk(block) if isinstance(node, Value) and node.op in ops]
+
+
+def loops_of(block: Block) -> list[Loop]:
+    """At any depth."""
+    return [node for node in walk(block) if isinstance(node, Loop)]
+
+
+def faults_of(block: Block) -> tuple[Fault, ...]:
+    """A compiled function reports one by its place here, from 1."""
+    return tuple(dict.fromkeys(fault.detail for fault in values_of(block, "fault")))
+
+
+def written_memories(block: Block) -> set[str]:
+    return {write.detail.array.memory for write in values_of(block, *WRITES)}
 
 
 def operands(node: Node) -> tuple[Value, ...]:
-    """The values that it uses where it stands."""
+    """The values that a node uses where it stands."""
     if isinstance(node, Value):
         return node.args
     if isinstance(node, Branch):
         return (node.condition,)
-    return (node.start, node.stop, *(carried.first for carried in node.carried))
-
-
-def remove_dead_code(root: Block) -> None:
-    """Keep only writes, faults and what leads to them."""
-    live: set[Value] = set()
-
-    def sweep(block: Block) -> list[Node]:
-        kept: list[Node] = []
-        for node in reversed(block.nodes):
-            if isinstance(node, Value):
-                is_kept = node.op in EFFECTS or node in live
-            elif isinstance(node, Branch):
-                node.no.nodes, node.yes.nodes = sweep(node.no), sweep(node.yes)
-                is_kept = bool(node.yes.nodes or node.no.nodes)
-            else:
-                live.update(carried.following for carried in node.carried)
-                node.body.nodes = sweep(node.body)
-                is_kept = bool(node.body.nodes or node.carried)
-            if is_kept:
-                live.update(operands(node))
-                kept.append(node)
-        return kept[::-1]
-
-    root.nodes = sweep(root)
+    return (node.start, node.stop, *(carried.initial for carried in node.carried))

@@ -1,4 +1,4 @@
-"""Kernel functions with torch's gradient where Taichi's own give NaN or favour one side of a tie."""
+"""Kernel functions with torch's gradient at their kinks."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,13 +18,13 @@ def norm(vector: Value) -> Value:
 
 @internals.inlined
 def minimum(*values: Any) -> Any:
-    """The smallest argument, entry by entry, or the smallest entry of one vector. Ties share the gradient."""
+    """The smallest argument, entry by entry, or the smallest entry of one vector. Ties share the gradient evenly."""
     return _extreme(ti.min, values)
 
 
 @internals.inlined
 def maximum(*values: Any) -> Any:
-    """The largest argument, entry by entry, or the largest entry of one vector. Ties share the gradient."""
+    """The largest argument, entry by entry, or the largest entry of one vector. Ties share the gradient evenly."""
     return _extreme(ti.max, values)
 
 
@@ -35,12 +35,10 @@ def clamp(x: Any, low: Any, high: Any) -> Any:
 
 
 def _extreme(pick: Callable[[Any, Any], Any], arguments: Sequence[Any]) -> Any:
-    values = [internals.variable(argument) for argument in arguments]
-    if len(values) == 1 and (shape := internals.shape_of(values[0])):
-        values = [internals.subscript(values[0], entry) for entry in range(shape[0])]
-    best = internals.variable(functools.reduce(pick, values))
-    if not internals.is_float(best):
+    values = internals.entries_of(arguments[0]) if len(arguments) == 1 else [*map(internals.expression, arguments)]
+    best = functools.reduce(pick, values)
+    if len(values) <= 2 or best.element_type() not in (ti.f32, ti.f64):
         return best
-    ties = [internals.variable(value == best) for value in values]
+    ties = [value == best for value in values]
     total = sum(ti.select(tie, value, 0) for tie, value in zip(ties, values, strict=True))
-    return internals.variable(total / sum(ti.cast(tie, ti.i32) for tie in ties))
+    return total / sum(ti.cast(tie, ti.i32) for tie in ties)

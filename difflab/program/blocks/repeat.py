@@ -6,7 +6,7 @@ from typing import Any
 
 from difflab import arguments
 from difflab.program.program import integers, transient
-from difflab.program.stages import IS_REPEATING, Frame, Stage, Sweep, bookkeeping
+from difflab.program.stages import IS_REPEATING, REPETITIONS, Frame, Stage, Sweep, bookkeeping
 from difflab.program.step import Block, Step
 
 
@@ -39,7 +39,7 @@ class Repeat(Block):
         self._sweeps = [_begin.bind(is_done=until), *(dataclasses.replace(s, is_repeated=True) for s in sweeps)]
 
     def _step(self, shapes: Mapping[str, Sequence[Any]], state: Mapping[str, Sequence[int]]) -> Step:
-        flags = dict.fromkeys([self._until, IS_REPEATING, "repeat_rounds"], transient(integers()))
+        flags = dict.fromkeys([self._until, IS_REPEATING, REPETITIONS], transient(integers()))
         return Step(
             self._sweeps,
             scratch={**flags, self._is_overdue: integers()},

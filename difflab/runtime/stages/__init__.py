@@ -1,1 +1,1 @@
-"""Traces the stages of a program, and compiles each to a task for the launcher."""
+"""From a step's stages to the launcher's tasks: each is traced, judged among the others, and bound to its arrays."""

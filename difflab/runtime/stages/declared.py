@@ -1,9 +1,9 @@
 """Holds what a step declares, such as transient fields and finishing steps, to what its stages are seen to do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 
 from difflab.compiler.analysis.footprint import Footprint
-from difflab.program.program import Program
+from difflab.program.program import Program, Slot
 from difflab.program.stages import GRADIENT, Solving, Sweep
 
 # A stage, what it touches, and what its own adjoint touches, once that has run.
@@ -11,12 +11,40 @@ Seen = Sequence[tuple[Sweep, Footprint, Footprint | None]]
 _KEEP_IT = "Declare it without dl.transient."
 
 
-def broken_declarations(program: Program, seen: Seen, floats: frozenset[str]) -> Iterator[str]:
-    """Each reason why a gradient would be wrong."""
+def check_roles(program: Program, footprints: Sequence[Footprint | None], slots: Mapping[str, Slot]) -> None:
+    """Refuse what is wrong with or without a gradient. A torch stage has no footprint."""
+    for sweep, footprint in zip(program.sweeps, footprints, strict=True):
+        for access in footprint.accesses if footprint and sweep.is_control else ():
+            if access.memory.startswith("next.") or slots[access.memory].role == "scratch":
+                raise ValueError(f"{access.position} uses {access.memory}, but an observation comes before the step.")
+            if (access.memory, access.kind) == ("p.action", "load"):
+                raise ValueError(
+                    f"{access.position} reads p.action, but an observation comes before the action. "
+                    "To show the last one, keep it in a field of the state."
+                )
+    for count in (alarm.name for alarm in program.alarms if alarm.capacity is not None):
+        writers = [number for number, own in enumerate(footprints) if own is None or f"now.{count}" in own.writes]
+        for sweep in program.sweeps[: min(writers, default=None)]:
+            if sweep.count == count:
+                raise ValueError(
+                    f"Stage {sweep.stage.name} runs over {count} before any stage counts it. Reorder them."
+                )
+
+
+def check_advanced(program: Program, written: Collection[str]) -> None:
+    for name in program.advanced:
+        if f"next.{name}" not in written:
+            raise ValueError(f"No stage writes next.{name}, so it would be zero after one step. Write it, or copy it.")
+
+
+def broken_declarations(
+    program: Program, seen: Seen, floats: frozenset[str], with_snapshots: Container[int]
+) -> Iterator[str]:
+    """Each reason why a gradient would be wrong. `with_snapshots` numbers the sweeps that need any."""
     for label in (f"now.{field.name}" for field in program.scratch if field.is_transient):
         yield from _of_transient(label, seen, label in floats)
     for slot, sweep, _ in program.finishes:
-        yield from _of_finish(f"p.{slot.name}", sweep, seen)
+        yield from _of_finish(f"p.{slot.name}", sweep, seen, with_snapshots)
     for solve in dict.fromkeys(sweep.solve for sweep, _, _ in seen if sweep.solve):
         yield from _of_solve(solve, seen, floats)
         kept = solve if solve.solution else [solve.unknown]  # a substitution only assigns the residual's gradient
@@ -36,9 +64,9 @@ def _of_substitute(solve: Solving, seen: Seen, program: Program) -> Iterator[str
                 "A substitute writes now.solution, now.right_side, and work fields that are declared with dl.transient."
             )
         for access in footprint.accesses:
-            if access.array in work and access.kind != "assign":
-                yield f"{access.place} uses {access.array} in the backward pass, where it has no history. {_KEEP_IT}"
-            work.discard(access.array)
+            if access.memory in work and access.kind != "store":
+                yield f"{access.position} uses {access.memory} in the backward pass, with no history. {_KEEP_IT}"
+            work.discard(access.memory)
 
 
 def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[str]:
@@ -68,9 +96,9 @@ def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[st
 
 
 def _of_transient(label: str, seen: Seen, is_float: bool) -> Iterator[str]:
-    accesses = [access for _, footprint, _ in seen for access in footprint.accesses if access.array == label]
-    if any(access.kind != "read" for access in accesses) and accesses[0].kind != "assign":
-        yield f"{accesses[0].place} uses {label}, which nothing clears, before it is assigned. {_KEEP_IT}"
+    accesses = [access for _, footprint, _ in seen for access in footprint.accesses if access.memory == label]
+    if any(access.is_write for access in accesses) and accesses[0].kind != "store":
+        yield f"{accesses[0].position} uses {label}, which nothing clears, before it is assigned. {_KEEP_IT}"
     differentiated = [entry for entry in seen if entry[0].is_differentiated]
     for sweep, footprint, adjoint in differentiated:
         needed = footprint if sweep.stage.adjoint is None else adjoint
@@ -82,7 +110,7 @@ def _of_transient(label: str, seen: Seen, is_float: bool) -> Iterator[str]:
             yield f"{problem} Or: {_KEEP_IT}"
 
 
-def _of_finish(label: str, finishing: Sweep, seen: Seen) -> Iterator[str]:
+def _of_finish(label: str, finishing: Sweep, seen: Seen, with_snapshots: Container[int]) -> Iterator[str]:
     place, own = next((place, entry[1]) for place, entry in enumerate(seen) if entry[0] is finishing)
     for number, (sweep, footprint, _) in enumerate(seen):
         if not sweep.is_differentiated:
@@ -90,7 +118,8 @@ def _of_finish(label: str, finishing: Sweep, seen: Seen) -> Iterator[str]:
         if label in footprint.reads and label.removeprefix("p.") not in map(sweep.meaning, sweep.stage.finish):
             yield f"Stage {sweep.stage.name} reads {label}, whose gradient comes only from finish=. Give it one too."
         changed = footprint.assigns | (footprint.reads if number <= place else frozenset())
-        if spoilt := changed & own.writes or (sweep is finishing and sweep.journaled):
+        spoilt = changed & own.writes or (own.reads if number == place and place in with_snapshots else None)
+        if spoilt:
             yield (
                 f"finish= of stage {finishing.stage.name} needs {min(spoilt)} and its gradient as they were, and stage "
                 f"{sweep.stage.name} changes that. Let it add to a field of its own, and keep what it reads."

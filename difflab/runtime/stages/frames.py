@@ -1,207 +1,149 @@
-"""What an element stage sees while it compiles: `now`, `next` and `p`, for one environment at one step."""
+"""Calls a stage for each of its elements while it is traced, and gives it `now`, `next` and `p`."""
 
 import dataclasses
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from difflab.compiler.analysis.footprint import Kind
-from difflab.compiler.analysis.symbols import Term
+from difflab.compiler.analysis.linear_forms import size_name
+from difflab.compiler.cpu.functions import STEP, SUBSTEP
 from difflab.compiler.frontend import internals
-from difflab.compiler.frontend.audit import Audit, Reference
-from difflab.language import ti
-from difflab.program.program import Slot, forbidden_write, locate, missing_field
-from difflab.program.stages import GRADIENT, Sweep
+from difflab.compiler.frontend.arrays import ArrayView
+from difflab.compiler.frontend.expressions import wrap_value
+from difflab.compiler.frontend.statement_nodes import nested_loops
+from difflab.compiler.frontend.tracer import Tracer
+from difflab.compiler.ir.nodes import INDEX, Array, Fault, Value
+from difflab.compiler.passes.guards import guard_index
+from difflab.program.program import RANDOM_KEY, START, missing_field
+from difflab.program.stages import GRADIENT, IS_REPEATING, REPETITIONS
+from difflab.runtime.stages.names import COUNT, Kind, Names, Signature
 
-_MAX_VECTOR_ENTRIES = 256
-
-# From the sizes of a view, its first indices and the shape that those leave, to the elements there.
-Finder = Callable[[Sequence[Any], Sequence[Any], tuple[int, ...]], list[Any]]
+# The arguments that every stage may read.
+DT, CLOCK, SUBSTEPS, NUMBER, EXTENT = "dt", "clock", "substeps", "stage number", "extent"
+RANDOM_KEY_LABEL = f"p.{RANDOM_KEY.name}"
 
 
 @dataclasses.dataclass
-class Storage:
-    """One frame of one array, in the kernel being compiled."""
+class Uses:
+    """What a trace has asked about fields, by their labels. It serves wherever the answers are the same."""
 
-    find: Finder
-    sizes: list[Any]  # of its axes: run-time values, so that a new size needs no new kernel
-    example: tuple[int, ...]
-    is_float: bool
-    fixed: dict[int, int]  # the axes that were loaded as vectors, whose sizes the kernel does depend on
-    is_dropped: bool = False  # a gradient that nobody wants, so that what leads to it is compiled away
+    kinds: dict[str, Kind | str] = dataclasses.field(default_factory=dict)
+    sizes: dict[str, dict[int, int]] = dataclasses.field(default_factory=dict)  # of the axes that are loaded as vectors
 
-    def fix(self, axis: int) -> int:
-        self.sizes[axis] = self.fixed[axis] = self.example[axis]
-        return self.example[axis]
-
-    def elements(self, indices: Sequence[Any], shape: tuple[int, ...] = ()) -> list[Any]:
-        return self.find(self.sizes, indices, shape)
-
-    def flattened(self) -> "Storage":
-        return dataclasses.replace(self, sizes=[functools.reduce(operator.mul, self.sizes, 1)], example=(0,), fixed={})
+    def answers(self, names: Names) -> "Uses":
+        kinds = {label: names.kind(label) for label in self.kinds}
+        shapes = {label: names.shape(label) for label in self.sizes}
+        sizes = {label: {a: n for a, n in enumerate(shapes[label]) if a in axes} for label, axes in self.sizes.items()}
+        return Uses(kinds, sizes)
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """What all the fields of one call of a stage share."""
+class StageCall:
+    def __init__(self, tracer: Tracer, names: Names, signature: Signature, uses: Uses) -> None:
+        self._tracer, self._builder = tracer, tracer.builder
+        self._names, self._signature, self._uses = names, signature, uses
+        self._options = dict(signature.options)
 
-    audit: Audit
-    sweep: Sweep
-    exclusive: bool  # no other thread touches this environment, so `+=` need not be atomic
-    is_adjoint: bool  # a hand-written one
-    is_fused: bool
-    # If the stage leaves marks (see `step_order.py`): its own number, and where the marks of a field are.
-    mark: Any = None
-    marks_of: Callable[[str], Storage] | None = None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Field(Reference):
-    """A field of one frame, with the indices given so far."""
-
-    _context: Context
-    _storage: Storage
-    _slot: Slot
-    _frame: str
-    _is_gradient: bool
-    _indices: tuple[Any, ...] = ()
-    _terms: tuple[Term, ...] = ()  # what the indices stand for
-    _view: str = ""
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(self._storage.sizes[len(self._indices) :])
-
-    @property
-    def flat(self) -> "Field":
-        """The whole field with one axis."""
-        return dataclasses.replace(self, _storage=self._storage.flattened(), _view="flat")
-
-    def __getattr__(self, name: str) -> "Field":
-        if name not in ("x", "y", "z", "w"):
-            raise AttributeError(f"{self._label} has no attribute {name!r}. Index it first, or load it with [:].")
-        return self.select(["xyzw".index(name)])
-
-    @property
-    def _label(self) -> str:
-        return f"{GRADIENT * self._is_gradient}{self._frame}.{self._slot.name}"
-
-    def select(self, indices: Sequence[Any]) -> "Field":
-        audit = self._context.audit
-        if len(indices) > len(self.shape):
-            audit.refuse(f"has too many indices: {self._label} has {len(self._storage.sizes)} axes.", IndexError)
-        guarded = (audit.guard(index, size, self._label) for index, size in zip(indices, self.shape, strict=False))
-        terms = map(audit.follower.term, indices)
-        return dataclasses.replace(self, _indices=(*self._indices, *guarded), _terms=(*self._terms, *terms))
-
-    def load(self) -> Any:
-        return self._context.audit.read(self._label, self._terms, self._value(), self._view)
-
-    def element(self) -> Any:
-        return internals.variable(0.0) if self._storage.is_dropped else self._elements(())[0]
-
-    def _value(self) -> Any:
-        shape = self._vector_shape()
-        if self._storage.is_dropped:
-            return ti.Matrix.zero(float, *shape) if shape else 0.0
-        return internals.shaped([self._load(element) for element in self._elements(shape)], shape)
-
-    def store(self, value: Any, operator: str | None) -> None:
-        if operator not in (None, "Add", "Sub"):
-            self._context.audit.touch(self._label, "read", self._terms, view=self._view)
-        self.note_write("add" if operator in ("Add", "Sub") else "assign", is_atomic=operator is not None)
-        shape, value = self._vector_shape(), internals.variable(value)
-        if self._storage.is_dropped:
-            return
-        if isinstance(value, list | tuple):
-            value = internals.matrix(list(value))
-        if internals.shape_of(value) not in ((), shape):
-            self._context.audit.refuse(f"writes a value of shape {internals.shape_of(value)} to one of shape {shape}.")
-        # Indices are evaluated where they are used, and one entry's store may change what they read.
-        place = dataclasses.replace(self, _indices=tuple(map(internals.variable, self._indices))) if shape else self
-        for entry, target in zip(itertools.product(*map(range, shape)), place._elements(shape), strict=True):
-            part = internals.subscript(value, *entry) if entry and internals.shape_of(value) else value
-            if self._context.exclusive and operator in ("Add", "Sub"):
-                internals.store(target, target + part if operator == "Add" else target - part)
+    def trace(self) -> None:
+        tracer, b, stage = self._tracer, self._builder, self._names.sweep.stage
+        tracer.random_keys = self._random_keys
+        for option in self._options.values():
+            tracer.outside.watch(option)
+        extents = [b.size(size_name(EXTENT, axis)) for axis in range(stage.rank)] or [b.size(1)]
+        extents[0] = self._first_extent(extents[0])
+        with nested_loops(tracer, [(b.size(0), extent) for extent in extents]) as counters:
+            arguments = [*self._frames(""), *map(wrap_value, counters[: stage.rank])]
+            if self._signature.is_adjoint and stage.adjoint is not None:
+                stage.adjoint(*arguments, Gradients(*self._frames(GRADIENT)))
             else:
-                internals.store(target, part, operator)
+                stage.function(*arguments)
 
-    def note_write(self, kind: Kind, is_atomic: bool) -> None:
-        context = self._context
-        if not context.is_adjoint:
-            problem = forbidden_write(context.sweep, self._slot, self._frame, self._storage.is_float)
+    def look_up(self, prefix: str, name: str) -> Any:
+        """`prefix` is a frame, or its gradient."""
+        b, signature, frame = self._builder, self._signature, prefix.removeprefix(GRADIENT)
+        if frame == "p" and name in signature.integers:
+            return wrap_value(b.size(f"p.{name}"))
+        if frame == "p" and name in self._options:
+            return self._options[name]
+        if frame == "p" and name in signature.time_steps:
+            dt = b.argument(DT, signature.precision)
+            return wrap_value(b.op("mul", dt, b.cast(b.size(SUBSTEPS), dt.type)) if signature.is_control else dt)
+        view, meaning = self._view(f"{prefix}.{name}"), self._names.meaning(name).removeprefix(GRADIENT)
+        if view is not None:
+            return view
+        if frame == "p" and meaning in ("time", "clock", "substep"):
+            return wrap_value(self._moment(meaning))
+        types = self._names.types
+        slots = [slot for slot in types if prefix == frame or types[slot].dtype.is_floating_point]
+        self._tracer.refuse(missing_field(slots, frame, meaning))
+
+    def _frames(self, start: str) -> list["Frame"]:
+        return [Frame(self, start + frame) for frame in ("now", "next", "p")]
+
+    def _view(self, label: str) -> ArrayView | None:
+        kind = self._uses.kinds[label] = self._names.kind(label)
+        if not isinstance(kind, Kind):
+            return None
+        array = Array(label, kind.type, tuple(size_name(label, axis) for axis in range(kind.rank)))
+        fixed = self._uses.sizes.setdefault(label, {})
+        return ArrayView(self._tracer, array, fixed, functools.partial(self._fix_size, label))
+
+    def _fix_size(self, label: str, axis: int) -> int:
+        return self._uses.sizes[label].setdefault(axis, self._names.shape(label)[axis])
+
+    def _load(self, label: str) -> Value | None:
+        view = self._view(label)
+        return None if view is None else self._builder.load(view.array, [])
+
+    def _first_extent(self, extent: Value) -> Value:
+        b, count = self._builder, self._load(COUNT) if self._signature.count_field else None
+        if count is not None:
+            stage, name = self._names.sweep.stage.name, self._signature.count_field
+            fault = Fault(IndexError, f"Stage {stage} has a count '{name}' outside its extent. Raise the extent.")
+            extent = b.op("min", guard_index(b, b.cast(count, INDEX), b.op("add", extent, 1), fault), extent)
+        is_going = self._load(IS_REPEATING) if self._signature.is_repeated else None
+        return extent if is_going is None else b.select(b.op("ne", is_going, 0), extent, 0)
+
+    def _moment(self, name: str) -> Value:
+        b, position, ahead = self._builder, self._builder.position, int(self._signature.looks_ahead)
+        b.position = None  # the engine's arithmetic needs no guards
+        substep, substeps = b.op("add", b.size(SUBSTEP), ahead), b.size(SUBSTEPS)
+        if name == "substep":
+            moment = b.op("mod", substep, substeps)
+        elif name == "clock":
+            moment = b.op("add", b.op("add", self._age(), b.size(STEP)), ahead)
         else:
-            problem = None if self._is_gradient else "writes to a field. An adjoint may write only to `grad`."
-        if problem:
-            context.audit.refuse(problem)
-        context.audit.touch(self._label, kind, self._terms, view=self._view)
-        context.audit.scatters |= is_atomic and not context.is_fused
-        if context.marks_of is not None and self._label in context.sweep.marked:
-            self._mark(kind, context.marks_of(self._label))
+            age, substeps, substep = (b.cast(value, "i64") for value in (self._age(), substeps, substep))
+            dt = b.argument(DT, self._signature.precision)
+            moment = b.op("mul", b.cast(b.op("add", b.op("mul", age, substeps), substep), dt.type), dt)
+        b.position = position
+        return moment
 
-    def _mark(self, kind: Kind, marks: Storage) -> None:
-        stage, own = self._context.sweep.stage, self._context.mark
-        left = own if stage.kind == "element" else 0
-        for mark in marks.find(self._storage.sizes, self._indices, self._vector_shape()):
-            if kind == "add":
-                internals.store(mark, ti.select((mark < 0) | (left == 0), mark, own))
-            elif stage.is_generated:
-                internals.store(mark, ti.select(mark < 0, mark, own))
-            else:
-                internals.store(mark, ti.select((mark == 0) | (mark == own), left, -own))
+    def _age(self) -> Value:
+        """The environment's own clock at the start of the launch."""
+        b, start = self._builder, self._load(f"p.{START.name}")
+        return b.size(CLOCK) if start is None else b.op("sub", b.size(CLOCK), b.cast(start, INDEX))
 
-    def _vector_shape(self) -> tuple[int, ...]:
-        given, storage = len(self._indices), self._storage
-        rest = storage.example[given:]
-        if self._slot.role == "action" and rest == (0,):
-            self._context.audit.refuse("uses p.action, which is empty. Give the step an action_size.")
-        if len(rest) > 2 or not 0 < functools.reduce(operator.mul, rest, 1) <= _MAX_VECTOR_ENTRIES:
-            self._context.audit.refuse(f"treats an array of shape {rest} as one vector or matrix. Give more indices.")
-        return tuple(storage.fix(axis) for axis in range(given, len(storage.example)))
-
-    def _elements(self, shape: tuple[int, ...]) -> list[Any]:
-        return self._storage.elements(self._indices, shape)
-
-    def _load(self, element: Any) -> Any:
-        # An adjoint holds scalar parameters as float64, so that their gradients add up accurately.
-        return ti.cast(element, float) if self._storage.is_float else element
+    def _random_keys(self) -> list[Value]:
+        b = self._builder
+        substep = b.op(
+            "add",
+            b.op("mul", b.cast(b.size(CLOCK), "i64"), b.cast(b.size(SUBSTEPS), "i64")),
+            b.cast(b.size(SUBSTEP), "i64"),
+        )
+        keys = [self._load(RANDOM_KEY_LABEL), substep, b.size(NUMBER)]
+        keys += [self._load(f"now.{REPETITIONS}")] if self._signature.is_repeated else []
+        return [key for key in keys if key is not None]
 
 
-class FieldSet(internals.PassedByReference):
+class Frame(internals.PassedByReference):
     """`now`, `next` or `p`, or the gradients of one of them."""
 
-    def __init__(
-        self,
-        context: Context,
-        name: str,
-        slots: Sequence[Slot],
-        place: Callable[[bool, Slot], Storage],
-        constants: Mapping[str, object],
-        is_gradient: bool = False,
-        moment: Callable[[str], Any] | None = None,
-    ) -> None:
-        """`place` finds a field, or its gradient.
-
-        `moment` gives "time", "clock" or "substep" when read, so that a stage without them serves any state.
-        """
-        self._moment = moment
-        self._context, self._name, self._slots, self._is_gradient = context, name, slots, is_gradient
-        self._place = functools.cache(place)
-        vars(self).update(constants)
+    def __init__(self, call: StageCall, prefix: str) -> None:
+        self._call, self._prefix = call, prefix
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        meaning = self._context.sweep.meaning(name)
-        is_gradient, meaning = self._is_gradient or meaning.startswith(GRADIENT), meaning.removeprefix(GRADIENT)
-        slot = locate(self._slots, self._name, meaning)
-        if slot is None and self._moment is not None and meaning in ("time", "clock", "substep"):
-            return self._moment(meaning)
-        if slot is None:
-            self._context.audit.refuse(missing_field(self._slots, self._name, meaning))
-        return Field(self._context, self._place(is_gradient, slot), slot, self._name, is_gradient)
+        return self._call.look_up(self._prefix, name)
 
 
 class Gradients(internals.PassedByReference):

@@ -1,24 +1,24 @@
 """A program whose stages have been traced: all that a launch plan asks of the compiler."""
 
-import functools
-from collections.abc import Collection, Mapping
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from difflab.compiler.analysis.footprint import Access, Footprint
+from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
 from difflab.compiler.cpu.schedule import Task
-from difflab.compiler.frontend import runtime
-from difflab.compiler.frontend.frozen import Frozen
-from difflab.compiler.frontend.journal import ZERO
-from difflab.program.program import ACTION, TIMELESS, Program, Scratch, Slot, Workspace
-from difflab.program.stages import Sweep
-from difflab.runtime.arrays import FrameType, Shaped
-from difflab.runtime.stages.dispatch import Layout, Mode, integers_of, size_name, without_sizes
-from difflab.runtime.stages.native_stage import task_of
-from difflab.runtime.stages.stage_tracing import TracedStage, gradient_type, traced_for_twins
-from difflab.runtime.stages.step_order import Survey, Trace
+from difflab.program.program import ACTION, RANDOM_KEY, TIMELESS, Program, Scratch, Slot, locate, marks_of
+from difflab.program.stages import GRADIENT
+from difflab.runtime.arrays import TYPE_NAMES, FrameType
+from difflab.runtime.stages import declared, snapshots, step_order
+from difflab.runtime.stages.bound_stage import Arrays, BoundStage
+from difflab.runtime.stages.frames import RANDOM_KEY_LABEL
+from difflab.runtime.stages.names import Names
+from difflab.runtime.stages.step_order import Accesses, Replacement
 
 
 class Touched(NamedTuple):
@@ -28,124 +28,185 @@ class Touched(NamedTuple):
     writes: frozenset[str]
 
 
+class _Findings(NamedTuple):
+    refusal: str | None
+    replacements: Sequence[Replacement]  # that only a run's marks can rule out
+
+
 class TracedStep:
     """`types` has each of the program's input and history slots. A sweep is named by its place in the program.
 
     Only a run shows what torch stages touch. So the checks take that, for each such sweep by its number.
     """
 
-    prints = False  # if a stage does, its environments and elements must run in order
-    draws_random_numbers = False  # if a stage does, `program` has the parameter `RANDOM_KEY`
-
     def __init__(self, program: Program, types: Mapping[Slot, FrameType]) -> None:
-        self.program, self._types = program, dict(types)
-        self._precision = types[Slot("action", ACTION)].dtype
-        self._traces = [
-            None if sweep.stage.kind == "array" else self._trace(number, sweep, "forward", (), None)[1]
+        self._types = {**types, RANDOM_KEY: FrameType(torch.int64, ())}
+        precision = TYPE_NAMES[types[Slot("action", ACTION)].dtype]
+        self._stages = [
+            None
+            if sweep.stage.kind == "array"
+            else BoundStage(Names(sweep, program, self._types, precision), number, program.substeps)
             for number, sweep in enumerate(program.sweeps)
         ]
-        shapes = {slot: (1,) * (1 if slot.role in TIMELESS else 2) + own.shape for slot, own in types.items()}
-        arrays = {slot: torch.empty(shapes[slot], dtype=own.dtype, device="meta") for slot, own in types.items()}
-        self._survey = Survey(Workspace(program, arrays, 0, 1.0, {}), program, self._traces)
-        self.program = self._survey.program  # with the scratch that gradients need
-        self._types |= {Slot("scratch", field.name): self._type_of(field) for field in self.program.scratch}
-        self.read_by_kernels = self._survey.read_by_kernels
-        self.written_by_kernels = self._survey.written_by_kernels
-        self._adjoint_traces: dict[frozenset[Slot], list[Trace | None]] = {}
+        stages = [stage for stage in self._stages if stage is not None]
+        self._accesses = [Accesses(stage.footprint, stage.valuation) if stage else None for stage in self._stages]
+        self._slots = {
+            f"{frame}.{slot.name}": slot
+            for slot in self._types
+            for frame in ("now", "next", "p")
+            if locate([slot], frame, slot.name)
+        }
+        self._floats = frozenset(
+            label for label, slot in self._slots.items() if self._types[slot].dtype.is_floating_point
+        )
+        self._outside = [own for own in dict.fromkeys(stage.stage.outside for stage in stages) if not own.is_empty]
+        self._findings: dict[object, _Findings] = {}
+        self.read_by_kernels = frozenset(field.label for stage in stages for field in stage.fields.values())  # or named
+        self.written_by_kernels = frozenset(label for stage in stages for label in stage.footprint.writes)
+        self.prints = any(stage.stage.traced.prints for stage in stages)  # so everything must run in order
+        self.draws_random_numbers = RANDOM_KEY_LABEL in self.read_by_kernels  # `program` then has `RANDOM_KEY`
+        declared.check_roles(program, [stage.footprint if stage else None for stage in self._stages], self._slots)
+        self._snapshots: dict[int, list[str]] = {}  # the fields that are copied before a sweep, for its adjoint
+        for number, read, _ in step_order.overwrites(program, self._accesses):
+            if program.sweeps[number].stage.is_generated and program.sweeps[number].is_differentiated:
+                self._snapshots.setdefault(number, []).append(read.memory)
+        self.program = self._revised(program)
+
+    def _revised(self, program: Program) -> Program:
+        """With the scratch that gradients need."""
+        marked = {found.store.memory for found in step_order.replacements(program, self._accesses, self._floats)}
+        scratch = [Scratch(marks_of(label), self._type(label).shape, is_integer=True) for label in sorted(marked)]
+        sweeps = list(program.sweeps)
+        for number, (sweep, own) in enumerate(zip(program.sweeps, self._accesses, strict=True)):
+            if own is not None:
+                is_checked = sweep.stage.is_generated and sweep.stage.check_order
+                in_order = sweep.in_order or (is_checked and step_order.runs_in_order(own))
+                sweeps[number] = dataclasses.replace(sweep, in_order=in_order, marked=own.footprint.writes & marked)
+                for label in self._snapshots.get(number, ()):
+                    scratch += snapshots.fields(number, label, self._type(label), label in own.footprint.writes)
+        parameters = (*program.parameters, *[RANDOM_KEY.name] * self.draws_random_numbers)
+        scratch = [*program.scratch, *dict.fromkeys(scratch)]
+        return dataclasses.replace(program, sweeps=tuple(sweeps), scratch=tuple(scratch), parameters=parameters)
+
+    def _type(self, label: str) -> FrameType:
+        return self._types[self._slots[label]]
 
     def is_current(self) -> bool:
         """Whether the Python values that the stages read are still the same."""
-        runtime.check_not_forked()
-        return True
+        return not self._outside or all(outside.is_current() for outside in self._outside)
 
     def gradient_dtype(self, slot: Slot, steps: int) -> torch.dtype:
-        """float64 where many small terms are summed."""
-        return gradient_type(slot, self._types[slot].dtype, len(self._types[slot].shape))
+        """float64 for a parameter whose entries each get many terms, where float32 would stop counting."""
+        dtype, shape = self._types[slot]
+        if slot.role not in TIMELESS or not dtype.is_floating_point:
+            return dtype
+        label, size = f"{'p' if slot.role == 'parameter' else 'now'}.{slot.name}", math.prod(shape)
+        readers = (stage for stage in self._stages if stage is not None and stage.sweep.is_differentiated)
+        terms = sum(stage.footprint.reads_per_entry(label, size, stage.valuation) for stage in readers)
+        return torch.float64 if not shape or terms * steps * self.program.substeps > MOST_TERMS_IN_FLOAT32 else dtype
 
-    def tasks(self, number: int, arrays: Mapping[tuple[Slot, bool], Shaped], is_adjoint: bool) -> list[Task]:
+    def tasks(self, number: int, arrays: Arrays, is_adjoint: bool) -> list[Task]:
         """What runs a sweep, or its adjoint, on these arrays: by slot, and whether each is a gradient.
 
         A sweep whose role is "substitute" runs as it is in the backward pass: it is asked for with the gradients.
         """
-        sweep = self.program.sweeps[number]
-        if is_adjoint and sweep.stage.kind != "element":
+        sweep, stage, labels = self.program.sweeps[number], self._stages[number], self._snapshots.get(number, ())
+        if stage is None or (is_adjoint and sweep.stage.kind != "element"):
             return []
-        mode: Mode = "written adjoint" if is_adjoint and sweep.stage.adjoint else "forward"
-        differentiated = [slot for slot, is_gradient in arrays if is_gradient]
-        stage, trace, twins = self._trace(number, sweep, mode, differentiated, self._survey.frozen[number])
-        pairs = ((known, (own, kind)) for known, own in twins.items() for kind in (False, True))
-        arrays = {**arrays, **{(known, own[1]): arrays[own] for known, own in pairs if own in arrays}}
-        task = task_of(stage, sweep, arrays, trace.numbers, self._precision, is_adjoint and sweep.stage.is_generated)
-        name = f"{'The adjoint of stage' if is_adjoint else 'Stage'} {sweep.stage.name}"
-        return [task._replace(name=name, faults=stage.faults)]
+        if not is_adjoint:
+            copies = [snapshots.take(stage, number, label, self._slots[label], arrays) for label in labels]
+            return [*copies, stage.forward_task(arrays, sweep.marked)]
+        if not sweep.stage.is_generated:
+            return [stage.adjoint.forward_task(arrays)]
+        copies, stand_ins = snapshots.bring_back(stage, number, labels, arrays)
+        return [*copies, stage.generated_adjoint_task(arrays, stand_ins)]
 
     def touched_by(self, number: int) -> Touched:
         """Nothing, for a torch stage."""
-        trace = self._traces[number]
-        return Touched(trace.footprint.reads, trace.footprint.writes) if trace else Touched(frozenset(), frozenset())
+        stage = self._stages[number]
+        return Touched(stage.footprint.reads, stage.footprint.writes) if stage else Touched(frozenset(), frozenset())
 
     def written_for(self, solve: object, torch_stages: Mapping[int, Touched]) -> dict[str, bool]:
         """The float fields that the stages of a solve's residual write, and whether each may get a gradient besides."""
-        return self._survey.written_for(solve, self._torch_traces(torch_stages))
+        written, read = set[str](), set[str]()
+        for sweep, (footprint, _) in zip(self.program.sweeps, self._with_torch(torch_stages), strict=True):
+            if (sweep.solve, sweep.role) == (solve, "residual"):
+                written |= footprint.writes & self._floats
+            elif sweep.is_differentiated:
+                read |= footprint.reads
+        return {label: label in read or label.startswith("next.") for label in sorted(written)}
 
     def check_forward(self, torch_stages: Mapping[int, Touched], wants_gradient: bool) -> None:
         """After a forward pass. Without torch stages, the answer never changes."""
-        self._survey.check_forward(self._torch_traces(torch_stages), wants_gradient)
-
-    def check_adjoints(self) -> None:
-        """Before any adjoint's tasks are asked for."""
-        self._survey.check_adjoints()
+        declared.check_advanced(
+            self.program, self.written_by_kernels.union(*(own.writes for own in torch_stages.values()))
+        )
+        refusal = self._judged(torch_stages, None).refusal if wants_gradient else None
+        if refusal:
+            raise ValueError(refusal)
 
     def check_backward(
-        self,
-        arrays: Mapping[Slot, Tensor],
-        differentiated: Collection[Slot],
-        torch_stages: Mapping[int, Touched],
-        torch_adjoints: Mapping[int, Touched],
+        self, arrays: Mapping[Slot, Tensor], torch_stages: Mapping[int, Touched], torch_adjoints: Mapping[int, Touched]
     ) -> None:
         """After a backward pass. `arrays` gives the forward histories, environment first, when asked for one."""
-        if (key := frozenset(differentiated)) not in self._adjoint_traces:
-            self._adjoint_traces[key] = [
-                self._trace(number, sweep, "written adjoint", differentiated, self._survey.frozen[number])[1]
-                if sweep.stage.kind == "element" and sweep.stage.adjoint
-                else None
-                for number, sweep in enumerate(self.program.sweeps)
-            ]
-        adjoints = list(self._adjoint_traces[key])
-        for number, touched in torch_adjoints.items():
-            adjoints[number] = _torch_trace(self.program.sweeps[number].stage.name, touched)
-        self._survey.check_backward(arrays, self._torch_traces(torch_stages), adjoints)
+        refusal, replacements = self._judged(torch_stages, torch_adjoints)
+        if refusal:
+            raise ValueError(refusal)
+        for number, store, earlier in replacements:
+            stage, before = (self.program.sweeps[place].stage for place in (number, earlier))
+            marks = arrays.get(Slot("scratch", marks_of(store.memory)))
+            if before.kind == "array" or marks is None or (marks < 0).any():
+                is_bookkeeping = stage.kind == "bookkeeping"
+                cure = "Make it a @dl.stage" if is_bookkeeping else f"Set {GRADIENT}{store.memory} to 0 there"
+                raise ValueError(
+                    f"{store.position} assigns over a value of {store.memory} that stage {before.name} wrote, and "
+                    f"stage {stage.name} does not stop its gradient. {cure}, or write to another field."
+                )
 
-    def _torch_traces(self, torch_stages: Mapping[int, Touched]) -> list[Trace]:
-        return [_torch_trace(self.program.sweeps[n].stage.name, torch_stages[n]) for n in sorted(torch_stages)]
+    def _with_torch(self, torch_stages: Mapping[int, Touched]) -> list[Accesses]:
+        def of_torch(number: int) -> Accesses:
+            footprint = self._torch_footprint(number, torch_stages[number])
+            return Accesses(footprint, footprint.valuation({}))
 
-    def _type_of(self, field: Scratch) -> FrameType:
-        return FrameType(torch.int32 if field.is_integer else self._precision, field.shape)
+        return [own or of_torch(number) for number, own in enumerate(self._accesses)]
 
-    def _trace(
-        self, number: int, sweep: Sweep, mode: Mode, differentiated: Collection[Slot], frozen: Frozen | None
-    ) -> tuple[TracedStage, Trace, Mapping[Slot, Slot]]:
-        layout = Layout(
-            sweeps=(without_sizes(sweep),),
-            arrays=tuple((slot, own.dtype, len(own.shape)) for slot, own in self._types.items()),
-            differentiated=tuple(differentiated) if mode != "forward" or sweep.sees_gradients else (),
-            options=self.program.options,
-            dtype=self._precision,
-            mode=mode,
-        )
-        shapes = {slot: own.shape for slot, own in self._types.items()}
-        sizes = {size_name(slot, axis): size for slot, shape in shapes.items() for axis, size in enumerate(shape)}
-        integers = {"substeps": self.program.substeps, ZERO: 0, **sizes, **integers_of(0, number, sweep)}
-        with runtime.serving(torch.device("cpu")) as started:
-            stage, twins = traced_for_twins(layout, shapes, integers, frozen, started)
-        if stage.recording.obstacle:
-            raise NotImplementedError(
-                f"Stage {sweep.stage.name} has {stage.recording.obstacle}, which cannot be compiled."
-            )
-        return stage, Trace(stage.footprint, integers), twins
+    def _torch_footprint(self, number: int, touched: Touched) -> Footprint:
+        position = f"Stage {self.program.sweeps[number].stage.name}"
+        reads = [Access(label, "load", position) for label in sorted(touched.reads)]
+        return Footprint(reads + [Access(label, "store", position) for label in sorted(touched.writes)])
 
+    def _judged(self, torch_stages: Mapping[int, Touched], torch_adjoints: Mapping[int, Touched] | None) -> _Findings:
+        """Hand-written adjoints count once there has been a backward pass."""
+        key = tuple(torch_stages.items()), None if torch_adjoints is None else tuple(torch_adjoints.items())
+        if key not in self._findings:
+            adjoints: list[Footprint | None] = [None] * len(self._stages)
+            for number, stage in enumerate(self._stages if torch_adjoints is not None else ()):
+                if torch_adjoints and number in torch_adjoints:
+                    adjoints[number] = self._torch_footprint(number, torch_adjoints[number])
+                elif stage is not None and stage.sweep.stage.adjoint is not None:
+                    adjoints[number] = stage.adjoint.footprint
+            self._findings[key] = self._judge(self._with_torch(torch_stages), adjoints)
+        return self._findings[key]
 
-@functools.lru_cache(maxsize=1024)
-def _torch_trace(stage: str, touched: Touched) -> Trace:
-    reads = [Access(label, "read", f"Stage {stage}") for label in sorted(touched.reads)]
-    return Trace(Footprint(reads + [Access(label, "assign", f"Stage {stage}") for label in sorted(touched.writes)]))
+    def _judge(self, sweeps: Sequence[Accesses], adjoints: Sequence[Footprint | None]) -> _Findings:
+        program = self.program
+        seen = [
+            (sweep, own.footprint, adjoint)
+            for sweep, own, adjoint in zip(program.sweeps, sweeps, adjoints, strict=True)
+        ]
+        problems = list(declared.broken_declarations(program, seen, self._floats, self._snapshots.keys()))
+        for number, read, write in step_order.overwrites(program, sweeps, adjoints):
+            if read.memory not in self._snapshots.get(number, ()):
+                problems.append(
+                    f"{write.position} writes {write.memory}, which stage {program.sweeps[number].stage.name} has read "
+                    f"({read.position}) and its adjoint still needs. Finish writing a field before it is read: add a "
+                    "scratch field."
+                )
+        replacements = []
+        for found in step_order.replacements(program, sweeps, self._floats):
+            adjoint, (memory, _, position, *_) = adjoints[found.sweep], found.store
+            if program.sweeps[found.sweep].stage.kind == "array":
+                problems.append(f"{position} replaces {memory}, which an earlier stage wrote. Assign to another field.")
+            elif adjoint is None or GRADIENT + memory not in adjoint.assigns:
+                replacements.append(found)
+        return _Findings(next(iter(problems), None), replacements)

@@ -86,12 +86,12 @@ def _activated(x: Any, activation: tuple[Any, ...]) -> Any:
 
 def _sigmoid(x: Any) -> Any:
     """exp is taken only of what is not positive, so that neither it nor its gradient overflows."""
-    small = internals.variable(ti.exp(ti.select(x > 0, -x, x)))
+    small = ti.exp(ti.select(x > 0, -x, x))
     return ti.select(x > 0, 1, small) / (1 + small)
 
 
 def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
-    z = internals.variable(beta * x)
+    z = beta * x
     return ti.select(z > threshold, z, ti.select(z > 0, z, 0) + ti.log(1 + ti.exp(ti.select(z > 0, -z, z)))) / beta
 
 
@@ -102,10 +102,10 @@ def _elu(x: Any, alpha: float, factor: float = 1.0) -> Any:
 def _gelu(x: Any) -> Any:
     """x Φ(x), with Φ(x) = 1/2 + φ(x) (x + x³/3 + x⁵/15 + ...) (Marsaglia, 2004), to the rounding of its type."""
     edge, terms = (8.5, 110) if x.element_type() == ti.f64 else (5.5, 46)
-    near = internals.variable(ti.min(ti.max(x, -edge), edge))
-    square, series = internals.variable(near * near), 1.0
+    near = ti.min(ti.max(x, -edge), edge)
+    square, series = near * near, 1.0
     for n in range(terms, 0, -1):
-        series = internals.variable(1 + square * (1 / (2 * n + 1)) * series)
+        series = 1 + square * (1 / (2 * n + 1)) * series
     share = 0.5 + ti.exp(-square / 2) / math.sqrt(2 * math.pi) * near * series
     return ti.select(x >= edge, x, ti.select(x <= -edge, 0, x * share))
 

@@ -96,7 +96,8 @@ def _collect_heights(
 
 
 _MINIMUM, _COUNT, _COLLECT, _COLLECT_HEIGHTS = (
-    Kernel(function, check_indices=False) for function in (_minimum, _count, _collect, _collect_heights)
+    Kernel(function, check_indices=False, check_order=False)
+    for function in (_minimum, _count, _collect, _collect_heights)
 )
 
 

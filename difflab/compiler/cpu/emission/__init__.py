@@ -1,4 +1,4 @@
-"""Turns intermediate code into LLVM's, for one element at a time or in lanes. Each file's class adds to the last's.
+"""Turns IR into LLVM's text, for one element at a time or in lanes.
 
-Lanes are either environments, for the whole of the code, or the turns of one loop.
+Lanes are either environments, for the whole of the code, or the iterations of one loop.
 """

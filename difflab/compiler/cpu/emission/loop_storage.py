@@ -1,0 +1,84 @@
+"""What the adjoint of a loop keeps: stacks, which grow on the heap as they need to, and sums."""
+
+from difflab.compiler.cpu.assembly import Operand, constant
+from difflab.compiler.cpu.emission.context import EXIT, Context
+from difflab.compiler.ir.nodes import BOOL, Block, Fault, Value, bits, values_of
+
+_FIRST_BYTES, _MOST_BYTES = 2**15, 2**31
+STACK_FAULT = Fault(
+    MemoryError,
+    f"The gradient of a loop needs over {_MOST_BYTES // 2**30} GB for the values that one element carries from each "
+    "iteration to the next. Split the loop over several steps or kernels, or give it an adjoint of its own.",
+)
+_NULL = Operand("null", "ptr")
+
+
+def open_stacks(context: Context, root: Block) -> None:
+    """Each is its memory, its top and its capacity."""
+    for stack in sorted({push.detail.stack for push in values_of(root, "push")}):
+        memory, top, capacity = map(context.code.variable, (_NULL, constant(0, "i64"), constant(0, "i64")))
+        context.stacks[stack] = memory, top, capacity
+
+
+def free_stacks(context: Context) -> None:
+    for memory, _, _ in context.stacks.values():
+        context.code.call("free", None, context.code.load(memory, "ptr"))
+
+
+def emit_push(context: Context, push: Value) -> None:
+    code, (memory, top, capacity) = context.code, context.stacks[push.detail.stack]
+    value = context.operand(push.args[0], context.stride(push.args[0]) != 0)
+    value = code.cast(value, _stored_type(value.type))
+    start = code.load(top, "i64")
+    end = code.op("add", start, bits(value.type) // 8 * (value.width or 1))
+    with code.only_if(code.op("lt", code.load(capacity, "i64"), end), is_rare=True):
+        _grow(context, memory, capacity)
+    code.store(value, code.pointer(code.load(memory, "ptr"), "u8", start))
+    code.store(end, top)
+
+
+def emit_pop(context: Context, pop: Value) -> None:
+    code, (memory, top, _) = context.code, context.stacks[pop.detail.stack]
+    type, width = _stored_type(pop.type), 0 if context.stride(pop) == 0 else context.width
+    start = code.op("sub", code.load(top, "i64"), bits(type) // 8 * (width or 1))
+    code.store(start, top)
+    context.operands[pop] = code.cast(
+        code.load(code.pointer(code.load(memory, "ptr"), "u8", start), type, width), pop.type
+    )
+
+
+def emit_sum(context: Context, sum: Value) -> None:
+    context.operands[sum] = context.code.variable(constant(0, sum.type, _sum_width(context)))
+
+
+def emit_add_to_sum(context: Context, addition: Value) -> None:
+    code, variable = context.code, context.operands[addition.args[0]]
+    term = context.operand(addition.args[1], context.strides is not None)
+    term = term if context.mask is None else code.select(context.mask, term, 0)
+    code.store(code.op("add", code.load(variable, term.type, term.width), term), variable)
+
+
+def emit_total(context: Context, total: Value) -> None:
+    context.operands[total] = context.code.load(context.operands[total.args[0]], total.type, _sum_width(context))
+
+
+def _sum_width(context: Context) -> int:
+    return 0 if context.strides is None else context.width
+
+
+def _stored_type(type: str) -> str:
+    return "u8" if type == BOOL else type
+
+
+def _grow(context: Context, memory: Operand, capacity: Operand) -> None:
+    code = context.code
+    size = code.op("max", code.op("mul", code.load(capacity, "i64"), 2), _FIRST_BYTES)
+    wanted = code.select(code.op("le", size, _MOST_BYTES), size, 2**63 - 1)  # which no allocator grants
+    grown = code.call("realloc", "ptr", code.load(memory, "ptr"), wanted)
+    failed, succeeded = code.labels(2)
+    code.fork(code.value(BOOL, 0, f"icmp eq {grown}, null"), failed, succeeded)
+    context.report(STACK_FAULT)
+    code.jump(EXIT)
+    code.enter(succeeded)
+    code.store(grown, memory)
+    code.store(size, capacity)

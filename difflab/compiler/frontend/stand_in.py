@@ -1,0 +1,202 @@
+"""Takes the place of Taichi's C++ core while a kernel is traced, and builds IR from each call that it gets."""
+
+import contextlib
+import functools
+import json
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from difflab.compiler.frontend import operations, random, vectors
+from difflab.compiler.frontend.expressions import Expression, unwrap, wrap
+from difflab.compiler.frontend.internals import Expr, core, impl, ops
+from difflab.compiler.frontend.tracer import Tracer
+from difflab.compiler.ir.nodes import BOOL, Value
+from difflab.language import ti
+
+_ATOMICS = "add", "sub", "mul", "min", "max", "bit_and", "bit_or", "bit_xor"
+_LOOP_HINTS = "parallelize", "block_dim", "bit_vectorize"  # the prover decides instead
+_TYPES = {"f32", "f64", BOOL, *(f"{sign}{bits}" for sign in "iu" for bits in (8, 16, 32, 64))}
+
+
+@contextlib.contextmanager
+def replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def standing_in(tracer: Tracer) -> Iterator["Core"]:
+    """Any runtime of the user's is set aside meanwhile, and none is started."""
+    own = Core(tracer)
+    runtime = impl.PyTaichi()
+    vars(runtime).update(
+        prog=own,
+        compiling_callable=own,
+        current_kernel=own,
+        inside_kernel=True,
+        default_fp=getattr(ti, tracer.precision),
+        src_info_stack=[""],
+        short_circuit_operators=True,
+        unrolling_limit=0,
+        print_full_traceback=True,
+    )
+    functions = {
+        "Expr": Expression,
+        "value_cast": own.cast,
+        "bits_cast": own.reinterpret,
+        "make_rand_expr": own.random,
+        **{f"make_const_expr_{kind}": own.constant for kind in ("bool", "int", "fp")},
+        **{f"expr_atomic_{name}": functools.partial(own.update, name) for name in _ATOMICS},
+    }
+    operators = {
+        f"_{arity}_operation": own.operator(getattr(ops, f"_{arity}_operation"), apply)
+        for arity, apply in (("unary", own.unary), ("binary", tracer.binary), ("ternary", own.select))
+    }
+    with (
+        replaced(impl, {"pytaichi": runtime, "subscript": own.subscript}),
+        replaced(core, functions),
+        replaced(ops, operators),
+        _compounds_in_float64() if tracer.precision == "f64" else contextlib.nullcontext(),
+    ):
+        yield own
+
+
+class Core:
+    """Also Taichi's program, its current kernel, and that one's builder of syntax trees."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._builder = tracer, tracer.builder
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return (lambda *_: None) if name in _LOOP_HINTS else self._refuse(name)
+
+    def _refuse(self, name: str) -> NoReturn:
+        self._tracer.refuse(
+            f"uses Taichi's {name}, which difflab does not compile. Write it out with plain arithmetic."
+        )
+
+    def _type(self, dtype: object) -> str:
+        return str(dtype) if str(dtype) in _TYPES else self._refuse(f"type {dtype}")
+
+    def config(self) -> object:
+        return types.SimpleNamespace(arch=ti.cpu, debug=False)
+
+    def strictly_serialize(self) -> None:
+        self._tracer.is_next_loop_serial = True
+
+    def ast_builder(self) -> "Core":
+        return self
+
+    # Arithmetic
+
+    def constant(self, dtype: object, number: float) -> Expression:
+        return Expression([self._builder.constant(number, self._type(dtype))])
+
+    def cast(self, operand: Expression, dtype: object) -> Expression:
+        return self._tracer.each(functools.partial(self._builder.cast, type=self._type(dtype)), operand)
+
+    def reinterpret(self, operand: Expression, dtype: object) -> Expression:
+        if self._type(dtype)[1:] != operand.type[1:]:
+            self._tracer.refuse(f"reads the bits of {operand.type} as {dtype}. Give both one size.", TypeError)
+        return self._tracer.each(functools.partial(self._builder.reinterpret, type=str(dtype)), operand)
+
+    def random(self, dtype: object, info: object) -> Expression:
+        return Expression([random.draw(self._tracer, self._type(dtype))])
+
+    def operator(self, original: Callable[..., Any], apply: Callable[..., Value]) -> Callable[..., Any]:
+        """Taichi's own still serves for Python's numbers."""
+
+        def operation(function: Callable[..., Any], in_python: object, *operands: object) -> Any:
+            if not any(isinstance(operand, Expr) for operand in operands):
+                return original(function, in_python, *operands)
+            named = functools.partial(apply, function.__name__.removeprefix("expr_"))
+            return wrap(self._tracer.each(named, *map(unwrap, operands)))
+
+        return operation
+
+    def unary(self, op: str, x: Value) -> Value:
+        if op == "frexp":
+            self._refuse(op)
+        operand = self._tracer.integer(x, "an operand") if op in operations.BITWISE else x
+        return operations.unary(self._builder, op, operand, self._tracer.precision)
+
+    def select(self, op: str, *operands: Value) -> Value:
+        return operations.select(self._builder, *operands)
+
+    def apply(self, op: str, value: object) -> Any:
+        """An operation of the IR that Taichi lacks."""
+        return wrap(self._tracer.each(functools.partial(self._builder.op, op), unwrap(value)))
+
+    # Vectors and matrices
+
+    def make_matrix_expr(self, shape: Sequence[int], dtype: object, entries: Sequence[Expression], info: object) -> Any:
+        if any(entry.shape for entry in entries):
+            self._tracer.refuse("builds a matrix of vectors. Use ti.Matrix.rows or ti.Matrix.cols.", TypeError)
+        type = self._type(dtype)
+        return Expression([self._builder.cast(entry.read()[0], type) for entry in entries], tuple(shape))
+
+    def expand_exprs(self, expressions: Sequence[Expression]) -> list[Any]:
+        return [wrap(Expression([entry])) for expression in expressions for entry in expression.read()]
+
+    def subscript(self, builder: object, whole: Any, *indices: object) -> Any:
+        if isinstance(whole, Expr):
+            return wrap(vectors.subscript(self._tracer, whole.ptr, indices))
+        return whole[indices[0] if len(indices) == 1 else indices]
+
+    # Statements
+
+    def expr_var(self, first: Expression, info: object) -> Expression:
+        return self._tracer.declare(first)
+
+    def expr_alloca(self, info: object) -> NoReturn:
+        self._tracer.refuse("assigns None, as a function without a return gives. Return a value.", TypeError)
+
+    def expr_assign(self, target: Expression, value: Expression, info: object) -> None:
+        target.write(self._fitted(value, target))
+
+    def update(self, op: str, target: Expression, operand: Expression) -> Expression:
+        """An atomic call, or `+=`. Loops whose iterations could clash run in order, so it needs no lock."""
+        b, old, entries = self._builder, target.snapshot().read(), self._fitted(operand, target)
+        terms = (
+            [operations.unary(b, "neg", entry, self._tracer.precision) for entry in entries] if op == "sub" else entries
+        )
+        if op not in ("add", "sub") or not target.add(terms):
+            target.write([self._tracer.binary(op, *pair) for pair in zip(old, entries, strict=True)])
+        return Expression(old, target.shape)
+
+    def _fitted(self, value: Expression, target: Expression) -> Sequence[Value]:
+        if value.shape not in ((), target.shape):
+            self._tracer.refuse(f"writes a value of shape {value.shape} to one of shape {target.shape}.")
+        return value.spread(target.shape)
+
+    def create_print(self, contents: Sequence[str | Expression], formats: Sequence[str | None], info: object) -> None:
+        pairs = zip(contents, formats, strict=True)
+        template = [part if isinstance(part, str) else [part.type, part.shape, spec or ""] for part, spec in pairs]
+        numbers = [entry for part in contents if not isinstance(part, str) for entry in part.read()]
+        self._builder.append("print", BOOL, tuple(numbers), json.dumps(template))
+
+
+@contextlib.contextmanager
+def _compounds_in_float64() -> Iterator[None]:
+    """A type such as `ti.math.vec3` or a `ti.dataclass` takes `float` for float32 when it is made, in any kernel."""
+
+    def widened(dtype: Any) -> Any:
+        return ti.f64 if isinstance(dtype, core.DataType) and dtype == ti.f32 else dtype
+
+    def reading(name: str, change: Callable[[Any], Any]) -> property:
+        return property(lambda self: change(vars(self)[name]), lambda self, value: vars(self).update({name: value}))
+
+    matrices, structs = ti.lang.matrix.MatrixType, ti.lang.struct.StructType
+    try:
+        matrices.dtype = reading("dtype", widened)
+        structs.members = reading("members", lambda members: {name: widened(t) for name, t in members.items()})
+        yield
+    finally:
+        del matrices.dtype, structs.members

@@ -1,0 +1,198 @@
+"""Branches, loops, `break`, `continue` and `assert`.
+
+A `break` or `continue` sets a flag, and the rest of the iteration goes into a branch on that flag.
+"""
+
+import ast
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from difflab.compiler.frontend import operations
+from difflab.compiler.frontend.arrays import ArrayView
+from difflab.compiler.frontend.calls import Call, LoopFlags, Transformer
+from difflab.compiler.frontend.expression_nodes import truth
+from difflab.compiler.frontend.expressions import Expression, unwrap, wrap
+from difflab.compiler.frontend.internals import Expr
+from difflab.compiler.frontend.tracer import Tracer
+from difflab.compiler.frontend.variables import Variable
+from difflab.compiler.ir.nodes import BOOL, INDEX, Value, integer_range, is_float
+from difflab.language import ti
+
+_Range = tuple[Value, Value]  # its start and stop
+_status = ti.lang.ast.ast_transformer_utils
+
+
+def _block(call: Call, statements: Sequence[ast.stmt]) -> None:
+    with call.variable_scope_guard():
+        _statements(call, statements)
+
+
+def _statements(call: Call, statements: Sequence[ast.stmt]) -> None:
+    flag = call.loop_flags[-1].is_skipping if call.loop_flags else None
+    for number, statement in enumerate(statements, 1):
+        if call.returned != _status.ReturnStatus.NoReturn or call.loop_status() != _status.LoopStatus.Normal:
+            return
+        call.translate(statement)
+        if flag is not None and not flag.entries[0].equals(0):
+            if statements[number:] and not flag.entries[0].equals(1):
+                _unless_skipping(call, flag, statements[number:])
+            return
+
+
+def _unless_skipping(call: Call, flag: Variable, statements: Sequence[ast.stmt]) -> None:
+    def go_on() -> None:
+        _set(call.tracer, flag, False)
+        _statements(call, statements)
+
+    call.tracer.scopes.branch(flag.entries[0], lambda: None, go_on)
+
+
+def _flag(tracer: Tracer, value: bool) -> Variable:
+    return Variable(tracer.scopes, [tracer.builder.constant(value, BOOL)])
+
+
+def _set(tracer: Tracer, flag: Variable, value: bool) -> None:
+    flag.replace([tracer.builder.constant(value, BOOL)])
+
+
+def _if(call: Call, node: ast.If) -> None:
+    condition = truth(call.tracer, call.translate(node.test))
+    if isinstance(condition, bool):
+        _block(call, node.body if condition else node.orelse)
+        return
+    with call.non_static_if_guard(node):
+        sides = (functools.partial(_block, call, side) for side in (node.body, node.orelse))
+        call.tracer.scopes.branch(condition, *sides)
+
+
+def _leave(call: Call, node: ast.Break | ast.Continue) -> None:
+    if call.is_in_static_for():
+        getattr(Transformer, f"build_{type(node).__name__}")(call, node)
+        return
+    _set(call.tracer, call.loop_flags[-1].is_skipping, True)
+    if isinstance(node, ast.Break):
+        _set(call.tracer, call.loop_flags[-1].is_going, False)
+
+
+@contextlib.contextmanager
+def nested_loops(tracer: Tracer, ranges: Sequence[_Range], is_going: Variable | None = None) -> Iterator[list[Value]]:
+    """One in another. Yields their counters."""
+    is_going = is_going or _flag(tracer, True)
+    with contextlib.ExitStack() as loops:
+        yield [loops.enter_context(tracer.scopes.loop(start, stop, is_going)) for start, stop in ranges]
+
+
+@contextlib.contextmanager
+def _loop(call: Call, node: ast.For | ast.While, ranges: Sequence[_Range], is_going: Variable) -> Iterator[list[Value]]:
+    if node.orelse:
+        call.tracer.refuse("has an `else`, which a kernel's loop cannot have. Set a flag before `break`.", SyntaxError)
+    with call.loop_scope_guard(), call.variable_scope_guard(), nested_loops(call.tracer, ranges, is_going) as counters:
+        call.loop_flags.append(LoopFlags(is_going, _flag(call.tracer, False)))
+        yield counters
+        call.loop_flags.pop()
+
+
+def _while(call: Call, node: ast.While) -> None:
+    tracer, b, is_going = call.tracer, call.tracer.builder, _flag(call.tracer, True)
+    _, most = integer_range(INDEX)
+    with _loop(call, node, [(b.size(0), b.size(most))], is_going):
+        condition = truth(tracer, call.translate(node.test))
+        sides = functools.partial(_block, call, node.body), functools.partial(_set, tracer, is_going, False)
+        if isinstance(condition, bool):
+            sides[not condition]()
+        else:
+            tracer.scopes.branch(condition, *sides)
+    if tracer.is_guarded:
+        tracer.fault(is_going.read()[0], f"has not ended after {most:,} iterations. Check its condition.", RuntimeError)
+
+
+def _for(call: Call, node: ast.For) -> None:
+    tracer, b, wrapper = call.tracer, call.tracer.builder, call.wrapper_of(node.iter)
+    if wrapper == "static":
+        Transformer.build_For(call, node)
+        return
+    names = Transformer.get_for_loop_targets(node)
+    over = node.iter.args[0] if isinstance(node.iter, ast.Call) and wrapper == "grouped" else node.iter
+    ranges, index_of = _ranges(call, over)
+    if len(names) != (1 if wrapper == "grouped" else len(ranges)):
+        tracer.refuse(f"names {len(names)} indices for a loop that has {len(ranges)}. Name each, or use ti.grouped.")
+    for name in names if call.wrapper_of(over) != "ndrange" else ():
+        call.check_loop_var(name)
+    is_parallel = tracer.scopes.current.parent is None and not tracer.is_next_loop_serial
+    tracer.is_next_loop_serial = False
+    with _loop(call, node, ranges, _flag(tracer, True)) as counters:
+        for loop in tracer.scopes.loops if is_parallel else ():
+            loop.is_parallel = True
+        indices = [index_of(b.cast(counter, INDEX)) for counter in counters]
+        values = [Expression(indices, (len(indices),))] if wrapper == "grouped" else [Expression([i]) for i in indices]
+        for name, value in zip(names, values, strict=True):
+            call.create_variable(name, wrap(tracer.declare(value)))
+        _block(call, node.body)
+
+
+def _ranges(call: Call, over: ast.expr) -> tuple[list[_Range], Callable[[Value], Value]]:
+    """Those of a run-time `for`, and the way from a counter to its index."""
+    tracer = call.tracer
+    is_range = isinstance(over, ast.Call) and isinstance(over.func, ast.Name) and over.func.id == "range"
+    if isinstance(over, ast.Call) and (is_range or call.wrapper_of(over) == "ndrange"):
+        given: list[Any] = []
+        for argument in over.args:
+            value = call.translate(argument)
+            given += _items(value) if isinstance(argument, ast.Starred) else [value]
+        if is_range and len(given) == 3:
+            return _stepped_range(tracer, *(_bound(tracer, end) for end in given))
+        sides = [given if len(given) != 1 else given[0]] if is_range else given
+    else:
+        iterable = call.translate(over)
+        if isinstance(iterable, ti.Field):
+            tracer.refuse("uses a Taichi field, which torch cannot see. Pass a tensor as an ndarray argument.")
+        if not isinstance(iterable, ArrayView | ti.lang._ndrange._Ndrange):
+            tracer.refuse("loops over what is no range or array. Unroll it with ti.static(...).", TypeError)
+        sides = list(iterable.shape if isinstance(iterable, ArrayView) else iterable.bounds)
+    pairs = [_items(side) if isinstance(side, list | tuple) or unwrap(side).shape else [0, side] for side in sides]
+    if any(len(pair) != 2 for pair in pairs):
+        tracer.refuse("has a range that is neither a stop nor a start and a stop.", TypeError)
+    return [(_bound(tracer, start), _bound(tracer, stop)) for start, stop in pairs], lambda counter: counter
+
+
+def _stepped_range(
+    tracer: Tracer, start: Value, stop: Value, step: Value
+) -> tuple[list[_Range], Callable[[Value], Value]]:
+    b = tracer.builder
+    count = b.op("neg", b.op("floordiv", b.op("sub", start, stop), step))
+    return [(b.size(0), count)], lambda counter: b.op("add", start, b.op("mul", counter, step))
+
+
+def _items(value: Any) -> list[Any]:
+    return [wrap(Expression([entry])) for entry in value.ptr.read()] if isinstance(value, Expr) else list(value)
+
+
+def _bound(tracer: Tracer, end: object) -> Value:
+    expression = unwrap(end)
+    if expression.shape:
+        tracer.refuse("has a vector as the end of a range. Give it a number.", TypeError)
+    value = expression.read()[0]
+    if is_float(value.type) and not operations.is_whole(value):
+        value = tracer.integer(value, "a range's end")
+    return tracer.builder.cast(value, INDEX)
+
+
+def _assert(call: Call, node: ast.Assert) -> None:
+    if call.source.is_library:  # Taichi's own hold only in its debug mode
+        return
+    condition = truth(call.tracer, call.translate(node.test))
+    b = call.tracer.builder
+    has_failed = b.constant(not condition, BOOL) if isinstance(condition, bool) else b.negation(condition)
+    call.tracer.fault(has_failed, "failed.", AssertionError)
+
+
+HANDLERS: dict[type[ast.AST], Callable[[Call, Any], Any]] = {
+    ast.If: _if,
+    ast.For: _for,
+    ast.While: _while,
+    ast.Break: _leave,
+    ast.Continue: _leave,
+    ast.Assert: _assert,
+}

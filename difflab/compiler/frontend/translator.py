@@ -1,0 +1,56 @@
+"""Walks kernel source. Taichi translates most kinds of node; those in `HANDLERS` mean what they mean in Python."""
+
+import ast
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from difflab.compiler.frontend import expression_nodes, statement_nodes
+from difflab.compiler.frontend.calls import Call, Transformer
+from difflab.compiler.frontend.internals import kernels
+from difflab.compiler.frontend.source import Source
+from difflab.compiler.frontend.stand_in import Core, replaced
+from difflab.compiler.frontend.tracer import Site, Tracer
+from difflab.language import ti
+
+HANDLERS: dict[type[ast.AST], Callable[[Call, Any], Any]] = expression_nodes.HANDLERS | statement_nodes.HANDLERS
+
+
+@contextlib.contextmanager
+def translating(tracer: Tracer, core: Core) -> Iterator[None]:
+    """Meanwhile, calling a `ti.func` traces it."""
+    sources: dict[object, Source] = {}
+
+    def call_function(function: Any, *arguments: object, **keywords: object) -> Any:
+        if function.is_real_function:
+            tracer.refuse(f"calls the ti.real_func {function.func.__name__}. Make it a ti.func.")
+        if function not in sources:
+            sources[function] = Source(function.func)
+        source = sources[function]
+        call = Call(tracer, core, function, source, kernels._process_args(function, arguments, keywords))
+        tree = source.take_tree()
+        _translate(None, call, tree)
+        source.return_tree(tree)
+        if function.return_type and call.return_data is None:
+            tracer.refuse(f"calls {function.func.__name__}, which has a return type and no return.", TypeError)
+        return call.return_data
+
+    walker = ti.lang.ast.ast_transformer_utils.Builder
+    with replaced(walker, {"__call__": _translate}), replaced(kernels.Func, {"__call__": call_function}):
+        yield
+
+
+def _translate(walker: object, call: Call, node: Any) -> Any:
+    """After an error, the tracer is left where it happened."""
+    tracer, builder = call.tracer, call.tracer.builder
+    handler = HANDLERS.get(type(node)) or getattr(Transformer, f"build_{type(node).__name__}", None)
+    outer_position = builder.position
+    if not call.source.is_library and not isinstance(node, ast.FunctionDef):
+        builder.position = call.source.position(node)
+    if handler is None:
+        tracer.refuse(f"is a Python {type(node).__name__}, which a kernel cannot have.", SyntaxError)
+    tracer.sites.append(Site(call, node))
+    node.ptr = handler(call, node)
+    tracer.sites.pop()
+    builder.position = outer_position
+    return node.ptr

@@ -1,0 +1,109 @@
+"""Compiles a traced kernel, or its generated adjoint, for the arrays of a launch."""
+
+import logging
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from difflab.compiler.analysis.linear_forms import size_name
+from difflab.compiler.cpu import functions, machine
+from difflab.compiler.cpu.functions import Window
+from difflab.compiler.cpu.schedule import Given, Memory, Schedule, Task
+from difflab.compiler.ir.nodes import Array
+from difflab.compiler.passes.marks import mark_stores
+from difflab.compiler.passes.specialise import component_axes
+from difflab.compiler.pipeline import Binding
+from difflab.runtime.kernels.aliases import Alias
+from difflab.runtime.kernels.kernel_tracing import ELEMENT_TYPES, RANDOM_KEY, TracedKernel
+
+GRADIENT, MARKS = "grad.", "marks of "  # start the names of a launch's further arrays
+
+_log = logging.getLogger("difflab")
+
+
+class Request(NamedTuple):
+    """All that a schedule depends on. A launch gives the kernel's numbers, its random key, and the addresses."""
+
+    tensors: tuple[tuple[str, torch.dtype, torch.Size], ...]
+    aliases: tuple[Alias, ...]
+    replayed: frozenset[str] | None  # for an adjoint
+    is_parallel: bool
+    extents: tuple[int, ...]
+    iterations: int
+    threads: int
+
+
+def make_schedule(kernel: TracedKernel, request: Request) -> Schedule:
+    binder, code = _Binder(request), kernel.code
+    binding = Binding(binder.bind(code.arrays, ""), binder.constants, binder.bind(code.arrays, MARKS), mark_stores)
+    if request.replayed is not None:
+        replayed = {own.memory for array, own in binding.arrays.items() if own and array.memory in request.replayed}
+        binding = binding._replace(gradients=binder.bind(code.arrays, GRADIENT), replayed=tuple(sorted(replayed)))
+    numbers = [parameter.name for parameter in kernel.parameters if parameter.kind in ("int", "float")]
+    arguments = {name: Given(name) for name in (*numbers, RANDOM_KEY)} | binder.arguments
+    depths, split_depth = _lane_depths(request.extents, kernel.precision), functions.split_depth(request.extents)
+    options = functions.Options(kernel.precision, False, depths, split_depth, request.is_parallel)
+    name = f"{'Kernel' if request.replayed is None else 'The adjoint of kernel'} {kernel.name}"
+    faults = functions.faults_of_traced(code)
+    tasks = [
+        Task(function, arguments, request.iterations, name=name, faults=faults)
+        for function in functions.of_loops(code, binding, options)
+    ]
+    keys: list[Hashable] = [*numbers, RANDOM_KEY, *(name for name, _, _ in request.tensors)]
+    schedule = Schedule(tasks, keys, 1, request.threads, False)
+    for number in range(len(tasks)) if _log.isEnabledFor(logging.DEBUG) else ():
+        _log.debug("%s has %s.", name, schedule.describe(number))
+    return schedule
+
+
+def _lane_depths(extents: Sequence[int], precision: str) -> tuple[int, ...]:
+    """The innermost first, but any that is short comes last. Small launches share the code of large ones."""
+    depths, width = range(max(len(extents), 4) - 1, -1, -1), machine.lanes(precision)
+    is_large = math.prod(extents) >= width**2
+    return tuple(sorted(depths, key=lambda depth: is_large and depth < len(extents) and extents[depth] < width))
+
+
+class _Binder:
+    def __init__(self, request: Request) -> None:
+        self._types = {name: (dtype, shape) for name, dtype, shape in request.tensors}
+        self._aliases = {alias.name: alias for alias in request.aliases}
+        self.arguments: dict[str, int | Memory] = {}
+        self.constants: dict[str, int] = {}
+        for name, (dtype, shape) in self._types.items():
+            self.arguments |= {size_name(name, axis): size for axis, size in enumerate(shape)}
+            self.constants |= {size_name(name, axis): size for axis, size in component_axes(shape, 1).items()}
+            ends = (a.start + math.prod(self._types[a.name][1]) for a in request.aliases if a.memory == name)
+            self.arguments[name] = Memory(name, ELEMENT_TYPES[dtype], max(ends, default=math.prod(shape)), Window())
+
+    def bind(self, arrays: Sequence[Array], prefix: str) -> dict[Array, Array]:
+        """Each traced array, or its gradient or its marks, if the launch has those."""
+        return {array: self._bound(array, prefix) for array in arrays if prefix + array.memory in self._types}
+
+    def _bound(self, array: Array, prefix: str) -> Array:
+        name = prefix + array.memory
+        alias = self._aliases.get(name, Alias(name, name, 0, True))
+        is_merged = alias.is_same_view and self._is_one_array(array.memory)
+        owner = self._aliases[array.memory].memory if is_merged and array.memory in self._aliases else array.memory
+        sizes = (size_name(owner, axis) if isinstance(size, str) else size for axis, size in enumerate(array.sizes))
+        known = tuple(self.constants.get(size, size) if isinstance(size, str) else size for size in sizes)
+        bound = Array(alias.memory, ELEMENT_TYPES[self._types[name][0]], known)
+        if is_merged or name not in self._aliases:
+            return bound
+        self.arguments[f"{name}.start"] = alias.start
+        return bound._replace(start=f"{name}.start")
+
+    def _is_one_array(self, name: str) -> bool:
+        """Whether a tensor that is passed twice has one gradient too, and one array of marks."""
+        alias = self._aliases.get(name)
+        if alias is None or alias.memory == name:
+            return True
+
+        def place(own: str) -> object:
+            found = self._aliases.get(own)
+            return found[1:] if found else own if own in self._types else None
+
+        return alias.is_same_view and all(
+            place(start + name) == place(start + alias.memory) for start in (GRADIENT, MARKS)
+        )

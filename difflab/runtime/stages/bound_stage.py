@@ -1,0 +1,162 @@
+"""A traced stage in one sweep: the fields that it touches there, and the launcher's task for it."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+from difflab.compiler.analysis.footprint import Footprint
+from difflab.compiler.analysis.linear_forms import Valuation, size_name
+from difflab.compiler.cpu import functions, machine
+from difflab.compiler.cpu.schedule import Given, Memory, Task
+from difflab.compiler.ir.nodes import Array
+from difflab.compiler.passes.specialise import component_axes
+from difflab.compiler.pipeline import Binding
+from difflab.program.program import Slot, forbidden_write, marks_of
+from difflab.program.stages import GRADIENT
+from difflab.runtime.arrays import TYPE_NAMES, Shaped
+from difflab.runtime.stages import frames
+from difflab.runtime.stages.marking import MARK, marking_for
+from difflab.runtime.stages.names import Names
+from difflab.runtime.stages.stage_tracing import TracedStage, trace_stage
+
+Arrays = Mapping[tuple[Slot, bool], Shaped]  # by slot, and whether each is a gradient
+
+_LONG_INNER_LOOP = 4  # vectors of iterations
+
+
+class BoundStage:
+    def __init__(self, names: Names, number: int, substeps: int, forward: "BoundStage | None" = None) -> None:
+        """Given the `forward` one, this is the stage's hand-written adjoint."""
+        self.names, self.sweep, self._number, self._substeps = names, names.sweep, number, substeps
+        self.stage: TracedStage = trace_stage(names, forward.stage if forward else None)
+        fields = ((label, names.field(label)) for label in self.stage.uses.kinds)
+        self.fields = {label: field for label, field in fields if field is not None}
+        self._numbers = {frames.SUBSTEPS: substeps, frames.NUMBER: number, MARK: 1 + number}
+        self._numbers |= {size_name(frames.EXTENT, axis): size for axis, size in enumerate(self.sweep.extent)}
+        self._numbers |= {f"p.{name}": value for name, value in names.integers.items()}
+        for label in self.fields:
+            self._numbers |= {size_name(label, axis): size for axis, size in enumerate(names.shape(label))}
+            self._numbers[size_name(label, None)] = math.prod(names.shape(label))
+        self._check_writes()
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        """By the labels of the fields that it is bound to."""
+        traced = self.stage.traced
+        views = {a: Array(self.fields[a.memory].label, "", ("",) * len(a.sizes)) for a in traced.arrays}
+        return traced.footprint.renamed(views)
+
+    @functools.cached_property
+    def valuation(self) -> Valuation:
+        return self.stage.traced.footprint.valuation(self._numbers)
+
+    @functools.cached_property
+    def adjoint(self) -> "BoundStage":
+        """The hand-written one."""
+        return BoundStage(self.names, self._number, self._substeps, self)
+
+    def forward_task(self, arrays: Arrays, marked: frozenset[str] = frozenset()) -> Task:
+        """The fields that are `marked` have their marks among the arrays."""
+        binder = _Binder(self, arrays)
+        bound = ((array, self.fields[array.memory].label) for array in self.stage.traced.arrays)
+        marks = {array: binder.marks(array, label) for array, label in bound if label in marked}
+        marking = marking_for(self.sweep.stage) if marks else None
+        return self._task(binder, Binding(binder.values(), self.constants, marks, marking), arrays)
+
+    def generated_adjoint_task(self, arrays: Arrays, stand_ins: Mapping[str, Shaped]) -> Task:
+        """`stand_ins` hold some fields as they were before the stage. It replays its writes to those."""
+        binder = _Binder(self, arrays, stand_ins)
+        values = binder.values()
+        gradients = {array: binder.gradient(array) for array in values}
+        written = self.footprint.writes & stand_ins.keys()
+        replayed = sorted(
+            {own.memory for array, own in values.items() if own and self.fields[array.memory].label in written}
+        )
+        wanted = {array: gradient for array, gradient in gradients.items() if gradient is not None}
+        return self._task(binder, Binding(values, self.constants, gradients=wanted, replayed=tuple(replayed)), arrays)
+
+    def schedule(self) -> tuple[int, int]:
+        """In which substeps it runs, as a task's divisor and remainder."""
+        return self._substeps, -self.sweep.looks_ahead % self._substeps if self.sweep.is_control else -1
+
+    def _task(self, binder: "_Binder", binding: Binding, arrays: Arrays) -> Task:
+        traced, is_across = self.stage.traced, any(shaped.lanes for shaped in arrays.values())
+        extents = traced.footprint.extents(self.valuation)
+        depths = () if is_across else self._lane_depths(extents)
+        outer = self.sweep.extent if math.prod(self.sweep.extent) > 1 else extents
+        options = functions.Options(self.names.precision, is_across, depths, functions.split_depth(outer))
+        arguments: dict[str, float | Given | Memory] = {**self._numbers, **binder.memories}
+        arguments |= {frames.DT: Given("dt"), frames.CLOCK: Given("clock")}
+        elements = max(math.prod(self.sweep.extent), int(traced.footprint.iterations(self.valuation)))
+        is_adjoint = self.stage.signature.is_adjoint or binding.gradients is not None
+        return Task(
+            functions.of_traced(traced, binding, options),
+            arguments,
+            elements,
+            *self.schedule(),
+            name=f"{'The adjoint of stage' if is_adjoint else 'Stage'} {self.sweep.stage.name}",
+            faults=functions.faults_of_traced(traced),
+        )
+
+    def _lane_depths(self, extents: list[float]) -> tuple[int, ...]:
+        """Its indices, the last first. Failing those, any long loops within an element."""
+        width, own = machine.lanes(self.names.precision), self.sweep.extent or (1,)
+        indices = [depth for depth, size in enumerate(own) if size >= width]
+        inner = [depth for depth, size in enumerate(extents) if depth >= len(own) and size >= _LONG_INNER_LOOP * width]
+        return *reversed(indices), *reversed(inner)
+
+    @functools.cached_property
+    def constants(self) -> dict[str, int]:
+        """The sizes that are compiled in."""
+        fixed = self.stage.uses.sizes
+        known = ((label, component_axes(self.names.shape(label), 2) | fixed[label]) for label in self.fields)
+        return {size_name(label, axis): size for label, sizes in known for axis, size in sizes.items()}
+
+    def _check_writes(self) -> None:
+        footprint = self.stage.traced.footprint
+        for label in sorted(footprint.writes):
+            field = self.fields[label]
+            if not self.stage.signature.is_adjoint:
+                problem = forbidden_write(self.sweep, field.slot, field.frame)
+            else:
+                problem = None if field.is_gradient else "writes to a field. An adjoint may write only to `grad`."
+            if problem:
+                raise ValueError(f"{footprint.first_write(label).position} {problem}")
+
+
+class _Binder:
+    """Gives each traced array the memory that it has in a launch. Labels that stand for one field get one memory."""
+
+    def __init__(self, bound: BoundStage, arrays: Arrays, stand_ins: Mapping[str, Shaped] = {}) -> None:
+        self._bound, self._fields, self._arrays, self._stand_ins = bound, bound.fields, arrays, stand_ins
+        self._first_labels = {field: label for label, field in reversed(bound.fields.items())}
+        self.memories: dict[str, Memory] = {}
+
+    def values(self) -> dict[Array, Array | None]:
+        return {array: self._value(array) for array in self._bound.stage.traced.arrays}
+
+    def gradient(self, array: Array) -> Array | None:
+        field = self._fields[array.memory]
+        return self._bind(array, GRADIENT, self._arrays.get((field.slot, True)), field.frame)
+
+    def marks(self, array: Array, label: str) -> Array:
+        marks = self._bind(array, marks_of(""), self._arrays[Slot("scratch", marks_of(label)), False], "now")
+        assert marks is not None
+        return marks
+
+    def _value(self, array: Array) -> Array | None:
+        field = self._fields[array.memory]
+        if field.label in self._stand_ins:
+            return self._bind(array, "", self._stand_ins[field.label], "now")
+        return self._bind(array, "", self._arrays.get((field.slot, field.is_gradient)), field.frame)
+
+    def _bind(self, array: Array, prefix: str, shaped: Shaped | None, frame: str) -> Array | None:
+        if shaped is None:
+            return None
+        label = self._first_labels[self._fields[array.memory]]
+        is_next = shaped.slot.role == "state" and (frame == "next" or self._bound.sweep.looks_ahead)
+        self.memories[prefix + label] = shaped.memory("next" if is_next else "now")
+        constants = self._bound.constants
+        names = [label + str(size).removeprefix(array.memory) for size in array.sizes]
+        sizes = tuple(constants.get(name, name) for name in names)
+        return Array(prefix + label, TYPE_NAMES[shaped.dtype], sizes, shaped.lanes > 0)

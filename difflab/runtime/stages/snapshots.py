@@ -1,0 +1,50 @@
+"""A field that changes after a stage has read it is copied before that stage, and its generated adjoint reads the copy.
+
+If the stage writes the field too, its adjoint replays those writes. It uses a second copy, so it can run again.
+"""
+
+from collections.abc import Iterable
+
+from difflab.compiler.cpu import chores
+from difflab.compiler.cpu.schedule import Memory, Task
+from difflab.program.program import Scratch, Slot
+from difflab.runtime.arrays import FrameType, Shaped
+from difflab.runtime.stages.bound_stage import Arrays, BoundStage
+
+
+def fields(number: int, label: str, type: FrameType, is_replayed: bool) -> list[Scratch]:
+    """The scratch that the sweep with this number needs for one field."""
+    snapshot = Scratch(_snapshot(number, label).name, type.shape, is_integer=not type.dtype.is_floating_point)
+    work = Scratch(_work(label).name, type.shape, snapshot.is_integer, is_transient=True)
+    return [snapshot, work] if is_replayed else [snapshot]
+
+
+def take(stage: BoundStage, number: int, label: str, slot: Slot, arrays: Arrays) -> Task:
+    source = arrays[slot, False].memory("next" if label.startswith("next.") else "now")
+    return _copy(stage, arrays[_snapshot(number, label), False].memory("now"), source)
+
+
+def bring_back(
+    stage: BoundStage, number: int, labels: Iterable[str], arrays: Arrays
+) -> tuple[list[Task], dict[str, Shaped]]:
+    """The tasks that come before the adjoint, and the array that it then takes for each field."""
+    tasks, stand_ins = [], {}
+    for label in labels:
+        stand_ins[label] = snapshot = arrays[_snapshot(number, label), False]
+        if label in stage.footprint.writes:
+            stand_ins[label] = arrays[_work(label), False]
+            tasks.append(_copy(stage, stand_ins[label].memory("now"), snapshot.memory("now")))
+    return tasks, stand_ins
+
+
+def _snapshot(number: int, label: str) -> Slot:
+    return Slot("scratch", f"snapshot of {label} before stage {number}")
+
+
+def _work(label: str) -> Slot:
+    return Slot("scratch", f"replay of {label}")
+
+
+def _copy(stage: BoundStage, target: Memory, source: Memory) -> Task:
+    arguments: dict[str, float | Memory] = {"target": target, "tensor": source, "count": target.length}
+    return Task(chores.move("in", target.type, 0), arguments, target.length, *stage.schedule(), name="A snapshot")
