@@ -1,6 +1,7 @@
 """Every call of torch's private interface. The tests run it on the lowest version allowed, and on the latest."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -13,7 +14,12 @@ from torch.utils import _pytree
 pytree = _pytree
 without_torch_function = torch._C.DisableTorchFunction
 
+CAN_COMPILE = torch.__version__ >= "2.13"  # a `TorchVersion`, which compares as a version
+_SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_is_inside_op = contextvars.ContextVar("is inside an op", default=False)
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -50,13 +56,23 @@ def autograd_inside_op() -> Iterator[None]:
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # hides a checkpoint's
         torch.enable_grad(),
     ):
-        yield
+        token = _is_inside_op.set(True)
+        try:
+            yield
+        finally:
+            _is_inside_op.reset(token)
 
 
 def saves_through_hooks() -> bool:
     """Whether autograd hands what it saves to someone else, as it does in a checkpoint."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and hooks[0] is not Tensor.detach
+    if _SHOWS_HOOKS:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        return hooks is not None and hooks[0] is not Tensor.detach
+    try:  # an older torch tells only whether there are any, by refusing to disable them
+        with torch.autograd.graph.disable_saved_tensors_hooks("Saved tensors' hooks are in use."):
+            return False
+    except RuntimeError:
+        return not _is_inside_op.get()
 
 
 def is_in_autograd_function() -> bool:

@@ -10,6 +10,21 @@ from torch import Tensor, nn
 from difflab import torch_internals
 
 
+def check_compiler_version() -> None:
+    """Comes early in each public call, before the code on which an older compiler would fail without saying why."""
+    if not torch_internals.CAN_COMPILE and torch.compiler.is_compiling():
+        _refuse_compiler()
+
+
+@torch_internals.constant_when_compiled
+def _refuse_compiler() -> None:
+    """The compiler runs this, where it would take a plain `raise` for a reason to break the graph."""
+    raise RuntimeError(
+        f"difflab needs torch 2.13 or later under torch.compile, and this is {torch.__version__}. "
+        "Upgrade torch, or call difflab outside the compiled function."
+    )
+
+
 def is_traced() -> bool:
     """Whether tensors may have no values to look at, as under `torch.compile` and `torch.func`."""
     return torch.compiler.is_compiling() or torch_internals.is_transforming()

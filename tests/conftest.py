@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 import torch
 
+from difflab import torch_internals
 from difflab.compiler.cpu import schedule
 
 pytest.register_assert_rewrite("tests.contract")
@@ -42,6 +43,13 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _skipped_if_torch_cannot_compile(monkeypatch, request):
+    if not torch_internals.CAN_COMPILE and request.module.__name__ != "tests.test_torch_versions":
+        for module, name in ((torch, "compile"), (torch.library, "opcheck")):
+            monkeypatch.setattr(module, name, lambda *_, **__: pytest.skip("needs torch 2.13"))
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from difflab.program.state import STARTED, State, batch_of, fields_of
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.executors.executors import Executor
 from difflab.simulation.executors.staggered import StaggeredExecutor, rows_of
+from difflab.torch_modes import check_compiler_version
 
 Method = Callable[..., Any]
 
@@ -68,6 +69,7 @@ def as_call(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: Dynamics, *arguments: Any, **keywords: Any) -> Any:
+        check_compiler_version()
         if self._is_intercepted() and enclosing(self) is None:
             return Enclosing(self).run(method, self, *arguments, **keywords)
         return method(self, *arguments, **keywords)

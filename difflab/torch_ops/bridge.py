@@ -271,7 +271,7 @@ class _Eager(torch.autograd.Function):
 
 
 _CALL = "int operation, Tensor[] inputs, SymInt[] integers, float[] reals"
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # the checks wait for the device
+_TAGS = (torch.Tag.cudagraph_unsafe,) if torch_internals.CAN_COMPILE else ()  # the checks wait for the device
 torch.library.define("difflab::forward", f"({_CALL}) -> Tensor[]", tags=_TAGS)
 torch.library.impl("difflab::forward", "default", _forward)
 torch.library.register_fake("difflab::forward", _allocate)

@@ -13,7 +13,7 @@ from difflab import arguments, torch_internals
 from difflab.compiler.constants import Constants
 from difflab.runtime.kernels.kernel import Kernel, common_type
 from difflab.runtime.kernels.launch import Launch
-from difflab.torch_modes import recordable, widened
+from difflab.torch_modes import check_compiler_version, recordable, widened
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call, Primitive
 
@@ -61,6 +61,7 @@ def op(
 
         @functools.wraps(kernel.function)
         def call(*positional: object, **keywords: object) -> Any:
+            check_compiler_version()
             given = signature.bind(*positional, **keywords).arguments
             by_kind: dict[str, list[Any]] = {"array": [], "int": [], "float": [], "static": []}
             for name, value in given.items():
