@@ -102,12 +102,13 @@ class GradientLayout:
         for slot, array in layout.arrays.items():
             if slot not in differentiated or not array.dtype.is_floating_point:
                 continue
+            dtype = traced.gradient_dtype(array, layout.steps)
             if slot.role not in TIMELESS:
                 frames = array.shape[1] if slot in whole else 2 if slot.role == "state" else 1
                 shape = layout.rows, frames, *array.frame
-                self.arrays[slot] = self.arena.part(slot, True, array.dtype, shape, layout.lanes)
+                self.arrays[slot] = self.arena.part(slot, True, dtype, shape, layout.lanes)
                 continue
-            dtype, shape = traced.gradient_dtype(slot, layout.steps), (layout.rows, *array.frame)
+            shape = layout.rows, *array.frame
             if slot in asked:
                 shape = (*shape, layout.lanes) if layout.lanes else shape
                 self.arrays[slot] = Shaped(slot, True, dtype, shape, layout.lanes, ("found", slot))

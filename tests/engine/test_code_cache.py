@@ -1,5 +1,6 @@
 """The cache of traced stages and machine code."""
 
+import gc
 import sys
 import types
 
@@ -9,6 +10,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
+from difflab.compiler.cpu import machine
 from difflab.runtime.stages import stage_tracing
 from tests.engine.chain import chain
 from tests.helpers import close, run_program
@@ -247,3 +249,20 @@ def test_a_binding_to_a_parameter_holds_beside_scratch_of_the_same_names():
     stages, both = [look_up.over(3).bind(first="second")], {"first": 1.0, "second": 2.0}
     sim = dl.Simulator(state={"u": torch.zeros(3)}, scratch=dict.fromkeys(both, 3), parameters=both, stages=stages)
     assert (sim(sim.initial_state()).u == 2).all()
+
+
+def test_machine_code_goes_with_its_stage_and_simulator():
+    def run(rate):
+        sim = dl.Simulator(state={"x": torch.ones(())}, stages=[dl.stage(by_closure(rate))])
+        sim(sim.initial_state(x=torch.ones((), requires_grad=True))).x.backward()
+        return sim
+
+    def libraries():
+        gc.collect()
+        return sum(type(held) is machine.Library for held in gc.get_objects())
+
+    run(0.1)
+    before, sim = libraries(), run(0.2)
+    assert libraries() == before + 2
+    del sim
+    assert libraries() == before

@@ -101,3 +101,30 @@ def test_an_array_stage_may_fill_a_cache():
     x = leaf([[1.0]])
     rolled([scale], x, 4).backward()
     close(x.grad, [[16]])
+
+
+@dl.stage
+def blow(now, next, p, i):
+    next.x[i] = blown(now.x[i])
+
+
+def test_a_new_simulator_sees_a_globals_new_value(monkeypatch):
+    for wind in (2.0, 5.0, 2.0):
+        monkeypatch.setitem(globals(), "WIND", wind)
+        assert rolled([blow.over(1)], torch.ones(1, 1)) == wind
+
+
+def test_a_python_function_is_called_once_for_a_stage_and_its_adjoint():
+    factors = iter([2.0, 3.0])
+
+    def next_factor():
+        return next(factors)
+
+    @dl.stage
+    def scale(now, next, p, i):
+        next.x[i] = ti.static(next_factor()) * now.x[i]
+
+    x = leaf([[1.0]])
+    end = rolled([scale.over(1)], x)
+    end.backward()
+    assert (end.item(), x.grad.item()) == (2, 2)

@@ -1,13 +1,26 @@
 """Which floats an adjoint has to carry."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from difflab.compiler.autodiff.rules import differentiable_operands
 from difflab.compiler.ir.nodes import WRITES, Array, Block, Value, is_float, loops_of, values_of
 
+Users = dict[Value, list[Value]]
+
 
 def active_values(code: Block, differentiated: Container[Array]) -> set[Value]:
     """Those on some path from a load to a write, of arrays that both have gradients."""
+    users = users_on_the_way_to(code, written_floats(code, differentiated))
+    return dependants([value for value in users if value.op == "load" and value.detail.array in differentiated], users)
+
+
+def written_floats(code: Block, differentiated: Container[Array]) -> list[Value]:
+    written = (write.args[-1] for write in values_of(code, *WRITES) if write.detail.array in differentiated)
+    return [value for value in written if is_float(value.type)]
+
+
+def users_on_the_way_to(code: Block, results: Iterable[Value]) -> Users:
+    """Each value that passes a gradient on to the `results`, with its users that do so too."""
     carried = {entry.current: entry for loop in loops_of(code) for entry in loop.carried}
 
     def sources(value: Value) -> list[Value]:
@@ -15,23 +28,25 @@ def active_values(code: Block, differentiated: Container[Array]) -> set[Value]:
             return [carried[value].initial, carried[value].updated]
         return differentiable_operands(value)
 
-    users: dict[Value, list[Value]] = {}
-    pending = [write.args[-1] for write in values_of(code, *WRITES) if write.detail.array in differentiated]
-    pending = [value for value in pending if is_float(value.type)]
-    useful = set(pending)
+    users: Users = {value: [] for value in results}
+    pending = list(users)
     while pending:
         value = pending.pop()
         for source in sources(value):
-            users.setdefault(source, []).append(value)
-            if source not in useful:
-                useful.add(source)
+            if source not in users:
+                users[source] = []
                 pending.append(source)
+            users[source].append(value)
+    return users
 
-    pending = [value for value in useful if value.op == "load" and value.detail.array in differentiated]
-    active = set(pending)
+
+def dependants(roots: Iterable[Value], users: Users) -> set[Value]:
+    """With the `roots` themselves."""
+    found = set(roots)
+    pending = list(found)
     while pending:
         for user in users.get(pending.pop(), ()):
-            if user not in active:
-                active.add(user)
+            if user not in found:
+                found.add(user)
                 pending.append(user)
-    return active
+    return found

@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from difflab.compiler.analysis.dependence import Prover, by_memory
 from difflab.compiler.analysis.footprint import Footprint
+from difflab.compiler.autodiff import factors
 from difflab.compiler.autodiff.activity import active_values
 from difflab.compiler.autodiff.rules import RULES, differentiable_operands
 from difflab.compiler.ir.builder import Builder
@@ -145,6 +146,9 @@ class _BackwardSweep:
         self._primal, self._builder, self._gradients = primal, primal.builder, gradients
         self._active = active_values(code, gradients)
         self._written = written_memories(code)
+        self._stored_apart = {
+            own for own in values_of(code, "factors") if factors.is_stored_apart(own, code, gradients)
+        }
         self._adjoints: dict[Value, Value] = {}
         self._is_in_element = False  # within a loop that carries values, or within a branch
 
@@ -167,6 +171,8 @@ class _BackwardSweep:
                 if node.op == "store":
                     b.write("store", gradient, primal.indices(node), b.constant(0, gradient.type))
             return
+        if node in self._stored_apart:
+            factors.refuse_where_values_meet(b, node, primal.new[node.args[0]], self._adjoints)
         seed = self._adjoints.pop(node, None)
         if seed is None:
             return

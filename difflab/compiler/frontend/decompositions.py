@@ -8,7 +8,7 @@ U f(Σ) Vᵀ has one, which depends on the slope of f. So the adjoint alone move
 the rounding error, and finds that slope as a difference. The polar rotation needs no gaps, and its gradient is exact.
 """
 
-from difflab.compiler.frontend.internals import adjoint_only, detach
+from difflab.compiler.frontend.internals import adjoint_only, declare_factors, detach
 from difflab.language import Static, Value, func, ti
 
 _SMALLEST_GAP = {ti.f32: 2.0**-11, ti.f64: 2.0**-26}  # relative to the largest value
@@ -111,6 +111,7 @@ def _svd(given: Value, dtype: Static) -> Value:
     if ti.static(given.n == 2):  # as in Taichi, a plane's reflection goes into U
         sign = ti.select(values[1] < 0, -1, 1)
         left[:, 1], diagonal[1, 1] = sign * left[:, 1], sign * diagonal[1, 1]
+    declare_factors(any(spread > values), diagonal, left, right)
     return left, diagonal, right
 
 
@@ -150,9 +151,12 @@ def _sym_eig(given: Value, dtype: Static) -> Value:
     for k in ti.static(range(1, given.n)):
         spread[k] = ti.max(spread[k], spread[k - 1] + least)
     change = vectors.transpose() @ (matrix - fixed) @ vectors
+    diagonal, zero = ti.Matrix.zero(dtype, given.n, given.n), ti.Matrix.zero(dtype, given.n, given.n)
     for k in ti.static(range(given.n)):
-        values[k] += adjoint_only(spread[k] - values[k]) + change[k, k] * adjoint_only(1.0)
-    return order * values, vectors + vectors @ _shear(change, spread)
+        diagonal[k, k] = order * (values[k] + adjoint_only(spread[k] - values[k]) + change[k, k] * adjoint_only(1.0))
+    vectors += vectors @ _shear(change, spread)
+    declare_factors(any(spread > values), diagonal, vectors, zero)
+    return ti.Vector([diagonal[k, k] for k in ti.static(range(given.n))]), vectors
 
 
 # For the functions of `taichi._funcs` that the public ones call.

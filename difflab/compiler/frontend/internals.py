@@ -117,6 +117,12 @@ def adjoint_only(value: Any) -> Any:
     return impl.get_runtime().prog.apply("adjoint_only", value)
 
 
+@inlined
+def declare_factors(do_values_meet: Any, diagonal: Any, left: Any, right: Any) -> None:
+    """Show the adjoint a decomposition's results: three matrices of one size."""
+    impl.get_runtime().prog.declare_factors(do_values_meet, diagonal, left, right)
+
+
 def expression(value: object) -> Any:
     """A Python number or matrix as a kernel's."""
     return Expr(value)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -54,14 +55,26 @@ class Source:
             block: Any = ast.increment_lineno(ast.parse(f"if True:\n{text}"), -1).body[0]
         else:
             block = ast.parse(text)
-        definition = block.body[0]
-        if not isinstance(definition, ast.FunctionDef):
-            raise TypeError(f"{self.file}, line {self.first_line}: a kernel's function needs a def, not a lambda.")
+        definition: ast.FunctionDef = block.body[0]
         return definition
 
 
 def _read(function: Any) -> tuple[str, list[str], int]:
-    return kernels.getsourcefile(function), *kernels.getsourcelines(function)
+    """Its file, its lines, and the number of the first."""
+    code = function.__code__
+    place = f"{code.co_filename}, line {code.co_firstlineno}"
+    if code.co_name == "<lambda>":
+        raise TypeError(f"{place}: a kernel's function needs a def, not a lambda.")
+    try:
+        lines, first_line = kernels.getsourcelines(function)
+    except OSError:
+        lines, first_line = [], 0
+    if not re.search(rf"\bdef\s+{re.escape(code.co_name)}\b", "".join(lines)):
+        raise OSError(
+            f"The source of {code.co_name} ({place}) cannot be found, and a kernel is compiled from its source. "
+            "Define it in a file or a notebook's cell, and start again if you have edited that file."
+        )
+    return kernels.getsourcefile(function), lines, first_line
 
 
 _read_once = functools.lru_cache(maxsize=256)(_read)

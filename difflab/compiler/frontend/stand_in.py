@@ -11,11 +11,15 @@ from difflab.compiler.frontend import operations, random, vectors
 from difflab.compiler.frontend.expressions import Expression, unwrap, wrap
 from difflab.compiler.frontend.internals import Expr, core, impl, ops
 from difflab.compiler.frontend.tracer import Tracer
-from difflab.compiler.ir.nodes import BOOL, Value
+from difflab.compiler.ir.nodes import BOOL, Fault, Value
 from difflab.language import ti
 
 _ATOMICS = "add", "sub", "mul", "min", "max", "bit_and", "bit_or", "bit_xor"
 _LOOP_HINTS = "parallelize", "block_dim", "bit_vectorize"  # the prover decides instead
+_FACTORS_APART = (
+    "has equal singular values or eigenvalues, and its factors are stored. There they have no gradient of their own. "
+    "Combine them, into a stress or a rotation say, in the kernel that finds them."
+)
 _TYPES = {"f32", "f64", BOOL, *(f"{sign}{bits}" for sign in "iu" for bits in (8, 16, 32, 64))}
 
 
@@ -133,6 +137,11 @@ class Core:
     def apply(self, op: str, value: object) -> Any:
         """An operation of the IR that Taichi lacks."""
         return wrap(self._tracer.each(functools.partial(self._builder.op, op), unwrap(value)))
+
+    def declare_factors(self, *parts: object) -> None:
+        b = self._builder
+        entries = tuple(entry for part in parts for entry in unwrap(part).read())
+        b.append("factors", BOOL, entries, Fault(ValueError, f"{b.position} {_FACTORS_APART}"))
 
     # Vectors and matrices
 

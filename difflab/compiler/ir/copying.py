@@ -3,7 +3,7 @@
 from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import WRITES, Block, Branch, Carried, Loop, Value
 
-_IN_ORDER = ("print", "push", "pop", "sum", "add_to_sum", "total")  # never reused or moved
+_IN_ORDER = ("print", "factors", "push", "pop", "sum", "add_to_sum", "total")  # never reused or moved
 
 
 class Copier:

@@ -15,6 +15,7 @@ branch that computes it. A variable that a loop changes is `Carried`, and is aft
 | select | The condition, and the two values | Whether it is a bounds check |
 | detach | A value, to which no gradient passes | |
 | adjoint_only | A value, which counts as 0 outside an adjoint | |
+| factors | Whether two singular values meet, then the entries of Σ, U and V | A `Fault`, for an adjoint |
 | push, pop | For a push, the value | A `StackEntry`, which pairs them |
 | sum, add_to_sum, total | None; the sum and a term; the sum | Adds up terms in any order |
 """
@@ -27,7 +28,8 @@ BOOL, INDEX = "u1", "i32"  # types have Taichi's names
 COMPARISONS = ("lt", "le", "eq", "ne")
 WRITES = ("store", "accumulate")
 ACCESSES = ("load", *WRITES)
-EFFECTS = (*WRITES, "fault", "print")  # needed even though nothing uses their values
+REPORTS = ("fault", "factors")
+EFFECTS = (*WRITES, *REPORTS, "print")  # needed even though nothing uses their values
 STATEMENTS = (*EFFECTS, "push", "add_to_sum")  # they have no value
 MAX_VALUES = 2**30  # in an array, and so the largest size or extent
 
@@ -187,7 +189,7 @@ def loops_of(block: Block) -> list[Loop]:
 
 def faults_of(block: Block) -> tuple[Fault, ...]:
     """A compiled function reports one by its place here, from 1."""
-    return tuple(dict.fromkeys(fault.detail for fault in values_of(block, "fault")))
+    return tuple(dict.fromkeys(fault.detail for fault in values_of(block, *REPORTS)))
 
 
 def written_memories(block: Block) -> set[str]:

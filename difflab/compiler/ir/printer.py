@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from difflab.compiler.ir.nodes import STATEMENTS, WRITES, Array, Block, Branch, Fault, Loop, Position, Value
+from difflab.compiler.ir.nodes import REPORTS, STATEMENTS, WRITES, Array, Block, Branch, Fault, Loop, Position, Value
 
 _COMMENT_COLUMN = 60
 
@@ -63,7 +63,7 @@ class _Printer:
         if value.op in ("load", *WRITES):
             indices = ", ".join(map(self._name, value.detail.indices))
             parts = [f"{self._array(value.detail.array)}[{indices}]", *(parts[-1:] if value.op in WRITES else ())]
-        elif value.op == "fault":
+        elif value.op in REPORTS:
             number = self._faults.setdefault(value.detail, len(self._faults) + 1)
             parts.append(f"#{number}" if self._is_exact else value.detail.error.__name__)
         elif value.op in ("push", "pop"):

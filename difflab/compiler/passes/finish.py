@@ -20,6 +20,8 @@ class _Finisher(Copier):
         b = self.builder
         if old.op == "detach":
             return self.new[old.args[0]]
+        if old.op == "factors":
+            return None
         if old.op == "adjoint_only":
             return b.constant(0, old.type)
         if old.op in EXPANSIONS and old.type == "f32":

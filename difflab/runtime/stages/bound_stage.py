@@ -63,17 +63,27 @@ class BoundStage:
         marking = marking_for(self.sweep.stage) if marks else None
         return self._task(binder, Binding(binder.values(), self.constants, marks, marking), arrays)
 
-    def generated_adjoint_task(self, arrays: Arrays, stand_ins: Mapping[str, Shaped]) -> Task:
-        """`stand_ins` hold some fields as they were before the stage. It replays its writes to those."""
+    def generated_adjoint_task(
+        self, arrays: Arrays, stand_ins: Mapping[str, Shaped], sums: Mapping[str, Shaped]
+    ) -> Task:
+        """`stand_ins` hold some fields as they were before the stage. It replays its writes to those.
+
+        `sums` take the place of some fields' gradients.
+        """
         binder = _Binder(self, arrays, stand_ins)
         values = binder.values()
-        gradients = {array: binder.gradient(array) for array in values}
+        gradients = {array: binder.gradient(array, sums) for array in values}
         written = self.footprint.writes & stand_ins.keys()
         replayed = sorted(
             {own.memory for array, own in values.items() if own and self.fields[array.memory].label in written}
         )
         wanted = {array: gradient for array, gradient in gradients.items() if gradient is not None}
         return self._task(binder, Binding(values, self.constants, gradients=wanted, replayed=tuple(replayed)), arrays)
+
+    def memory(self, array: Shaped, frame: str) -> Memory:
+        """What it sees of an array under the name `now`, `next` or `p`."""
+        is_next = array.slot.role == "state" and (frame == "next" or self.sweep.looks_ahead)
+        return array.memory("next" if is_next else "now")
 
     def schedule(self) -> tuple[int, int]:
         """In which substeps it runs, as a task's divisor and remainder."""
@@ -135,9 +145,9 @@ class _Binder:
     def values(self) -> dict[Array, Array | None]:
         return {array: self._value(array) for array in self._bound.stage.traced.arrays}
 
-    def gradient(self, array: Array) -> Array | None:
+    def gradient(self, array: Array, sums: Mapping[str, Shaped]) -> Array | None:
         field = self._fields[array.memory]
-        return self._bind(array, GRADIENT, self._arrays.get((field.slot, True)), field.frame)
+        return self._bind(array, GRADIENT, sums.get(field.label) or self._arrays.get((field.slot, True)), field.frame)
 
     def marks(self, array: Array, label: str) -> Array:
         marks = self._bind(array, marks_of(""), self._arrays[Slot("scratch", marks_of(label)), False], "now")
@@ -154,8 +164,7 @@ class _Binder:
         if shaped is None:
             return None
         label = self._first_labels[self._fields[array.memory]]
-        is_next = shaped.slot.role == "state" and (frame == "next" or self._bound.sweep.looks_ahead)
-        self.memories[prefix + label] = shaped.memory("next" if is_next else "now")
+        self.memories[prefix + label] = self._bound.memory(shaped, frame)
         constants = self._bound.constants
         names = [label + str(size).removeprefix(array.memory) for size in array.sizes]
         sizes = tuple(constants.get(name, name) for name in names)

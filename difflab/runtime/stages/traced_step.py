@@ -13,8 +13,8 @@ from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
 from difflab.compiler.cpu.schedule import Task
 from difflab.program.program import ACTION, RANDOM_KEY, TIMELESS, Program, Scratch, Slot, locate, marks_of
 from difflab.program.stages import GRADIENT
-from difflab.runtime.arrays import TYPE_NAMES, FrameType
-from difflab.runtime.stages import declared, snapshots, step_order
+from difflab.runtime.arrays import TYPE_NAMES, FrameType, Shaped
+from difflab.runtime.stages import declared, long_sums, snapshots, step_order
 from difflab.runtime.stages.bound_stage import Arrays, BoundStage
 from difflab.runtime.stages.frames import RANDOM_KEY_LABEL
 from difflab.runtime.stages.names import Names
@@ -70,6 +70,10 @@ class TracedStep:
         for number, read, _ in step_order.overwrites(program, self._accesses):
             if program.sweeps[number].stage.is_generated and program.sweeps[number].is_differentiated:
                 self._snapshots.setdefault(number, []).append(read.memory)
+        generated = (
+            (number, stage) for number, stage in enumerate(self._stages) if stage and stage.sweep.stage.is_generated
+        )
+        self._long_sums = {number: long_sums.labels_in(stage) for number, stage in generated}
         self.program = self._revised(program)
 
     def _revised(self, program: Program) -> Program:
@@ -84,6 +88,9 @@ class TracedStep:
                 sweeps[number] = dataclasses.replace(sweep, in_order=in_order, marked=own.footprint.writes & marked)
                 for label in self._snapshots.get(number, ()):
                     scratch += snapshots.fields(number, label, self._type(label), label in own.footprint.writes)
+                scratch += [
+                    long_sums.field(label, self._type(label).shape) for label in self._long_sums.get(number, ())
+                ]
         parameters = (*program.parameters, *[RANDOM_KEY.name] * self.draws_random_numbers)
         scratch = [*program.scratch, *dict.fromkeys(scratch)]
         return dataclasses.replace(program, sweeps=tuple(sweeps), scratch=tuple(scratch), parameters=parameters)
@@ -95,15 +102,16 @@ class TracedStep:
         """Whether the Python values that the stages read are still the same."""
         return not self._outside or all(outside.is_current() for outside in self._outside)
 
-    def gradient_dtype(self, slot: Slot, steps: int) -> torch.dtype:
-        """float64 for a parameter whose entries each get many terms, where float32 would stop counting."""
-        dtype, shape = self._types[slot]
-        if slot.role not in TIMELESS or not dtype.is_floating_point:
-            return dtype
+    def gradient_dtype(self, array: Shaped, steps: int) -> torch.dtype:
+        """float64 where entries each get many terms, and float32 would stop counting."""
+        slot, shape = array.slot, array.frame
+        if slot.role not in TIMELESS:
+            return torch.float64 if long_sums.is_sum(slot) else array.dtype
         label, size = f"{'p' if slot.role == 'parameter' else 'now'}.{slot.name}", math.prod(shape)
         readers = (stage for stage in self._stages if stage is not None and stage.sweep.is_differentiated)
         terms = sum(stage.footprint.reads_per_entry(label, size, stage.valuation) for stage in readers)
-        return torch.float64 if not shape or terms * steps * self.program.substeps > MOST_TERMS_IN_FLOAT32 else dtype
+        is_long = not shape or terms * steps * self.program.substeps > MOST_TERMS_IN_FLOAT32
+        return torch.float64 if is_long else array.dtype
 
     def tasks(self, number: int, arrays: Arrays, is_adjoint: bool) -> list[Task]:
         """What runs a sweep, or its adjoint, on these arrays: by slot, and whether each is a gradient.
@@ -118,8 +126,17 @@ class TracedStep:
             return [*copies, stage.forward_task(arrays, sweep.marked)]
         if not sweep.stage.is_generated:
             return [stage.adjoint.forward_task(arrays)]
-        copies, stand_ins = snapshots.bring_back(stage, number, labels, arrays)
-        return [*copies, stage.generated_adjoint_task(arrays, stand_ins)]
+        before, stand_ins = snapshots.bring_back(stage, number, labels, arrays)
+        after, sums = [], {}
+        for label in self._long_sums[number]:
+            gradient, total = arrays.get((self._slots[label], True)), arrays.get((long_sums.slot(label), True))
+            if gradient is not None and total is not None:
+                target = stage.memory(gradient, label.partition(".")[0])
+                clear, add = long_sums.tasks_around(stage, target, total.memory("now"))
+                before.append(clear)
+                after.append(add)
+                sums[label] = total
+        return [*before, stage.generated_adjoint_task(arrays, stand_ins, sums), *after]
 
     def touched_by(self, number: int) -> Touched:
         """Nothing, for a torch stage."""
