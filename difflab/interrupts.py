@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 def uninterrupted(unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Hold Ctrl-C back to the end of the block, except while `unless()` is true.
 
-    For work that, stopped halfway, breaks the rest of the process, as when Taichi starts or compiles.
+    For work that, stopped halfway, breaks the rest of the process, as when LLVM compiles.
     """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

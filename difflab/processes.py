@@ -20,9 +20,6 @@ def joined() -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
-    # Taichi drives only the first GPU that it sees.
-    mine, visible = os.environ["LOCAL_RANK"], os.environ.get("CUDA_VISIBLE_DEVICES")
-    os.environ["CUDA_VISIBLE_DEVICES"] = mine if visible is None else "".join(visible.split(",")[int(mine) :][:1])
     dist.init_process_group("gloo")
     try:
         yield

@@ -46,3 +46,9 @@ def test_the_tutorial_is_under_100_lines():
 
 def test_the_media_take_under_10_mb():
     assert sum(path.stat().st_size for path in (ROOT / "docs").rglob("*")) < 10e6
+
+
+def test_the_compilers_page_shows_what_its_snippets_print(tmp_path):
+    page = ROOT / "docs" / "compiler.md"
+    printed = run_program(tmp_path, "\n".join(snippets(page, "python")))
+    assert [shown in printed for shown in snippets(page, "text")] == [True] * 3

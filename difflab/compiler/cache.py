@@ -1,4 +1,4 @@
-"""Keeps machine code and traced stages on disk, beside Taichi's own cache.
+"""Keeps machine code and traced stages on disk, where Taichi's variables say that its cache is.
 
 An entry is named by a hash of all that it was made from, the compiler's source included.
 So none is ever stale. It starts with a hash of its name and content, so a damaged one is made again.

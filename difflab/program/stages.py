@@ -176,7 +176,8 @@ def stage(
         finish: For a parameter's name, torch code `f(now, next, p, grad)` that returns its gradient, in place of the
             adjoint's sum at every step. It runs after the adjoints of many substeps, on fields of shape
             (batch, substeps, ...). The stage may then only add to what it writes.
-        check_indices: Raise for an index out of range or an integer division by zero. Unchecked, they can crash Python.
+        check_indices: Raise for an index out of range, or for integers that overflow or are divided by zero.
+            Unchecked, a wrong index can crash Python.
         check_order: Keep the gradient right whatever is overwritten. Without it, you vouch that nothing which the
             stage reads changes afterwards, and that no two of its elements write one place, sums aside.
     """
@@ -209,7 +210,7 @@ def bookkeeping(*, check_indices: bool = True, check_order: bool = True) -> Call
 def bookkeeping(function: Function | None = None, *, check_indices: bool = True, check_order: bool = True) -> Any:
     """Make a stage with no gradient, written like an element stage.
 
-    It may use any loop, reread and overwrite its own fields, and is the only kind that writes integers. It may not
+    It suits neighbour lists, and searches whose result a later stage refines. It may not
     assign over a float that has a gradient; `check_order=False` lets it, and the gradient then ignores that.
     """
     make = functools.partial(Stage, "bookkeeping", check_indices=check_indices, check_order=check_order)

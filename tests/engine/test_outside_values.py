@@ -128,3 +128,26 @@ def test_a_python_function_is_called_once_for_a_stage_and_its_adjoint():
     end = rolled([scale.over(1)], x)
     end.backward()
     assert (end.item(), x.grad.item()) == (2, 2)
+
+
+SETTINGS = types.SimpleNamespace(air=types.SimpleNamespace(density=1.0))
+
+
+def wind_force():
+    return WIND * SETTINGS.air.density
+
+
+def test_an_op_sees_what_a_python_function_reads(monkeypatch):
+    def twice_the_force():
+        return 2 * wind_force()
+
+    @dl.op(outputs={"y": "x"})
+    def push(x: Array, y: Array):
+        for i in x:
+            y[i] = ti.static(twice_the_force()) * x[i]
+
+    assert push(torch.ones(1)) == 4
+    monkeypatch.setitem(globals(), "WIND", 3.0)
+    assert push(torch.ones(1)) == 6
+    monkeypatch.setattr(SETTINGS.air, "density", 5.0)
+    assert push(torch.ones(1)) == 30

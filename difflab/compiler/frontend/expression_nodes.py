@@ -122,7 +122,7 @@ def _call(call: Call, node: ast.Call) -> Any:
     function = vars(node.func)["ptr"]
     is_traced = hasattr(function, "_is_taichi_function") or isinstance(function, type(ti.i32))
     if not is_traced and not is_library(getattr(function, "__module__", None) or type(function).__module__):
-        call.tracer.outside.calls_python = True
+        call.tracer.outside.follow_call(function)
     return result
 
 

@@ -11,11 +11,11 @@ import inspect
 import linecache
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from difflab.compiler.frontend import internals
-from difflab.compiler.frontend.outside import OutsideValues
+from difflab.compiler.frontend.outside import OutsideValues, nested_codes
 
 _PLAIN = (bool, int, float, str, type(None))
 _PURE_BUILTINS = {"abs", "all", "any", "bool", "enumerate", "float", "int", "len", "list", "max", "min", "pow", "range"}
@@ -93,12 +93,12 @@ class _Walk:
         self._files.add(code.co_filename)
         self.visit(function.__defaults__)
         self.visit(tuple(function.__annotations__.items()))
-        last = max(line or 0 for inner in _codes(code) for _, _, line in inner.co_lines())
+        last = max(line or 0 for inner in nested_codes(code) for _, _, line in inner.co_lines())
         annotations = " ".join(
             found for line in lines[code.co_firstlineno : last] for found in _ANNOTATION.findall(line)
         )
         annotated = set(re.findall(r"\w+", annotations))
-        self._names |= annotated.union(*(inner.co_names for inner in _codes(code)))
+        self._names |= annotated.union(*(inner.co_names for inner in nested_codes(code)))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.visit(self._outside.variable(function, name, cell.cell_contents))
         namespace = function.__globals__
@@ -130,12 +130,5 @@ class _Walk:
 
 
 def _globals_of(code: types.CodeType) -> frozenset[str]:
-    steps = (step for inner in _codes(code) for step in dis.get_instructions(inner))
+    steps = (step for inner in nested_codes(code) for step in dis.get_instructions(inner))
     return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)

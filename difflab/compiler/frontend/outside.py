@@ -4,10 +4,11 @@ They tell when a trace is out of date. A hand-written adjoint, which is traced l
 """
 
 import copy
+import inspect
 import operator
 import re
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +70,34 @@ class OutsideValues:
             self._record(operator.getitem, owner, key, current) if is_plain and id(owner) in self._watched else current
         )
 
+    def follow_call(self, function: object) -> None:
+        """A plain Python function has run. Record what its names lead to, and so on for the functions among those."""
+        self.calls_python = True
+        pending, followed = [getattr(function, "__func__", function)], set[int]()
+        owners = [function.__self__] if isinstance(function, types.MethodType) else []
+        while pending:
+            called = pending.pop()
+            if not isinstance(called, types.FunctionType) or is_library(called.__module__) or id(called) in followed:
+                continue
+            followed.add(id(called))
+            names = {name for code in nested_codes(called.__code__) for name in code.co_names}
+            given = {name: called.__globals__[name] for name in names & called.__globals__.keys()}
+            given |= inspect.getclosurevars(called).nonlocals
+            reached = [*owners, *(self.variable(called, name, value) for name, value in given.items())]
+            pending += self._attributes_among(reached, names)
+
+    def _attributes_among(self, owners: Iterable[object], names: Set[str]) -> list[object]:
+        """The owners, and all that they lead to by attributes with those names."""
+        found, pending = dict[int, object](), list(owners)
+        while pending:
+            owner = pending.pop()
+            if id(owner) not in found:
+                found[id(owner)] = owner
+                self.watch(owner)
+                held = getattr(owner, "__dict__", {}) if id(owner) in self._watched else {}
+                pending += [self.attribute(owner, name, getattr(owner, name)) for name in names & held.keys()]
+        return list(found.values())
+
     def is_current(self) -> bool:
         return all(map(_holds, self._checked))
 
@@ -90,6 +119,14 @@ class OutsideValues:
             if not _is_immutable(owner) and _are_same(get(owner, key), current):
                 self._checked.append(lookup)
         return self._lookups[identity].value
+
+
+def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's, and those of the comprehensions and functions in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_codes(constant)
 
 
 def _holds(lookup: _Lookup) -> bool:
