@@ -14,6 +14,8 @@ MOST_SEED = 2**63 - 1
 
 def count(name: str, value: object, least: int = 1, most: int = MOST) -> int:
     """`value` as an int, if it is a whole number from `least` to `most`."""
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if int(value) < least:

@@ -16,7 +16,9 @@ from difflab.runtime.arrays import PRECISIONS
 from difflab.runtime.devices import usable_device
 from difflab.simulation import hooks
 from difflab.simulation.allowed import Allowed
+from difflab.simulation.snapshot import Snapshot
 from difflab.torch_modes import is_traced, outside_inference, recordable
+from difflab.torch_ops.bridge import open_tape
 
 
 class Resolved(dict[str, Tensor]):
@@ -31,6 +33,20 @@ class Checked(dict[str, Tensor]):
         self._constants = {name: constant.detach().clone() for name, constant in constants.items()}
         self._is_inference = torch.is_inference_mode_enabled()  # autograd refuses what was made in that mode
         self.derived: Any = None  # for whatever follows from these alone
+        self.snapshot: Snapshot | None = None  # of the module's own tensors, when they last had these values
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "derived": None, "snapshot": None}  # which hold addresses
+
+    def may_stand_for(self, module: nn.Module) -> bool:
+        """Whether a run can take these for the module's own parameters, without looking at those again."""
+        return (
+            self.snapshot is not None
+            and self._is_inference == torch.is_inference_mode_enabled()
+            and not torch_internals.is_in_forward_mode()
+            and open_tape.get() is None
+            and self.snapshot.holds(module, without_gradients=torch.is_grad_enabled())
+        )
 
     def holds(self, values: Mapping[str, Tensor], constants: Mapping[str, Tensor]) -> bool:
         is_usable = self._is_inference == torch.is_inference_mode_enabled()
@@ -202,13 +218,17 @@ class PhysicalModule(nn.Module):
         is_replaced = "parameter_values" in vars(self) or type(self).parameter_values is not _PARAMETER_VALUES
         if is_replaced and not isinstance(overrides, Resolved):
             overrides = self.parameter_values(overrides, batch)
-        values = self._overridden(overrides, batch)
         if is_traced():
-            return values
+            return self._overridden(overrides, batch)
+        if overrides is None and self._checked is not None and self._checked.may_stand_for(self):
+            return self._checked
+        values = self._overridden(overrides, batch)
         checked = self._check(values)
         may_have_tangents = torch_internals.is_in_forward_mode()  # which copies would lose, and the run must refuse
-        if may_have_tangents or any(value.requires_grad for value in values.values()):
+        if may_have_tangents or (torch.is_grad_enabled() and any(value.requires_grad for value in values.values())):
             return {name: recordable(value) for name, value in values.items()}
+        if overrides is None:
+            checked.snapshot = Snapshot.of(self, [*self._parameter_names, *self._fixed_shapes])
         return checked
 
     def _overridden(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:

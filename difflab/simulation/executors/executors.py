@@ -84,9 +84,6 @@ class StepInputs:
         self._state_types = tuple(map(_type_of, fields[: len(program.state)]))
         self._bound: dict[Hashable, Bound] = {}
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_bound": {}}  # which holds addresses
-
     def bound(self, program: Program, more: Mapping[str, Tensor], goals: FrameType, options: Options) -> "Bound":
         """For a variant of the program, which has `more` parameters."""
         key = program, goals, options, *[(tensor.dtype, tensor.shape) for tensor in more.values()]
