@@ -40,7 +40,7 @@ _FORMER_NAMES = {
     "simulation.rollout": ["engine.rollout"],
     "simulation.simulator": ["engine.simulator"],
     "program.state": ["engine.state", "engine.model.state"],
-    "simulation.stepping": ["engine.stepping"],
+    "simulation.step_inputs": ["engine.stepping"],
     "simulation.trajectory": ["engine.trajectory", "engine.model.trajectory"],
     "torch_ops.op": ["engine.op", "engine.autograd.op"],
     "torch_ops.tape": ["engine.tape", "engine.autograd.tape"],

@@ -1,8 +1,7 @@
 """States, field by field and environment by environment."""
 
 from difflab.program.state import batch_of, fields_of
-from difflab.simulation.ages import chosen, observed, own_fields, with_ages
+from difflab.simulation.ages import chosen, observed, own_fields, rows_of, with_ages
 from difflab.simulation.dynamics import check_batch
-from difflab.simulation.executors.staggered import rows_of
 
 __all__ = ["batch_of", "check_batch", "chosen", "fields_of", "observed", "own_fields", "rows_of", "with_ages"]

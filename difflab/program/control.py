@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from difflab.program.memo import Memo
 from difflab.program.program import OBSERVATION, Program, Scratch
 from difflab.program.stages import Frame, Sweep, stage
 from difflab.program.state import State
@@ -36,6 +37,7 @@ class Plant(NamedTuple):
     batch: int
     action_size: int
     sensors: Sensors | None  # None if its observation is not stages
+    memo: Memo  # for what should last as long as the simulator
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from torch import Tensor
 from difflab import arguments, torch_internals
 from difflab.quantities import as_tensor
 from difflab.torch_internals import pytree
+from difflab.torch_modes import is_traced, recordable
 
 STARTED = "_started"  # the field that `restart` adds: see `ages.py`
 
@@ -79,7 +80,9 @@ def summary(fields: Mapping[str, Any]) -> str:
 
 
 def fields_of(state: State) -> dict[str, Tensor]:
-    return {name: value for name, value in vars(state).items() if name != "clock"}
+    fields = dict(vars(state))
+    del fields["clock"]
+    return fields
 
 
 def batch_of(state: State) -> int:
@@ -93,6 +96,14 @@ def flattened(fields: Iterable[Tensor]) -> Tensor:
 
 def make_state(fields: Mapping[str, Tensor], clock: int) -> State:
     return _state_class(tuple(fields))(**fields, clock=clock)
+
+
+def recordable_state(state: State) -> State:
+    """With copies of any fields that were made in inference mode, if autograd may now have to save them."""
+    fields = fields_of(state)
+    if is_traced() or not any(map(Tensor.is_inference, fields.values())):
+        return state
+    return make_state({name: recordable(field) for name, field in fields.items()}, state.clock)
 
 
 @torch_internals.constant_when_compiled

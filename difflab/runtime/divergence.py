@@ -10,6 +10,7 @@ from torch import Tensor
 
 from difflab.errors import SimulationError
 from difflab.program.program import Alarm, Slot, Workspace
+from difflab.torch_modes import is_traced
 
 _FEW = 256  # numbers, which Python looks through sooner than torch does
 
@@ -20,6 +21,16 @@ def is_finite(values: Tensor) -> bool:
     else:
         total = float(values.detach().sum())
     return math.isfinite(total) or within([values])  # a sum may overflow
+
+
+def check_finite(name: str, values: Tensor, clock: int) -> None:
+    if not is_traced() and not is_finite(values):
+        step, environment, _ = (~values.isfinite()).reshape(-1, *values.shape[-2:]).nonzero()[0].tolist()
+        message = (
+            f"The {name} at step {clock + step} is not finite in environment {environment}. "
+            "Check what was passed in, or the policy and the learning rate that trained it."
+        )
+        raise SimulationError(message, clock + step, environment, name)
 
 
 def within(tensors: Iterable[Tensor], limit: float = math.inf) -> bool:

@@ -20,7 +20,7 @@ class Term(NamedTuple):
     """One number or truth value.
 
     It is an "entry" of a field, by the field's name and a flat index; a "number" that each launch gives, by its place;
-    a "constant"; or an operation on earlier terms, by their places.
+    or an operation on earlier terms, by their places.
     """
 
     op: str
@@ -28,12 +28,15 @@ class Term(NamedTuple):
     field: str = ""
 
 
-class Predicate:
+class Predicate(NamedTuple):
     """True where its last term is."""
 
-    def __init__(self, terms: tuple[Term, ...], number_count: int) -> None:
-        self.terms = terms
-        self.keys: list[Hashable] = [("until", place) for place in range(number_count)]
+    terms: tuple[Term, ...]
+    number_count: int
+
+    @property
+    def keys(self) -> list[Hashable]:
+        return [("until", place) for place in range(self.number_count)]
 
     def task(self, layout: Layout) -> Task:
         """Returns a code after a step that leads to a kept state for which the predicate holds."""
@@ -64,8 +67,6 @@ class Predicate:
 def _value_of(b: Builder, term: Term, values: list[Value], precision: str) -> Value:
     if term.op == "number":
         return b.argument(f"number {term.operands[0]}", precision)
-    if term.op == "constant":
-        return b.constant(term.operands[0], precision)
     operands = [values[place] for place in term.operands]
     if term.op == "not":
         return b.negation(b.cast(operands[0], BOOL))

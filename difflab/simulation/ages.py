@@ -57,9 +57,16 @@ def chosen(mask: Tensor, where_set: Tensor, elsewhere: Tensor) -> Tensor:
     return torch.where(mask.to(elsewhere.device).view(-1, *[1] * (elsewhere.dim() - 1)), where_set, elsewhere)
 
 
+def rows_of(arrays: Mapping[str, Tensor], rows: Tensor | slice) -> dict[str, Tensor]:
+    """Each has a leading axis of 1 or the batch."""
+    return {name: array if len(array) == 1 else array[rows] for name, array in arrays.items()}
+
+
 def own_fields(state: State) -> dict[str, Tensor]:
     """The simulator's."""
-    return {name: field for name, field in fields_of(state).items() if name != STARTED}
+    fields = fields_of(state)
+    fields.pop(STARTED, None)
+    return fields
 
 
 def with_ages(fields: Mapping[str, Tensor], ages: Tensor) -> State:

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from difflab import torch_internals
 from difflab.language import Quantity
 from difflab.program.state import STARTED, State, batch_of, fields_of
+from difflab.simulation.ages import rows_of
 from difflab.simulation.dynamics import Dynamics
-from difflab.simulation.executors.executors import Executor
-from difflab.simulation.executors.staggered import StaggeredExecutor, rows_of
+from difflab.simulation.job import ExecutorName, Fields, Stepper
+from difflab.simulation.staggered import StaggeredStepper
 from difflab.torch_modes import check_compiler_version
 
 Method = Callable[..., Any]
@@ -38,7 +39,7 @@ class Enclosing:
 
     sim: Dynamics
     parameters: Mapping[str, Quantity] | None = None
-    executor: Any = "auto"
+    executor: ExecutorName = "auto"
 
     def run(self, function: Method, *arguments: Any, **keywords: Any) -> Any:
         outer = _thread.calls
@@ -90,31 +91,31 @@ def step_arguments(sim: Dynamics) -> int:
     return 0
 
 
-def calling(call: Enclosing, argument_count: int, state: State, bytes_per_step: int) -> Executor:
+def calling_stepper(call: Enclosing, argument_count: int, state: State, bytes_per_step: int) -> Stepper:
     """A simulator's own `forward` may read the clock, so it is called once for each age."""
-    whole = CallingExecutor(call, argument_count, bytes_per_step)
+    whole = _CallingStepper(call, argument_count, bytes_per_step)
     if not hasattr(state, STARTED):
         return whole
     values = call.sim._overridden(call.parameters, batch_of(state))
     given = {name: values[name] for name in call.parameters or ()}
 
-    def apart(_: State, rows: Tensor) -> Executor:
+    def apart(_: State, rows: Tensor) -> Stepper:
         return dataclasses.replace(whole, call=dataclasses.replace(call, parameters=rows_of(given, rows)))
 
-    return StaggeredExecutor(whole, apart, must_part=True)
+    return StaggeredStepper(whole, apart, must_split=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class CallingExecutor(Executor):
+class _CallingStepper(Stepper):
     """Calls the simulator for each step, so that its hooks and its own `forward` count."""
 
     call: Enclosing
     argument_count: int
     bytes_per_step: int
-    longest_launch: int = 1
+    calls_simulator = True
 
-    def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
-        sim, (action,) = self.call.sim, actions.unbind()
+    def step(self, state: State, action: Tensor) -> Fields:
+        sim = self.call.sim
         if torch.is_grad_enabled() and torch_internals.has_backward_hooks(sim):
             raise TypeError(
                 f"This {type(sim).__name__} has a backward hook, which torch never calls for a State. "
@@ -131,4 +132,4 @@ class CallingExecutor(Executor):
                 "That must take (state, action) and return the next state; give any other method another name."
             )
             raise
-        return {name: field.unsqueeze(0) for name, field in fields_of(after).items()}
+        return fields_of(after)

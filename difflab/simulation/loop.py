@@ -4,29 +4,25 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from difflab.errors import SimulationError
-from difflab.program.control import Control, StagedPolicy
+from difflab.program.control import StagedPolicy
 from difflab.program.program import OBSERVATION
 from difflab.program.state import State, batch_of, fields_of, make_state
-from difflab.runtime import divergence
+from difflab.runtime.divergence import check_finite
 from difflab.runtime.memory import check_memory, first_kept, segment_length
-from difflab.simulation import sorting, stepping
+from difflab.simulation import sorting
 from difflab.simulation.ages import observed
-from difflab.simulation.dynamics import Dynamics
-from difflab.simulation.executors.executors import Executor, Settings
-from difflab.simulation.policies.wiring import control_of, lookahead_for
+from difflab.simulation.job import Executor, Fields, Job, Stepper
+from difflab.simulation.observation import observer_for
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_internals import pytree
-from difflab.torch_modes import full_precision, is_traced
+from difflab.torch_modes import is_traced
 from difflab.torch_ops.checkpoint import recomputed
-
-Checkpoint = int | Literal["auto"] | None
 
 _POLICY_CHANGED = (
     "The policy acted differently when a checkpointed segment was computed again. Keep its state "
@@ -44,179 +40,154 @@ class Piece:
 
     state: State
     memory: Any
-    frames: list[dict[str, Tensor]]
+    frames: list[Fields]
     actions: list[Tensor]
     extras: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)  # of each step
     is_last: bool = False  # `until` has stopped the run
 
 
-@dataclasses.dataclass
-class Job:
-    """The arguments of a rollout, checked."""
+class TimeLoop:
+    """Runs a job launch by launch if it can, and else step by step."""
 
-    sim: Dynamics
-    state: State
-    steps: int
-    values: Mapping[str, Tensor]
-    settings: Settings
-    every: int
-    checkpoint: Checkpoint
-    actions: Tensor | None  # (steps, batch, action_size), in an open loop
-    policy: Callable[..., Any] | None = None
-    goals: Tensor | None = None  # (steps, batch, k)
-    observe: Callable[[State], Tensor] | None = None
-    memory: Any = None
-    until: Callable[[State], Tensor | bool] | None = None
+    def __init__(self, job: Job, stepper: Stepper) -> None:
+        self._job, self._stepper = job, stepper
+        self._weights = stepper.policy_weights if isinstance(stepper, Executor) else None
+        self._policy = job.policy if self._weights is None else None  # which is called before each step
+        self._executor = stepper if isinstance(stepper, Executor) and self._policy is None else None
+        self._batch = batch_of(job.state)
+        given = job.actions if self._weights is None else job.goals
+        self._given = job.sim._example.new_empty(job.steps, self._batch, 0) if given is None else given
+        if self._policy is not None:
+            self._observe = _observer(job)
+            self._goals = None if job.goals is None else job.goals.unbind()
+            self._action_size = job.sim._step_sizes(job.state).action
+        elif self._executor is None:
+            self._actions = self._given.unbind()
 
-    @property
-    def may_hold_policy(self) -> bool:
-        """Whether an executor may take the policy in."""
-        return self.policy is not None and self.observe is None and self.memory is None
-
-    @property
-    def has_built_in_policy(self) -> bool:
-        return isinstance(self.policy, StagedPolicy) and self.policy._plain_layers() is not None
-
-
-def run_eagerly(job: Job) -> Trajectory:
-    """With the simulator's stages, and the policy's too if it can be traced."""
-    sim, state, policy = job.sim, job.state, job.policy
-    control, joined, goal_size = None, None, 0 if job.goals is None else job.goals.shape[2]
-    may_trace = job.may_hold_policy and (not torch.is_autocast_enabled("cpu") or job.has_built_in_policy)
-    with full_precision(sim.device):
-        if policy is not None and job.observe is None:
-            plant = stepping.plant_of(sim, state)
-            control = control_of(policy, plant, goal_size) if may_trace else None
-            joined = control or lookahead_for(policy, plant)
-        # The default observation goes element by element, as does whatever sees the states on the way.
-        may_sort = policy is None or (control is not None and sim._assembled_step(state).sensors is not None)
-        orders = sorting.orders_for(sim, state, job.steps) if may_sort and job.until is None else {}
-        executor = stepping.executor_for(sim, state, job.values, job.settings, joined, goal_size, orders)
-    return Run(job, executor, holds_policy=control is not None, control=control).trajectory(orders)
-
-
-class Run:
-    """A job and what takes its steps. That `calls_simulator` if its own `forward` or hooks must count."""
-
-    def __init__(
-        self,
-        job: Job,
-        executor: Executor,
-        holds_policy: bool = False,
-        control: Control | None = None,
-        calls_simulator: bool = False,
-    ) -> None:
-        self.job, self.executor, self.steps, self.every, self.until = job, executor, job.steps, job.every, job.until
-        self._control, self._calls_simulator = control, calls_simulator
-        self.policy = None if holds_policy else job.policy  # which is called between launches
-        self._batch, self._action_size = batch_of(job.state), job.sim._step_sizes(job.state).action
-        given = job.goals if holds_policy else job.actions
-        self.given = job.sim._example.new_empty(job.steps, self._batch, 0) if given is None else given
-        if self.policy is not None:
-            self.observe, self.goals = _observer(job), None if job.goals is None else job.goals.unbind()
-
-    def trajectory(self, orders: sorting.Orders) -> Trajectory:
-        job, state = self.job, self.job.state
+    def run(self, orders: sorting.Orders | None = None) -> Trajectory:
+        job, state = self._job, self._job.state
         state = make_state(sorting.sorted_by(orders, fields_of(state)), state.clock) if orders else state
         first = {name: field.unsqueeze(0) for name, field in fields_of(state).items()}
         pieces = [Piece(state, job.memory, [first], [])]
         for start, stop, is_recomputed in self._segments():
             last = pieces[-1]
-            segment = functools.partial(self.segment, last.state, last.memory, start, stop)
+            segment = functools.partial(self._segment, last.state, last.memory, start, stop)
             pieces.append(self._checkpointed(segment, last) if is_recomputed else segment())
             if pieces[-1].is_last:
                 break
         frames = {name: torch.cat([kept[name] for piece in pieces for kept in piece.frames]) for name in first}
-        end, taken = pieces[-1].state.clock, [actions for piece in pieces for actions in piece.actions]
+        steps = pieces[-1].state.clock - state.clock
+        return Trajectory(
+            sorting.restored(orders, frames) if orders else frames,
+            job.kept_clocks(steps),
+            self._joined_actions(pieces, steps),
+            pieces[-1].memory,
+            _stacked([one for piece in pieces for one in piece.extras]),
+        )
+
+    def _joined_actions(self, pieces: Sequence[Piece], steps: int) -> Tensor:
+        job, taken = self._job, [actions for piece in pieces for actions in piece.actions]
         if job.actions is not None:
-            actions = job.actions if job.until is None else job.actions[: end - state.clock]
-        elif taken:
-            actions = torch.cat(taken) if len(taken) > 1 else taken[0]
-        else:
-            actions = self.given.new_empty(0, self._batch, self._action_size)
-        extras = stacked([one for piece in pieces for one in piece.extras])
-        clocks = [*range(state.clock, end, job.every), end]
-        return Trajectory(sorting.restored(orders, frames), clocks, actions, pieces[-1].memory, extras)
+            return job.actions if steps == job.steps else job.actions[:steps]
+        if not taken:
+            return self._given.new_empty(0, self._batch, job.sim._step_sizes(job.state).action)
+        return torch.cat(taken) if len(taken) > 1 else taken[0]
 
     def _segments(self) -> list[tuple[int, int, bool]]:
         """Where each starts and stops, and whether the backward pass computes it again."""
-        job, fields, bytes_per_step = self.job, fields_of(self.job.state).values(), self.executor.bytes_per_step
-        state_bytes = sum(field.numel() * field.element_size() for field in fields)
+        job, fields, bytes_per_step = self._job, fields_of(self._job.state).values(), self._stepper.bytes_per_step
+        if is_traced():  # each step is an op, which keeps only its inputs
+            return [(0, job.steps, False)]
+        state_bytes = sum(field.nbytes for field in fields)
         length = segment_length(job.checkpoint, job.steps, bytes_per_step, state_bytes)
-        if not is_traced():
-            sources = itertools.chain(fields, [self.given], job.values.values())
-            is_recorded = torch.is_grad_enabled() and (job.policy is not None or any(s.requires_grad for s in sources))
-            check_memory(job.steps, job.every, length, bytes_per_step * is_recorded, state_bytes, self.given.device)
+        sources = itertools.chain(fields, [self._given], job.values.values())
+        is_recorded = torch.is_grad_enabled() and (job.policy is not None or any(s.requires_grad for s in sources))
+        check_memory(job.steps, job.every, length, bytes_per_step * is_recorded, state_bytes, self._given.device)
         kept = 0 if length is None else first_kept(job.checkpoint, job.steps, bytes_per_step)
         bounds = itertools.pairwise([*range(0, kept, length or 1), kept, job.steps])
         return [(start, stop, start < kept and torch.is_grad_enabled()) for start, stop in bounds]
 
     def _checkpointed(self, segment: Callable[[], Piece], last: Piece) -> Piece:
-        job, weights = self.job, self._control and self._control.parameters
-        used = [last.state, last.memory, self.given, job.goals, job.values, weights]
+        job, calls_simulator = self._job, self._stepper.calls_simulator
+        used = [last.state, last.memory, self._given, job.goals, job.values, self._weights]
         inputs = [leaf for leaf in pytree.tree_leaves(used) if isinstance(leaf, Tensor)]
-        called = self.policy, job.observe, job.sim if self._calls_simulator else None
+        called = self._policy, job.observe, job.sim if calls_simulator else None
         modules = [function for function in called if isinstance(function, nn.Module)]
-        return recomputed(repeatable(segment, self.policy is not None, self._calls_simulator), inputs, modules)
+        if self._policy is not None:
+            segment = _repeatable(segment, _actions_of, _POLICY_CHANGED)
+        if calls_simulator:
+            segment = _repeatable(segment, _end_of, _STEP_CHANGED)
+        return recomputed(segment, inputs, modules)
 
-    def segment(self, state: State, memory: Any, start: int, stop: int) -> Piece:
-        piece, step = Piece(state, memory, [], []), start
-        if self.policy is not None:
-            return self._with_called_policy(self.policy, piece, start, stop)
-        while step < stop:
-            length, stride = self._next_launch(step, stop)
-            given = self.given if length == self.steps else self.given[step : step + length]
-            with full_precision(given.device):
-                frames = self.executor.advance(piece.state, given, stride)
+    def _segment(self, state: State, memory: Any, start: int, stop: int) -> Piece:
+        piece = Piece(state, memory, [], [])
+        if self._executor is None:
+            self._step_by_step(piece, start, stop)
+        else:
+            self._launch_by_launch(self._executor, piece, start, stop)
+        return piece
+
+    def _launch_by_launch(self, executor: Executor, piece: Piece, step: int, stop: int) -> None:
+        while step < stop and not piece.is_last:
+            length, stride = self._next_launch(executor, piece.state, step, stop)
+            given = self._given if length == self._job.steps else self._given[step : step + length]
+            frames = executor.advance(piece.state, given, stride)
+            if not frames:
+                continue
             if "actions" in frames:
                 piece.actions.append(frames.pop("actions"))
-            step += stride * len(next(iter(frames.values())))
+            taken = stride * len(next(iter(frames.values())))
+            step += taken
+            piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, piece.state.clock + taken)
             if self._is_kept(step):
                 piece.frames.append(frames)
-            piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, state.clock + step - start)
-            if self._stops(piece, step):
-                break
-        return piece
+                piece.is_last = self._should_stop(piece.state)
 
-    def _with_called_policy(self, policy: Callable[..., Any], piece: Piece, start: int, stop: int) -> Piece:
-        """The policy and the simulator alternate."""
-        actions, kept, seen = [], [], None
-        for step in range(start, stop):
-            actions.append(self._act(policy, self.observe(piece.state) if seen is None else seen, piece, step))
-            fields = self.executor.step(piece.state, actions[-1])
-            seen = fields.pop(OBSERVATION, None)
-            kept += [fields] if self._is_kept(step + 1) else []
-            piece.state = make_state(fields, piece.state.clock + 1)
-            if self._stops(piece, step + 1):
-                break
-        piece.actions += [torch.stack(actions)] if actions else []
-        piece.frames += [{name: torch.stack([fields[name] for fields in kept]) for name in kept[0]}] if kept else []
-        return piece
-
-    def _is_kept(self, step: int) -> bool:
-        return step % self.every == 0 or step == self.steps
-
-    def _stops(self, piece: Piece, step: int) -> bool:
-        if self.until is not None and self._is_kept(step):
-            with torch.no_grad():
-                piece.is_last = bool(torch.as_tensor(self.until(piece.state)).any())
-        return piece.is_last
-
-    def _next_launch(self, start: int, stop: int) -> tuple[int, int]:
+    def _next_launch(self, executor: Executor, state: State, start: int, stop: int) -> tuple[int, int]:
         """Its length and the steps between its frames, which are all kept ones, or else only its last."""
-        most = min(stop - start, self.executor.longest_launch)
-        if start % self.every == 0 and most >= self.every and (self.until is None or self.executor.stops_itself):
-            return most - most % self.every, self.every
-        length = min(most, self.every - start % self.every)
+        every, most = self._job.every, min(stop - start, executor.longest_launch(state))
+        if start % every == 0 and most >= every and (self._job.until is None or executor.holds_until):
+            return most - most % every, every
+        length = min(most, every - start % every)
         return length, length
 
+    def _step_by_step(self, piece: Piece, start: int, stop: int) -> None:
+        actions, kept, seen = [], [], None
+        for step in range(start, stop):
+            if self._policy is None:
+                action = self._actions[step]
+            else:
+                action = self._act(self._policy, self._observe(piece.state) if seen is None else seen, piece, step)
+                actions.append(action)
+            fields = self._stepper.step(piece.state, action)
+            seen = fields.pop(OBSERVATION, None)
+            piece.state = make_state(fields, piece.state.clock + 1)
+            if self._is_kept(step + 1):
+                kept.append(fields)
+                piece.is_last = self._should_stop(piece.state)
+            if piece.is_last:
+                break
+        if actions:
+            piece.actions.append(torch.stack(actions))
+        if kept:
+            piece.frames.append({name: torch.stack([fields[name] for fields in kept]) for name in kept[0]})
+
+    def _is_kept(self, step: int) -> bool:
+        return step % self._job.every == 0 or step == self._job.steps
+
+    def _should_stop(self, state: State) -> bool:
+        if self._job.until is None:
+            return False
+        with torch.no_grad():
+            return bool(torch.as_tensor(self._job.until(state)).any())
+
     def _act(self, policy: Callable[..., Any], seen: Tensor, piece: Piece, step: int) -> Tensor:
-        if self.goals is not None:
+        if self._goals is not None:
             if seen.dim() != 2:
                 raise ValueError(
                     f"A goal joins a (batch, n) observation, not one of shape {tuple(seen.shape)}. Flatten it."
                 )
-            seen = torch.cat([seen, self.goals[step]], dim=1)
+            seen = torch.cat([seen, self._goals[step]], dim=1)
         answer = policy(seen) if piece.memory is None else policy(seen, piece.memory)
         action, *extras = answer if isinstance(answer, tuple | list) and answer else [answer]
         if piece.memory is not None:
@@ -238,7 +209,7 @@ class Run:
             raise ValueError(
                 f"The policy must return shape (batch, action_size) = {wanted}, not {tuple(action.shape)}."
             )
-        action = action.to(self.given)
+        action = action.to(self._given)
         check_finite("action", action, piece.state.clock)
         return action
 
@@ -247,7 +218,7 @@ def _observer(job: Job) -> Callable[[State], Tensor]:
     if job.observe is not None:
         return functools.partial(observed, job.observe)
     own = job.policy._observer() if isinstance(job.policy, StagedPolicy) else None
-    return own or stepping.observer_for(job.sim, job.state, job.values)
+    return own or observer_for(job.sim, job.state, job.values)
 
 
 def _may_be_recurrent(policy: Callable[..., Any]) -> bool:
@@ -259,7 +230,7 @@ def _may_be_recurrent(policy: Callable[..., Any]) -> bool:
     return any(p.default is None and p.kind is not p.KEYWORD_ONLY for p in list(taken)[1:2])
 
 
-def stacked(extras: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+def _stacked(extras: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
     """Tensors gain an axis of time. Anything else, such as a distribution, becomes a list."""
     if not any(extras):
         return ()
@@ -272,12 +243,6 @@ def stacked(extras: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
             f"The policy must return the same things, in the same shapes, at every step: {error}"
         ) from None
     return found
-
-
-def repeatable(segment: Callable[[], Piece], has_policy: bool, is_called: bool) -> Callable[[], Piece]:
-    """For a segment that is computed again. `is_called` if the simulator's own call takes the steps."""
-    segment = _repeatable(segment, _actions_of, _POLICY_CHANGED) if has_policy else segment
-    return _repeatable(segment, _end_of, _STEP_CHANGED) if is_called else segment
 
 
 # What must repeat, and what must nearly: threads add up in any order, and chaos spreads that rounding.
@@ -316,13 +281,3 @@ def _actions_of(piece: Piece) -> tuple[Tensor, Tensor]:
 def _end_of(piece: Piece) -> tuple[Tensor, Tensor]:
     end = torch.cat([field.detach().flatten().double() for field in fields_of(piece.state).values()])
     return end[:0], end
-
-
-def check_finite(name: str, values: Tensor, clock: int) -> None:
-    if not is_traced() and not divergence.is_finite(values):
-        step, environment, _ = (~values.isfinite()).reshape(-1, *values.shape[-2:]).nonzero()[0].tolist()
-        message = (
-            f"The {name} at step {clock + step} is not finite in environment {environment}. "
-            "Check what was passed in, or the policy and the learning rate that trained it."
-        )
-        raise SimulationError(message, clock + step, environment, name)

@@ -1,41 +1,76 @@
-"""The executor of a rollout under `torch.compile` or `torch.func`."""
+"""Runs a rollout under `torch.compile` or `torch.func`, whose tensors have no values that a launch could read.
 
-import sys
-from collections.abc import Sequence
+The whole rollout is one op, with the time loop inside it. If the user's code runs between steps, each step is one.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from difflab.program.state import State, batch_of, fields_of, make_state
+from difflab.runtime.divergence import check_finite
+from difflab.simulation import eager
 from difflab.simulation.dynamics import Dynamics
-from difflab.simulation.executors.executors import Executor, ExecutorName, Settings
-from difflab.simulation.loop import Checkpoint, Job, check_finite, run_eagerly
+from difflab.simulation.job import Checkpoint, ExecutorName, Fields, Job, Settings, Stepper
+from difflab.simulation.loop import TimeLoop
 from difflab.simulation.physical import Resolved
+from difflab.simulation.routes import stepper_for
+from difflab.simulation.step_inputs import derive_inputs
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_ops.compiling import opaquely
 
 
-class OpaqueExecutor(Executor):
-    """Each launch is one op, inside which the steps run eagerly. It takes in a built-in `policy`, if given one."""
+def run(job: Job) -> Trajectory:
+    calls_policy = job.policy is not None and not (job.has_plain_policy and job.has_built_in_policy)
+    if calls_policy or job.until is not None or not job.steps:
+        return TimeLoop(job, OpaqueStepper(job.sim, job.values, job.settings)).run()
+    sim, fields, batch = job.sim, fields_of(job.state), batch_of(job.state)
+    policy = job.policy if isinstance(job.policy, nn.Module) else None
+    given = job.actions if policy is None else job.goals
+    given = sim._example.new_empty(job.steps, batch, 0) if given is None else given
+    clocks = job.kept_clocks(job.steps)
+    examples = [field.new_empty(len(clocks), *field.shape) for field in fields.values()]
+    inputs = [given, *fields.values(), *job.values.values()]
+    if policy is not None:
+        examples.append(given.new_empty(job.steps, batch, sim._step_sizes(job.state).action))
+        inputs += policy.parameters()
+    constants = sim, tuple(fields), policy, job.checkpoint, *job.settings
+    results = opaquely(_whole_rollout, constants, inputs, examples, (job.state.clock, job.every))
+    return Trajectory(dict(zip(fields, results, strict=False)), clocks, given if policy is None else results[-1], None)
 
-    bytes_per_step, longest_launch = 1, sys.maxsize
 
-    def __init__(self, job: Job, policy: nn.Module | None) -> None:
-        self._sim, self._values, self._policy = job.sim, job.values, policy
-        self._options = job.checkpoint, job.settings.name, job.settings.largest_norm, job.settings.over_median
+class OpaqueStepper(Stepper):
+    bytes_per_step = 1
 
-    def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
-        fields, policy = fields_of(state), self._policy
-        examples = {name: field.new_empty(len(actions) // every, *field.shape) for name, field in fields.items()}
-        if policy is not None:
-            examples["actions"] = actions.new_empty(*actions.shape[:2], self._sim._step_sizes(state).action)
-        inputs = [actions, *fields.values(), *self._values.values(), *(() if policy is None else policy.parameters())]
-        constants = self._sim, tuple(fields), policy, *self._options
-        results = opaquely(_eager, constants, inputs, list(examples.values()), (state.clock, every))
-        return dict(zip(examples, results, strict=True))
+    def __init__(self, sim: Dynamics, values: Mapping[str, Tensor], settings: Settings) -> None:
+        self._sim, self._values, self._settings = sim, values, settings
+
+    def step(self, state: State, action: Tensor) -> Fields:
+        fields = fields_of(state)
+        examples = [field.new_empty(field.shape) for field in fields.values()]
+        inputs = [action, *fields.values(), *self._values.values()]
+        results = opaquely(_one_step, (self._sim, tuple(fields), *self._settings), inputs, examples, (state.clock,))
+        return dict(zip(fields, results, strict=True))
 
 
-def _eager(
+def _one_step(
+    sim: Dynamics,
+    names: Sequence[str],
+    executor: ExecutorName,
+    largest_norm: float,
+    over_median: float,
+    inputs: Sequence[Tensor],
+    integers: Sequence[int],
+) -> list[Tensor]:
+    action, (clock,) = inputs[0], integers
+    state, values = _state_and_values(sim, names, iter(inputs[1:]), clock)
+    check_finite("action", action, clock)
+    stepper = stepper_for(sim, derive_inputs(sim, values, state), state, Settings(executor, largest_norm, over_median))
+    return list(stepper.step(state, action).values())
+
+
+def _whole_rollout(
     sim: Dynamics,
     names: Sequence[str],
     policy: nn.Module | None,
@@ -47,20 +82,26 @@ def _eager(
     integers: Sequence[int],
 ) -> list[Tensor]:
     given, rest, (clock, every) = inputs[0], iter(inputs[1:]), integers
-    state = make_state({name: next(rest) for name in names}, clock)
-    values = sim._values_for_run(Resolved({name: next(rest) for name in sim._parameter_names}), batch_of(state))
+    state, values = _state_and_values(sim, names, rest, clock)
     check_finite("action" if policy is None else "goal", given, clock)
     job = Job(sim, state, len(given), values, Settings(executor, largest_norm, over_median), every, checkpoint, given)
     if policy is None:
-        path = run_eagerly(job)
-        return [getattr(path, name)[1:] for name in names]
+        path = eager.run(job)
+        return [getattr(path, name) for name in names]
     job.actions, job.policy, job.goals = None, policy, given if given.shape[2] else None
     weights = {f"policy.{name}": next(rest) for name, _ in policy.named_parameters()}
-    path = torch.func.functional_call(_Closed(policy), weights, (job,))
-    return [*(getattr(path, name)[1:] for name in names), path.actions]
+    path = torch.func.functional_call(_ClosedLoop(policy), weights, (job,))
+    return [*(getattr(path, name) for name in names), path.actions]
 
 
-class _Closed(nn.Module):
+def _state_and_values(
+    sim: Dynamics, names: Sequence[str], tensors: Iterator[Tensor], clock: int
+) -> tuple[State, Mapping[str, Tensor]]:
+    state = make_state({name: next(tensors) for name in names}, clock)
+    return state, sim._values_for_run(Resolved({name: next(tensors) for name in sim._parameter_names}), batch_of(state))
+
+
+class _ClosedLoop(nn.Module):
     """Lets `functional_call` swap a policy's weights around a run."""
 
     def __init__(self, policy: nn.Module) -> None:
@@ -68,4 +109,4 @@ class _Closed(nn.Module):
         self.policy = policy
 
     def forward(self, job: Job) -> Trajectory:
-        return run_eagerly(job)
+        return eager.run(job)

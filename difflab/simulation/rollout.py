@@ -1,24 +1,28 @@
-"""`dl.rollout`, and the one step that a simulator's call takes: checks their arguments, and picks an executor."""
+"""`dl.rollout`, and the one step that a simulator's call takes: checks their arguments, and sends them on their way."""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from difflab import arguments
 from difflab.language import Quantity
-from difflab.program.state import State, batch_of, make_state
+from difflab.program.state import State, batch_of, make_state, recordable_state
 from difflab.quantities import as_tensor, number
-from difflab.simulation import calls, stepping
+from difflab.runtime.divergence import check_finite
+from difflab.simulation import calls, eager, opaque
+from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
-from difflab.simulation.executors.clipping import ClippingExecutor
-from difflab.simulation.executors.executors import Executor, ExecutorName, Settings
-from difflab.simulation.loop import Job, Run, check_finite, run_eagerly
-from difflab.simulation.opaque import OpaqueExecutor
+from difflab.simulation.job import ExecutorName, Job, Settings, Stepper
+from difflab.simulation.loop import TimeLoop
+from difflab.simulation.routes import stepper_for
+from difflab.simulation.step_inputs import derive_inputs
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_modes import is_traced
+
+_PLAIN = Settings()
 
 
 def rollout(
@@ -93,7 +97,7 @@ def rollout(
         raise TypeError(f"{type(sim).__name__}.forward takes no action. Write forward(self, state, action=None).")
     job = Job(
         sim=sim,
-        state=stepping.recordable_state(state),
+        state=recordable_state(state),
         steps=steps,
         values=values,
         settings=Settings(executor, *bounds) if torch.is_grad_enabled() else Settings(executor),
@@ -107,13 +111,8 @@ def rollout(
         until=until,
     )
     if argument_count:
-        return _run_by_calls(job, calls.Enclosing(sim, parameters, executor), argument_count)
-    if not is_traced():
-        return run_eagerly(job)
-    holds_policy = job.may_hold_policy and job.has_built_in_policy
-    opaque = OpaqueExecutor(job, cast(nn.Module, policy) if holds_policy else None)
-    job.checkpoint = None  # the op sees to that
-    return Run(job, opaque, holds_policy).trajectory({})
+        return TimeLoop(job, _calling_stepper(job, calls.Enclosing(sim, parameters, executor), argument_count)).run()
+    return opaque.run(job) if is_traced() else eager.run(job)
 
 
 def take_step(sim: Dynamics, state: State, action: Tensor | None) -> State:
@@ -121,28 +120,24 @@ def take_step(sim: Dynamics, state: State, action: Tensor | None) -> State:
     sim._check_state(state)
     batch, clock, outer = batch_of(state), state.clock, calls.enclosing(sim)
     arguments.count("The number of substeps since clock 0", (clock + 1) * sim.substeps, least=0)
-    state, values = stepping.recordable_state(state), sim._values_for_run(outer.parameters if outer else None, batch)
-    settings = Settings(outer.executor if outer else "auto")
-    action = _open_loop(sim, action, (batch, sim._step_sizes(state).action), clock)
-    executor: Executor
+    values = sim._values_for_run(outer.parameters if outer else None, batch)
+    settings = Settings(outer.executor) if outer else _PLAIN
+    stepper: Stepper
     if is_traced():
-        executor = OpaqueExecutor(Job(sim, state, 1, values, settings, 1, None, action), None)
+        action_size, stepper = sim._step_sizes(state).action, opaque.OpaqueStepper(sim, values, settings)
     else:
-        executor = stepping.executor_for(sim, state, values, settings)
-    return make_state(executor.step(state, action), clock + 1)
+        state, inputs = recordable_state(state), derive_inputs(sim, values, state)
+        action_size, stepper = inputs.program.action_size, stepper_for(sim, inputs, state, settings)
+    return make_state(stepper.step(state, _open_loop(sim, action, (batch, action_size), clock)), clock + 1)
 
 
-def _run_by_calls(job: Job, call: calls.Enclosing, argument_count: int) -> Trajectory:
+def _calling_stepper(job: Job, call: calls.Enclosing, argument_count: int) -> Stepper:
     """For a simulator with hooks or a `forward` of its own."""
-    if is_traced():
-        bytes_per_step, job.checkpoint = 1, None
-    else:  # a step of its own keeps about as much again as a step among many
-        bytes_per_step = (
-            2 * stepping.executor_for(job.sim, job.state, job.values, Settings(call.executor)).bytes_per_step
-        )
-    executor = calls.calling(call, argument_count, job.state, bytes_per_step)
-    executor = ClippingExecutor(executor, job.settings) if job.settings.clips else executor
-    return Run(job, executor, calls_simulator=True).trajectory({})
+    bytes_per_step = 1
+    if not is_traced():  # a step of its own keeps about as much again as a step among many
+        inputs = derive_inputs(job.sim, job.values, job.state)
+        bytes_per_step = 2 * stepper_for(job.sim, inputs, job.state, Settings(call.executor)).bytes_per_step
+    return with_clipping(calls.calling_stepper(call, argument_count, job.state, bytes_per_step), job.settings)
 
 
 def _bound(name: str, given: float | None) -> float:
@@ -153,14 +148,16 @@ def _bound(name: str, given: float | None) -> float:
 
 def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, ...], clock: int) -> Tensor:
     """`shape` has no axis of time for a single step."""
-    example, (name, axes) = sim._example, ("actions", "steps, ") if len(shape) == 3 else ("action", "")
+    example = sim._example
+    name, axes = ("actions", "steps, ") if len(shape) == 3 else ("action", "")
     if actions is None:
         return example.new_zeros(()).expand(shape)
     actions = as_tensor(name, actions, example.dtype, example.device)
-    if actions.shape not in (shape, (*shape[:-2], 1, shape[-1])):
+    is_whole = actions.shape == shape
+    if not is_whole and actions.shape != (*shape[:-2], 1, shape[-1]):
         raise ValueError(f"{name} must have shape ({axes}batch, action_size) = {shape}, not {tuple(actions.shape)}.")
     check_finite("action", actions, clock)
-    return actions if actions.shape == shape else actions.expand(shape)
+    return actions if is_whole else actions.expand(shape)
 
 
 def _goals(sim: Dynamics, goal: Tensor, steps: int, batch: int, clock: int) -> Tensor:

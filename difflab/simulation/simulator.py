@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from difflab.program.state import State, fields_of, flattened
-from difflab.simulation import hooks, stepping
+from difflab.simulation import hooks, observation
 from difflab.simulation.calls import as_call, is_intercepted
 from difflab.simulation.dynamics import Dynamics, ObserveKind
 from difflab.simulation.rollout import take_step
@@ -45,7 +45,7 @@ class Simulator(Dynamics):
         """What a policy sees, (batch, observation_size): the step's `observation`, or else every float field."""
         if self._has_observe_copy or self._step_sizes(state).observation is None:
             return flattened([field for field in fields_of(state).values() if field.is_floating_point()])
-        return stepping.sense(self, state)
+        return observation.sense(self, state)
 
     @property
     def observation_size(self) -> int:
@@ -86,6 +86,6 @@ def _by_stages_or(inherited: Callable[[Any, State], Tensor]) -> Callable[[Any, S
 
     def observe(self: Simulator, state: State) -> Tensor:
         has_stages = self._step_sizes(state).observation is not None
-        return stepping.sense(self, state) if has_stages else inherited(self, state)
+        return observation.sense(self, state) if has_stages else inherited(self, state)
 
     return observe

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import difflab as dl
 from difflab.controllers import MLP
-from difflab.simulation.executors import executors
+from difflab.simulation import step_inputs
+from difflab.simulation.stage_executor import StageExecutor
 from tests.contract import SimulatorContract
 from tests.helpers import close
 
@@ -133,7 +134,7 @@ class TestGrowingNeighbours(SimulatorContract):
 
 @pytest.mark.parametrize(("every", "checkpoint"), [(1, None), (7, 50), (90, None)])
 def test_launches_are_cut_shorter_as_the_capacity_grows_and_nothing_changes(monkeypatch, every, checkpoint):
-    policy, lengths, advance = MLP(120, 1, hidden=4).double(), [], executors.StageExecutor.advance
+    policy, lengths, advance = MLP(120, 1, hidden=4).double(), [], StageExecutor.advance
 
     def outcome(expected):
         sim = cloud(expected, dtype=torch.float64)
@@ -142,14 +143,16 @@ def test_launches_are_cut_shorter_as_the_capacity_grows_and_nothing_changes(monk
         return torch.cat([path.x.flatten(), path.actions.flatten(), gradient.flatten()])
 
     def spy(self, state, actions, every):
-        lengths.append(len(actions) / self.longest_launch)
-        return advance(self, state, actions, every)
+        frames = advance(self, state, actions, every)
+        if frames:
+            lengths.append(len(actions) / self.longest_launch(state))
+        return frames
 
-    roomy = outcome(780)
-    monkeypatch.setattr(executors, "_LAUNCH_BYTES", 2**19)
-    monkeypatch.setattr(executors.StageExecutor, "advance", spy)
-    close(outcome(0), roomy, 1e-12)
-    assert 1 < max(lengths) <= 2
+    expected = outcome(780)
+    monkeypatch.setattr(step_inputs, "_LAUNCH_BYTES", 2**19)
+    monkeypatch.setattr(StageExecutor, "advance", spy)
+    close(outcome(0), expected, 1e-12)
+    assert max(lengths) == 1
 
 
 def test_any_counted_stage_can_grow():

@@ -8,8 +8,9 @@ from PIL import Image, ImageDraw
 
 import difflab as dl
 from difflab.controllers import MLP
-from difflab.simulation.executors.executors import Settings
-from difflab.simulation.stepping import executor_for
+from difflab.simulation.job import Settings
+from difflab.simulation.routes import stepper_for
+from difflab.simulation.step_inputs import derive_inputs
 from difflab.simulators import MPM, Box, HalfSpace, Silhouette, Sphere
 from difflab.simulators.mpm import sparse_grid
 from tests.contract import SimulatorContract
@@ -120,7 +121,8 @@ def test_a_block_pressed_into_a_wall_stays_in_the_box():
 def test_memory_follows_the_occupied_cells():
     def kept(grid):
         sim = MPM(0.5 + Box((0, 0), (10 / grid, 10 / grid)).fill(0.5 / grid), grid=grid, dt=1e-6)
-        return executor_for(sim, sim.initial_state(), sim.parameter_values(), Settings()).bytes_per_step
+        start = sim.initial_state()
+        return stepper_for(sim, derive_inputs(sim, sim.parameter_values(), start), start, Settings()).bytes_per_step
 
     assert kept(8192) == kept(64)
 

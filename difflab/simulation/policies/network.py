@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from difflab.program.control import Control, Sensors, Wiring, act, with_goal
+from difflab.program.memo import Memo
 from difflab.program.program import POLICY, Scratch
 from difflab.program.stages import Stage
 from difflab.simulation.policies import layers
@@ -21,7 +22,13 @@ _OPERATORS = operator.add, operator.sub, operator.mul, operator.truediv, operato
 
 
 class UntraceableError(Exception):
-    """Says why a policy has to be called at every step."""
+    """Says why a policy or a predicate has to be called at every step."""
+
+
+class Traced:
+    """Stands for a tensor that depends on the state."""
+
+    __slots__ = ()
 
 
 class _Layer(NamedTuple):
@@ -56,7 +63,7 @@ class Network:
         self._layers.append(_Layer(stage, extent, tuple(names.items())))
 
     def checked(self, given: object, *shapes: Sequence[int]) -> Tensor:
-        if not isinstance(given := _real(given), Tensor) or given.shape not in shapes:
+        if not isinstance(given := unwrapped(given), Tensor) or given.shape not in shapes:
             raise UntraceableError(f"it has a {type(given).__name__} where a tensor of shape {shapes[0]} is expected")
         if (given.dtype, given.device) != (self.example.dtype, self.example.device):
             raise UntraceableError(f"it has a tensor that is {given.dtype} on {given.device}, unlike the simulator")
@@ -68,7 +75,7 @@ class Network:
             return self.example.new_full([width], given)
         return self.checked(given, (width,), (1, width), (), (1,), (1, 1)).reshape(-1).expand(width)
 
-    def control(self, sensors: Sensors, goal_size: int, action: "Signal") -> Control:
+    def control(self, sensors: Sensors, goal_size: int, action: "Signal", memo: Memo) -> Control:
         """Without what does not lead to the action, whose weights must be left with no gradient."""
         kept, used = [_Layer(act, (action._width,), (("outputs", action._name),))], {_INPUT, action._name}
         for layer in reversed(self._layers):
@@ -77,10 +84,9 @@ class Network:
                 used |= {value for _, value in layer.names if isinstance(value, str)}
         signals = tuple([(name, size) for name, size in self._signals.items() if name in used])
         parameters = {name: tensor for name, tensor in self.parameters.items() if name in used}
-        return Control(_wiring(sensors, goal_size, tuple(kept), signals), parameters)
+        return Control(memo.call(_wiring, sensors, goal_size, tuple(kept), signals), parameters)
 
 
-@functools.lru_cache(maxsize=256)
 def _wiring(sensors: Sensors, goal_size: int, found: Sequence[_Layer], signals: Sequence[tuple[str, int]]) -> Wiring:
     sweeps = [stage.over(*extent).bind(**dict(names)) for stage, extent, names in found]
     scratch = [Scratch(name, (size,), is_integer=False) for name, size in signals]
@@ -99,20 +105,20 @@ def _padded_size(size: int) -> int:
     return size + -size % _PADDING
 
 
-def _refusal(what: str) -> Any:
+def refusal(what: str) -> Any:
     def method(*_: Any, **keywords: Any) -> NoReturn:
         raise UntraceableError(f"it {what}")
 
     return method
 
 
-def _real(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     return value._tensor if isinstance(value, Constant) else value
 
 
 def _arithmetic(op: Callable[[Any, Any], Tensor], order: int = 1) -> Any:
     def method(self: "Constant", other: Any) -> Any:
-        return NotImplemented if isinstance(other, Signal) else Constant(op(*(self._tensor, _real(other))[::order]))
+        return NotImplemented if isinstance(other, Traced) else Constant(op(*(self._tensor, unwrapped(other))[::order]))
 
     return method
 
@@ -128,16 +134,16 @@ class Constant:
             return Constant(self._tensor.T) if name == "T" else tuple(self._tensor.shape)
         if name not in _OF_CONSTANTS:
             raise UntraceableError(f"it uses a tensor's .{name}")
-        return lambda *given, **named: Constant(getattr(self._tensor, name)(*map(_real, given), **named))
+        return lambda *given, **named: Constant(getattr(self._tensor, name)(*map(unwrapped, given), **named))
 
-    __bool__ = __eq__ = __ne__ = _refusal("compares or tests a tensor")
+    __bool__ = __eq__ = __ne__ = refusal("compares or tests a tensor")
 
     def __neg__(self) -> "Constant":
         return Constant(-self._tensor)
 
     __add__, __sub__, __mul__, __truediv__, __pow__ = map(_arithmetic, _OPERATORS)
     __radd__, __rsub__, __rmul__, __rtruediv__, __rpow__ = (_arithmetic(op, -1) for op in _OPERATORS)
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _refusal("changes a tensor in place")
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = refusal("changes a tensor in place")
 
 
 class _Shape:
@@ -155,14 +161,14 @@ class _Shape:
             raise UntraceableError("it asks for the size of the batch")
         return self._width if axes == 1 else (self._width,)
 
-    __eq__ = __ne__ = __str__ = __repr__ = _refusal("asks for the size of the batch")
+    __eq__ = __ne__ = __str__ = __repr__ = refusal("asks for the size of the batch")
 
 
 def _activation(name: str) -> Any:
     return lambda self: self.activated(name)
 
 
-class Signal:
+class Signal(Traced):
     """Stands for a (batch, width) tensor that depends on the observation. It has the methods that can be stages."""
 
     __slots__ = "_name", "_network", "_shares_memory", "_width"
@@ -174,10 +180,10 @@ class Signal:
     def __getattr__(self, name: str) -> NoReturn:
         raise UntraceableError(f"it uses a tensor's .{name}")
 
-    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refusal("compares or tests a tensor")
-    __iter__ = __len__ = _refusal("counts or loops over environments")
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = refusal("compares or tests a tensor")
+    __iter__ = __len__ = refusal("counts or loops over environments")
     # Another name for the same tensor would change too.
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refusal("changes a tensor in place")
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = refusal("changes a tensor in place")
 
     @property
     def shape(self) -> _Shape:
@@ -185,7 +191,7 @@ class Signal:
 
     def to(self, other: object) -> "Signal":
         """Only a conversion that changes nothing."""
-        like, example = _real(other), self._network.example
+        like, example = unwrapped(other), self._network.example
         if not isinstance(like, Tensor) or (like.dtype, like.device) != (example.dtype, example.device):
             raise UntraceableError("it converts a tensor, other than to one like the simulator's")
         return self

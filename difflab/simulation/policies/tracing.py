@@ -1,4 +1,4 @@
-"""Runs a policy's own code once, on `Signal`s, where it can reach nothing that changes or is changed.
+"""Runs the code of a policy or a predicate once, on stand-ins, where it can reach nothing that changes or is changed.
 
 Whatever the code takes from outside, as a global or as an attribute, is replaced by a stand-in that offers only pure
 operations. So a policy that counts its calls, draws noise or keeps a log is found out before it has done so.
@@ -19,13 +19,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from difflab import torch_internals
-from difflab.simulation.policies.network import Constant, Signal, UntraceableError, concatenated
+from difflab.simulation.policies.network import Constant, Signal, Traced, UntraceableError, concatenated
 
 _PLAIN = (bool, int, float, str, type(None))
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ParameterList, nn.ModuleDict)
 _BUILTINS = {
-    name: getattr(builtins, name) for name in ("len", "range", "enumerate", "zip", "reversed", "sum", "list", "tuple")
+    name: getattr(builtins, name)
+    for name in ("len", "range", "enumerate", "zip", "reversed", "sum", "list", "tuple", "abs", "min", "max")
 }
+_METHODS = (  # which torch also has as functions
+    *("tanh", "sigmoid", "relu", "sin", "cos", "abs", "clamp", "clip", "exp", "sqrt", "square", "norm"),
+    *("sum", "mean", "min", "max", "amin", "amax", "any", "all", "logical_and", "logical_or", "logical_not"),
+)
+_INERT = frozenset(  # what classes and dataclasses have, and tracing never calls
+    f"__{name}__"
+    for names in (
+        "module doc dict weakref annotations init post_init repr eq hash setattr delattr match_args replace",
+        "dataclass_params dataclass_fields firstlineno static_attributes annotate_func annotations_cache",
+    )
+    for name in names.split()
+)
+_HEAP_TYPE = 1 << 9  # among a type's flags
 _IMPURE = {
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"), "assigns an attribute or a global"),
     **{"PUSH_EXC_INFO": "has a `try` or a `with`", "IMPORT_NAME": "imports"},
@@ -50,10 +64,7 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 _FUNCTIONS: dict[object, Callable[..., Any]] = {
-    **{
-        getattr(torch, name): _method(name)
-        for name in ("tanh", "sigmoid", "relu", "sin", "cos", "abs", "clamp", "clip", "exp", "sqrt")
-    },
+    **{getattr(torch, name): _method(name) for name in _METHODS},
     **dict.fromkeys((torch.cat, torch.concat), concatenated),
     torch.as_tensor: _as_tensor,
     functional.linear: Signal.linear,
@@ -78,20 +89,17 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
 }
 
 
-def traced(policy: Callable[..., Any], observation: Signal) -> Signal:
+def call_confined(function: Callable[..., Any], argument: object) -> object:
     try:
-        action = _stand_in(policy)(observation)
+        return _stand_in(function)(argument)
     except UntraceableError:
         raise
-    except Exception as error:  # if it is the policy's own, the real call will raise it again
+    except Exception as error:  # if it is the function's own, the real call will raise it again
         raise UntraceableError(f"tracing it raised {error!r}") from None
-    if not isinstance(action, Signal):
-        raise UntraceableError("it returns something else than a function of its observation")
-    return action
 
 
 def _stand_in(value: Any) -> Any:
-    if type(value) in _PLAIN or isinstance(value, Signal):
+    if type(value) in _PLAIN or isinstance(value, Traced):
         return value
     if type(value) in (Tensor, nn.Parameter):
         return Constant(value)
@@ -103,6 +111,11 @@ def _stand_in(value: Any) -> Any:
         return _Namespace(value)
     if isinstance(value, types.MethodType):
         return _Function(functools.partial(_stand_in(value.__func__), _stand_in(value.__self__)))
+    if type(value) is functools.partial:
+        keywords = {name: _stand_in(given) for name, given in value.keywords.items()}
+        return _Function(functools.partial(_stand_in(value.func), *_stand_in(value.args), **keywords))
+    if _is_plain_object(value):
+        return _Object(value)
     if isinstance(value, types.BuiltinFunctionType | types.FunctionType):
         if value in _FUNCTIONS:
             return _Function(_FUNCTIONS[value])
@@ -111,6 +124,12 @@ def _stand_in(value: Any) -> Any:
         if value.__module__ == math.__name__:
             return value
     raise UntraceableError(f"it uses {getattr(value, '__name__', None) or 'a ' + type(value).__name__}")
+
+
+def _is_plain_object(value: object) -> bool:
+    """An instance of a class that is written in Python, and has no operator or other special method."""
+    own = (name for base in type(value).__mro__[:-1] for name in vars(base) if name.startswith("__"))
+    return hasattr(value, "__dict__") and bool(type(value).__flags__ & _HEAP_TYPE) and _INERT.issuperset(own)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -154,7 +173,7 @@ class _StandIn:
     """Comparing two would not tell whether the real things are equal."""
 
     def __eq__(self, other: object) -> NoReturn:
-        raise UntraceableError("it compares a list, a function or a module")
+        raise UntraceableError("it compares a list, a function, a module or an object")
 
     __ne__ = __eq__
 
@@ -180,6 +199,19 @@ class _Namespace(_StandIn):
 
     def __getattr__(self, name: str) -> Any:
         return _stand_in(getattr(self.__module, name))
+
+
+class _Object(_StandIn):
+    def __init__(self, instance: object) -> None:
+        self.__instance = instance
+
+    def __getattr__(self, name: str) -> Any:
+        found = inspect.getattr_static(type(self.__instance), name, None)
+        if isinstance(found, property) and found.fget is not None:
+            return _stand_in(found.fget)(self)
+        if hasattr(found, "__get__") and not isinstance(found, types.FunctionType | staticmethod):
+            raise UntraceableError(f"{type(self.__instance).__name__} computes its attribute {name}")
+        return _stand_in(getattr(self.__instance, name))
 
 
 class _Module(_StandIn):

@@ -10,8 +10,8 @@ from torch import nn
 from difflab.errors import SimulationError
 from difflab.program.control import Control, Lookahead, Plant, Sensors, StagedPolicy
 from difflab.runtime import divergence
-from difflab.simulation.policies.network import Network, UntraceableError
-from difflab.simulation.policies.tracing import traced
+from difflab.simulation.policies.network import Network, Signal, UntraceableError
+from difflab.simulation.policies.tracing import call_confined
 
 _MOST_PRODUCTS = 2**21  # a step, over the batch. Torch's matrix products win beyond that, for all their overhead.
 
@@ -32,9 +32,8 @@ def control_of(policy: Callable[..., Any], plant: Plant, goal_size: int) -> Cont
 
 
 def lookahead_for(policy: object, plant: Plant) -> Lookahead | None:
-    """On a GPU, observation stages would be more launches than the few torch calls that they replace."""
     sensors = _sensors(policy, plant)
-    return Lookahead(sensors) if sensors is not None and plant.example.is_cpu else None
+    return None if sensors is None else Lookahead(sensors)
 
 
 def _sensors(policy: object, plant: Plant) -> Sensors | None:
@@ -45,7 +44,9 @@ def _control(policy: Callable[..., Any], plant: Plant, sensors: Sensors | None, 
     if sensors is None:
         raise UntraceableError("its observation is not made of stages")
     network = Network(plant.example, sensors.size + goal_size)
-    action = traced(policy, network.observation)
+    action = call_confined(policy, network.observation)
+    if not isinstance(action, Signal):
+        raise UntraceableError("it returns something else than a function of its observation")
     if action._width != plant.action_size:
         raise UntraceableError(f"it gives {action._width} numbers, and not {plant.action_size}")
     if plant.batch * sum(map(torch.numel, network.parameters.values())) > _MOST_PRODUCTS:
@@ -54,7 +55,7 @@ def _control(policy: Callable[..., Any], plant: Plant, sensors: Sensors | None, 
         if isinstance(policy, StagedPolicy):
             raise SimulationError("The policy's weights are not finite. Lower the learning rate.", field="action")
         raise UntraceableError("its weights are not finite")
-    return network.control(sensors, goal_size, action)
+    return network.control(sensors, goal_size, action, plant.memo)
 
 
 def _check_layers(layers: Sequence[nn.Linear], plant: Plant, observation_size: int) -> None:

@@ -1,4 +1,4 @@
-"""Clips what each step passes back where a step is more than a launch, which would clip by itself."""
+"""Clips in torch what a step passes back, where a step is more than one launch. A launch clips by itself."""
 
 import math
 from typing import Any
@@ -7,25 +7,24 @@ import torch
 from torch import Tensor
 
 from difflab.program.state import State, fields_of, make_state
-from difflab.simulation.executors.executors import Executor, Settings
+from difflab.simulation.job import Fields, Settings, Stepper
 
 
-class ClippingExecutor(Executor):
+def with_clipping(stepper: Stepper, settings: Settings) -> Stepper:
+    return stepper if settings.clipping == "none" else _ClippingStepper(stepper, settings)
+
+
+class _ClippingStepper(Stepper):
     """Scales g, the gradient of one environment's state and action before a step, by min(1, bound / |g|).
 
     The bound is the lesser of `largest_norm` and `over_median` times the median of the batch's |g| that are not zero.
     """
 
-    longest_launch = 1
+    def __init__(self, inner: Stepper, settings: Settings) -> None:
+        self._inner, self._bounds = inner, (settings.largest_norm, settings.over_median)
+        self.bytes_per_step, self.calls_simulator = inner.bytes_per_step, inner.calls_simulator
 
-    def __init__(self, inner: Executor, settings: Settings) -> None:
-        self._inner, self.bytes_per_step = inner, inner.bytes_per_step
-        self._bounds = settings.largest_norm, settings.over_median
-
-    def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
-        return {name: found.unsqueeze(0) for name, found in self.step(state, actions[0]).items()}
-
-    def step(self, state: State, action: Tensor) -> dict[str, Tensor]:
+    def step(self, state: State, action: Tensor) -> Fields:
         fields = fields_of(state)
         names = [name for name, field in fields.items() if field.requires_grad]
         if names or action.requires_grad:

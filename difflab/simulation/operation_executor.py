@@ -12,7 +12,7 @@ from difflab.program.operation import Operation
 from difflab.program.program import ACTION, Program
 from difflab.program.state import State, fields_of
 from difflab.runtime import divergence
-from difflab.simulation.executors.executors import Executor
+from difflab.simulation.job import Executor, Fields
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call
 
@@ -29,11 +29,17 @@ class OperationExecutor(Executor):
         """`reals` are the length of a substep, and the magnitude that counts as a blow-up."""
         labels = [f"now.{name}" for name in program.state] + [f"p.{name}" for name in (ACTION, *parameters)]
         self._node = _Node(operation, program.options, tuple(labels), len(program.state))
-        self._parameters, self._reals, self.longest_launch = parameters, reals, operation.longest(state)
-        kept = 3 * sum(field.nbytes for field in fields_of(state).values())  # its start and end, and room to work
-        self.bytes_per_step = max(1, kept // 2 // max(self.longest_launch, 1))
+        self._parameters, self._reals, self._longest = parameters, reals, operation.longest(state)
+        kept = 3 * sum(field.nbytes for field in fields_of(state).values())  # its start and end, and a working copy
+        self.bytes_per_step = max(1, kept // 2 // max(self._longest, 1))
 
-    def advance(self, state: State, actions: Tensor, every: int) -> dict[str, Tensor]:
+    def longest_launch(self, state: State) -> int:
+        return self._longest
+
+    def step(self, state: State, action: Tensor) -> Fields:
+        return {name: frames.squeeze(0) for name, frames in self.advance(state, action.unsqueeze(0), 1).items()}
+
+    def advance(self, state: State, actions: Tensor, every: int) -> Fields:
         fields = fields_of(state)
         inputs = *fields.values(), actions, *self._parameters.values()
         return dict(zip(fields, self._node(*inputs, integers=(state.clock, every), reals=self._reals), strict=True))

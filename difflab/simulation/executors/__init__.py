@@ -1,1 +1,0 @@
-"""Advances a state for a rollout."""

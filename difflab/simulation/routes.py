@@ -1,0 +1,42 @@
+"""Chooses what takes a simulator's steps: launches of its stages, unless it has an `Operation` that serves."""
+
+from difflab.program.state import STARTED, State
+from difflab.simulation.clipping import with_clipping
+from difflab.simulation.dynamics import Dynamics
+from difflab.simulation.job import Settings, Stepper
+from difflab.simulation.operation_executor import OperationExecutor
+from difflab.simulation.policies.predicates import TracedPredicate
+from difflab.simulation.stage_executor import Extension, StageExecutor
+from difflab.simulation.staggered import StaggeredStepper
+from difflab.simulation.step_inputs import StepInputs
+
+
+def stepper_for(
+    sim: Dynamics,
+    inputs: StepInputs,
+    state: State,
+    settings: Settings,
+    extension: Extension | None = None,
+    goal_size: int = 0,
+    until: TracedPredicate | None = None,
+) -> Stepper:
+    """Where it `may_split_by_age`, it can hold no policy."""
+    if may_split_by_age(inputs, state):
+        together = StageExecutor(sim, inputs, state, Settings(settings.name), extension)
+        return with_clipping(StaggeredStepper(together, together.for_rows), settings)
+    operation = inputs.step.operation
+    if operation is not None:
+        needs_stages = settings.name == "stepped" or settings.clipping != "none" or extension or STARTED in vars(state)
+        if not needs_stages:
+            own = OperationExecutor(operation, inputs.program, state, inputs.arrays, (sim.dt / sim.substeps, sim.limit))
+            if own.longest_launch(state) > 0:
+                return own
+    return StageExecutor(sim, inputs, state, settings, extension, goal_size, until)
+
+
+def may_split_by_age(inputs: StepInputs, state: State) -> bool:
+    """Whether the environments differ in age, and a torch stage may ask for the time as one number."""
+    if STARTED not in vars(state):
+        return False
+    sensors = inputs.step.sensors.sweeps if inputs.step.sensors else ()
+    return inputs.program.has_torch_stages or any(sweep.stage.kind == "array" for sweep in sensors)

@@ -1,0 +1,160 @@
+"""Advances a state by launches of its simulator's stages."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from difflab import arguments
+from difflab.program.capacity import Capacity
+from difflab.program.control import Control
+from difflab.program.program import OBSERVATION, RANDOM_KEY, Alarm, Program
+from difflab.program.state import STARTED, State, fields_of
+from difflab.runtime.arrays import FrameType
+from difflab.runtime.divergence import OutgrownError
+from difflab.runtime.layout import STEPS_TAKEN
+from difflab.runtime.plan import Options
+from difflab.simulation.ages import rows_of
+from difflab.simulation.dynamics import Dynamics
+from difflab.simulation.job import Executor, Fields, Settings
+from difflab.simulation.policies.predicates import TracedPredicate
+from difflab.simulation.step_inputs import BoundProgram, StepInputs
+from difflab.torch_ops import bridge
+
+_GROWTH = 1.2  # from one size of a capacity to the next. There are few, since each has plans of its own.
+_SPARE = 8  # all of a capacity is cleared at every substep
+
+
+class Extension(Protocol):
+    """Stages that join the simulator's, or replace them: those of a policy or an observation."""
+
+    @property
+    def parameters(self) -> Mapping[str, Tensor]: ...
+    def joined_to(self, program: Program) -> Program: ...
+
+
+class StageExecutor(Executor):
+    """A launch that outgrows a capacity is void. The capacity grows, and the launch is made again."""
+
+    def __init__(
+        self,
+        sim: Dynamics,
+        inputs: StepInputs,
+        state: State,
+        settings: Settings,
+        extension: Extension | None = None,
+        goal_size: int = 0,
+        until: TracedPredicate | None = None,
+        random_key: Tensor | None = None,
+    ) -> None:
+        self._sim, self._inputs, self._settings = sim, inputs, settings
+        self._extension, self._goal_size, self._random_key = extension, goal_size, random_key
+        self._options = Options(settings.name == "stepped", until and until.predicate, settings.clipping)
+        self._reals = sim.dt, sim.limit, settings.largest_norm, settings.over_median, *(until.numbers if until else ())
+        self.holds_until = until is not None
+        self._program, self._more = inputs.program, dict[str, Tensor]()  # parameters
+        if STARTED in vars(state):
+            self._program = self._program.memo.call(_with_start, self._program)
+            self._more[STARTED] = vars(state)[STARTED]
+        if extension is not None:
+            self._program = extension.joined_to(self._program)
+            self._more |= extension.parameters
+            self.policy_weights = extension.parameters if isinstance(extension, Control) else None
+        self._capacities: dict[str, int] = {}
+        self._bound_at: dict[int, BoundProgram] = {}  # by the clock: a checkpointed segment must repeat its shapes
+        if inputs.step.capacities and not self._program.is_observation:
+            self._grow(_expected_counts(inputs, state))
+        else:
+            self._bind(self._program)
+        self.bytes_per_step = self._latest.bytes_per_step
+
+    def for_rows(self, group: State, rows: Tensor) -> "StageExecutor":
+        """For some environments of the batch, whose state is `group`."""
+        inputs = self._inputs.with_arrays(group, rows_of(self._inputs.arrays, rows))
+        key = None if self._random_key is None else self._random_key[rows]
+        return StageExecutor(self._sim, inputs, group, self._settings, self._extension, random_key=key)
+
+    def longest_launch(self, state: State) -> int:
+        return self._bound_at.get(state.clock, self._latest).longest_launch
+
+    def step(self, state: State, action: Tensor) -> Fields:
+        fields: Fields = {}
+        while not fields:
+            fields = self._launch(state, action, 1)
+        if OBSERVATION in fields:
+            fields[OBSERVATION] = fields[OBSERVATION].clone()  # a policy may edit it
+        if STARTED in self._more:
+            fields[STARTED] = self._more[STARTED]
+        return fields
+
+    def advance(self, state: State, actions: Tensor, every: int) -> Fields:
+        frames = self._launch(state, actions, every)
+        if frames and STARTED in self._more:
+            frames[STARTED] = self._more[STARTED].expand(len(next(iter(frames.values()))), -1)
+        return frames
+
+    def _launch(self, state: State, actions: Tensor, every: int) -> Fields:
+        """Nothing, if a capacity had to grow."""
+        fields, clock = fields_of(state), int(vars(state)["clock"])
+        fields.pop(STARTED, None)
+        bound = self._bound_at.setdefault(clock, self._latest) if self._capacities else self._latest
+        try:
+            outputs = bridge.run(
+                bound.advance, (*fields.values(), actions, *self._variables), (clock, every), self._reals
+            )
+        except OutgrownError as error:
+            self._grow(error.needed)
+            del self._bound_at[clock]
+            return {}
+        results = dict(zip(bound.results, outputs, strict=False))
+        if not self.holds_until:
+            return results
+        steps = int(outputs[-1][STEPS_TAKEN])
+        if steps == len(actions):
+            return results
+        return {name: frames[: len(frames) * steps // len(actions)] for name, frames in results.items()}
+
+    def _grow(self, needed: Mapping[str, int]) -> None:
+        for name, count in needed.items():
+            size = math.ceil(_GROWTH ** math.ceil(math.log(_GROWTH * count + _SPARE, _GROWTH)))
+            self._capacities[name] = max(size, self._capacities.get(name, 0))
+        self._bind(self._program.memo.call(_with_capacities, self._program, tuple(self._capacities.items())))
+
+    def _bind(self, program: Program) -> None:
+        given = FrameType(self._sim.dtype, (self._goal_size if program.is_closed else program.action_size,))
+        self._latest = self._inputs.bind(program, self._more, given, self._options)
+        self._variables = [self._variable(name) for name in self._latest.variables]
+
+    def _variable(self, name: str) -> Tensor:
+        if name != RANDOM_KEY.name:
+            return self._more[name] if name in self._more else self._inputs.variables[name]
+        if self._random_key is None:  # it is drawn once, so that a checkpointed segment repeats its random numbers
+            self._random_key = torch.randint(-(2**63), 2**63 - 1, (self._inputs.batch,), device="cpu")
+        return self._random_key
+
+
+def _expected_counts(inputs: StepInputs, state: State) -> dict[str, int]:
+    expected: dict[str, int] = {}
+    for count, given in inputs.step.capacities:
+        found = arguments.count(f"The expected {count}", given(state), least=0) if callable(given) else given
+        expected[count] = max(found, expected.get(count, 0))
+    return expected
+
+
+def _with_start(program: Program) -> Program:
+    return dataclasses.replace(program, parameters=(*program.parameters, STARTED))
+
+
+def _with_capacities(program: Program, capacities: tuple[tuple[str, int], ...]) -> Program:
+    def whole(sizes: Iterable[Any]) -> tuple[int, ...]:
+        return tuple(n.scale * dict(capacities)[n.count] + n.offset if isinstance(n, Capacity) else n for n in sizes)
+
+    return dataclasses.replace(
+        program,
+        scratch=tuple(dataclasses.replace(field, shape=whole(field.shape)) for field in program.scratch),
+        sweeps=tuple(dataclasses.replace(sweep, extent=whole(sweep.extent)) for sweep in program.sweeps),
+        alarms=(*(Alarm(name, "", capacity=size) for name, size in capacities), *program.alarms),
+    )

@@ -1,0 +1,190 @@
+"""What a simulator's stages find in `p`, and the launch plans that are bound to that."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from difflab import torch_internals
+from difflab.compiler.constants import Constants
+from difflab.program.program import START, Program, Slot
+from difflab.program.state import State, batch_of, fields_of
+from difflab.program.step import TAKEN_BY_P, AssembledStep, Shapes, check_name, check_options
+from difflab.quantities import as_tensor
+from difflab.runtime.arrays import MAX_VALUES, FrameType
+from difflab.runtime.devices import usable_device
+from difflab.runtime.launch import Binding
+from difflab.runtime.plan import Options, Planner, frame_types
+from difflab.runtime.stages.traced_step import TracedStep
+from difflab.simulation.dynamics import Dynamics
+from difflab.simulation.physical import Checked
+from difflab.torch_modes import full_precision
+from difflab.torch_ops.advance import Advance
+
+Values = Mapping[str, Tensor]
+
+# A launch is cut short by either: Ctrl-C waits for it, and without gradients its history is all the memory used.
+_LAUNCH_BYTES, _LAUNCH_ELEMENTS = 2**25, 2**24
+_MOST_BINDINGS = 64
+
+
+class BoundProgram(NamedTuple):
+    """All that its launches have in common, from one rollout to the next."""
+
+    advance: Advance
+    variables: list[str]  # the parameters that each launch is given
+    results: list[str]
+    bytes_per_step: int
+    longest_launch: int
+
+
+class StepInputs:
+    """A step, its program, and the arrays of `p`, for states of one shape.
+
+    What needs no gradient is copied. So nobody can edit it, and a launch need not look at it again.
+    """
+
+    def __init__(self, step: AssembledStep, program: Program, state: State, arrays: Values) -> None:
+        may_have_tangents = torch_internals.is_in_forward_mode()  # which the launch must see, to refuse them
+        self.variables = {name: array for name, array in arrays.items() if array.requires_grad or may_have_tangents}
+        self.arrays = {name: own if name in self.variables else _copy(own) for name, own in arrays.items()}
+        fields = list(fields_of(state).values())
+        self.step, self.program, self.batch = step, program, len(fields[0])
+        self._state_types = tuple(map(_type_of, fields[: len(program.state)]))
+        self._bound: dict[Hashable, BoundProgram] = {}
+
+    def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
+        return StepInputs(self.step, self.program, state, arrays)
+
+    def bind(self, program: Program, more: Values, given: FrameType, options: Options) -> BoundProgram:
+        """For a variant of the program, which has `more` parameters and is `given` such an action or goal."""
+        key = program, given, options, *[(tensor.dtype, tensor.shape) for tensor in more.values()]
+        found = self._bound.get(key)
+        if found is None or not found.advance.binding.planner.traced.is_current():
+            if len(self._bound) >= _MOST_BINDINGS:
+                self._bound.clear()
+            found = self._bound[key] = self._bind_anew(program, more, given, options)
+        return found
+
+    def _bind_anew(self, program: Program, more: Values, given: FrameType, options: Options) -> BoundProgram:
+        arrays = {**self.arrays, **more}
+
+        def types(program: Program) -> tuple[FrameType, ...]:
+            return *self._state_types, given, *(_type_of(arrays[name]) for name in program.parameters)
+
+        _frame_sizes(program, self._state_types, self.batch)
+        if program.is_observation:  # which runs at every step, and reads few parameters
+            program = program.memo.call(_without_unread, program, _current_trace(program, types(program)))
+        inputs = types(program)
+        shared = frozenset(Slot("parameter", name) for name in program.parameters if len(arrays[name]) == 1)
+        planner = program.memo.call(Planner, _current_trace(program, inputs), inputs, self.batch, shared, options)
+        constant = [name for name in program.parameters if name not in self.variables and name not in more]
+        binding = Binding(planner, {Slot("parameter", name): arrays[name] for name in constant})
+        program = planner.program
+        values = sum(_frame_sizes(program, self._state_types, self.batch))
+        bytes_per_step = max(values * program.substeps * given.dtype.itemsize, 1)
+        elements = max(self.batch * program.substeps * program.elements, 1)
+        return BoundProgram(
+            Advance(binding),
+            [slot.name for slot in binding.variables if slot.role == "parameter"],
+            [*program.advanced, *("actions" if program.is_closed else slot.name for slot in program.reported)],
+            bytes_per_step,
+            max(1, min(_LAUNCH_BYTES // bytes_per_step, _LAUNCH_ELEMENTS // elements)),
+        )
+
+
+class _Kept(NamedTuple):
+    inputs: StepInputs
+    derive: object  # the class's hook then
+
+
+def derive_inputs(sim: Dynamics, values: Values, state: State) -> StepInputs:
+    """They are kept for as long as the parameters are."""
+    step, batch = sim._assembled_step(state), batch_of(state)
+    kept: _Kept | None = values.derived if isinstance(values, Checked) else None
+    derive = vars(sim).get("derive") or type(sim).derive
+    if kept and kept.inputs.step is step and kept.inputs.batch == batch and kept.derive is derive:
+        return kept.inputs
+    like = sim._example
+    with full_precision(usable_device(like.device)):
+        derived = _derive(sim, values, step.shapes)
+    arrays = {name: _as_input(name, value, like, batch) for name, value in derived.items() if isinstance(value, Tensor)}
+    options = Constants((name, value) for name, value in derived.items() if name not in arrays)
+    check_options(dict(options), ())
+    inputs = StepInputs(step, step.program.memo.call(_with_inputs, step.program, options, tuple(arrays)), state, arrays)
+    if isinstance(values, Checked) and sim._may_cache_derived():
+        values.derived = _Kept(inputs, derive)
+    return inputs
+
+
+def _derive(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
+    spread = {name: allowed._spread(values[name]) for name, allowed in sim._declarations().items() if allowed.each}
+    values = {**values, **spread}
+    if not sim._has_hook("derive"):
+        return values
+    if not sim._may_cache_derived():
+        with torch_internals.autograd_inside_op():
+            alone = sim.derive({name: value.detach().clone() for name, value in values.items()}, shapes)
+        for name in (name for name, value in alone.items() if isinstance(value, Tensor) and value.requires_grad):
+            raise ValueError(
+                f"derive() makes {name} from an outside tensor that requires a gradient. Take that tensor from "
+                "`values`, as one of the parameters, or compute a parameter from it and pass parameters= to rollout."
+            )
+    derived: Mapping[str, Any] = sim.derive(values, shapes)
+    return derived
+
+
+def _as_input(name: str, array: Tensor, like: Tensor, batch: int) -> Tensor:
+    if array.shape[:1] not in ((1,), (batch,)):
+        raise ValueError(
+            f"derive() gives {name} the shape {tuple(array.shape)}. It needs a leading axis of 1 or the batch "
+            f"({batch}): try {name}[None]."
+        )
+    if array.dtype in (like.dtype, torch.int32) and array.device == like.device:
+        return array
+    return as_tensor(name, array, like.dtype if array.is_floating_point() else torch.int32, like.device)
+
+
+def _with_inputs(program: Program, options: tuple[tuple[str, Hashable], ...], parameters: tuple[str, ...]) -> Program:
+    for name in parameters:
+        check_name(name, "parameter", taken=(*TAKEN_BY_P, *dict(program.options)))
+    return dataclasses.replace(
+        program, options=Constants(dict(program.options + options).items()), parameters=parameters
+    )
+
+
+def _copy(array: Tensor) -> Tensor:
+    return array.new_empty(array.shape).copy_(array)
+
+
+def _type_of(array: Tensor) -> FrameType:
+    return FrameType(array.dtype, tuple(array.shape[1:]))
+
+
+def _current_trace(program: Program, inputs: tuple[FrameType, ...]) -> TracedStep:
+    if not program.memo.call(_trace, program, inputs).is_current():
+        program.memo.forget(_trace, program, inputs)
+    return program.memo.call(_trace, program, inputs)
+
+
+def _trace(program: Program, inputs: tuple[FrameType, ...]) -> TracedStep:
+    return TracedStep(program, frame_types(program, inputs))
+
+
+def _without_unread(program: Program, traced: TracedStep) -> Program:
+    read = tuple(name for name in program.parameters if f"p.{name}" in traced.read_by_kernels or name == START.name)
+    return dataclasses.replace(program, parameters=read)
+
+
+def _frame_sizes(program: Program, state: tuple[FrameType, ...], batch: int) -> list[int]:
+    """Of each array with a history, for the whole batch. Refuses what a kernel could not count."""
+    sizes = [max(batch, 1) * size for size in (*(math.prod(field.shape) for field in state), *program.kept_sizes)]
+    if max(sizes) * (program.substeps + 1) > MAX_VALUES:
+        raise ValueError(
+            f"One step holds {max(sizes) * (program.substeps + 1):,} values of one field, and the limit is "
+            f"{MAX_VALUES:,}. Use a smaller batch, or fewer substeps."
+        )
+    return sizes
