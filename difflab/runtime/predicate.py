@@ -15,6 +15,8 @@ from difflab.runtime.layout import Layout
 
 NAME = "The until= predicate"
 
+_MIRRORED = {"gt": "lt", "ge": "le"}
+
 
 class Term(NamedTuple):
     """One number or truth value.
@@ -72,4 +74,7 @@ def _value_of(b: Builder, term: Term, values: list[Value], precision: str) -> Va
         return b.negation(b.cast(operands[0], BOOL))
     if term.op in ("and", "or", "xor"):
         return b.op(term.op, *(b.cast(operand, BOOL) for operand in operands))
-    return b.op(term.op, *(b.cast(operand, precision) for operand in operands))
+    floats = [b.cast(operand, precision) for operand in operands]
+    if term.op in _MIRRORED:
+        return b.op(_MIRRORED[term.op], *reversed(floats))
+    return b.op(term.op, *floats)

@@ -216,22 +216,26 @@ class Dynamics(PhysicalModule):
         if list(fields) != list(defaults):
             raise TypeError(f"Expected a state with fields {', '.join(defaults)}. Make one with initial_state().")
         arguments.count("The state's clock", vars(state)["clock"], least=0)
-        for (name, field), default in zip(fields.items(), defaults.values(), strict=True):
-            if not isinstance(field, Tensor) or (field.dtype, field.device) != (default.dtype, default.device):
+        batch = None
+        for name, field in fields.items():
+            default = defaults[name]
+            if not isinstance(field, Tensor) or field.dtype != default.dtype or field.device != default.device:
                 found = f"{field.dtype} on {field.device}" if isinstance(field, Tensor) else type(field).__name__
                 raise TypeError(
                     f"state.{name} is {found}, but the simulator needs {default.dtype} on {default.device}. "
                     "Convert the state or the simulator with .to()."
                 )
-            if field.dim() == 0 or field.shape != (batch_of(state), *default.shape):
+            shape = field.shape
+            batch = shape[0] if batch is None and shape else batch
+            if shape != (batch, *default.shape):
                 raise ValueError(
-                    f"state.{name} has shape {tuple(field.shape)}. It must be the batch, the same for "
+                    f"state.{name} has shape {tuple(shape)}. It must be the batch, the same for "
                     f"every field, and then {tuple(default.shape)}."
                 )
 
     def _defaults(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
         """Each field's default for one environment, which may take its sizes from the `given` fields."""
-        defaults = {name: getattr(self, f"default_{name}") for name in self._step_fields}
+        defaults = {name: self._stored(f"default_{name}") for name in self._step_fields}
         if self._has_hook("defaults"):
             known = {name: field for name, field in given.items() if name in defaults and isinstance(field, Tensor)}
             shapes = {name: tuple(f.shape[max(f.dim() - defaults[name].dim(), 0) :]) for name, f in known.items()}

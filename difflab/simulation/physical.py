@@ -105,11 +105,16 @@ class PhysicalModule(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._example.dtype
+        return self._stored("_example").dtype
 
     @property
     def device(self) -> torch.device:
-        return self._example.device
+        return self._stored("_example").device
+
+    def _stored(self, name: str) -> Tensor:
+        """An attribute that is usually a buffer, which `getattr` takes ten times as long to find."""
+        found = self._buffers.get(name)
+        return getattr(self, name) if found is None else found
 
     def register_constant(self, name: str, value: Quantity) -> None:
         """Keep a copy of `value` as a buffer. Integer tensors stay integers; anything else becomes floats."""
@@ -259,7 +264,8 @@ class PhysicalModule(nn.Module):
     def _check(self, values: Mapping[str, Tensor]) -> Checked:
         """Checks can cost as much as a small rollout, so they are repeated only after a change."""
         for name, shape in self._fixed_shapes.items():
-            if (found := getattr(self, name).shape) != shape:
+            found = getattr(self, name).shape
+            if found != shape:
                 raise ValueError(
                     f"{name} has shape {tuple(found)}, but this {type(self).__name__} was built for {tuple(shape)}. "
                     "Build a new one."

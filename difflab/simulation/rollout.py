@@ -148,7 +148,7 @@ def _bound(name: str, given: float | None) -> float:
 
 def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, ...], clock: int) -> Tensor:
     """`shape` has no axis of time for a single step."""
-    example = sim._example
+    example = sim._stored("_example")
     name, axes = ("actions", "steps, ") if len(shape) == 3 else ("action", "")
     if actions is None:
         return example.new_zeros(()).expand(shape)

@@ -1,8 +1,10 @@
 """Tells in microseconds that a module's tensors have not changed, even by an edit that torch does not count."""
 
 import ctypes
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,8 +19,10 @@ class Snapshot:
     def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
         self._buffers = [name for name in names if name in module._buffers]
         self._parameters = [name for name in names if name not in module._buffers]
-        tensors = self._tensors(module)
-        self._places = _places(tensors)
+        self._tensors = tensors = list(self._look_up(module))
+        self._arrays = [tensor for tensor in tensors if tensor.dim()]
+        self._matrices = [tensor for tensor in tensors if tensor.dim() > 1]
+        self._layout = self._current_layout()
         self._memory = [(ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) for tensor in tensors]
         self._bytes = b"".join(self._memory)
 
@@ -34,18 +38,18 @@ class Snapshot:
 
     def holds(self, module: nn.Module, without_gradients: bool) -> bool:
         """Whether they are unchanged, and if asked, whether none requires a gradient."""
-        try:
-            tensors = self._tensors(module)
-            if _places(tensors) != self._places:  # first, since only then is that memory still theirs
-                return False
-        except (KeyError, TypeError, RuntimeError):  # one has been replaced by something else than a plain tensor
+        if not all(map(operator.is_, self._look_up(module), self._tensors)):
             return False
-        return b"".join(self._memory) == self._bytes and not (without_gradients and any(map(_requires_grad, tensors)))
+        if self._current_layout() != self._layout:  # first, since only then is that memory still theirs
+            return False
+        if without_gradients and any(map(_requires_grad, self._tensors)):
+            return False
+        return b"".join(self._memory) == self._bytes
 
-    def _tensors(self, module: nn.Module) -> list[Tensor]:
-        buffers, parameters = module._buffers.__getitem__, module._parameters.__getitem__
-        return [*map(buffers, self._buffers), *map(parameters, self._parameters)]  # type: ignore[list-item]
+    def _look_up(self, module: nn.Module) -> Iterator[Any]:
+        return itertools.chain(map(module._buffers.get, self._buffers), map(module._parameters.get, self._parameters))
 
-
-def _places(tensors: Sequence[Tensor]) -> list[int]:
-    return [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors), *map(Tensor.is_contiguous, tensors)]
+    def _current_layout(self) -> list[int]:
+        """What assigning to a tensor's `data` can change."""
+        addresses, sizes = map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._arrays)
+        return [*addresses, *sizes, *map(Tensor.is_contiguous, self._matrices)]

@@ -101,10 +101,9 @@ class StageExecutor(Executor):
         fields, clock = fields_of(state), int(vars(state)["clock"])
         fields.pop(STARTED, None)
         bound = self._bound_at.setdefault(clock, self._latest) if self._capacities else self._latest
+        inputs = *fields.values(), actions, *self._variables
         try:
-            outputs = bridge.run(
-                bound.advance, (*fields.values(), actions, *self._variables), (clock, every), self._reals
-            )
+            outputs = bridge.run(bound.advance, inputs, (clock, every), self._reals)
         except OutgrownError as error:
             self._grow(error.needed)
             del self._bound_at[clock]

@@ -23,6 +23,7 @@ class Advance(Primitive):
     def __init__(self, binding: Binding) -> None:
         self.binding, program = binding, binding.planner.program
         self.result_count, self._actions = len(program.advanced) + len(program.reported), len(program.state)
+        self.runs_torch_code = program.has_torch_stages
 
     def allocate(self, call: Call) -> list[Tensor]:
         plan, actions = self.plan(call), call.inputs[self._actions]
@@ -47,5 +48,6 @@ class Advance(Primitive):
         return self.binding.planner.plan(int(shape[0]) if len(shape) == 3 else 1, int(call.integers[1]))
 
     def launch(self, call: Call, arena: Tensor) -> Launch:
-        numbers = Numbers(*call.reals[:4], call.reals[4:])  # type: ignore[call-arg,arg-type]
+        dt, limit, largest_norm, over_median, *of_until = call.reals
+        numbers = Numbers(dt, limit, largest_norm, over_median, of_until)
         return Launch(self.binding, self.plan(call), call.inputs, call.integers[0], numbers, arena, call.notes)

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +17,10 @@ from difflab import torch_internals
 from difflab.torch_modes import full_precision
 from difflab.torch_ops import transforms
 
+_requires_grad = operator.attrgetter("requires_grad")
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(slots=True)
 class Call:
     """The arguments of one operation. Tensors are contiguous, and never written to."""
 
@@ -35,6 +38,7 @@ class Primitive:
     is_in_place = False  # if so, its results are some of its inputs
     # If not, its results are not saved. `backward` may then get only the other outputs, and None for a seed of zeros.
     needs_results = True
+    runs_torch_code = True  # in `forward`, which then needs autograd and autocast switched off
 
     @property
     def name(self) -> str:
@@ -77,15 +81,14 @@ def run(
     operation = operation if isinstance(operation, Primitive) else _operations[operation]
     if torch_internals.is_transforming():
         return _run_transformed(operation, tensors, list(integers), list(reals))
-    wants_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    call = Call(tensors, list(integers), list(reals), wants_gradient)
-    if (tape := open_tape.get()) is not None:
+    wants_gradient = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
+    call, tape = Call(tensors, integers, reals, wants_gradient), open_tape.get()
+    if tape is not None:
         return tape.take_over(operation, call)
     if wants_gradient or operation.is_in_place or torch_internals.is_in_forward_mode():
         return run_eagerly(operation, call)
     _log(operation, call)
-    with torch.set_grad_enabled(False):
-        return _outputs(operation, call)
+    return _outputs(operation, call)
 
 
 def _run_transformed(
@@ -132,7 +135,8 @@ call_log: contextvars.ContextVar[list[tuple[Primitive, Call]] | None] = contextv
 def handle(operation: Primitive, owners: Sequence[object] = ()) -> int:
     """A number that stands for `operation` until one of its `owners`, which it must not hold, is gone."""
     with _table_lock:
-        if (number := _handles.get(operation)) is None:
+        number = _handles.get(operation)
+        if number is None:
             number = _handles[operation] = next(_unused_handles)
             _operations[number] = operation
             _owners[number] = [weakref.ref(owner, lambda _: _forget(number)) for owner in owners]
@@ -161,7 +165,11 @@ def _allocate(operation: int, inputs: list[Tensor], integers: list[int], reals: 
 
 
 def _outputs(operation: Primitive, call: Call) -> list[Tensor]:
-    with full_precision(call.inputs[0].device):
+    if not operation.runs_torch_code:
+        outputs = operation.allocate(call)
+        operation.forward(call, outputs)
+        return outputs
+    with full_precision(call.inputs[0].device), torch.set_grad_enabled(False):
         outputs = operation.allocate(call)
         operation.forward(call, outputs)
     return outputs
