@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from difflab.compiler.cpu import chores
+from difflab.compiler.cpu import helper_functions
 from difflab.compiler.cpu.functions import Function, Window
 from difflab.compiler.cpu.schedule import Given, Memory, Task
 from difflab.program.program import ACTION, PER_STEP, TIMELESS, Slot
@@ -77,7 +77,7 @@ def before_backward(layout: Layout, gradients: Mapping[Slot, Shaped]) -> Iterato
     if layout.program.may_grow:  # such steps index indirectly, and each miss would wait for memory alone
         scratch = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
         for frame in (frame for frame in scratch if frame.length in _WORTH_PREFETCHING):
-            yield _helper(chores.warm(frame.type), frame, _ALWAYS, limit=0.0)
+            yield _helper(helper_functions.prefetch(frame.type), frame, _ALWAYS, limit=0.0)
 
 
 def add_seed(layout: Layout, gradient: Shaped, seed: Seed, when: When) -> Task:
@@ -111,8 +111,8 @@ def clipping(
         target, count = gradients[slot].memory("now"), math.prod(gradients[slot].frame)
         arguments: dict[str, float | Memory] = {"target": target, "length": target.length, "count": count}
         arguments |= {"squares": sums, "bound": bound.memory("now")}
-        measuring.append(Task(chores.add_squares(target.type, lanes), arguments, count, *when))
-        scaling.append(Task(chores.clip(target.type, lanes), arguments, count, *when))
+        measuring.append(Task(helper_functions.add_squares(target.type, lanes), arguments, count, *when))
+        scaling.append(Task(helper_functions.clip(target.type, lanes), arguments, count, *when))
     return measuring, scaling
 
 
@@ -149,15 +149,17 @@ def _move(way: str, layout: Layout, array: Shaped, frame: str, tensor: _Tensor, 
         "stride": tensor.by_environment,
         "batch": layout.batch,
     }
-    return Task(chores.move(way, target.type, layout.lanes), arguments, count, *when, is_helper=not layout.lanes)
+    return Task(
+        helper_functions.move(way, target.type, layout.lanes), arguments, count, *when, is_helper=not layout.lanes
+    )
 
 
 def _clear(target: Memory, when: When = _ALWAYS) -> Task:
-    return _helper(chores.clear(target.type), target, when)
+    return _helper(helper_functions.clear(target.type), target, when)
 
 
 def _check(target: Memory, limit: float | Given, when: When = _ALWAYS) -> Task:
-    return _helper(chores.check(target.type), target, when, limit=limit)
+    return _helper(helper_functions.check(target.type), target, when, limit=limit)
 
 
 def _helper(function: Function, target: Memory, when: When, **numbers: float | Given) -> Task:

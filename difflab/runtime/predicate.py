@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from difflab.compiler.cpu.chores import STOP
 from difflab.compiler.cpu.functions import Options, of_code
+from difflab.compiler.cpu.helper_functions import STOP
 from difflab.compiler.cpu.schedule import Given, Memory, Task
 from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import BOOL, INDEX, Array, Block, Value

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from difflab.compiler.cpu import chores, launcher
+from difflab.compiler.cpu import helper_functions, launcher
 from difflab.compiler.cpu.functions import Function, Window
 from difflab.compiler.ir.nodes import bits
 
@@ -174,7 +174,9 @@ class Schedule:
             }
             merged: dict[str, Any] = {"target": memory, "count": memory.length, **copies}
             merges.append(
-                task._replace(function=chores.merge(memory.type, len(copies)), arguments=merged, is_helper=True)
+                task._replace(
+                    function=helper_functions.merge(memory.type, len(copies)), arguments=merged, is_helper=True
+                )
             )
             start += size * len(copies)
         self._copy_bytes = max(self._copy_bytes, start)

@@ -5,7 +5,7 @@ If the stage writes the field too, its adjoint replays those writes. It uses a s
 
 from collections.abc import Iterable
 
-from difflab.compiler.cpu import chores
+from difflab.compiler.cpu import helper_functions
 from difflab.compiler.cpu.schedule import Memory, Task
 from difflab.program.program import Scratch, Slot
 from difflab.runtime.arrays import FrameType, Shaped
@@ -47,4 +47,6 @@ def _work(label: str) -> Slot:
 
 def _copy(stage: BoundStage, target: Memory, source: Memory) -> Task:
     arguments: dict[str, float | Memory] = {"target": target, "tensor": source, "count": target.length}
-    return Task(chores.move("in", target.type, 0), arguments, target.length, *stage.schedule(), name="A snapshot")
+    return Task(
+        helper_functions.move("in", target.type, 0), arguments, target.length, *stage.schedule(), name="A snapshot"
+    )

@@ -14,7 +14,7 @@ STOP = Fault(RuntimeError, "A check stopped the launch.")  # for whoever launche
 _Body = Callable[[Builder, Array, Value], None]
 
 
-def _chore(key: object, type: str, body: _Body, depths: tuple[int, ...] = (0,)) -> Function:
+def _elementwise(key: object, type: str, body: _Body, depths: tuple[int, ...] = (0,)) -> Function:
     def build() -> Block:
         b = Builder()
         with b.loop(b.constant(0, INDEX), b.size("count")) as loop:
@@ -26,7 +26,7 @@ def _chore(key: object, type: str, body: _Body, depths: tuple[int, ...] = (0,)) 
 
 @functools.cache
 def clear(type: str) -> Function:
-    return _chore("clear", type, lambda b, target, n: b.write("store", target, [n], b.constant(0, type)))
+    return _elementwise("clear", type, lambda b, target, n: b.write("store", target, [n], b.constant(0, type)))
 
 
 @functools.cache
@@ -37,18 +37,18 @@ def check(type: str) -> Function:
         value = b.load(target, [n]) if is_float(type) else b.cast(b.load(target, [n]), "f64")
         b.fault(b.negation(b.op("lt", b.op("abs", value), b.argument("limit", value.type))), STOP)
 
-    return _chore("check", type, body)
+    return _elementwise("check", type, body)
 
 
 @functools.cache
-def warm(type: str) -> Function:
+def prefetch(type: str) -> Function:
     """Reads the target into the cache. So that LLVM keeps the loads, it reports a magnitude below "limit": give 0."""
 
     def body(b: Builder, target: Array, n: Value) -> None:
         value = b.cast(b.load(target, [n]), "f64" if type == "f64" else "f32")
         b.fault(b.op("lt", b.op("abs", value), b.argument("limit", value.type)), STOP)
 
-    return _chore("warm", type, body)
+    return _elementwise("prefetch", type, body)
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def move(way: str, type: str, lanes: int) -> Function:
                 value = b.load(tensor, [outside])
                 b.write("accumulate", target, [inside], b.select(b.op("le", lane, last), value, 0) if lane else value)
 
-    return _chore((way, lanes), type, body, depths=() if lanes else (0,))
+    return _elementwise((way, lanes), type, body, depths=() if lanes else (0,))
 
 
 def _by_environment(
@@ -127,4 +127,4 @@ def merge(type: str, copies: int) -> Function:
             b.write("store", copy, [n], b.constant(0, type))
         b.write("store", target, [n], total)
 
-    return _chore(("merge", copies), type, body)
+    return _elementwise(("merge", copies), type, body)
