@@ -1,6 +1,5 @@
 """`python -m benchmarks.calls`: what a call costs besides its stages, as ratios. The lower, the better."""
 
-import multiprocessing
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import torch
 
 import difflab as dl
 from benchmarks import measure
-from benchmarks.workloads import OURS
 from difflab.simulators import Articulated
 
 _CALLS, _STEPS, _PAIRS = 300, 1000, 15
@@ -66,32 +64,6 @@ def rollout_options() -> None:
     print(f"With until=: {_ratio(bounded, plain)}; and with no gradient: {_ratio(bounded.forward, plain.forward)}")
 
 
-def _hold_a_core() -> None:
-    while True:
-        pass
-
-
-def busy_machine() -> None:
-    """For a machine with two cores."""
-    soft, before = OURS["soft"]("cpu"), torch.get_num_threads()
-
-    def on(threads: int) -> measure.Job:
-        def job() -> measure.Result:
-            torch.set_num_threads(threads)
-            return soft()
-
-        return job
-
-    other = multiprocessing.get_context("spawn").Process(target=_hold_a_core, daemon=True)
-    other.start()
-    try:
-        print(f"soft on two threads while another process holds a core, over one thread: {_ratio(on(2), on(1))}")
-    finally:
-        other.terminate()
-        torch.set_num_threads(before)
-
-
 if __name__ == "__main__":
     single_steps()
     rollout_options()
-    busy_machine()

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.threads`: what two threads gain on one large scene, beside what two processes gain on two."""
+"""`python -m benchmarks.threads`: what two threads gain on an idle machine, and what they lose on a busy one."""
 
 import multiprocessing
 import statistics
@@ -9,6 +9,7 @@ import torch
 
 import difflab as dl
 from benchmarks import measure
+from benchmarks.workloads import OURS
 from difflab.simulators import MPM, Smoke, Water
 
 _SIDE, _ROUNDS = 512, 7
@@ -61,7 +62,35 @@ def _seconds(pipes: list[Connection], threads: int) -> float:
     return float(max([pipe.recv() for pipe in pipes]))
 
 
-def main() -> None:
+def _hold_a_core() -> None:
+    while True:
+        pass
+
+
+def busy_machine() -> None:
+    """For a machine with two cores."""
+    soft = OURS["soft"]("cpu")
+
+    def on(threads: int) -> measure.Job:
+        def job() -> measure.Result:
+            torch.set_num_threads(threads)
+            return soft()
+
+        return job
+
+    other = multiprocessing.get_context("spawn").Process(target=_hold_a_core, daemon=True)
+    other.start()
+    try:
+        on(1)(), on(2)()
+        alone, shared, ratio = measure.race(on(1), on(2), 3 * _ROUNDS)
+    finally:
+        other.terminate()
+    times = f"{1e3 * shared:.0f} against {1e3 * alone:.0f} ms"
+    print(f"soft, while another process holds a core: two threads take {ratio:.2f} times as long as one ({times})")
+
+
+def idle_machine() -> None:
+    """Two threads on one large scene, beside two processes on two."""
     context = multiprocessing.get_context("spawn")
     for scene in _SCENES:
         ours, theirs = map(list, zip(context.Pipe(), context.Pipe(), strict=True))
@@ -78,4 +107,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    idle_machine()
+    busy_machine()

@@ -12,6 +12,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 
 pytree = _pytree
+any_requires_grad: Callable[..., bool] = vars(torch._C)["_any_requires_grad"]  # of the tensors that it is given
 without_torch_function = torch._C.DisableTorchFunction
 
 CAN_COMPILE = torch.__version__ >= "2.13"  # a `TorchVersion`, which compares as a version

@@ -11,6 +11,7 @@ import torch
 
 from difflab import torch_internals
 from difflab.compiler.cpu import schedule
+from difflab.compiler.cpu.contention import ThreadLimit
 
 pytest.register_assert_rewrite("tests.contract")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -70,6 +71,7 @@ def shared_by_threads(threads):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(schedule, "_WORTH_A_PART", -math.inf)
             patch.setattr(schedule, "_WORTH_A_THREAD", 0)
+            patch.setattr(ThreadLimit, "apply", lambda self, threads: threads)
             threads(3)
             yield
             threads(before)

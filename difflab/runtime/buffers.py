@@ -26,25 +26,27 @@ _idle: dict[int, NDArray[np.uint8]] = {}
 def empty(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
     """On the device of `like`. The memory is taken back once no tensor uses it."""
     size = math.prod(shape) * dtype.itemsize
-    is_pooled = type(like) is Tensor and like.is_cpu and size >= _SMALLEST
-    return _lent(shape, dtype, size) if is_pooled else like.new_empty(shape, dtype=dtype)
+    if type(like) is Tensor and size >= _SMALLEST and like.is_cpu:
+        return _lend(shape, dtype, size)
+    return like.new_empty(*shape, dtype=dtype)  # torch takes longer over a tuple
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
     tensor = empty(shape, dtype, like)
-    if type(like) is not Tensor or not like.is_cpu or (size := tensor.nbytes) >= _ON_THREADS:
+    if type(like) is not Tensor or not like.is_cpu or tensor.nbytes >= _ON_THREADS:
         return tensor.zero_()
-    ctypes.memset(tensor.data_ptr(), 0, size)  # torch would wake its threads, which takes longer
+    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)  # torch would wake its threads, which takes longer
     return tensor
 
 
-def _lent(shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
+def _lend(shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
     fitting = (key for key, block in reversed(_idle.copy().items()) if len(block) == size + _ALIGNMENT)
     block = _idle.pop(next(fitting, 0), None)
     if block is None:
         block = np.empty(size + _ALIGNMENT, np.uint8)
     lent = block[-block.ctypes.data % _ALIGNMENT :][:size]
-    weakref.finalize(shaped := lent.view(_NUMPY[dtype]).reshape(shape), _take_back, block, _most_ever()).atexit = False
+    shaped = lent.view(_NUMPY[dtype]).reshape(shape)
+    weakref.finalize(shaped, _take_back, block, _most_ever()).atexit = False
     return torch.from_numpy(shaped)
 
 
@@ -59,5 +61,6 @@ def _take_back(block: NDArray[np.uint8], most_ever: float) -> None:
     # A checkpointed backward pass takes and returns the same few blocks over and over, however large they are.
     most = max(_MOST_IDLE, min(_LARGE_BLOCKS * max(map(len, blocks.values()), default=0), most_ever))
     for key, other in reversed(blocks.items()):
-        if (held := held + len(other)) > most:
+        held += len(other)
+        if held > most:
             _idle.pop(key, None)

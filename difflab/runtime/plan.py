@@ -86,6 +86,7 @@ class Plan:
         self.layout = Layout(self.program, frame_types(self.program, planner.inputs), sizes, may_have_lanes)
         self.keys: list[Hashable] = [*NUMBERS, *(("input", slot) for slot in self.program.input_slots)]
         self.results = [(self.layout.result_shape(s), self.layout.arrays[s].dtype) for s in self.layout.results]
+        self.frames = [(shape[1:], dtype) for shape, dtype in self.results]  # the same, without time
         self._memo, self._passed = Memo(), set[bool]()
 
     @functools.cached_property

@@ -81,7 +81,8 @@ def owner(kind: type, name: str) -> type | None:
     """The class that gives `kind` this hook."""
     for base in kind.__mro__:
         if name in base.__dict__:
-            return base if _is_method(base.__dict__[name]) else None
+            found = base.__dict__[name]
+            return None if type(found) is default or not _is_method(found) else base
     return None
 
 

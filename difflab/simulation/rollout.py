@@ -17,10 +17,10 @@ from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import ExecutorName, Job, Settings, Stepper
 from difflab.simulation.loop import TimeLoop
-from difflab.simulation.routes import stepper_for
+from difflab.simulation.routes import single_stepper, stepper_for
 from difflab.simulation.step_inputs import derive_inputs
 from difflab.simulation.trajectory import Trajectory
-from difflab.torch_modes import is_traced
+from difflab.torch_modes import is_traced, recordable
 
 _PLAIN = Settings()
 
@@ -127,7 +127,7 @@ def take_step(sim: Dynamics, state: State, action: Tensor | None) -> State:
         action_size, stepper = sim._step_sizes(state).action, opaque.OpaqueStepper(sim, values, settings)
     else:
         state, inputs = recordable_state(state), derive_inputs(sim, values, state)
-        action_size, stepper = inputs.program.action_size, stepper_for(sim, inputs, state, settings)
+        action_size, stepper = inputs.program.action_size, single_stepper(sim, inputs, state, settings)
     return make_state(stepper.step(state, _open_loop(sim, action, (batch, action_size), clock)), clock + 1)
 
 
@@ -152,7 +152,10 @@ def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, ...], cl
     name, axes = ("actions", "steps, ") if len(shape) == 3 else ("action", "")
     if actions is None:
         return example.new_zeros(()).expand(shape)
-    actions = as_tensor(name, actions, example.dtype, example.device)
+    if type(actions) is Tensor and actions.dtype == example.dtype and actions.device == example.device:
+        actions = recordable(actions)
+    else:
+        actions = as_tensor(name, actions, example.dtype, example.device)
     is_whole = actions.shape == shape
     if not is_whole and actions.shape != (*shape[:-2], 1, shape[-1]):
         raise ValueError(f"{name} must have shape ({axes}batch, action_size) = {shape}, not {tuple(actions.shape)}.")

@@ -1,5 +1,7 @@
 """Chooses what takes a simulator's steps: launches of its stages, unless it has an `Operation` that serves."""
 
+import functools
+
 from difflab.program.state import STARTED, State
 from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
@@ -23,7 +25,7 @@ def stepper_for(
     """Where it `may_split_by_age`, it can hold no policy."""
     if may_split_by_age(inputs, state):
         together = StageExecutor(sim, inputs, state, Settings(settings.name), extension)
-        return with_clipping(StaggeredStepper(together, together.for_rows), settings)
+        return with_clipping(StaggeredStepper(together, functools.partial(together.for_rows, sim)), settings)
     operation = inputs.step.operation
     if operation is not None:
         needs_stages = settings.name == "stepped" or settings.clipping != "none" or extension or STARTED in vars(state)
@@ -32,6 +34,16 @@ def stepper_for(
             if own.longest_launch(state) > 0:
                 return own
     return StageExecutor(sim, inputs, state, settings, extension, goal_size, until)
+
+
+def single_stepper(sim: Dynamics, inputs: StepInputs, state: State, settings: Settings) -> Stepper:
+    """For a simulator's call. It is the last call's, if that can serve again."""
+    kept = inputs.last_stepper
+    if isinstance(kept, StageExecutor) and kept.serves(sim, state, settings):
+        return kept
+    stepper = stepper_for(sim, inputs, state, settings)
+    inputs.last_stepper = stepper if isinstance(stepper, StageExecutor) and stepper.is_reusable else None
+    return stepper
 
 
 def may_split_by_age(inputs: StepInputs, state: State) -> bool:

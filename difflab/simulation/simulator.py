@@ -35,7 +35,8 @@ class Simulator(Dynamics):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         for name in ("forward", "__call__"):
-            if inspect.isfunction(method := getattr(cls, name)) and method.__code__ is not _CALL.__code__:
+            method = getattr(cls, name)
+            if inspect.isfunction(method) and method is not _FORWARD and method.__code__ is not _CALL.__code__:
                 setattr(cls, name, as_call(method))
         cls._has_observe_copy = any(hooks.is_marked(vars(base).get("observe")) for base in cls.__mro__)
         if hooks.is_marked(cls.observe) and hooks.overrides_after(cls, "build", "observe"):
@@ -56,7 +57,6 @@ class Simulator(Dynamics):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return super().__call__(*arguments, **keywords)
 
-    @as_call
     def forward(self, state: State, action: Tensor | None = None) -> State:
         """One step. `action` is (batch, action_size), and zero if omitted.
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_MOST_BYTES = 2**20  # with more, a run takes so long that it hardly matters how they are compared
+from difflab.torch_internals import any_requires_grad
 
-_requires_grad = operator.attrgetter("requires_grad")
+_MOST_BYTES = 2**20  # with more, a run takes so long that it hardly matters how they are compared
 
 
 class Snapshot:
@@ -23,7 +23,7 @@ class Snapshot:
         self._arrays = [tensor for tensor in tensors if tensor.dim()]
         self._matrices = [tensor for tensor in tensors if tensor.dim() > 1]
         self._layout = self._current_layout()
-        self._memory = [(ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) for tensor in tensors]
+        self._memory = [_memory_of(tensor) for tensor in tensors]
         self._bytes = b"".join(self._memory)
 
     @staticmethod
@@ -42,7 +42,7 @@ class Snapshot:
             return False
         if self._current_layout() != self._layout:  # first, since only then is that memory still theirs
             return False
-        if without_gradients and any(map(_requires_grad, self._tensors)):
+        if without_gradients and any_requires_grad(*self._tensors):
             return False
         return b"".join(self._memory) == self._bytes
 
@@ -53,3 +53,7 @@ class Snapshot:
         """What assigning to a tensor's `data` can change."""
         addresses, sizes = map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._arrays)
         return [*addresses, *sizes, *map(Tensor.is_contiguous, self._matrices)]
+
+
+def _memory_of(tensor: Tensor) -> memoryview:
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))

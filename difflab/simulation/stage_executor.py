@@ -50,7 +50,7 @@ class StageExecutor(Executor):
         until: TracedPredicate | None = None,
         random_key: Tensor | None = None,
     ) -> None:
-        self._sim, self._inputs, self._settings = sim, inputs, settings
+        self._inputs, self._settings, self._precision = inputs, settings, sim.dtype
         self._extension, self._goal_size, self._random_key = extension, goal_size, random_key
         self._options = Options(settings.name == "stepped", until and until.predicate, settings.clipping)
         self._reals = sim.dt, sim.limit, settings.largest_norm, settings.over_median, *(until.numbers if until else ())
@@ -71,11 +71,21 @@ class StageExecutor(Executor):
             self._bind(self._program)
         self.bytes_per_step = self._latest.bytes_per_step
 
-    def for_rows(self, group: State, rows: Tensor) -> "StageExecutor":
+    @property
+    def is_reusable(self) -> bool:
+        """Whether it holds nothing that belongs to one run."""
+        return not (self._variables or self._capacities or self._inputs.step.operation)
+
+    def serves(self, sim: Dynamics, state: State, settings: Settings) -> bool:
+        """Whether a new one for the same inputs would be equal to this one."""
+        is_same_run = settings == self._settings and (sim.dt, sim.limit) == self._reals[:2]
+        return is_same_run and STARTED not in vars(state) and self._latest.traced.is_current()
+
+    def for_rows(self, sim: Dynamics, group: State, rows: Tensor) -> "StageExecutor":
         """For some environments of the batch, whose state is `group`."""
         inputs = self._inputs.with_arrays(group, rows_of(self._inputs.arrays, rows))
         key = None if self._random_key is None else self._random_key[rows]
-        return StageExecutor(self._sim, inputs, group, self._settings, self._extension, random_key=key)
+        return StageExecutor(sim, inputs, group, self._settings, self._extension, random_key=key)
 
     def longest_launch(self, state: State) -> int:
         return self._bound_at.get(state.clock, self._latest).longest_launch
@@ -123,7 +133,7 @@ class StageExecutor(Executor):
         self._bind(self._program.memo.call(_with_capacities, self._program, tuple(self._capacities.items())))
 
     def _bind(self, program: Program) -> None:
-        given = FrameType(self._sim.dtype, (self._goal_size if program.is_closed else program.action_size,))
+        given = FrameType(self._precision, (self._goal_size if program.is_closed else program.action_size,))
         self._latest = self._inputs.bind(program, self._more, given, self._options)
         self._variables = [self._variable(name) for name in self._latest.variables]
 

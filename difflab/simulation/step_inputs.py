@@ -20,6 +20,7 @@ from difflab.runtime.launch import Binding
 from difflab.runtime.plan import Options, Planner, frame_types
 from difflab.runtime.stages.traced_step import TracedStep
 from difflab.simulation.dynamics import Dynamics
+from difflab.simulation.job import Stepper
 from difflab.simulation.physical import Checked
 from difflab.torch_modes import full_precision
 from difflab.torch_ops.advance import Advance
@@ -34,6 +35,7 @@ _MOST_BINDINGS = 64
 class BoundProgram(NamedTuple):
     """All that its launches have in common, from one rollout to the next."""
 
+    traced: TracedStep
     advance: Advance
     variables: list[str]  # the parameters that each launch is given
     results: list[str]
@@ -54,6 +56,7 @@ class StepInputs:
         fields = list(fields_of(state).values())
         self.step, self.program, self.batch = step, program, len(fields[0])
         self._state_types = tuple(map(_type_of, fields[: len(program.state)]))
+        self.last_stepper: Stepper | None = None  # of the simulator's call
         self._bound: dict[Hashable, BoundProgram] = {}
 
     def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
@@ -63,7 +66,7 @@ class StepInputs:
         """For a variant of the program, which has `more` parameters and is `given` such an action or goal."""
         key = program, given, options, *[(tensor.dtype, tensor.shape) for tensor in more.values()]
         found = self._bound.get(key)
-        if found is None or not found.advance.binding.planner.traced.is_current():
+        if found is None or not found.traced.is_current():
             if len(self._bound) >= _MOST_BINDINGS:
                 self._bound.clear()
             found = self._bound[key] = self._bind_anew(program, more, given, options)
@@ -88,6 +91,7 @@ class StepInputs:
         bytes_per_step = max(values * program.substeps * given.dtype.itemsize, 1)
         elements = max(self.batch * program.substeps * program.elements, 1)
         return BoundProgram(
+            planner.traced,
             Advance(binding),
             [slot.name for slot in binding.variables if slot.role == "parameter"],
             [*program.advanced, *("actions" if program.is_closed else slot.name for slot in program.reported)],

@@ -27,8 +27,8 @@ class Advance(Primitive):
 
     def allocate(self, call: Call) -> list[Tensor]:
         plan, actions = self.plan(call), call.inputs[self._actions]
-        first = int(actions.dim() == 2)
-        results = [buffers.empty(shape[first:], dtype, actions) for shape, dtype in plan.results]
+        shapes = plan.results if actions.dim() == 3 else plan.frames
+        results = [buffers.empty(shape, dtype, actions) for shape, dtype in shapes]
         allocate = buffers.zeros if call.wants_gradient is None else buffers.empty  # a graph's outputs must repeat
         return [*results, allocate([plan.layout.words], torch.int32, actions)]
 

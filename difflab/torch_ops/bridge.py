@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +15,6 @@ from torch import Tensor
 from difflab import torch_internals
 from difflab.torch_modes import full_precision
 from difflab.torch_ops import transforms
-
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 @dataclasses.dataclass(slots=True)
@@ -81,7 +78,7 @@ def run(
     operation = operation if isinstance(operation, Primitive) else _operations[operation]
     if torch_internals.is_transforming():
         return _run_transformed(operation, tensors, list(integers), list(reals))
-    wants_gradient = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
+    wants_gradient = torch.is_grad_enabled() and torch_internals.any_requires_grad(*tensors)
     call, tape = Call(tensors, integers, reals, wants_gradient), open_tape.get()
     if tape is not None:
         return tape.take_over(operation, call)

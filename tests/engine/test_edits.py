@@ -101,3 +101,66 @@ def test_a_step_is_built_again_for_the_indices_of_a_state_dict():
     assert dl.rollout(sim, sim.initial_state(), 1).x[-1].tolist() == [[1, 1]]
     sim.load_state_dict(Picking(1).state_dict())
     assert dl.rollout(sim, sim.initial_state(), 1).x[-1].tolist() == [[2, 2]]
+
+
+GAIN = 1.0
+
+
+@dl.stage
+def mix(now, next, p, i):
+    next.x[i] = GAIN * p.rate * (p.matrix[i, 0] * now.x[0] + p.matrix[i, 1] * now.x[1]) + p.dt
+
+
+class Mixer(dl.Simulator):
+    def __init__(self):
+        parameters = {"rate": 0.5, "matrix": [[1.0, 2.0], [3.0, 4.0]]}
+        super().__init__(state={"x": [1.0, 2.0]}, parameters=parameters, stages=[mix.over(2)])
+
+    @dl.hook(cache=True)
+    def derive(self, values, shapes):
+        return dict(values)
+
+
+def doubled_rate(values, shapes):
+    return {**values, "rate": 2 * values["rate"]}
+
+
+EDITS = {
+    "in place": lambda sim, patch: sim.rate.mul_(2),
+    "through data": lambda sim, patch: sim.matrix.data.add_(1),
+    "through numpy": lambda sim, patch: sim.matrix.numpy().fill(2),
+    "new data": lambda sim, patch: setattr(sim.rate, "data", torch.tensor(3.0)),
+    "transposed data": lambda sim, patch: setattr(sim.matrix, "data", sim.matrix.T),
+    "number": lambda sim, patch: setattr(sim, "rate", 3.0),
+    "parameter": lambda sim, patch: setattr(sim, "rate", torch.nn.Parameter(torch.tensor(3.0))),
+    "state dict": lambda sim, patch: sim.load_state_dict(sim.state_dict() | {"rate": torch.tensor(3.0)}),
+    "global": lambda sim, patch: patch.setitem(globals(), "GAIN", 2.0),
+    "forward hook": lambda sim, patch: sim.register_forward_hook(lambda _, given, state: state.replace(x=-state.x)),
+    "own derive": lambda sim, patch: setattr(sim, "derive", doubled_rate),
+    "class's derive": lambda sim, patch: patch.setattr(Mixer, "derive", staticmethod(doubled_rate)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_call_notices_an_edit_since_the_last(edit, monkeypatch):
+    used, fresh = Mixer(), Mixer()
+    start = used.initial_state()
+    before = [used(start).x for _ in range(3)][-1]
+    for sim in (used, fresh):
+        EDITS[edit](sim, monkeypatch)
+    assert not torch.equal(used(start).x, before)
+    close(used(start).x, fresh(start).x)
+
+
+def test_a_call_notices_a_new_limit_precision_or_need_for_a_gradient():
+    sim = Mixer()
+    start = sim.initial_state()
+    sim(start), sim(start)
+    sim.limit = 3.0
+    with pytest.raises(dl.SimulationError, match="limit"):
+        sim(start)
+    sim.limit = 1e9
+    sim.rate.requires_grad_()
+    close(torch.autograd.grad(sim(start).x.sum(), sim.rate)[0], 16)
+    with pytest.raises(TypeError, match="float64"):
+        sim.double()(start)

@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import logging
+import types
 
 import pytest
 import taichi as ti
 import torch
 
 import difflab as dl
+from difflab.compiler.cpu import contention
 from difflab.runtime.kernels.kernel import Kernel
 from difflab.simulators import MPM, Smoke, Water
 from tests.helpers import close
@@ -77,3 +79,37 @@ def test_a_loop_under_an_if_stays_in_order(threads, caplog):
         Kernel(scan).run(x := torch.zeros(10**6), True)
     assert "one thread, since one element may write a place in x that another uses" in caplog.text
     assert x[-1] == 10**6 - 1
+
+
+def test_threads_that_lose_their_cores_are_left_out_for_a_while(monkeypatch):
+    now, limit = [100.0], contention.ThreadLimit()
+    monkeypatch.setattr(contention, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    limit.record(8, seconds=0.1, running=0.09)
+    assert limit.apply(8) == 8
+    limit.record(8, seconds=0.1, running=0.05)
+    assert (limit.apply(8), limit.apply(2)) == (4, 2)
+    now[0] += 10
+    assert limit.apply(8) == 8
+
+
+def test_fewer_threads_than_parts_give_the_same_bits(threads, monkeypatch):
+    threads(4)
+    scene, runs = scatterer(), []
+    for most in (4, 2, 1):
+        monkeypatch.setattr(contention.ThreadLimit, "apply", lambda self, threads, most=most: min(threads, most))
+        runs.append(outcome(*scene))
+    for first, *later in zip(*runs, strict=True):
+        assert all(torch.equal(first, again) for again in later)
+
+
+def test_a_stage_of_one_element_is_not_divided(threads, caplog):
+    @dl.bookkeeping
+    def count_up(now, next, p):
+        for i in range(now.n.shape[0]):
+            next.n[(7 * i) % now.n.shape[0]] = now.n[i] + 1
+
+    threads(2)
+    sim = dl.Simulator(state={"n": torch.zeros(10**5, dtype=torch.int32)}, stages=[count_up])
+    with caplog.at_level(logging.DEBUG, "difflab"):
+        assert sim(sim.initial_state()).n.eq(1).all()
+    assert "one thread, since it is too little work" in caplog.text

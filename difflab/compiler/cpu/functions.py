@@ -64,6 +64,7 @@ class Function:
     lanes: str  # what they are
     lane_obstacle: str | None
     thread_obstacle: str | None
+    thread_depth: int  # of the loop that threads divide
 
     @property
     def address(self) -> int:
@@ -136,6 +137,7 @@ def _written(
         "lanes": "environments" if options.across_environments else "elements",
         "lane_obstacle": None if options.across_environments else placed.lane_obstacle,
         "thread_obstacle": placed.thread_obstacle,
+        "thread_depth": placed.thread_depth,
     }
     return _module(body, inputs, placed.shared, counted), facts
 

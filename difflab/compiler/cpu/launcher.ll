@@ -2,10 +2,11 @@
 ;
 ; A task is (function, divisor, remainder or -1, first slot). A phase is (first task, last task + 1, is it split,
 ; and if it ends a loop: the loop's phases, the slot of its flag, and the flag's lanes). Such a phase is never split.
-; A slot is (a number, which of the given words to add to it).
+; A patch is (a slot, a number, which of the given words to add to that).
 ; `%sync` has, a line apart: the threads that have come, the parts done, the next environment, and each part's claims.
-; Beside the threads is the earliest stop, and beside the parts done are the places of the even and the odd rounds.
-; After all those come the slots of this launch.
+; After the threads that have come: the earliest stop, the least and the most nanoseconds that a thread has run, and
+; how many threads there are. After the parts done: the places of the even and the odd rounds.
+; After all those lines come the slots, whose constants are already there.
 ; A stop is one unsigned word: the substeps taken before it, from bit 33; its task, from bit 16; and the task's code.
 
 define internal i64 @word(ptr %table, i64 %place) alwaysinline {
@@ -197,6 +198,9 @@ begin:
   %each = mul i64 %length, %count
   %all_places = mul i64 %each, %all
   %finished = getelementptr [LINE x i64], ptr %sync, i64 1
+  %threads = call i64 @word(ptr %sync, i64 4)
+  %has_thread_per_part = icmp sge i64 %threads, %parts
+  %polls_before_stealing = select i1 %has_thread_per_part, i64 50, i64 0
   br label %look
 look:
   %progress = load atomic i64, ptr %finished acquire, align 8
@@ -261,7 +265,7 @@ next:
   %following = add i64 %k, 1
   %is_first = icmp eq i64 %k, 0
   %is_last = icmp eq i64 %following, %parts
-  %brief = select i1 %is_first, i64 50, i64 0
+  %brief = select i1 %is_first, i64 %polls_before_stealing, i64 0
   %patience = select i1 %is_last, i64 FOREVER, i64 %brief
   %seen = call i64 @await(ptr %finished, i64 %goal, i64 %patience)
   %is_over = icmp sge i64 %seen, %goal
@@ -272,7 +276,7 @@ done:
   ret void
 }
 
-define internal void @fill(ptr %plan, ptr %slots, ptr %given) {
+define internal void @patch(ptr %plan, ptr %slots, ptr %given) {
 start:
   %offset = call i64 @word(ptr %plan, i64 7)
   %count = call i64 @word(ptr %plan, i64 8)
@@ -283,13 +287,14 @@ test:
   %is_left = icmp slt i64 %n, %count
   br i1 %is_left, label %add, label %done
 add:
-  %row = getelementptr [2 x i64], ptr %table, i64 %n
-  %number = call i64 @word(ptr %row, i64 0)
-  %which = call i64 @word(ptr %row, i64 1)
+  %row = getelementptr [3 x i64], ptr %table, i64 %n
+  %place = call i64 @word(ptr %row, i64 0)
+  %number = call i64 @word(ptr %row, i64 1)
+  %which = call i64 @word(ptr %row, i64 2)
   %source = getelementptr i64, ptr %given, i64 %which
   %more = load i64, ptr %source, align 1
   %sum = add i64 %number, %more
-  %slot = getelementptr i64, ptr %slots, i64 %n
+  %slot = getelementptr i64, ptr %slots, i64 %place
   store i64 %sum, ptr %slot
   %following = add i64 %n, 1
   br label %test
@@ -313,32 +318,80 @@ define internal void @work(ptr %launch) {
   ret void
 }
 
+; For how many nanoseconds this thread has had a core.
+define internal i64 @thread_time(ptr %plan) {
+  %time = alloca {i64, i64}
+  %address = call i64 @word(ptr %plan, i64 10)
+  %clock_gettime = inttoptr i64 %address to ptr
+  %ignored = call i32 %clock_gettime(i32 THREAD_CLOCK, ptr %time)
+  %seconds = call i64 @word(ptr %time, i64 0)
+  %rest = call i64 @word(ptr %time, i64 1)
+  %scaled = mul i64 %seconds, 1000000000
+  %total = add i64 %scaled, %rest
+  ret i64 %total
+}
+
+define internal void @timed_work(ptr %launch) {
+  %fields = load {ptr, ptr}, ptr %launch
+  %plan = extractvalue {ptr, ptr} %fields, 0
+  %sync = extractvalue {ptr, ptr} %fields, 1
+  %before = call i64 @thread_time(ptr %plan)
+  call void @work(ptr %launch)
+  %after = call i64 @thread_time(ptr %plan)
+  %taken = sub i64 %after, %before
+  %least = getelementptr i64, ptr %sync, i64 2
+  %most = getelementptr i64, ptr %sync, i64 3
+  %old_least = atomicrmw umin ptr %least, i64 %taken monotonic
+  %old_most = atomicrmw umax ptr %most, i64 %taken monotonic
+  ret void
+}
+
+define internal void @reset(ptr %sync, i64 %lines, i64 %threads) {
+start:
+  br label %clear
+clear:
+  %line = phi i64 [0, %start], [%following, %clear]
+  %at = getelementptr [LINE x i64], ptr %sync, i64 %line
+  store <4 x i64> zeroinitializer, ptr %at, align 8
+  %following = add i64 %line, 1
+  %is_left = icmp slt i64 %following, %lines
+  br i1 %is_left, label %clear, label %done
+done:
+  %minima = getelementptr i64, ptr %sync, i64 1
+  store <2 x i64> <i64 -1, i64 -1>, ptr %minima, align 8
+  %count = getelementptr i64, ptr %sync, i64 4
+  store i64 %threads, ptr %count
+  ret void
+}
+
 ; Returns the earliest stop, or -1.
-define i64 @run(ptr %plan, ptr %given, ptr %sync, i64 %start, i64 %stop, i32 %threads, ptr %parallel) nounwind {
+define i64 @run(ptr %plan, ptr %given, ptr %sync, i64 %start, i64 %stop, i64 %threads) nounwind {
 begin:
   %launch = alloca {ptr, ptr, ptr, i64, i64}
   %parts = call i64 @word(ptr %plan, i64 5)
   %lines = add i64 %parts, 3
   %slots = getelementptr [LINE x i64], ptr %sync, i64 %lines
-  call void @fill(ptr %plan, ptr %slots, ptr %given)
-  %earliest = getelementptr i64, ptr %sync, i64 1
-  store i64 -1, ptr %earliest
+  call void @patch(ptr %plan, ptr %slots, ptr %given)
+  call void @reset(ptr %sync, i64 %lines, i64 %threads)
   %one = insertvalue {ptr, ptr, ptr, i64, i64} poison, ptr %plan, 0
   %two = insertvalue {ptr, ptr, ptr, i64, i64} %one, ptr %sync, 1
   %three = insertvalue {ptr, ptr, ptr, i64, i64} %two, ptr %slots, 2
   %four = insertvalue {ptr, ptr, ptr, i64, i64} %three, i64 %start, 3
   %fields = insertvalue {ptr, ptr, ptr, i64, i64} %four, i64 %stop, 4
   store {ptr, ptr, ptr, i64, i64} %fields, ptr %launch
-  %is_alone = icmp eq i32 %threads, 1
+  %is_alone = icmp eq i64 %threads, 1
   br i1 %is_alone, label %alone, label %together
 alone:
   call void @work(ptr %launch)
   br label %done
 together:
-  call void %parallel(ptr @work, ptr %launch, i32 %threads, i32 0)
+  %address = call i64 @word(ptr %plan, i64 9)
+  %parallel = inttoptr i64 %address to ptr
+  %team = trunc i64 %threads to i32
+  call void %parallel(ptr @timed_work, ptr %launch, i32 %team, i32 0)
   br label %done
 done:
-  %found = load i64, ptr %earliest
+  %found = call i64 @word(ptr %sync, i64 1)
   ret i64 %found
 }
 

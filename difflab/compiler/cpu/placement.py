@@ -17,6 +17,7 @@ class Placement(NamedTuple):
     on_threads: frozenset[Loop] = frozenset()
     thread_obstacle: str | None = None
     shared: Sequence[str] = ()  # the memories to which several threads add
+    thread_depth: int = 0  # of the loop that they divide
 
 
 def place(code: Block, depths: Sequence[int], split_depth: int, is_parallel: bool) -> Placement:
@@ -39,12 +40,15 @@ def place(code: Block, depths: Sequence[int], split_depth: int, is_parallel: boo
     for depth in reversed(range(min(split_depth + 1, len(nest)))):
         obstacle, shared = judge.thread_obstacle(nest[: depth + 1], is_vouched=False)
         if obstacle is None:
-            return placed._replace(on_threads=frozenset([nest[depth]]), shared=shared)
+            return placed._replace(on_threads=frozenset([nest[depth]]), shared=shared, thread_depth=depth)
     vouched = [loop for loop in nest[: split_depth + 1] if loop.is_parallel and is_parallel]
     if vouched:
         obstacle, shared = judge.thread_obstacle(vouched, is_vouched=True)
     return placed._replace(
-        on_threads=frozenset(() if obstacle else vouched[-1:]), thread_obstacle=obstacle, shared=shared
+        on_threads=frozenset(() if obstacle else vouched[-1:]),
+        thread_obstacle=obstacle,
+        shared=shared,
+        thread_depth=nest.index(vouched[-1]) if vouched else 0,
     )
 
 

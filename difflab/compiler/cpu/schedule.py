@@ -1,17 +1,18 @@
 """Lays out a list of functions and their arguments for the launcher, and decides how threads share the work."""
 
 import contextlib
-import itertools
 import math
 import struct
+import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
-from difflab.compiler.cpu import helper_functions, launcher
+from difflab.compiler.cpu import helper_functions
 from difflab.compiler.cpu.functions import Function, Window
+from difflab.compiler.cpu.launcher import Launcher
 from difflab.compiler.ir.nodes import bits
 
 # In operations, of which a core does several a nanosecond.
@@ -59,6 +60,7 @@ class Task(NamedTuple):
     repetition: Repetition | None = None
     name: str = ""  # starts a sentence about it
     faults: Sequence[Fault] = ()  # for the codes 1, 2, ... that its function may return
+    divisible: float = math.inf  # the iterations of the loop that threads would divide
 
     @property
     def cost(self) -> int:
@@ -81,6 +83,7 @@ class Stop(NamedTuple):
 
 
 _NOTHING, _COPIES = object(), object()  # the keys of a 0, and of the memory for threads' copies
+_pack_float = struct.Struct("d").pack
 _placeholders: dict[int, Any] = {}  # for empty arrays, by size
 _idle_copies: list[Any] = []  # at most one block, which is all zeros between launches
 
@@ -99,49 +102,47 @@ class Schedule:
         self._tasks, self._available, self._is_backwards = tasks, threads, is_backwards
         self._cost = environments * sum(task.cost for task in tasks)
         self._origins: list[int] = []  # the task that each row stands for
-        order = {key: number for number, key in enumerate([_NOTHING, _COPIES, *keys])}
-        rows, phases, slots, last = list[int](), list[list[int]](), list[int](), None
+        self._words: dict[Hashable, int] = {key: number for number, key in enumerate([_COPIES, *keys])}
+        self._pack = struct.Struct(f"{len(self._words)}q").pack
+        self._launcher = Launcher(*self._tables(), environments, self._parts, is_backwards)
+
+    def _tables(self) -> tuple[list[list[int]], list[list[int]], list[tuple[int, int | None]]]:
+        """The launcher's tasks, phases and slots."""
+        rows, phases, slots = list[list[int]](), list[list[int]](), list[tuple[int, Hashable]]()
+        last_group = None
         # A loop is made of whole phases. For each task that starts or follows one, the number of its phase:
-        ends = [(number + 1, task.repetition.length) for number, task in enumerate(tasks) if task.repetition]
+        ends = [(number + 1, task.repetition.length) for number, task in enumerate(self._tasks) if task.repetition]
         breaks = dict.fromkeys([place for end, length in ends for place in (end - length, end)], 0)
-        for number, (task, is_split) in enumerate(zip(tasks, self.is_split, strict=True)):
+        for number, (task, is_split) in enumerate(zip(self._tasks, self.is_split, strict=True)):
             if number in breaks:
-                breaks[number], last = len(phases), object()
+                breaks[number], last_group = len(phases), object()
             for own in self._with_merges(task) if is_split else [task]:
                 group = _phase_group(task, own, number) if is_split else None
-                if not phases or group != last:
-                    phases.append([len(self._origins), 0, is_split, 0, 0, 0])
-                rows += own.function.address, own.divisor, own.remainder, len(slots) // 2
-                slots += itertools.chain(*((value, order[key]) for value, key in _slots(own)))
+                if not phases or group != last_group:
+                    phases.append([len(rows), 0, is_split, 0, 0, 0])
+                rows.append([own.function.address, own.divisor, own.remainder, len(slots)])
+                slots += _slots(own)
                 self._origins.append(number)
-                phases[-1][1], last = len(self._origins), group
+                phases[-1][1], last_group = len(rows), group
             if task.repetition:
-                (length, flag), window = task.repetition, task.repetition.flag.window
-                phases[-1][3:] = len(phases) - breaks[number + 1 - length], len(slots) // 2, flag.length
-                slots += window.base, order[flag.key], window.by_environment, order[_NOTHING]
-        if len(self._origins) > _MOST_ROWS:
-            raise ValueError(
-                f"A launch has {len(self._origins):,} tasks, and the limit is {_MOST_ROWS:,}. Join stages."
-            )
-        tables = rows, [*itertools.chain(*phases)], slots
-        first, second, third = itertools.accumulate(map(len, tables[:2]), initial=len(launcher.HEADER))
-        plan = [first, len(self._origins), second, len(phases), environments, self._parts, is_backwards]
-        self._plan = np.array([*plan, third, len(slots) // 2, *itertools.chain(*tables)], np.int64).tobytes()
-        self._pack, self._workspace = (
-            struct.Struct(f"{len(order)}q").pack,
-            launcher.workspace_type(self._parts, len(slots) // 2),
-        )
+                length, flag = task.repetition
+                phases[-1][3:] = len(phases) - breaks[number + 1 - length], len(slots), flag.length
+                slots += (flag.window.base, flag.key), (flag.window.by_environment, _NOTHING)
+        if len(rows) > _MOST_ROWS:
+            raise ValueError(f"A launch has {len(rows):,} tasks, and the limit is {_MOST_ROWS:,}. Join stages.")
+        return rows, phases, [(number, None if key is _NOTHING else self._words[key]) for number, key in slots]
 
     def run(self, words: Sequence[int], start: int, stop: int) -> Stop | None:
         """Substeps `start..stop`, or up to the first in which a task returns a code."""
-        threads, copies, address = self._threads if self._cost * (stop - start) >= _WORTH_A_THREAD else 1, None, 0
+        threads = self._threads if self._cost * (stop - start) >= _WORTH_A_THREAD else 1
+        copies, address = None, 0
         if self._copy_bytes:
             with contextlib.suppress(IndexError):
                 copies = _idle_copies.pop()
             if copies is None or len(copies) < self._copy_bytes + _ALIGNMENT:
                 copies = np.zeros(self._copy_bytes + _ALIGNMENT, np.uint8)
             address = copies.ctypes.data + -copies.ctypes.data % _ALIGNMENT
-        found = launcher.launch(self._plan, self._pack(0, address, *words), self._workspace(), start, stop, threads)
+        found = self._launcher.launch(self._pack(address, *words), start, stop, threads)
         if copies is not None:
             _idle_copies[:] = [copies]
         if found == -1:
@@ -173,11 +174,8 @@ class Schedule:
                 for k in range(self._parts - 1)
             }
             merged: dict[str, Any] = {"target": memory, "count": memory.length, **copies}
-            merges.append(
-                task._replace(
-                    function=helper_functions.merge(memory.type, len(copies)), arguments=merged, is_helper=True
-                )
-            )
+            merge = helper_functions.merge(memory.type, len(copies))
+            merges.append(task._replace(function=merge, arguments=merged, is_helper=True))
             start += size * len(copies)
         self._copy_bytes = max(self._copy_bytes, start)
         yield from (task._replace(arguments=arguments), *merges)
@@ -194,7 +192,8 @@ def _slots(task: Task) -> Iterator[tuple[int, Hashable]]:
     """Each is a number, and the key of a word to add to it."""
     yield 0, _NOTHING
     for name in (*task.function.numbers, *task.function.memories):
-        if isinstance(value := task.arguments[name], Memory):
+        value = task.arguments[name]
+        if isinstance(value, Memory):
             keys = {"base": value.key, "copies": _COPIES}
             yield from ((number, keys.get(field, _NOTHING)) for field, number in value.window._asdict().items())
         else:
@@ -214,11 +213,12 @@ def _placeholder(shape: Sequence[int]) -> int:
 
 
 def word(number: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", number))[0]) if isinstance(number, float) else number
+    """A float's bits."""
+    return int.from_bytes(_pack_float(number), sys.byteorder, signed=True) if isinstance(number, float) else number
 
 
 def _is_worth_splitting(task: Task, threads: int) -> bool:
     shared = [task.arguments[name] for name in task.function.shared]
     merging = _COST_OF_MERGING * sum(memory.length for memory in shared if isinstance(memory, Memory))
-    saved = task.cost - task.cost // threads - merging
+    saved = task.cost - task.cost / max(min(threads, task.divisible), 1) - merging
     return task.function.thread_obstacle is None and (task.is_helper or saved > _WORTH_A_PART)

@@ -99,13 +99,15 @@ class BoundStage:
         arguments |= {frames.DT: Given("dt"), frames.CLOCK: Given("clock")}
         elements = max(math.prod(self.sweep.extent), int(traced.footprint.iterations(self.valuation)))
         is_adjoint = self.stage.signature.is_adjoint or binding.gradients is not None
+        function, own = functions.of_traced(traced, binding, options), self.sweep.extent or (1,)
         return Task(
-            functions.of_traced(traced, binding, options),
+            function,
             arguments,
             elements,
             *self.schedule(),
             name=f"{'The adjoint of stage' if is_adjoint else 'Stage'} {self.sweep.stage.name}",
             faults=functions.faults_of_traced(traced),
+            divisible=own[function.thread_depth] if function.thread_depth < len(own) else math.inf,
         )
 
     def _lane_depths(self, extents: list[float]) -> tuple[int, ...]:
