@@ -7,7 +7,7 @@ import functools
 import math
 
 from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
-from difflab.compiler.cpu import chores
+from difflab.compiler.cpu import helper_functions
 from difflab.compiler.cpu.functions import Function, Options, of_code
 from difflab.compiler.cpu.schedule import Memory, Task
 from difflab.compiler.ir.builder import Builder
@@ -47,7 +47,7 @@ def tasks_around(stage: BoundStage, target: Memory, total: Memory) -> tuple[Task
     cleared: dict[str, float | Memory] = {"target": total, "count": total.length}
     added = cleared | {"target": target, "sum": total}
     return (
-        Task(chores.clear("f64"), cleared, total.length, *stage.schedule(), name="A long sum"),
+        Task(helper_functions.clear("f64"), cleared, total.length, *stage.schedule(), name="A long sum"),
         Task(_add_rounded(), added, total.length, *stage.schedule(), name="A long sum"),
     )
 
