@@ -1,5 +1,3 @@
-import contextlib
-import math
 import os
 
 os.environ["TI_SKIP_VERSION_CHECK"] = "ON"
@@ -10,8 +8,7 @@ import pytest
 import torch
 
 from difflab import torch_internals
-from difflab.compiler.cpu import schedule
-from difflab.compiler.cpu.contention import ThreadLimit
+from tests.helpers import sharing_by_threads
 
 pytest.register_assert_rewrite("tests.contract")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -62,18 +59,5 @@ def threads():
 
 
 @pytest.fixture
-def shared_by_threads(threads):
-    """A block in which threads share every stage that they may, however small. Only it has three."""
-
-    @contextlib.contextmanager
-    def block():
-        before = torch.get_num_threads()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(schedule, "_WORTH_A_PART", -math.inf)
-            patch.setattr(schedule, "_WORTH_A_THREAD", 0)
-            patch.setattr(ThreadLimit, "apply", lambda self, threads: threads)
-            threads(3)
-            yield
-            threads(before)
-
-    return block
+def shared_by_threads():
+    return sharing_by_threads

@@ -1,11 +1,18 @@
+import contextlib
 import itertools
 import linecache
+import math
 import subprocess
 import sys
 import textwrap
 
+import pytest
 import taichi as ti
 import torch
+
+from difflab.compiler.cpu import schedule
+from difflab.compiler.cpu.contention import ThreadLimit
+from difflab.runtime.kernels import analysis
 
 _files = itertools.count()
 
@@ -36,6 +43,22 @@ def defined(source, **names):
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     exec(compile(source, file, "exec"), names := {"ti": ti, "__name__": __name__, **names})
     return names
+
+
+@contextlib.contextmanager
+def sharing_by_threads():
+    """A block in which threads share every stage and kernel that they may, however small. Only it has three."""
+    before = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "_WORTH_A_PART", -math.inf)
+        patch.setattr(schedule, "_WORTH_A_THREAD", 0)
+        patch.setattr(ThreadLimit, "apply", lambda self, threads: threads)
+        patch.setattr(analysis, "_SMALLEST_FOR_THREADS", 0)
+        torch.set_num_threads(3)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
 
 def run_program(folder, source):

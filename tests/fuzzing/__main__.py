@@ -1,22 +1,33 @@
-"""`python -m tests.fuzzing SEEDS...` judges programs, such as 7 or 0:2000, and prints any that is not right."""
+"""`python -m tests.fuzzing SEEDS...` judges programs, such as 7 or 0:2000, and prints any that fails."""
 
+import argparse
 import collections
+import faulthandler
 import os
 import sys
 
 os.environ.update(TI_SKIP_VERSION_CHECK="ON", TI_OFFLINE_CACHE="0")  # no program is ever compiled again
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-from tests.fuzzing.judging import judge
-from tests.fuzzing.programs import HELPERS, program
+from tests.fuzzing.judging import FAILURES, judge
+from tests.fuzzing.programs import loop_program, straight_program
+from tests.fuzzing.shrinking import shrink
 
-tally = collections.Counter()
-for argument in sys.argv[1:]:
-    first, _, stop = argument.partition(":")
-    for made in map(program, range(int(first), int(stop or int(first) + 1))):
-        verdict, detail = judge(made)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("seeds", nargs="+")
+parser.add_argument("--straight", action="store_true", help="write programs without inner loops, which take less time")
+parser.add_argument("--shrink", action="store_true", help="cut down each program that fails")
+options, tally = parser.parse_args(), collections.Counter()
+faulthandler.enable()
+for seeds in options.seeds:
+    first, _, stop = seeds.partition(":")
+    for seed in range(int(first), int(stop or int(first) + 1)):
+        program = (straight_program if options.straight else loop_program)(seed)
+        print(seed, program.kind, end=" ", flush=True)
+        verdict, detail = judge(program)
         tally[verdict] += 1
-        print(made.seed, made.kind, verdict, detail, flush=True)
-        if verdict == "wrong":
-            print(made.source.removeprefix(HELPERS), made.settings, flush=True)
+        print(verdict, detail, flush=True)
+        if verdict in FAILURES:
+            print(shrink(program) if options.shrink else program, flush=True)
 print(dict(tally))
-sys.exit("wrong" in tally)
+sys.exit(any(verdict in tally for verdict in FAILURES))

@@ -1,64 +1,83 @@
 """Runs a program through difflab's public interface, and compares that with its plain reading."""
 
+import contextlib
+
 import numpy as np
 import taichi as ti
 import torch
 
 import difflab as dl
-from tests.fuzzing.programs import ROWS, N
-from tests.fuzzing.reading import read
-from tests.helpers import defined
+from tests.fuzzing.loop_statements import ROW
+from tests.fuzzing.programs import ROWS
+from tests.fuzzing.reading import ChaosError, read, scratch_shapes
+from tests.helpers import defined, sharing_by_threads
+
+FAILURES = "wrong", "crashed"
+
+_FAIR_REFUSAL = "stage pin does not stop its gradient"  # bookkeeping has assigned over what a stage wrote
 
 
 def judge(program):
-    """Returns "right", "wrong" or "refused", and the errors or the message."""
-    random = np.random.default_rng(program.seed)
-    x, u = random.uniform(0.1, 1.0, (2, program.settings.get("batch", 1), N))
-    gather = random.integers(N, size=N) if program.seed % 2 else random.permutation(N)
-    values, jacobian = read(program, x, u, gather)
-    weights = random.normal(size=len(values))
-    inputs = torch.tensor(np.stack([x, u]), requires_grad=True)
+    """Returns a verdict, and the errors or the message.
+
+    Besides the `FAILURES`, it may be "right", "refused" for the one fair reason, or too "chaotic" to be run.
+    """
+    random, batch, size = np.random.default_rng(program.seed), program.settings.get("batch", 1), program.size
+    inputs = random.uniform(0.1, 1.0, (2, batch, size))
+    count = batch if program.settings.get("has_own_indices") else 1
+    gathers = np.stack(
+        [random.integers(size, size=size) if program.seed % 2 else random.permutation(size) for _ in range(count)]
+    )
+    direction = random.normal(size=inputs.shape)
     try:
-        results = _RUNNERS[program.kind](_loaded(program), program.settings, *inputs, torch.tensor(gather).int())
-        loss = results.flatten() @ torch.tensor(weights) + 0 * inputs.sum()
-        (gradient,) = torch.autograd.grad(loss, inputs)
-    except (ValueError, RuntimeError) as refusal:
-        return "refused", str(refusal)
-    pairs = (results.detach(), values), (gradient, weights @ jacobian)
-    errors = [float(np.abs(ours.numpy().ravel() - right).max() / (1 + np.abs(right).max())) for ours, right in pairs]
-    return "right" if all(error < 1e-9 for error in errors) else "wrong", "values {:.0e}, gradient {:.0e}".format(
-        *errors
-    )
+        values, slopes = read(program, inputs, direction, np.broadcast_to(gathers, (batch, size)))
+    except ChaosError:
+        return "chaotic", ""
+    weights = random.normal(size=len(values))
+    try:
+        results, gradient = _run(program, inputs, gathers, weights)
+    except Exception as error:
+        return "refused" if _FAIR_REFUSAL in str(error) else "crashed", f"{type(error).__name__}: {error}"
+    value_error = np.abs(results - values).max() / (1 + np.abs(values).max())
+    gradient_error = abs((gradient * direction).sum() - weights @ slopes) / (1 + np.linalg.norm(slopes))
+    is_right = value_error < 1e-9 and gradient_error < 1e-9
+    return "right" if is_right else "wrong", f"values {value_error:.0e}, gradient {gradient_error:.0e}"
 
 
-def _loaded(program):
-    return defined(program.source, dl=dl, A=ti.types.ndarray(), no_grad=torch.no_grad)
+def _run(program, inputs, gathers, weights):
+    """The results, and the gradient of their weighted sum."""
+    names = defined(program.source, dl=dl, A=ti.types.ndarray(), no_grad=torch.no_grad)
+    inputs = torch.tensor(inputs, requires_grad=True)
+    with sharing_by_threads() if program.has_threads else contextlib.nullcontext():
+        results = _RUNNERS[program.kind](names, program.settings, *inputs, torch.tensor(gathers).int())
+        results = torch.cat([result.flatten() for result in results])
+        (gradient,) = torch.autograd.grad(results @ torch.tensor(weights) + 0 * inputs.sum(), inputs)
+    return results.detach().numpy(), gradient.numpy()
 
 
-def _op(names, settings, x, u, gather):
-    x = x[0]
-    return torch.stack(
-        dl.op(outputs={"y": "x", "z": "x"})(names["kernel"])(x, x if settings["is_aliased"] else u[0], gather)
-    )
+def _op(names, settings, x, u, gathers):
+    x, outputs = x[0], {"y": "x", "z": "x", "r": lambda x, *_: (len(x), ROW)}
+    return dl.op(outputs=outputs)(names["kernel"])(x, x if settings["is_aliased"] else u[0], gathers[0])
 
 
-def _tape(names, settings, x, u, gather):
-    h, f, e = torch.cat([x, x.new_zeros(ROWS - 1, N)]), x.new_zeros(N), x[0] * u[0]
+def _tape(names, settings, x, u, gathers):
+    size = x.shape[1]
+    h, f, e, r = torch.cat([x, x.new_zeros(ROWS - 1, size)]), x.new_zeros(size), x[0] * u[0], x.new_zeros(size, ROW)
     with dl.Tape():
-        names["run"](h, f, e, u[0], gather)
-    return torch.cat([h, f[None], e[None]])
+        names["run"](h, f, e, u[0], gathers[0], r, torch.zeros_like(gathers[0]))
+    return h, f, e, r
 
 
-def _stages(names, settings, x, u, gather):
+def _stages(names, settings, x, u, gathers):
     sim = dl.Simulator(
         state={"x": x[0].detach()},
-        scratch={"f": N, "e": N, "w": (N, 2), "c": (N, 4)},
-        parameters={"u": u[0].detach(), "g": gather},
+        scratch=scratch_shapes(x.shape[1]) | {"tally": gathers[0]},
+        parameters={"u": u[0].detach(), "g": gathers[0]},
         stages=[names[name].over(*extent, in_order=in_order) for name, extent, in_order in settings["sweeps"]],
         substeps=settings["substeps"],
     )
-    start = sim.initial_state(x=x)
-    return dl.rollout(sim, start, settings["steps"], parameters={"u": u}, executor=settings["executor"]).x[-1]
+    start, parameters = sim.initial_state(x=x), {"u": u} | ({"g": gathers} if len(gathers) > 1 else {})
+    return [dl.rollout(sim, start, settings["steps"], parameters=parameters, executor=settings["executor"]).x[-1]]
 
 
 _RUNNERS = {"op": _op, "tape": _tape, "stages": _stages}
