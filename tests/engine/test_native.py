@@ -11,6 +11,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
+from difflab.compiler.cpu import placement
 from difflab.runtime.kernels.kernel import Kernel
 from tests.helpers import assert_matches, close, defined, leaf
 
@@ -126,6 +127,16 @@ def test_lanes_that_take_different_turns_through_loops(caplog):
     assert "has lanes across elements" in caplog.text
     function(x.numpy(), expected := np.zeros(COUNT, np.int32))  # as plain Python
     assert y.tolist() == expected.tolist()
+
+
+def test_inner_loops_at_different_depths_all_get_lanes():
+    inner = "for j in range(x.shape[1]):"
+    body = [inner, "    y[i, j] = x[i, j]", "for _ in range(i):", f"    {inner}", "        y[i, j] = 2 * y[i, j]"]
+    kernel, x, y = Kernel(kernel_of(body, "xy")), torch.rand(3, COUNT), torch.zeros(3, COUNT)
+    launch = kernel.bind(x, y)
+    launch.run()
+    close(y, x * torch.tensor([[1], [2], [4]]))
+    assert len(placement.place(launch.traced.code.code, (2, 1, 0), 0, False).in_lanes) == 2
 
 
 class Formulas:

@@ -29,8 +29,9 @@ def place(code: Block, depths: Sequence[int], split_depth: int, is_parallel: boo
     in_lanes, reasons = set[Loop](), list[str | None]()
     for loop in _loops_in(code):
         levels = [list(_loops_at(loop, depth)) for depth in depths]
-        free_levels = ([inner for inner in level if not obstacles[inner]] for level in levels)
-        chosen = next(filter(None, free_levels), [])
+        chosen: list[Loop] = []
+        for level in levels:
+            chosen += [inner for inner in level if not obstacles[inner] and not _is_nested_with(inner, chosen)]
         in_lanes.update(chosen)
         reasons += [] if chosen else [obstacles[inner] for level in reversed(levels) for inner in level]
     lane_obstacle = None if in_lanes or not judge.accesses else next(iter(reasons), "it has too few elements")
@@ -146,6 +147,11 @@ def _is_tied(code: Block) -> bool:
         loops_of(block) for node in code.nodes if isinstance(node, Branch) for block in (node.yes, node.no)
     )
     return is_in_branch or any(value.op == "print" or value.detail.array.memory in written for value in outside)
+
+
+def _is_nested_with(loop: Loop, others: Sequence[Loop]) -> bool:
+    """Whether it lies in one of the others, or one of them in it."""
+    return any(loop.body.is_within(other.body) or other.body.is_within(loop.body) for other in others)
 
 
 def _loops_in(block: Block) -> list[Loop]:
