@@ -1,131 +1,180 @@
-"""Runs the passes of `stencil.py`, as a small simulator whose step is all the passes from one kept frame to the next.
+"""The op that runs the passes of `stencil.py` for many frames, in place, with one tile for each thread.
 
-It works in place on two scratch fields, (layers, rows, columns), whose ghost cells stand for the boundary.
-A second layer is a tangent. The (a, b, c) of each layer and pass are `p.weights[layer, count]`.
+A frame is all the passes from one kept state to the next. A tile is a whole pool, or a band of its rows with a halo.
+A tile's edges are treated as the pool's boundary. Where they are not, the error moves one row in each pass, and so
+stays within the halo.
+
+The work arrays `x` and `y` are (tiles, layers, cells). A second layer is a tangent. The rows lie end to end, with ghost
+cells around them that stand for the boundary, so that a pass is one long loop.
 """
 
-import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 import difflab as dl
-from difflab.language import Static, Value, func, ti
+from difflab.language import Array, Static, Value, func, ti
 
-_LEFT = 16  # ghost columns on each side, so that rows start on a cache line
+_ALIGNMENT = 16  # cells, so that each row is whole vectors and starts on a cache line
+_LEAST_BAND_CELLS = 2**14
 
 
 def padded(shape: Sequence[int]) -> tuple[int, int]:
-    return shape[0] + 2, shape[1] + 2 * _LEFT
+    rows, columns = shape
+    return rows + 2, _ALIGNMENT * math.ceil((columns + 2) / _ALIGNMENT)
 
 
-@dl.bookkeeping(check_indices=False)
-def load(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
-    """In the adjoint, each frame also takes in its seeds."""
-    for layer in ti.static(range(p.layers)):
-        x, y = now.first[layer, i, j], now.second[layer, i, j]
-        if ti.static(p.is_adjoint):
-            rows, columns = now.first.shape[1:]
-            x, y = p.scale * x + p.action[i * columns + j], y + p.action[(rows + i) * columns + j]
-        now.x[layer, i + 1, j + _LEFT], now.y[layer, i + 1, j + _LEFT] = x, y
+class _Tiling(NamedTuple):
+    bands: int  # of each pool
+    tile_rows: int  # with the halo
+    row_stride: int
+    band_rows: int  # without it
+
+
+def _choose_tiling(batch: int, rows: int, columns: int, halo: int, boundary: str) -> _Tiling:
+    threads = torch.get_num_threads() // max(batch, 1)
+    bands = max(1, min(threads, rows // (2 * halo), rows * columns // _LEAST_BAND_CELLS))
+    band_rows = math.ceil(rows / bands)
+    if boundary == "periodic" and bands > 1:
+        tile_rows = band_rows + 2 * halo
+    else:
+        tile_rows = min(band_rows + min(bands - 1, 2) * halo, rows)
+    return _Tiling(bands, tile_rows, padded((rows, columns))[1], band_rows)
 
 
 @func
-def _ghosts(x: dl.Frame, p: dl.Frame, size: Value, before: Value, step: Value) -> None:
-    """At both ends of a line of `size` cells, which starts one `step` after the cell `before`."""
-    first, last = (size, 1) if ti.static(p.boundary == "periodic") else (1, size)
-    for layer in ti.static(range(p.layers)):
-        for ghost, source in ti.static(((0, first), (size + 1, last))):
-            x[layer, before + ghost * step] = (
-                0 if ti.static(p.boundary == "fixed") else x[layer, before + source * step]
-            )
+def _cell(i: Value, j: Value, shape: Value) -> Value:
+    """Where a tile's row i and column j lie. `shape` is the tile's rows, its columns, and the stride of its rows."""
+    return (i + 1) * shape[2] + j
 
 
-@dl.bookkeeping(check_indices=False)
-def fill_ghosts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    rows, columns = now.first.shape[1:]
+@func
+def _fill_ghosts(x: Static, tile: Value, layer: Static, shape: Value, boundary: Static) -> None:
+    rows, columns = shape[0], shape[1]
+    left, right = (columns - 1, 0) if ti.static(boundary == "periodic") else (0, columns - 1)
+    top, bottom = (rows - 1, 0) if ti.static(boundary == "periodic") else (0, rows - 1)
     for i in range(rows):
-        _ghosts(now.x, p, columns, ti.Vector([i + 1, _LEFT - 1]), ti.Vector([0, 1]))
-    for j in range(columns):
-        _ghosts(now.x, p, rows, ti.Vector([0, j + _LEFT]), ti.Vector([1, 0]))
+        for ghost, source in ti.static(((-1, left), (columns, right))):
+            value = 0 if ti.static(boundary == "fixed") else x[tile, layer, _cell(i, source, shape)]
+            x[tile, layer, _cell(i, ghost, shape)] = value
+    if ti.static(boundary != "fixed"):  # there the ghost rows stay zero
+        for j in range(columns):
+            for ghost, source in ti.static(((-1, top), (rows, bottom))):
+                x[tile, layer, _cell(ghost, j, shape)] = x[tile, layer, _cell(source, j, shape)]
 
 
 @func
-def _terms(now: dl.Frame, layer: Static, i: Value, j: Value) -> Value:
+def _read_terms(x: Static, y: Static, tile: Value, layer: Static, cell: Value, row_stride: Value) -> Value:
     """x, y - x and laplacian(x)."""
-    own, beside = now.x[layer, i, j], now.x[layer, i, j - 1] + now.x[layer, i, j + 1]
-    return own, now.y[layer, i, j] - own, now.x[layer, i - 1, j] + now.x[layer, i + 1, j] + beside - 4 * own
+    own = x[tile, layer, cell]
+    vertical = x[tile, layer, cell - row_stride] + x[tile, layer, cell + row_stride]
+    horizontal = x[tile, layer, cell - 1] + x[tile, layer, cell + 1]
+    return own, y[tile, layer, cell] - own, vertical + horizontal - 4 * own
 
 
-@dl.bookkeeping(check_indices=False)
-def propagate(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
-    a, b, c = p.weights[0, p.count]
-    own, gap, curvature = _terms(now, 0, i + 1, j + _LEFT)
-    if ti.static(p.layers == 2):
-        da, db, dc = p.weights[1, p.count]
-        d_own, d_gap, d_curvature = _terms(now, 1, i + 1, j + _LEFT)
-        carried = b * d_gap + c * d_curvature
-        now.y[1, i + 1, j + _LEFT] = a * d_own + (carried + da * own + db * gap + dc * curvature)
-    now.y[0, i + 1, j + _LEFT] = a * own + (b * gap + c * curvature)
+@func
+def _run_pass(x: Static, y: Static, tile: Value, shape: Value, weights: Value, boundary: Static) -> None:
+    """`weights` has a row (a, b, c) for each layer. What is computed between the rows reaches no cell."""
+    for layer in ti.static(range(weights.n)):
+        _fill_ghosts(x, tile, layer, shape, boundary)
+    a, b, c = weights[0, 0], weights[0, 1], weights[0, 2]
+    for cell in range(_cell(0, 0, shape), _cell(shape[0], 0, shape)):
+        own, gap, curvature = _read_terms(x, y, tile, 0, cell, shape[2])
+        if ti.static(weights.n == 2):
+            d_own, d_gap, d_curvature = _read_terms(x, y, tile, 1, cell, shape[2])
+            by_weights = weights[1, 0] * own + weights[1, 1] * gap + weights[1, 2] * curvature
+            y[tile, 1, cell] = a * d_own + (b * d_gap + c * d_curvature + by_weights)
+        y[tile, 0, cell] = a * own + (b * gap + c * curvature)
 
 
-@dl.bookkeeping(check_indices=False)
-def store(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
-    for layer in ti.static(range(p.layers)):
-        next.first[layer, i, j] = now.y[layer, i + 1, j + _LEFT]
-        next.second[layer, i, j] = now.x[layer, i + 1, j + _LEFT]
-
-
-@functools.lru_cache(maxsize=16)
-def _simulator(
-    boundary: str, shape: tuple[int, ...], passes: int, is_adjoint: bool, dtype: torch.dtype
-) -> dl.Simulator:
-    layers, rows, columns = shape
-    roles: list[dict[str, Any]] = [{"x": "x", "y": "y"}, {"x": "y", "y": "x"}]
-    stages = [load.over(rows, columns)]
+@func
+def _run_frame(
+    x: Static, y: Static, tile: Value, shape: Value, weights: Static, pool: Value, layers: Static, boundary: Static
+) -> None:
+    """Leaves in `x` what the last pass read, and in `y` what it wrote."""
+    passes = weights.shape[2]
     for count in range(passes):
-        stages += [fill_ghosts.bind(**roles[count % 2])] if boundary != "fixed" or count < 2 else []
-        stages.append(propagate.over(rows, columns).bind(count=count, **roles[count % 2]))
-    with torch.inference_mode(False):
-        return dl.Simulator(
-            state=dict.fromkeys(("first", "second"), torch.zeros(shape, device="cpu")),
-            scratch=dict.fromkeys(("x", "y"), dl.transient((layers, *padded((rows, columns))))),
-            parameters={"weights": np.zeros((layers, passes, 3)), "scale": 1.0},
-            options={"boundary": boundary, "layers": layers, "is_adjoint": is_adjoint},
-            stages=[*stages, store.over(rows, columns).bind(**roles[passes % 2])],
-            action_size=2 * rows * columns * is_adjoint,
-            limit=float("inf"),
-            dtype=dtype,
-            device="cpu",
-        )
+        own = ti.Matrix([[weights[pool, layer, count, k] for k in range(3)] for layer in range(layers)])
+        if count % 2 == 0:
+            _run_pass(x, y, tile, shape, own, boundary)
+        else:
+            _run_pass(y, x, tile, shape, own, boundary)
+    if passes % 2 == 0:
+        for cell in range(x.shape[2]):
+            for layer in ti.static(range(layers)):
+                x[tile, layer, cell], y[tile, layer, cell] = y[tile, layer, cell], x[tile, layer, cell]
 
 
-def run(boundary: str, starts: Sequence[Tensor], weights: NDArray[np.float64], frames: int) -> Sequence[Tensor]:
-    """From the first `x` and `y` to the last `y` and `x` of each frame, (frames, batch, layers, rows, columns)."""
-    _, layers, passes, _ = weights.shape
-    first, second = (
-        torch.stack([start, torch.zeros_like(start)], 1) if layers == 2 else start[:, None] for start in starts
-    )
-    sim = _simulator(boundary, tuple(first.shape[1:]), passes, False, first.dtype)
-    try:
-        path = dl.rollout(sim, sim.initial_state(first=first, second=second), frames, parameters={"weights": weights})
-    except dl.SimulationError:  # the pool's own check then names the field that was not finite
-        return [first.new_full((frames, *first.shape), torch.nan)] * 2
-    return path.first[1:], path.second[1:]
+def _work_shape(weights: Tensor, bands: int, tile_rows: int, row_stride: int, *_: object) -> Sequence[int]:
+    batch, layers = weights.shape[:2]
+    return batch * bands, layers, (tile_rows + 2) * row_stride
 
 
-def run_back(boundary: str, seeds: Sequence[Tensor], weights: NDArray[np.float64], scale: Tensor) -> Sequence[Tensor]:
-    """The last frame comes first. Each starts from its seeds, plus the last `y` times `scale`, and the last `x`."""
-    frames, batch, *shape = seeds[0].shape
-    sim = _simulator(boundary, (1, *shape), weights.shape[1], True, scale.dtype)
-    actions = torch.stack([seed.flip(0) if frames > 1 else seed for seed in seeds], 2).flatten(2)
-    given = {"weights": weights[:, None], "scale": scale}
-    try:
-        end = dl.rollout(sim, sim.initial_state(batch), frames, actions=actions, parameters=given, every=frames)
-    except dl.SimulationError:  # a seed was not finite
-        return [scale.new_full((batch, *shape), torch.nan)] * 2
-    return end.first[-1, :, 0], end.second[-1, :, 0]
+def _results_shape(*inputs: Any) -> Sequence[int]:
+    *_, kept_frames, x_inputs, _ = inputs
+    return kept_frames, *x_inputs.shape[1:]
+
+
+@dl.op(
+    outputs={"x": _work_shape, "y": _work_shape, "x_results": _results_shape, "y_results": _results_shape},
+    check_indices=False,
+    check_order=False,  # no two tiles write one row of the results
+)
+def _run_frames(
+    weights: Array,
+    bands: int,
+    tile_rows: int,
+    row_stride: int,
+    band_rows: int,
+    scales: Array,
+    layers: Static,
+    boundary: Static,
+    frames: int,
+    kept_frames: int,
+    x_inputs: Array,
+    y_inputs: Array,
+    x: Array,
+    y: Array,
+    x_results: Array,
+    y_results: Array,
+) -> None:
+    for tile in range(x.shape[0]):
+        rows, columns = x_inputs.shape[2], x_inputs.shape[3]
+        pool, band_top = tile // bands, tile % bands * band_rows
+        tile_top = band_top - (tile_rows - band_rows) // 2
+        if ti.static(boundary != "periodic"):
+            tile_top = ti.math.clamp(tile_top, 0, rows - tile_rows)
+        shape, scale = ti.Vector([tile_rows, columns, row_stride]), scales[pool]
+        for frame in range(frames):
+            given, kept = x_inputs.shape[0] - 1 - frame, frame - (frames - kept_frames)
+            for i in range(tile_rows if given >= 0 else 0):
+                row = (tile_top + i) % rows
+                for j in range(columns):
+                    cell = _cell(i, j, shape)
+                    x[tile, 0, cell] = scale * x[tile, 0, cell] + x_inputs[given, pool, row, j]
+                    y[tile, 0, cell] = y[tile, 0, cell] + y_inputs[given, pool, row, j]
+            _run_frame(x, y, tile, shape, weights, pool, layers, boundary)
+            for row in range(band_top, ti.min(band_top + band_rows, rows) if kept >= 0 else 0):
+                for j in range(columns):
+                    cell = _cell(row - tile_top, j, shape)
+                    x_results[kept, pool, row, j] = scale * x[tile, layers - 1, cell]
+                    y_results[kept, pool, row, j] = y[tile, layers - 1, cell]
+
+
+def run_frames(
+    boundary: str, inputs: Sequence[Tensor], weights: Tensor, scales: Tensor, frames: int, kept_frames: int
+) -> Sequence[Tensor]:
+    """`x` and `y` after each of the last `kept_frames`, both (kept_frames, batch, rows, columns).
+
+    Args:
+        inputs: What is added to `x` and to `y`, which start as zeros, before the first frames. The last comes first.
+        weights: Each pass's (a, b, c): (batch, layers, passes, 3). With a second layer, the tangents are returned.
+        scales: For each pool, a factor of `x` after a frame. It must be 1 unless every frame has an input.
+    """
+    (_, batch, rows, columns), (_, layers, passes, _) = inputs[0].shape, weights.shape
+    tiling = _choose_tiling(batch, rows, columns, frames * passes, boundary)
+    _, _, *results = _run_frames(weights, *tiling, scales, layers, boundary, frames, kept_frames, *inputs)
+    return results

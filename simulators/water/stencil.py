@@ -21,6 +21,7 @@ from difflab import arguments
 from difflab.simulators.water import passes
 
 _MOST_PASSES, _LAUNCH_CELLS = 256, 2**26
+_LARGE_POOL_CELLS, _MOST_PASSES_IF_LARGE = 2**17, 64  # threads share such a pool, and each pass widens their halos
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +34,13 @@ class Stencil(dl.Operation):
         cells = max(len(now.height), 1) * math.prod(passes.padded(now.height.shape[1:]))
         if not now.height.is_cpu or 4 * cells > arguments.MOST or self.substeps > _MOST_PASSES:
             return 0
-        return max(1, min(_MOST_PASSES, _LAUNCH_CELLS // cells) // self.substeps)
+        is_large = math.prod(now.height.shape[1:]) >= _LARGE_POOL_CELLS
+        most_passes = _MOST_PASSES_IF_LARGE if is_large else _MOST_PASSES
+        return max(1, min(most_passes, _LAUNCH_CELLS // cells) // self.substeps)
 
     def forward(self, now: Any, p: Any, every: int) -> Mapping[str, Tensor]:
         height, velocity = self._forward(now, p, every, [self._weights(p, every)])
-        return {"height": height[:, :, 0], "velocity": velocity[:, :, 0]}
+        return {"height": height, "velocity": velocity}
 
     def backward(
         self, now: Any, p: Any, every: int, seeds: Mapping[str, Tensor], wanted: Collection[str]
@@ -47,17 +50,20 @@ class Stencil(dl.Operation):
             # Each pass takes the factor of y from the one after it in time, and the first pass's is left over.
             a, b, c = np.moveaxis(self._weights(p, every)[:, ::-1], 2, 0)
             later = np.concatenate([np.ones_like(b[:, :1]), b[:, :-1]], axis=1)
-            transposed, scale = np.stack([a - b + later, later, c], axis=2), now.height.new_tensor(b[:, -1].copy())
-            velocity, height = passes.run_back(self.boundary, by_field[::-1], transposed, scale)
-            found |= {"now.height": height.clone(), "now.velocity": velocity * scale[:, None, None]}
+            transposed = now.height.new_tensor(np.stack([a - b + later, later, c], axis=2)[:, None])
+            scales = now.height.new_tensor(b[:, -1].copy())
+            velocity, height = passes.run_frames(self.boundary, by_field[::-1], transposed, scales, len(by_field[0]), 1)
+            found |= {"now.height": height[0], "now.velocity": velocity[0]}
         for name in (name for name in ("courant", "damping") if f"p.{name}" in wanted):
-            layers = self._forward(now, p, every, [self._weights(p, every), self._weights(p, every, by=name)])
-            products = [(seed * both[:, :, 1]).sum((0, 2, 3)) for seed, both in zip(by_field, layers, strict=True)]
+            tangents = self._forward(now, p, every, [self._weights(p, every), self._weights(p, every, by=name)])
+            products = [(seed * tangent).sum((0, 2, 3)) for seed, tangent in zip(by_field, tangents, strict=True)]
             found[f"p.{name}"] = products[0] + products[1]
         return found
 
     def _forward(self, now: Any, p: Any, every: int, weights: Sequence[NDArray[np.float64]]) -> Sequence[Tensor]:
-        return passes.run(self.boundary, [now.height, now.velocity], np.stack(weights, axis=1), len(p.action) // every)
+        layers, frames = now.height.new_tensor(np.stack(weights, axis=1)), len(p.action) // every
+        starts, scales = [now.height[None], now.velocity[None]], now.height.new_ones(len(now.height))
+        return passes.run_frames(self.boundary, starts, layers, scales, frames, frames)
 
     def _weights(self, p: Any, every: int, by: str | None = None) -> NDArray[np.float64]:
         """(batch, passes, 3), or their derivative `by` a parameter. A middle pass joins two substeps' kicks."""

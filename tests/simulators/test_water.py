@@ -11,6 +11,7 @@ from torch import nn
 
 import difflab as dl
 from difflab.simulators import Water
+from difflab.simulators.water import passes
 from difflab.vision import WaterRenderer
 from tests.contract import SimulatorContract
 from tests.helpers import close
@@ -80,6 +81,28 @@ def test_the_stencil_equals_the_stages_on_any_rectangle(size, boundary, substeps
         found.append([path.height, path.velocity, *torch.autograd.grad(loss, [height, courant])])
     for ours, theirs in zip(*found, strict=True):
         close(ours, theirs)
+
+
+@pytest.mark.parametrize("every", [1, 2, 3, 6])
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("boundary", BOUNDARIES)
+def test_threads_that_share_a_pool_give_what_one_does(boundary, count, every, shared_by_threads, threads, monkeypatch):
+    monkeypatch.setattr(passes, "_LEAST_BAND_CELLS", 1)
+    water = Water((77, 19), boundary=boundary, damping=nn.Parameter(torch.tensor(0.05)), dtype=torch.float64)
+    height = torch.randn(77, 19, dtype=torch.float64, requires_grad=True)
+
+    def results():
+        path = dl.rollout(water, water.initial_state(height=height), 6, every=every)
+        loss = path.height.sin().sum() + path.velocity.square().sum()
+        return [path.height, path.velocity, *torch.autograd.grad(loss, [height, water.damping])]
+
+    threads(1)
+    expected = results()
+    with shared_by_threads():
+        threads(count)
+        assert passes._choose_tiling(1, 77, 19, 12, boundary).bands == count
+        for ours, theirs in zip(results(), expected, strict=True):
+            close(ours, theirs)
 
 
 def test_an_unstable_courant_number_is_refused():
