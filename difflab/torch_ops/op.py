@@ -12,7 +12,7 @@ from torch import Tensor
 from difflab import arguments, torch_internals
 from difflab.compiler.constants import Constants
 from difflab.runtime.kernels.kernel import Kernel, common_type
-from difflab.runtime.kernels.launch import Launch
+from difflab.runtime.kernels.launch import Launch, gradient_type
 from difflab.torch_modes import check_compiler_version, recordable, widened
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call, Primitive
@@ -49,7 +49,7 @@ def op(
             arguments.one_of("output array", name, arrays)
             if isinstance(shape, str):
                 arguments.one_of("input array", shape, [array for array in arrays if array not in outputs])
-        backward = None if adjoint is None else Kernel(adjoint, check_indices=check_indices)
+        backward = None if adjoint is None else Kernel(adjoint, check_indices=check_indices, check_order=check_order)
         declared = inspect.signature(kernel.function).parameters
         signature = inspect.Signature([declared[name] for name in declared if name not in outputs])
 
@@ -114,30 +114,34 @@ class KernelOperation(Primitive):
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
         launch = self.launch(call, outputs)
         launch.run()
-        call.notes["traced"] = launch.traced
-        if launch.random_key is not None:
+        call.notes["plan"] = launch.dispatcher, launch.plan  # a global may change before the backward pass
+        if launch.random_key:
             outputs[-1].fill_(launch.random_key)
 
     def backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
-        inputs = zip(self.input_names, call.inputs, wanted, strict=True)
-        found = {name: torch.zeros_like(tensor) for name, tensor, want in inputs if want}
+        launch = self.launch(call, outputs)
+        if self.adjoint is None and launch.plan.replayed:
+            named = zip(self.outputs, outputs, strict=False)
+            fresh = [torch.zeros_like(own) if name in launch.plan.replayed else own for name, own in named]
+            launch = self.launch(call, fresh)
+        if launch.plan.traced.draws_random_numbers:
+            launch.random_key = int(outputs[-1])
         # Adjoints overwrite their seeds, which torch shares with other branches of the graph.
         copies = (seed.clone(memory_format=torch.contiguous_format) for seed in seeds)
-        gradients = found | dict(zip(self.outputs, copies, strict=True))
-        launch = self.launch(call, outputs)
-        if self.adjoint is None and launch.replayed:
-            named = zip(self.outputs, outputs, strict=False)
-            launch = self.launch(
-                call, [torch.zeros_like(own) if name in launch.replayed else own for name, own in named]
-            )
-        launch.random_key = int(outputs[-1])
+        gradients = dict(zip(self.outputs, copies, strict=True))
+        asked = {name: own for name, own, want in zip(self.input_names, call.inputs, wanted, strict=True) if want}
         if self.adjoint is None:
+            terms = launch.plan.analysis.reads_per_entry
+            for name, own in asked.items():
+                gradients[name] = torch.zeros_like(own, dtype=gradient_type(own.dtype, terms.get(name, 0)))
             launch.run_adjoint(gradients)
         else:
-            self.adjoint.run_as_adjoint(launch, gradients)
-        return list(found.values())
+            floats = {name: own for name, own in launch.tensors.items() if own.is_floating_point()}
+            gradients |= {name: torch.zeros_like(own) for name, own in floats.items() if name not in gradients}
+            self.adjoint.bind_as_adjoint(launch, [gradients[name] for name in floats]).run()
+        return [gradients[name].to(own.dtype) for name, own in asked.items()]
 
     def _inputs(self, call: Call) -> dict[str, Any]:
         sources: dict[str, Any] = {
@@ -151,12 +155,15 @@ class KernelOperation(Primitive):
     def launch(self, call: Call, outputs: Sequence[Tensor]) -> Launch:
         values = self._inputs(call) | dict(zip(self.outputs, outputs, strict=False))
         arguments = tuple(values[name] for name in self.kernel.kinds)
-        traced = call.notes.get("traced")  # a global may have changed since the forward pass
-        launch = Launch(traced, arguments, self.kernel.check_order) if traced else self.kernel.bind(*arguments)
-        stray = launch.footprint.writes - set(self.outputs)
+        if "plan" in call.notes:
+            dispatcher, plan = call.notes["plan"]
+            return dispatcher.bind(arguments, plan)  # type: ignore[no-any-return]
+        launch = self.kernel.bind(*arguments)
+        footprint = launch.plan.footprint
+        stray = footprint.writes.difference(self.outputs)
         if stray:
             raise ValueError(
-                f"{launch.footprint.first_write(min(stray)).position} writes to its input '{min(stray)}'. "
+                f"{footprint.first_write(min(stray)).position} writes to its input '{min(stray)}'. "
                 "Write to another array, and name that one in outputs."
             )
         return launch

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -15,7 +15,6 @@ from difflab import torch_internals
 from difflab.compiler.frontend import internals
 from difflab.runtime.kernels.kernel import kernel_of
 from difflab.runtime.purity import edits_in_place
-from difflab.torch_internals import pytree
 from difflab.torch_ops import bridge
 from difflab.torch_ops.op import KernelOperation
 from difflab.torch_ops.tape_recorder import Recorder
@@ -132,7 +131,8 @@ class _TorchGuard(TorchFunctionMode):
 
     def launch(self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None) -> None:
         with torch_internals.without_torch_function():
-            if (log := bridge.call_log.get()) is not None:
+            log = bridge.call_log.get()
+            if log is not None:
                 self._launches[kernel] += 1
                 if self._launches[kernel].bit_count() == 1:  # the 1st, 2nd, 4th...: copies of all would be quadratic
                     log.append(_LoneLaunch.of(kernel, adjoint, arguments))
@@ -154,16 +154,17 @@ class _TorchGuard(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, name, kwargs = self.recorder, getattr(function, "__name__", ""), kwargs or {}
-        given = [value for value in pytree.tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        given = _tensors_in([*args, *kwargs.values()])
         first = [*args, kwargs.get("tensor")][0] if edits_in_place(name) or kwargs.get("inplace") else kwargs.get("out")
-        if edited := [t for t in pytree.tree_leaves(first) if isinstance(t, Tensor) and recorder.has_seen(t)]:
+        edited = [] if first is None else [tensor for tensor in _tensors_in([first]) if recorder.has_seen(tensor)]
+        if edited:
             return self._edit(name, functools.partial(function, *args, **kwargs), edited, given, args)
         result = function(*args, **kwargs)
         is_in_function = torch_internals.is_in_autograd_function()
         if (torch.is_grad_enabled() or is_in_function) and any(map(recorder.awaits_gradient, given)):
             keeps_no_values = name.endswith("_like") or name.startswith(("new_", "detach"))
-            produced = [args[0]] if name == "__setitem__" else pytree.tree_leaves(result)
-            floats = (tensor for tensor in produced if isinstance(tensor, Tensor) and tensor.is_floating_point())
+            produced = _tensors_in([args[0] if name == "__setitem__" else result])
+            floats = filter(Tensor.is_floating_point, produced)
             if not keeps_no_values and not all(map(recorder.has_seen, floats)):
                 raise RuntimeError(
                     f"`{name}` uses a tensor that a kernel wrote, which has no gradient until the tape ends. "
@@ -186,3 +187,14 @@ class _TorchGuard(TorchFunctionMode):
         with torch.no_grad():
             index = args[1] if name == "__setitem__" else ...
             return self.recorder.edit(apply, edited, index, is_assignment)
+
+
+def _tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """At any depth."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list, dict)):
+            found += _tensors_in(value.values() if isinstance(value, dict) else value)
+    return found

@@ -1,66 +1,122 @@
 """A finished tape as one node of torch's graph."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from difflab.runtime.kernels.kernel import Kernel
-from difflab.runtime.kernels.kernel_tracing import TracedKernel
-from difflab.runtime.kernels.launch import Launch
-from difflab.runtime.purity import checksum
+from difflab.runtime import buffers
+from difflab.runtime.kernels.aliases import ArrayType, find_aliases
+from difflab.runtime.kernels.launch import gradient_type, run_schedule
+from difflab.runtime.kernels.plan import Plan, Variant
+from difflab.runtime.kernels.regions import Box
+from difflab.runtime.kernels.schedules import GRADIENT
 from difflab.torch_ops.bridge import Call, Primitive
-from difflab.torch_ops.tape_memory import Copy, Window
+from difflab.torch_ops.tape_memory import Copy, Needed
+
+_CHANGED = (
+    "A tensor that was on a tape has been changed since, and the gradient needs it as it was. "
+    "Call backward() before you run more kernels on it, or give those a clone."
+)
 
 
-class Part(NamedTuple):
-    """A tensor argument: where its values are among the blocks of memory, and its gradient among the tensors'."""
+class Place(NamedTuple):
+    """What an array of some launches lay in, and where that was then."""
 
-    block: int
-    values: Window
+    number: int  # of a storage for values, and of a tensor for a gradient
+    address: int
+    length: int
+
+
+class Reads(NamedTuple):
+    """Of a float tensor, by one launch."""
+
     tensor: int
-    gradient: Window
+    per_entry: float
+    share: float  # of the tensor's entries
 
 
 class Cut(NamedTuple):
     """Elements that were assigned by something whose adjoint does not know it. No gradient passes them."""
 
     tensor: int
-    window: Window
+    box: Box
+    offset: int
     mask: int | None  # the number of a kept tensor, unless it is all of them
 
-
-@dataclasses.dataclass(frozen=True)
-class Adjoint:
-    traced: TracedKernel
-    written: Kernel | None
-    arguments: tuple[object, ...]  # with a Part for each tensor
-    check_order: bool
-    random_key: int | None
-    replayed: Sequence[Copy]  # what it needs as it was before the launch
+    def apply(self, gradients: Mapping[int, Tensor], kept: Sequence[Tensor]) -> None:
+        part = self.box.onto(gradients[self.tensor], self.offset)
+        if self.mask is None:
+            part.zero_()
+        else:
+            part.masked_fill_(kept[self.mask], 0)
 
 
-class Entry(NamedTuple):
-    """What undoes one launch or one edit, in this order."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adjoints:
+    """Those of all launches with one plan, on the same tensors or on slices of them."""
 
-    adjoint: Adjoint | None
-    cuts: Sequence[Cut]
-    copies: Sequence[Copy]
+    plan: Plan  # of the kernel, or of its hand-written adjoint
+    is_generated: bool
+    values: Mapping[str, Place]  # by the plan's names
+    gradients: Mapping[str, Place]
+    reads: Sequence[Reads]
+    may_overlap: bool
+    words: list[int] = dataclasses.field(default_factory=list)  # of one launch after another
+
+    @property
+    def count(self) -> int:
+        return len(self.words) // len(self.plan.columns)
+
+    def run_backwards(self, storages: Sequence[Tensor], gradients: Mapping[int, Tensor]) -> Iterator[None]:
+        """One launch at each step. Memory may have moved since, and a gradient may be wider than its values."""
+        plan, width = self.plan, len(self.plan.columns)
+        columns = {name: self.words[column - width :: -width] for name, column in plan.columns.items()}
+        prefix = GRADIENT if self.is_generated else ""
+        types: dict[str, ArrayType] = {}
+        for name, place in self.gradients.items():
+            if place.number in gradients:
+                gradient = gradients[place.number]
+                columns[prefix + name] = _moved(columns[name], plan.types[name], place, gradient)
+                types[prefix + name] = ArrayType(gradient.dtype, plan.types[name].shape)
+        for name, place in self.values.items():
+            columns[name] = _moved(columns[name], plan.types[name], place, storages[place.number])
+        addresses = {name: columns[name][0] for name in types} if self.is_generated and self.may_overlap else {}
+        dtypes = tuple([(name, type.dtype) for name, type in types.items()])
+        schedule = plan.schedule(Variant(self.is_generated, dtypes, find_aliases(types, addresses, types)))
+        for words in zip(*columns.values(), strict=True):
+            run_schedule(schedule, words)
+            yield
+
+
+def _moved(addresses: list[int], type: ArrayType, place: Place, flat: Tensor) -> list[int]:
+    """The addresses of the same elements in `flat`."""
+    if flat.numel() < place.length:
+        raise RuntimeError(_CHANGED)
+    start, scale = flat.data_ptr(), flat.element_size() // type.dtype.itemsize
+    if (start, scale) == (place.address, 1) or 0 in type.shape:
+        return addresses
+    offset = start - scale * place.address
+    return [scale * address + offset for address in addresses]
+
+
+Entry = Adjoints | Cut | Copy  # in the backward pass: run the last of those that is left; apply it; restore it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Replay(Primitive):
-    """Its launches have run already. Its inputs are the tape's tensors, their blocks of memory, and what it kept."""
+    """Its launches have run already. Its inputs are the tape's tensors, their storages, and what it kept."""
 
     entries: Sequence[Entry]
     written: Sequence[int]  # the float tensors, by number
     tensor_count: int
-    block_count: int
-    needed: Mapping[int, int]  # see `Memory.needed`
+    storage_count: int
+    needed: Sequence[Needed]
 
     is_in_place = True
+    needs_results = False
 
     @property
     def result_count(self) -> int:
@@ -71,54 +127,55 @@ class Replay(Primitive):
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
         # A kernel that runs after the tape tells torch nothing of what it overwrites.
-        call.notes["checksums"] = _checksums(*self._memory(call), self.needed)
+        memory = self._memory(call)
+        call.notes["checksums"] = [needed.checksums(*memory) for needed in self.needed]
 
     def backward(
-        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor | None], wanted: Sequence[bool]
     ) -> list[Tensor]:
-        blocks, kept = self._memory(call)
-        if _checksums(blocks, kept, self.needed) != call.notes["checksums"]:
-            raise RuntimeError(
-                "A tensor that was on a tape has been changed since, and the gradient needs it as it was. "
-                "Call backward() before you run more kernels on it, or give those a clone."
-            )
-        for number in {copy.block for entry in self.entries for copy in entry.copies}:
-            blocks[number] = blocks[number].clone()
+        storages, kept = self._memory(call)
+        if [needed.checksums(storages, kept) for needed in self.needed] != call.notes["checksums"]:
+            raise RuntimeError(_CHANGED)
+        for number in {entry.storage for entry in self.entries if type(entry) is Copy}:
+            storages[number] = storages[number].clone()
+        groups = dict.fromkeys([entry for entry in self.entries if type(entry) is Adjoints])
         asked = {number: tensor for number, tensor in enumerate(call.inputs) if wanted[number]}
-        gradients = {number: tensor.new_zeros(tensor.numel()) for number, tensor in asked.items()}
-        for number, seed in zip(self.written, seeds, strict=True):
-            gradients[number] = seed.clone(memory_format=torch.contiguous_format).view(-1)
-        for adjoint, cuts, copies in reversed(self.entries):
-            if adjoint is not None:
-                _run(adjoint, blocks, kept, gradients)
-            for tensor, window, mask in cuts:
-                if mask is None:
-                    window.onto(gradients[tensor]).zero_()
-                else:
-                    window.onto(gradients[tensor]).masked_fill_(kept[mask], 0)
-            for copy in reversed(copies):
-                copy.restore(blocks, kept)
-        return [gradients[number].view(tensor.shape) for number, tensor in asked.items()]
+        terms = self._count_terms([*groups])
+        seeded = dict.fromkeys(asked) | dict(zip(self.written, seeds, strict=True))
+        gradients = {number: _new_gradient(call.inputs[number], terms[number], seed) for number, seed in seeded.items()}
+        # A hand-written adjoint adds to every gradient, wanted or not.
+        required = {place.number for group in groups if not group.is_generated for place in group.gradients.values()}
+        unwanted = {number: _new_gradient(call.inputs[number], 0) for number in required - gradients.keys()}
+        everything = gradients | unwanted
+        runs = {
+            group: group.run_backwards(storages, gradients if group.is_generated else everything) for group in groups
+        }
+        for entry in reversed(self.entries):
+            if isinstance(entry, Adjoints):
+                next(runs[entry])
+            elif isinstance(entry, Cut):
+                entry.apply(gradients, kept)
+            else:
+                entry.restore(storages, kept)
+        return [gradients[number].view(tensor.shape).to(tensor.dtype) for number, tensor in asked.items()]
+
+    def _count_terms(self, groups: Sequence[Adjoints]) -> Mapping[int, float]:
+        """For each tensor, roughly the most that are added to one entry of its gradient."""
+        terms, written = collections.defaultdict[int, float](float), set(self.written)
+        for group in groups:
+            for number, per_entry, share in group.reads:
+                # Launches mostly read one part of a history after another.
+                terms[number] += per_entry * (max(group.count * share, 1) if number in written else group.count)
+        return terms
 
     def _memory(self, call: Call) -> tuple[list[Tensor], Sequence[Tensor]]:
         rest = call.inputs[self.tensor_count :]
-        return list(rest[: self.block_count]), rest[self.block_count :]
+        return list(rest[: self.storage_count]), rest[self.storage_count :]
 
 
-def _checksums(blocks: Sequence[Tensor], kept: Sequence[Tensor], needed: Mapping[int, int]) -> list[object]:
-    return [checksum(torch.where(kept[mask], blocks[number], 0)) for number, mask in needed.items()]
-
-
-def _run(adjoint: Adjoint, blocks: Sequence[Tensor], kept: Sequence[Tensor], gradients: Mapping[int, Tensor]) -> None:
-    for copy in adjoint.replayed:
-        copy.restore(blocks, kept)
-    values = tuple(
-        part.values.onto(blocks[part.block]) if isinstance(part, Part) else part for part in adjoint.arguments
-    )
-    launch = Launch(adjoint.traced, values, adjoint.check_order, adjoint.random_key)
-    parts = zip(launch.tensors, (part for part in adjoint.arguments if isinstance(part, Part)), strict=True)
-    buffers = {name: part.gradient.onto(gradients[part.tensor]) for name, part in parts if part.tensor in gradients}
-    if adjoint.written is None:
-        launch.run_adjoint(buffers)
-    else:
-        adjoint.written.run_as_adjoint(launch, buffers)
+def _new_gradient(tensor: Tensor, terms: float, seed: Tensor | None = None) -> Tensor:
+    """Flat."""
+    dtype = gradient_type(tensor.dtype, terms)
+    if seed is None:
+        return buffers.zeros([tensor.numel()], dtype, tensor)
+    return buffers.empty(tensor.shape, dtype, tensor).copy_(seed).view(-1)

@@ -163,8 +163,8 @@ def grouped(x: Array, y: Array):
 @pytest.mark.parametrize("kernel", [stencil, flattened, interleaved, summed, grouped])
 def test_plain_kernels_are_proved_and_keep_their_threads(kernel):
     launch = Kernel(kernel).bind(torch.zeros(4096, 5), torch.zeros(4096, 5))
-    assert launch.analysis.is_parallel
-    assert not launch.replayed
+    assert launch.plan.analysis.is_parallel
+    assert not launch.plan.replayed
 
 
 def rolled(stages, x, steps, executor="fused", **keywords):

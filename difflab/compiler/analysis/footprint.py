@@ -11,7 +11,6 @@ from difflab.compiler.analysis.linear_forms import UNBOUNDED, Interval, Valuatio
 from difflab.compiler.ir.nodes import MAX_VALUES, Array, Block, Branch, Loop, Value
 
 Kind = Literal["load", "store", "accumulate"]
-Box = tuple[slice, ...]
 
 _UNKNOWN_ITERATIONS = 16  # a guess, for a loop that ends where its data say
 _SKEW = 64  # a guess at how much oftener than the mean one entry is read at computed indices
@@ -63,18 +62,10 @@ class Footprint:
     def first_write(self, memory: str) -> Access:
         return next(access for access in self.accesses if access.memory == memory and access.is_write)
 
-    def box(self, memory: str, shape: Sequence[int], valuation: Valuation, *, is_written: bool) -> Box:
-        """A part of an array that holds every element that is read, or written, by an index in range."""
-        sides = []
-        for indices, size in zip(self._indices_by_axis[memory, is_written], shape, strict=False):
-            first, last = math.inf, -math.inf
-            for index in indices:
-                low, high = valuation.bounds(index)
-                first, last = min(first, low), max(last, high)
-                if first <= 0 and last >= size - 1:
-                    break
-            sides.append(slice(int(min(max(first, 0), size)), int(max(min(last + 1, size), 0))))
-        return tuple(sides)
+    def index_bounds(self, memory: str, valuation: Valuation, *, is_written: bool) -> list[Interval]:
+        """For each axis of an array, the range of the indices at which it is read, or written."""
+        by_axis = ([*map(valuation.bounds, indices)] for indices in self._indices_by_axis[memory, is_written])
+        return [(min(low for low, _ in bounds), max(high for _, high in bounds)) for bounds in by_axis]
 
     def reads_per_entry(self, memory: str, size: int, valuation: Valuation) -> float:
         """Roughly how often one of an array's `size` entries is read, and so how many terms its gradient has."""

@@ -127,6 +127,17 @@ class Valuation:
         low, high = self.linear(loop.stop).plus(self.linear(loop.start), -1).bounds
         return max(low, 0), max(high, 0)
 
+    def period(self, atom: Atom) -> int | None:
+        """How much must be added to an atom for all other atoms so far to be as they were, if any amount will do."""
+        period = 1
+        for value, form in self._forms.items():
+            given = {own for arg in self._inputs(value) for own in self._forms[arg].weights}
+            for made in form.weights.keys() - given if atom in given else ():
+                if made.division is None or made.division.operator != "mod":
+                    return None
+                period = math.lcm(period, made.division.divisor)
+        return period
+
     def _inputs(self, value: Value) -> tuple[Value, ...]:
         if value.op == "counter" and value in self._loops:
             return self._loops[value].start, self._loops[value].stop

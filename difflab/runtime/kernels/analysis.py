@@ -5,9 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from difflab.compiler.analysis.dependence import Prover, by_memory
-from difflab.compiler.analysis.footprint import Box
 from difflab.compiler.analysis.linear_forms import UNBOUNDED, Interval, size_name
-from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
 from difflab.compiler.pipeline import TracedCode
 from difflab.runtime.kernels.aliases import Alias
 
@@ -26,8 +24,8 @@ class Analysis:
         """`contents` has the range of the values in some integer arrays."""
         self._own, self._shapes, self._aliases = code.footprint, shapes, aliases
         sizes = {size_name(name, axis): size for name, shape in shapes.items() for axis, size in enumerate(shape)}
-        self.numbers = {**sizes, **integers}
-        self._valuation = self._own.valuation(self.numbers, lambda name: contents.get(name, UNBOUNDED))
+        numbers = {**sizes, **integers}
+        self._valuation = self._own.valuation(numbers, lambda name: contents.get(name, UNBOUNDED))
         self._by_memory = self._own
         if aliases:
             memories = {alias.name: alias for alias in aliases}
@@ -67,25 +65,13 @@ class Analysis:
         return tuple(map(_rounded, self._own.extents(self._valuation)))
 
     @functools.cached_property
-    def busy_arrays(self) -> frozenset[str]:
-        """Those that are only read, and so often that their gradients must be summed in float64."""
-        plain = self._own.reads - self._own.writes - {alias.name for alias in self._aliases}
-        reads = {
-            name: self._own.reads_per_entry(name, math.prod(self._shapes[name]), self._valuation) for name in plain
-        }
-        return frozenset(name for name, count in reads.items() if count > MOST_TERMS_IN_FLOAT32)
+    def reads_per_entry(self) -> dict[str, float]:
+        """For each array that is read: roughly how many terms the launch adds to one entry of its gradient."""
+        sizes = {name: math.prod(self._shapes[name]) for name in self._own.reads}
+        return {name: self._own.reads_per_entry(name, size, self._valuation) for name, size in sizes.items()}
 
-    @functools.cached_property
-    def read_boxes(self) -> dict[str, Box]:
-        return {
-            name: self._own.box(name, self._shapes[name], self._valuation, is_written=False) for name in self._own.reads
-        }
-
-    @functools.cached_property
-    def written_boxes(self) -> dict[str, Box]:
-        return {
-            name: self._own.box(name, self._shapes[name], self._valuation, is_written=True) for name in self._own.writes
-        }
+    def index_bounds(self, name: str, *, is_written: bool) -> list[Interval]:
+        return self._own.index_bounds(name, self._valuation, is_written=is_written)
 
 
 def _rounded(count: float) -> int:

@@ -1,9 +1,8 @@
 """A kernel that takes tensors: its signature, and its trace for each mix of types."""
 
-import dataclasses
 import inspect
 import numbers
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +11,16 @@ from torch import Tensor
 from difflab.compiler.constants import Constants
 from difflab.compiler.frontend import internals
 from difflab.compiler.frontend.outside import OutsideValues
-from difflab.compiler.ir.nodes import MAX_VALUES, integer_range
+from difflab.compiler.ir.nodes import MAX_VALUES
 from difflab.language import as_func
 from difflab.runtime.arrays import PRECISIONS, TYPE_NAMES
 from difflab.runtime.devices import usable_device
 from difflab.runtime.kernels.kernel_tracing import Parameter, TracedKernel, trace_kernel
-from difflab.runtime.kernels.launch import Launch
+from difflab.runtime.kernels.launch import Dispatcher, Launch
+from difflab.runtime.kernels.plan import Plan
 from difflab.runtime.kernels.recent import Recent
 
-_KEPT_TRACES = 16
+_KEPT_TRACES, _KEPT_DISPATCHERS, _KEPT_PLANS = 16, 2**8, 2**13
 
 
 class Kernel:
@@ -37,6 +37,9 @@ class Kernel:
         self.kinds = {parameter.name: parameter.kind for parameter in self._parameters}
         self._func: Any = None
         self._traces = Recent[Hashable, TracedKernel](_KEPT_TRACES)
+        self._dispatchers = Recent[Hashable, Dispatcher](_KEPT_DISPATCHERS)
+        self._plans = Recent[Hashable, Plan](_KEPT_PLANS)
+        self._statics = [place for place, kind in enumerate(self.kinds.values()) if kind == "static"]
 
     def _parameter(self, name: str, annotation: object) -> Parameter:
         kind = internals.kind_of(annotation)
@@ -68,50 +71,57 @@ class Kernel:
 
         Where it reads a Python value that is in `outside`, it takes that one, whatever has changed since.
         """
+        types = [(own.dtype, own.shape, own.device) if isinstance(own, Tensor) else type(own) for own in arguments]
+        try:
+            constants = Constants([arguments[place] for place in self._statics]) if self._statics else None
+            key: tuple[object, ...] = constants, *types
+            dispatcher = self._dispatchers.get(key)
+        except (IndexError, TypeError):  # an argument is missing, or has no hash
+            self._check_all(arguments)
+            raise
+        if dispatcher is None or not dispatcher.traced.outside.is_current_beside(outside):
+            self._check_all(arguments)
+            dispatcher = Dispatcher(self._trace(arguments, outside), arguments, self.check_order, self._plans)
+            self._dispatchers.put(key, dispatcher)
+        return dispatcher.bind(arguments)
+
+    def _check_all(self, arguments: Sequence[object]) -> None:
         if len(arguments) != len(self.kinds):
             raise TypeError(f"Kernel {self.name} takes ({', '.join(self.kinds)}), not {len(arguments)} arguments.")
+        for name, value in zip(self.kinds, arguments, strict=True):
+            self.check(name, value)
+
+    def _trace(self, arguments: Sequence[object], outside: OutsideValues | None) -> TracedKernel:
         dtype, device = common_type([value for value in arguments if isinstance(value, Tensor)], f"kernel {self.name}")
         usable_device(device)
         key = tuple(map(self._type_of, self._parameters, arguments))
         traced = self._traces.get(key)
-        if traced is None or not traced.outside.is_current_beside(outside):
-            self._func = self._func or as_func(
-                self.function, [n for n, kind in enumerate(self.kinds.values()) if kind in ("int", "float")]
-            )
-            traced = trace_kernel(
-                self._func, self._parameters, arguments, TYPE_NAMES[dtype], self.check_indices, outside
-            )
-            self._traces.put(key, traced)
-        return Launch(traced, arguments, self.check_order)
+        if traced is not None and traced.outside.is_current_beside(outside):
+            return traced
+        if traced is not None or len(self._traces) == _KEPT_TRACES:  # one is dropped, and nothing may keep its code
+            self._dispatchers.clear()
+            self._plans.clear()
+        by_value = [place for place, kind in enumerate(self.kinds.values()) if kind in ("int", "float")]
+        self._func = self._func or as_func(self.function, by_value)
+        traced = trace_kernel(self._func, self._parameters, arguments, TYPE_NAMES[dtype], self.check_indices, outside)
+        return self._traces.put(key, traced)
 
-    def bind_as_adjoint(self, launch: Launch, gradient: Callable[[str, Tensor], Tensor]) -> Launch:
-        """As the hand-written adjoint of a launch. `gradient` gives the buffer for each float array, by its name."""
-        buffers = [gradient(name, tensor) for name, tensor in launch.tensors.items() if tensor.is_floating_point()]
-        adjoint = self.bind(*launch.arguments, *buffers, outside=launch.traced.outside)
-        spoilt = adjoint.footprint.writes & set(list(self.kinds)[: len(launch.arguments)])
+    def bind_as_adjoint(self, launch: Launch, gradients: Sequence[Tensor]) -> Launch:
+        """As the hand-written adjoint of a launch, with a gradient for each of its float arrays."""
+        adjoint = self.bind(*launch.arguments, *gradients, outside=launch.plan.traced.outside)
+        spoilt = adjoint.plan.footprint.writes.intersection(list(self.kinds)[: len(launch.arguments)])
         if spoilt:
             raise ValueError(f"Adjoint {self.name} writes to '{min(spoilt)}'. It may write only to gradients.")
-        return dataclasses.replace(adjoint, check_order=launch.check_order, random_key=launch.random_key)
-
-    def run_as_adjoint(self, launch: Launch, gradients: Mapping[str, Tensor]) -> None:
-        """`gradients` are by the names of the launch's arrays. Any that is missing is not wanted."""
-        self.bind_as_adjoint(
-            launch, lambda name, like: gradients[name] if name in gradients else torch.zeros_like(like)
-        ).run()
+        adjoint.random_key = launch.random_key
+        return adjoint
 
     def _type_of(self, parameter: Parameter, value: Any) -> Hashable:
         """All of an argument that a trace depends on."""
-        name, kind, annotation, rank = parameter
+        _, kind, _, rank = parameter
         if kind == "array":
             if value.numel() > MAX_VALUES:
                 raise ValueError(f"Kernel {self.name} got a tensor of over {MAX_VALUES:,} elements. Split it.")
             return value.dtype, value.dim(), value.shape[-rank:] if rank else None
-        if kind == "int":
-            lowest, highest = integer_range(internals.scalar_type(annotation, ""))
-            if not lowest <= value <= highest:
-                raise ValueError(
-                    f"'{name}' of kernel {self.name} is {value:,}, which its type cannot hold. Use ti.i64."
-                )
         return Constants([value]) if kind == "static" else None
 
 

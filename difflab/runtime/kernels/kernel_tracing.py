@@ -1,13 +1,14 @@
 """Traces a kernel whose arguments are ndarrays, numbers and constants."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from difflab.compiler.analysis.linear_forms import size_name
+from difflab.compiler.cpu.schedule import Schedule
 from difflab.compiler.frontend import internals
 from difflab.compiler.frontend.arrays import ArrayView
 from difflab.compiler.frontend.expressions import wrap_value
@@ -18,6 +19,7 @@ from difflab.compiler.ir.nodes import Array, values_of
 from difflab.compiler.pipeline import TracedCode
 from difflab.runtime.arrays import TYPE_NAMES
 from difflab.runtime.kernels.recent import Recent
+from difflab.runtime.kernels.shifts import Shift, find_shifts
 
 RANDOM_KEY = "random key"  # a hidden argument
 ELEMENT_TYPES = TYPE_NAMES | {torch.bool: "u8", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16"}
@@ -38,9 +40,8 @@ class TracedKernel:
     code: TracedCode
     outside: OutsideValues
     draws_random_numbers: bool
-    # What launches have found out about it.
-    analyses: Recent[Hashable, Any] = dataclasses.field(default_factory=lambda: Recent(2**13))
-    schedules: Recent[Hashable, Any] = dataclasses.field(default_factory=lambda: Recent(2**8))
+    shifts: Mapping[str, Shift]  # by the names of their arguments
+    schedules: Recent[Hashable, Schedule] = dataclasses.field(default_factory=lambda: Recent(2**8))
 
 
 def trace_kernel(
@@ -57,9 +58,10 @@ def trace_kernel(
         tracer.random_keys = lambda: [tracer.builder.argument(RANDOM_KEY, "i64")]
         function(*(_argument(tracer, *pair) for pair in zip(parameters, arguments, strict=True)))
 
-    code = trace(call, f"kernel {name}", precision, is_guarded, outside)
-    is_random = any(argument.detail == RANDOM_KEY for argument in values_of(code, "argument"))
-    return TracedKernel(name, parameters, precision, TracedCode.of(code), outside, is_random)
+    code = TracedCode.of(trace(call, f"kernel {name}", precision, is_guarded, outside))
+    is_random = any(argument.detail == RANDOM_KEY for argument in values_of(code.code, "argument"))
+    shifts = find_shifts(code, [parameter.name for parameter in parameters if parameter.kind == "int"])
+    return TracedKernel(name, parameters, precision, code, outside, is_random, shifts)
 
 
 def _argument(tracer: Tracer, parameter: Parameter, value: object) -> object:

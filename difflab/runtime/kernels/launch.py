@@ -1,107 +1,159 @@
 """One call of a kernel, which runs it or its generated adjoint on the tensors' own memory."""
 
-import dataclasses
-import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from difflab.compiler.analysis.footprint import Footprint
 from difflab.compiler.analysis.linear_forms import Interval
-from difflab.compiler.cpu.launcher import thread_count
-from difflab.compiler.cpu.schedule import address, word
-from difflab.runtime.kernels.aliases import Alias, find_aliases
-from difflab.runtime.kernels.analysis import Analysis
+from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
+from difflab.compiler.cpu.schedule import Schedule, address, word
+from difflab.compiler.frontend import internals
+from difflab.compiler.ir.nodes import integer_range
+from difflab.runtime.kernels.aliases import Alias, ArrayType, any_overlap, find_aliases
 from difflab.runtime.kernels.kernel_tracing import TracedKernel
-from difflab.runtime.kernels.schedules import GRADIENT, MARKS, Request, make_schedule
+from difflab.runtime.kernels.plan import Plan, Variant
+from difflab.runtime.kernels.recent import Recent
+from difflab.runtime.kernels.schedules import GRADIENT, MARKS
 
-_NONE: Mapping[str, Tensor] = {}
 _LARGEST_INSPECTED = 64  # elements of an integer array, whose range the prover then knows
+_PLAIN = Variant()
 
 
-@dataclasses.dataclass
 class Launch:
     """It holds no copies."""
 
-    traced: TracedKernel
-    arguments: tuple[Any, ...]
-    check_order: bool
-    random_key: int | None = None  # drawn from torch's generator when it first runs, if it needs one
+    __slots__ = "arguments", "dispatcher", "may_overlap", "plan", "words"
 
-    def __post_init__(self) -> None:
-        named = list(zip(self.traced.parameters, self.arguments, strict=True))
-        self.tensors: dict[str, Tensor] = {own.name: value for own, value in named if own.kind == "array"}
-        self._numbers = {
-            own.name: (int if own.kind == "int" else float)(value)
-            for own, value in named
-            if own.kind in ("int", "float")
-        }
+    def __init__(
+        self, dispatcher: "Dispatcher", plan: Plan, arguments: Sequence[Any], words: list[int], may_overlap: bool
+    ) -> None:
+        self.dispatcher, self.plan, self.arguments, self.words = dispatcher, plan, arguments, words
+        self.may_overlap = may_overlap  # two of its arrays, written or not
 
     @property
-    def footprint(self) -> Footprint:
-        return self.traced.code.footprint
-
-    @functools.cached_property
-    def aliases(self) -> tuple[Alias, ...]:
-        return find_aliases(self.tensors, self.footprint.writes)
-
-    @functools.cached_property
-    def analysis(self) -> Analysis:
-        """It looks into small integer arrays, so use it before anything changes them."""
-        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
-        integers = {name: value for name, value in self._numbers.items() if isinstance(value, int)}
-        contents = self._contents()
-        key = *shapes.values(), *integers.values(), *contents.items(), self.aliases
-        found: Analysis | None = self.traced.analyses.get(key)
-        return found or self.traced.analyses.put(
-            key, Analysis(self.traced.code, shapes, integers, contents, self.aliases)
-        )
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: self.arguments[place] for name, place in self.dispatcher.array_places.items()}
 
     @property
-    def replayed(self) -> frozenset[str]:
-        """The arrays that its generated adjoint needs as they were before the launch, and changes as the launch did."""
-        return self.analysis.overwritten if self.check_order else frozenset()
+    def random_key(self) -> int:
+        """0 until it is drawn."""
+        return self.words[self.dispatcher.key_column]
 
-    def run(self, marks: Mapping[str, Tensor] = _NONE) -> None:
-        """`marks` get a 1 where their arrays are assigned."""
-        if self.traced.draws_random_numbers and self.random_key is None:
+    @random_key.setter
+    def random_key(self, key: int) -> None:
+        self.words[self.dispatcher.key_column] = key
+
+    def draw_random_key(self) -> None:
+        """From torch's generator, if the kernel needs one and has none."""
+        if self.plan.traced.draws_random_numbers and not self.random_key:
             self.random_key = int(torch.randint(2**62, (), device="cpu"))
-        self._launch({MARKS + name: tensor for name, tensor in marks.items()}, None)
+
+    def run(self, marks: Mapping[str, Tensor] | None = None) -> None:
+        """`marks` get a 1 where their arrays are assigned."""
+        self.draw_random_key()
+        if not marks:
+            run_schedule(self.plan.schedule(_PLAIN), self.words)
+            return
+        types = {MARKS + name: self.plan.types[name] for name in marks}
+        addresses = {MARKS + name: address(tensor) for name, tensor in marks.items()}
+        dtypes = tuple((name, type.dtype) for name, type in types.items())
+        variant = Variant(False, dtypes, find_aliases(types, addresses, types) if self.may_overlap else ())
+        run_schedule(self.plan.schedule(variant), [*self.words, *addresses.values()])
 
     def run_adjoint(self, gradients: Mapping[str, Tensor]) -> None:
-        """Carry `gradients`, by the names of their arrays, back through this launch."""
-        busy = self.analysis.busy_arrays & gradients.keys() if self.traced.precision == "f32" else ()
-        sums = {name: torch.zeros_like(gradients[name], dtype=torch.float64) for name in busy}
-        self._launch({GRADIENT + name: sums.get(name, tensor) for name, tensor in gradients.items()}, self.replayed)
-        for name, total in sums.items():
-            gradients[name].add_(total)
+        """Carry `gradients`, which are by the names of their arrays and do not overlap, back through this launch."""
+        variant = Variant(True, tuple([(GRADIENT + name, tensor.dtype) for name, tensor in gradients.items()]))
+        run_schedule(self.plan.schedule(variant), [*self.words, *map(address, gradients.values())])
 
-    def _launch(self, more: Mapping[str, Tensor], replayed: frozenset[str] | None) -> None:
-        traced, analysis, tensors = self.traced, self.analysis, self.tensors | dict(more)
-        threads = 1 if traced.code.prints else thread_count()
-        request = Request(
-            tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]),
-            self.aliases + find_aliases(more, more),
-            replayed,
-            not self.check_order or (threads > 1 and not replayed and analysis.is_parallel),
-            analysis.extents,
-            analysis.iterations,
-            threads,
-        )
-        schedule = traced.schedules.get(request) or traced.schedules.put(request, make_schedule(traced, request))
-        stop = schedule.run(
-            [*map(word, self._numbers.values()), self.random_key or 0, *map(address, tensors.values())], 0, 1
-        )
-        if stop is not None:
-            raise stop.fault()
 
-    def _contents(self) -> dict[str, Interval]:
-        changing: Collection[str] = self.footprint.writes | {alias.name for alias in self.aliases}
+def gradient_type(dtype: torch.dtype, terms: float) -> torch.dtype:
+    """In which to sum so many terms in each entry."""
+    return torch.float64 if terms > MOST_TERMS_IN_FLOAT32 else dtype
+
+
+def run_schedule(schedule: Schedule, words: Sequence[int]) -> None:
+    stop = schedule.run(words, 0, 1)
+    if stop is not None:
+        raise stop.fault() or AssertionError("Each of a kernel's tasks has faults.")
+
+
+class Dispatcher:
+    """Finds the words and the plan of each launch of a trace on tensors of certain shapes."""
+
+    def __init__(
+        self, traced: TracedKernel, arguments: Sequence[Any], check_order: bool, plans: Recent[Hashable, Plan]
+    ) -> None:
+        """`arguments` are those of any one launch."""
+        self.traced, self._check_order, self._plans = traced, check_order, plans
+        parameters, writes = traced.parameters, traced.code.footprint.writes
+        self.array_places = {own.name: place for place, own in enumerate(parameters) if own.kind == "array"}
+        tensors = {name: arguments[place] for name, place in self.array_places.items()}
+        self._types = {name: ArrayType(tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+        self._sizes = [type.nbytes for type in self._types.values()]
+        self._inspected = [
+            name
+            for name, tensor in tensors.items()
+            if not tensor.is_floating_point() and 0 < tensor.numel() <= _LARGEST_INSPECTED and name not in writes
+        ]
+        self._numbers = [  # each one's place, and an integer's range
+            (place, integer_range(internals.scalar_type(own.annotation, "")) if own.kind == "int" else None)
+            for place, own in enumerate(parameters)
+            if own.kind in ("int", "float")
+        ]
+        self.key_column = len(self._numbers)
+        self._integer_columns = {
+            parameters[place].name: column for column, (place, limits) in enumerate(self._numbers) if limits
+        }
+        periods = {name: shift.period for name, shift in traced.shifts.items()}
+        self._periods = [  # of the integers that tell plans apart. 0 if each value does.
+            (column, periods.get(name, 0)) for name, column in self._integer_columns.items() if periods.get(name) != 1
+        ]
+
+    def bind(self, arguments: Sequence[Any], plan: Plan | None = None) -> Launch:
+        """Given the `plan` of an earlier launch with equal arguments, it takes that."""
+        words = []
+        for place, limits in self._numbers:
+            value = arguments[place]
+            if limits is None:
+                words.append(word(float(value)))
+            elif limits[0] <= value <= limits[1]:
+                words.append(int(value))
+            else:
+                owner = f"'{self.traced.parameters[place].name}' of kernel {self.traced.name}"
+                raise ValueError(f"{owner} is {value:,}, which its type cannot hold. Use ti.i64.")
+        addresses = [address(arguments[place]) for place in self.array_places.values()]
+        may_overlap = any_overlap(addresses, self._sizes)
+        words.append(0)
+        words += addresses
+        if plan is None:
+            is_only_plan = not (may_overlap or self._periods or self._inspected)
+            plan = (is_only_plan and self._plans.get(self)) or self._find_plan(arguments, words, may_overlap)
+        return Launch(self, plan, arguments, words, may_overlap)
+
+    def _find_plan(self, arguments: Sequence[Any], words: Sequence[int], may_overlap: bool) -> Plan:
+        aliases: tuple[Alias, ...] = ()
+        if may_overlap:
+            addresses = dict(zip(self._types, words[self.key_column + 1 :], strict=True))
+            aliases = find_aliases(self._types, addresses, self.traced.code.footprint.writes)
+        if aliases:  # a shift may move two of them apart
+            telling = [words[column] for column in self._integer_columns.values()]
+        else:
+            telling = [words[column] % period if period else words[column] for column, period in self._periods]
+        contents = self._contents(arguments, aliases) if self._inspected else {}
+        key = (self, aliases, *telling, *contents.items()) if aliases or telling or contents else self
+        plan = self._plans.get(key)
+        if plan is None:
+            integers = {name: words[column] for name, column in self._integer_columns.items()}
+            plan = self._plans.put(key, Plan(self.traced, self._types, integers, contents, aliases, self._check_order))
+        return plan
+
+    def _contents(self, arguments: Sequence[Any], aliases: Sequence[Alias]) -> dict[str, Interval]:
+        """The range of each small integer array that the launch leaves as it is."""
         found: dict[str, Interval] = {}
-        for name, tensor in self.tensors.items():
-            if not tensor.is_floating_point() and 0 < tensor.numel() <= _LARGEST_INSPECTED and name not in changing:
-                values = tensor.flatten().tolist()
+        for name in self._inspected:
+            if not any(alias.name == name for alias in aliases):
+                values = arguments[self.array_places[name]].flatten().tolist()
                 found[name] = min(values), max(values)
         return found

@@ -5,8 +5,6 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from difflab.compiler.analysis.linear_forms import size_name
 from difflab.compiler.cpu import functions, machine
 from difflab.compiler.cpu.functions import Window
@@ -15,7 +13,7 @@ from difflab.compiler.ir.nodes import Array
 from difflab.compiler.passes.marks import mark_stores
 from difflab.compiler.passes.specialise import component_axes
 from difflab.compiler.pipeline import Binding
-from difflab.runtime.kernels.aliases import Alias
+from difflab.runtime.kernels.aliases import Alias, ArrayType
 from difflab.runtime.kernels.kernel_tracing import ELEMENT_TYPES, RANDOM_KEY, TracedKernel
 
 GRADIENT, MARKS = "grad.", "marks of "  # start the names of a launch's further arrays
@@ -26,7 +24,7 @@ _log = logging.getLogger("difflab")
 class Request(NamedTuple):
     """All that a schedule depends on. A launch gives the kernel's numbers, its random key, and the addresses."""
 
-    tensors: tuple[tuple[str, torch.dtype, torch.Size], ...]
+    types: tuple[tuple[str, ArrayType], ...]  # of its arrays, by name
     aliases: tuple[Alias, ...]
     replayed: frozenset[str] | None  # for an adjoint
     is_parallel: bool
@@ -51,7 +49,7 @@ def make_schedule(kernel: TracedKernel, request: Request) -> Schedule:
         Task(function, arguments, request.iterations, name=name, faults=faults)
         for function in functions.of_loops(code, binding, options)
     ]
-    keys: list[Hashable] = [*numbers, RANDOM_KEY, *(name for name, _, _ in request.tensors)]
+    keys: list[Hashable] = [*numbers, RANDOM_KEY, *(name for name, _ in request.types)]
     schedule = Schedule(tasks, keys, 1, request.threads, False)
     for number in range(len(tasks)) if _log.isEnabledFor(logging.DEBUG) else ():
         _log.debug("%s has %s.", name, schedule.describe(number))
@@ -67,14 +65,14 @@ def _lane_depths(extents: Sequence[int], precision: str) -> tuple[int, ...]:
 
 class _Binder:
     def __init__(self, request: Request) -> None:
-        self._types = {name: (dtype, shape) for name, dtype, shape in request.tensors}
+        self._types = dict(request.types)
         self._aliases = {alias.name: alias for alias in request.aliases}
         self.arguments: dict[str, int | Memory] = {}
         self.constants: dict[str, int] = {}
         for name, (dtype, shape) in self._types.items():
             self.arguments |= {size_name(name, axis): size for axis, size in enumerate(shape)}
             self.constants |= {size_name(name, axis): size for axis, size in component_axes(shape, 1).items()}
-            ends = (a.start + math.prod(self._types[a.name][1]) for a in request.aliases if a.memory == name)
+            ends = (a.start + math.prod(self._types[a.name].shape) for a in request.aliases if a.memory == name)
             self.arguments[name] = Memory(name, ELEMENT_TYPES[dtype], max(ends, default=math.prod(shape)), Window())
 
     def bind(self, arrays: Sequence[Array], prefix: str) -> dict[Array, Array]:
@@ -88,7 +86,7 @@ class _Binder:
         owner = self._aliases[array.memory].memory if is_merged and array.memory in self._aliases else array.memory
         sizes = (size_name(owner, axis) if isinstance(size, str) else size for axis, size in enumerate(array.sizes))
         known = tuple(self.constants.get(size, size) if isinstance(size, str) else size for size in sizes)
-        bound = Array(alias.memory, ELEMENT_TYPES[self._types[name][0]], known)
+        bound = Array(alias.memory, ELEMENT_TYPES[self._types[name].dtype], known)
         if is_merged or name not in self._aliases:
             return bound
         self.arguments[f"{name}.start"] = alias.start
