@@ -74,15 +74,17 @@ def check_tensor(tensor: Tensor, annotation: object, name: str) -> None:
 
 def divert_kernel_calls(destination: Callable[[], Callable[..., None] | None]) -> None:
     """From now on, send each plain `ti.kernel` call to `destination()`, whenever that is not None."""
-    launch = kernels.Kernel.__call__
+    launch, primal = kernels.Kernel.__call__, core.AutodiffMode.NONE
 
     def call(kernel: Any, *arguments: object, **keywords: object) -> object:
         receiver = None if kernel.func.__module__.startswith("taichi.") else destination()
         if receiver is None:
             return launch(kernel, *arguments, **keywords)
-        if kernel.autodiff_mode != core.AutodiffMode.NONE:
+        if kernel.autodiff_mode is not primal and kernel.autodiff_mode != primal:  # `!=` is slow
             raise RuntimeError("Do not call kernel.grad: run the kernel in a dl.Tape, and call backward() after it.")
-        receiver(kernel.func, *kernels._process_args(kernel, arguments, keywords))
+        if keywords or len(arguments) != len(kernel.arguments):
+            arguments = kernels._process_args(kernel, arguments, keywords)
+        receiver(kernel.func, *arguments)
         return None
 
     kernels.Kernel.__call__ = call
