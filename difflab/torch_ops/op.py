@@ -12,6 +12,7 @@ from torch import Tensor
 from difflab import arguments, torch_internals
 from difflab.compiler.constants import Constants
 from difflab.runtime.kernels.kernel import Kernel, common_type
+from difflab.runtime.kernels.kernel_tracing import RANDOM_KEY
 from difflab.runtime.kernels.launch import Launch, gradient_type
 from difflab.torch_modes import check_compiler_version, recordable, widened
 from difflab.torch_ops import bridge
@@ -53,8 +54,12 @@ def op(
         declared = inspect.signature(kernel.function).parameters
         signature = inspect.Signature([declared[name] for name in declared if name not in outputs])
 
+        names = list(signature.parameters)
+        plain = KernelOperation(kernel, backward, tuple(outputs), Constants())
+        shapes = [plain.input_names.index(shape) if isinstance(shape, str) else shape for shape in outputs.values()]
+
         def operation(*constants: Hashable) -> Primitive:
-            return KernelOperation(kernel, backward, tuple(outputs), Constants(constants))
+            return KernelOperation(kernel, backward, tuple(outputs), Constants(constants)) if constants else plain
 
         @torch_internals.constant_when_compiled
         def handle(*constants: Hashable) -> int:
@@ -63,18 +68,22 @@ def op(
         @functools.wraps(kernel.function)
         def call(*positional: object, **keywords: object) -> Any:
             check_compiler_version()
-            given = signature.bind(*positional, **keywords).arguments
+            if keywords or len(positional) != len(names):
+                positional = signature.bind(*positional, **keywords).args
             by_kind: dict[str, list[Any]] = {"array": [], "int": [], "float": [], "static": []}
-            for name, value in given.items():
-                kernel.check(name, value)
-                by_kind[kernel.kinds[name]].append(value)
-            by_kind["array"] = [recordable(widened(array, torch.float32)) for array in by_kind["array"]]
-            common_type(by_kind["array"], f"kernel {kernel.name}")
-            for shape in outputs.values():
-                sizes = given[shape].shape if isinstance(shape, str) else shape(*given.values())
+            for place, value in enumerate(positional):
+                kernel.check(names[place], value)
+                by_kind[kernel.kinds[names[place]]].append(value)
+            tensors = [recordable(widened(array, torch.float32)) for array in by_kind["array"]]
+            for shape in shapes:
+                sizes = tensors[shape].shape if isinstance(shape, int) else shape(*positional)
                 by_kind["int"] += [len(sizes), *sizes]
-            which = (handle if torch.compiler.is_compiling() else operation)(*by_kind["static"])
-            results = bridge.run(which, by_kind["array"], by_kind["int"], by_kind["float"])[: len(outputs)]
+            if torch.compiler.is_compiling():
+                common_type(tensors, f"kernel {kernel.name}")
+                which: Primitive | int = handle(*by_kind["static"])
+            else:
+                which = operation(*by_kind["static"])
+            results = bridge.run(which, tensors, by_kind["int"], by_kind["float"])[: len(outputs)]
             return results[0] if len(results) == 1 else tuple(results)
 
         call.__signature__ = signature  # type: ignore[attr-defined]
@@ -92,22 +101,23 @@ class KernelOperation(Primitive):
     outputs: tuple[str, ...]
     constants: tuple[Hashable, ...]
 
+    runs_torch_code = False
+
     @property
     def name(self) -> str:
         return f"kernel '{self.kernel.name}'"
 
     @property
     def input_names(self) -> Sequence[str]:
-        arrays = (name for name, kind in self.kernel.kinds.items() if kind == "array")
-        return [name for name in arrays if name not in self.outputs]
+        return [name for name in self.kernel.names_by_kind["array"] if name not in self.outputs]
 
     @property
     def result_count(self) -> int:
         return len(self.outputs)
 
     def allocate(self, call: Call) -> list[Tensor]:
-        rest = iter(call.integers[list(self.kernel.kinds.values()).count("int") :])
-        dtype, device = common_type(call.inputs, self.name)
+        rest = iter(call.integers[len(self.kernel.names_by_kind["int"]) :])
+        dtype, device = common_type(call.inputs, f"kernel {self.kernel.name}")
         results = [torch.zeros([next(rest) for _ in range(rank)], dtype=dtype, device=device) for rank in rest]
         return [*results, torch.zeros((), dtype=torch.int64, device="cpu")]
 
@@ -125,7 +135,7 @@ class KernelOperation(Primitive):
         if self.adjoint is None and launch.plan.replayed:
             named = zip(self.outputs, outputs, strict=False)
             fresh = [torch.zeros_like(own) if name in launch.plan.replayed else own for name, own in named]
-            launch = self.launch(call, fresh)
+            launch = self.launch(call, [*fresh, outputs[-1]])
         if launch.plan.traced.draws_random_numbers:
             launch.random_key = int(outputs[-1])
         # Adjoints overwrite their seeds, which torch shares with other branches of the graph.
@@ -141,20 +151,18 @@ class KernelOperation(Primitive):
             floats = {name: own for name, own in launch.tensors.items() if own.is_floating_point()}
             gradients |= {name: torch.zeros_like(own) for name, own in floats.items() if name not in gradients}
             self.adjoint.bind_as_adjoint(launch, [gradients[name] for name in floats]).run()
-        return [gradients[name].to(own.dtype) for name, own in asked.items()]
+        return [gradients[name].to(dtype=own.dtype) for name, own in asked.items()]
 
-    def _inputs(self, call: Call) -> dict[str, Any]:
-        sources: dict[str, Any] = {
-            "array": iter(call.inputs),
-            "int": iter(call.integers),
-            "float": iter(call.reals),
-            "static": iter(self.constants),
-        }
-        return {name: next(sources[kind]) for name, kind in self.kernel.kinds.items() if name not in self.outputs}
+    @functools.cached_property
+    def _order(self) -> list[int]:
+        """For each of the kernel's arguments, its place among the values that `launch` lists."""
+        by_kind = self.kernel.names_by_kind
+        listed = [*self.input_names, *self.outputs, RANDOM_KEY, *by_kind["static"], *by_kind["float"], *by_kind["int"]]
+        return [listed.index(name) for name in self.kernel.kinds]
 
     def launch(self, call: Call, outputs: Sequence[Tensor]) -> Launch:
-        values = self._inputs(call) | dict(zip(self.outputs, outputs, strict=False))
-        arguments = tuple(values[name] for name in self.kernel.kinds)
+        values = *call.inputs, *outputs, *self.constants, *call.reals, *call.integers
+        arguments = [values[place] for place in self._order]
         if "plan" in call.notes:
             dispatcher, plan = call.notes["plan"]
             return dispatcher.bind(arguments, plan)  # type: ignore[no-any-return]

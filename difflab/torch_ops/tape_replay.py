@@ -178,4 +178,6 @@ def _new_gradient(tensor: Tensor, terms: float, seed: Tensor | None = None) -> T
     dtype = gradient_type(tensor.dtype, terms)
     if seed is None:
         return buffers.zeros([tensor.numel()], dtype, tensor)
-    return buffers.empty(tensor.shape, dtype, tensor).copy_(seed).view(-1)
+    flat = buffers.empty([tensor.numel()], dtype, tensor)
+    flat.view(tensor.shape).copy_(seed)
+    return flat

@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from difflab.runtime.kernels.plan import Plan
 from difflab.runtime.kernels.recent import Recent
 
 _KEPT_TRACES, _KEPT_DISPATCHERS, _KEPT_PLANS = 16, 2**8, 2**13
+_USUAL_TYPES = {"array": Tensor, "int": int, "float": float, "static": int}
 
 
 class Kernel:
@@ -35,6 +36,9 @@ class Kernel:
             raise TypeError(f"Kernel {self.name} returns a value, which gets no gradient. Write it to an array.")
         self._parameters = [self._parameter(name, own.annotation) for name, own in signature.parameters.items()]
         self.kinds = {parameter.name: parameter.kind for parameter in self._parameters}
+        self.names_by_kind = {
+            kind: [name for name in self.kinds if self.kinds[name] == kind] for kind in get_args(internals.Kind)
+        }
         self._func: Any = None
         self._traces = Recent[Hashable, TracedKernel](_KEPT_TRACES)
         self._dispatchers = Recent[Hashable, Dispatcher](_KEPT_DISPATCHERS)
@@ -53,6 +57,8 @@ class Kernel:
     def check(self, name: str, value: object) -> None:
         """Refuse a value that cannot be passed as argument `name`."""
         kind = self.kinds[name]
+        if type(value) is _USUAL_TYPES[kind]:  # abstract types are slow to test
+            return
         if kind == "static":
             fits, wanted = (isinstance(value, Hashable) and not isinstance(value, Tensor), "a hashable constant")
         elif kind == "array":
@@ -127,10 +133,13 @@ class Kernel:
 
 def kernel_of(function: Callable[..., Any]) -> Kernel:
     """The one `Kernel` of a user's function, so that each tape finds it compiled. It goes when the function does."""
+    kernel: Kernel | None = getattr(function, "_difflab_kernel", None)
+    if kernel is not None and kernel.function is function:  # a decorator may have copied another's attributes
+        return kernel
     plain = internals.plain_function(function)
-    kernel: Kernel | None = vars(plain).get("_difflab_kernel")
-    if kernel is None or kernel.function is not plain:  # a decorator may have copied another's attributes
-        kernel = vars(plain)["_difflab_kernel"] = Kernel(plain)
+    if plain is not function:
+        return kernel_of(plain)
+    kernel = vars(plain)["_difflab_kernel"] = Kernel(plain)
     return kernel
 
 
@@ -140,6 +149,9 @@ def is_float_tensor(value: object) -> bool:
 
 def common_type(tensors: Sequence[Tensor], owner: str) -> tuple[torch.dtype, torch.device]:
     """The one precision and device of some tensors."""
+    types = {(tensor.dtype, tensor.device) for tensor in tensors}
+    if len(types) == 1 and tensors[0].dtype in PRECISIONS:
+        return types.pop()
     devices = {tensor.device for tensor in tensors}
     precisions = {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
     if len(devices) != 1:
