@@ -75,7 +75,7 @@ class Smoke(dl.Simulator):
         shape, fans = self._shape, len(self.fans)
         guesses = [*(f"guess_{number}" for number in range(self._relaxations or 0)), "pressure"]
         advect, diverge, relax, project, carry = (
-            stage.over(*shape)
+            stage.over(*shape).bind(rows=shape[0], columns=shape[1])
             for stage in (physics.advect, physics.diverge, pressure.relax, physics.project, physics.carry)
         )
         sweeps = [

@@ -6,7 +6,16 @@ line, where every sample of a fluid at rest lies, must be the mean of its two si
 
 import difflab as dl
 from difflab.language import Static, Value, func, ti
-from difflab.simulators.smoke.sampling import CENTRE, add, add_near, near, off_wall, read, sample, sample_adjoint
+from difflab.simulators.smoke.sampling import (
+    CENTRE,
+    add,
+    add_beside,
+    off_wall,
+    read,
+    read_beside,
+    sample,
+    sample_adjoint,
+)
 
 
 @func
@@ -14,7 +23,8 @@ def departure(velocity: dl.Frame, axis: Static, i: Value, j: Value, p: dl.Frame)
     """Where the fluid on a face was a substep ago. Its other component is the mean of the four around it."""
     own = -p.dt * read(velocity, axis, i, j, p)
     corners = [
-        near(velocity, ti.static(1 - axis), i + a - 1 + axis, j + b - axis, p) for a, b in ti.static(ti.ndrange(2, 2))
+        read_beside(velocity, ti.static(1 - axis), i, j, (a - 1 + axis, b - axis), p)
+        for a, b in ti.static(ti.ndrange(2, 2))
     ]
     other = -p.dt / 4 * (corners[0] + corners[1] + corners[2] + corners[3])
     return (other, own) if ti.static(axis) else (own, other)
@@ -22,7 +32,7 @@ def departure(velocity: dl.Frame, axis: Static, i: Value, j: Value, p: dl.Frame)
 
 @func
 def smoke_at_face(now: dl.Frame, i: Value, j: Value, p: dl.Frame) -> Value:
-    return (now.density[i, j] + near(now.density, CENTRE, i - 1, j, p)) / 2
+    return (now.density[i, j] + read_beside(now.density, CENTRE, i, j, (-1, 0), p)) / 2
 
 
 def advect_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, grad: dl.Frame) -> None:
@@ -31,13 +41,13 @@ def advect_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, g
         pull = sample_adjoint(now.velocity, grad.now.velocity, axis, i, j, back[0], back[1], p, seed)
         add(grad.now.velocity, axis, i, j, p, -p.dt * pull[axis])
         for a, b in ti.static(ti.ndrange(2, 2)):
-            add_near(
-                grad.now.velocity, ti.static(1 - axis), i + a - 1 + axis, j + b - axis, p, -p.dt / 4 * pull[1 - axis]
+            add_beside(
+                grad.now.velocity, ti.static(1 - axis), i, j, (a - 1 + axis, b - axis), p, -p.dt / 4 * pull[1 - axis]
             )
     lift = -p.dt * read(grad.now.moved, 0, i, j, p)
     grad.p.buoyancy += lift * smoke_at_face(now, i, j, p)
     for a in ti.static(range(2)):
-        add_near(grad.now.density, CENTRE, i - a, j, p, lift * p.buoyancy / 2)
+        add_beside(grad.now.density, CENTRE, i, j, (-a, 0), p, lift * p.buoyancy / 2)
 
 
 @dl.stage(adjoint=advect_adjoint, check_indices=False)
@@ -68,14 +78,14 @@ def diverge(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
 
 @func
 def outflow(velocity: dl.Frame, i: Value, j: Value, p: dl.Frame) -> Value:
-    along_rows = near(velocity, 0, i + 1, j, p) - read(velocity, 0, i, j, p)
-    return along_rows + near(velocity, 1, i, j + 1, p) - read(velocity, 1, i, j, p)
+    along_rows = read_beside(velocity, 0, i, j, (1, 0), p) - read(velocity, 0, i, j, p)
+    return along_rows + read_beside(velocity, 1, i, j, (0, 1), p) - read(velocity, 1, i, j, p)
 
 
 @func
 def slope(field: dl.Frame, axis: Static, i: Value, j: Value, p: dl.Frame) -> Value:
     """Across a cell's lower face. Minus this is the transpose of `outflow`."""
-    return field[i, j] - near(field, CENTRE, i - 1 + axis, j - axis, p)
+    return field[i, j] - read_beside(field, CENTRE, i, j, (axis - 1, -axis), p)
 
 
 def project_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, grad: dl.Frame) -> None:
@@ -92,8 +102,8 @@ def project(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
 
 @func
 def departure_of_centre(velocity: dl.Frame, i: Value, j: Value, p: dl.Frame) -> Value:
-    down = read(velocity, 0, i, j, p) + near(velocity, 0, i + 1, j, p)
-    return -p.dt / 2 * down, -p.dt / 2 * (read(velocity, 1, i, j, p) + near(velocity, 1, i, j + 1, p))
+    down = read(velocity, 0, i, j, p) + read_beside(velocity, 0, i, j, (1, 0), p)
+    return -p.dt / 2 * down, -p.dt / 2 * (read(velocity, 1, i, j, p) + read_beside(velocity, 1, i, j, (0, 1), p))
 
 
 def carry_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, grad: dl.Frame) -> None:
@@ -102,7 +112,7 @@ def carry_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, gr
     grad.p.source[i, j] += p.dt * seed
     for axis in ti.static(range(2)):
         add(grad.next.velocity, axis, i, j, p, -p.dt / 2 * pull[axis])
-        add_near(grad.next.velocity, axis, i + 1 - axis, j + axis, p, -p.dt / 2 * pull[axis])
+        add_beside(grad.next.velocity, axis, i, j, (1 - axis, axis), p, -p.dt / 2 * pull[axis])
 
 
 @dl.stage(adjoint=carry_adjoint, check_indices=False)

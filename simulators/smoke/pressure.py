@@ -11,15 +11,15 @@ from torch import Tensor
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.smoke.sampling import CENTRE, near
+from difflab.simulators.smoke.sampling import CENTRE, read_beside
 
 MOST_SWEEPS = 8  # as stages; the transforms are quicker than more
 
 
 @func
 def around(field: dl.Frame, i: Value, j: Value, p: dl.Frame) -> Value:
-    vertical = near(field, CENTRE, i - 1, j, p) + near(field, CENTRE, i + 1, j, p)
-    return vertical + near(field, CENTRE, i, j - 1, p) + near(field, CENTRE, i, j + 1, p)
+    vertical = read_beside(field, CENTRE, i, j, (-1, 0), p) + read_beside(field, CENTRE, i, j, (1, 0), p)
+    return vertical + read_beside(field, CENTRE, i, j, (0, -1), p) + read_beside(field, CENTRE, i, j, (0, 1), p)
 
 
 def relax_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, grad: dl.Frame) -> None:
