@@ -22,6 +22,7 @@ def _ratio(job: measure.Job, reference: measure.Job, pairs: int = _PAIRS) -> str
 
 
 def single_steps() -> None:
+    mujoco.set_mju_user_warning(lambda message: None)
     model = mujoco.MjModel.from_xml_path(str(Path(gymnasium.__file__).parent / "envs/mujoco/assets/half_cheetah.xml"))
     robot, data, actions = Articulated(model), mujoco.MjData(model), 2 * torch.rand(_CALLS, 1, model.nu) - 1
     tensors, arrays = actions.unbind(), list(actions[:, 0].double().numpy())

@@ -117,6 +117,11 @@ class Program:
         return any(sweep.stage.kind == "array" for sweep in self.sweeps)
 
     @functools.cached_property
+    def is_seen_by_torch(self) -> bool:
+        """Whether torch code works on its arrays, in a stage or in a solve's adjoint."""
+        return self.has_torch_stages or any(sweep.is_iterated for sweep in self.sweeps)
+
+    @functools.cached_property
     def may_grow(self) -> bool:
         return any(alarm.capacity is not None for alarm in self.alarms)
 

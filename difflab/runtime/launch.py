@@ -105,7 +105,7 @@ class Launch:
         words = [*self.words, *map(address, (self._arena, arena, *seeds, *found.values()))]
         hosts: dict[HostTask, Callable[[int], None]] = {}
         adjoints: dict[int, TorchStage] = {}
-        if plan.is_seen_by_torch:
+        if plan.program.is_seen_by_torch:
             work = HostWork(plan, with_own_rows(self.workspace(), gradients), self.words, self._arena)
             hosts, adjoints = work.of(back.segments, gradients), work.stages
         if plan.options.clipping == "median":

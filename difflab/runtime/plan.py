@@ -81,8 +81,7 @@ class Plan:
         self.traced, self.program, self.options = traced, traced.program, options
         self.threads = 1 if traced.prints else threads
         # Torch code works on the arrays themselves, so they need the environment first, and every frame.
-        self.is_seen_by_torch = self.program.has_torch_stages or any(s.is_iterated for s in self.program.sweeps)
-        may_have_lanes = not (self.is_seen_by_torch or options.is_stepped or traced.prints)
+        may_have_lanes = not (self.program.is_seen_by_torch or options.is_stepped or traced.prints)
         self.layout = Layout(self.program, frame_types(self.program, planner.inputs), sizes, may_have_lanes)
         self.keys: list[Hashable] = [*NUMBERS, *(("input", slot) for slot in self.program.input_slots)]
         self.results = [(self.layout.result_shape(s), self.layout.arrays[s].dtype) for s in self.layout.results]
@@ -128,7 +127,7 @@ class BackwardPlan:
 
     def __init__(self, plan: Plan, request: Request) -> None:
         program, layout, self._plan = plan.program, plan.layout, plan
-        self.keeps_history = request.keeps_history or plan.is_seen_by_torch or plan.options.is_stepped
+        self.keeps_history = request.keeps_history or program.is_seen_by_torch or plan.options.is_stepped
         self.asked, self.is_checked = request.asked, False
         self.finishes = [entry for entry in program.finishes if entry[0] in self.asked]
         differentiated = {*program.history_slots, *_differentiated_inputs(layout, self.asked)}

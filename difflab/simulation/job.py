@@ -75,8 +75,8 @@ class Executor(Stepper):
     policy_weights: Mapping[str, Tensor] | None = None  # if it holds the policy
     holds_until = False
 
-    def longest_launch(self, state: State) -> int:
-        """In steps."""
+    def longest_launch(self, state: State, is_recorded: bool = False) -> int:
+        """In steps. It `is_recorded` if its history is kept for a backward pass."""
         raise NotImplementedError
 
     def advance(self, state: State, actions: Tensor, every: int) -> Fields:

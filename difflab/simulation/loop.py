@@ -57,6 +57,10 @@ class TimeLoop:
         self._batch = batch_of(job.state)
         given = job.actions if self._weights is None else job.goals
         self._given = job.sim._example.new_empty(job.steps, self._batch, 0) if given is None else given
+        sources = itertools.chain(fields_of(job.state).values(), [self._given], job.values.values())
+        self._is_recorded = torch.is_grad_enabled() and (
+            job.policy is not None or any(s.requires_grad for s in sources)
+        )
         if self._policy is not None:
             self._observe = _observer(job)
             self._goals = None if job.goals is None else job.goals.unbind()
@@ -100,9 +104,7 @@ class TimeLoop:
             return [(0, job.steps, False)]
         state_bytes = sum(field.nbytes for field in fields)
         length = segment_length(job.checkpoint, job.steps, bytes_per_step, state_bytes)
-        sources = itertools.chain(fields, [self._given], job.values.values())
-        is_recorded = torch.is_grad_enabled() and (job.policy is not None or any(s.requires_grad for s in sources))
-        check_memory(job.steps, job.every, length, bytes_per_step * is_recorded, state_bytes, self._given.device)
+        check_memory(job.steps, job.every, length, bytes_per_step * self._is_recorded, state_bytes, self._given.device)
         kept = 0 if length is None else first_kept(job.checkpoint, job.steps, bytes_per_step)
         bounds = itertools.pairwise([*range(0, kept, length or 1), kept, job.steps])
         return [(start, stop, start < kept and torch.is_grad_enabled()) for start, stop in bounds]
@@ -145,7 +147,7 @@ class TimeLoop:
 
     def _next_launch(self, executor: Executor, state: State, start: int, stop: int) -> tuple[int, int]:
         """Its length and the steps between its frames, which are all kept ones, or else only its last."""
-        every, most = self._job.every, min(stop - start, executor.longest_launch(state))
+        every, most = self._job.every, min(stop - start, executor.longest_launch(state, self._is_recorded))
         if start % every == 0 and most >= every and (self._job.until is None or executor.holds_until):
             return most - most % every, every
         length = min(most, every - start % every)

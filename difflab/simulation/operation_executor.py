@@ -33,7 +33,7 @@ class OperationExecutor(Executor):
         kept = 3 * sum(field.nbytes for field in fields_of(state).values())  # its start and end, and a working copy
         self.bytes_per_step = max(1, kept // 2 // max(self._longest, 1))
 
-    def longest_launch(self, state: State) -> int:
+    def longest_launch(self, state: State, is_recorded: bool = False) -> int:
         return self._longest
 
     def step(self, state: State, action: Tensor) -> Fields:

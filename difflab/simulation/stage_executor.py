@@ -26,6 +26,8 @@ from difflab.torch_ops import bridge
 
 _GROWTH = 1.2  # from one size of a capacity to the next. There are few, since each has plans of its own.
 _SPARE = 8  # all of a capacity is cleared at every substep
+# A history that is kept anyway takes no more memory in fewer launches, unless it is cut short or its gradient has one.
+_LONGER_IF_RECORDED = 4
 
 
 class Extension(Protocol):
@@ -87,8 +89,11 @@ class StageExecutor(Executor):
         key = None if self._random_key is None else self._random_key[rows]
         return StageExecutor(sim, inputs, group, self._settings, self._extension, random_key=key)
 
-    def longest_launch(self, state: State) -> int:
-        return self._bound_at.get(state.clock, self._latest).longest_launch
+    def longest_launch(self, state: State, is_recorded: bool = False) -> int:
+        if self._capacities:
+            return self._bound_at.get(state.clock, self._latest).longest_launch
+        may_be_longer = is_recorded and not (self.holds_until or self._program.is_seen_by_torch)
+        return self._latest.longest_launch * (_LONGER_IF_RECORDED if may_be_longer else 1)
 
     def step(self, state: State, action: Tensor) -> Fields:
         fields: Fields = {}

@@ -59,22 +59,29 @@ def move(way: str, type: str, lanes: int) -> Function:
     end of the "batch" repeat its last environment, so that they trip no check, but nothing is added to them.
     """
 
-    def body(b: Builder, target: Array, n: Value) -> None:
-        tensor = target._replace(memory="tensor")
-        last = b.op("sub", b.op("sub", b.size("batch"), 1), b.op("mul", b.size(ENVIRONMENT), lanes))
-        order = range(lanes or 1)
-        for lane in reversed(order) if way == "out" else order:
-            inside = b.op("add", b.op("mul", n, lanes), lane) if lanes else n
-            outside = b.op("add", n, b.op("mul", b.op("min", last, lane), b.size("stride"))) if lane else n
-            if way == "out":
-                b.write("store", tensor, [outside], b.load(target, [inside]))
-            elif way == "in":
-                b.write("store", target, [inside], b.load(tensor, [outside]))
-            else:
-                value = b.load(tensor, [outside])
-                b.write("accumulate", target, [inside], b.select(b.op("le", lane, last), value, 0) if lane else value)
+    target, tensor = Array("target", type, ("count",)), Array("tensor", type, ("count",))
 
-    return _elementwise((way, lanes), type, body, depths=() if lanes else (0,))
+    def transfer(b: Builder, inside: Value, outside: Value) -> None:
+        if way == "out":
+            b.write("store", tensor, [outside], b.load(target, [inside]))
+        else:
+            b.write("store" if way == "in" else "accumulate", target, [inside], b.load(tensor, [outside]))
+
+    def build() -> Block:
+        """The inner loop is the one whose writes are contiguous."""
+        b = Builder()
+        zero, count, width = b.constant(0, INDEX), b.size("count"), b.constant(lanes, INDEX)
+        used = b.op("min", b.op("sub", b.size("batch"), b.op("mul", b.size(ENVIRONMENT), lanes)), width)
+        ends = {"out": (used, count), "in": (count, width), "add": (count, used)}[way]
+        with b.loop(zero, ends[0]) as outer, b.loop(zero, ends[1]) as inner:
+            lane, n = (outer.counter, inner.counter) if way == "out" else (inner.counter, outer.counter)
+            row = b.op("min", lane, b.op("sub", used, 1)) if way == "in" else lane
+            transfer(b, b.op("add", b.op("mul", n, lanes), lane), b.op("add", n, b.op("mul", row, b.size("stride"))))
+        return b.root
+
+    if not lanes:
+        return _elementwise(way, type, lambda b, _, n: transfer(b, n, n))
+    return of_code((way, lanes, type), build, Options(type, depths=(1,)), {ENVIRONMENT: ENVIRONMENT})
 
 
 def _by_environment(
