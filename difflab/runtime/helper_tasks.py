@@ -4,8 +4,9 @@ They copy inputs into the arena and results out of it, clear each frame just bef
 after. In the backward pass they add the seeds, and clip.
 """
 
+import itertools
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from difflab.compiler.cpu import helper_functions
@@ -13,12 +14,13 @@ from difflab.compiler.cpu.functions import Function, Window
 from difflab.compiler.cpu.schedule import Given, Memory, Task
 from difflab.program.program import ACTION, PER_STEP, TIMELESS, Slot
 from difflab.runtime.arrays import Shaped
-from difflab.runtime.layout import HISTORIES, Layout
+from difflab.runtime.layout import HISTORIES, Layout, padded_bytes
 
 # What the gradient of a result is: zeros, one frame for all times and environments, or a tensor of the result's shape.
 Seed = Literal["zero", "uniform", "dense"]
 
 _WORTH_PREFETCHING = range(2**10, 2**16)  # values in a frame
+_SMALL_FRAME, _SMALL_HISTORY = 2**7, 2**17  # values. Such a history is cleared at once, which saves a call a substep.
 
 
 class When(NamedTuple):
@@ -42,12 +44,15 @@ class _Tensor(NamedTuple):
 def before_forward(layout: Layout) -> Iterator[Task]:
     for slot, array in layout.arrays.items():
         is_input, when = slot in layout.program.input_slots, _when_begun(layout, slot)
+        if slot in layout.program.history_slots:
+            frame = array.memory(_completed_frame(slot))
+            values = frame.length * array.shape[1]
+            if frame.length <= _SMALL_FRAME and values <= _SMALL_HISTORY:
+                yield _clear(array.memory("now")._replace(length=values), _FIRST)
+            else:
+                yield _clear(frame, _ALWAYS if slot.role == "state" else when)
         if is_input and array.key == HISTORIES:
             yield _move("in", layout, array, "now", _time_first(("input", slot), layout, array), when)
-        if slot.role == "state":
-            yield _clear(array.memory("next"))
-        elif not is_input:
-            yield _clear(array.memory("now"), when)
 
 
 def after_forward(layout: Layout) -> Iterator[Task]:
@@ -69,15 +74,28 @@ def alarms(layout: Layout) -> Iterator[Task]:
 
 def before_backward(layout: Layout, gradients: Mapping[Slot, Shaped]) -> Iterator[Task]:
     substeps = layout.program.substeps
-    for slot, array in gradients.items():
-        if slot.role in PER_STEP:
-            yield _clear(array.memory("now"), When(substeps, substeps - 1))
-        elif slot.role not in TIMELESS and slot not in layout.transient:
-            yield _clear(array.memory("now"))
+    timed = [array for slot, array in gradients.items() if slot.role not in TIMELESS and slot not in layout.transient]
+    for is_per_step, arrays in itertools.groupby(timed, lambda array: array.slot.role in PER_STEP):
+        for frame in _joined_frames(arrays):
+            yield _clear(frame, When(substeps, substeps - 1) if is_per_step else _ALWAYS)
     if layout.program.may_grow:  # such steps index indirectly, and each miss would wait for memory alone
         scratch = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
         for frame in (frame for frame in scratch if frame.length in _WORTH_PREFETCHING):
             yield _helper(helper_functions.prefetch(frame.type), frame, _ALWAYS, limit=0.0)
+
+
+def _joined_frames(arrays: Iterable[Shaped]) -> list[Memory]:
+    """The frame "now" of each. Neighbours in an arena that have no other frame become one."""
+    frames, end = list[Memory](), -1
+    for array in arrays:
+        frame, is_alone = array.memory("now"), array.shape[:2] == (1, 1)
+        if is_alone and array.offset == end and frames[-1].type == frame.type:
+            start = frames[-1].window.base
+            frames[-1] = frames[-1]._replace(length=(end - start) // array.dtype.itemsize + frame.length)
+        else:
+            frames.append(frame)
+        end = array.offset + padded_bytes(array.shape, array.dtype) if is_alone else -1
+    return frames
 
 
 def add_seed(layout: Layout, gradient: Shaped, seed: Seed, when: When) -> Task:

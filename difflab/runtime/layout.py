@@ -43,9 +43,13 @@ class Arena:
     def part(self, slot: Slot, is_gradient: bool, dtype: torch.dtype, shape: Sequence[int], lanes: int) -> Shaped:
         shape = (*shape, lanes) if lanes else tuple(shape)
         made = Shaped(slot, is_gradient, dtype, shape, lanes, self._key, 4 * self.words)
-        size = math.prod(length or 1 for length in shape) * dtype.itemsize  # a stray index is sent to 0
-        self.words += (size // _ALIGNMENT + 1) * _ALIGNMENT // 4
+        self.words += padded_bytes(shape, dtype) // 4
         return made
+
+
+def padded_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
+    """What an array takes in an arena. An empty axis has one element, since a stray index is sent to 0."""
+    return (math.prod(length or 1 for length in shape) * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
 
 
 class Layout:

@@ -204,8 +204,7 @@ class Signal(Traced):
     def activated(self, *activation: Hashable, inplace: bool = False) -> "Signal":
         if inplace and self._shares_memory:
             raise UntraceableError("it changes in place a tensor that shares its memory with a slice")
-        # On a GPU, a written adjoint would split the kernel of the generated ones.
-        is_tanh = activation == ("tanh",) and self._network.example.is_cpu
+        is_tanh = activation == ("tanh",)
         y = self._layer(layers.tanh) if is_tanh else self._layer(layers.activate, activation=activation)
         self._name = y._name if inplace else self._name
         return self if inplace else y
