@@ -151,7 +151,7 @@ class Episodes:
             self._cut()
         self._is_fresh, fixed = False, self._draws.fixed_values()
         keywords = {"policy": policy, "observe": setting.observe, "every": setting.task.interval} | keywords
-        keywords["until"] = setting.ended if setting.can_end else None
+        keywords["until"] = functools.partial(setting.task.ends_episode, setting.sim) if setting.can_end else None
 
         def play(cohort: Cohort, rows: Tensor) -> tuple[Cohort, list[Stretch]]:
             stretches, done, own = [], 0, states.rows_of(fixed, rows)

@@ -181,7 +181,11 @@ class TimeLoop:
         if self._job.until is None:
             return False
         with torch.no_grad():
-            return bool(torch.as_tensor(self._job.until(state)).any())
+            answer = self._job.until(state)
+        try:
+            return bool(torch.as_tensor(answer).any())
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"until= (or a task's ends_episode) must give booleans, not {answer!r}.") from error
 
     def _act(self, policy: Callable[..., Any], seen: Tensor, piece: Piece, step: int) -> Tensor:
         if self._goals is not None:

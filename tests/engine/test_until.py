@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import gc
 import logging
 import math
+import weakref
 
 import pytest
 import taichi as ti
@@ -188,3 +190,32 @@ def test_until_under_torch_func():
         return dl.rollout(sim, sim.initial_state(angle=angle), 60, every=3, until=TRACED["bound"]).angle[-1, 0]
 
     close(torch.func.grad(end)(angle), torch.autograd.grad(end(angle), angle)[0])
+
+
+def test_a_predicate_that_returns_nothing_is_refused():
+    sim = pendulum()
+    with pytest.raises(TypeError, match="must give booleans, not None"):
+        dl.rollout(sim, sim.initial_state(), 2, until=lambda state: None)
+
+
+def test_a_dropped_simulator_leaves_no_plan_or_machine_code_behind():
+    def used():
+        @dl.stage
+        def decay(now, next, p, i):
+            next.x[i] = 0.937 * now.x[i] + p.action[0]
+
+        @dl.stage
+        def sense(now, next, p, i):
+            now.observation[i] = 0.563 * now.x[i]
+
+        step = dl.Step([decay.over(2)], action_size=1, observation=dl.Step([sense.over(2)], scratch={"observation": 2}))
+        sim = dl.Simulator(state={"x": [1.0, 2.0]}, stages=[step])
+        with bridge.logged_calls() as calls:
+            path = dl.rollout(sim, sim(sim.initial_state()), 3, policy=MLP(2, 1), until=lambda state: state.x > 9)
+        path.x.sum().backward()
+        planners = [operation.binding.planner for operation, _ in calls]
+        return [weakref.ref(kept) for kept in (decay, sense, *planners, *(planner.traced for planner in planners))]
+
+    references = used()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 6
