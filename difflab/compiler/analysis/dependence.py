@@ -44,11 +44,19 @@ class Prover:
         counter = self.valuation.linear(loop.counter)
         return any(atom not in equal and _span(atom, scope or loop.body) for atom in counter.weights)
 
-    def are_independent(self, accesses: Sequence[Access], loop: Loop, scope: Block | None = None) -> bool:
-        """Whether no iteration writes what another accesses. The accesses are to one memory, and within the loop."""
+    def are_independent(
+        self, accesses: Sequence[Access], loop: Loop, scope: Block | None = None, *, may_share_sums: bool = False
+    ) -> bool:
+        """Whether no iteration writes what another accesses. The accesses are to one memory, and within the loop.
+
+        If they `may_share_sums`, several may add to an element that no other reads or assigns.
+        """
+        harmless = ("load", "accumulate") if may_share_sums else ("load",)
         for distinct in _coarse_then_fine(accesses):
             pairs = itertools.combinations_with_replacement(distinct, 2)
-            if not any(self.may_collide(a, b, loop, scope) for a, b in pairs if a.is_write or b.is_write):
+            if not any(
+                self.may_collide(a, b, loop, scope) for a, b in pairs if a.kind != b.kind or a.kind not in harmless
+            ):
                 return True
         return False
 
@@ -101,10 +109,10 @@ def by_memory(accesses: Iterable[Access]) -> dict[str, list[Access]]:
 
 
 def distinct(accesses: Iterable[Access]) -> list[Access]:
-    """Without those that repeat an earlier one's indices and direction."""
+    """Without those that repeat an earlier one's indices and kind."""
     found: dict[object, Access] = {}
     for access in accesses:
-        found.setdefault((access.memory, access.indices, access.is_write, access.view), access)
+        found.setdefault((access.memory, access.indices, access.kind, access.view), access)
     return list(found.values())
 
 

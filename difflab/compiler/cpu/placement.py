@@ -65,7 +65,9 @@ class _Judge:
             return obstacle
         prover = Prover(self._valuation)
         for memory, own in self._written_in(loop).items():
-            if not (_is_sum(own) or _is_flag(memory, loop.body) or prover.are_independent(own, loop)):
+            if not (
+                _is_sum(own) or _is_flag(memory, loop.body) or prover.are_independent(own, loop, may_share_sums=True)
+            ):
                 return _clash(memory)
         return None
 
