@@ -57,7 +57,8 @@ def _whole(operation: Primitive, call: Call, tolerance: float) -> Findings:
 
     def evaluate(values: Values) -> list[Tensor]:
         inputs = [values.get(name, given) for name, given in zip(names, call.inputs, strict=True)]
-        return operation(*inputs, integers=call.integers, reals=call.reals)
+        with torch.random.fork_rng(devices=[]):  # so that `ti.random` repeats
+            return operation(*inputs, integers=call.integers, reals=call.reals)
 
     floats = {name: given for name, given in zip(names, call.inputs, strict=True) if given.is_floating_point()}
     try:
