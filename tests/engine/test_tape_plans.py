@@ -6,6 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import difflab as dl
+from difflab.runtime.kernels import checksum
 from difflab.runtime.kernels.kernel import Kernel
 from tests.helpers import assert_matches, close, defined, leaf
 
@@ -173,7 +174,7 @@ def test_a_float32_gradient_with_a_term_from_each_of_many_launches(form):
             given = copy if form == "written on the tape" else rate
             tape.launch(drift, t, x, given, adjoint=drift_adjoint if form == "written adjoint" else None)
     x[-1].backward()
-    close(rate.grad, [0.1 * steps], 1e-6)  # a sum in float32 is off by 3e-4
+    close(rate.grad, [0.1 * steps], 1e-6)  # a sum in float32 is off by 2e-4
 
 
 def test_a_global_that_changes_between_launches(monkeypatch):
@@ -201,10 +202,13 @@ def test_a_time_past_the_end_is_reported_with_its_line():
             drift(2**31, x, rate)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("is_time_first", [True, False])
-def test_only_a_change_to_what_was_read_is_refused(is_time_first):
+@pytest.mark.parametrize("is_hashed_by_kernel", [True, False])
+def test_only_a_change_to_what_was_read_is_refused(is_time_first, is_hashed_by_kernel, dtype, monkeypatch):
+    monkeypatch.setattr(checksum, "_SMALLEST_FOR_KERNEL", 0 if is_hashed_by_kernel else 1000)
     kernel = kernel_with("t + 1, i", "t, i") if is_time_first else kernel_with("i, t + 1", "i, t")
-    start = leaf(torch.rand(SIZE, SIZE))
+    start = torch.rand(SIZE, SIZE, dtype=dtype, requires_grad=True)
     x = start.clone()
     with dl.Tape() as tape:
         for t in range(3):
@@ -243,19 +247,18 @@ def test_random_numbers_are_new_at_each_launch_and_the_same_in_its_adjoint():
     dl.gradcheck(noisy, torch.rand(20))
 
 
-def test_gradcheck_names_a_wrong_adjoint_beside_a_kernel_with_random_numbers():
-    def halved(a: Array, y: Array, a_gradient: Array, y_gradient: Array):
-        for i in y:
-            a_gradient[i] += y_gradient[i] / 2
+def test_gradcheck_names_a_wrong_adjoint_of_a_kernel_with_random_numbers():
+    def without_noise(t: int, x: Array, x_gradient: Array):
+        for i in range(x.shape[1]):
+            x_gradient[t, i] += ti.cos(x[t, i]) * x_gradient[t + 1, i]
 
     def taped(start):
-        x, y = torch.stack([start, 0 * start]), torch.zeros_like(start)
+        x = torch.stack([start, 0 * start])
         with dl.Tape() as tape:
-            jostle(0, x)
-            tape.launch(add, x[1], y, adjoint=halved)
-        return y
+            tape.launch(jostle, 0, x, adjoint=without_noise)
+        return x
 
-    with pytest.raises(dl.GradientError, match="The adjoint of kernel 'add' is wrong for x"):
+    with pytest.raises(dl.GradientError, match="The adjoint of kernel 'jostle' is wrong for x"):
         dl.gradcheck(taped, torch.rand(5))
 
 

@@ -8,6 +8,7 @@ from difflab.language import Array, Static, ti
 from difflab.runtime.kernels.kernel import Kernel
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+_SMALLEST_FOR_KERNEL = 2**15  # elements. Fewer take less time to hash than a launch of a new size takes to plan.
 
 
 def _add_checksum(words: Array, is_chosen: Array, has_choice: Static, total: Array) -> None:
@@ -23,6 +24,8 @@ _ADD_CHECKSUM = Kernel(_add_checksum, check_indices=False)  # so that the sum ma
 
 def checksum(flat: Tensor, mask: Tensor | None = None) -> int:
     """Of all elements, or of those in a mask."""
+    if len(flat) < _SMALLEST_FOR_KERNEL:
+        return hash((flat if mask is None else flat[mask]).cpu().numpy().tobytes())
     words, total = flat.view(_INTEGERS[flat.element_size()]), flat.new_zeros(1, dtype=torch.int64)
     for start in range(0, len(words), MAX_VALUES):
         part = slice(start, start + MAX_VALUES)
