@@ -24,7 +24,11 @@ def solve(product: Linear, b: Tensor, preconditioner: Linear | None) -> tuple[Te
     """
     if preconditioner is not None:
         x, before, size = preconditioner(b), 1.0, b.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(b.dtype).tiny)
-        while (left := float(((remainder := b - product(x)) / size).abs_().max())) < before / _REFINEMENT:
+        while True:
+            remainder = b - product(x)
+            left = float((remainder / size).abs_().max())
+            if not left < before / _REFINEMENT:
+                break
             if left <= torch.finfo(b.dtype).eps ** _DIGITS:
                 return x, None
             x, before = x + preconditioner(remainder), left
@@ -79,7 +83,8 @@ def _cycle(times_a: Linear, inverted: Linear, remainder: Tensor, target: float) 
         steps[:, k] = torch.where(is_open[:, None], inverted(basis[:, k]), 0)
         vector, known = torch.where(is_open[:, None], times_a(steps[:, k]), 0)[:, None], basis[:, : k + 1]
         first = vector @ known.mT
-        second = (vector := vector - first @ known) @ known.mT  # Gram-Schmidt twice stays orthogonal
+        vector = vector - first @ known
+        second = vector @ known.mT  # Gram-Schmidt twice stays orthogonal
         vector, shares = (vector - second @ known)[:, 0], (first + second)[:, 0]
         rest = torch.where(is_open, vector.norm(dim=1), 1)  # a system that is done gets columns that change nothing
         columns.append(torch.cat([shares, rest[:, None]], dim=1))

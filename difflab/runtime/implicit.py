@@ -54,7 +54,8 @@ class SolveAdjoint:
         real = self._gradients = self._gradients or {label: self._frames(gradients, label) for label in labels}
         right_side, pairs = real[labels[0]][start], zip(self._cleared[1:], self._written.items(), strict=True)
         # What the residual's stages wrote depends on x too, and later stages may have read it.
-        if later := [(frames[start], real[label][start]) for frames, (label, is_read) in pairs if is_read]:
+        later = [(frames[start], real[label][start]) for frames, (label, is_read) in pairs if is_read]
+        if later:
             right_side = right_side + self._pull_back(start, later)
         inverse = self._invert if self._parts.inverse else self._invert_densely if self._is_small else None
         multiplier, errors = solve(

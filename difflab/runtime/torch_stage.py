@@ -76,7 +76,8 @@ def finished_gradient(
         def get(frame: str, name: str) -> Any:
             if frame == "p" and name in constants:
                 return constants[name]
-            if (found := locate(arrays, frame, name)) is None:
+            found = locate(arrays, frame, name)
+            if found is None:
                 raise ValueError(f"finish= of stage {sweep.stage.name} {missing_field(list(arrays), frame, name)}")
             if any(field.is_transient and field.name == name for field in run.program.scratch) and frame == "now":
                 raise ValueError(
@@ -164,7 +165,8 @@ class TorchStage:
 
         def put(frame: str, name: str, value: Any) -> None:
             target = self._view(workspace.arrays, frame, name, t)
-            if problem := forbidden_write(self._sweep, self._slot(frame, name), frame):
+            problem = forbidden_write(self._sweep, self._slot(frame, name), frame)
+            if problem:
                 raise ValueError(f"Stage {stage.name} {problem}")
             if (
                 not isinstance(value, Tensor)
@@ -211,10 +213,10 @@ class TorchStage:
     def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""
         random_state, problem = self._random_state(), None
-        with (
-            torch_internals.autograd_inside_op()
-        ):  # `data` counts edits from 0, where a copy of an inference tensor starts at 1
-            read, written = self._evaluate(t, lambda slot, view: view.detach().clone().data, watch := Origins())
+        with torch_internals.autograd_inside_op():
+            watch = Origins()
+            # `data` counts edits from 0, where a copy of an inference tensor starts at 1.
+            read, written = self._evaluate(t, lambda slot, view: view.detach().clone().data, watch)
         if any(torch_internals.edit_count(tensor) for tensor in read.values()):
             problem = "edits a field in place. Assign a new tensor to a field that it does not read."
         elif any(value.requires_grad for value in written.values()):
@@ -258,7 +260,8 @@ class TorchStage:
         return tensor.to(self._workspace.actions.dtype) if tensor.is_floating_point() else tensor
 
     def _slot(self, frame: str, name: str) -> Slot:
-        if (slot := locate(self._workspace.arrays, frame, name)) is None:
+        slot = locate(self._workspace.arrays, frame, name)
+        if slot is None:
             raise ValueError(f"Stage {self._stage.name} {missing_field(list(self._workspace.arrays), frame, name)}")
         return slot
 

@@ -15,13 +15,13 @@ from difflab.simulation.ages import age
 
 @bookkeeping(check_indices=False)
 def sense_clock(now: Frame, next: Frame, p: Frame) -> None:
-    """Each harmonic is the last one turned once more, which is quicker than its own sine."""
+    """Each harmonic is the last one rotated once more, which is quicker than its own sine."""
     angle = 2 * math.pi * (p.clock % p.period) / p.period
-    turn = ti.Vector([ti.cos(angle), ti.sin(angle)])
-    hand = turn
+    first = ti.Vector([ti.cos(angle), ti.sin(angle)])
+    phasor = first
     for k in range(p.harmonics):
-        now.observation[k], now.observation[p.harmonics + k] = hand.y, hand.x
-        hand = hand.x * turn + hand.y * ti.Vector([-turn.y, turn.x])  # ti.math.cmul rounds to float32
+        now.observation[k], now.observation[p.harmonics + k] = phasor.y, phasor.x
+        phasor = phasor.x * first + phasor.y * ti.Vector([-first.y, first.x])  # ti.math.cmul rounds to float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +42,11 @@ class Clock:
     def read(self, state: State) -> Tensor:
         """(batch, size): the sines, then the cosines."""
         example = next(field for field in fields_of(state).values() if field.is_floating_point())
-        turns = torch.arange(1, self.harmonics + 1, dtype=example.dtype, device=example.device)
+        multiples = torch.arange(1, self.harmonics + 1, dtype=example.dtype, device=example.device)
         phase = (
             (age(state) % self.period).to(example)[:, None] if hasattr(state, STARTED) else state.clock % self.period
         )
-        angles = 2 * math.pi * phase / self.period * turns
+        angles = 2 * math.pi * phase / self.period * multiples
         return torch.cat([angles.sin(), angles.cos()], -1).expand(len(example), -1)
 
     def stage(self) -> Sweep:

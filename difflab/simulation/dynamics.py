@@ -12,7 +12,7 @@ from difflab import arguments, torch_internals
 from difflab.language import Device, Quantity
 from difflab.program.program import Scratch
 from difflab.program.stages import Stage, Sweep
-from difflab.program.state import State, batch_of, make_state
+from difflab.program.state import State, make_state
 from difflab.program.step import TAKEN_BY_P, AssembledStep, Block, Declared, Shapes, Step, assemble, check_name
 from difflab.quantities import as_tensor, number
 from difflab.simulation import hooks

@@ -112,6 +112,7 @@ def check(kind: type, root: type) -> None:
         if not hasattr(root, name):
             continue
         found = inspect.getattr_static(kind, name)
+        hidden = [base for base in kind.__mro__ if _is_method(vars(base).get(name))]
         spelled = f"{name}({', '.join(('self', *wanted))})"
         if _is_method(found):
             signature = inspect.signature(found.__get__(object(), kind) if hasattr(found, "__get__") else found)
@@ -122,7 +123,7 @@ def check(kind: type, root: type) -> None:
                     f"{kind.__name__}.{name}{signature} has the name of a hook, which difflab calls as {spelled}. "
                     "Give it those arguments, or another name."
                 ) from None
-        elif found is not None and (hidden := [base for base in kind.__mro__ if _is_method(vars(base).get(name))]):
+        elif found is not None and hidden:
             if isinstance(found, default):
                 raise TypeError(f"{hidden[0].__name__}.{name} would never be called. List that base class first.")
             raise TypeError(f"{kind.__name__}.{name} hides the inherited hook {spelled}. Give it another name.")

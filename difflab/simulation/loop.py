@@ -275,7 +275,7 @@ def _repeatable(segment: Callable[[], Piece], outcome: _Outcome, why: str) -> Ca
 
 
 def _rounding(values: Tensor) -> float:
-    """A sum that comes out near zero still has the rounding of its terms, which a GPU adds in any order."""
+    """A sum that comes out near zero still has the rounding of its terms, which threads add in any order."""
     return 100 * torch.finfo(values.dtype).eps * float(values.abs().max()) if values.numel() else 0.0
 
 

@@ -65,7 +65,8 @@ class _Node(bridge.Primitive):
         found, starts = self.operation.forward(now, p, every), vars(now)
         for name, output in zip(starts, outputs, strict=True):
             output.copy_(self._taken(found, name, [output.shape], "forward"))
-        if not divergence.within([*starts.values(), *outputs], limit := call.reals[1]):
+        limit = call.reals[1]
+        if not divergence.within([*starts.values(), *outputs], limit):
             pairs = zip(starts.items(), outputs, strict=True)
             histories = {name: torch.cat([start[None], rest]).transpose(0, 1) for (name, start), rest in pairs}
             divergence.check_history(histories, limit, clock, Fraction(1, every))
@@ -88,7 +89,8 @@ class _Node(bridge.Primitive):
         return SimpleNamespace(**fields), SimpleNamespace(**parameters, **constants)
 
     def _taken(self, found: Mapping[str, Tensor], name: str, shapes: Sequence[Sequence[int]], method: str) -> Tensor:
-        if not isinstance(value := found.get(name), Tensor) or value.shape not in shapes:
+        value = found.get(name)
+        if not isinstance(value, Tensor) or value.shape not in shapes:
             given = f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else "none"
             raise ValueError(
                 f"{method}() of {self.name} must give {name!r} a tensor of shape {tuple(shapes[0])}, not {given}."

@@ -22,7 +22,7 @@ def stepper_for(
     goal_size: int = 0,
     until: TracedPredicate | None = None,
 ) -> Stepper:
-    """Where it `may_split_by_age`, it can hold no policy."""
+    """Where it `may_split_by_age`, the `extension` must not be a policy, and `until` is left to the caller."""
     if may_split_by_age(inputs, state):
         together = StageExecutor(sim, inputs, state, Settings(settings.name), extension)
         return with_clipping(StaggeredStepper(together, functools.partial(together.for_rows, sim)), settings)

@@ -47,7 +47,8 @@ class Network:
         self.observation = Signal(self, _INPUT, width)
 
     def signal(self, width: int) -> "Signal":
-        self._signals[name := f"{POLICY}signal {len(self._signals)}"] = _padded_size(width)
+        name = f"{POLICY}signal {len(self._signals)}"
+        self._signals[name] = _padded_size(width)
         return Signal(self, name, width)
 
     def add(self, stage: Stage, *extent: int, **names: Any) -> None:
@@ -63,7 +64,8 @@ class Network:
         self._layers.append(_Layer(stage, extent, tuple(names.items())))
 
     def checked(self, given: object, *shapes: Sequence[int]) -> Tensor:
-        if not isinstance(given := unwrapped(given), Tensor) or given.shape not in shapes:
+        given = unwrapped(given)
+        if not isinstance(given, Tensor) or given.shape not in shapes:
             raise UntraceableError(f"it has a {type(given).__name__} where a tensor of shape {shapes[0]} is expected")
         if (given.dtype, given.device) != (self.example.dtype, self.example.device):
             raise UntraceableError(f"it has a tensor that is {given.dtype} on {given.device}, unlike the simulator")

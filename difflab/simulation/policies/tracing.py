@@ -148,7 +148,8 @@ def _impurity(code: types.CodeType, outer: tuple[str, ...]) -> str | None:
 
 def _confined(function: types.FunctionType) -> Callable[..., Any]:
     code = function.__code__
-    if problem := _impurity(code, code.co_freevars):
+    problem = _impurity(code, code.co_freevars)
+    if problem:
         raise UntraceableError(f"{function.__qualname__} {problem}")
     cells = tuple(types.CellType(_stand_in(cell.cell_contents)) for cell in function.__closure__ or ())
     copy = types.FunctionType(code, _Globals(function.__globals__), None, _stand_in(function.__defaults__), cells)
@@ -219,7 +220,8 @@ class _Module(_StandIn):
         self.__module = module
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(kind := type(self.__module), name, None)
+        kind = type(self.__module)
+        found = getattr(kind, name, None)
         if isinstance(found, property) and found.fget is not None:
             return _stand_in(found.fget)(self)
         if kind.__getattr__ is not nn.Module.__getattr__ or inspect.isdatadescriptor(found):
