@@ -25,6 +25,7 @@ from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import BOOL, INDEX, Array, Value, is_float
 from difflab.language import ti
 
+WHOLE_ARRAY = "a whole array as a number. Index it, or load it as a vector with [:]."
 _MAX_VECTOR_ENTRIES = 256
 
 
@@ -105,9 +106,6 @@ class ArrayView(ti.lang.any_array.AnyArray, PassedByReference):  # type: ignore[
 
     def _assign(self, value: Any) -> None:
         wrap(self.elements())._assign(value)
-
-    def _augassign(self, value: Any, operator: str) -> None:
-        wrap(self.elements())._augassign(value, operator)
 
 
 class _Elements(Location):

@@ -7,12 +7,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from difflab.compiler.frontend import operations, vectors
-from difflab.compiler.frontend.arrays import ArrayView
+from difflab.compiler.frontend.arrays import WHOLE_ARRAY, ArrayView
 from difflab.compiler.frontend.calls import Call, Transformer
 from difflab.compiler.frontend.expressions import Expression, unwrap, wrap
 from difflab.compiler.frontend.internals import Expr, ops
-from difflab.compiler.frontend.outside import is_library
+from difflab.compiler.frontend.structures import items_of, map_leaves
 from difflab.compiler.frontend.tracer import Tracer
 from difflab.compiler.ir.nodes import BOOL, Value
 from difflab.language import ti
@@ -62,7 +64,7 @@ def truth(tracer: Tracer, condition: object) -> Value | bool:
 
 def _check_is_no_array(tracer: Tracer, *operands: object) -> None:
     if any(isinstance(operand, ArrayView) for operand in operands):
-        tracer.refuse("uses a whole array as a number. Index it, or load it as a vector with [:].", TypeError)
+        tracer.refuse(f"uses {WHOLE_ARRAY}", TypeError)
 
 
 def _as_named(value: Any, node: ast.Name | ast.Attribute | ast.Subscript) -> Any:
@@ -81,8 +83,11 @@ def _attribute(call: Call, node: ast.Attribute) -> Any:
     vars(node).pop("caller", None)
     if isinstance(owner, Expr) and not hasattr(owner, name):
         if name not in ti.Matrix._swizzle_to_keygroup:
-            vars(node)["caller"] = owner  # which Taichi passes as the method's first argument
-            return getattr(importlib.import_module("taichi.lang.matrix_ops"), name)
+            methods = importlib.import_module("taichi.lang.matrix_ops")
+            if not hasattr(methods, name) or not owner.ptr.shape:
+                tracer.refuse(f"takes .{name} of a value of shape {owner.ptr.shape}, which has none.", AttributeError)
+            vars(node)["caller"] = owner  # the method's first argument
+            return getattr(methods, name)
         offsets = [ti.Matrix._swizzle_to_keygroup[name].index(letter) for letter in name]
         if len(owner.ptr.shape) != 1 or max(offsets) >= owner.ptr.shape[0]:
             tracer.refuse(f"takes .{name} of a value of shape {owner.ptr.shape}, which has none.", AttributeError)
@@ -111,22 +116,23 @@ def _subscript(call: Call, node: ast.Subscript) -> Any:
     if isinstance(whole, Expr | int | float) or (isinstance(whole, ti.Matrix) and is_indexed_at_run_time):
         return wrap(vectors.subscript(tracer, unwrap(whole), indices))
     if is_indexed_at_run_time:
-        problem = f"indexes a Python {type(whole).__name__} at run time. Make it a ti.Vector, or loop with ti.static."
+        kind = "list" if isinstance(whole, list) else type(whole).__name__
+        problem = f"indexes a Python {kind} at run time. Make it a ti.Vector, or loop with ti.static."
         tracer.refuse(problem, TypeError)
     value = whole[index]
     return _as_named(value, node) if isinstance(value, Expr) else tracer.outside.item(whole, index, value)
 
 
-def _call(call: Call, node: ast.Call) -> Any:
-    result = Transformer.build_Call(call, node)
-    function = vars(node.func)["ptr"]
-    is_traced = hasattr(function, "_is_taichi_function") or isinstance(function, type(ti.i32))
-    if not is_traced and not is_library(getattr(function, "__module__", None) or type(function).__module__):
-        call.tracer.outside.follow_call(function)
-    return result
+def translate_each(call: Call, nodes: Sequence[ast.expr]) -> list[Any]:
+    """With `*` taken apart."""
+    values = []
+    for node in nodes:
+        value = call.translate(node)
+        values += items_of(call.tracer, value) if isinstance(node, ast.Starred) else [value]
+    return values
 
 
-def _apply(tracer: Tracer, op: ast.AST, left: Any, right: Any) -> Any:
+def apply_operator(tracer: Tracer, op: ast.AST, left: Any, right: Any) -> Any:
     _check_is_no_array(tracer, left, right)
     is_traced = isinstance(left, Expr) or isinstance(right, Expr)
     if type(op) in _STATIC_ONLY:
@@ -134,19 +140,29 @@ def _apply(tracer: Tracer, op: ast.AST, left: Any, right: Any) -> Any:
         if isinstance(op, ast.In | ast.NotIn) and (is_traced or any(isinstance(item, Expr) for item in items)):
             tracer.refuse("tests with `in` at run time. Compare with == and `or`.", TypeError)
         return _STATIC_ONLY[type(op)](left, right)
+    if is_traced:  # NumPy would take the other for an object, and give an array of expressions
+        left, right = (wrap(unwrap(side)) if isinstance(side, np.ndarray) else side for side in (left, right))
     if isinstance(op, ast.MatMult) and is_traced:
         return wrap(vectors.matrix_product(tracer, unwrap(left), unwrap(right)))
     return _BINARY[type(op)](left, right)
 
 
 def _binary(call: Call, node: ast.BinOp) -> Any:
-    return _apply(call.tracer, node.op, call.translate(node.left), call.translate(node.right))
+    return apply_operator(call.tracer, node.op, call.translate(node.left), call.translate(node.right))
+
+
+def _unary(call: Call, node: ast.UnaryOp) -> Any:
+    operand = call.translate(node.operand)
+    _check_is_no_array(call.tracer, operand)
+    if isinstance(node.op, ast.Not):
+        return ops.logical_not(operand) if isinstance(operand, Expr | ti.Matrix) else not operand
+    return operand if isinstance(node.op, ast.UAdd) else -operand if isinstance(node.op, ast.USub) else ~operand
 
 
 def _compare(call: Call, node: ast.Compare) -> Any:
     def rest(left: Any, ops: Sequence[ast.cmpop], comparators: Sequence[ast.expr]) -> Any:
         right = call.translate(comparators[0])
-        result = _apply(call.tracer, ops[0], left, right)
+        result = apply_operator(call.tracer, ops[0], left, right)
         if len(ops) == 1:
             return result
         return _short_circuit(call.tracer, result, True, lambda: rest(right, ops[1:], comparators[1:]))
@@ -181,14 +197,12 @@ def _either(tracer: Tracer, test: object, *sides: Callable[[], Any]) -> Any:
     if isinstance(condition, bool):
         return sides[not condition]()
     yes, no = tracer.scopes.branch(condition, *sides)
-    return _merged(tracer, condition, yes, no)
+    return map_leaves(tracer, functools.partial(_merged, tracer, condition), yes, no)
 
 
 def _merged(tracer: Tracer, condition: Value, yes: Any, no: Any) -> Any:
     if yes is no:
         return yes
-    if isinstance(yes, tuple) and isinstance(no, tuple) and len(yes) == len(no):
-        return tuple(_merged(tracer, condition, *pair) for pair in zip(yes, no, strict=True))
     _check_is_no_array(tracer, yes, no)
     if yes is None or no is None:  # calls that are made for what they do
         return None
@@ -200,8 +214,11 @@ HANDLERS: dict[type[ast.AST], Callable[[Call, Any], Any]] = {
     ast.Name: _name,
     ast.Attribute: _attribute,
     ast.Subscript: _subscript,
-    ast.Call: _call,
+    ast.Tuple: lambda call, node: tuple(translate_each(call, node.elts)),
+    ast.List: lambda call, node: translate_each(call, node.elts),
+    ast.GeneratorExp: Transformer.build_ListComp,
     ast.BinOp: _binary,
+    ast.UnaryOp: _unary,
     ast.Compare: _compare,
     ast.BoolOp: _boolean,
     ast.IfExp: _conditional,

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from difflab.compiler.frontend.internals import Expr, core
 from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import Value
@@ -40,6 +42,10 @@ class Expression:
     def snapshot(self) -> "Expression":
         """As it is now, whatever is assigned later."""
         return self
+
+    def frozen(self) -> "Expression":
+        """Its entries, with no tie to where they came from."""
+        return Expression(self.read(), self.shape)
 
     def write(self, entries: Sequence[Value]) -> None:
         raise NotImplementedError
@@ -131,7 +137,8 @@ def wrap_value(value: Value) -> Any:
 
 def unwrap(value: object) -> Expression:
     """Of anything that kernel source takes for a number, vector or matrix."""
-    expression: Expression = value.ptr if isinstance(value, Expr) else Expr(value).ptr
+    given = value.tolist() if isinstance(value, np.ndarray) else value
+    expression: Expression = given.ptr if isinstance(given, Expr) else Expr(given).ptr
     return expression
 
 

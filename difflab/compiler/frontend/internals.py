@@ -33,6 +33,10 @@ def is_inlined_func(function: object) -> bool:
     return isinstance(held, kernels.Func) and not (held.pyfunc or held.is_real_function or held.classfunc)
 
 
+def is_number_type(annotation: object) -> bool:
+    return id(annotation) in ti.types.primitive_types.type_ids
+
+
 def name_of_type(value: object) -> str | None:
     """Of a number's type, or of an annotation that says no more than how an argument is passed."""
     if any(value is kind for kind in (bool, int, float, inspect.Parameter.empty)):
@@ -75,6 +79,7 @@ def check_tensor(tensor: Tensor, annotation: object, name: str) -> None:
 def divert_kernel_calls(destination: Callable[[], Callable[..., None] | None]) -> None:
     """From now on, send each plain `ti.kernel` call to `destination()`, whenever that is not None."""
     launch, primal = kernels.Kernel.__call__, core.AutodiffMode.NONE
+    impl.PyTaichi.print_full_traceback = False  # a kernel that fails reads it, and only `ti.init` sets it
 
     def call(kernel: Any, *arguments: object, **keywords: object) -> object:
         receiver = None if kernel.func.__module__.startswith("taichi.") else destination()

@@ -7,7 +7,8 @@ from difflab.compiler.ir.nodes import BOOL, INDEX, Value, bits, is_float
 from difflab.compiler.passes.finish import integer_power
 
 BITWISE = ("bit_and", "bit_or", "bit_xor", "bit_shl", "bit_sar", "bit_shr", "bit_not", "popcnt", "clz")
-_COUNTING = ("add", "sub", "neg", "bit_shl", "pow")  # where a comparison counts as an integer, and not as one bit
+# Where a comparison counts as an integer, and not as one bit.
+_COUNTING = ("add", "sub", "neg", "bit_shl", "bit_sar", "pow")
 _RENAMED = {"bit_and": "and", "bit_or": "or", "bit_xor": "xor", "truediv": "div", "mod": "remainder"}
 _KEEP_WHOLE = ("add", "sub", "mul", "neg", "abs", "min", "max", "select", "cast")
 _LARGEST_UNROLLED_POWER = 32
@@ -39,6 +40,8 @@ def binary(b: Builder, op: str, x: Value, y: Value, precision: str) -> Value:
         return b.cast(b.op("shl" if op == "bit_shl" else "shr", shifted, b.cast(y, shifted.type)), x.type)
     if op == "pow" and y.is_constant and not is_float(y.type):
         return _constant_power(b, x, y, precision)
+    if x.type == INDEX and y.type == "i64" and _keeps_32_bits(op, y):
+        x = b.cast(x, "u32")  # so that a hash may wrap around
     type = promoted(x.type, y.type)
     if op in ("truediv", "atan2") and not is_float(type):
         type = precision
@@ -55,8 +58,8 @@ def binary(b: Builder, op: str, x: Value, y: Value, precision: str) -> Value:
         if y.equals(0.5):
             return b.op("sqrt", x)
     if op in ("floordiv", "python_mod") and is_float(type):
-        quotient = b.op("floor", b.op("div", x, y))
-        return quotient if op == "floordiv" else b.op("sub", x, b.op("mul", y, quotient))
+        quotient, rest = _divide_floats(b, x, y)
+        return quotient if op == "floordiv" else rest
     return b.op("mod" if op == "python_mod" else _RENAMED.get(op, op), x, y)
 
 
@@ -83,6 +86,24 @@ def has_integer_power(value: Value, depth: int = _DEEPEST_SEARCH) -> bool:
 
 def _counted(b: Builder, op: str, x: Value) -> Value:
     return b.cast(x, INDEX) if x.type == BOOL and op in _COUNTING else x
+
+
+def _keeps_32_bits(op: str, y: Value) -> bool:
+    """At most, as in `x & 0xFFFFFFFF` and `x % 2**31`."""
+    if not y.is_constant:
+        return False
+    return (op == "bit_and" and 0 <= y.detail < 2**32) or (op == "python_mod" and y.detail in (2**31, 2**32))
+
+
+def _divide_floats(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
+    """Python's `divmod`. `x / y` may round up to a whole number, and so serves only where it is exact."""
+    if y.is_constant and abs(math.frexp(y.detail)[0]) == 0.5:
+        quotient = b.op("floor", b.op("div", x, y))
+        return quotient, b.op("sub", x, b.op("mul", y, quotient))
+    rest = b.op("remainder", x, y)  # with the sign of x
+    quotient = b.op("round", b.op("div", b.op("sub", x, rest), y))
+    is_short = b.op("and", b.op("ne", rest, 0), b.op("xor", b.op("lt", rest, 0), b.op("lt", y, 0)))
+    return b.select(is_short, b.op("sub", quotient, 1), quotient), b.select(is_short, b.op("add", rest, y), rest)
 
 
 def _constant_power(b: Builder, x: Value, exponent: Value, precision: str) -> Value:

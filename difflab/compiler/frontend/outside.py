@@ -4,18 +4,20 @@ They tell when a trace is out of date. A hand-written adjoint, which is traced l
 """
 
 import copy
+import functools
 import inspect
 import operator
 import re
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from difflab.language import ti
 
-_LIBRARY = re.compile(r"(taichi|difflab|math|numpy|builtins|operator|_operator|itertools)(\.|$)")
+_LIBRARY = re.compile(r"(taichi|difflab|math|numpy|torch|builtins|operator|_operator|itertools)(\.|$)")
 _COMPARED_BY_VALUE = (int, float, str, range, np.generic, types.MethodType, types.BuiltinMethodType)
 
 Getter = Callable[[Any, Any], Any]
@@ -48,9 +50,17 @@ class OutsideValues:
         return not self._checked
 
     def watch(self, outside: object) -> None:
-        """Record the attributes and items that are taken from an object."""
-        if not (isinstance(outside, types.ModuleType) and is_library(outside.__name__)):
+        """Record the attributes and items that are taken from an object, or from any that a loop over it gives."""
+        is_fixed = isinstance(outside, types.ModuleType) and is_library(outside.__name__)
+        if not is_fixed and not isinstance(outside, int | float | str) and id(outside) not in self._watched:
             self._watched[id(outside)] = outside
+            for item in _items(outside):
+                self.watch(item)
+
+    def watch_contents(self, outside: object) -> None:
+        """Of an array or tensor that the trace has read by some way of its own."""
+        if _read_contents(outside, None) is not None:
+            self._record(_read_contents, outside, None, _read_contents(outside, None))
 
     def variable(self, function: Any, name: str, current: object) -> Any:
         """A function's global, or a variable of a function around it."""
@@ -70,32 +80,55 @@ class OutsideValues:
             self._record(operator.getitem, owner, key, current) if is_plain and id(owner) in self._watched else current
         )
 
-    def follow_call(self, function: object) -> None:
-        """A plain Python function has run. Record what its names lead to, and so on for the functions among those."""
-        self.calls_python = True
-        pending, followed = [getattr(function, "__func__", function)], set[int]()
-        owners = [function.__self__] if isinstance(function, types.MethodType) else []
-        while pending:
-            called = pending.pop()
-            if not isinstance(called, types.FunctionType) or is_library(called.__module__) or id(called) in followed:
-                continue
-            followed.add(id(called))
-            names = {name for code in nested_codes(called.__code__) for name in code.co_names}
-            given = {name: called.__globals__[name] for name in names & called.__globals__.keys()}
-            given |= inspect.getclosurevars(called).nonlocals
-            reached = [*owners, *(self.variable(called, name, value) for name, value in given.items())]
-            pending += self._attributes_among(reached, names)
+    def follow_call(self, function: Any, arguments: Sequence[object]) -> None:
+        """Plain Python has run. Record what its names lead to, and so on for the functions among those."""
+        given = [getattr(function, "__self__", None), *arguments]
+        for value in given:
+            if isinstance(value, torch.Tensor):
+                self.watch_contents(value)
+        if function is getattr and id(arguments[0]) in self._watched and hasattr(arguments[0], str(arguments[1])):
+            self.attribute(arguments[0], str(arguments[1]), function(*arguments))
+        if not is_library(getattr(function, "__module__", None) or type(function).__module__):
+            self.calls_python = True
+            self._follow(function, [value for value in arguments if id(value) in self._watched], set())
 
-    def _attributes_among(self, owners: Iterable[object], names: Set[str]) -> list[object]:
-        """The owners, and all that they lead to by attributes with those names."""
+    def _follow(self, called: Any, given: Sequence[object], followed: set[tuple[int, ...]]) -> None:
+        """`given` has the objects from outside that it may get as arguments."""
+        if isinstance(called, types.MethodType):
+            self._follow(called.__func__, [called.__self__, *given], followed)
+        elif isinstance(called, functools.partial):
+            self._follow(called.func, [*called.args, *called.keywords.values(), *given], followed)
+        elif not isinstance(called, types.FunctionType):
+            if isinstance(type(called).__call__, types.FunctionType):
+                self._follow(type(called).__call__, [called, *given], followed)
+        elif not is_library(called.__module__) and (id(called), *map(id, given[:1])) not in followed:
+            followed.add((id(called), *map(id, given[:1])))
+            names = {name for code in nested_codes(called.__code__) for name in code.co_names}
+            variables = {name: called.__globals__[name] for name in names & called.__globals__.keys()}
+            variables |= inspect.getclosurevars(called).nonlocals
+            named = [self.variable(called, name, value) for name, value in variables.items()]
+            for reached in self._reach([*given, *named, *(called.__defaults__ or ())], names):
+                if isinstance(reached, torch.Tensor):
+                    self.watch_contents(reached)
+                if callable(reached):
+                    self._follow(reached, given, followed)
+
+    def _reach(self, owners: Iterable[object], names: Set[str]) -> list[object]:
+        """The owners, and all that they lead to by items, and by attributes with those names."""
         found, pending = dict[int, object](), list(owners)
         while pending:
             owner = pending.pop()
-            if id(owner) not in found:
-                found[id(owner)] = owner
-                self.watch(owner)
-                held = getattr(owner, "__dict__", {}) if id(owner) in self._watched else {}
-                pending += [self.attribute(owner, name, getattr(owner, name)) for name in names & held.keys()]
+            self.watch(owner)
+            if id(owner) in found or id(owner) not in self._watched:
+                continue
+            found[id(owner)] = owner
+            pending += _items(owner)
+            for name in names:
+                held = inspect.getattr_static(owner, name, self)
+                if isinstance(held, property) and held.fget is not None:
+                    pending.append(types.MethodType(held.fget, owner))
+                elif held is not self and not inspect.isgetsetdescriptor(held) and hasattr(owner, name):
+                    pending.append(self.attribute(owner, name, getattr(owner, name)))
         return list(found.values())
 
     def is_current(self) -> bool:
@@ -105,7 +138,7 @@ class OutsideValues:
         """Whether a trace that followed `earlier` now would take these values."""
         for lookup in self._checked:
             known = earlier._lookups.get((id(lookup.owner), lookup.get, lookup.key)) if earlier else None
-            if not (_holds(lookup) if known is None else _are_same(known[3:], lookup[3:])):
+            if not (_holds(lookup) if known is None else _agrees(known.value, known.contents, lookup)):
                 return False
         return True
 
@@ -115,8 +148,9 @@ class OutsideValues:
             lookup = self._earlier.get(identity) or _Lookup(get, owner, key, current, _contents(current))
             self._lookups[identity] = lookup
             self.watch(lookup.value)
-            # A property or a slice may be new at each lookup.
-            if not _is_immutable(owner) and _are_same(get(owner, key), current):
+            # A property may give a new object at each lookup.
+            is_fixed = _is_immutable(owner) and get is not _read_contents and lookup.contents is None
+            if not is_fixed and _holds(_Lookup(get, owner, key, current, _contents(current))):
                 self._checked.append(lookup)
         return self._lookups[identity].value
 
@@ -134,9 +168,26 @@ def _holds(lookup: _Lookup) -> bool:
         current = lookup.get(lookup.owner, lookup.key)
     except (LookupError, AttributeError, ValueError):
         return False
-    if current is not lookup.value and not _are_same(current, lookup.value):
-        return False
-    return lookup.contents is None or _are_same(_contents(current), lookup.contents)
+    return _agrees(current, None if lookup.contents is None else _contents(current), lookup)
+
+
+def _agrees(value: object, contents: object, lookup: _Lookup) -> bool:
+    if lookup.contents is None:
+        return _are_same(value, lookup.value)
+    return type(value) is type(lookup.value) and _are_same(contents, lookup.contents)
+
+
+def _items(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    return value if isinstance(value, list | tuple | set | frozenset) else ()
+
+
+def _read_contents(value: object, _: object) -> object:
+    """Elsewhere a tensor's are not compared: a kernel may name one that changes all the time, just for its shape."""
+    if isinstance(value, torch.Tensor):
+        return _contents(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return _contents(value)
 
 
 def _is_immutable(owner: object) -> bool:
@@ -147,7 +198,9 @@ def _contents(value: object) -> object:
     if isinstance(value, ti.Matrix):
         return _contents(value.to_list())
     if isinstance(value, np.ndarray):
-        return value.shape, value.tobytes()
+        return value.shape, value.dtype.str, value.tobytes()
+    if isinstance(value, ti.Struct):
+        return _contents(value.entries)
     if isinstance(value, dict):
         return _contents(list(value.items()))
     if isinstance(value, list | tuple):
@@ -160,4 +213,6 @@ def _are_same(first: object, second: object) -> bool:
         return first is second
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(_are_same, first, second))
+    if isinstance(first, float):  # which tells -0.0 from 0.0, and takes one NaN for another
+        return repr(first) == repr(second)
     return isinstance(first, (*_COMPARED_BY_VALUE, bytes, set)) and bool(first == second)

@@ -12,6 +12,7 @@ from difflab.language import ti
 
 # Messages name the line that called into these.
 _LIBRARY_FOLDERS = str(Path(ti.__file__).parent), str(Path(__file__).parents[1])
+_CONVERSIONS = ("int", "i32", "i64", "cast", "floor", "ceil", "round")
 
 
 class Source:
@@ -43,11 +44,17 @@ class Source:
 
     @functools.cached_property
     def index_names(self) -> set[str]:
-        """Those that stand in an index or a range somewhere."""
+        """Those that stand in an index or a range somewhere, and are not converted there."""
         nodes = list(ast.walk(self._parse()))
         indices = [node.slice for node in nodes if isinstance(node, ast.Subscript)]
         ranges = [node.iter for node in nodes if isinstance(node, ast.For)]
-        return {name for node in (*indices, *ranges) for name in names_in(node)}
+        return {name for node in (*indices, *ranges) for name in _unconverted_names(node)}
+
+    @functools.cached_property
+    def read_names(self) -> set[str]:
+        """Unlike `_`, as a rule."""
+        names = (node for node in ast.walk(self._parse()) if isinstance(node, ast.Name))
+        return {name.id for name in names if isinstance(name.ctx, ast.Load)}
 
     def _parse(self) -> ast.FunctionDef:
         text = "".join(line if line.endswith("\n") else f"{line}\n" for line in self.lines)
@@ -82,6 +89,15 @@ _read_once = functools.lru_cache(maxsize=256)(_read)
 
 def names_in(node: ast.AST) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _unconverted_names(node: ast.AST) -> set[str]:
+    is_conversion = isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _CONVERSIONS
+    if is_conversion or isinstance(node, ast.Compare):
+        return set()
+    if isinstance(node, ast.Name):
+        return {node.id}
+    return {name for child in ast.iter_child_nodes(node) for name in _unconverted_names(child)}
 
 
 def root_of(target: ast.expr) -> ast.expr:

@@ -3,15 +3,20 @@
 import contextlib
 import functools
 import json
+import math
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+from torch import Tensor
+
 from difflab.compiler.frontend import operations, random, vectors
-from difflab.compiler.frontend.expressions import Expression, unwrap, wrap
+from difflab.compiler.frontend.arrays import WHOLE_ARRAY, ArrayView
+from difflab.compiler.frontend.expressions import Expression, unwrap, wrap, wrap_value
 from difflab.compiler.frontend.internals import Expr, core, impl, ops
 from difflab.compiler.frontend.tracer import Tracer
-from difflab.compiler.ir.nodes import BOOL, Fault, Value
+from difflab.compiler.ir.nodes import BOOL, INDEX, Fault, Value, integer_range, is_float
 from difflab.language import ti
 
 _ATOMICS = "add", "sub", "mul", "min", "max", "bit_and", "bit_or", "bit_xor"
@@ -20,19 +25,28 @@ _FACTORS_APART = (
     "has equal singular values or eigenvalues, and its factors are stored. There they have no gradient of their own. "
     "Combine them, into a stress or a rotation say, in the kernel that finds them."
 )
+_INSTEAD = {
+    "bool": "Test it with `if` in a ti.func, or use ti.select.",
+    "index": "Use a constant, or a `for` straight over the `range`.",
+    "float": "Use Taichi's functions, as ti.sqrt for math.sqrt.",
+}
 _TYPES = {"f32", "f64", BOOL, *(f"{sign}{bits}" for sign in "iu" for bits in (8, 16, 32, 64))}
 
 
 @contextlib.contextmanager
 def replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in values}
+    """Set attributes of a module or class for a while."""
+    before = {name: vars(owner)[name] for name in values.keys() & vars(owner).keys()}
     try:
         for name, value in values.items():
             setattr(owner, name, value)
         yield
     finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
+        for name in values.keys() & vars(owner).keys():
+            if name in before:
+                setattr(owner, name, before[name])
+            else:
+                delattr(owner, name)
 
 
 @contextlib.contextmanager
@@ -56,7 +70,7 @@ def standing_in(tracer: Tracer) -> Iterator["Core"]:
         "value_cast": own.cast,
         "bits_cast": own.reinterpret,
         "make_rand_expr": own.random,
-        **{f"make_const_expr_{kind}": own.constant for kind in ("bool", "int", "fp")},
+        "expr_assume_in_range": lambda value, *_: value,
         **{f"expr_atomic_{name}": functools.partial(own.update, name) for name in _ATOMICS},
     }
     operators = {
@@ -67,7 +81,9 @@ def standing_in(tracer: Tracer) -> Iterator["Core"]:
         replaced(impl, {"pytaichi": runtime, "subscript": own.subscript}),
         replaced(core, functions),
         replaced(ops, operators),
-        _compounds_in_float64() if tracer.precision == "f64" else contextlib.nullcontext(),
+        replaced(ti.lang.expr, {"make_constant_expr": own.constant}),
+        replaced(Expr, {f"__{kind}__": own.conversion(kind) for kind in ("bool", "index", "float")}),
+        _compounds_in(tracer.precision),
     ):
         yield own
 
@@ -100,8 +116,22 @@ class Core:
 
     # Arithmetic
 
-    def constant(self, dtype: object, number: float) -> Expression:
-        return Expression([self._builder.constant(number, self._type(dtype))])
+    def constant(self, number: Any, dtype: object) -> Any:
+        """A Python number. An integer has 32 bits if those hold it."""
+        if not isinstance(number, int | float | np.integer | np.floating | np.bool_):
+            self._tracer.refuse(f"uses {_describe(number)}", TypeError)
+        b, natural = self._builder, _type_of_number(number, self._tracer.precision)
+        type = natural if dtype is None else self._type(dtype)
+        return wrap_value(b.constant(number, type) if is_float(type) else b.cast(b.constant(number, natural), type))
+
+    def conversion(self, kind: str) -> Callable[[object], NoReturn]:
+        """For plain Python, which would otherwise take any expression for true."""
+
+        def convert(expression: object) -> NoReturn:
+            problem = "needs, when the kernel compiles, a value that is known only at run time."
+            self._tracer.refuse(f"{problem} {_INSTEAD[kind]}", TypeError)
+
+        return convert
 
     def cast(self, operand: Expression, dtype: object) -> Expression:
         return self._tracer.each(functools.partial(self._builder.cast, type=self._type(dtype)), operand)
@@ -118,7 +148,7 @@ class Core:
         """Taichi's own still serves for Python's numbers."""
 
         def operation(function: Callable[..., Any], in_python: object, *operands: object) -> Any:
-            if not any(isinstance(operand, Expr) for operand in operands):
+            if not any(isinstance(operand, Expr | ArrayView) for operand in operands):
                 return original(function, in_python, *operands)
             named = functools.partial(apply, function.__name__.removeprefix("expr_"))
             return wrap(self._tracer.each(named, *map(unwrap, operands)))
@@ -146,10 +176,12 @@ class Core:
     # Vectors and matrices
 
     def make_matrix_expr(self, shape: Sequence[int], dtype: object, entries: Sequence[Expression], info: object) -> Any:
-        if any(entry.shape for entry in entries):
+        if isinstance(dtype, core.DataType) and str(dtype).startswith("["):
             self._tracer.refuse("builds a matrix of vectors. Use ti.Matrix.rows or ti.Matrix.cols.", TypeError)
-        type = self._type(dtype)
-        return Expression([self._builder.cast(entry.read()[0], type) for entry in entries], tuple(shape))
+        type, values = self._type(dtype), [value for entry in entries for value in entry.read()]
+        if len(values) != math.prod(shape):
+            self._tracer.refuse(f"has {len(values)} entries for a value of shape {tuple(shape)}. Give each.", TypeError)
+        return Expression([self._builder.cast(value, type) for value in values], tuple(shape))
 
     def expand_exprs(self, expressions: Sequence[Expression]) -> list[Any]:
         return [wrap(Expression([entry])) for expression in expressions for entry in expression.read()]
@@ -163,9 +195,6 @@ class Core:
 
     def expr_var(self, first: Expression, info: object) -> Expression:
         return self._tracer.declare(first)
-
-    def expr_alloca(self, info: object) -> NoReturn:
-        self._tracer.refuse("assigns None, as a function without a return gives. Return a value.", TypeError)
 
     def expr_assign(self, target: Expression, value: Expression, info: object) -> None:
         target.write(self._fitted(value, target))
@@ -182,7 +211,7 @@ class Core:
 
     def _fitted(self, value: Expression, target: Expression) -> Sequence[Value]:
         if value.shape not in ((), target.shape):
-            self._tracer.refuse(f"writes a value of shape {value.shape} to one of shape {target.shape}.")
+            self._tracer.refuse(f"writes a value of shape {value.shape} to one of shape {target.shape}. Give them one.")
         return value.spread(target.shape)
 
     def create_print(self, contents: Sequence[str | Expression], formats: Sequence[str | None], info: object) -> None:
@@ -192,20 +221,40 @@ class Core:
         self._builder.append("print", BOOL, tuple(numbers), json.dumps(template))
 
 
+def _type_of_number(number: Any, precision: str) -> str:
+    if isinstance(number, bool | np.bool_):
+        return BOOL
+    if isinstance(number, int | np.integer):
+        for type in (INDEX, "i64", "u64"):
+            lowest, highest = integer_range(type)
+            if lowest <= int(number) <= highest:
+                return type
+    return precision
+
+
+def _describe(value: object) -> str:
+    """What stands where a number should, and the cure."""
+    if value is None:
+        return "None as a number, which is what a function without a `return` gives. Return a value."
+    if isinstance(value, ArrayView):
+        return WHOLE_ARRAY
+    if isinstance(value, Tensor):
+        return "a tensor from outside. Pass it as an argument, or make it a parameter."
+    name = "struct" if isinstance(value, ti.Struct) else f"Python {type(value).__name__}"
+    return f"a {name} as a number. Give it a number or vector."
+
+
 @contextlib.contextmanager
-def _compounds_in_float64() -> Iterator[None]:
+def _compounds_in(precision: str) -> Iterator[None]:
     """A type such as `ti.math.vec3` or a `ti.dataclass` takes `float` for float32 when it is made, in any kernel."""
 
     def widened(dtype: Any) -> Any:
-        return ti.f64 if isinstance(dtype, core.DataType) and dtype == ti.f32 else dtype
+        return getattr(ti, precision) if isinstance(dtype, core.DataType) and dtype == ti.f32 else dtype
 
     def reading(name: str, change: Callable[[Any], Any]) -> property:
         return property(lambda self: change(vars(self)[name]), lambda self, value: vars(self).update({name: value}))
 
     matrices, structs = ti.lang.matrix.MatrixType, ti.lang.struct.StructType
-    try:
-        matrices.dtype = reading("dtype", widened)
-        structs.members = reading("members", lambda members: {name: widened(t) for name, t in members.items()})
+    members = reading("members", lambda members: {name: widened(dtype) for name, dtype in members.items()})
+    with replaced(matrices, {"dtype": reading("dtype", widened)}), replaced(structs, {"members": members}):
         yield
-    finally:
-        del matrices.dtype, structs.members

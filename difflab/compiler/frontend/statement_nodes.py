@@ -1,6 +1,6 @@
 """Branches, loops, `break`, `continue` and `assert`.
 
-A `break` or `continue` sets a flag, and the rest of the iteration goes into a branch on that flag.
+A `break`, `continue` or `return` sets a flag, and what it would skip goes into a branch on that flag.
 """
 
 import ast
@@ -11,31 +11,29 @@ from typing import Any
 
 from difflab.compiler.frontend import operations
 from difflab.compiler.frontend.arrays import ArrayView
-from difflab.compiler.frontend.calls import Call, LoopFlags, Transformer
-from difflab.compiler.frontend.expression_nodes import truth
+from difflab.compiler.frontend.assignment_nodes import bind_names
+from difflab.compiler.frontend.calls import Call, ExitFlags, Transformer
+from difflab.compiler.frontend.expression_nodes import translate_each, truth
 from difflab.compiler.frontend.expressions import Expression, unwrap, wrap
-from difflab.compiler.frontend.internals import Expr
+from difflab.compiler.frontend.structures import items_of
 from difflab.compiler.frontend.tracer import Tracer
 from difflab.compiler.frontend.variables import Variable
 from difflab.compiler.ir.nodes import BOOL, INDEX, Value, integer_range, is_float
 from difflab.language import ti
 
 _Range = tuple[Value, Value]  # its start and stop
-_status = ti.lang.ast.ast_transformer_utils
 
 
-def _block(call: Call, statements: Sequence[ast.stmt]) -> None:
+def translate_block(call: Call, statements: Sequence[ast.stmt]) -> None:
     with call.variable_scope_guard():
         _statements(call, statements)
 
 
 def _statements(call: Call, statements: Sequence[ast.stmt]) -> None:
-    flag = call.loop_flags[-1].is_skipping if call.loop_flags else None
+    flag = call.exits[-1].is_skipping
     for number, statement in enumerate(statements, 1):
-        if call.returned != _status.ReturnStatus.NoReturn or call.loop_status() != _status.LoopStatus.Normal:
-            return
         call.translate(statement)
-        if flag is not None and not flag.entries[0].equals(0):
+        if not flag.entries[0].equals(0):
             if statements[number:] and not flag.entries[0].equals(1):
                 _unless_skipping(call, flag, statements[number:])
             return
@@ -46,7 +44,20 @@ def _unless_skipping(call: Call, flag: Variable, statements: Sequence[ast.stmt])
         _set(call.tracer, flag, False)
         _statements(call, statements)
 
-    call.tracer.scopes.branch(flag.entries[0], lambda: None, go_on)
+    call.tracer.scopes.branch(flag.entries[0], functools.partial(_set, call.tracer, flag, True), go_on)
+
+
+@contextlib.contextmanager
+def exit_flags(call: Call, is_going: Variable | None = None) -> Iterator[ExitFlags]:
+    """For the body of a function, or for one iteration."""
+    call.exits.append(ExitFlags(is_going or _flag(call.tracer, True), _flag(call.tracer, False)))
+    yield call.exits[-1]
+    call.exits.pop()
+
+
+def leave(tracer: Tracer, flags: ExitFlags) -> None:
+    _set(tracer, flags.is_skipping, True)
+    _set(tracer, flags.is_going, False)
 
 
 def _flag(tracer: Tracer, value: bool) -> Variable:
@@ -60,20 +71,18 @@ def _set(tracer: Tracer, flag: Variable, value: bool) -> None:
 def _if(call: Call, node: ast.If) -> None:
     condition = truth(call.tracer, call.translate(node.test))
     if isinstance(condition, bool):
-        _block(call, node.body if condition else node.orelse)
+        translate_block(call, node.body if condition else node.orelse)
         return
-    with call.non_static_if_guard(node):
-        sides = (functools.partial(_block, call, side) for side in (node.body, node.orelse))
-        call.tracer.scopes.branch(condition, *sides)
+    sides = (functools.partial(translate_block, call, side) for side in (node.body, node.orelse))
+    call.tracer.scopes.branch(condition, *sides)
 
 
-def _leave(call: Call, node: ast.Break | ast.Continue) -> None:
-    if call.is_in_static_for():
-        getattr(Transformer, f"build_{type(node).__name__}")(call, node)
-        return
-    _set(call.tracer, call.loop_flags[-1].is_skipping, True)
-    if isinstance(node, ast.Break):
-        _set(call.tracer, call.loop_flags[-1].is_going, False)
+def _break(call: Call, node: ast.Break) -> None:
+    leave(call.tracer, call.exits[-1])
+
+
+def _continue(call: Call, node: ast.Continue) -> None:
+    _set(call.tracer, call.exits[-1].is_skipping, True)
 
 
 @contextlib.contextmanager
@@ -86,12 +95,18 @@ def nested_loops(tracer: Tracer, ranges: Sequence[_Range], is_going: Variable | 
 
 @contextlib.contextmanager
 def _loop(call: Call, node: ast.For | ast.While, ranges: Sequence[_Range], is_going: Variable) -> Iterator[list[Value]]:
+    _check_has_no_else(call, node)
+    with (
+        call.variable_scope_guard(),
+        nested_loops(call.tracer, ranges, is_going) as counters,
+        exit_flags(call, is_going),
+    ):
+        yield counters
+
+
+def _check_has_no_else(call: Call, node: ast.For | ast.While) -> None:
     if node.orelse:
         call.tracer.refuse("has an `else`, which a kernel's loop cannot have. Set a flag before `break`.", SyntaxError)
-    with call.loop_scope_guard(), call.variable_scope_guard(), nested_loops(call.tracer, ranges, is_going) as counters:
-        call.loop_flags.append(LoopFlags(is_going, _flag(call.tracer, False)))
-        yield counters
-        call.loop_flags.pop()
 
 
 def _while(call: Call, node: ast.While) -> None:
@@ -99,7 +114,7 @@ def _while(call: Call, node: ast.While) -> None:
     _, most = integer_range(INDEX)
     with _loop(call, node, [(b.size(0), b.size(most))], is_going):
         condition = truth(tracer, call.translate(node.test))
-        sides = functools.partial(_block, call, node.body), functools.partial(_set, tracer, is_going, False)
+        sides = functools.partial(translate_block, call, node.body), functools.partial(_set, tracer, is_going, False)
         if isinstance(condition, bool):
             sides[not condition]()
         else:
@@ -111,7 +126,7 @@ def _while(call: Call, node: ast.While) -> None:
 def _for(call: Call, node: ast.For) -> None:
     tracer, b, wrapper = call.tracer, call.tracer.builder, call.wrapper_of(node.iter)
     if wrapper == "static":
-        Transformer.build_For(call, node)
+        _unroll(call, node)
         return
     names = Transformer.get_for_loop_targets(node)
     over = node.iter.args[0] if isinstance(node.iter, ast.Call) and wrapper == "grouped" else node.iter
@@ -119,7 +134,8 @@ def _for(call: Call, node: ast.For) -> None:
     if len(names) != (1 if wrapper == "grouped" else len(ranges)):
         tracer.refuse(f"names {len(names)} indices for a loop that has {len(ranges)}. Name each, or use ti.grouped.")
     for name in names if call.wrapper_of(over) != "ndrange" else ():
-        call.check_loop_var(name)
+        if call.is_var_declared(name) and name in call.source.read_names:
+            tracer.refuse(f"counts with '{name}', which is a variable already. Rename one of them.", SyntaxError)
     is_parallel = tracer.scopes.current.parent is None and not tracer.is_next_loop_serial
     tracer.is_next_loop_serial = False
     with _loop(call, node, ranges, _flag(tracer, True)) as counters:
@@ -129,7 +145,22 @@ def _for(call: Call, node: ast.For) -> None:
         values = [Expression(indices, (len(indices),))] if wrapper == "grouped" else [Expression([i]) for i in indices]
         for name, value in zip(names, values, strict=True):
             call.create_variable(name, wrap(tracer.declare(value)))
-        _block(call, node.body)
+        translate_block(call, node.body)
+
+
+def _unroll(call: Call, node: ast.For) -> None:
+    def iterate(item: object) -> None:
+        with call.variable_scope_guard(), exit_flags(call, is_going):
+            bind_names(call, node.target, item)
+            translate_block(call, node.body)
+
+    _check_has_no_else(call, node)
+    tracer, is_going = call.tracer, _flag(call.tracer, True)
+    for item in items_of(tracer, call.translate(node.iter)):
+        if is_going.entries[0].equals(1):
+            iterate(item)
+        elif not is_going.entries[0].equals(0):
+            tracer.scopes.branch(is_going.entries[0], functools.partial(iterate, item), lambda: None)
 
 
 def _ranges(call: Call, over: ast.expr) -> tuple[list[_Range], Callable[[Value], Value]]:
@@ -137,10 +168,7 @@ def _ranges(call: Call, over: ast.expr) -> tuple[list[_Range], Callable[[Value],
     tracer = call.tracer
     is_range = isinstance(over, ast.Call) and isinstance(over.func, ast.Name) and over.func.id == "range"
     if isinstance(over, ast.Call) and (is_range or call.wrapper_of(over) == "ndrange"):
-        given: list[Any] = []
-        for argument in over.args:
-            value = call.translate(argument)
-            given += _items(value) if isinstance(argument, ast.Starred) else [value]
+        given = translate_each(call, over.args)
         if is_range and len(given) == 3:
             return _stepped_range(tracer, *(_bound(tracer, end) for end in given))
         sides = [given if len(given) != 1 else given[0]] if is_range else given
@@ -151,7 +179,9 @@ def _ranges(call: Call, over: ast.expr) -> tuple[list[_Range], Callable[[Value],
         if not isinstance(iterable, ArrayView | ti.lang._ndrange._Ndrange):
             tracer.refuse("loops over what is no range or array. Unroll it with ti.static(...).", TypeError)
         sides = list(iterable.shape if isinstance(iterable, ArrayView) else iterable.bounds)
-    pairs = [_items(side) if isinstance(side, list | tuple) or unwrap(side).shape else [0, side] for side in sides]
+    pairs = [
+        items_of(tracer, side) if isinstance(side, list | tuple) or unwrap(side).shape else [0, side] for side in sides
+    ]
     if any(len(pair) != 2 for pair in pairs):
         tracer.refuse("has a range that is neither a stop nor a start and a stop.", TypeError)
     return [(_bound(tracer, start), _bound(tracer, stop)) for start, stop in pairs], lambda counter: counter
@@ -165,10 +195,6 @@ def _stepped_range(
     return [(b.size(0), count)], lambda counter: b.op("add", start, b.op("mul", counter, step))
 
 
-def _items(value: Any) -> list[Any]:
-    return [wrap(Expression([entry])) for entry in value.ptr.read()] if isinstance(value, Expr) else list(value)
-
-
 def _bound(tracer: Tracer, end: object) -> Value:
     expression = unwrap(end)
     if expression.shape:
@@ -176,6 +202,8 @@ def _bound(tracer: Tracer, end: object) -> Value:
     value = expression.read()[0]
     if is_float(value.type) and not operations.is_whole(value):
         value = tracer.integer(value, "a range's end")
+    if value.type == "u32":  # so that one past the largest index is an overflow
+        value = tracer.builder.cast(value, "i64")
     return tracer.builder.cast(value, INDEX)
 
 
@@ -192,7 +220,7 @@ HANDLERS: dict[type[ast.AST], Callable[[Call, Any], Any]] = {
     ast.If: _if,
     ast.For: _for,
     ast.While: _while,
-    ast.Break: _leave,
-    ast.Continue: _leave,
+    ast.Break: _break,
+    ast.Continue: _continue,
     ast.Assert: _assert,
 }

@@ -54,13 +54,15 @@ class Tracer:
 
     def declare(self, value: Expression) -> Variable:
         entries, declaration = value.read(), None
-        if self.sites and not is_float(value.type):
+        if self.sites:
             self.sites[-1].declarations += 1
             declaration = (
                 self.sites[-1].declarations,
                 *((site.node.lineno, site.node.col_offset) for site in self.sites),
             )
-            entries = [self.builder.cast(entry, self._widened.get(declaration, entry.type)) for entry in entries]
+            if declaration in self._widened:
+                type = operations.promoted(value.type, self._widened[declaration])
+                entries = [self.builder.cast(entry, type) for entry in entries]
         return Variable(self.scopes, entries, value.shape, declaration)
 
     def common_shape(self, *operands: Expression) -> Shape:

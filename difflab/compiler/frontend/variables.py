@@ -26,10 +26,10 @@ class WidenedInLoopError(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class _Scope:
+class Scope:
     """One side of a branch, or a loop's body."""
 
-    parent: "_Scope | None"
+    parent: "Scope | None"
     loop: Loop | None = None
     is_open: bool = True
     before: dict["Variable", _Entries] = dataclasses.field(default_factory=dict)  # for outer variables that it uses
@@ -40,7 +40,7 @@ class Scopes:
     def __init__(self, builder: Builder, is_meant_as_index: Callable[["Variable"], bool]) -> None:
         """`is_meant_as_index` says whether the statement being traced means to cut the float that it assigns."""
         self.builder, self.is_meant_as_index = builder, is_meant_as_index
-        self.current = _Scope(None)
+        self.current = Scope(None)
         self.loops: list[Loop] = []  # that are being traced, the outermost first
         self.has_idle_carries = False
 
@@ -82,9 +82,9 @@ class Scopes:
                 loop.condition = currents[0] if variable is is_going else loop.condition
 
     @contextlib.contextmanager
-    def _scope(self, loop: Loop | None) -> Iterator[_Scope]:
+    def _scope(self, loop: Loop | None) -> Iterator[Scope]:
         outer = self.current
-        self.current = scope = _Scope(outer, loop)
+        self.current = scope = Scope(outer, loop)
         yield scope
         self.current, scope.is_open = outer, False
 
@@ -124,15 +124,20 @@ class Variable(Location):
 
     def write_part(self, offsets: Sequence[Offset], given: _Entries) -> None:
         b, type = self._scopes.builder, self._type_to_hold(given)
-        if type != self.type and self._scopes.carry_in(self):
-            raise WidenedInLoopError(self._declaration, type)
-        entries = [b.cast(entry, type) for entry in self.read()]
+        self.widen(type)
+        entries = list(self.read())
         for offset, value in zip(offsets, given, strict=True):
             if isinstance(offset, int):
                 entries[offset] = b.cast(value, type)
             else:
                 entries = [b.select(b.op("eq", offset, k), b.cast(value, type), old) for k, old in enumerate(entries)]
         self.replace(entries)
+
+    def widen(self, type: str) -> None:
+        if type != self.type:
+            if self._scopes.carry_in(self):
+                raise WidenedInLoopError(self._declaration, type)
+            self.replace([self._scopes.builder.cast(entry, type) for entry in self.entries])
 
     def replace(self, entries: _Entries) -> None:
         self._scopes.carry_in(self)

@@ -158,6 +158,8 @@ def _values_needed_exactly(code: Block, valuation: Valuation) -> set[Value]:
                 needed.add(min(masks, key=lambda mask: valuation.bounds(mask)[1]))
             elif node in needed:
                 needed.update(node.args)
+        elif node.op == "mod" and node.args[1].is_constant and node.args[1].detail.bit_count() == 1:
+            needed.update(() if node.args[1].detail > 0 else node.args)
         elif node.op in _MODULAR:
             needed.update(node.args if node in needed else ())
         elif node.op == "shl":
