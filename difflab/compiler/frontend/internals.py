@@ -52,14 +52,14 @@ def kind_of(annotation: object) -> Kind | None:
         return "static"
     if id(annotation) in ti.types.primitive_types.real_type_ids:
         return "float"
-    if annotation is int or any(annotation is signed for signed in (ti.i8, ti.i16, ti.i32, ti.i64)):
+    if any(annotation is own for own in (int, bool, ti.i8, ti.i16, ti.i32, ti.i64, ti.u8, ti.u16, ti.u32)):
         return "int"
     return None
 
 
 def scalar_type(annotation: object, precision: str) -> str:
     """The IR's type for an argument of kind "int" or "float"."""
-    return "i32" if annotation is int else precision if annotation is float else str(annotation)
+    return "i32" if annotation is int or annotation is bool else precision if annotation is float else str(annotation)
 
 
 def element_rank(annotation: Any) -> int:
@@ -71,8 +71,12 @@ def clamps_indices(annotation: Any) -> bool:
     return bool(annotation.boundary == core.BoundaryMode.CLAMP)
 
 
-def check_tensor(tensor: Tensor, annotation: object, name: str) -> None:
+def check_tensor(tensor: Tensor, annotation: Any, name: str) -> None:
     """Raise Taichi's error if a tensor does not fit its ndarray's annotation."""
+    if annotation.dtype is float or annotation.dtype is int:  # of any width
+        if tensor.is_floating_point() != (annotation.dtype is float):
+            raise ValueError(f"'{name}' is annotated {annotation.dtype.__name__}, and is a tensor of {tensor.dtype}.")
+        return
     kernels.TaichiCallableTemplateMapper.extract_arg(tensor, annotation, name)
 
 

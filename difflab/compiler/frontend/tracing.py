@@ -53,9 +53,8 @@ def _run(body: Callable[[Tracer], None], tracer: Tracer) -> None:
         raise refusal.error from None
     except RecursionError:
         problem = "is part of a recursion whose depth is not known when the kernel compiles, or is too great."
-        raise RecursionError(
-            f"{tracer.builder.position} {problem} Use a loop, or a ti.template() for the depth."
-        ) from None
+        cure = "Use a loop, or a ti.template() for the depth."
+        raise RecursionError(f"{tracer.builder.position} {problem} {cure}") from None
     except ti.TaichiCompilationError as error:
         raise type(error)(f"{tracer.builder.position}: {error}") from None
     except Exception as error:
