@@ -69,7 +69,9 @@ def op(
         def call(*positional: object, **keywords: object) -> Any:
             check_compiler_version()
             if keywords or len(positional) != len(names):
-                positional = signature.bind(*positional, **keywords).args
+                bound = signature.bind(*positional, **keywords)
+                bound.apply_defaults()
+                positional = bound.args
             by_kind: dict[str, list[Any]] = {"array": [], "int": [], "float": [], "static": []}
             for place, value in enumerate(positional):
                 kernel.check(names[place], value)

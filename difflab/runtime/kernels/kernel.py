@@ -46,7 +46,8 @@ class Kernel:
         self._statics = [place for place, kind in enumerate(self.kinds.values()) if kind == "static"]
 
     def _parameter(self, name: str, annotation: object) -> Parameter:
-        kind = internals.kind_of(annotation)
+        is_self = name == "self" and annotation is inspect.Parameter.empty  # of a `ti.data_oriented` class
+        kind = "static" if is_self else internals.kind_of(annotation)
         if kind is None:
             raise TypeError(
                 f"Annotate '{name}' of kernel {self.name} as ti.types.ndarray(), int, float or ti.template(), "

@@ -56,7 +56,8 @@ def trace_kernel(
 
     def call(tracer: Tracer) -> None:
         tracer.random_keys = lambda: [tracer.builder.argument(RANDOM_KEY, "i64")]
-        function(*(_argument(tracer, *pair) for pair in zip(parameters, arguments, strict=True)))
+        if function(*(_argument(tracer, *pair) for pair in zip(parameters, arguments, strict=True))) is not None:
+            raise TypeError(f"Kernel {name} returns a value, which gets no gradient. Write it to an array.")
 
     code = TracedCode.of(trace(call, f"kernel {name}", precision, is_guarded, outside))
     is_random = any(argument.detail == RANDOM_KEY for argument in values_of(code.code, "argument"))
