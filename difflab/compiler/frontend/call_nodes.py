@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from difflab.compiler.frontend.arrays import ArrayView
 from difflab.compiler.frontend.calls import Call, Transformer
@@ -42,13 +43,16 @@ def _call(call: Call, node: ast.Call) -> Any:
         return function(*(copy_to_variables(tracer, own) if not isinstance(own, int) else own for own in arguments))
     if id(function) in _BUILT_INS:
         return _BUILT_INS[id(function)](tracer, *arguments, **keywords)
-    for translate_special in (Transformer.build_call_if_is_builtin, Transformer.build_call_if_is_type):
-        if translate_special(call, node, arguments, keywords):
-            return vars(node)["ptr"]
     if "caller" in vars(node.func):  # a method of a vector or matrix
         return function(vars(node.func)["caller"], *arguments, **keywords)
     if hasattr(function, "_is_taichi_function"):
         return function(*arguments, **keywords)
+    for value in (owner, *arguments):
+        if isinstance(value, Tensor):  # as in `float(tensor)`
+            tracer.outside.watch_contents(value)
+    for translate_special in (Transformer.build_call_if_is_builtin, Transformer.build_call_if_is_type):
+        if translate_special(call, node, arguments, keywords):
+            return vars(node)["ptr"]
     return _call_python(call, node, function, arguments, keywords)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from difflab.compiler.frontend import operations, vectors
 from difflab.compiler.frontend.arrays import WHOLE_ARRAY, ArrayView
-from difflab.compiler.frontend.calls import Call, Transformer
+from difflab.compiler.frontend.calls import Call
 from difflab.compiler.frontend.expressions import Expression, unwrap, wrap
 from difflab.compiler.frontend.internals import Expr, ops
 from difflab.compiler.frontend.structures import items_of, map_leaves
@@ -216,7 +216,6 @@ HANDLERS: dict[type[ast.AST], Callable[[Call, Any], Any]] = {
     ast.Subscript: _subscript,
     ast.Tuple: lambda call, node: tuple(translate_each(call, node.elts)),
     ast.List: lambda call, node: translate_each(call, node.elts),
-    ast.GeneratorExp: Transformer.build_ListComp,
     ast.BinOp: _binary,
     ast.UnaryOp: _unary,
     ast.Compare: _compare,

@@ -80,14 +80,10 @@ class OutsideValues:
             self._record(operator.getitem, owner, key, current) if is_plain and id(owner) in self._watched else current
         )
 
-    def follow_call(self, function: Any, arguments: Sequence[object]) -> None:
+    def follow_call(self, function: object, arguments: Sequence[Any]) -> None:
         """Plain Python has run. Record what its names lead to, and so on for the functions among those."""
-        given = [getattr(function, "__self__", None), *arguments]
-        for value in given:
-            if isinstance(value, torch.Tensor):
-                self.watch_contents(value)
-        if function is getattr and id(arguments[0]) in self._watched and hasattr(arguments[0], str(arguments[1])):
-            self.attribute(arguments[0], str(arguments[1]), function(*arguments))
+        if function is getattr and id(arguments[0]) in self._watched and hasattr(arguments[0], arguments[1]):
+            self.attribute(arguments[0], arguments[1], getattr(arguments[0], arguments[1]))
         if not is_library(getattr(function, "__module__", None) or type(function).__module__):
             self.calls_python = True
             self._follow(function, [value for value in arguments if id(value) in self._watched], set())

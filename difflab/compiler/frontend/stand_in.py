@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -30,6 +31,7 @@ _INSTEAD = {
     "index": "Use a constant, or a `for` straight over the `range`.",
     "float": "Use Taichi's functions, as ti.sqrt for math.sqrt.",
 }
+_NUMBERS: Any = int, float, np.integer, np.floating, np.bool_
 _TYPES = {"f32", "f64", BOOL, *(f"{sign}{bits}" for sign in "iu" for bits in (8, 16, 32, 64))}
 
 
@@ -49,12 +51,20 @@ def replaced(owner: object, values: Mapping[str, object]) -> Iterator[None]:
                 delattr(owner, name)
 
 
+class _Runtime(threading.local, impl.PyTaichi):  # type: ignore[misc]
+    """Other threads find what was there before, and so may go on using Taichi's vectors in Python."""
+
+    def __init__(self, before: object) -> None:
+        self.__dict__.update(vars(before))
+
+
 @contextlib.contextmanager
 def standing_in(tracer: Tracer) -> Iterator["Core"]:
     """Any runtime of the user's is set aside meanwhile, and none is started."""
     own = Core(tracer)
-    runtime = impl.PyTaichi()
-    vars(runtime).update(
+    runtime = _Runtime(impl.get_runtime())
+    runtime.__dict__.update(
+        vars(impl.PyTaichi()),
         prog=own,
         compiling_callable=own,
         current_kernel=own,
@@ -70,7 +80,7 @@ def standing_in(tracer: Tracer) -> Iterator["Core"]:
         "value_cast": own.cast,
         "bits_cast": own.reinterpret,
         "make_rand_expr": own.random,
-        "expr_assume_in_range": lambda value, *_: value,
+        "expr_assume_in_range": lambda value, *_: wrap(value),
         **{f"expr_atomic_{name}": functools.partial(own.update, name) for name in _ATOMICS},
     }
     operators = {
@@ -83,7 +93,7 @@ def standing_in(tracer: Tracer) -> Iterator["Core"]:
         replaced(ops, operators),
         replaced(ti.lang.expr, {"make_constant_expr": own.constant}),
         replaced(Expr, {f"__{kind}__": own.conversion(kind) for kind in ("bool", "index", "float")}),
-        _compounds_in(tracer.precision),
+        _compounds_in_precision(),
     ):
         yield own
 
@@ -118,7 +128,7 @@ class Core:
 
     def constant(self, number: Any, dtype: object) -> Any:
         """A Python number. An integer has 32 bits if those hold it."""
-        if not isinstance(number, int | float | np.integer | np.floating | np.bool_):
+        if not isinstance(number, _NUMBERS):
             self._tracer.refuse(f"uses {_describe(number)}", TypeError)
         b, natural = self._builder, _type_of_number(number, self._tracer.precision)
         type = natural if dtype is None else self._type(dtype)
@@ -245,11 +255,12 @@ def _describe(value: object) -> str:
 
 
 @contextlib.contextmanager
-def _compounds_in(precision: str) -> Iterator[None]:
+def _compounds_in_precision() -> Iterator[None]:
     """A type such as `ti.math.vec3` or a `ti.dataclass` takes `float` for float32 when it is made, in any kernel."""
 
     def widened(dtype: Any) -> Any:
-        return getattr(ti, precision) if isinstance(dtype, core.DataType) and dtype == ti.f32 else dtype
+        is_float32 = isinstance(dtype, core.DataType) and dtype == ti.f32
+        return impl.get_runtime().default_fp if is_float32 and impl.inside_kernel() else dtype
 
     def reading(name: str, change: Callable[[Any], Any]) -> property:
         return property(lambda self: change(vars(self)[name]), lambda self, value: vars(self).update({name: value}))

@@ -1,4 +1,4 @@
-"""Branches, loops, `break`, `continue` and `assert`.
+"""Branches, loops, comprehensions, `break`, `continue` and `assert`.
 
 A `break`, `continue` or `return` sets a flag, and what it would skip goes into a branch on that flag.
 """
@@ -163,6 +163,29 @@ def _unroll(call: Call, node: ast.For) -> None:
             tracer.scopes.branch(is_going.entries[0], functools.partial(iterate, item), lambda: None)
 
 
+def _comprehension(call: Call, node: ast.ListComp | ast.GeneratorExp | ast.DictComp) -> Any:
+    """It is unrolled. A generator expression gives a list."""
+
+    def results(clauses: Sequence[ast.comprehension]) -> list[Any]:
+        if not clauses:
+            if isinstance(node, ast.DictComp):
+                return [(call.translate(node.key), call.translate(node.value))]
+            return [call.translate(node.elt)]
+        with call.static_scope_guard():
+            items = items_of(call.tracer, call.translate(clauses[0].iter))
+        found = []
+        for item in items:
+            with call.variable_scope_guard():
+                bind_names(call, clauses[0].target, item)
+                with call.static_scope_guard():
+                    is_kept = all(map(call.translate, clauses[0].ifs))
+                found += results(clauses[1:]) if is_kept else []
+        return found
+
+    found = results(node.generators)
+    return dict(found) if isinstance(node, ast.DictComp) else found
+
+
 def _ranges(call: Call, over: ast.expr) -> tuple[list[_Range], Callable[[Value], Value]]:
     """Those of a run-time `for`, and the way from a counter to its index."""
     tracer = call.tracer
@@ -220,6 +243,9 @@ HANDLERS: dict[type[ast.AST], Callable[[Call, Any], Any]] = {
     ast.If: _if,
     ast.For: _for,
     ast.While: _while,
+    ast.ListComp: _comprehension,
+    ast.GeneratorExp: _comprehension,
+    ast.DictComp: _comprehension,
     ast.Break: _break,
     ast.Continue: _continue,
     ast.Assert: _assert,

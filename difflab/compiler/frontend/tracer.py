@@ -14,6 +14,8 @@ from difflab.compiler.frontend.variables import Scopes, Variable
 from difflab.compiler.ir.builder import Builder, Level
 from difflab.compiler.ir.nodes import INDEX, Fault, Value, is_float, is_signed
 
+_INEXACT_POWER = "takes the remainder of a power that is too large to be exact. Take it after each product."
+
 
 class RefusalError(Exception):
     """Carries an error past Taichi, which rewords some kinds."""
@@ -82,6 +84,8 @@ class Tracer:
             x, y = self.integer(x, "an operand"), self.integer(y, "an operand")
         elif op == "pow" and not (is_float(x.type) or y.is_constant) and self._may_be_negative(y):
             x, y = b.cast(x, "f64"), b.cast(y, "f64")  # as in Python, 2 ** -1 is a float
+        elif op == "python_mod" and self.is_guarded and operations.has_integer_power(x):
+            self.fault(b.op("lt", 2.0**53, b.op("abs", x)), _INEXACT_POWER, OverflowError)
         return operations.binary(b, op, x, y, self.precision)
 
     def integer(self, value: Value, role: str) -> Value:

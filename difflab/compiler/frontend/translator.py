@@ -7,7 +7,7 @@ from typing import Any
 
 from difflab.compiler.frontend import assignment_nodes, call_nodes, expression_nodes, function_nodes, statement_nodes
 from difflab.compiler.frontend.calls import Call, Transformer
-from difflab.compiler.frontend.internals import kernels
+from difflab.compiler.frontend.internals import impl, kernels
 from difflab.compiler.frontend.source import Source
 from difflab.compiler.frontend.stand_in import Core, replaced
 from difflab.compiler.frontend.tracer import Site, Tracer
@@ -31,8 +31,11 @@ _CURES: dict[type[ast.AST], str] = {
 def translating(tracer: Tracer, core: Core) -> Iterator[None]:
     """Meanwhile, calling a `ti.func` traces it."""
     sources: dict[object, Source] = {}
+    call_in_python = kernels.Func.__call__
 
     def call_function(function: Any, *arguments: object, **keywords: object) -> Any:
+        if not impl.inside_kernel():  # in another thread
+            return call_in_python(function, *arguments, **keywords)
         if function.is_real_function:
             tracer.refuse(f"calls the ti.real_func {function.func.__name__}. Make it a ti.func.")
         if function not in sources:

@@ -45,7 +45,7 @@ class TracedKernel:
 
 
 def trace_kernel(
-    function: Callable[..., None],
+    function: Callable[..., object],
     parameters: Sequence[Parameter],
     arguments: Sequence[object],
     precision: str,
