@@ -14,7 +14,7 @@ from difflab import arguments
 from difflab.language import Array
 
 _AGREEMENT = 0.01
-_CALLS = 200
+_CALLS, _REPEATS = 20, 200
 
 
 def main(programs: tyro.conf.Positional[tuple[str, ...]] = (), pairs: int = 9) -> None:
@@ -27,7 +27,7 @@ def main(programs: tyro.conf.Positional[tuple[str, ...]] = (), pairs: int = 9) -
     for name in programs or PROGRAMS:
         arguments.one_of("program", name, PROGRAMS)
         _race_taichi(name, pairs)
-    _time_an_op(pairs)
+    _time_an_op()
 
 
 def _race_taichi(name: str, pairs: int) -> None:
@@ -51,7 +51,7 @@ def _race_taichi(name: str, pairs: int) -> None:
     print(f"{name}: {peers / mine:.2f}x Taichi: {times}; results differ by {difference:.0e}")
 
 
-def _time_an_op(repeats: int) -> None:
+def _time_an_op() -> None:
     @dl.op(outputs={"y": "x"})
     def square(x: Array, y: Array) -> None:
         for i in x:
@@ -65,7 +65,7 @@ def _time_an_op(repeats: int) -> None:
     }
     for label, call in calls.items():
         timers = (timeit.Timer(functools.partial(call, function)) for function in (square, torch.square))
-        ours, torchs = (1e6 * min(timer.repeat(repeats, _CALLS)) / _CALLS for timer in timers)
+        ours, torchs = (1e6 * min(timer.repeat(_REPEATS, _CALLS)) / _CALLS for timer in timers)
         print(f"a small op, {label}: {ours:.1f} µs, where torch's own takes {torchs:.1f}")
 
 

@@ -117,7 +117,6 @@ def _kernel_runner() -> Callable[..., None] | None:
 def _run_untaped(function: Callable[..., Any], *arguments: object) -> None:
     kernel = kernel_of(function)
     for name, value in zip(kernel.kinds, arguments, strict=True):
-        kernel.check(name, value)
         if isinstance(value, Tensor) and not value.is_contiguous():
             raise ValueError(f"'{name}' of kernel {kernel.name} is not contiguous. Call .contiguous() on it first.")
     kernel.run(*arguments)

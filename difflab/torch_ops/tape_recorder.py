@@ -20,9 +20,11 @@ _KEPT_ROUTINES = 2**8
 
 
 class _Routine(NamedTuple):
-    """What to note for each launch with one plan, on the same tensors or on slices of them."""
+    """What to note for each launch with one plan, on the same tensors or on slices of them.
 
-    owners: Sequence[Tensor]  # held, so that no other tensors get their ids
+    The recorder holds each tensor that a routine refers to, so no other can get its id().
+    """
+
     adjoints: Adjoints | None
     needed: Sequence[tuple[Storage, Region]]  # what its adjoint will read
     written: Sequence[tuple[Storage, Region]]
@@ -136,7 +138,7 @@ class Recorder:
 
     def _follow(self, routine: _Routine, launch: Launch, reader: Launch) -> None:
         """`reader` is the launch of its hand-written adjoint, or itself."""
-        _, adjoints, needed, written, replayed, marked = routine
+        adjoints, needed, written, replayed, marked = routine
         memory, entries, words = self._memory, self._entries, launch.words
         copies = []
         for storage, region in written:
@@ -198,14 +200,13 @@ class Recorder:
         written = [(storages[name], region) for name, region in plan.written_regions.items() if name not in replays]
         replayed = [(storages[name], region) for name, region in plan.written_regions.items() if name in replays]
         self._written.update(self._number(tensors[name]) for name in plan.written_regions)
-        owners = [_owner(tensor) for tensor in tensors.values()]
         if not has_adjoint:
-            return _Routine(owners, None, (), written, (), marked)
+            return _Routine(None, (), written, (), marked)
         if is_differentiated:
             self._awaiting.update(id(_owner(tensors[name])) for name in floats)
         read = dict(zip(reader.plan.types, storages.values(), strict=False))  # by the reader's names
         needed = [(read[name], region) for name, region in reader.plan.read_regions.items() if name in read]
-        return _Routine(owners, self._make_adjoints(launch, reader, read), needed, written, replayed, marked)
+        return _Routine(self._make_adjoints(launch, reader, read), needed, written, replayed, marked)
 
     def _make_adjoints(self, launch: Launch, reader: Launch, storages: Mapping[str, Storage]) -> Adjoints:
         plan, owners = launch.plan, {name: _owner(tensor) for name, tensor in launch.tensors.items()}
