@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from difflab.compiler.analysis.dependence import Prover, by_memory
 from difflab.compiler.analysis.footprint import Footprint
+from difflab.compiler.analysis.sums import is_only_summed
 from difflab.compiler.autodiff import factors
 from difflab.compiler.autodiff.activity import active_values
 from difflab.compiler.autodiff.rules import RULES, differentiable_operands
@@ -231,7 +232,8 @@ class _BackwardSweep:
             self.block(old.body.nodes)
             for entry, current, seed in zip(carried, currents, seeds, strict=True):
                 updated = self._adjoints.pop(entry.current, b.constant(0, current.type))
-                loop.carried.append(Carried(current, seed, updated))
+                # A sum's adjoint is the same in every iteration, though branches may have hidden that.
+                loop.carried.append(Carried(current, seed, current if is_only_summed(entry, old) else updated))
             if not self._is_in_element:
                 self._flush_invariants(old)
             for value, term in self._adjoints.items():

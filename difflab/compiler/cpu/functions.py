@@ -50,6 +50,7 @@ class Options(NamedTuple):
     depths: tuple[int, ...] = (0,)  # of the loops whose iterations may be lanes, the best first
     split_depth: int = 0  # of the loop that threads should divide
     is_parallel: bool = False  # in a loop that `is_parallel`, no iteration uses what another stores
+    short_depths: tuple[int, ...] = ()  # of loops that seem too short for lanes, which get them only if no others can
     loop: int | None = None  # the only outermost loop to run, if they can be run apart
 
 
@@ -121,7 +122,7 @@ def _written(
     """LLVM's text, and the other fields of its `Function`."""
     loop_count = 1 if options.loop is None else keep_loop(code, options.loop)
     depths = () if options.across_environments else options.depths
-    placed = place(code, depths, options.split_depth, options.is_parallel)
+    placed = place(code, depths, options.short_depths, options.split_depth, options.is_parallel)
     values = [node for node in walk(code) if isinstance(node, Value)]
     numbers = {value.detail: value.type for value in values if value.op == "argument"}
     memories = list(dict.fromkeys(access.detail.array.memory for access in values_of(code, *ACCESSES)))

@@ -1,10 +1,12 @@
 """Decides which loops of a function get lanes, and which one threads divide."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from difflab.compiler.analysis.dependence import Prover, by_memory
 from difflab.compiler.analysis.footprint import Access, Footprint
+from difflab.compiler.analysis.sums import floats_that_decide, is_only_summed
 from difflab.compiler.ir.nodes import ACCESSES, Block, Branch, Loop, Value, loops_of, values_of, written_memories
 from difflab.compiler.passes.dead_code import remove_dead_code
 
@@ -20,20 +22,21 @@ class Placement(NamedTuple):
     thread_depth: int = 0  # of the loop that they divide
 
 
-def place(code: Block, depths: Sequence[int], split_depth: int, is_parallel: bool) -> Placement:
+def place(code: Block, depths: Sequence[int], short: Container[int], split_depth: int, is_parallel: bool) -> Placement:
     """See `functions.Options`. An adjoint's loop whose order does not matter is also turned to run forwards."""
     judge = _Judge(code)
     obstacles = {loop: judge.lane_obstacle(loop) for loop in loops_of(code)}
     for loop, obstacle in obstacles.items():
         loop.is_reversed &= obstacle is not None
     in_lanes, reasons = set[Loop](), list[str | None]()
-    for loop in _loops_in(code):
-        levels = [list(_loops_at(loop, depth)) for depth in depths]
+    for loop in _outermost_loops(code):
+        levels = {depth: list(_loops_at(loop, depth)) for depth in depths}
+        is_poor = {depth: any(obstacles[own] or judge.wastes_lanes(own) for own in levels[depth]) for depth in depths}
         chosen: list[Loop] = []
-        for level in levels:
-            chosen += [inner for inner in level if not obstacles[inner] and not _is_nested_with(inner, chosen)]
+        for depth in sorted(depths, key=lambda depth: (depth in short, is_poor[depth])):
+            chosen += [inner for inner in levels[depth] if not obstacles[inner] and not _is_nested_with(inner, chosen)]
         in_lanes.update(chosen)
-        reasons += [] if chosen else [obstacles[inner] for level in reversed(levels) for inner in level]
+        reasons += [] if chosen else [obstacles[inner] for depth in reversed(depths) for inner in levels[depth]]
     lane_obstacle = None if in_lanes or not judge.accesses else next(iter(reasons), "it has too few elements")
     placed, nest = Placement(frozenset(in_lanes), lane_obstacle), outer_nest(code)
     if not nest or _is_tied(code):
@@ -57,10 +60,17 @@ class _Judge:
     def __init__(self, code: Block) -> None:
         footprint = Footprint.of(code)
         self.accesses, self._valuation = footprint.accesses, footprint.valuation({})
+        self._code = code
+
+    @functools.cached_property
+    def _deciding(self) -> set[Hashable]:
+        return floats_that_decide(self._code)
 
     def lane_obstacle(self, loop: Loop) -> str | None:
         """Why its iterations must run in order, if they must."""
-        obstacle = _order_obstacle(loop)
+        if not all(is_only_summed(entry, loop) and entry.current not in self._deciding for entry in loop.carried):
+            return _CARRIES
+        obstacle = _sequence_obstacle(loop)
         if obstacle:
             return obstacle
         prover = Prover(self._valuation)
@@ -70,6 +80,11 @@ class _Judge:
             ):
                 return _clash(memory)
         return None
+
+    def wastes_lanes(self, loop: Loop) -> bool:
+        """Whether a loop around it would use them better: its length varies, or its lanes must be added up."""
+        length = self._valuation.linear(loop.stop).plus(self._valuation.linear(loop.start), -1)
+        return _has_running_values(loop) or any(atom.block and atom.block.loop for atom in length.weights)
 
     def thread_obstacle(self, nest: Sequence[Loop], is_vouched: bool) -> tuple[str | None, Sequence[str]]:
         """For threads that each run all of these nested loops but the last, whose iterations they divide."""
@@ -97,13 +112,20 @@ class _Judge:
 
 def _order_obstacle(loop: Loop) -> str | None:
     """Apart from memory."""
-    if loop.carried:
-        return _CARRIES
+    return _CARRIES if _has_running_values(loop) else _sequence_obstacle(loop)
+
+
+def _has_running_values(loop: Loop) -> bool:
+    sums = (addition.args[0] for addition in values_of(loop.body, "add_to_sum"))
+    return bool(loop.carried) or not all(own.block.is_within(loop.body) for own in sums)
+
+
+def _sequence_obstacle(loop: Loop) -> str | None:
+    """What it prints has an order, and so has what it leaves on a stack."""
     if values_of(loop.body, "print"):
         return "it prints"
     pushes, pops = ({value.detail for value in values_of(loop.body, op)} for op in ("push", "pop"))
-    sums = (addition.args[0] for addition in values_of(loop.body, "add_to_sum"))
-    return _CARRIES if pushes != pops or not all(own.block.is_within(loop.body) for own in sums) else None
+    return _CARRIES if pushes != pops else None
 
 
 def _clash(memory: str) -> str:
@@ -160,9 +182,13 @@ def _loops_in(block: Block) -> list[Loop]:
     return [node for node in block.nodes if isinstance(node, Loop)]
 
 
+def _outermost_loops(block: Block) -> list[Loop]:
+    """Also those in its branches."""
+    return [loop for loop in loops_of(block) if loop.body.parent is not None and loop.body.parent.loop is block.loop]
+
+
 def _loops_at(loop: Loop, depth: int) -> Iterator[Loop]:
     if depth == 0:
         yield loop
-    for inner in loops_of(loop.body) if depth else ():
-        if inner.body.parent is not None and inner.body.parent.loop is loop.body:
-            yield from _loops_at(inner, depth - 1)
+    for inner in _outermost_loops(loop.body) if depth else ():
+        yield from _loops_at(inner, depth - 1)

@@ -214,7 +214,9 @@ def _stepped_range(
     tracer: Tracer, start: Value, stop: Value, step: Value
 ) -> tuple[list[_Range], Callable[[Value], Value]]:
     b = tracer.builder
-    count = b.op("neg", b.op("floordiv", b.op("sub", start, stop), step))
+    is_falling = step.is_constant and step.detail < 0  # the prover bounds only a quotient by what is positive
+    first, last, stride = (stop, start, b.op("neg", step)) if is_falling else (start, stop, step)
+    count = b.op("neg", b.op("floordiv", b.op("sub", first, last), stride))
     return [(b.size(0), count)], lambda counter: b.op("add", start, b.op("mul", counter, step))
 
 

@@ -162,6 +162,13 @@ class Loop:
 Node = Value | Branch | Loop
 
 
+def is_decision(value: Value) -> bool:
+    """Whether the least change of a float operand can make it, or its slope, jump."""
+    if not value.args or not is_float(value.args[0].type) or value.op == "is_zero":
+        return False
+    return not is_float(value.type) or value.op in ("min", "max", "abs", "floor", "ceil", "round", "remainder")
+
+
 def blocks_of(node: Node) -> tuple[Block, ...]:
     if isinstance(node, Value):
         return ()

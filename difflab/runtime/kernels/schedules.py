@@ -41,8 +41,9 @@ def make_schedule(kernel: TracedKernel, request: Request) -> Schedule:
         binding = binding._replace(gradients=binder.bind(code.arrays, GRADIENT), replayed=tuple(sorted(replayed)))
     numbers = [parameter.name for parameter in kernel.parameters if parameter.kind in ("int", "float")]
     arguments = {name: Given(name) for name in (*numbers, RANDOM_KEY)} | binder.arguments
-    depths, split_depth = _lane_depths(request.extents, kernel.precision), functions.split_depth(request.extents)
-    options = functions.Options(kernel.precision, False, depths, split_depth, request.is_parallel)
+    innermost_first = tuple(reversed(range(max(len(request.extents), 4))))
+    split_depth, short = functions.split_depth(request.extents), _short_depths(request.extents, kernel.precision)
+    options = functions.Options(kernel.precision, False, innermost_first, split_depth, request.is_parallel, short)
     name = f"{'Kernel' if request.replayed is None else 'The adjoint of kernel'} {kernel.name}"
     faults = functions.faults_of_traced(code)
     tasks = [
@@ -56,11 +57,11 @@ def make_schedule(kernel: TracedKernel, request: Request) -> Schedule:
     return schedule
 
 
-def _lane_depths(extents: Sequence[int], precision: str) -> tuple[int, ...]:
-    """The innermost first, but any that is short comes last. Small launches share the code of large ones."""
-    depths, width = range(max(len(extents), 4) - 1, -1, -1), machine.lanes(precision)
+def _short_depths(extents: Sequence[int], precision: str) -> tuple[int, ...]:
+    """A small launch has none, so that it shares the code of large ones."""
+    width = machine.lanes(precision)
     is_large = math.prod(extents) >= width**2
-    return tuple(sorted(depths, key=lambda depth: is_large and depth < len(extents) and extents[depth] < width))
+    return tuple(depth for depth, extent in enumerate(extents) if is_large and extent < width)
 
 
 class _Binder:

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from difflab.compiler.cpu.assembly import Assembly, Operand, constant, integers, kind
 from difflab.compiler.cpu.strides import Strides
-from difflab.compiler.ir.nodes import Block, Fault, Loop, Value, blocks_of, is_float, operands, walk
+from difflab.compiler.ir.nodes import Block, Fault, Loop, Value, blocks_of, is_decision, operands, walk
 
 FAULT_SLOT, EXIT = Operand("%fault", "ptr"), "exit"
-_DECIDING = ("min", "max", "abs", "floor", "ceil", "round", "remainder")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +89,7 @@ class Context:
 
 def _is_smooth(code: Block) -> bool:
     """Whether no float decides anything. Otherwise an adjoint must round as its stage did, to decide the same."""
-    values = (node for node in walk(code) if isinstance(node, Value) and node.args and is_float(node.args[0].type))
-    return all(value.op == "is_zero" or (is_float(value.type) and value.op not in _DECIDING) for value in values)
+    return not any(isinstance(node, Value) and is_decision(node) for node in walk(code))
 
 
 def _escaping(block: Block) -> Iterator[tuple[Value, Block]]:

@@ -7,7 +7,7 @@ from difflab.compiler.ir.nodes import BOOL, Block, Fault, Value, bits, values_of
 _FIRST_BYTES, _MOST_BYTES = 2**15, 2**31
 STACK_FAULT = Fault(
     MemoryError,
-    f"The gradient of a loop needs over {_MOST_BYTES // 2**30} GB for the values that one element carries from each "
+    f"The gradient of a loop needs over {_MOST_BYTES // 2**30} GB for the values that it carries from each "
     "iteration to the next. Split the loop over several steps or kernels, or give it an adjoint of its own.",
 )
 _NULL = Operand("null", "ptr")
@@ -48,22 +48,35 @@ def emit_pop(context: Context, pop: Value) -> None:
 
 
 def emit_sum(context: Context, sum: Value) -> None:
-    context.operands[sum] = context.code.variable(constant(0, sum.type, _sum_width(context)))
+    has_lanes = any(loop.body.is_within(sum.block) and loop.body is not sum.block for loop in context.choices.in_lanes)
+    context.operands[sum] = open_sum(context, sum.type, has_lanes or context.strides is not None)
 
 
 def emit_add_to_sum(context: Context, addition: Value) -> None:
-    code, variable = context.code, context.operands[addition.args[0]]
-    term = context.operand(addition.args[1], context.strides is not None)
-    term = term if context.mask is None else code.select(context.mask, term, 0)
-    code.store(code.op("add", code.load(variable, term.type, term.width), term), variable)
+    add_to_sum(context, context.operands[addition.args[0]], addition.args[1])
 
 
 def emit_total(context: Context, total: Value) -> None:
-    context.operands[total] = context.code.load(context.operands[total.args[0]], total.type, _sum_width(context))
+    context.operands[total] = total_of(context, context.operands[total.args[0]], total.type)
 
 
-def _sum_width(context: Context) -> int:
-    return 0 if context.strides is None else context.width
+def open_sum(context: Context, type: str, has_lanes: bool) -> Operand:
+    """A pointer to a zero, with the width of what it points to."""
+    width = context.width * has_lanes
+    return context.code.variable(constant(0, type, width))._replace(width=width)
+
+
+def add_to_sum(context: Context, sum: Operand, value: Value) -> None:
+    code, pointer = context.code, sum._replace(width=0)
+    term = code.padded(context.operand(value, context.strides is not None), sum.width)
+    term = term if context.mask is None else code.select(context.mask, term, 0)
+    code.store(code.op("add", code.load(pointer, term.type, term.width), term), pointer)
+
+
+def total_of(context: Context, sum: Operand, type: str) -> Operand:
+    """Outside lanes, it is that of all the lanes which have added to it."""
+    total = context.code.load(sum._replace(width=0), type, sum.width)
+    return context.code.total(total) if sum.width and context.strides is None else total
 
 
 def _stored_type(type: str) -> str:

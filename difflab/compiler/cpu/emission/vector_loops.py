@@ -5,15 +5,34 @@ from collections.abc import Callable, Container, Sequence
 
 from difflab.compiler.cpu.assembly import Operand, constant
 from difflab.compiler.cpu.emission.context import Context
+from difflab.compiler.cpu.emission.loop_storage import add_to_sum, open_sum, total_of
 from difflab.compiler.cpu.strides import Assumption, Strides
 from difflab.compiler.ir.nodes import BOOL, INDEX, Block, Loop, Value
 
 EmitBlock = Callable[[Context, Block, Container[Value]], None]  # but for some values that are done
+_EmitBody = Callable[[Container[Value]], None]
 
 _LONGEST_SPAN = 2**16  # iterations, so that a stride times that does not overflow
 
 
 def emit_in_lanes(context: Context, loop: Loop, start: Operand, stop: Operand, emit_block: EmitBlock) -> None:
+    """The loop only adds to what it carries. So each iteration starts those from zero, and ends with their terms."""
+    sums = {carried: open_sum(context, carried.current.type, has_lanes=True) for carried in loop.carried}
+    context.operands |= {carried.current: constant(0, carried.current.type) for carried in loop.carried}
+
+    def emit_body(done: Container[Value]) -> None:
+        with context.masked(None):
+            emit_block(context, loop.body, done)
+            for carried, sum in sums.items():
+                add_to_sum(context, sum, carried.updated)
+
+    _emit_iterations(context, loop, start, stop, emit_body)
+    for carried, sum in sums.items():
+        total = total_of(context, sum, carried.current.type)
+        context.operands[carried.current] = context.code.op("add", context.operands[carried.initial], total)
+
+
+def _emit_iterations(context: Context, loop: Loop, start: Operand, stop: Operand, emit_body: _EmitBody) -> None:
     """Whole vectors of iterations for as far as the assumptions hold, and otherwise one iteration."""
     code, width, strides = context.code, context.width, Strides(loop.body, loop.counter, context.width)
     (test, attempt, wide, tail, single, after), variable = code.labels(6), code.variable(start)
@@ -29,14 +48,13 @@ def emit_in_lanes(context: Context, loop: Loop, start: Operand, stop: Operand, e
     code.fork(_all_hold(context, strides, constant(width, INDEX)), wide, single)
     most = code.op("and", code.cast(code.op("min", left, _LONGEST_SPAN), INDEX), -width)
     span = _longest_span(context, strides, most)
-    _emit_vectors(context, strides, loop, span, emit_block)
+    _emit_vectors(context, strides, loop, span, emit_body)
     code.store(code.op("add", counter, span), variable)
     code.jump(test)
     context.strides, context.operands[loop.counter] = None, counter
     code.enter(tail)
     code.fork(code.op("lt", counter, stop), single, after)
-    with context.masked(None):
-        emit_block(context, loop.body, ())
+    emit_body(())
     code.store(code.op("add", counter, 1), variable)
     code.jump(test)
     code.enter(after)
@@ -57,7 +75,7 @@ def _longest_span(context: Context, strides: Strides, most: Operand) -> Operand:
     return span
 
 
-def _emit_vectors(context: Context, strides: Strides, loop: Loop, span: Operand, emit_block: EmitBlock) -> None:
+def _emit_vectors(context: Context, strides: Strides, loop: Loop, span: Operand, emit_body: _EmitBody) -> None:
     code = context.code
     (body, after), variable = code.labels(2), code.variable(constant(0, "i64"))
     code.jump(body)
@@ -69,8 +87,7 @@ def _emit_vectors(context: Context, strides: Strides, loop: Loop, span: Operand,
             first, travelled = context.operands[value], code.op("mul", done, stride)
             context.operands[value] = code.op("add", first, code.cast(travelled, value.type))
             context.long_indices[value] = code.op("add", code.cast(first, "i64"), travelled)
-    with context.masked(None):
-        emit_block(context, loop.body, {value for value in strides.early if strides[value] is not None})
+    emit_body({value for value in strides.early if strides[value] is not None})
     done = code.op("add", done, context.width)
     code.store(done, variable)
     code.fork(code.op("le", code.cast(span, "i64"), done), after, body)
