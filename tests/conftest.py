@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from difflab import torch_internals
+from difflab.compiler import cache
+from difflab.compiler.cpu import functions
 from tests.helpers import sharing_by_threads
 
 pytest.register_assert_rewrite("tests.contract")
@@ -56,6 +58,13 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def compiles_afresh(monkeypatch):
+    """For a test that patches the compiler: it takes no code from the caches, and leaves none there."""
+    monkeypatch.setattr(cache, "fetch", lambda _, make: make())
+    monkeypatch.setattr(functions, "_loaded", {})
 
 
 @pytest.fixture

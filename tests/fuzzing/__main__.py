@@ -9,6 +9,7 @@ import sys
 os.environ.update(TI_SKIP_VERSION_CHECK="ON", TI_OFFLINE_CACHE="0")  # no program is ever compiled again
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+from tests.fuzzing.avx2 import force_avx2
 from tests.fuzzing.judging import FAILURES, judge
 from tests.fuzzing.programs import loop_program, straight_program
 from tests.fuzzing.shrinking import shrink
@@ -16,9 +17,12 @@ from tests.fuzzing.shrinking import shrink
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("seeds", nargs="+")
 parser.add_argument("--straight", action="store_true", help="write programs without inner loops, which take less time")
+parser.add_argument("--avx2", action="store_true", help="compile as for a processor without AVX-512")
 parser.add_argument("--shrink", action="store_true", help="cut down each program that fails")
 options, tally = parser.parse_args(), collections.Counter()
 faulthandler.enable()
+if options.avx2:
+    force_avx2()
 for seeds in options.seeds:
     first, _, stop = seeds.partition(":")
     for seed in range(int(first), int(stop or int(first) + 1)):

@@ -1,6 +1,8 @@
 """Runs a program through difflab's public interface, and compares that with its plain reading."""
 
 import contextlib
+import functools
+import types
 
 import numpy as np
 import taichi as ti
@@ -14,6 +16,7 @@ from tests.helpers import defined, sharing_by_threads
 
 FAILURES = "wrong", "crashed"
 
+_DECORATORS = "op", "stage", "bookkeeping"
 _FAIR_REFUSAL = "stage pin does not stop its gradient"  # bookkeeping has assigned over what a stage wrote
 
 
@@ -46,7 +49,8 @@ def judge(program):
 
 def _run(program, inputs, gathers, weights):
     """The results, and the gradient of their weighted sum."""
-    names = defined(program.source, dl=dl, A=ti.types.ndarray(), no_grad=torch.no_grad)
+    checks = {name: functools.partial(getattr(dl, name), check_indices=program.check_indices) for name in _DECORATORS}
+    names = defined(program.source, dl=types.SimpleNamespace(**checks), A=ti.types.ndarray(), no_grad=torch.no_grad)
     inputs = torch.tensor(inputs, requires_grad=True)
     with sharing_by_threads() if program.has_threads else contextlib.nullcontext():
         results = _RUNNERS[program.kind](names, program.settings, *inputs, torch.tensor(gathers).int())
@@ -57,7 +61,7 @@ def _run(program, inputs, gathers, weights):
 
 def _op(names, settings, x, u, gathers):
     x, outputs = x[0], {"y": "x", "z": "x", "r": lambda x, *_: (len(x), ROW)}
-    return dl.op(outputs=outputs)(names["kernel"])(x, x if settings["is_aliased"] else u[0], gathers[0])
+    return names["dl"].op(outputs=outputs)(names["kernel"])(x, x if settings["is_aliased"] else u[0], gathers[0])
 
 
 def _tape(names, settings, x, u, gathers):

@@ -65,8 +65,9 @@ class LoopBody(Body):
     def value(self, depth=2):
         if depth and self.chance(0.07):
             return self.conditional_call()
-        if depth and self.chance(0.03):
-            return f"cube_root(ti.sin({self.operand()}) + 2)"
+        if depth and self.chance(0.05):
+            sine = f"ti.sin({self.operand()})"
+            return self.pick(f"cube_root({sine} + 2)", f"roots_of_excess({sine})")
         arrays = self.whole_arrays(self.sources, is_read_anywhere=True)
         if depth and arrays and self.chance(0.03):
             return f"mean_before({self.pick(*arrays)}, {self.any_index()})"

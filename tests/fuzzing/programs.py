@@ -22,13 +22,15 @@ class Program:
     settings: dict
     size: int = SIZE
     has_threads: bool = False
+    check_indices: bool = True  # a tape always does
 
     @property
     def source(self):
         return f"{HELPERS.replace('SIZE', str(self.size))}\n{self.text}\n"
 
     def __str__(self):
-        return f"{self.text}\n# size {self.size}, {'threads, ' * self.has_threads}{self.settings}"
+        options = "threads, " * self.has_threads + "unchecked, " * (not self.check_indices)
+        return f"{self.text}\n# size {self.size}, {options}{self.settings}"
 
 
 def split(draw, arrays, least=1):
@@ -119,7 +121,7 @@ def loop_program(seed):
     if make is stages:
         settings |= {"batch": draw.choice(_BATCHES), "executor": draw.choice(["fused", "fused", "fused", "stepped"])}
         settings |= {"steps": draw.choice([1, 2]), "substeps": 1, "has_own_indices": draw.random() < 0.5}
-    return Program(seed, make.__name__, text, settings, size, has_threads=draw.random() < 0.35)
+    return Program(seed, make.__name__, text, settings, size, draw.random() < 0.35, draw.random() < 0.7)
 
 
 def component_program(seed):

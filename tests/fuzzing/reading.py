@@ -76,6 +76,10 @@ def _cos(x):
     return Dual(math.cos(x.value), -math.sin(x.value) * x.slope)
 
 
+def _sqrt(x):
+    return Dual(math.sqrt(x.value), x.slope / (2 * math.sqrt(x.value)))
+
+
 def _max(a, b):
     """A tie shares its slope."""
     return a if a > b else b if b > a or isinstance(a + b, int | np.integer) else 0.5 * (a + b)
@@ -121,6 +125,7 @@ class Reader:
             abs=lambda x: max(x, -1 * x),
             sin=_sin,
             cos=_cos,
+            sqrt=_sqrt,
             Vector=_duals,
             Matrix=_duals,
             ndrange=lambda *sides: itertools.product(*(range(*np.atleast_1d(side)) for side in sides)),

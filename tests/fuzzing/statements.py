@@ -43,6 +43,15 @@ def cube_root(value):
     return root
 
 @ti.func
+def roots_of_excess(value):
+    total = 0.0
+    for index in range(5):
+        if value < 0.2 * index + 0.037:
+            continue
+        total += ti.sqrt(value - 0.2 * index)
+    return total
+
+@ti.func
 def mean_before(array: ti.template(), stop):
     total = 0.0
     for index in range(ti.max(stop - 3, 0), stop):
