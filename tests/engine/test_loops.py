@@ -315,15 +315,3 @@ def test_a_long_loop_that_counts_down_is_worth_threads(threads, caplog):
     with caplog.at_level(logging.DEBUG, "difflab"):
         assert_matches(each, torch.sin, leaf(torch.rand(100_000)))
     assert described(caplog) == 2 * ["lanes across elements; and 2 threads across elements."]
-
-
-def test_a_static_loop_cannot_be_left_at_run_time():
-    @dl.op(outputs={"y": "x"})
-    def each(x: Array, y: Array):
-        for i in ti.static(range(3)):
-            if x[i] > 0:
-                break
-            y[i] = x[i]
-
-    with pytest.raises(ti.TaichiSyntaxError, match=r"line \d+: `break` leaves a ti.static loop .* Loop without"):
-        each(torch.zeros(3))

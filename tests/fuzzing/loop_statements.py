@@ -69,8 +69,9 @@ class LoopBody(Body):
             sine = f"ti.sin({self.operand()})"
             return self.pick(f"cube_root({sine} + 2)", f"roots_of_excess({sine})")
         arrays = self.whole_arrays(self.sources, is_read_anywhere=True)
-        if depth and arrays and self.chance(0.03):
-            return f"mean_before({self.pick(*arrays)}, {self.any_index()})"
+        if depth and arrays and self.chance(0.06):
+            arguments = f"{self.pick(*arrays)}, {self.any_index()}"
+            return self.pick(f"mean_before({arguments})", f"search({arguments}, {self.operand()})")
         value = super().value(min(depth, self.pick(1, 1, 2)))
         return f"ti.sin({value})" if depth == 2 and self.loops and self.chance(0.6) else value
 
@@ -195,6 +196,9 @@ class LoopBody(Body):
             second = self.pick("3", "i % 3", "(i % 2, 3)")
             self.counters += name, other
             return f"for {name}, {other} in ti.ndrange({first}, {second}):"
+        if self.chance(0.08):
+            self.counters.append(name)
+            return f"for {name} in ti.static(range(2)):"
         ranges = [
             *3 * [count],
             self.pick("3", str(min(size, 6))),

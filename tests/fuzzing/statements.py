@@ -52,6 +52,17 @@ def roots_of_excess(value):
     return total
 
 @ti.func
+def search(array: ti.template(), start, value):
+    for index in range(start, ti.min(start + 3, SIZE)):
+        for _ in range(index % 3):
+            value = ti.sin(value + array[index])
+            if value > 0.837:
+                return 0.5 * value * array[start]
+        if value < 0.437:
+            break
+    return value
+
+@ti.func
 def mean_before(array: ti.template(), stop):
     total = 0.0
     for index in range(ti.max(stop - 3, 0), stop):
