@@ -136,7 +136,7 @@ def test_inner_loops_at_different_depths_all_get_lanes():
     launch = kernel.bind(x, y)
     launch.run()
     close(y, x * torch.tensor([[1], [2], [4]]))
-    assert len(placement.place(launch.traced.code.code, (2, 1, 0), (), 0, False).in_lanes) == 2
+    assert len(placement.place(launch.dispatcher.traced.code.code, (2, 1, 0), (), 0, False).in_lanes) == 2
 
 
 class Formulas:
