@@ -164,6 +164,23 @@ def test_assignments_and_built_in_functions_are_pythons(body):
     assert_means_python(lines(body))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_floats_are_divided_as_in_python_at_every_multiple(dtype):
+    @dl.op(outputs={"quotient": "x", "rest": "x"})
+    def divide(x: Array, period: float, quotient: Array, rest: Array):
+        for i in x:
+            quotient[i], rest[i] = x[i] // period, x[i] % period
+
+    multiples = torch.arange(-300, 300, dtype=dtype) * 0.1
+    x = torch.cat([multiples, multiples.nextafter(multiples + 1), multiples.nextafter(multiples - 1), multiples / 7])
+    for period in (0.1, -0.1):
+        quotient, rest = divide(x, period)
+        wanted = np.divmod(x.numpy(), x.new_tensor(period).numpy())
+        assert quotient.tolist() == wanted[0].tolist()
+        torch.testing.assert_close(rest, torch.tensor(wanted[1]), rtol=0, atol=30 * torch.finfo(dtype).eps)
+        assert ((rest / period >= 0) & (rest / period <= 1)).all()
+
+
 def test_a_function_takes_what_python_would_pass_it():
     helpers = """
     AXES = [ti.Vector([1.0, 0.5])]

@@ -96,10 +96,22 @@ def _keeps_32_bits(op: str, y: Value) -> bool:
 
 
 def _divide_floats(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
-    """Python's `divmod`. `x / y` may round up to a whole number, and so serves only where it is exact."""
+    """Python's `divmod`, to rounding. Only a ratio that may have been rounded to a whole number needs the slow way."""
+    ratio = b.op("div", x, y)
+    quotient = b.op("floor", ratio)
+    rest = b.op("sub", x, b.op("mul", y, quotient))
     if y.is_constant and abs(math.frexp(y.detail)[0]) == 0.5:
-        quotient = b.op("floor", b.op("div", x, y))
-        return quotient, b.op("sub", x, b.op("mul", y, quotient))
+        return quotient, rest
+    is_clear = b.op("and", b.op("lt", quotient, ratio), b.op("lt", b.op("abs", rest), b.op("abs", y)))
+    with b.block() as clear:
+        pass
+    with b.block() as doubtful:
+        exact_quotient, exact_rest = _divide_exactly(b, x, y)
+    b.branch(is_clear, clear, doubtful)
+    return b.select(is_clear, quotient, exact_quotient), b.select(is_clear, rest, exact_rest)
+
+
+def _divide_exactly(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
     rest = b.op("remainder", x, y)  # with the sign of x
     quotient = b.op("round", b.op("div", b.op("sub", x, rest), y))
     is_short = b.op("and", b.op("ne", rest, 0), b.op("xor", b.op("lt", rest, 0), b.op("lt", y, 0)))
