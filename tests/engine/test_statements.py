@@ -94,8 +94,8 @@ def test_a_function_without_source_is_refused():
 
 
 def test_printed_code_names_its_lines():
-    traced = Kernel(kernel_with("y[i] = ti.sin(x[i])"), check_indices=False).bind(torch.ones(2), torch.ones(2)).traced
-    loop, load, sine, store = format_code(traced.code.code).splitlines()
+    launch = Kernel(kernel_with("y[i] = ti.sin(x[i])"), check_indices=False).bind(torch.ones(2), torch.ones(2))
+    loop, load, sine, store = format_code(launch.plan.traced.code.code).splitlines()
     assert loop.startswith("for %0 in 0..x.shape[0]:")
     assert (loop[-2:], load[-2:]) == (":2", ":3")
     assert [sine.strip(), store.strip()] == ["%2: f32 = sin %1", "store y[%0], %2"]
