@@ -1,5 +1,6 @@
 """What every simulator and every image module promises. A subclass says how to build one, and what it computes."""
 
+import contextlib
 import copy
 import pickle
 from types import SimpleNamespace
@@ -9,12 +10,25 @@ import torch
 
 import difflab as dl
 from difflab.controllers import MLP
+from difflab.errors import RangeError
 from difflab.program.state import fields_of
 from difflab.torch_ops import bridge
 from difflab.vision import ParticleRenderer
+from difflab.vision.render.renderer import Renderer
+from tests.guarding import guard_all_indices
 from tests.helpers import close
 
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+POISONS = torch.nan, torch.inf, -torch.inf, 1e30, -3e9
+
+
+def poisoned(tensor):
+    """Copies with each poison in one entry, in a third of them, and in all."""
+    for poison in POISONS if tensor.numel() else ():
+        for count in (1, tensor.numel() // 3, tensor.numel()):
+            wrong = tensor.detach().clone(memory_format=torch.contiguous_format)
+            wrong.view(-1)[torch.randperm(wrong.numel())[:count]] = poison
+            yield wrong
 
 
 def assert_compiles(function, leaves, backend):
@@ -140,6 +154,23 @@ class ImageContract:
         weights = list(module.parameters())
         for pair in zip(*(torch.autograd.grad(self.loss(module(*x)), weights) for x in (inferred, given)), strict=True):
             close(*pair)
+
+    def test_no_value_indexes_out_of_range(self, module, given, monkeypatch):
+        """A renderer cannot refuse such values under `torch.func`, so they reach its kernels."""
+        guard_all_indices(monkeypatch)
+        monkeypatch.setattr(Renderer, "_check_values", lambda *_: None)
+        shape = module(*given).shape
+        for place, tensor in enumerate(given):
+            for wrong in poisoned(tensor):
+                with contextlib.suppress(RangeError):
+                    image = module(*given[:place], wrong.requires_grad_(), *given[place + 1 :])
+                    assert image.shape == shape
+                    torch.autograd.grad(image.sum(), wrong)
+        for name, parameter in module.named_parameters():
+            for wrong in poisoned(parameter):
+                with contextlib.suppress(dl.SimulationError, ValueError):
+                    image = torch.func.functional_call(module, {name: wrong.requires_grad_()}, tuple(given))
+                    torch.autograd.grad(image.sum(), wrong)
 
     def test_an_empty_batch(self, module, given):
         whole, empty = module(*given), module(*(tensor[:0] for tensor in given))
@@ -440,3 +471,18 @@ class SimulatorContract:
             with pytest.raises(dl.SimulationError, match=f"step 7: '{name}' .* environment 1") as caught:
                 dl.rollout(sim, state, 5, executor=executor)
             assert (caught.value.step, caught.value.environment, caught.value.field) == (7, 1, name)
+
+    @pytest.mark.recompiles
+    def test_no_state_indexes_out_of_range(self, device, monkeypatch):
+        """A state is checked only after the stages have run on it."""
+        guard_all_indices(monkeypatch)
+        sim = self.make(dtype=torch.float32, device=device)
+        start, actions = sim.initial_state(**self.start(sim, 2)), self.actions(sim, 2)[:3].to(sim.device, sim.dtype)
+        assert len(dl.rollout(sim, start, 3, actions=actions)) == 4
+        for name, field in fields_of(start).items():
+            for wrong in poisoned(field):
+                with contextlib.suppress(dl.SimulationError, RangeError):
+                    dl.rollout(sim, start.replace(**{name: wrong}), 3, actions=actions)
+        for wrong in poisoned(actions):
+            with contextlib.suppress(dl.SimulationError, RangeError):
+                dl.rollout(sim, start, 3, actions=wrong)
