@@ -135,53 +135,16 @@ def _colour(colours: Static, n: Value, channels: Static) -> Value:
     return ti.Vector([colours[n, c] for c in ti.static(range(channels))] + [1.0])
 
 
-def _blend_adjoint(
-    share: Array,
-    colours: Array,
-    owner: Array,
-    starts: Array,
-    channels: Static,
-    image: Array,
-    reaching: Array,
-    grad_share: Array,
-    grad_colours: Array,
-    grad_image: Array,
-    grad_reaching: Array,
-) -> None:
-    """From the back to the front, so that nothing is divided by what an opaque shape lets through."""
-    for pixel in range(image.shape[0]):
-        seed, behind = ti.Vector([grad_image[pixel, c] for c in ti.static(range(channels + 1))]), 0.0
-        for count in range(starts[pixel + 1] - starts[pixel]):
-            k = starts[pixel + 1] - 1 - count
-            n, gain = owner[k], seed.dot(_colour(colours, owner[k], channels)) - behind
-            grad_share[k] += reaching[k] * colours[n, channels] * gain
-            grad_colours[n, channels] += reaching[k] * share[k] * gain
-            alpha = share[k] * colours[n, channels]
-            behind += alpha * gain
-            for c in ti.static(range(channels)):
-                grad_colours[n, c] += reaching[k] * alpha * seed[c]
-
-
 @dl.op(
-    outputs={
-        "image": lambda share, colours, owner, starts, channels: (len(starts) - 1, channels + 1),
-        "reaching": "share",
-    },
-    adjoint=_blend_adjoint,
+    outputs={"image": lambda share, colours, owner, starts, channels: (len(starts) - 1, channels + 1)},
     check_indices=False,
-    check_order=False,  # each fragment is in one pixel
 )
-def blend(
-    share: Array, colours: Array, owner: Array, starts: Array, channels: Static, image: Array, reaching: Array
-) -> None:
-    """Porter and Duff's "over". The last of a shape's `colours`, and of a pixel's, is its opacity.
-
-    `reaching` is the light that gets to each fragment, which only the adjoint uses.
-    """
+def blend(share: Array, colours: Array, owner: Array, starts: Array, channels: Static, image: Array) -> None:
+    """Porter and Duff's "over". The last of a shape's `colours`, and of a pixel's, is its opacity."""
     for pixel in range(image.shape[0]):
         total, light = ti.Vector.zero(float, channels + 1), 1.0
         for k in range(starts[pixel], starts[pixel + 1]):
-            reaching[k], alpha = light, share[k] * colours[owner[k], channels]
+            alpha = share[k] * colours[owner[k], channels]
             total += light * alpha * _colour(colours, owner[k], channels)
             light *= 1 - alpha
         for c in ti.static(range(channels + 1)):

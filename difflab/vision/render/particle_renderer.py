@@ -171,7 +171,7 @@ class ParticleRenderer(Renderer):
         softness = p["softness"].expand(batch)
         starts, owner, pixel = coverage.fragments(shapes, is_box, softness, self._size)
         share = coverage.cover(shapes, is_box, softness, owner, pixel, *self._size)
-        image, _ = coverage.blend(share, paint, owner, starts, self._channels)
+        image = coverage.blend(share, paint, owner, starts, self._channels)
         image = image.view(batch, *self._size, self._channels + 1).movedim(3, 1)
         background = p["background"][(..., *[None] * (4 - p["background"].dim()))]
         return torch.addcmul(image[:, :-1], 1 - image[:, -1:], background).contiguous()
