@@ -14,7 +14,7 @@ from difflab.language import Value, func, ti
 
 REWIND = 0.25  # of a step: an overlap younger than this is an impact that fell on the step's boundary
 STILL = 1e-4  # of the normal impulse: a slip that so little friction would stop is noise, with no direction
-FAR = 1e12  # stands for infinity, which Taichi's fast arithmetic assumes away
+FAR = 1e12  # stands for infinity, whose product with zero would be NaN
 
 
 @func

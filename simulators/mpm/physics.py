@@ -38,7 +38,7 @@ def rotate_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.
 
 @dl.stage(adjoint=rotate_adjoint, check_indices=False)
 def rotate(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    """Only in 3-D, where finding the rotation takes a loop."""
+    """Only in 3-D, where the rotation is found by iteration. Its adjoint solves for the gradient, and repeats none."""
     if needs_rotation(p, i):
         now.R[i] = rotation.rotation_3d(deformed(now, p, i))
 

@@ -12,7 +12,6 @@ _UNDEFINED = 1e-12  # likewise
 
 @func
 def rotation_2d(F: Value) -> Value:
-    """Taichi can differentiate this one."""
     cos, sin = F[0, 0] + F[1, 1], F[1, 0] - F[0, 1]
     squared = cos * cos + sin * sin
     is_defined = squared > _UNDEFINED

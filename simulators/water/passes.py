@@ -176,5 +176,5 @@ def run_frames(
     """
     (_, batch, rows, columns), (_, layers, passes, _) = inputs[0].shape, weights.shape
     tiling = _choose_tiling(batch, rows, columns, frames * passes, boundary)
-    _, _, *results = _run_frames(weights, *tiling, scales, layers, boundary, frames, kept_frames, *inputs)
-    return results
+    _, _, x, y = _run_frames(weights, *tiling, scales, layers, boundary, frames, kept_frames, *inputs)
+    return x, y

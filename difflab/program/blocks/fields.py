@@ -20,7 +20,7 @@ def entry(frame: Any, name: str, index: Any) -> Any:
 
 
 @internals.inlined
-def fits(frame: Any, name: str, count: Any) -> Any:
+def is_one_or_each(frame: Any, name: str, count: Any) -> Any:
     """Whether it has shape () or (count,)."""
     shape: Any = getattr(getattr(frame, name), "shape", ())
     return shape[0] == count if len(shape) == 1 else not shape

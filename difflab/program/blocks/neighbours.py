@@ -12,15 +12,15 @@ from typing import Any
 
 from difflab import arguments
 from difflab.language import Value, func, ti
-from difflab.program.blocks.fields import entry, fits
+from difflab.program.blocks.fields import entry, is_one_or_each
 from difflab.program.capacity import Capacity, capacity
 from difflab.program.program import integers, transient
 from difflab.program.stages import Frame, bookkeeping
 from difflab.program.step import Block, Step
 
-_FEW = 32  # points, for which it is quicker to test every pair
+_MOST_FOR_ALL_PAIRS = 32  # points, for which it is quicker to test every pair
 _LEVELS = 24
-_FARTHEST = 2**30  # cells from the origin. All beyond share the last.
+_FARTHEST_CELL = 2**30  # cells from the origin. All beyond share the last.
 _PRIMES = (73856093, 19349663, 83492791)  # Teschner et al., 2003
 
 
@@ -34,7 +34,7 @@ class Neighbours(Block):
         positions: The name of a state or scratch field of shape (n, 2 or 3).
         radius: A number, or the name of a parameter or field that holds one radius, or one for each point.
         pairs: The name for the list.
-        expected: The number of pairs to make room for at first. By default, as for spheres that just touch.
+        expected: The list's first capacity, in pairs. By default, as for spheres that just touch.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Neighbours(Block):
 
     @property
     def size(self) -> Capacity:
-        """The room in the list, which grows. The field that counts its rows is named as it is, with `_count`."""
+        """The list's capacity, which grows. The field that counts its rows is named as it is, with `_count`."""
         return capacity(f"{self._pairs}_count")
 
     def _step(self, shapes: Mapping[str, Sequence[Any]], state: Mapping[str, Sequence[int]]) -> Step:
@@ -59,21 +59,21 @@ class Neighbours(Block):
             raise ValueError(f"{self._positions} must have shape (n, 2 or 3) for a neighbour search, not {shape}.")
         (count, dimension), name, radius = shape, self._pairs, self._radius
         expected = min(count * dimension, count * (count - 1) // 2) if self._expected is None else self._expected
-        room = capacity(self.size.count, expected)
-        own = {"unsorted": (room, 2), "starts": (count + 1,), "follower": (count,), "cell": (count, dimension + 1)}
-        own = own | {"head": (2 << (count - 1).bit_length(),)} if count > _FEW else {}
-        names: dict[str, Any] = {key: f"{name}_{key}" for key in ("count", "is_misfit", *own)}
+        rows = capacity(self.size.count, expected)
+        tables = {"unsorted": (rows, 2), "starts": (count + 1,), "follower": (count,), "cell": (count, dimension + 1)}
+        tables = tables | {"head": (2 << (count - 1).bit_length(),)} if count > _MOST_FOR_ALL_PAIRS else {}
+        names: dict[str, Any] = {key: f"{name}_{key}" for key in ("count", "is_misfit", *tables)}
         names |= {"x": self._positions, "pairs": name, "dimension": (dimension,)}
         if isinstance(radius, str):
             names |= {"radius": radius, "source": ("now",) if radius in shapes else ("p",)}
         else:
             names |= {"same_radius": float(radius), "source": ("constant",)}
-        misfit = f"'{radius}' is neither one radius nor one for each of the {count} points in '{self._positions}'."
+        wrong_shape = f"'{radius}' is neither one radius nor one for each of the {count} points in '{self._positions}'."
         return Step(
-            [(_search_grid if own else _test_all).over().bind(**names)],
-            scratch={name: integers(room, 2), names["is_misfit"]: integers()}
-            | {names[key]: transient(integers(*sizes)) for key, sizes in own.items()},
-            alarms={names["is_misfit"]: (misfit, str(radius))},
+            [(_search_grid if tables else _test_all).over().bind(**names)],
+            scratch={name: integers(rows, 2), names["is_misfit"]: integers()}
+            | {names[key]: transient(integers(*sizes)) for key, sizes in tables.items()},
+            alarms={names["is_misfit"]: (wrong_shape, str(radius))},
         )
 
 
@@ -89,27 +89,28 @@ def _radius(now: Frame, p: Frame, i: Value) -> Value:
 
 @func
 def _point_count(now: Frame, p: Frame) -> Value:
-    """Or 0, if the radii do not fit."""
+    """Or 0, if the radii have the wrong shape."""
     count = now.x.shape[0]
     if ti.static(p.source[0] == "now"):
-        now.is_misfit = int(not fits(now, "radius", count))
+        now.is_misfit = int(not is_one_or_each(now, "radius", count))
     elif ti.static(p.source[0] == "p"):
-        now.is_misfit = int(not fits(p, "radius", count))
+        now.is_misfit = int(not is_one_or_each(p, "radius", count))
     return 0 if now.is_misfit else count
 
 
 @func
-def _overlap(now: Frame, p: Frame, i: Value, j: Value) -> Value:
+def _do_overlap(now: Frame, p: Frame, i: Value, j: Value) -> Value:
     reach = ti.max(_radius(now, p, i), 0) + ti.max(_radius(now, p, j), 0)
     return (now.x[i] - now.x[j]).norm_sqr() < reach * reach
 
 
 @bookkeeping(check_indices=False)
 def _test_all(now: Frame, next: Frame, p: Frame) -> None:
+    """Pickles hold the names of this stage, of `_search_grid`, and of the fields that both are bound to."""
     count, found = _point_count(now, p), 0
     for i in range(count):
         for j in range(i + 1, count):
-            if _overlap(now, p, i, j):
+            if _do_overlap(now, p, i, j):
                 if found < now.pairs.shape[0]:
                     now.pairs[found] = ti.Vector([i, j])
                 found += 1
@@ -119,8 +120,8 @@ def _test_all(now: Frame, next: Frame, p: Frame) -> None:
 @func
 def _cell_at(place: Value, level: Value, widest: Value) -> Value:
     """The second clamp follows the cast, which may be of NaN."""
-    scaled = ti.math.clamp(place * (ti.cast(1 << level, ti.f64) / widest), -_FARTHEST, _FARTHEST)
-    return ti.math.clamp(ti.floor(scaled, ti.i32), -_FARTHEST, _FARTHEST)
+    scaled = ti.math.clamp(place * (ti.cast(1 << level, ti.f64) / widest), -_FARTHEST_CELL, _FARTHEST_CELL)
+    return ti.math.clamp(ti.floor(scaled, ti.i32), -_FARTHEST_CELL, _FARTHEST_CELL)
 
 
 @func
@@ -134,8 +135,8 @@ def _bucket(now: Frame, cell: Value, level: Value) -> Value:
 
 
 @func
-def _sort(now: Frame, source: Frame, target: Frame, column: Frame, rows: Value) -> None:
-    """By one column, keeping the order of equal rows (counting sort)."""
+def _counting_sort(now: Frame, source: Frame, target: Frame, column: Frame, rows: Value) -> None:
+    """A stable sort of the rows by one column."""
     for i in range(now.starts.shape[0]):
         now.starts[i] = 0
     for k in range(rows):
@@ -150,7 +151,7 @@ def _sort(now: Frame, source: Frame, target: Frame, column: Frame, rows: Value) 
 
 @bookkeeping(check_indices=False)
 def _search_grid(now: Frame, next: Frame, p: Frame) -> None:
-    count, room = _point_count(now, p), now.pairs.shape[0]
+    count, most_pairs = _point_count(now, p), now.pairs.shape[0]
     dimension = ti.static(p.dimension[0])
     widest, levels, found = ti.f64(1e-200), 0, 0
     for i in range(count):
@@ -167,22 +168,26 @@ def _search_grid(now: Frame, next: Frame, p: Frame) -> None:
         now.follower[i] = now.head[bucket]
         now.head[bucket], levels = i, levels | 1 << level
     for i in range(count):
-        own, place = now.cell[i, dimension], ti.cast(now.x[i], ti.f64)
-        # Points that all coincide would take quadratic time, for a list that is void anyway.
-        for level in range(own + 1 if found >> 2 <= room else 0):
+        own_level, place = now.cell[i, dimension], ti.cast(now.x[i], ti.f64)
+        # Points that all coincide would take quadratic time, for a list that has overflowed anyway.
+        for level in range(own_level + 1 if found >> 2 <= most_pairs else 0):
             if levels >> level & 1:
                 reach = 1.00005 * ti.cast(ti.max(_radius(now, p, i), 0), ti.f64) + widest / (2 << level)
                 low, high = _cell_at(place - reach, level, widest), _cell_at(place + reach, level, widest)
                 for offset in ti.grouped(ti.ndrange(*[ti.min(high[a] - low[a], 2) + 1 for a in range(dimension)])):
                     cell = low + offset
                     j = now.head[_bucket(now, cell, level)]
-                    while j > (i if level == own else -1):  # a bucket's points come in falling order
-                        home = now.cell[j]
-                        if home[dimension] == level and (home[:dimension] == cell).all() and _overlap(now, p, i, j):
-                            if found < room:
+                    while j > (i if level == own_level else -1):  # a bucket's points come in falling order
+                        other_cell = now.cell[j]
+                        if (
+                            other_cell[dimension] == level
+                            and (other_cell[:dimension] == cell).all()
+                            and _do_overlap(now, p, i, j)
+                        ):
+                            if found < most_pairs:
                                 now.pairs[found] = ti.Vector([ti.min(i, j), ti.max(i, j)])
                             found += 1
                         j = now.follower[j]
     now.count = found
-    _sort(now, now.pairs, now.unsorted, 1, ti.min(found, room))
-    _sort(now, now.unsorted, now.pairs, 0, ti.min(found, room))
+    _counting_sort(now, now.pairs, now.unsorted, 1, ti.min(found, most_pairs))
+    _counting_sort(now, now.unsorted, now.pairs, 0, ti.min(found, most_pairs))

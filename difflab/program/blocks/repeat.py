@@ -11,14 +11,14 @@ from difflab.program.step import Block, Step
 
 
 class Repeat(Block):
-    """Runs bookkeeping stages in rounds, until one of them sets a flag. Each environment stops by itself.
+    """Iterates bookkeeping stages until one of them sets a flag. Each environment stops by itself.
 
     A loop inside one stage has one thread and no lanes. Here every stage has its own, and the step is still one launch.
 
     Args:
-        stages: One round.
-        until: Names the flag, an integer field of shape () that this block declares, and clears before the first round.
-        most: After so many rounds without it, `SimulationError` is raised.
+        stages: One iteration.
+        until: Names the flag, an integer field of shape () that this block declares, and clears at the start.
+        most: After so many iterations without it, `SimulationError` is raised.
         alarm: What that error should say.
     """
 

@@ -18,8 +18,6 @@ from difflab.quantities import number
 
 Stages = Sequence[Sweep | Stage | Repeat] | Sweep | Stage | Repeat
 
-_LARGEST_FINITE = 0x7FEFFFFFFFFFFFFF  # as bits
-
 
 class Solve(Block):
     """Finds the scratch field `unknown`, x, at which the scratch field `residual`, r(x, inputs), is zero.
@@ -38,7 +36,7 @@ class Solve(Block):
             run only in the backward pass, and may read what `find` left, such as a factored matrix. The nearer
             they are, the quicker it is, and the gradient is the same. Without them, up to 128 unknowns are solved
             densely, and more by GMRES alone.
-        substitute: In place of `inverse`, code that is believed, as an adjoint is, so that the backward pass stays in
+        substitute: In place of `inverse`, code that is not checked, like an adjoint, so that the backward pass stays in
             one launch. Either a `ti.func` `(now, p, vector)` that replaces `vector.flat` by exactly (dr/dx)⁻ᵀ times
             itself, with the bindings of the last stage in `find`. Or bookkeeping stages that write that product of
             `now.right_side` to `now.solution`. They may read a field's gradient too: `.bind(name="grad.field")`.
@@ -70,14 +68,16 @@ class Solve(Block):
             raise ValueError("substitute must be a @ti.func or bookkeeping stages, and takes the place of inverse.")
         if unknown == residual or not find or not stages:
             raise ValueError("A Solve needs two different fields, a stage in find, and one in stages.")
-        self._sweeps = [*self._as("find", find), *self._as("residual", stages)]
-        self._inverse = [sweep.bind(**_buffers(self._names)) for sweep in self._as("inverse", inverse)]
+        self._sweeps = [*self._sweeps_in_role("find", find), *self._sweeps_in_role("residual", stages)]
+        self._inverse = [
+            sweep.bind(**_inverse_bindings(self._names)) for sweep in self._sweeps_in_role("inverse", inverse)
+        ]
         if callable(substitute):
             self._substitute = substitute
         elif substitute:
-            self._substitutes = self._as("substitute", substitute)
+            self._substitutes = self._sweeps_in_role("substitute", substitute)
 
-    def _as(self, role: Role, given: Stages) -> list[Sweep]:
+    def _sweeps_in_role(self, role: Role, given: Stages) -> list[Sweep]:
         sweeps = list[Sweep]()
         for part in [given] if isinstance(given, Stage | Sweep | Repeat) else given:
             if isinstance(part, Repeat) and role != "residual":
@@ -102,28 +102,37 @@ class Solve(Block):
             raise ValueError(f"{unknown} and {residual} must have fixed shapes and as many numbers, not {sizes}.")
         declared = [dataclasses.replace(repeat._step(shapes, state), stages=()) for repeat in self._repeats]
         return Step(
-            [*declared, *self._sweeps, self._check(shapes), *self._inverse, *self._substitution(shapes)],
+            [
+                *declared,
+                *self._sweeps,
+                self._residual_check(shapes),
+                *self._inverse,
+                *self._substitution_sweeps(shapes),
+            ],
             scratch={right_side: shapes[unknown], solution: shapes[residual]} if self._inverse else {},
         )
 
-    def _check(self, shapes: Mapping[str, Sequence[Any]]) -> Step:
+    def _residual_check(self, shapes: Mapping[str, Sequence[Any]]) -> Step:
         (unknown, residual, *_), tolerance = self._names, self._tolerance
         if tolerance is None:
             return Step()
-        if is_field := isinstance(tolerance, str):
+        is_field = isinstance(tolerance, str)
+        if is_field:
             arguments.one_of("field of shape () for a tolerance", tolerance, [n for n in shapes if not shapes[n]])
         message = (
             f"the solve for '{unknown}' did not converge. Give it more iterations, a shorter step or float64, or raise "
             f"its tolerance: '{residual}' must be within {tolerance:{'' if is_field else 'g'}} of zero."
         )
-        alarm, checking = f"{unknown}_is_unsolved", _check_by_field if is_field else _check_residual
-        check = checking.bind(residual=residual, is_unsolved=alarm, tolerance=tolerance)
-        return Step(self._as("check", [check]), scratch={alarm: integers()}, alarms={alarm: (message, unknown)})
+        alarm, check_stage = f"{unknown}_is_unsolved", _check_by_field if is_field else _check_residual
+        check = check_stage.bind(residual=residual, is_unsolved=alarm, tolerance=tolerance)
+        return Step(
+            self._sweeps_in_role("check", [check]), scratch={alarm: integers()}, alarms={alarm: (message, unknown)}
+        )
 
-    def _substitution(self, shapes: Mapping[str, Sequence[Any]]) -> list[Sweep]:
+    def _substitution_sweeps(self, shapes: Mapping[str, Sequence[Any]]) -> list[Sweep]:
         unknown, residual, *_ = self._names
         if self._substitutes:
-            (negate,) = self._as("substitute", _negate.over(math.prod(shapes[residual])))
+            (negate,) = self._sweeps_in_role("substitute", _negate.over(math.prod(shapes[residual])))
             own = {"right_side": GRADIENT + unknown, "solution": GRADIENT + residual}
             for name in (name for sweep in self._substitutes for _, name in sweep.aliases if name.startswith(GRADIENT)):
                 arguments.one_of("field to take the gradient of", name.removeprefix(GRADIENT), shapes)
@@ -136,7 +145,7 @@ class Solve(Block):
         return [Sweep(_substitute, (), aliases=aliases, integers=last.integers, constants=constants)]
 
 
-def _buffers(names: Solving) -> dict[str, str]:
+def _inverse_bindings(names: Solving) -> dict[str, str]:
     return {"right_side": names.right_side, "solution": names.solution}
 
 
@@ -146,22 +155,22 @@ def _negate(now: Frame, next: Frame, p: Frame, k: int) -> None:
 
 
 @func
-def _exceeds(now: Frame, tolerance: Value) -> Value:
-    """By the bits of each magnitude, where NaN is the largest. Taichi's fast arithmetic would assume it away."""
-    largest = ti.i64(0)
+def _is_unsolved(now: Frame, tolerance: Value) -> Value:
+    """A residual that is NaN or infinite is never within the tolerance."""
+    largest = 0.0
     for k in range(entry_count(now, "residual")):
-        largest = ti.max(largest, ti.bit_cast(ti.cast(entry(now, "residual", k), ti.f64), ti.i64) & ti.i64(2**63 - 1))
-    return int(largest > ti.min(ti.bit_cast(ti.cast(tolerance, ti.f64), ti.i64), ti.i64(_LARGEST_FINITE)))
+        largest = ti.max(largest, abs(entry(now, "residual", k)))
+    return int(not (largest <= tolerance and largest < math.inf))
 
 
 @bookkeeping(check_indices=False)
 def _check_residual(now: Frame, next: Frame, p: Frame) -> None:
-    now.is_unsolved = _exceeds(now, p.tolerance)
+    now.is_unsolved = _is_unsolved(now, p.tolerance)
 
 
 @bookkeeping(check_indices=False)
 def _check_by_field(now: Frame, next: Frame, p: Frame) -> None:
-    now.is_unsolved = _exceeds(now, now.tolerance)
+    now.is_unsolved = _is_unsolved(now, now.tolerance)
 
 
 def _substitute_adjoint(now: Frame, next: Frame, p: Frame, grad: Frame) -> None:

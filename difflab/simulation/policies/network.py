@@ -17,7 +17,20 @@ from difflab.simulation.policies import layers
 
 _INPUT = f"{POLICY}input"
 _PADDING = 16  # signals and weights are padded with zeros to a multiple, so that no element is left outside lanes
-_OF_CONSTANTS = ("exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "abs", "square", "clamp", "detach", "t", "unsqueeze")
+_CONSTANT_METHODS = (
+    "exp",
+    "log",
+    "sqrt",
+    "rsqrt",
+    "tanh",
+    "sigmoid",
+    "abs",
+    "square",
+    "clamp",
+    "detach",
+    "t",
+    "unsqueeze",
+)
 _OPERATORS = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow
 
 
@@ -46,12 +59,12 @@ class Network:
         self._signals = {_INPUT: _padded_size(width)}
         self.observation = Signal(self, _INPUT, width)
 
-    def signal(self, width: int) -> "Signal":
+    def new_signal(self, width: int) -> "Signal":
         name = f"{POLICY}signal {len(self._signals)}"
         self._signals[name] = _padded_size(width)
         return Signal(self, name, width)
 
-    def add(self, stage: Stage, *extent: int, **names: Any) -> None:
+    def add_layer(self, stage: Stage, *extent: int, **names: Any) -> None:
         """Tensors among `names` become parameters."""
         for name, value in names.items():
             if isinstance(value, Tensor):
@@ -63,7 +76,7 @@ class Network:
                 names[name] = value._name
         self._layers.append(_Layer(stage, extent, tuple(names.items())))
 
-    def checked(self, given: object, *shapes: Sequence[int]) -> Tensor:
+    def checked_tensor(self, given: object, *shapes: Sequence[int]) -> Tensor:
         given = unwrapped(given)
         if not isinstance(given, Tensor) or given.shape not in shapes:
             raise UntraceableError(f"it has a {type(given).__name__} where a tensor of shape {shapes[0]} is expected")
@@ -71,14 +84,14 @@ class Network:
             raise UntraceableError(f"it has a tensor that is {given.dtype} on {given.device}, unlike the simulator")
         return given
 
-    def row(self, given: object, width: int) -> Tensor:
+    def as_row(self, given: object, width: int) -> Tensor:
         """A number, or a tensor that is the same for every environment, as (width,)."""
         if isinstance(given, int | float):
             return self.example.new_full([width], given)
-        return self.checked(given, (width,), (1, width), (), (1,), (1, 1)).reshape(-1).expand(width)
+        return self.checked_tensor(given, (width,), (1, width), (), (1,), (1, 1)).reshape(-1).expand(width)
 
     def control(self, sensors: Sensors, goal_size: int, action: "Signal", memo: Memo) -> Control:
-        """Without what does not lead to the action, whose weights must be left with no gradient."""
+        """Drops the layers that do not lead to the action, so that their weights get no gradient."""
         kept, used = [_Layer(act, (action._width,), (("outputs", action._name),))], {_INPUT, action._name}
         for layer in reversed(self._layers):
             if dict(layer.names)["y"] in used:
@@ -89,8 +102,8 @@ class Network:
         return Control(memo.call(_wiring, sensors, goal_size, tuple(kept), signals), parameters)
 
 
-def _wiring(sensors: Sensors, goal_size: int, found: Sequence[_Layer], signals: Sequence[tuple[str, int]]) -> Wiring:
-    sweeps = [stage.over(*extent).bind(**dict(names)) for stage, extent, names in found]
+def _wiring(sensors: Sensors, goal_size: int, kept: Sequence[_Layer], signals: Sequence[tuple[str, int]]) -> Wiring:
+    sweeps = [stage.over(*extent).bind(**dict(names)) for stage, extent, names in kept]
     scratch = [Scratch(name, (size,), is_integer=False) for name, size in signals]
     return Wiring([*with_goal(sensors, goal_size, _INPUT), *sweeps], [*sensors.signals, *scratch])
 
@@ -134,7 +147,7 @@ class Constant:
     def __getattr__(self, name: str) -> Any:
         if name in ("T", "shape"):
             return Constant(self._tensor.T) if name == "T" else tuple(self._tensor.shape)
-        if name not in _OF_CONSTANTS:
+        if name not in _CONSTANT_METHODS:
             raise UntraceableError(f"it uses a tensor's .{name}")
         return lambda *given, **named: Constant(getattr(self._tensor, name)(*map(unwrapped, given), **named))
 
@@ -198,52 +211,52 @@ class Signal(Traced):
             raise UntraceableError("it converts a tensor, other than to one like the simulator's")
         return self
 
-    def _layer(self, stage: Stage, **names: Any) -> "Signal":
-        y = self._network.signal(self._width)
-        self._network.add(stage, _padded_size(self._width), x=self, y=y, **names)
+    def _elementwise(self, stage: Stage, **names: Any) -> "Signal":
+        y = self._network.new_signal(self._width)
+        self._network.add_layer(stage, _padded_size(self._width), x=self, y=y, **names)
         return y
 
     def activated(self, *activation: Hashable, inplace: bool = False) -> "Signal":
         if inplace and self._shares_memory:
             raise UntraceableError("it changes in place a tensor that shares its memory with a slice")
         is_tanh = activation == ("tanh",)
-        y = self._layer(layers.tanh) if is_tanh else self._layer(layers.activate, activation=activation)
+        y = self._elementwise(layers.tanh) if is_tanh else self._elementwise(layers.activate, activation=activation)
         self._name = y._name if inplace else self._name
         return self if inplace else y
 
     def linear(self, weight: Constant, bias: Constant | None = None) -> "Signal":
         network, width = self._network, weight.shape[0]
-        y, weights = network.signal(width), network.checked(weight, (width, self._width)).T
-        offsets = network.row(0, width) if bias is None else network.checked(bias, (width,))
+        y, weights = network.new_signal(width), network.checked_tensor(weight, (width, self._width)).T
+        offsets = network.as_row(0, width) if bias is None else network.checked_tensor(bias, (width,))
         blocks, row = math.ceil(self._width / layers.UNROLLED), _padded_size(width)
-        network.add(layers.linear, blocks, row, x=self, y=y, weights=weights, bias=offsets, row=(row,))
+        network.add_layer(layers.linear, blocks, row, x=self, y=y, weights=weights, bias=offsets, row=(row,))
         return y
 
     def layer_norm(self, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5) -> "Signal":
         network, width = self._network, self._width
         if tuple(shape) != (width,):
             raise UntraceableError(f"it normalises {width} numbers as shape {tuple(shape)}")
-        mean, variance, y = network.signal(1), network.signal(1), network.signal(width)
-        network.add(layers.add_to_mean, width, x=self, y=mean, width=width)
-        network.add(layers.add_to_variance, width, x=self, y=variance, mean=mean, width=width)
-        network.add(layers.standardise, width, x=self, y=y, mean=mean, variance=variance, epsilon=float(eps))
+        mean, variance, y = network.new_signal(1), network.new_signal(1), network.new_signal(width)
+        network.add_layer(layers.add_to_mean, width, x=self, y=mean, width=width)
+        network.add_layer(layers.add_to_variance, width, x=self, y=variance, mean=mean, width=width)
+        network.add_layer(layers.standardise, width, x=self, y=y, mean=mean, variance=variance, epsilon=float(eps))
         y = y if weight is None else y * weight
         return y if bias is None else y + bias
 
-    def _alike(self, other: "Signal") -> "Signal":
+    def _with_same_width(self, other: "Signal") -> "Signal":
         if other._width != self._width:
             raise UntraceableError(f"it combines {self._width} numbers with {other._width}")
         return other
 
     def __add__(self, other: Any) -> "Signal":
         if isinstance(other, Signal):
-            return self._layer(layers.add, z=self._alike(other))
-        return self._layer(layers.shift, constants=self._network.row(other, self._width))
+            return self._elementwise(layers.add, z=self._with_same_width(other))
+        return self._elementwise(layers.shift, constants=self._network.as_row(other, self._width))
 
     def __mul__(self, other: Any) -> "Signal":
         if isinstance(other, Signal):
-            return self._layer(layers.multiply, z=self._alike(other))
-        return self._layer(layers.scale, constants=self._network.row(other, self._width))
+            return self._elementwise(layers.multiply, z=self._with_same_width(other))
+        return self._elementwise(layers.scale, constants=self._network.as_row(other, self._width))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -257,7 +270,7 @@ class Signal(Traced):
         return (-self).__add__(other)
 
     def __truediv__(self, other: Any) -> "Signal":
-        return self * (1 / self._network.row(other, self._width))
+        return self * (1 / self._network.as_row(other, self._width))
 
     def __matmul__(self, weights: Constant) -> "Signal":
         return self.linear(weights.T)
@@ -267,8 +280,8 @@ class Signal(Traced):
         if not is_of_columns or not isinstance(index[1], slice) or index[1].step not in (None, 1):
             raise UntraceableError("it indexes a tensor other than as [:, a:b]")
         columns = range(self._width)[index[1]]
-        y = self._network.signal(len(columns))
-        self._network.add(layers.copy_columns, len(columns), x=self, y=y, start=0, first=columns.start)
+        y = self._network.new_signal(len(columns))
+        self._network.add_layer(layers.copy_columns, len(columns), x=self, y=y, start=0, first=columns.start)
         self._shares_memory = y._shares_memory = True
         return y
 
@@ -285,8 +298,8 @@ def concatenated(tensors: Sequence[Signal], dim: int = 0) -> Signal:
     if dim not in (1, -1) or not all(isinstance(part, Signal) for part in tensors):
         raise UntraceableError("it concatenates other than signals, side by side")
     network, start = tensors[0]._network, 0
-    y = network.signal(sum(part._width for part in tensors))
+    y = network.new_signal(sum(part._width for part in tensors))
     for part in tensors:
-        network.add(layers.copy_columns, part._width, x=part, y=y, start=start, first=0)
+        network.add_layer(layers.copy_columns, part._width, x=part, y=y, start=start, first=0)
         start += part._width
     return y

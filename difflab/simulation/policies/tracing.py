@@ -1,7 +1,7 @@
-"""Runs the code of a policy or a predicate once, on stand-ins, where it can reach nothing that changes or is changed.
+"""Runs the code of a policy or a predicate once, on stand-ins, where it can have no side effect.
 
 Whatever the code takes from outside, as a global or as an attribute, is replaced by a stand-in that offers only pure
-operations. So a policy that counts its calls, draws noise or keeps a log is found out before it has done so.
+operations. So a policy that counts its calls, draws noise or keeps a log is refused before it has done so.
 """
 
 import builtins
@@ -21,7 +21,7 @@ from torch.nn import functional
 from difflab import torch_internals
 from difflab.simulation.policies.network import Constant, Signal, Traced, UntraceableError, concatenated
 
-_PLAIN = (bool, int, float, str, type(None))
+_SCALAR_TYPES = (bool, int, float, str, type(None))
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ParameterList, nn.ModuleDict)
 _BUILTINS = {
     name: getattr(builtins, name)
@@ -31,7 +31,7 @@ _METHODS = (  # which torch also has as functions
     *("tanh", "sigmoid", "relu", "sin", "cos", "abs", "clamp", "clip", "exp", "sqrt", "square", "norm"),
     *("sum", "mean", "min", "max", "amin", "amax", "any", "all", "logical_and", "logical_or", "logical_not"),
 )
-_INERT = frozenset(  # what classes and dataclasses have, and tracing never calls
+_HARMLESS_SPECIAL_NAMES = frozenset(  # what classes and dataclasses have, and tracing never calls
     f"__{name}__"
     for names in (
         "module doc dict weakref annotations init post_init repr eq hash setattr delattr match_args replace",
@@ -40,7 +40,7 @@ _INERT = frozenset(  # what classes and dataclasses have, and tracing never call
     for name in names.split()
 )
 _HEAP_TYPE = 1 << 9  # among a type's flags
-_IMPURE = {
+_IMPURE_INSTRUCTIONS = {
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"), "assigns an attribute or a global"),
     **{"PUSH_EXC_INFO": "has a `try` or a `with`", "IMPORT_NAME": "imports"},
 }
@@ -99,7 +99,7 @@ def call_confined(function: Callable[..., Any], argument: object) -> object:
 
 
 def _stand_in(value: Any) -> Any:
-    if type(value) in _PLAIN or isinstance(value, Traced):
+    if type(value) in _SCALAR_TYPES or isinstance(value, Traced):
         return value
     if type(value) in (Tensor, nn.Parameter):
         return Constant(value)
@@ -129,7 +129,11 @@ def _stand_in(value: Any) -> Any:
 def _is_plain_object(value: object) -> bool:
     """An instance of a class that is written in Python, and has no operator or other special method."""
     own = (name for base in type(value).__mro__[:-1] for name in vars(base) if name.startswith("__"))
-    return hasattr(value, "__dict__") and bool(type(value).__flags__ & _HEAP_TYPE) and _INERT.issuperset(own)
+    return (
+        hasattr(value, "__dict__")
+        and bool(type(value).__flags__ & _HEAP_TYPE)
+        and _HARMLESS_SPECIAL_NAMES.issuperset(own)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -138,8 +142,8 @@ def _impurity(code: types.CodeType, outer: tuple[str, ...]) -> str | None:
     for before, instruction in itertools.pairwise(dis.get_instructions(code)):
         if instruction.opname == "IS_OP" and before.opname != "LOAD_CONST":
             return "compares with `is`"
-        if instruction.opname in _IMPURE:
-            return _IMPURE[instruction.opname]
+        if instruction.opname in _IMPURE_INSTRUCTIONS:
+            return _IMPURE_INSTRUCTIONS[instruction.opname]
         if instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and instruction.argval in outer:
             return "assigns a variable of an enclosing function"
     inner = (_impurity(constant, outer) for constant in code.co_consts if isinstance(constant, types.CodeType))

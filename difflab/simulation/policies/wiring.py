@@ -1,4 +1,4 @@
-"""Decides whether a policy runs as stages, and makes those."""
+"""Decides whether a policy can run as stages, and builds them."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,16 +13,16 @@ from difflab.runtime import divergence
 from difflab.simulation.policies.network import Network, Signal, UntraceableError
 from difflab.simulation.policies.tracing import call_confined
 
-_MOST_PRODUCTS = 2**21  # a step, over the batch. Torch's matrix products win beyond that, for all their overhead.
+_MOST_PRODUCTS = 2**21  # in one step of the whole batch. Beyond that, calling torch's matrix products is faster.
 
 _log = logging.getLogger("difflab")
 
 
 def control_of(policy: Callable[..., Any], plant: Plant, goal_size: int) -> Control | None:
     """None if it has to be called at every step, which is also how any mistake in it is reported."""
-    sensors = _sensors(policy, plant)
+    sensors = _sensors_of(policy, plant)
     try:
-        return _control(policy, plant, sensors, goal_size)
+        return _trace_policy(policy, plant, sensors, goal_size)
     except UntraceableError as error:
         _log.debug("The policy is called at every step, since %s.", error)
     layers = policy._plain_layers() if isinstance(policy, StagedPolicy) else None
@@ -32,15 +32,15 @@ def control_of(policy: Callable[..., Any], plant: Plant, goal_size: int) -> Cont
 
 
 def lookahead_for(policy: object, plant: Plant) -> Lookahead | None:
-    sensors = _sensors(policy, plant)
+    sensors = _sensors_of(policy, plant)
     return None if sensors is None else Lookahead(sensors)
 
 
-def _sensors(policy: object, plant: Plant) -> Sensors | None:
+def _sensors_of(policy: object, plant: Plant) -> Sensors | None:
     return policy._sensors(plant) if isinstance(policy, StagedPolicy) else plant.sensors
 
 
-def _control(policy: Callable[..., Any], plant: Plant, sensors: Sensors | None, goal_size: int) -> Control:
+def _trace_policy(policy: Callable[..., Any], plant: Plant, sensors: Sensors | None, goal_size: int) -> Control:
     if sensors is None:
         raise UntraceableError("its observation is not made of stages")
     network = Network(plant.example, sensors.size + goal_size)
