@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from difflab.compiler.analysis.footprint import Footprint
 from difflab.compiler.autodiff.reverse import adjoint_of
-from difflab.compiler.ir.nodes import Array, Block, Fault, faults_of, values_of
+from difflab.compiler.ir.nodes import STACK_FAULT, Array, Block, Fault, faults_of, values_of
 from difflab.compiler.ir.printer import format_code
 from difflab.compiler.passes.marks import Marking, add_marks
 from difflab.compiler.passes.specialise import specialise
+from difflab.compiler.tasks import Code, Options
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,6 +54,11 @@ class Binding(NamedTuple):
     def key(self) -> object:
         """Its `repr` is the same in any process."""
         return self._replace(marking=None), getattr(self.marking, "__qualname__", None)
+
+
+def code_of(traced: TracedCode, binding: Binding, options: Options, counted: Collection[str] = ()) -> Code:
+    key, faults = (traced.digest, binding.key), (*traced.faults, STACK_FAULT)
+    return Code(key, lambda: lower(traced, binding), options, counted, faults, traced.compiled)
 
 
 def lower(traced: TracedCode, binding: Binding) -> Block:

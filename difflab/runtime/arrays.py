@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from difflab.compiler.cpu.functions import Window
-from difflab.compiler.cpu.schedule import Memory
+from difflab.compiler.tasks import Memory, Window
 from difflab.program.program import PER_STEP, TIMELESS, Slot
 
 MAX_VALUES = 2**30  # in an array, so that arithmetic on its indices cannot overflow

@@ -9,9 +9,8 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from difflab.compiler.cpu import helper_functions
-from difflab.compiler.cpu.functions import Function, Window
-from difflab.compiler.cpu.schedule import Given, Memory, Task
+from difflab.compiler import helper_functions
+from difflab.compiler.tasks import Code, Given, Memory, Task, Window
 from difflab.program.program import ACTION, PER_STEP, TIMELESS, Slot
 from difflab.runtime.arrays import Shaped
 from difflab.runtime.layout import HISTORIES, Layout, padded_bytes
@@ -78,7 +77,7 @@ def before_backward(layout: Layout, gradients: Mapping[Slot, Shaped]) -> Iterato
     for is_per_step, arrays in itertools.groupby(timed, lambda array: array.slot.role in PER_STEP):
         for frame in _joined_frames(arrays):
             yield _clear(frame, When(substeps, substeps - 1) if is_per_step else _ALWAYS)
-    if layout.program.may_grow:  # such steps index indirectly, and each miss would wait for memory alone
+    if layout.program.may_grow and layout.backend.wants_prefetching:  # such steps index indirectly
         scratch = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
         for frame in (frame for frame in scratch if frame.length in _WORTH_PREFETCHING):
             yield _helper(helper_functions.prefetch(frame.type), frame, _ALWAYS, limit=0.0)
@@ -167,9 +166,8 @@ def _move(way: str, layout: Layout, array: Shaped, frame: str, tensor: _Tensor, 
         "stride": tensor.by_environment,
         "batch": layout.batch,
     }
-    return Task(
-        helper_functions.move(way, target.type, layout.lanes), arguments, count, *when, is_helper=not layout.lanes
-    )
+    code, extents = helper_functions.move(way, target.type, layout.lanes), [count, layout.lanes or 1]
+    return Task(code, arguments, count, *when, is_helper=not layout.lanes, extents=extents)
 
 
 def _clear(target: Memory, when: When = _ALWAYS) -> Task:
@@ -180,5 +178,5 @@ def _check(target: Memory, limit: float | Given, when: When = _ALWAYS) -> Task:
     return _helper(helper_functions.check(target.type), target, when, limit=limit)
 
 
-def _helper(function: Function, target: Memory, when: When, **numbers: float | Given) -> Task:
-    return Task(function, {"target": target, "count": target.length, **numbers}, target.length, *when, is_helper=True)
+def _helper(code: Code, target: Memory, when: When, **numbers: float | Given) -> Task:
+    return Task(code, {"target": target, "count": target.length, **numbers}, target.length, *when, is_helper=True)

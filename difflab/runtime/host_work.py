@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from difflab.compiler.cpu.schedule import Stop, address
+from difflab.compiler.tasks import Stop, address
 from difflab.program.program import TIMELESS, Slot, Workspace
 from difflab.runtime import buffers, divergence
 from difflab.runtime.implicit import SolveAdjoint, SolveParts

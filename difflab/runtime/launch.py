@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from difflab.compiler.cpu.schedule import address, word
+from difflab.compiler.tasks import address, word
 from difflab.program.program import TIMELESS, Slot, Workspace
 from difflab.runtime import buffers, divergence, predicate
 from difflab.runtime.helper_tasks import Seed

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from difflab.compiler.cpu import machine
+from difflab.compiler.backend import Backend
 from difflab.program.program import ACTION, PER_STEP, TIMELESS, Program, Slot
 from difflab.runtime.arrays import MAX_VALUES, TYPE_NAMES, FrameType, Shaped
 from difflab.runtime.stages.traced_step import TracedStep
@@ -55,10 +55,14 @@ def padded_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
 class Layout:
     """The arrays of a forward pass. An input is read where it is, unless it has to be copied into lanes."""
 
-    def __init__(self, program: Program, types: Mapping[Slot, FrameType], sizes: Sizes, may_have_lanes: bool) -> None:
+    def __init__(
+        self, program: Program, types: Mapping[Slot, FrameType], sizes: Sizes, backend: Backend, may_have_lanes: bool
+    ) -> None:
+        self.backend = backend
         self.program, self.sizes, self.batch, self.steps = program, sizes, sizes.batch, sizes.steps
         self.precision = types[Slot("action", ACTION)].dtype
-        self.lanes = _lanes(program, types, sizes.batch, self.precision) if may_have_lanes else 0
+        width = backend.lanes(TYPE_NAMES[self.precision], sizes.batch) if may_have_lanes else 0
+        self.lanes = width if _fits_the_cache(program, types, width) else 0
         self.rows = -(-self.batch // (self.lanes or 1))
         self.results = (*(Slot("state", name) for name in program.advanced), *program.reported)
         self.transient = frozenset(Slot("scratch", field.name) for field in program.scratch if field.is_transient)
@@ -178,14 +182,13 @@ def environment_first(blocks: Tensor, batch: int) -> Tensor:
     return blocks.movedim(-1, 1).flatten(0, 1)[:batch]
 
 
-def _lanes(program: Program, types: Mapping[Slot, FrameType], batch: int, precision: torch.dtype) -> int:
-    """How many environments make a block, or 0 if each lies alone."""
-    width = machine.lanes(TYPE_NAMES[precision])
+def _fits_the_cache(program: Program, types: Mapping[Slot, FrameType], width: int) -> bool:
+    """Whether a block of so many environments does."""
     values = sum(math.prod(types[slot].shape) for slot in program.input_slots[: len(program.state)])
     values += sum(program.kept_sizes)
     serial = sum(sweep.in_order or not sweep.stage.rank for sweep in program.sweeps)
     largest = _LARGEST_SERIAL_BLOCK if 3 * serial >= len(program.sweeps) else _LARGEST_BLOCK
-    return width if batch >= width // 2 and values * width <= largest else 0
+    return values * width <= largest
 
 
 def _check_size(slot: Slot, values: int) -> None:

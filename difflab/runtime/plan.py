@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from difflab.compiler.cpu.launcher import thread_count
+from difflab.compiler.backend import Backend
 from difflab.program.memo import Memo
 from difflab.program.program import ACTION, RANDOM_KEY, TIMELESS, Program, Slot, is_policys
 from difflab.program.stages import Solving
@@ -64,13 +64,19 @@ class Planner:
     """Makes and keeps the plans of a program, for inputs of these types and any number of steps."""
 
     def __init__(
-        self, traced: TracedStep, inputs: tuple[FrameType, ...], batch: int, shared: frozenset[Slot], options: Options
+        self,
+        traced: TracedStep,
+        inputs: tuple[FrameType, ...],
+        batch: int,
+        shared: frozenset[Slot],
+        options: Options,
+        backend: Backend,
     ) -> None:
         self.traced, self.program, self.inputs, self.options = traced, traced.program, inputs, options
-        self.batch, self.shared, self._memo = batch, shared, Memo()
+        self.batch, self.shared, self.backend, self._memo = batch, shared, backend, Memo()
 
     def plan(self, steps: int, every: int) -> "Plan":
-        return self._memo.call(Plan, self, steps, every, thread_count())
+        return self._memo.call(Plan, self, steps, every, self.backend.thread_count())
 
 
 class Plan:
@@ -82,7 +88,9 @@ class Plan:
         self.threads = 1 if traced.prints else threads
         # Torch code works on the arrays themselves, so they need the environment first, and every frame.
         may_have_lanes = not (self.program.is_seen_by_torch or options.is_stepped or traced.prints)
-        self.layout = Layout(self.program, frame_types(self.program, planner.inputs), sizes, may_have_lanes)
+        self.layout = Layout(
+            self.program, frame_types(self.program, planner.inputs), sizes, planner.backend, may_have_lanes
+        )
         self.keys: list[Hashable] = [*NUMBERS, *(("input", slot) for slot in self.program.input_slots)]
         self.results = [(self.layout.result_shape(s), self.layout.arrays[s].dtype) for s in self.layout.results]
         self.frames = [(shape[1:], dtype) for shape, dtype in self.results]  # the same, without time
@@ -103,7 +111,7 @@ class Plan:
         if until is not None:  # last, so that any fault in its substep comes first
             items.append(until.task(layout))
             keys += until.keys
-        return Pass(items, keys, layout.rows, self.threads, is_backwards=False)
+        return Pass(items, keys, layout, self.threads, is_backwards=False)
 
     def check_forward(self, torch_stages: Mapping[int, Touched], wants_gradient: bool) -> None:
         """Refuse a step whose gradient would be wrong, or that leaves a field unwritten."""
@@ -140,7 +148,7 @@ class BackwardPlan:
         self.bound = part(Slot("parameter", "bound"), True, torch.float64, [1], 0)
         seeds = {slot: seed for slot, seed in zip(layout.results, request.seeds, strict=True) if seed != "zero"}
         keys = [*plan.keys, HISTORIES, GRADIENTS, *(("seed", s) for s in seeds), *(("found", s) for s in self.found)]
-        self.segments = Pass(self._items(seeds), keys, layout.rows, plan.threads, is_backwards=True)
+        self.segments = Pass(self._items(seeds), keys, layout, plan.threads, is_backwards=True)
 
     def check(
         self, arrays: Mapping[Slot, Tensor], torch_stages: Mapping[int, Touched], torch_adjoints: Mapping[int, Touched]
@@ -196,7 +204,7 @@ class SolvePlan:
         def made(numbers: Sequence[int], role: str, gradients: Mapping[Slot, Shaped], is_backwards: bool) -> Pass:
             own = [number for number in numbers if (sweeps[number].solve, sweeps[number].role) == (names, role)]
             items = segments.items_of(plan.traced, own, plan.arrays_with(gradients), is_backwards)
-            return Pass(items, keys, layout.rows, plan.threads, is_backwards)
+            return Pass(items, keys, layout, plan.threads, is_backwards)
 
         self.residual_adjoint = made(segments.backward_order(plan.program), "residual", self.probe.arrays, True)
         has_inverse = any((sweep.solve, sweep.role) == (names, "inverse") for sweep in sweeps)

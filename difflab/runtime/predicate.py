@@ -3,11 +3,10 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from difflab.compiler.cpu.functions import Options, of_code
-from difflab.compiler.cpu.helper_functions import STOP
-from difflab.compiler.cpu.schedule import Given, Memory, Task
+from difflab.compiler.helper_functions import STOP
 from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import BOOL, INDEX, Array, Block, Value
+from difflab.compiler.tasks import Code, Given, Memory, Options, Task
 from difflab.program.program import Slot
 from difflab.runtime.arrays import TYPE_NAMES
 from difflab.runtime.helper_tasks import when_completed
@@ -60,10 +59,10 @@ class Predicate(NamedTuple):
             return b.root
 
         options = Options(precision, depths=(0,) if layout.lanes else ())
-        function = of_code(("until", self.terms, arrays, lanes), build, options, {})
+        code = Code(("until", self.terms, arrays, lanes), build, options)
         arguments: dict[str, float | Given | Memory] = {"lanes": lanes, **memories}
         arguments |= {f"number {place}": Given(key) for place, key in enumerate(self.keys)}
-        return Task(function, arguments, 1, *when_completed(layout, layout.results[0]), name=NAME)
+        return Task(code, arguments, 1, *when_completed(layout, layout.results[0]), name=NAME)
 
 
 def _value_of(b: Builder, term: Term, values: list[Value], precision: str) -> Value:

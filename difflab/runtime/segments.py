@@ -5,10 +5,12 @@ import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from difflab.compiler.cpu.schedule import Repetition, Schedule, Stop, Task
+from difflab.compiler.backend import Schedule
+from difflab.compiler.tasks import Repetition, Stop, Task
 from difflab.program.program import Program, Slot
 from difflab.program.stages import IS_REPEATING, Sweep
 from difflab.runtime.arrays import Shaped
+from difflab.runtime.layout import Layout
 from difflab.runtime.stages.traced_step import TracedStep
 
 _log = logging.getLogger("difflab")
@@ -29,18 +31,19 @@ class Pass:
     """Without host tasks it is one schedule, whose launch holds the loop over time."""
 
     def __init__(
-        self, items: Iterable[Item], keys: Sequence[Hashable], rows: int, threads: int, is_backwards: bool
+        self, items: Iterable[Item], keys: Sequence[Hashable], layout: Layout, threads: int, is_backwards: bool
     ) -> None:
         """Each run gives a word for each of `keys`."""
         self._is_backwards, self._segments = is_backwards, list[Schedule | HostTask]()
         for is_native, group in itertools.groupby(items, lambda item: isinstance(item, Task)):
             if is_native:
                 tasks = [task for task in group if isinstance(task, Task)]
-                self._segments.append(_logged(Schedule(tasks, keys, rows, threads, is_backwards), tasks))
+                schedule = layout.backend.schedule(tasks, keys, layout.rows, threads, is_backwards)
+                self._segments.append(_logged(schedule, tasks))
             else:
                 self._segments += [task for task in group if isinstance(task, HostTask)]
         self.host_tasks = [segment for segment in self._segments if isinstance(segment, HostTask)]
-        self._only = next((s for s in self._segments if isinstance(s, Schedule) and len(self._segments) == 1), None)
+        self._only = schedule if len(self._segments) == 1 and not self.host_tasks else None
 
     def run(self, words: Sequence[int], start: int, stop: int, hosts: Hosts) -> Stop | None:
         """Substeps `start..stop`, or up to the end of the first in which a task returns a code."""
@@ -49,11 +52,11 @@ class Pass:
         for substep in reversed(range(start, stop)) if self._is_backwards else range(start, stop):
             first = None
             for segment in self._segments:
-                if isinstance(segment, Schedule):
+                if isinstance(segment, HostTask):
+                    hosts[segment](substep)
+                else:
                     found = segment.run(words, substep, substep + 1)
                     first = first or found
-                else:
-                    hosts[segment](substep)
             if first is not None:
                 return first
         return None

@@ -15,7 +15,7 @@ from difflab.program.state import State, batch_of, fields_of
 from difflab.program.step import TAKEN_BY_P, AssembledStep, Shapes, check_name, check_options
 from difflab.quantities import as_tensor
 from difflab.runtime.arrays import MAX_VALUES, FrameType
-from difflab.runtime.devices import usable_device
+from difflab.runtime.devices import backend_of, usable_device
 from difflab.runtime.launch import Binding
 from difflab.runtime.plan import Options, Planner, frame_types
 from difflab.runtime.stages.traced_step import TracedStep
@@ -57,6 +57,7 @@ class StepInputs:
         self.step, self.program, self.batch = step, program, len(fields[0])
         self._state_types = tuple(map(_type_of, fields[: len(program.state)]))
         self.last_stepper: Stepper | None = None  # of the simulator's call
+        self._backend = backend_of(fields[0].device)
         self._bound: dict[Hashable, BoundProgram] = {}
 
     def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
@@ -83,7 +84,8 @@ class StepInputs:
             program = program.memo.call(_without_unread, program, _current_trace(program, types(program)))
         inputs = types(program)
         shared = frozenset(Slot("parameter", name) for name in program.parameters if len(arrays[name]) == 1)
-        planner = program.memo.call(Planner, _current_trace(program, inputs), inputs, self.batch, shared, options)
+        traced = _current_trace(program, inputs)
+        planner = program.memo.call(Planner, traced, inputs, self.batch, shared, options, self._backend)
         constant = [name for name in program.parameters if name not in self.variables and name not in more]
         binding = Binding(planner, {Slot("parameter", name): arrays[name] for name in constant})
         program = planner.program

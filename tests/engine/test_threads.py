@@ -10,6 +10,7 @@ import torch
 
 import difflab as dl
 from difflab.compiler.cpu import contention
+from difflab.compiler.tasks import Memory, Task, Window, barriers_before
 from difflab.runtime.kernels.kernel import Kernel
 from difflab.simulators import MPM, Smoke, Water
 from tests.helpers import close
@@ -34,7 +35,7 @@ SCENES = {
     "spread": scatterer,
     "scatter": lambda: (MPM(x := 0.2 + 0.4 * torch.rand(4000, 2)), {"x": x}),
     "advect": lambda: (Smoke(96, pressure_iterations=4), {"velocity": torch.randn(96, 96, 2)}),
-    "propagate": lambda: (Water(200), {"height": torch.randn(200, 200)}),
+    "_run_frames": lambda: (Water(200), {"height": torch.randn(200, 200)}),
 }
 
 
@@ -53,7 +54,7 @@ def test_threads_share_a_large_scene_and_repeat_bit_for_bit(stage, threads, capl
     threads(4)
     with caplog.at_level(logging.DEBUG, "difflab"):
         runs = [outcome(*scene) for _ in range(5)]
-    assert f"Stage {stage} has lanes across elements; and 4 threads across elements" in caplog.text
+    assert f" {stage} has lanes across elements; and 4 threads across elements" in caplog.text
     for expected, first, *later in zip(alone, *runs, strict=True):
         close(first, expected, 1e-3)
         assert all(torch.equal(first, again) for again in later)
@@ -113,3 +114,19 @@ def test_a_stage_of_one_element_is_not_divided(threads, caplog):
     with caplog.at_level(logging.DEBUG, "difflab"):
         assert sim(sim.initial_state()).n.eq(1).all()
     assert "one thread, since it is too little work" in caplog.text
+
+
+def test_helper_tasks_that_would_deal_one_entry_to_two_threads_have_a_barrier_between():
+    def helper(base, length, key="arena"):
+        return Task(None, {"target": Memory(key, "f32", length, Window(base))}, length, is_helper=True)
+
+    history, first_frame, second_frame = helper(0, 400), helper(0, 40), helper(160, 40)
+    tasks = [
+        history,
+        helper(0, 40, "input"),
+        first_frame,
+        first_frame,
+        second_frame,
+        first_frame._replace(is_helper=False),
+    ]
+    assert barriers_before(tasks) == [True, False, True, False, False, True]

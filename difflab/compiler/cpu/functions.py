@@ -8,50 +8,21 @@ for each memory. It runs its outermost loop from `low` to `high`, which are in 6
 import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
 
 from difflab.compiler.cpu import machine
 from difflab.compiler.cpu.assembly import Assembly, Operand, constant, kind
 from difflab.compiler.cpu.emission.blocks import emit_function
 from difflab.compiler.cpu.emission.context import FAULT_SLOT, Choices, Context
-from difflab.compiler.cpu.emission.loop_storage import STACK_FAULT
 from difflab.compiler.cpu.emission.loops import SHARE
-from difflab.compiler.cpu.placement import keep_loop, place
+from difflab.compiler.cpu.placement import place
 from difflab.compiler.ir.nodes import ACCESSES, INDEX, Block, Fault, Value, faults_of, is_float, values_of, walk
 from difflab.compiler.passes.finish import finish
-from difflab.compiler.pipeline import Binding, TracedCode, lower
+from difflab.compiler.passes.one_loop import keep_loop
+from difflab.compiler.tasks import ENVIRONMENT, STEP, SUBSTEP, Code, Options, Window
 
-ENVIRONMENT, SUBSTEP, STEP = "environment", "substep", "step"  # the arguments that the launcher counts
 _PART = Operand("%part", "i64")
-
-
-class Window(NamedTuple):
-    """Where a memory lies, in bytes: at the base, plus each stride times its count.
-
-    Of a memory that several threads add to, each part but the first has a copy of its own.
-    """
-
-    base: int = 0
-    by_environment: int = 0
-    by_substep: int = 0
-    by_step: int = 0
-    by_parity: int = 0  # of the substep
-    copies: int = 0
-    copy_size: int = 0
-
-
-_ENOUGH_ITERATIONS = 64
-
-
-class Options(NamedTuple):
-    precision: str
-    across_environments: bool = False  # as lanes
-    depths: tuple[int, ...] = (0,)  # of the loops whose iterations may be lanes, the best first
-    split_depth: int = 0  # of the loop that threads should divide
-    is_parallel: bool = False  # in a loop that `is_parallel`, no iteration uses what another stores
-    short_depths: tuple[int, ...] = ()  # of loops that seem too short for lanes, which get them only if no others can
-    loop: int | None = None  # the only outermost loop to run, if they can be run apart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,49 +46,19 @@ class Function:
 _loaded = weakref.WeakValueDictionary[str, Function]()
 
 
-def of_traced(traced: TracedCode, binding: Binding, options: Options) -> Function:
-    """It reports each of `faults_of_traced` by its place there."""
-    key = traced.digest, binding.key
-    counted = {name: name for name in (SUBSTEP, STEP) if options.loop is None}
-    function = of_code(key, lambda: lower(traced, binding), options, counted, faults_of_traced(traced))
-    traced.compiled[id(function)] = function
-    return function
-
-
-def faults_of_traced(traced: TracedCode) -> tuple[Fault, ...]:
-    return *traced.faults, STACK_FAULT
-
-
-def of_loops(traced: TracedCode, binding: Binding, options: Options) -> list[Function]:
-    """A function for each outermost loop, so that threads can wait for each other in between."""
-    first = of_traced(traced, binding, options._replace(loop=0))
-    return [
-        first,
-        *(of_traced(traced, binding, options._replace(loop=number)) for number in range(1, first.loop_count)),
-    ]
-
-
-def of_code(
-    key: object, build: Callable[[], Block], options: Options, counted: Mapping[str, str], faults: Sequence[Fault] = ()
-) -> Function:
-    """The `repr` of `key` must settle what `build` returns. `counted` names the launcher's counts in it."""
-    description = repr((key, options, counted))
+def function_of(code: Code) -> Function:
+    description = repr((code.key, code.options, code.counted))
     function = _loaded.get(description)
     if function is None:
-        library, facts = machine.build(description, lambda: _written(finish(build()), options, counted, faults))
+        library, facts = machine.build(
+            description, lambda: _written(finish(code.build()), code.options, code.counted, code.faults)
+        )
         function = _loaded[description] = Function(library, **facts)
-    return function
-
-
-def split_depth(extents: Sequence[float]) -> int:
-    """Which of some nested loops threads should divide."""
-    if math.prod(extents) < _ENOUGH_ITERATIONS**2:  # where any will do, the same one saves compiling again
-        return 0
-    return max(range(len(extents)), key=lambda depth: min(extents[depth], _ENOUGH_ITERATIONS), default=0)
+    return code.keep(function)
 
 
 def _written(
-    code: Block, options: Options, counted: Mapping[str, str], faults: Sequence[Fault]
+    code: Block, options: Options, counted: Container[str], faults: Sequence[Fault]
 ) -> tuple[str, dict[str, Any]]:
     """LLVM's text, and the other fields of its `Function`."""
     loop_count = 1 if options.loop is None else keep_loop(code, options.loop)
@@ -143,7 +84,7 @@ def _written(
     return _module(body, inputs, placed.shared, counted), facts
 
 
-def _module(body: Assembly, inputs: Mapping[str, Operand], shared: Sequence[str], counted: Mapping[str, str]) -> str:
+def _module(body: Assembly, inputs: Mapping[str, Operand], shared: Sequence[str], counted: Container[str]) -> str:
     """The code is a function of its own, so that LLVM can be told that its memories do not overlap."""
     code, slots, given = Assembly(), iter(range(1, 2**31)), list[Operand]()
     environment, substep, step = (Operand(f"%{name}", "i64") for name in (ENVIRONMENT, SUBSTEP, STEP))
@@ -153,7 +94,7 @@ def _module(body: Assembly, inputs: Mapping[str, Operand], shared: Sequence[str]
 
     for name, parameter in inputs.items():
         if name in counted:
-            given.append(code.cast(Operand(f"%{counted[name]}", "i64"), parameter.type))
+            given.append(code.cast(Operand(f"%{name}", "i64"), parameter.type))
         elif parameter.type != "ptr":
             given.append(code.cast(slot("f64" if is_float(parameter.type) else "i64"), parameter.type))
         else:

@@ -1,90 +1,26 @@
 """Lays out a list of functions and their arguments for the launcher, and decides how threads share the work."""
 
 import contextlib
+import itertools
 import math
 import struct
-import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from difflab.compiler.cpu import helper_functions
-from difflab.compiler.cpu.functions import Function, Window
+from difflab.compiler import helper_functions
+from difflab.compiler.cpu.functions import Function, function_of
 from difflab.compiler.cpu.launcher import Launcher
 from difflab.compiler.ir.nodes import bits
+from difflab.compiler.tasks import MOST_TASKS, Given, Memory, Stop, Task, Window, barriers_before, decode_stop, word
 
 # In operations, of which a core does several a nanosecond.
 _WORTH_A_PART, _WORTH_A_THREAD, _COST_OF_MERGING = 2**13, 2**18, 1
-_MOST_ROWS = 2**17  # that the launcher's word for a stop can tell apart
 _ALIGNMENT = 128  # bytes, so that no two threads' copies share a cache line
 
 
-class Given(NamedTuple):
-    """Stands for a number that each run gives."""
-
-    key: Hashable
-
-
-class Memory(NamedTuple):
-    """One frame of an array whose address each run gives."""
-
-    key: Hashable
-    type: str
-    length: int
-    window: Window  # its base is from that address
-
-
-class Repetition(NamedTuple):
-    """Ends with the task that has it, and runs again while any of the 32-bit integers in `flag` is not zero."""
-
-    length: int  # in tasks
-    flag: Memory
-
-
-class Fault(Protocol):
-    @property
-    def error(self) -> type[Exception]: ...
-    @property
-    def message(self) -> str: ...
-
-
-class Task(NamedTuple):
-    function: Function
-    arguments: Mapping[str, "float | Given | Memory"]
-    elements: int
-    divisor: int = 1  # it counts steps of this many substeps
-    remainder: int = -1  # the only one of them in which it runs, if not all
-    is_helper: bool = False  # consecutive helper tasks share a phase, with no barrier between them
-    repetition: Repetition | None = None
-    name: str = ""  # starts a sentence about it
-    faults: Sequence[Fault] = ()  # for the codes 1, 2, ... that its function may return
-    divisible: float = math.inf  # the iterations of the loop that threads would divide
-
-    @property
-    def cost(self) -> int:
-        return self.function.cost * self.elements
-
-
-class Stop(NamedTuple):
-    """The earliest substep in which a task returned a code, and the first such task in it."""
-
-    substep: int
-    task: Task
-    code: int
-
-    def fault(self) -> Exception | None:
-        """The error to raise, if the code is one of the task's `faults`."""
-        if not self.task.faults:
-            return None
-        fault = self.task.faults[self.code - 1]
-        return fault.error(fault.message)
-
-
 _NOTHING, _COPIES = object(), object()  # the keys of a 0, and of the memory for threads' copies
-_pack_float = struct.Struct("d").pack
-_placeholders: dict[int, Any] = {}  # for empty arrays, by size
 _idle_copies: list[Any] = []  # at most one block, which is all zeros between launches
 
 
@@ -92,44 +28,46 @@ class Schedule:
     """All of a launch but the addresses and numbers of one run, which gives a word for each of `keys`."""
 
     def __init__(
-        self, tasks: Sequence[Task], keys: Sequence[Hashable], environments: int, threads: int, is_backwards: bool
+        self, tasks: Sequence[Task], keys: Sequence[Hashable], rows: int, threads: int, is_backwards: bool
     ) -> None:
-        self.is_split = [environments < threads and _is_worth_splitting(task, threads) for task in tasks]
+        self._functions = [function_of(task.code) for task in tasks]
+        pairs = list(zip(tasks, self._functions, strict=True))
+        self.is_split = [rows < threads and _is_worth_splitting(*pair, threads) for pair in pairs]
         if not any(is_split and not task.is_helper for task, is_split in zip(tasks, self.is_split, strict=True)):
             self.is_split = [False] * len(tasks)
         self._parts, self._copy_bytes = threads if any(self.is_split) else 1, 0
-        self._threads = max(self._parts, min(threads, environments))
+        self._threads = max(self._parts, min(threads, rows))
         self._tasks, self._available, self._is_backwards = tasks, threads, is_backwards
-        self._cost = environments * sum(task.cost for task in tasks)
+        self._cost = rows * sum(function.cost * task.elements for task, function in pairs)
         self._origins: list[int] = []  # the task that each row stands for
         self._words: dict[Hashable, int] = {key: number for number, key in enumerate([_COPIES, *keys])}
         self._pack = struct.Struct(f"{len(self._words)}q").pack
-        self._launcher = Launcher(*self._tables(), environments, self._parts, is_backwards)
+        self._launcher = Launcher(*self._tables(), rows, self._parts, is_backwards)
 
     def _tables(self) -> tuple[list[list[int]], list[list[int]], list[tuple[int, int | None]]]:
         """The launcher's tasks, phases and slots."""
         rows, phases, slots = list[list[int]](), list[list[int]](), list[tuple[int, Hashable]]()
-        last_group = None
+        last_group, barriers = None, list(itertools.accumulate(barriers_before(self._tasks)))
         # A loop is made of whole phases. For each task that starts or follows one, the number of its phase:
         ends = [(number + 1, task.repetition.length) for number, task in enumerate(self._tasks) if task.repetition]
         breaks = dict.fromkeys([place for end, length in ends for place in (end - length, end)], 0)
         for number, (task, is_split) in enumerate(zip(self._tasks, self.is_split, strict=True)):
             if number in breaks:
                 breaks[number], last_group = len(phases), object()
-            for own in self._with_merges(task) if is_split else [task]:
-                group = _phase_group(task, own, number) if is_split else None
+            for place, own in enumerate(self._with_merges(task, self._functions[number]) if is_split else [task]):
+                function, group = function_of(own.code), (barriers[number], place > 0) if is_split else None
                 if not phases or group != last_group:
                     phases.append([len(rows), 0, is_split, 0, 0, 0])
-                rows.append([own.function.address, own.divisor, own.remainder, len(slots)])
-                slots += _slots(own)
+                rows.append([function.address, own.divisor, own.remainder, len(slots)])
+                slots += _slots(own, function)
                 self._origins.append(number)
                 phases[-1][1], last_group = len(rows), group
             if task.repetition:
                 length, flag = task.repetition
                 phases[-1][3:] = len(phases) - breaks[number + 1 - length], len(slots), flag.length
                 slots += (flag.window.base, flag.key), (flag.window.by_environment, _NOTHING)
-        if len(rows) > _MOST_ROWS:
-            raise ValueError(f"A launch has {len(rows):,} tasks, and the limit is {_MOST_ROWS:,}. Join stages.")
+        if len(rows) > MOST_TASKS:
+            raise ValueError(f"A launch has {len(rows):,} tasks, and the limit is {MOST_TASKS:,}. Join stages.")
         return rows, phases, [(number, None if key is _NOTHING else self._words[key]) for number, key in slots]
 
     def run(self, words: Sequence[int], start: int, stop: int) -> Stop | None:
@@ -147,12 +85,12 @@ class Schedule:
             _idle_copies[:] = [copies]
         if found == -1:
             return None
-        taken, row, code = found % 2**64 >> 33, (found >> 16) % _MOST_ROWS, found % 2**16
+        taken, row, code = decode_stop(found)
         return Stop(stop - 1 - taken if self._is_backwards else start + taken, self._tasks[self._origins[row]], code)
 
     def describe(self, number: int) -> str:
         """How a task runs, and why."""
-        function = self._tasks[number].function
+        function = self._functions[number]
         lanes = (
             f"no lanes, since {function.lane_obstacle}" if function.lane_obstacle else f"lanes across {function.lanes}"
         )
@@ -161,10 +99,10 @@ class Schedule:
         reason = function.thread_obstacle or "it is too little work" if self._available > 1 else "torch has one"
         return f"{lanes}; and one thread, since {reason}"
 
-    def _with_merges(self, task: Task) -> Iterator[Task]:
+    def _with_merges(self, task: Task, function: Function) -> Iterator[Task]:
         """Every task's copies lie in the same memory, which merging leaves as zeros."""
         arguments, merges, start = dict(task.arguments), [], 0
-        for name in task.function.shared:
+        for name in function.shared:
             memory = arguments[name]
             assert isinstance(memory, Memory)
             size = -(-memory.length * bits(memory.type) // 8 // _ALIGNMENT) * _ALIGNMENT
@@ -175,23 +113,16 @@ class Schedule:
             }
             merged: dict[str, Any] = {"target": memory, "count": memory.length, **copies}
             merge = helper_functions.merge(memory.type, len(copies))
-            merges.append(task._replace(function=merge, arguments=merged, is_helper=True))
+            merges.append(task._replace(code=merge, arguments=merged, is_helper=True))
             start += size * len(copies)
         self._copy_bytes = max(self._copy_bytes, start)
         yield from (task._replace(arguments=arguments), *merges)
 
 
-def _phase_group(task: Task, row: Task, number: int) -> object:
-    """Consecutive rows of equal groups share a phase: helper tasks do, and so do one task's merges."""
-    if task.is_helper:
-        return "helpers"
-    return number if row.is_helper else object()
-
-
-def _slots(task: Task) -> Iterator[tuple[int, Hashable]]:
+def _slots(task: Task, function: Function) -> Iterator[tuple[int, Hashable]]:
     """Each is a number, and the key of a word to add to it."""
     yield 0, _NOTHING
-    for name in (*task.function.numbers, *task.function.memories):
+    for name in (*function.numbers, *function.memories):
         value = task.arguments[name]
         if isinstance(value, Memory):
             keys = {"base": value.key, "copies": _COPIES}
@@ -200,25 +131,9 @@ def _slots(task: Task) -> Iterator[tuple[int, Hashable]]:
             yield (0, value.key) if isinstance(value, Given) else (word(value), _NOTHING)
 
 
-def address(tensor: Tensor) -> int:
-    return tensor.data_ptr() or _placeholder(tensor.shape)
-
-
-def _placeholder(shape: Sequence[int]) -> int:
-    """A stray index is sent to 0, so that element of an empty axis must exist."""
-    size = 2 ** math.prod([size or 1 for size in shape]).bit_length()
-    if size not in _placeholders:
-        _placeholders.setdefault(size, np.zeros(size))
-    return int(_placeholders[size].__array_interface__["data"][0])
-
-
-def word(number: float) -> int:
-    """A float's bits."""
-    return int.from_bytes(_pack_float(number), sys.byteorder, signed=True) if isinstance(number, float) else number
-
-
-def _is_worth_splitting(task: Task, threads: int) -> bool:
-    shared = [task.arguments[name] for name in task.function.shared]
+def _is_worth_splitting(task: Task, function: Function, threads: int) -> bool:
+    shared = [task.arguments[name] for name in function.shared]
     merging = _COST_OF_MERGING * sum(memory.length for memory in shared if isinstance(memory, Memory))
-    saved = task.cost - task.cost / max(min(threads, task.divisible), 1) - merging
-    return task.function.thread_obstacle is None and (task.is_helper or saved > _WORTH_A_PART)
+    iterations = task.extents[function.thread_depth] if function.thread_depth < len(task.extents) else math.inf
+    saved = function.cost * task.elements * (1 - 1 / max(min(threads, iterations), 1)) - merging
+    return function.thread_obstacle is None and (task.is_helper or saved > _WORTH_A_PART)

@@ -70,6 +70,14 @@ class Fault(NamedTuple):
     message: str
 
 
+MOST_STACK_BYTES = 2**31
+STACK_FAULT = Fault(
+    MemoryError,
+    f"The gradient of a loop needs over {MOST_STACK_BYTES // 2**30} GB for the values that it carries from each "
+    "iteration to the next. Split the loop over several steps or kernels, or give it an adjoint of its own.",
+)
+
+
 class StackEntry(NamedTuple):
     stack: int
     number: int
@@ -156,7 +164,7 @@ class Loop:
     carried: list[Carried] = dataclasses.field(default_factory=list)
     condition: Value | None = None  # the `current` of one that is carried
     is_reversed: bool = False  # it counts down, over the same range
-    is_parallel: bool = False  # in Taichi: it is one level of a kernel's outermost `for`
+    is_parallel: bool = False  # in Taichi: it is one level of a kernel's outermost `for`, or an index of a stage
 
 
 Node = Value | Branch | Loop

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from difflab.compiler.analysis.linear_forms import size_name
-from difflab.compiler.cpu.schedule import Schedule
+from difflab.compiler.backend import Schedule
 from difflab.compiler.frontend import internals
 from difflab.compiler.frontend.arrays import ArrayView
 from difflab.compiler.frontend.expressions import wrap_value

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from difflab.compiler.analysis.linear_forms import Interval
 from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
-from difflab.compiler.cpu.schedule import Schedule, address, word
+from difflab.compiler.backend import Schedule
 from difflab.compiler.frontend import internals
 from difflab.compiler.ir.nodes import integer_range
+from difflab.compiler.tasks import address, word
+from difflab.runtime.devices import backend_of
 from difflab.runtime.kernels.aliases import Alias, ArrayType, any_overlap, find_aliases
 from difflab.runtime.kernels.kernel_tracing import TracedKernel
 from difflab.runtime.kernels.plan import Plan, Variant
@@ -90,6 +92,7 @@ class Dispatcher:
         parameters, writes = traced.parameters, traced.code.footprint.writes
         self.array_places = {own.name: place for place, own in enumerate(parameters) if own.kind == "array"}
         tensors = {name: arguments[place] for name, place in self.array_places.items()}
+        self._backend = backend_of(next(iter(tensors.values())).device)
         self._types = {name: ArrayType(tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
         self._sizes = [type.nbytes for type in self._types.values()]
         self._inspected = [
@@ -146,7 +149,8 @@ class Dispatcher:
         plan = self._plans.get(key)
         if plan is None:
             integers = {name: words[column] for name, column in self._integer_columns.items()}
-            plan = self._plans.put(key, Plan(self.traced, self._types, integers, contents, aliases, self._check_order))
+            plan = Plan(self.traced, self._types, integers, contents, aliases, self._check_order, self._backend)
+            self._plans.put(key, plan)
         return plan
 
     def _contents(self, arguments: Sequence[Any], aliases: Sequence[Alias]) -> dict[str, Interval]:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 
 from difflab.compiler.analysis.linear_forms import Interval
-from difflab.compiler.cpu.launcher import thread_count
-from difflab.compiler.cpu.schedule import Schedule
+from difflab.compiler.backend import Backend, Schedule
 from difflab.runtime.kernels.aliases import Alias, ArrayType
 from difflab.runtime.kernels.analysis import Analysis
 from difflab.runtime.kernels.kernel_tracing import RANDOM_KEY, TracedKernel
@@ -35,6 +34,7 @@ class Plan:
         contents: Mapping[str, Interval],
         aliases: tuple[Alias, ...],
         check_order: bool,
+        backend: Backend,
     ) -> None:
         """`integers` are those of any one launch. See `Analysis` for `contents`."""
         self.traced, self.types, self.footprint = traced, types, traced.code.footprint
@@ -43,6 +43,7 @@ class Plan:
         numbers = [parameter.name for parameter in traced.parameters if parameter.kind in ("int", "float")]
         self.columns = {name: column for column, name in enumerate([*numbers, RANDOM_KEY, *types])}  # of the words
         self._integers, self._aliases, self._check_order = integers, aliases, check_order
+        self._backend = backend
         self._schedules: dict[tuple[Variant, int], Schedule] = {}
 
     @functools.cached_property
@@ -59,7 +60,7 @@ class Plan:
         return {name: self._region(name, is_written=True) for name in self.types if name in self.footprint.writes}
 
     def schedule(self, variant: Variant) -> Schedule:
-        key = variant, thread_count()
+        key = variant, self._backend.thread_count()
         schedule = self._schedules.get(key)
         if schedule is None:
             request, shared = self._request(*key), self.traced.schedules
@@ -76,7 +77,14 @@ class Plan:
         is_parallel = not self._check_order or (threads > 1 and not replayed and analysis.is_parallel)
         aliases = self._aliases + variant.aliases
         return Request(
-            (*types.items(),), aliases, replayed, is_parallel, analysis.extents, analysis.iterations, threads
+            (*types.items(),),
+            aliases,
+            replayed,
+            is_parallel,
+            analysis.extents,
+            analysis.iterations,
+            self._backend,
+            threads,
         )
 
     def _region(self, name: str, *, is_written: bool) -> Region:

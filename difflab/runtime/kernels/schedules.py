@@ -6,13 +6,13 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from difflab.compiler.analysis.linear_forms import size_name
-from difflab.compiler.cpu import functions, machine
-from difflab.compiler.cpu.functions import Window
-from difflab.compiler.cpu.schedule import Given, Memory, Schedule, Task
+from difflab.compiler.backend import Backend, Schedule
+from difflab.compiler.cpu import machine
 from difflab.compiler.ir.nodes import Array
 from difflab.compiler.passes.marks import mark_stores
 from difflab.compiler.passes.specialise import component_axes
-from difflab.compiler.pipeline import Binding
+from difflab.compiler.pipeline import Binding, code_of
+from difflab.compiler.tasks import Given, Memory, Options, Task, Window, split_depth
 from difflab.runtime.kernels.aliases import Alias, ArrayType
 from difflab.runtime.kernels.kernel_tracing import ELEMENT_TYPES, RANDOM_KEY, TracedKernel
 
@@ -30,6 +30,7 @@ class Request(NamedTuple):
     is_parallel: bool
     extents: tuple[int, ...]
     iterations: int
+    backend: Backend
     threads: int
 
 
@@ -42,16 +43,16 @@ def make_schedule(kernel: TracedKernel, request: Request) -> Schedule:
     numbers = [parameter.name for parameter in kernel.parameters if parameter.kind in ("int", "float")]
     arguments = {name: Given(name) for name in (*numbers, RANDOM_KEY)} | binder.arguments
     innermost_first = tuple(reversed(range(max(len(request.extents), 4))))
-    split_depth, short = functions.split_depth(request.extents), _short_depths(request.extents, kernel.precision)
-    options = functions.Options(kernel.precision, False, innermost_first, split_depth, request.is_parallel, short)
+    divided, short = split_depth(request.extents), _short_depths(request.extents, kernel.precision)
+    options = Options(kernel.precision, False, innermost_first, divided, request.is_parallel, short)
     name = f"{'Kernel' if request.replayed is None else 'The adjoint of kernel'} {kernel.name}"
-    faults = functions.faults_of_traced(code)
+    whole = code_of(code, binding, options)
     tasks = [
-        Task(function, arguments, request.iterations, name=name, faults=faults)
-        for function in functions.of_loops(code, binding, options)
+        Task(whole.with_loop(number), arguments, request.iterations, name=name, extents=request.extents)
+        for number in range(request.backend.loop_count(whole))
     ]
     keys: list[Hashable] = [*numbers, RANDOM_KEY, *(name for name, _ in request.types)]
-    schedule = Schedule(tasks, keys, 1, request.threads, False)
+    schedule = request.backend.schedule(tasks, keys, 1, request.threads, False)
     for number in range(len(tasks)) if _log.isEnabledFor(logging.DEBUG) else ():
         _log.debug("%s has %s.", name, schedule.describe(number))
     return schedule

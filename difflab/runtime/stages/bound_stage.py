@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from difflab.compiler.analysis.footprint import Footprint
 from difflab.compiler.analysis.linear_forms import Valuation, size_name
-from difflab.compiler.cpu import functions, machine
-from difflab.compiler.cpu.schedule import Given, Memory, Task
+from difflab.compiler.cpu import machine
 from difflab.compiler.ir.nodes import Array
 from difflab.compiler.passes.specialise import component_axes
-from difflab.compiler.pipeline import Binding
+from difflab.compiler.pipeline import Binding, code_of
+from difflab.compiler.tasks import STEP, SUBSTEP, Given, Memory, Options, Task, split_depth
 from difflab.program.program import Slot, forbidden_write, marks_of
 from difflab.program.stages import GRADIENT
 from difflab.runtime.arrays import TYPE_NAMES, Shaped
@@ -94,20 +94,19 @@ class BoundStage:
         extents = traced.footprint.extents(self.valuation)
         depths = () if is_across else self._lane_depths(extents)
         outer = self.sweep.extent if math.prod(self.sweep.extent) > 1 else extents
-        options = functions.Options(self.names.precision, is_across, depths, functions.split_depth(outer))
+        options = Options(self.names.precision, is_across, depths, split_depth(outer))
         arguments: dict[str, float | Given | Memory] = {**self._numbers, **binder.memories}
         arguments |= {frames.DT: Given("dt"), frames.CLOCK: Given("clock")}
         elements = max(math.prod(self.sweep.extent), int(traced.footprint.iterations(self.valuation)))
         is_adjoint = self.stage.signature.is_adjoint or binding.gradients is not None
-        function, own = functions.of_traced(traced, binding, options), self.sweep.extent or (1,)
+        own = self.sweep.extent or (1,)
         return Task(
-            function,
+            code_of(traced, binding, options, (SUBSTEP, STEP)),
             arguments,
             elements,
             *self.schedule(),
             name=f"{'The adjoint of stage' if is_adjoint else 'Stage'} {self.sweep.stage.name}",
-            faults=functions.faults_of_traced(traced),
-            divisible=own[function.thread_depth] if function.thread_depth < len(own) else math.inf,
+            extents=(*own, *extents[len(own) :]),
         )
 
     def _lane_depths(self, extents: list[float]) -> tuple[int, ...]:

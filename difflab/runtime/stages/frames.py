@@ -5,7 +5,6 @@ import functools
 from typing import Any
 
 from difflab.compiler.analysis.linear_forms import size_name
-from difflab.compiler.cpu.functions import STEP, SUBSTEP
 from difflab.compiler.frontend import internals
 from difflab.compiler.frontend.arrays import ArrayView
 from difflab.compiler.frontend.expressions import wrap_value
@@ -13,6 +12,7 @@ from difflab.compiler.frontend.statement_nodes import nested_loops
 from difflab.compiler.frontend.tracer import Tracer
 from difflab.compiler.ir.nodes import INDEX, Array, Fault, Value
 from difflab.compiler.passes.guards import guard_index
+from difflab.compiler.tasks import STEP, SUBSTEP
 from difflab.program.program import RANDOM_KEY, START, missing_field
 from difflab.program.stages import GRADIENT, IS_REPEATING, REPETITIONS
 from difflab.runtime.stages.names import COUNT, Kind, Names, Signature
@@ -50,6 +50,8 @@ class StageCall:
         extents = [b.size(size_name(EXTENT, axis)) for axis in range(stage.rank)] or [b.size(1)]
         extents[0] = self._first_extent(extents[0])
         with nested_loops(tracer, [(b.size(0), extent) for extent in extents]) as counters:
+            for loop in tracer.scopes.loops:
+                loop.is_parallel = True
             arguments = [*self._frames(""), *map(wrap_value, counters[: stage.rank])]
             if self._signature.is_adjoint and stage.adjoint is not None:
                 stage.adjoint(*arguments, Gradients(*self._frames(GRADIENT)))

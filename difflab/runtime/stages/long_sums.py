@@ -6,12 +6,11 @@ A float32 sum stops growing once it is 2^24 times its terms. A parameter's gradi
 import functools
 import math
 
+from difflab.compiler import helper_functions
 from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
-from difflab.compiler.cpu import helper_functions
-from difflab.compiler.cpu.functions import Function, Options, of_code
-from difflab.compiler.cpu.schedule import Memory, Task
 from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import Array, Block
+from difflab.compiler.tasks import Code, Memory, Options, Task
 from difflab.program.program import TIMELESS, Scratch, Slot
 from difflab.runtime.stages.bound_stage import BoundStage
 
@@ -53,7 +52,7 @@ def tasks_around(stage: BoundStage, target: Memory, total: Memory) -> tuple[Task
 
 
 @functools.cache
-def _add_rounded() -> Function:
+def _add_rounded() -> Code:
     def build() -> Block:
         b = Builder()
         with b.loop(b.size(0), b.size("count")) as loop:
@@ -61,4 +60,4 @@ def _add_rounded() -> Function:
             b.write("accumulate", Array("target", "f32", ("count",)), [loop.counter], total)
         return b.root
 
-    return of_code("add a long sum", build, Options("f32"), {})
+    return Code("add a long sum", build, Options("f32"))

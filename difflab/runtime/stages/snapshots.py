@@ -5,8 +5,8 @@ If the stage writes the field too, its adjoint replays those writes. It uses a s
 
 from collections.abc import Iterable
 
-from difflab.compiler.cpu import helper_functions
-from difflab.compiler.cpu.schedule import Memory, Task
+from difflab.compiler import helper_functions
+from difflab.compiler.tasks import Memory, Task
 from difflab.program.program import Scratch, Slot
 from difflab.runtime.arrays import FrameType, Shaped
 from difflab.runtime.stages.bound_stage import Arrays, BoundStage

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from difflab.compiler.analysis.footprint import Access, Footprint
 from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
-from difflab.compiler.cpu.schedule import Task
+from difflab.compiler.tasks import Task
 from difflab.program.program import ACTION, RANDOM_KEY, TIMELESS, Program, Scratch, Slot, locate, marks_of
 from difflab.program.stages import GRADIENT
 from difflab.runtime.arrays import TYPE_NAMES, FrameType, Shaped

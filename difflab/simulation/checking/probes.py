@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import torch
 
-from difflab.compiler.cpu.schedule import address
+from difflab.compiler.tasks import address
 from difflab.program.program import TIMELESS, Workspace
 from difflab.runtime import segments
 from difflab.runtime.host_work import HostWork
@@ -29,7 +29,7 @@ class StageProbes:
             for slot in old.program.input_slots
         ]
         stepped = Advance(
-            Binding(Planner(old.traced, old.inputs, old.batch, frozenset(), Options(is_stepped=True)), {})
+            Binding(Planner(old.traced, old.inputs, old.batch, frozenset(), Options(is_stepped=True), old.backend), {})
         )
 
         def computed() -> tuple[Call, torch.Tensor]:
@@ -73,6 +73,6 @@ class StageProbes:
             arrays = plan.arrays_with(self._layout.arrays if is_adjoint else {})
             keys: list[Hashable] = [*plan.keys, HISTORIES, GRADIENTS]
             items = segments.items_of(plan.traced, [number], arrays, is_adjoint)
-            self._passes[number, is_adjoint] = Pass(items, keys, plan.layout.rows, plan.threads, is_adjoint)
+            self._passes[number, is_adjoint] = Pass(items, keys, plan.layout, plan.threads, is_adjoint)
         own = self._passes[number, is_adjoint]
         own.run(self._words, substep, substep + 1, self._hosts.of(own, self._gradients))

@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
+from difflab.compiler.analysis.values import escaping_values, is_smooth
 from difflab.compiler.cpu.assembly import Assembly, Operand, constant, integers, kind
 from difflab.compiler.cpu.strides import Strides
-from difflab.compiler.ir.nodes import Block, Fault, Loop, Value, blocks_of, is_decision, operands, walk
+from difflab.compiler.ir.nodes import Block, Fault, Loop, Value
 
 FAULT_SLOT, EXIT = Operand("%fault", "ptr"), "exit"
 
@@ -22,9 +23,9 @@ class Choices:
 class Context:
     def __init__(self, root: Block, choices: Choices, inputs: Mapping[str, Operand], faults: Sequence[Fault]) -> None:
         """`inputs` has each argument and each memory, by name."""
-        self.code, self.choices, self.inputs, self.width = Assembly(_is_smooth(root)), choices, inputs, choices.width
+        self.code, self.choices, self.inputs, self.width = Assembly(is_smooth(root)), choices, inputs, choices.width
         self.fault_codes = {fault: code for code, fault in enumerate(faults, 1)}
-        self.escaping = set(_escaping(root))
+        self.escaping = set(escaping_values(root))
         self.strides = Strides(root, None, self.width) if choices.across_environments else None  # None outside lanes
         self.mask: Operand | None = None
         self.operands: dict[Value, Operand] = {}  # a value with a stride is lane 0's
@@ -85,22 +86,3 @@ class Context:
         code = self.code
         earlier = code.load(FAULT_SLOT, "i64")
         code.store(code.select(code.op("ne", earlier, 0), earlier, self.fault_codes[fault]), FAULT_SLOT)
-
-
-def _is_smooth(code: Block) -> bool:
-    """Whether no float decides anything. Otherwise an adjoint must round as its stage did, to decide the same."""
-    return not any(isinstance(node, Value) and is_decision(node) for node in walk(code))
-
-
-def _escaping(block: Block) -> Iterator[tuple[Value, Block]]:
-    """Each value that is used outside the branch that makes it, with each block that it has to leave."""
-    for node in block.nodes:
-        uses = [] if isinstance(node, Value) and node.op == "final" else [(value, block) for value in operands(node)]
-        uses += [(carried.updated, node.body) for carried in node.carried] if isinstance(node, Loop) else []
-        for value, user in uses:
-            left: Block | None = value.block
-            while left is not None and not user.is_within(left):
-                yield value, left
-                left = left.parent
-        for inner in blocks_of(node):
-            yield from _escaping(inner)

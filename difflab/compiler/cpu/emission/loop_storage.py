@@ -2,14 +2,9 @@
 
 from difflab.compiler.cpu.assembly import Operand, constant
 from difflab.compiler.cpu.emission.context import EXIT, Context
-from difflab.compiler.ir.nodes import BOOL, Block, Fault, Value, bits, values_of
+from difflab.compiler.ir.nodes import BOOL, MOST_STACK_BYTES, STACK_FAULT, Block, Value, bits, values_of
 
-_FIRST_BYTES, _MOST_BYTES = 2**15, 2**31
-STACK_FAULT = Fault(
-    MemoryError,
-    f"The gradient of a loop needs over {_MOST_BYTES // 2**30} GB for the values that it carries from each "
-    "iteration to the next. Split the loop over several steps or kernels, or give it an adjoint of its own.",
-)
+_FIRST_BYTES = 2**15
 _NULL = Operand("null", "ptr")
 
 
@@ -86,7 +81,7 @@ def _stored_type(type: str) -> str:
 def _grow(context: Context, memory: Operand, capacity: Operand) -> None:
     code = context.code
     size = code.op("max", code.op("mul", code.load(capacity, "i64"), 2), _FIRST_BYTES)
-    wanted = code.select(code.op("le", size, _MOST_BYTES), size, 2**63 - 1)  # which no allocator grants
+    wanted = code.select(code.op("le", size, MOST_STACK_BYTES), size, 2**63 - 1)  # which no allocator grants
     grown = code.call("realloc", "ptr", code.load(memory, "ptr"), wanted)
     failed, succeeded = code.labels(2)
     code.fork(code.value(BOOL, 0, f"icmp eq {grown}, null"), failed, succeeded)

@@ -1,4 +1,4 @@
-"""Small functions that the launcher runs between stages, on frames that are still in the cache.
+"""Small functions that a launch runs between stages, on frames that are still in the cache.
 
 Each goes over `count` numbers of the memory "target".
 """
@@ -6,31 +6,31 @@ Each goes over `count` numbers of the memory "target".
 import functools
 from collections.abc import Callable
 
-from difflab.compiler.cpu.functions import ENVIRONMENT, Function, Options, of_code
 from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import INDEX, Array, Block, Fault, Value, is_float
+from difflab.compiler.tasks import ENVIRONMENT, Code, Options
 
 STOP = Fault(RuntimeError, "A check stopped the launch.")  # for whoever launched it to look into
 _Body = Callable[[Builder, Array, Value], None]
 
 
-def _elementwise(key: object, type: str, body: _Body, depths: tuple[int, ...] = (0,)) -> Function:
+def _elementwise(key: object, type: str, body: _Body, depths: tuple[int, ...] = (0,)) -> Code:
     def build() -> Block:
         b = Builder()
         with b.loop(b.constant(0, INDEX), b.size("count")) as loop:
             body(b, Array("target", type, ("count",)), loop.counter)
         return b.root
 
-    return of_code((key, type), build, Options(type, depths=depths), {ENVIRONMENT: ENVIRONMENT})
+    return Code((key, type), build, Options(type, depths=depths), (ENVIRONMENT,))
 
 
 @functools.cache
-def clear(type: str) -> Function:
+def clear(type: str) -> Code:
     return _elementwise("clear", type, lambda b, target, n: b.write("store", target, [n], b.constant(0, type)))
 
 
 @functools.cache
-def check(type: str) -> Function:
+def check(type: str) -> Code:
     """Reports a fault unless every magnitude is below "limit"."""
 
     def body(b: Builder, target: Array, n: Value) -> None:
@@ -41,7 +41,7 @@ def check(type: str) -> Function:
 
 
 @functools.cache
-def prefetch(type: str) -> Function:
+def prefetch(type: str) -> Code:
     """Reads the target into the cache. So that LLVM keeps the loads, it reports a magnitude below "limit": give 0."""
 
     def body(b: Builder, target: Array, n: Value) -> None:
@@ -52,7 +52,7 @@ def prefetch(type: str) -> Function:
 
 
 @functools.cache
-def move(way: str, type: str, lanes: int) -> Function:
+def move(way: str, type: str, lanes: int) -> Code:
     """Copies "in" from the memory "tensor" or "out" to it, or does "add" it to the target.
 
     With `lanes`, the target is a block of so many environments, which lie "stride" apart in the tensor. Lanes past the
@@ -81,12 +81,10 @@ def move(way: str, type: str, lanes: int) -> Function:
 
     if not lanes:
         return _elementwise(way, type, lambda b, _, n: transfer(b, n, n))
-    return of_code((way, lanes, type), build, Options(type, depths=(1,)), {ENVIRONMENT: ENVIRONMENT})
+    return Code((way, lanes, type), build, Options(type, depths=(1,)), (ENVIRONMENT,))
 
 
-def _by_environment(
-    key: object, type: str, lanes: int, body: Callable[[Builder, Array, Value, Value], None]
-) -> Function:
+def _by_environment(key: object, type: str, lanes: int, body: Callable[[Builder, Array, Value, Value], None]) -> Code:
     """`body` also gets the lane. Here "count" is of one environment's numbers."""
 
     def build() -> Block:
@@ -96,11 +94,11 @@ def _by_environment(
                 body(b, target, b.op("add", b.op("mul", loop.counter, lanes or 1), lane), b.constant(lane, INDEX))
         return b.root
 
-    return of_code((key, type, lanes), build, Options(type, depths=() if lanes else (0,)), {})
+    return Code((key, type, lanes), build, Options(type, depths=() if lanes else (0,)))
 
 
 @functools.cache
-def add_squares(type: str, lanes: int) -> Function:
+def add_squares(type: str, lanes: int) -> Code:
     """Adds each environment's squares to its place in the memory "squares", in float64, where they do not overflow."""
 
     def body(b: Builder, target: Array, n: Value, lane: Value) -> None:
@@ -111,7 +109,7 @@ def add_squares(type: str, lanes: int) -> Function:
 
 
 @functools.cache
-def clip(type: str, lanes: int) -> Function:
+def clip(type: str, lanes: int) -> Code:
     """Scales each environment whose "squares" have a root above the number in the memory "bound" down to that."""
 
     def body(b: Builder, target: Array, n: Value, lane: Value) -> None:
@@ -124,7 +122,7 @@ def clip(type: str, lanes: int) -> Function:
 
 
 @functools.cache
-def merge(type: str, copies: int) -> Function:
+def merge(type: str, copies: int) -> Code:
     """Moves into the target what threads have added to the memories "copy 0", "copy 1", ..., in that order."""
 
     def body(b: Builder, target: Array, n: Value) -> None:
