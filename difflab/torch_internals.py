@@ -12,7 +12,6 @@ from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 
 pytree = _pytree
-any_requires_grad: Callable[..., bool] = vars(torch._C)["_any_requires_grad"]  # of the tensors that it is given
 without_torch_function = torch._C.DisableTorchFunction
 
 CAN_COMPILE = torch.__version__ >= "2.13"  # a `TorchVersion`, which compares as a version
@@ -21,6 +20,13 @@ _SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _is_inside_op = contextvars.ContextVar("is inside an op", default=False)
+
+
+def _any_requires_grad(*tensors: Tensor) -> bool:
+    return any(tensor.requires_grad for tensor in tensors)
+
+
+any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", _any_requires_grad)  # not in 2.6
 
 
 def constant_when_compiled(function: _Function) -> _Function:
