@@ -11,7 +11,7 @@ from difflab.compiler.ir.nodes import INDEX, Array, Block, Fault, Value, is_floa
 from difflab.compiler.tasks import ENVIRONMENT, Code, Options
 
 STOP = Fault(RuntimeError, "A check stopped the launch.")  # for whoever launched it to look into
-_Body = Callable[[Builder, Array, Value], None]
+_Body = Callable[[Builder, Array, Value], object]
 
 
 def _elementwise(key: object, type: str, body: _Body, depths: tuple[int, ...] = (0,)) -> Code:
@@ -74,6 +74,7 @@ def move(way: str, type: str, lanes: int) -> Code:
         used = b.op("min", b.op("sub", b.size("batch"), b.op("mul", b.size(ENVIRONMENT), lanes)), width)
         ends = {"out": (used, count), "in": (count, width), "add": (count, used)}[way]
         with b.loop(zero, ends[0]) as outer, b.loop(zero, ends[1]) as inner:
+            outer.is_parallel = inner.is_parallel = True
             lane, n = (outer.counter, inner.counter) if way == "out" else (inner.counter, outer.counter)
             row = b.op("min", lane, b.op("sub", used, 1)) if way == "in" else lane
             transfer(b, b.op("add", b.op("mul", n, lanes), lane), b.op("add", n, b.op("mul", row, b.size("stride"))))
@@ -81,7 +82,7 @@ def move(way: str, type: str, lanes: int) -> Code:
 
     if not lanes:
         return _elementwise(way, type, lambda b, _, n: transfer(b, n, n))
-    return Code((way, lanes, type), build, Options(type, depths=(1,)), (ENVIRONMENT,))
+    return Code((way, lanes, type), build, Options(type, depths=(1,), is_parallel=True), (ENVIRONMENT,))
 
 
 def _by_environment(key: object, type: str, lanes: int, body: Callable[[Builder, Array, Value, Value], None]) -> Code:

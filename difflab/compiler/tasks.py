@@ -28,7 +28,7 @@ class Options(NamedTuple):
     across_environments: bool = False  # as lanes
     depths: tuple[int, ...] = (0,)  # of the loops whose iterations may be lanes, the best first
     split_depth: int = 0  # of the loop that threads should divide
-    is_parallel: bool = False  # in a loop that `is_parallel`, no iteration uses what another stores
+    is_parallel: bool = False  # in a loop that `is_parallel`, no iteration uses what another stores, but atomically
     short_depths: tuple[int, ...] = ()  # of loops that seem too short for lanes, which get them only if no others can
     loop: int | None = None  # the only outermost loop to run, if they can be run apart
 

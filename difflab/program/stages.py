@@ -36,11 +36,12 @@ class Stage:
         check_indices: bool = True,
         check_order: bool = True,
         finish: Mapping[str, Function] | None = None,
+        in_any_order: bool = False,
     ) -> None:
         function = internals.plain_function(function)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self.kind, self.name, self.check_indices, self.check_order = kind, function.__name__, check_indices, check_order
-        self.finish = dict(finish or {})
+        self.finish, self.in_any_order = dict(finish or {}), in_any_order
         self.traces: list[Any] = []  # the latest, which the engine keeps here so that they go with the stage
         self.is_generated = kind == "element" and adjoint is None  # whether the compiler makes its adjoint
         self.rank = len(inspect.signature(function).parameters) - 3
@@ -141,6 +142,12 @@ class Sweep:
         return self.solve is not None and self.solve.solution != ""
 
     @property
+    def is_vouched_parallel(self) -> bool:
+        """Whether its author has said that its elements may run at once, whatever the prover finds."""
+        is_unchecked = self.stage.kind == "element" and not self.stage.check_order
+        return (is_unchecked or self.stage.in_any_order) and not self.in_order
+
+    @property
     def is_differentiated(self) -> bool:
         return self.stage.kind != "bookkeeping" and self.role not in ("find", "inverse")
 
@@ -203,15 +210,33 @@ def array_stage(function: Function | None = None, *, adjoint: Function | None = 
     return make if function is None else make(function)
 
 
+class _BookkeepingKeywords(TypedDict, total=False):
+    check_indices: bool
+    check_order: bool
+    in_any_order: bool
+
+
 @overload
-def bookkeeping(function: Function, *, check_indices: bool = True, check_order: bool = True) -> Stage: ...
+def bookkeeping(function: Function, **keywords: Unpack[_BookkeepingKeywords]) -> Stage: ...
 @overload
-def bookkeeping(*, check_indices: bool = True, check_order: bool = True) -> Callable[[Function], Stage]: ...
-def bookkeeping(function: Function | None = None, *, check_indices: bool = True, check_order: bool = True) -> Any:
+def bookkeeping(**keywords: Unpack[_BookkeepingKeywords]) -> Callable[[Function], Stage]: ...
+def bookkeeping(
+    function: Function | None = None,
+    *,
+    check_indices: bool = True,
+    check_order: bool = True,
+    in_any_order: bool = False,
+) -> Any:
     """Make a stage with no gradient, written like an element stage.
 
-    It suits neighbour lists, and searches whose result a later stage refines. It may not
-    assign over a float that has a gradient; `check_order=False` lets it, and the gradient then ignores that.
+    It suits neighbour lists, and searches whose result a later stage refines.
+
+    Args:
+        check_order: Refuse to assign over a float that has a gradient. Without it, the gradient ignores that.
+        in_any_order: You vouch that its elements may run at once: they share only sums, and integers that they
+            change with `ti.atomic_*`. Otherwise elements that may meet run one after another, which is slow on a GPU.
     """
-    make = functools.partial(Stage, "bookkeeping", check_indices=check_indices, check_order=check_order)
+    make = functools.partial(
+        Stage, "bookkeeping", check_indices=check_indices, check_order=check_order, in_any_order=in_any_order
+    )
     return make if function is None else make(function)

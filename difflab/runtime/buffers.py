@@ -28,7 +28,9 @@ def empty(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if type(like) is Tensor and size >= _SMALLEST and like.is_cpu:
         return _lend(shape, dtype, size)
-    return like.new_empty(*shape or [()], dtype=dtype)  # torch takes longer over a tuple
+    if not shape:
+        return like.new_empty((), dtype=dtype)
+    return like.new_empty(*shape, dtype=dtype)  # torch takes longer over a tuple
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:

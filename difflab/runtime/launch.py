@@ -40,7 +40,7 @@ class Binding:
     def words(self, variables: Sequence[Tensor], clock: int, numbers: Numbers) -> list[int]:
         """For a plan's `keys`."""
         words = self._words.copy()
-        words[: len(NUMBERS)] = word(numbers.dt / self.planner.program.substeps), clock, word(numbers.limit)
+        words[: len(NUMBERS)] = word(numbers.dt / self.planner.program.substeps), clock, word(float(numbers.limit))
         for place, tensor in zip(self._places, variables, strict=True):
             words[place] = address(tensor)
         return words

@@ -31,7 +31,7 @@ def load(now: dl.Frame, next: dl.Frame, p: dl.Frame, slab: int, row: int, column
         now.flow_0[axis, i] = velocity[axis]
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, in_any_order=True)
 def load_guess(now: dl.Frame, next: dl.Frame, p: dl.Frame, slab: int, row: int, column: int) -> None:
     """The last pressure is only where the next solve starts, so it has no gradient."""
     now.last_impulse.flat[place(p, slab, row, column)] = p.dt * read(p, now.pressure, slab, row, column)

@@ -122,7 +122,7 @@ def reset(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     now.scale, now.energy, now.fit, now.last_fit, now.curvature = 0, 0, 0, 0, 0
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, in_any_order=True)
 def wrap(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     now.field.flat[p.wrapping[k, 0]] = now.field.flat[p.wrapping[k, 1]]
 

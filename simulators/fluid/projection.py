@@ -100,7 +100,7 @@ def begin(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     add_energy(now, p, now.free, i)
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, in_any_order=True)
 def fold(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """A periodic ghost's gradient belongs to the cell that it repeats."""
     now.right_side.flat[p.wrapping_0[k, 1]] += now.right_side.flat[p.wrapping_0[k, 0]]

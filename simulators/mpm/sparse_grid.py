@@ -81,7 +81,7 @@ def find_key(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     now.home[i] = packed(ti.min(ti.max(ti.cast(x * p.cells + 1.5, int), 0), p.cells + 1) >> 1)
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, in_any_order=True)
 def claim_blocks(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """A CPU runs this on one thread, so it leaves a block to the particle before, if that has the same."""
     key = now.home[i]
@@ -91,7 +91,7 @@ def claim_blocks(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
             insert(now, now.keys, key + packed(corner(k, p.dimension)) - 1)
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, in_any_order=True)
 def number_blocks(now: dl.Frame, next: dl.Frame, p: dl.Frame, slot: int) -> None:
     if now.keys[slot] != 0:
         block = ti.atomic_add(now.blocks, 1)

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from difflab.compiler.analysis.linear_forms import UNBOUNDED, Interval, Valuation
-from difflab.compiler.ir.nodes import MAX_VALUES, Array, Block, Branch, Loop, Value
+from difflab.compiler.ir.nodes import ACCESSES, MAX_VALUES, Array, Block, Branch, Loop, Value
 
 Kind = Literal["load", "store", "accumulate"]
 
+_KINDS: dict[str, tuple[Kind, ...]] = {"load": ("load",), "store": ("store",), "accumulate": ("accumulate",)}
+_KINDS["atomic_add"] = "load", "accumulate"
 _UNKNOWN_ITERATIONS = 16  # a guess, for a loop that ends where its data say
 _SKEW = 64  # a guess at how much oftener than the mean one entry is read at computed indices
 
@@ -132,9 +134,10 @@ def _accesses(block: Block, around: tuple[Loop, ...], loops: dict[Value, Loop]) 
         elif isinstance(node, Branch):
             yield from _accesses(node.yes, around, loops)
             yield from _accesses(node.no, around, loops)
-        elif node.op in ("load", "store", "accumulate"):
+        elif node.op in ACCESSES:
             array = node.detail.array
-            yield Access(array.memory, node.op, node.position, node.detail.indices, around, array)  # type: ignore[arg-type]
+            for kind in _KINDS.get(node.op, ("load", "store")):
+                yield Access(array.memory, kind, node.position, node.detail.indices, around, array)
 
 
 def likely_iterations(loop: Loop, valuation: Valuation) -> float:

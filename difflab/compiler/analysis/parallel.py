@@ -59,6 +59,16 @@ class LoopJudge:
                 return _clash(memory), ()
         return None, shared
 
+    def shared_sums(self, nest: Sequence[Loop]) -> tuple[str | None, Sequence[str]]:
+        """The same, for a loop that is vouched for, and threads that have atomic sums."""
+        prover, written = Prover(self._valuation), self._written_in(nest[0])
+        for memory, own in written.items():
+            if not all(nest[-1] in access.loops for access in own):
+                return _clash(memory), ()
+        summed = {memory: own for memory, own in written.items() if any(access.kind == "accumulate" for access in own)}
+        shared = [memory for memory, own in summed.items() if not prover.are_independent(own, nest[-1], nest[0].body)]
+        return next(filter(None, map(_order_obstacle, nest)), None), shared
+
     def _written_in(self, loop: Loop) -> dict[str, list[Access]]:
         """All the loop's accesses to each memory that it writes."""
         inside = by_memory(access for access in self.accesses if loop in access.loops)

@@ -17,7 +17,20 @@ from difflab.compiler.cpu.emission.blocks import emit_function
 from difflab.compiler.cpu.emission.context import FAULT_SLOT, Choices, Context
 from difflab.compiler.cpu.emission.loops import SHARE
 from difflab.compiler.cpu.placement import place
-from difflab.compiler.ir.nodes import ACCESSES, INDEX, Block, Fault, Value, faults_of, is_float, values_of, walk
+from difflab.compiler.ir.nodes import (
+    ACCESSES,
+    ATOMICS,
+    INDEX,
+    Block,
+    Fault,
+    Value,
+    faults_of,
+    is_float,
+    values_of,
+    walk,
+)
+from difflab.compiler.passes.atomics import expand_atomics
+from difflab.compiler.passes.elementary import EXPANSIONS
 from difflab.compiler.passes.finish import finish
 from difflab.compiler.passes.one_loop import keep_loop
 from difflab.compiler.tasks import ENVIRONMENT, STEP, SUBSTEP, Code, Options, Window
@@ -51,7 +64,7 @@ def function_of(code: Code) -> Function:
     function = _loaded.get(description)
     if function is None:
         library, facts = machine.build(
-            description, lambda: _written(finish(code.build()), code.options, code.counted, code.faults)
+            description, lambda: _written(code.build(), code.options, code.counted, code.faults)
         )
         function = _loaded[description] = Function(library, **facts)
     return code.keep(function)
@@ -61,6 +74,9 @@ def _written(
     code: Block, options: Options, counted: Container[str], faults: Sequence[Fault]
 ) -> tuple[str, dict[str, Any]]:
     """LLVM's text, and the other fields of its `Function`."""
+    if values_of(code, *ATOMICS):  # its iterations do use what others write
+        code, options = expand_atomics(code), options._replace(is_parallel=False)
+    code = finish(code, EXPANSIONS)
     loop_count = 1 if options.loop is None else keep_loop(code, options.loop)
     depths = () if options.across_environments else options.depths
     placed = place(code, depths, options.short_depths, options.split_depth, options.is_parallel)

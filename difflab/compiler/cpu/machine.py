@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from difflab.compiler import cache
-from difflab.compiler.cpu import printing
+from difflab.compiler.cpu import print_callback
 from difflab.compiler.ir.nodes import bits
 from difflab.interrupts import uninterrupted
 
@@ -64,7 +64,7 @@ class Library:
     def __init__(self, image: bytes) -> None:
         number = next(_library_numbers)
         builder = _llvm().JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(ENTRY)
-        builder.import_symbol(printing.SYMBOL, printing.address())
+        builder.import_symbol(print_callback.SYMBOL, print_callback.address())
         self._tracker = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"difflab {number}")
         self.address = int(self._tracker[ENTRY])
 

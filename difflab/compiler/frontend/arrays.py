@@ -22,7 +22,7 @@ from difflab.compiler.frontend.expressions import (
 from difflab.compiler.frontend.internals import PassedByReference
 from difflab.compiler.frontend.tracer import Tracer
 from difflab.compiler.ir.builder import Builder
-from difflab.compiler.ir.nodes import BOOL, INDEX, Array, Value, is_float
+from difflab.compiler.ir.nodes import ATOMICS, BOOL, INDEX, Array, Value, is_float
 from difflab.language import ti
 
 WHOLE_ARRAY = "a whole array as a number. Index it, or load it as a vector with [:]."
@@ -138,3 +138,13 @@ class _Elements(Location):
         for indices, term in zip(self._indices, terms, strict=True):
             self._builder.write("accumulate", self._view.array, indices, term)
         return True
+
+    def update_atomically(self, op: str, operands: Sequence[Value]) -> Sequence[Value] | None:
+        tracer, b, atomic = self._view.tracer, self._builder, f"atomic_{op.removeprefix('bit_')}"
+        is_sum_of_floats = op == "add" and any(is_float(type) for type in (self.type, operands[0].type))
+        if not tracer.has_atomics or is_sum_of_floats:
+            return None
+        if is_float(self.type) or atomic not in ATOMICS:
+            tracer.refuse("is no atomic operation. In any order, add to floats, and do not multiply integers.")
+        pairs = zip(self._indices, operands, strict=True)
+        return [b.write(atomic, self._view.array, indices, operand) or operand for indices, operand in pairs]

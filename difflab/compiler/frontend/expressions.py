@@ -54,6 +54,10 @@ class Expression:
         """Add without reading, if it is in memory. Returns whether it is."""
         return False
 
+    def update_atomically(self, op: str, operands: Sequence[Value]) -> Sequence[Value] | None:
+        """If other threads may share it. Returns what it held."""
+        return None
+
     # What Taichi's Python layer asks of its core's expressions
 
     def is_tensor(self) -> bool:
@@ -113,6 +117,9 @@ class Snapshot(Expression):
 
     def add(self, terms: Sequence[Value]) -> bool:
         return self.location.add(terms)
+
+    def update_atomically(self, op: str, operands: Sequence[Value]) -> Sequence[Value] | None:
+        return self.location.update_atomically(op, operands)
 
 
 def choose(b: Builder, options: Sequence[Value], offset: Offset) -> Value:

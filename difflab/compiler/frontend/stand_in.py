@@ -210,11 +210,14 @@ class Core:
         target.write(self._fitted(value, target))
 
     def update(self, op: str, target: Expression, operand: Expression) -> Expression:
-        """An atomic call, or `+=`. Loops whose iterations could clash run in order, so it needs no lock."""
+        """An atomic call, or `+=`. Unless a stage says otherwise, iterations that could clash run in order."""
         b, old, entries = self._builder, target.snapshot().read(), self._fitted(operand, target)
         terms = (
             [operations.unary(b, "neg", entry, self._tracer.precision) for entry in entries] if op == "sub" else entries
         )
+        held = target.update_atomically("add" if op == "sub" else op, terms)
+        if held is not None:
+            return Expression(held, target.shape)
         if op not in ("add", "sub") or not target.add(terms):
             target.write([self._tracer.binary(op, *pair) for pair in zip(old, entries, strict=True)])
         return Expression(old, target.shape)

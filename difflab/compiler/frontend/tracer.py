@@ -45,6 +45,7 @@ class Tracer:
         self.random_keys: Callable[[], Sequence[Value]] = list  # integers that tell one launch's numbers from another's
         self.random_draws = itertools.count()
         self.is_next_loop_serial = False
+        self.has_atomics = False  # its iterations may clash, and still run at once
         self._widened = widened
 
     def refuse(self, problem: str, error: type[Exception] = ValueError) -> NoReturn:

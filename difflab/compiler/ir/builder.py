@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from difflab.compiler.ir.nodes import (
+    ATOMICS,
     BOOL,
     COMPARISONS,
     INDEX,
@@ -167,12 +168,14 @@ class Builder:
         key = array, place.offset, self._versions.get(array.memory)
         return self._value("load", array.type, address, place, self.root if may_leave else self.current, key=key)
 
-    def write(self, op: str, array: Array, indices: Sequence[Value], value: Value) -> None:
-        """A "store", or an "accumulate"."""
-        if op == "store" or not value.equals(0) or self._level == Level.LITERAL:
-            address, place = self._address(array, indices)
-            self.append(op, array.type, (*address, self.cast(value, array.type)), place)
-            self._versions[array.memory] = next(self._numbers)
+    def write(self, op: str, array: Array, indices: Sequence[Value], value: Value) -> Value | None:
+        """One of `WRITES`. An atomic one gives the old value."""
+        if op == "accumulate" and value.equals(0) and self._level > Level.LITERAL:
+            return None
+        address, place = self._address(array, indices)
+        written = self.append(op, array.type, (*address, self.cast(value, array.type)), place)
+        self._versions[array.memory] = next(self._numbers)
+        return written if op in ATOMICS else None
 
     def fault(self, condition: Value, fault: Fault) -> None:
         if not condition.equals(0):

@@ -76,8 +76,7 @@ class Copier:
         if op == "load":
             return b.load(old.detail.array, self.indices(old))
         if op in WRITES:
-            b.write(op, old.detail.array, self.indices(old), self.new[old.args[-1]])
-            return None
+            return b.write(op, old.detail.array, self.indices(old), self.new[old.args[-1]])
         args = [self.new[arg] for arg in old.args]
         if op == "fault":
             b.fault(args[0], old.detail)

@@ -10,6 +10,7 @@ branch that computes it. A variable that a loop changes is `Carried`, and is aft
 | final | A carried value | |
 | load | The address | A `Place` |
 | store, accumulate | The address, then the value | A `Place` |
+| atomic_add, ... | The same. It gives the integer that was there. Only code without an adjoint has any | A `Place` |
 | fault | The condition on which it is reported | A `Fault` |
 | print | The numbers | Their template, as JSON |
 | select | The condition, and the two values | Whether it is a bounds check |
@@ -26,11 +27,12 @@ from typing import Any, NamedTuple
 
 BOOL, INDEX = "u1", "i32"  # types have Taichi's names
 COMPARISONS = ("lt", "le", "eq", "ne")
-WRITES = ("store", "accumulate")
+ATOMICS = tuple(f"atomic_{op}" for op in ("add", "min", "max", "and", "or", "xor"))
+WRITES = ("store", "accumulate", *ATOMICS)
 ACCESSES = ("load", *WRITES)
 REPORTS = ("fault", "factors")
 EFFECTS = (*WRITES, *REPORTS, "print")  # needed even though nothing uses their values
-STATEMENTS = (*EFFECTS, "push", "add_to_sum")  # they have no value
+STATEMENTS = ("store", "accumulate", *REPORTS, "print", "push", "add_to_sum")  # they have no value
 MAX_VALUES = 2**30  # in an array, and so the largest size or extent
 
 

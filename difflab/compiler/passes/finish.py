@@ -1,21 +1,30 @@
 """The last pass before a back end."""
 
 import functools
+from collections.abc import Callable, Mapping
 
 from difflab.compiler.ir.builder import Builder, Level
 from difflab.compiler.ir.copying import Copier
 from difflab.compiler.ir.nodes import Block, Value, bits, is_float, written_memories
 from difflab.compiler.passes.dead_code import remove_dead_code
-from difflab.compiler.passes.elementary import EXPANSIONS
+
+Expansions = Mapping[str, Callable[[Builder, Value], Value]]
 
 
-def finish(code: Block) -> Block:
-    """Writes out functions as arithmetic, flattens addresses, and lifts out of loops what they do not change."""
+def finish(code: Block, expansions: Expansions) -> Block:
+    """Flattens addresses, and lifts out of loops what they do not change.
+
+    `expansions` write out as arithmetic the functions of a float32 that the target lacks.
+    """
     builder = Builder(written_memories(code), Level.FINAL)
-    return remove_dead_code(_Finisher(builder).copy(code))
+    return remove_dead_code(_Finisher(builder, expansions).copy(code))
 
 
 class _Finisher(Copier):
+    def __init__(self, builder: Builder, expansions: Expansions) -> None:
+        super().__init__(builder)
+        self._expansions = expansions
+
     def value(self, old: Value) -> Value | None:
         b = self.builder
         if old.op == "detach":
@@ -24,8 +33,8 @@ class _Finisher(Copier):
             return None
         if old.op == "adjoint_only":
             return b.constant(0, old.type)
-        if old.op in EXPANSIONS and old.type == "f32":
-            return EXPANSIONS[old.op](b, self.new[old.args[0]])
+        if old.op in self._expansions and old.type == "f32":
+            return self._expansions[old.op](b, self.new[old.args[0]])
         if old.op == "pow" and not is_float(old.type):
             return integer_power(b, *(self.new[arg] for arg in old.args))
         if old.op == "mod":  # as Python's, with the divisor's sign

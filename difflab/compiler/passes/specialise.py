@@ -43,9 +43,7 @@ class _Specialiser(Copier):
             return b.constant(0, old.type) if array is None else b.cast(b.load(array, self.indices(old)), old.type)
         if old.op in WRITES:
             array = self._arrays[old.detail.array]
-            if array is not None:
-                b.write(old.op, array, self.indices(old), self.new[old.args[-1]])
-            return None
+            return None if array is None else b.write(old.op, array, self.indices(old), self.new[old.args[-1]])
         return super().value(old)
 
     def loop(self, old: Loop) -> None:

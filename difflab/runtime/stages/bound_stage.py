@@ -94,7 +94,7 @@ class BoundStage:
         extents = traced.footprint.extents(self.valuation)
         depths = () if is_across else self._lane_depths(extents)
         outer = self.sweep.extent if math.prod(self.sweep.extent) > 1 else extents
-        options = Options(self.names.precision, is_across, depths, split_depth(outer))
+        options = Options(self.names.precision, is_across, depths, split_depth(outer), self.sweep.is_vouched_parallel)
         arguments: dict[str, float | Given | Memory] = {**self._numbers, **binder.memories}
         arguments |= {frames.DT: Given("dt"), frames.CLOCK: Given("clock")}
         elements = max(math.prod(self.sweep.extent), int(traced.footprint.iterations(self.valuation)))

@@ -44,7 +44,7 @@ class StageCall:
 
     def trace(self) -> None:
         tracer, b, stage = self._tracer, self._builder, self._names.sweep.stage
-        tracer.random_keys = self._random_keys
+        tracer.random_keys, tracer.has_atomics = self._random_keys, stage.in_any_order
         for option in self._options.values():
             tracer.outside.watch(option)
         extents = [b.size(size_name(EXTENT, axis)) for axis in range(stage.rank)] or [b.size(1)]

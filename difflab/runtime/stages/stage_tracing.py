@@ -44,7 +44,7 @@ def _fetch(names: Names, signature: Signature, outside: OutsideValues) -> tuple[
     source = fingerprint(stage.adjoint if signature.is_adjoint else stage.function, dict(signature.options), outside)
     if source is None:
         return _trace(names, signature, outside)
-    key: list[object] = [source, ti.__version__, stage.name, stage.rank, stage.check_indices]
+    key: list[object] = [source, ti.__version__, stage.name, stage.rank, stage.check_indices, stage.in_any_order]
     key.append(signature._replace(options=type(signature.options)()))
     while True:  # only a trace shows which fields matter, so each that does not serve leads to the next
         content, _ = cache.fetch(repr(key), lambda: (pickle.dumps(_trace(names, signature, outside)), {}))

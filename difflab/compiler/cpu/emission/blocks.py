@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 
-from difflab.compiler.cpu import printing
+from difflab.compiler.cpu import print_callback
 from difflab.compiler.cpu.assembly import Assembly, constant
 from difflab.compiler.cpu.emission import loop_storage, memory
 from difflab.compiler.cpu.emission.context import EXIT, Context
@@ -79,7 +79,7 @@ def _emit_print(context: Context, statement: Value) -> None:
     for number, value in enumerate(statement.args):
         wide = code.cast(context.operands[value], f"{value.type[0]}64")
         code.store(wide, code.pointer(words, "i64", constant(number, INDEX)))
-    code.call(printing.SYMBOL, None, code.text(statement.detail), words)
+    code.call(print_callback.SYMBOL, None, code.text(statement.detail), words, constant(count, "i64"))
 
 
 _STATEMENTS: dict[str, Callable[[Context, Value], None]] = {

@@ -1,39 +1,28 @@
-"""`print` in a kernel calls back into Python, so it goes wherever Python's does."""
+"""`print` in a kernel is done by Python, so it goes wherever Python's does."""
 
-import ctypes
-import functools
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from difflab.compiler.ir.nodes import BOOL
 
-SYMBOL = "difflab_print"
 
+def print_words(template: str, read: Callable[[int], bytes]) -> None:
+    """The template has strings, and the type, shape and format of each value.
 
-def address() -> int:
-    return ctypes.cast(_callback(), ctypes.c_void_p).value or 0
-
-
-@functools.cache
-def _callback() -> Any:
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(_print)
-
-
-def _print(template: bytes, words: int) -> None:
-    """The template has strings, and the type, shape and format of each value. A word holds each of their numbers."""
+    `read` gives the next so many bytes, of which eight hold each number.
+    """
     parts = []
     for part in json.loads(template):
         if isinstance(part, str):
             parts.append(part)
             continue
         type, shape, spec = part
-        size = 8 * math.prod(shape)
-        numbers = np.frombuffer(ctypes.string_at(words, size), f"{type[0]}8").reshape(shape)
+        numbers = np.frombuffer(read(8 * math.prod(shape)), f"{type[0]}8").reshape(shape)
         parts.append(_format(numbers.astype(bool if type == BOOL else f"{type[0]}{int(type[1:]) // 8}"), spec))
-        words += size
     print("".join(parts), end="")
 
 
