@@ -26,6 +26,7 @@ nav:
       - api.md
       - limits.md
       - performance.md
+      - gpu.md
       - architecture.md
       - compiler.md
       - contributing.md

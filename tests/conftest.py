@@ -10,6 +10,7 @@ import torch
 from difflab import torch_internals
 from difflab.compiler import cache
 from difflab.compiler.cpu import functions
+from tests.emulator.driver import SCHEDULES, emulate, force_schedule
 from tests.helpers import sharing_by_threads
 
 pytest.register_assert_rewrite("tests.contract")
@@ -19,7 +20,17 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="add the slow tests")
-    parser.addoption("--device", default="cpu", help="with cuda, run just the tests that take a device, on the GPU")
+    parser.addoption("--schedule", choices=SCHEDULES, help="on a GPU, the one to take wherever both would do")
+    parser.addoption("--device", default="cpu", help="cuda or emulated: run just the tests that take a device, there")
+
+
+def pytest_configure(config):
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    if config.getoption("--device") == "emulated":
+        emulate(patch)
+    if config.getoption("--schedule"):
+        force_schedule(patch, config.getoption("--schedule"))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -37,7 +48,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def device(request):
-    return torch.device(request.config.getoption("--device"))
+    name = request.config.getoption("--device")
+    return torch.empty(0, device="cpu" if name == "emulated" else name).device
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from difflab import torch_internals
+from difflab.compiler.tasks import StackOutgrownError
 from difflab.torch_modes import full_precision
 from difflab.torch_ops import transforms
 
@@ -177,9 +178,13 @@ def _input_gradients(
 ) -> list[Tensor]:
     # Saved tensors may come back from a hook with other strides.
     call = Call([tensor.contiguous() for tensor in call.inputs], call.integers, call.reals, True, call.notes)
-    with full_precision(call.inputs[0].device):
-        gradients = operation.backward(call, [tensor.contiguous() for tensor in outputs], seeds, wanted)
-    return [gradient.contiguous() for gradient in gradients]
+    while True:
+        try:
+            with full_precision(call.inputs[0].device):
+                gradients = operation.backward(call, [tensor.contiguous() for tensor in outputs], seeds, wanted)
+        except StackOutgrownError:
+            continue
+        return [gradient.contiguous() for gradient in gradients]
 
 
 def _forward(operation: int, inputs: list[Tensor], integers: list[int], reals: list[float]) -> list[Tensor]:

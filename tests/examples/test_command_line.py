@@ -11,6 +11,7 @@ from pathlib import Path
 
 import imageio.v3 as imageio
 import pytest
+import torch
 
 from benchmarks import reproduction
 from difflab import cli
@@ -101,9 +102,13 @@ def test_ctrl_c_keeps_the_best_and_resume_finishes_without_the_original_input(ru
         (["mass-spring", "--batch", "1000000000"], "batch of 1,000,000,000, must be at most"),
         (["water-paddles", "--paddles", "1000000000"], "paddles must be at most 65,536"),
         (["water-attack", "--model", "my/model"], "holds no timm model. Name a folder"),
-        (["wave", "--device", "tpu"], "Use 'cpu'"),
+        (["wave", "--device", "tpu"], "Use 'cpu' or 'cuda'"),
         (["waves"], "Unknown example 'waves'. Choose from"),
-        (["wave", "--device", "cuda"], "no back end for it. Use 'cpu'"),
+        pytest.param(
+            ["wave", "--device", "cuda"],
+            "needs an NVIDIA GPU.* Use device 'cpu'",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU"),
+        ),
     ],
 )
 def test_a_mistake_gives_one_line_and_leaves_no_run(run, tmp_path, words, message):

@@ -1,0 +1,181 @@
+"""Runs a list of tasks on a GPU, for every environment and substep. The host waits once, for the earliest stop.
+
+A small scene is one kernel with time inside, and a block for each row. A large one is a kernel for each section, and a
+graph of those for several substeps is replayed. A repetition is then one cooperative kernel, which decides by itself.
+"""
+
+import dataclasses
+import io
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from difflab.compiler.cuda import geometry
+from difflab.compiler.cuda.arguments import ArgumentTable, Header
+from difflab.compiler.cuda.driver import Kernel, Launch, Resource
+from difflab.compiler.cuda.emission import STACK_IS_FULL, template_key
+from difflab.compiler.cuda.functions import function_of
+from difflab.compiler.cuda.geometry import Grid
+from difflab.compiler.cuda.kernels import Call, Section, is_repeated, kernel_source, sections_of
+from difflab.compiler.cuda.loading import Loader
+from difflab.compiler.ir.nodes import STACK_FAULT
+from difflab.compiler.printing import print_words
+from difflab.compiler.tasks import StackOutgrownError, Stop, Task, decode_stop
+
+_MOST_REPLAYS, _MOST_GRAPH_KERNELS = 16, 2**12
+_FIRST_STACK_WORDS, _STACK_GROWTH, _MOST_STACK_WORDS = 2**6, 8, 2**29  # the last for all threads together
+_LOG_WORDS = 2**20
+
+
+class _Part(NamedTuple):
+    """One kernel of a schedule."""
+
+    kernel: Kernel
+    grid: Grid
+    first_slot: int
+    first_task: int
+    stack_count: int
+    is_cooperative: bool
+
+
+@dataclasses.dataclass
+class _Workspace:
+    """What one run at a time can use."""
+
+    table: Tensor
+    graphs: dict[tuple[int, int], Resource] = dataclasses.field(default_factory=dict)  # by substeps and stack words
+
+
+class Schedule:
+    def __init__(
+        self,
+        loader: Loader,
+        tasks: Sequence[Task],
+        keys: Sequence[Hashable],
+        rows: int,
+        is_in_order: bool,
+        is_backwards: bool,
+    ) -> None:
+        """Each run gives a word for each of `keys`. If it `is_in_order`, one row runs after another."""
+        self._loader, self._driver = loader, loader.driver
+        self._tasks, self._rows, self._is_backwards = tasks, rows, is_backwards
+        self._calls = [Call(task, function_of(task.code)) for task in tasks]
+        sections = sections_of(self._calls)
+        needs_blocks = is_in_order or geometry.has_lanes(self._calls)
+        self.is_small = needs_blocks or geometry.is_quicker_in_blocks(sections, rows, self._driver.properties)
+        self._parts = self._load([sections] if self.is_small else [[section] for section in sections], is_in_order)
+        self._table = ArgumentTable(
+            self._calls, keys, max(part.grid.rows * part.is_cooperative for part in self._parts)
+        )
+        self._templates = {template_key(text): text for call in self._calls for text in call.function.templates}
+        self._stack_words = _FIRST_STACK_WORDS
+        self._idle: list[_Workspace] = []
+
+    def _load(self, kernels: Sequence[Sequence[Section]], is_in_order: bool) -> list[_Part]:
+        parts, first_slot, first_task = [], 0, 0
+        for sections, kernel in zip(kernels, self._loader.load_all(list(map(kernel_source, kernels))), strict=True):
+            calls = [call for section in sections for call in section]
+            grid = geometry.grid_for(calls, self._rows, self._driver.properties, self.is_small)
+            is_cooperative = grid.blocks > 1 and is_repeated(sections[0])
+            if is_in_order or is_cooperative:
+                most = 1 if is_in_order else self._driver.resident_blocks(kernel, grid.block)
+                grid = geometry.with_most_blocks(grid, most)
+            stack_count = max(call.function.stack_count for call in calls)
+            parts.append(_Part(kernel, grid, first_slot, first_task, stack_count, is_cooperative))
+            first_slot += sum(call.slot_count for call in calls)
+            first_task += len(calls)
+        return parts
+
+    def run(self, words: Sequence[int], start: int, stop: int) -> Stop | None:
+        """Substeps `start..stop`, or up to the first in which a task returns a code."""
+        device, stack_words = self._driver.device, self._stack_words
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            with torch.inference_mode(False):
+                workspace = _Workspace(torch.empty(len(self._table), dtype=torch.int64, device=device))
+        parts = [_fitted_to_stacks(part, stack_words) for part in self._parts]
+        all_stack_words = max(part.grid.threads * part.stack_count for part in parts) * stack_words
+        stacks = torch.empty(all_stack_words, dtype=torch.int32, device=device) if all_stack_words else None
+        log = torch.zeros(_LOG_WORDS, dtype=torch.int64, device=device) if self._templates else None
+        header = Header(
+            stop=-1,
+            printed=0,
+            taken=0,
+            length=stop - start,
+            first_substep=stop - 1 if self._is_backwards else start,
+            direction=-1 if self._is_backwards else 1,
+            rows=self._rows,
+            slot_count=self._table.slot_count,
+            stacks=0 if stacks is None else stacks.data_ptr(),
+            stack_words=stack_words,
+            log=0 if log is None else log.data_ptr(),
+            log_words=_LOG_WORDS,
+        )
+        # From memory that is not pinned, CUDA has taken its copy by the time that this returns.
+        workspace.table.copy_(torch.from_numpy(self._table.filled(header, words)), non_blocking=True)
+        self._enqueue(workspace, parts, stop - start, stack_words)
+        found, printed = self._driver.read(workspace.table[:2])
+        self._idle.append(workspace)
+        if log is not None:
+            self._print(log, printed)
+        if found == -1:
+            return None
+        taken, task, code = decode_stop(found)
+        if code == STACK_IS_FULL:
+            self._grow_stacks(stack_words)
+        return Stop(stop - 1 - taken if self._is_backwards else start + taken, self._tasks[task], code)
+
+    def _enqueue(self, workspace: _Workspace, parts: Sequence[_Part], length: int, stack_words: int) -> None:
+        table = workspace.table.data_ptr()
+
+        def launches(offset: int, count: int) -> list[Launch]:
+            return [
+                Launch(kernel, grid[:2], grid.block, (table, first_slot, first_task, offset, count), is_cooperative)
+                for kernel, grid, first_slot, first_task, _, is_cooperative in parts
+            ]
+
+        if self.is_small or length <= 1:
+            self._driver.launch(launches(0, length))
+            return
+        substeps = min(math.ceil(length / _MOST_REPLAYS), max(_MOST_GRAPH_KERNELS // len(parts), 1))
+        if (substeps, stack_words) not in workspace.graphs:
+            advance = Launch(self._loader.advance, (1, 1), 1, (table, 0, 0, 0, substeps))
+            every = [launch for offset in range(substeps) for launch in launches(offset, 1)]
+            workspace.graphs = {(substeps, stack_words): self._driver.capture([*every, advance])}
+        self._driver.replay(workspace.graphs[substeps, stack_words], math.ceil(length / substeps))
+
+    def _print(self, log: Tensor, words: int) -> None:
+        stream = io.BytesIO(log[:words].cpu().numpy().tobytes())
+        for key in iter(lambda: int.from_bytes(stream.read(8), "little"), 0):
+            print_words(self._templates[key], stream.read)
+        if words > len(log):
+            print(f"difflab: a launch on a GPU prints at most {len(log):,} numbers. The rest were dropped.")
+
+    def _grow_stacks(self, words: int) -> None:
+        smallest = max(part.grid.block * part.stack_count for part in self._parts)
+        if words * 2 * smallest > _MOST_STACK_WORDS:
+            raise STACK_FAULT.error(STACK_FAULT.message)
+        self._stack_words = min(words * _STACK_GROWTH, _MOST_STACK_WORDS // smallest)
+        raise StackOutgrownError
+
+    def describe(self, number: int) -> str:
+        """How a task runs, and why."""
+        task, function = self._calls[number]
+        if function.thread_obstacle is None:
+            threads = "threads across elements"
+        else:
+            threads = f"one thread for each environment, since {function.thread_obstacle}"
+        lanes = "lanes across environments; and " * task.code.options.across_environments
+        return f"{lanes}{threads}; in {'the one kernel of its launch' if self.is_small else 'a kernel of its own'}"
+
+
+def _fitted_to_stacks(part: _Part, words: int) -> _Part:
+    """Where stacks are deep, fewer threads run at a time."""
+    if not part.stack_count:
+        return part
+    most = max(_MOST_STACK_WORDS // (words * part.stack_count * part.grid.block), 1)
+    return part._replace(grid=geometry.with_most_blocks(part.grid, most))
