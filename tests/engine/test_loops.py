@@ -223,7 +223,7 @@ def test_a_loop_that_stores_too_much_raises_and_harms_nothing(route, compiles_af
             value = ti.sin(value)
         return value
 
-    monkeypatch.setattr(loop_storage, "_MOST_BYTES", 2**16)
+    monkeypatch.setattr(loop_storage, "MOST_STACK_BYTES", 2**16)
     function, (x, u) = route(sines), inputs()
     result = function(x, u + 10_000)
     with pytest.raises(MemoryError, match=r"The gradient of a loop needs over 2 GB .* Split the loop"):
