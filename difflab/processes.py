@@ -20,11 +20,25 @@ def joined() -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
-    dist.init_process_group("gloo")
+    has_gpus = torch.cuda.device_count() > 0 and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo")  # NCCL starts with its first tensor
     try:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def select_own_gpu(device: str) -> None:
+    """From now on "cuda" means another GPU in each process of a machine, if that is the device."""
+    wanted = torch.device(device)
+    if count() == 1 or wanted.type != "cuda":
+        return
+    if wanted.index is not None:
+        raise ValueError(f"Processes cannot share {wanted}. Pass --device cuda, and choose with CUDA_VISIBLE_DEVICES.")
+    needed, found = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if needed > found:
+        raise ValueError(f"{needed} processes need a GPU each, and torch sees {found}. Lower --nproc-per-node.")
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
 
 
 def count() -> int:

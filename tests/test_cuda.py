@@ -10,7 +10,8 @@ import taichi as ti
 import torch
 
 import difflab as dl
-from difflab.compiler.cuda import nvrtc, schedule
+from difflab.compiler.cuda import geometry, nvrtc, schedule
+from difflab.compiler.cuda.driver import Properties
 from difflab.controllers import MLP
 from difflab.runtime.kernels.kernel import Kernel
 from difflab.simulators import MPM
@@ -79,6 +80,13 @@ def test_a_policys_rollout_equals_the_cpus_and_waits_once_each_way(batch):
                 close(*pair)
         assert driver.calls["wait"] == 2
         assert bool(driver.calls["replay"]) == (name == "graph" and batch < 9)
+
+
+@pytest.mark.parametrize(("rows", "block"), [(100, 256), (256, 128), (400, 64), (10**4, 32)])
+def test_blocks_shrink_until_every_row_is_resident(rows, block):
+    grid = geometry.Grid(1, rows, 256)
+    found = geometry.with_rows_resident(grid, lambda threads: 132 * 256 // threads, Properties(32, 256, 132, 2112))
+    assert found == grid._replace(block=block)
 
 
 def test_a_launch_stops_where_the_cpus_does(gpu):

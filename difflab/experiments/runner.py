@@ -52,6 +52,7 @@ def replay(kind: type[Example], options: Options, folder: Path | None) -> None:
 def _finish(kind: type[Example], options: Options, folder: Path | None) -> None:
     if processes.count() > 1 and not kind.splits_batch:
         raise ValueError(f"{kind.name()} has no batch to split between processes. Run it without torchrun.")
+    processes.select_own_gpu(options.device)
     if issubclass(kind, Experiment):
         return Run(kind, options, folder).finish()
     assert issubclass(kind, Survey)

@@ -58,8 +58,8 @@ class EmulatedDriver:
         self.calls["launch"] += len(launches)
         self._run(launches)
 
-    def capture(self, launches):
-        self.calls["capture"] += len(launches)
+    def graph_of(self, launches):
+        self.calls["node"] += len(launches)
         return list(launches)
 
     def replay(self, graph, times):

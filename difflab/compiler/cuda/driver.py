@@ -1,4 +1,4 @@
-"""All that only a real GPU can run: loading kernels, launching them, and capturing and replaying graphs.
+"""All that only a real GPU can run: loading kernels, launching them, and building and replaying graphs.
 
 Memory, copies and streams are torch's. Each call makes the device's primary context current, which is torch's too, so
 it works on any thread, whichever device torch has selected there.
@@ -60,6 +60,7 @@ class Driver:
         self.device, self._api, self._architecture = device, driver, f"sm_{found.major}{found.minor}"
         count = found.multi_processor_count
         self.properties = Properties(nvrtc.WARP, nvrtc.BLOCK, count, _BLOCKS_PER_MULTIPROCESSOR * count)
+        nvrtc.version()  # older bindings cannot load NVRTC on several threads at once
         self._call("cuInit", 0)
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", device.index))
 
@@ -78,22 +79,25 @@ class Driver:
 
     def launch(self, launches: Sequence[Launch]) -> None:
         with self._current():
-            self._enqueue(launches, self._torch_stream())
+            stream = self._torch_stream()
+            for kernel, grid, block, parameters, is_cooperative in launches:
+                arguments = kernel.function, *grid, 1, block, 1, 1, 0, stream, (parameters, _PARAMETER_TYPES)
+                if is_cooperative:
+                    self._call("cuLaunchCooperativeKernel", *arguments)
+                else:
+                    self._call("cuLaunchKernel", *arguments, 0)
 
-    def capture(self, launches: Sequence[Launch]) -> Resource:
-        """A graph of them, which does not run yet. Torch's stream may be the default one, which cannot be captured."""
-        api = self._api
-        with self._current(), contextlib.ExitStack() as cleanup:
-            stream = self._call("cuStreamCreate", int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            cleanup.callback(api.cuStreamDestroy, stream)
-            # Relaxed, since the garbage collector may release something meanwhile.
-            self._call("cuStreamBeginCapture", stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    def graph_of(self, launches: Sequence[Launch]) -> Resource:
+        """One after another. It is built by nodes, since any thread that waited for the device would void a capture."""
+        with self._current():
+            graph = self._call("cuGraphCreate", 0)
             try:
-                self._enqueue(launches, stream)
+                last: list[Any] = []
+                for launch in launches:
+                    last = [self._add_node(graph, last, launch)]
+                return Resource(self._call("cuGraphInstantiate", graph, 0), self._releaser("cuGraphExecDestroy"))
             finally:
-                graph = self._call("cuStreamEndCapture", stream)
-                cleanup.callback(api.cuGraphDestroy, graph)
-            return Resource(self._call("cuGraphInstantiate", graph, 0), self._releaser("cuGraphExecDestroy"))
+                self._api.cuGraphDestroy(graph)
 
     def replay(self, graph: Resource, times: int) -> None:
         with self._current():
@@ -105,13 +109,21 @@ class Driver:
         """Waits for all that is on torch's stream."""
         return words.tolist()
 
-    def _enqueue(self, launches: Sequence[Launch], stream: Any) -> None:
-        for kernel, grid, block, parameters, is_cooperative in launches:
-            arguments = kernel.function, *grid, 1, block, 1, 1, 0, stream, (parameters, _PARAMETER_TYPES)
-            if is_cooperative:
-                self._call("cuLaunchCooperativeKernel", *arguments)
-            else:
-                self._call("cuLaunchKernel", *arguments, 0)
+    def _add_node(self, graph: Any, before: list[Any], launch: Launch) -> Any:
+        described = self._api.CUDA_KERNEL_NODE_PARAMS()
+        described.func = launch.kernel.function
+        described.gridDimX, described.gridDimY, described.gridDimZ = *launch.grid, 1
+        described.blockDimX, described.blockDimY, described.blockDimZ = launch.block, 1, 1
+        described.kernelParams = launch.parameters, _PARAMETER_TYPES
+        node = self._call("cuGraphAddKernelNode", graph, before, len(before), described)
+        if launch.is_cooperative:
+            name, value = (
+                self._api.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+                self._api.CUkernelNodeAttrValue(),
+            )
+            value.cooperative = 1
+            self._call("cuGraphKernelNodeSetAttribute", node, name, value)
+        return node
 
     def _torch_stream(self) -> Any:
         return self._api.CUstream(torch.cuda.current_stream(self.device).cuda_stream)

@@ -1,7 +1,7 @@
 """Chooses between the two schedules, and how many blocks and threads each kernel gets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from difflab.compiler.cuda.driver import Properties
@@ -53,6 +53,17 @@ def grid_for(calls: Sequence[Call], rows: int, device: Properties, is_one_block:
     block = min(math.ceil(wanted / device.warp) * device.warp, device.block)
     most = max(device.useful_blocks // rows, 1)
     return Grid(1 if is_one_block else min(math.ceil(wanted / block), most), min(rows, _MOST_GRID_ROWS), block)
+
+
+def with_rows_resident(grid: Grid, resident_blocks: Callable[[int], int], device: Properties) -> Grid:
+    """Smaller blocks, where registers would make rows take turns. Code in order then keeps more warps busy."""
+    block = grid.block
+    while block > device.warp:
+        half = math.ceil(block / 2 / device.warp) * device.warp
+        if resident_blocks(block) >= min(grid.rows, resident_blocks(half)):
+            break
+        block = half
+    return grid._replace(block=block)
 
 
 def with_most_blocks(grid: Grid, most: int) -> Grid:

@@ -14,13 +14,18 @@ class Binary(NamedTuple):
     spilled_bytes: int
 
 
+def version() -> tuple[int, ...]:
+    from cuda.bindings import nvrtc
+
+    return tuple(nvrtc.nvrtcVersion()[1:])
+
+
 def compile_text(text: str, architecture: str) -> Binary:
     """For an `architecture` such as "sm_90"."""
     from cuda.bindings import nvrtc
 
     options = [f"--gpu-architecture={architecture}", f"-DWARP={WARP}", f"-DBLOCK={BLOCK}", "--std=c++17", "-w"]
-    version = nvrtc.nvrtcVersion()[1:]
-    image, facts = cache.fetch(f"{text} by NVRTC {version} {options}", lambda: _compile(nvrtc, text, options))
+    image, facts = cache.fetch(f"{text} by NVRTC {version()} {options}", lambda: _compile(nvrtc, text, options))
     return Binary(image, **facts)
 
 

@@ -5,6 +5,7 @@ graph of those for several substeps is replayed. A repetition is then one cooper
 """
 
 import dataclasses
+import functools
 import io
 import math
 from collections.abc import Hashable, Sequence
@@ -79,6 +80,10 @@ class Schedule:
         for sections, kernel in zip(kernels, self._loader.load_all(list(map(kernel_source, kernels))), strict=True):
             calls = [call for section in sections for call in section]
             grid = geometry.grid_for(calls, self._rows, self._driver.properties, self.is_small)
+            if self.is_small and not is_in_order:
+                grid = geometry.with_rows_resident(
+                    grid, functools.partial(self._driver.resident_blocks, kernel), self._driver.properties
+                )
             is_cooperative = grid.blocks > 1 and is_repeated(sections[0])
             if is_in_order or is_cooperative:
                 most = 1 if is_in_order else self._driver.resident_blocks(kernel, grid.block)
@@ -145,7 +150,7 @@ class Schedule:
         if (substeps, stack_words) not in workspace.graphs:
             advance = Launch(self._loader.advance, (1, 1), 1, (table, 0, 0, 0, substeps))
             every = [launch for offset in range(substeps) for launch in launches(offset, 1)]
-            workspace.graphs = {(substeps, stack_words): self._driver.capture([*every, advance])}
+            workspace.graphs = {(substeps, stack_words): self._driver.graph_of([*every, advance])}
         self._driver.replay(workspace.graphs[substeps, stack_words], math.ceil(length / substeps))
 
     def _print(self, log: Tensor, words: int) -> None:
