@@ -10,6 +10,7 @@ import torch
 from difflab import torch_internals
 from difflab.compiler import cache
 from difflab.compiler.cpu import functions
+from tests.emulator import pretend
 from tests.emulator.driver import SCHEDULES, emulate, force_schedule
 from tests.helpers import sharing_by_threads
 
@@ -21,7 +22,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="add the slow tests")
     parser.addoption("--schedule", choices=SCHEDULES, help="on a GPU, the one to take wherever both would do")
-    parser.addoption("--device", default="cpu", help="cuda or emulated: run just the tests that take a device, there")
+    parser.addoption("--device", default="cpu", help="cuda, emulated or pretend: run just the tests that take a device")
 
 
 def pytest_configure(config):
@@ -29,6 +30,8 @@ def pytest_configure(config):
     config.add_cleanup(patch.undo)
     if config.getoption("--device") == "emulated":
         emulate(patch)
+    if config.getoption("--device") == pretend.NAME:
+        pretend.install(patch, is_emulated=bool(config.getoption("--schedule")))
     if config.getoption("--schedule"):
         force_schedule(patch, config.getoption("--schedule"))
 
@@ -38,9 +41,10 @@ def pytest_collection_modifyitems(config, items):
         is_slow = item.get_closest_marker("slow") or (
             item.get_closest_marker("recompiles") and item.cls.compiles_slowly
         )
-        return (config.getoption("--all") or not is_slow) and (
-            config.getoption("--device") == "cpu" or "device" in item.fixturenames
-        )
+        device = config.getoption("--device")
+        if "other_device" in item.fixturenames and device in ("cpu", "emulated"):
+            return False
+        return (config.getoption("--all") or not is_slow) and (device == "cpu" or "device" in item.fixturenames)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
@@ -50,6 +54,12 @@ def pytest_collection_modifyitems(config, items):
 def device(request):
     name = request.config.getoption("--device")
     return torch.empty(0, device="cpu" if name == "emulated" else name).device
+
+
+@pytest.fixture
+def other_device(device):
+    """For a test that runs only where the device is not the CPU."""
+    return device
 
 
 @pytest.fixture(autouse=True)

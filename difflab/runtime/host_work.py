@@ -1,10 +1,10 @@
 """What Python does between the schedules of a pass: the host tasks of one launch."""
 
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,13 +77,13 @@ def with_own_rows(run: Workspace, differentiated: Container[Slot]) -> Workspace:
 
 def median_bound(plan: Plan, back: BackwardPlan, arena: Tensor, largest: float, over_median: float) -> Host:
     """Sets the bound for clipping from the norms of all environments that are not zero. Of two medians, the lower."""
-    squares = view_of(back.squares, arena).flatten()[: plan.layout.batch].numpy()
-    bound = view_of(back.bound, arena).numpy()
+    squares = view_of(back.squares, arena).flatten()[: plan.layout.batch]
+    bound = view_of(back.bound, arena)
 
     def set_bound(substep: int) -> None:
         if substep % plan.program.substeps == 0:
-            ranked = np.sort(squares[squares > 0])
-            bound[0] = min(largest, over_median * ranked[(len(ranked) - 1) // 2] ** 0.5) if len(ranked) else largest
+            median = squares.where(squares > 0, math.nan).nanmedian()
+            bound.copy_((over_median * median.sqrt()).nan_to_num(math.inf, math.inf).clamp(max=largest))
 
     return set_bound
 

@@ -244,7 +244,8 @@ class TorchStage:
             )
 
     def _random_state(self) -> Tensor:
-        on_gpu = [torch.cuda.get_rng_state()] if self._workspace.actions.is_cuda else []
+        like = self._workspace.actions
+        on_gpu = [torch.cuda.get_rng_state(like.device)] if like.is_cuda else []
         return torch.cat([torch.get_rng_state(), *on_gpu])
 
     def _constants(self, t: int) -> dict[str, object]:

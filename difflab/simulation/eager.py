@@ -18,7 +18,7 @@ from difflab.torch_modes import full_precision
 def run(job: Job) -> Trajectory:
     sim, state = job.sim, job.state
     goal_size = 0 if job.goals is None else job.goals.shape[2]
-    may_trace = job.has_plain_policy and (not torch.is_autocast_enabled("cpu") or job.has_built_in_policy)
+    may_trace = job.has_plain_policy and (not torch.is_autocast_enabled(sim.device.type) or job.has_built_in_policy)
     with full_precision(sim.device):
         inputs = derive_inputs(sim, job.values, state)
         extension = _policy_stages(job, inputs, goal_size, may_trace)

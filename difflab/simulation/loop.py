@@ -14,7 +14,7 @@ from difflab.program.control import StagedPolicy
 from difflab.program.program import OBSERVATION
 from difflab.program.state import State, batch_of, fields_of, make_state
 from difflab.runtime.divergence import check_finite
-from difflab.runtime.memory import check_memory, first_kept, segment_length
+from difflab.runtime.memory import budget_scale, check_memory, first_kept, segment_length
 from difflab.simulation import sorting
 from difflab.simulation.ages import observed
 from difflab.simulation.job import Executor, Fields, Job, Stepper
@@ -103,9 +103,10 @@ class TimeLoop:
         if is_traced():  # each step is an op, which keeps only its inputs
             return [(0, job.steps, False)]
         state_bytes = sum(field.nbytes for field in fields)
-        length = segment_length(job.checkpoint, job.steps, bytes_per_step, state_bytes)
+        scale = budget_scale(self._given.device)
+        length = segment_length(job.checkpoint, job.steps, bytes_per_step, state_bytes, scale)
         check_memory(job.steps, job.every, length, bytes_per_step * self._is_recorded, state_bytes, self._given.device)
-        kept = 0 if length is None else first_kept(job.checkpoint, job.steps, bytes_per_step)
+        kept = 0 if length is None else first_kept(job.checkpoint, job.steps, bytes_per_step, scale)
         bounds = itertools.pairwise([*range(0, kept, length or 1), kept, job.steps])
         return [(start, stop, start < kept and torch.is_grad_enabled()) for start, stop in bounds]
 

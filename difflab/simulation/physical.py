@@ -13,7 +13,7 @@ from difflab.language import Device, Quantity
 from difflab.program.step import check_name
 from difflab.quantities import Index, as_tensor, refuse_gradient, tensors_in
 from difflab.runtime.arrays import PRECISIONS
-from difflab.runtime.devices import usable_device
+from difflab.runtime.devices import are_equal, usable_device
 from difflab.simulation import hooks
 from difflab.simulation.allowed import Allowed
 from difflab.simulation.snapshot import Snapshot
@@ -50,7 +50,10 @@ class Checked(dict[str, Tensor]):
 
     def holds(self, values: Mapping[str, Tensor], constants: Mapping[str, Tensor]) -> bool:
         is_usable = self._is_inference == torch.is_inference_mode_enabled()
-        return is_usable and _same(values, self) and _same(constants, self._constants)
+        if not (is_usable and _are_alike(values, self) and _are_alike(constants, self._constants)):
+            return False
+        kept = [*map(self.__getitem__, values), *map(self._constants.__getitem__, constants)]
+        return are_equal([*values.values(), *constants.values()], kept)
 
 
 class PhysicalModule(nn.Module):
@@ -329,8 +332,8 @@ def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:
     return {index: entry for index, entry in tensors_in(value) if index and isinstance(entry, nn.Parameter)}
 
 
-def _same(values: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
+def _are_alike(values: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
     return values.keys() == others.keys() and all(
-        (value.dtype, value.device) == (others[name].dtype, others[name].device) and torch.equal(value, others[name])
+        (value.dtype, value.device, value.shape) == (others[name].dtype, others[name].device, others[name].shape)
         for name, value in values.items()
     )

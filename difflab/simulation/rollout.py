@@ -55,7 +55,7 @@ def rollout(
         parameters: Physical parameters for this rollout alone, each with a leading axis of 1 or the batch.
         every: Keep the first state, the one after every so many steps, and the last.
         checkpoint: Keep only every so many steps for the backward pass, and compute the rest again.
-            None keeps all; "auto" keeps all of the last 512 MB.
+            None keeps all; "auto" keeps all of the last 512 MB, or on a GPU up to 8 GB.
         executor: "fused" runs many stages and steps in one launch, "stepped" launches each stage alone.
             "auto" is "fused".
         until: Stop at the first kept state, after the start, for which this is true in any environment.

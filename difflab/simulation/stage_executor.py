@@ -53,6 +53,7 @@ class StageExecutor(Executor):
         random_key: Tensor | None = None,
     ) -> None:
         self._inputs, self._settings, self._precision = inputs, settings, sim.dtype
+        self._device = sim.device
         self._extension, self._goal_size, self._random_key = extension, goal_size, random_key
         self._options = Options(settings.name == "stepped", until and until.predicate, settings.clipping)
         self._reals = sim.dt, sim.limit, settings.largest_norm, settings.over_median, *(until.numbers if until else ())
@@ -146,7 +147,8 @@ class StageExecutor(Executor):
         if name != RANDOM_KEY.name:
             return self._more[name] if name in self._more else self._inputs.variables[name]
         if self._random_key is None:  # it is drawn once, so that a checkpointed segment repeats its random numbers
-            self._random_key = torch.randint(-(2**63), 2**63 - 1, (self._inputs.batch,), device="cpu")
+            key = torch.randint(-(2**63), 2**63 - 1, (self._inputs.batch,), device="cpu")
+            self._random_key = key.to(self._device, non_blocking=True)
         return self._random_key
 
 

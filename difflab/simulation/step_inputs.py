@@ -17,6 +17,7 @@ from difflab.quantities import as_tensor
 from difflab.runtime.arrays import MAX_VALUES, FrameType
 from difflab.runtime.devices import backend_of, usable_device
 from difflab.runtime.launch import Binding
+from difflab.runtime.memory import budget_scale
 from difflab.runtime.plan import Options, Planner, frame_types
 from difflab.runtime.stages.traced_step import TracedStep
 from difflab.simulation.dynamics import Dynamics
@@ -57,7 +58,7 @@ class StepInputs:
         self.step, self.program, self.batch = step, program, len(fields[0])
         self._state_types = tuple(map(_type_of, fields[: len(program.state)]))
         self.last_stepper: Stepper | None = None  # of the simulator's call
-        self._backend = backend_of(fields[0].device)
+        self._backend, self._scale = backend_of(fields[0].device), budget_scale(fields[0].device)
         self._bound: dict[Hashable, BoundProgram] = {}
 
     def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
@@ -98,7 +99,7 @@ class StepInputs:
             [slot.name for slot in binding.variables if slot.role == "parameter"],
             [*program.advanced, *("actions" if program.is_closed else slot.name for slot in program.reported)],
             bytes_per_step,
-            max(1, min(_LAUNCH_BYTES // bytes_per_step, _LAUNCH_ELEMENTS // elements)),
+            max(1, min(self._scale * _LAUNCH_BYTES // bytes_per_step, self._scale * _LAUNCH_ELEMENTS // elements)),
         )
 
 

@@ -13,7 +13,15 @@ ROOT = Path(__file__).parents[2]
 
 
 def built_ins():
-    """By names such as "mpm.TestFlat". Each takes a batch and a number of steps."""
+    """Each takes a batch and a number of steps."""
+    return {
+        name: functools.partial(_simulate if isinstance(contract, SimulatorContract) else _render, contract)
+        for name, contract in contracts().items()
+    }
+
+
+def contracts():
+    """By names such as "mpm.TestFlat"."""
     found = {}
     for file in sorted(
         file for folder in ("simulators", "vision") for file in (ROOT / "tests" / folder).rglob("test_*.py")
@@ -22,8 +30,7 @@ def built_ins():
         topic = file.parent.name if file.stem == "test_contract" else file.stem.removeprefix("test_")
         for name, contract in vars(module).items():
             if name.startswith("Test") and issubclass(contract, SimulatorContract | ImageContract):
-                run = _simulate if issubclass(contract, SimulatorContract) else _render
-                found[f"{topic}.{name}"] = functools.partial(run, contract())
+                found[f"{topic}.{name}"] = contract()
     return found
 
 

@@ -1,0 +1,185 @@
+"""Torch code on a device that is not the CPU. A plain run starts these tests on the pretend device."""
+
+import collections
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import difflab as dl
+from difflab.controllers import MLP, Actor, ActorCritic, Trainer
+from difflab.program.state import fields_of
+from tests.contract import SimulatorContract
+from tests.controllers import test_actor_critic, test_trainer
+from tests.controllers.drifting import drifter
+from tests.emulator import pretend
+from tests.emulator.built_ins import contracts
+from tests.engine.chain import chain
+from tests.engine.test_random_numbers import draw_twice, jitterer
+from tests.helpers import close, leaf
+
+CONTRACTS = contracts()
+SIMULATORS = [name for name, contract in CONTRACTS.items() if isinstance(contract, SimulatorContract)]
+QUICK = "mass_spring.TestOnTheGround", "mpm.TestFlat", "water_renderer"
+
+
+def marked(names):
+    return [pytest.param(name, marks=[] if name.startswith(QUICK) else pytest.mark.slow) for name in names]
+
+
+def run_on_pretend(*words):
+    command = [sys.executable, "-m", "pytest", "--device=pretend", "-q", *words]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_quick_ones_pass_on_the_pretend_device():
+    run_on_pretend(__file__)
+
+
+@pytest.mark.slow
+def test_all_pass_on_the_pretend_device():
+    run_on_pretend(__file__, "--all")
+
+
+def assert_as_on_the_cpu(outcome, device, tolerance=1e-9):
+    """`outcome(device)` gives tensors. The CPU and the other device take turns in one process."""
+    results = []
+    for place in (torch.device("cpu"), device):
+        torch.manual_seed(0)
+        results.append(outcome(place))
+    for expected, found in zip(*results, strict=True):
+        assert found.device == device
+        close(found.cpu(), expected, tolerance)
+
+
+def waits_of(run):
+    """By their places, once `run` is warm. A launch has no place."""
+    run()
+    pretend.waits.clear()
+    run()
+    return collections.Counter(place for _, place in pretend.waits)
+
+
+@pytest.fixture
+def counting(other_device):
+    if other_device.type != pretend.NAME:
+        pytest.skip("only the pretend device counts waits")
+    return other_device
+
+
+def test_a_slip_in_derive_is_caught(other_device):
+    class Slipping(dl.Simulator):
+        def derive(self, values, shapes):
+            return {"gain": values["gain"] * torch.linspace(0, 1, 3)}
+
+    @dl.stage
+    def grow(now, next, p, i):
+        next.x[i] = p.gain[i] * now.x[i]
+
+    sim = Slipping(state={"x": torch.ones(3)}, parameters={"gain": torch.ones(3)}, stages=[grow.over(3)])
+    close(sim(sim.initial_state()).x, [[0, 0.5, 1]])
+    with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
+        sim.to(other_device)(sim.initial_state())
+
+
+@pytest.mark.parametrize("name", marked(CONTRACTS))
+def test_a_built_in_gives_what_it_gives_on_the_cpu(name, other_device):
+    def simulate(device):
+        sim = contract.make(dtype=torch.float64, device=device)
+        given = fields_of(sim.initial_state(**start)) | {"actions": actions.to(device)}
+        floats = {name: value for name, value in sim.parameter_values().items() if value.is_floating_point()}
+        return contract.outcome(sim, given | floats).values()
+
+    def render(device):
+        leaves = [tensor.to(device).requires_grad_() for tensor in contract.inputs()]
+        image = contract.make(dtype=torch.float64, device=device)(*leaves)
+        return image, *torch.autograd.grad(contract.loss(image), leaves)
+
+    contract = type(CONTRACTS[name])()
+    if name in SIMULATORS:
+        on_cpu, contract.steps = contract.make(dtype=torch.float64, device="cpu"), 16
+        start, actions = contract.start(on_cpu, 2), contract.actions(on_cpu, 2)[:16]
+    assert_as_on_the_cpu(simulate if name in SIMULATORS else render, other_device, 1e-6)
+
+
+OPTIONS = {
+    "plain": {},
+    "clip": {"clip": 0.01},
+    "median": {"clip_to_median": 0.9},
+    "checkpoint": {"checkpoint": 7},
+    "until": {"until": lambda state: state.v.abs().amax(1) > 0.3},
+    "until of a tensor": {"until": lambda state: state.x[:, 5] > state.x.new_tensor(0.54)},
+    "untraced": {"observe": lambda state: torch.cat([state.x, state.v], 1), "checkpoint": 7},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_policys_rollout_with_a_restart(name, other_device):
+    def outcome(device):
+        sim, policy = chain().to(device), MLP(12, 5, hidden=8).to(device, torch.float64)
+        x = leaf(0.11 * torch.arange(6) + 0.01 * torch.rand(3, 6), device)
+        state = dl.rollout(sim, sim.initial_state(x=x), 20, policy=policy, **OPTIONS[name])[-1]
+        state = dl.restart(state, torch.tensor([True, False, False], device=device), sim.initial_state())
+        path = dl.rollout(sim, state, 20, policy=policy, **OPTIONS[name])
+        return path.x, dl.age(path), *torch.autograd.grad(path.x.square().sum(), [x, *policy.parameters()])
+
+    assert_as_on_the_cpu(outcome, other_device)
+
+
+def test_random_numbers_are_the_cpus(other_device):
+    def outcome(device):
+        sim, x = jitterer(device=device), leaf(torch.ones(2, 21), device)
+        drawn = dl.rollout(sim, sim.initial_state(x=x), 10, checkpoint=3).x[-1] + draw_twice(x[0])[1]
+        return drawn, *torch.autograd.grad(drawn.sum(), x)
+
+    assert_as_on_the_cpu(outcome, other_device)
+
+
+@pytest.mark.parametrize("kind", ["trainer", "actor-critic"])
+def test_a_short_training(kind, other_device):
+    if kind == "trainer":
+        policy = MLP(4, 8).to(other_device)
+        trainer = Trainer(test_trainer.Electric(device=other_device), policy, test_trainer.Reach(), batch=4)
+    else:
+        sim, policy = drifter(dtype=torch.float32, device=other_device), Actor(1, 1, hidden=(16, 16)).to(other_device)
+        trainer = ActorCritic(sim, policy, test_actor_critic.Hold(1.0), batch=32, horizon=4, **test_actor_critic.SMALL)
+    before = torch.nn.utils.parameters_to_vector(policy.parameters())
+    trainer.train(3, progress=False)
+    assert 0 < (torch.nn.utils.parameters_to_vector(policy.parameters()) - before).norm() < torch.inf
+
+
+@pytest.mark.parametrize("name", marked(SIMULATORS))
+def test_a_built_in_waits_no_more_in_a_longer_rollout(name, counting):
+    def waits(steps):
+        def run():
+            path = dl.rollout(sim, state, steps, actions=actions[:steps], every=steps)
+            sum(field.sum() for field in fields_of(path[-1]).values()).backward()
+
+        return waits_of(run)
+
+    contract = CONTRACTS[name]
+    sim = contract.make(dtype=torch.float64, device=counting)
+    start = fields_of(sim.initial_state(**contract.start(sim, 2)))
+    state = sim.initial_state(**{name: field.detach().requires_grad_() for name, field in start.items()})
+    actions = torch.zeros(32, 2, sim.action_size, dtype=sim.dtype, device=counting)
+    short, long = waits(16), waits(32)
+    assert long == short
+
+
+@pytest.mark.parametrize("is_staggered", [False, True])
+@pytest.mark.parametrize("name", marked(name for name in SIMULATORS if name.startswith(("articulated", QUICK[0]))))
+def test_robots_with_a_policy_wait_at_most_twice_a_launch(name, is_staggered, counting):
+    def run():
+        begun = dl.restart(state, ended, state) if is_staggered else state
+        path = dl.rollout(sim, begun, 32, policy=policy, every=8, clip=1.0)
+        sum(field.sum() for field in fields_of(path[-1]).values()).backward()
+
+    sim = CONTRACTS[name].make(dtype=torch.float64, device=counting)
+    state, ended = sim.initial_state(**CONTRACTS[name].start(sim, 2)), torch.tensor([True, False], device=counting)
+    policy = MLP(sim.observation_size, sim.action_size, hidden=8).to(counting, sim.dtype)
+    waits = waits_of(run)
+    assert waits[""] == 2, waits
+    assert waits.total() <= 4, waits
