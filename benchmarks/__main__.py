@@ -13,19 +13,22 @@ from benchmarks.workloads import OURS, PEERS
 from difflab import arguments
 from difflab.runtime.devices import usable_device
 
-_AGREEMENT = 0.01
-
 
 def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "cpu", pairs: int = 15) -> None:
     """Time one loss and gradient of each workload. A peer with the same scheme must agree within 1%.
 
     Args:
-        workloads: By default, all.
+        workloads: By default all, or on a GPU the table for the manual.
         device: cpu or cuda.
         pairs: How many alternating runs each ratio is the median of.
     """
-    usable_device(device)
-    os.environ |= {"JAX_PLATFORMS": device, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    kind = usable_device(device).type
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if kind == "cuda" and not workloads:
+        from benchmarks import gpu
+
+        return gpu.main(device)
+    os.environ |= {"JAX_PLATFORMS": kind}
     from benchmarks.jax_peers import JAX, OTHER_SCHEME
     from benchmarks.warp_peers import WARP
 
@@ -48,7 +51,7 @@ def main(workloads: tyro.conf.Positional[tuple[str, ...]] = (), device: str = "c
                 other, found = OTHER_SCHEME.get(name), peer()
                 is_comparable = other is None
                 difference = measure.mismatch(result, found) if is_comparable else 0
-                if is_comparable and not difference <= _AGREEMENT:
+                if is_comparable and not difference <= measure.AGREEMENT:
                     raise SystemExit(f"{name} differs from {label} by {difference:.1%}, so its time does not count.")
                 mine, theirs, ratio = measure.race(ours, peer, pairs)
                 agreement = f"results differ by {difference:.0e}" if is_comparable else other

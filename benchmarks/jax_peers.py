@@ -13,12 +13,23 @@ from benchmarks.measure import Job
 from difflab.simulators import MassSpring
 
 
-def _job(loss: Callable[[Any], Any], argument: Any) -> Job:
-    compiled = jax.jit(jax.value_and_grad(loss))
+def device_of(platform: str, index: int) -> Any:
+    """None, if JAX has no such platform."""
+    try:
+        return jax.devices(platform)[index]
+    except RuntimeError:
+        return None
+
+
+def _job(loss: Callable[[Any], Any], argument: Any, times: int = 1) -> Job:
+    def of_copies(given: Any) -> Any:
+        return jax.vmap(lambda factor: loss(factor * given))(problems.factors(times)).mean()
+
+    compiled = jax.jit(jax.value_and_grad(loss if times == 1 else of_copies))
     return lambda: [np.asarray(leaf) for leaf in jax.tree.leaves(compiled(argument))]
 
 
-def wave() -> Job:
+def wave(times: int = 1) -> Job:
     def pull(now: Any) -> Any:
         p = jnp.pad(now, 1)
         return problems.WAVE_COURANT**2 * (p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2] - 4 * now)
@@ -31,7 +42,7 @@ def wave() -> Job:
         (_, last), _ = jax.lax.scan(step, (height + pull(height) / 2, height), length=problems.WAVE_STEPS)
         return (last**2).mean()
 
-    return _job(loss, jnp.asarray(problems.wave_start()))
+    return _job(loss, jnp.asarray(problems.wave_start()), times)
 
 
 def walker(batch: int = 1) -> Job:
@@ -62,7 +73,7 @@ def walker(batch: int = 1) -> Job:
     return _job(lambda given: -jax.vmap(functools.partial(distance, given))(starts).mean(), jax.device_put(weights))
 
 
-def smoke() -> Job:
+def smoke(times: int = 1) -> Job:
     """The same sizes and sweeps, with both components at the cells' centres, which takes fewer samples."""
     size, (velocity, density) = problems.SMOKE_SIZE, problems.smoke_inputs()
     rows, columns = jnp.indices((size, size))
@@ -93,10 +104,10 @@ def smoke() -> Job:
         (*_, last), _ = jax.lax.scan(step, (*components, density), length=problems.SMOKE_STEPS)
         return ((last - density) ** 2).mean()
 
-    return _job(loss, jnp.asarray(np.moveaxis(velocity, 2, 0)))
+    return _job(loss, jnp.asarray(np.moveaxis(velocity, 2, 0)), times)
 
 
-def soft() -> Job:
+def soft(times: int = 1) -> Job:
     """The same scheme on a dense grid. Recomputing each step in the backward pass is JAX's faster choice."""
     (particles, muscle), grid, dt = problems.soft_body(), problems.SOFT_GRID, problems.SOFT_DT
     n, eye, offsets = len(particles), jnp.eye(2), np.indices((3, 3)).reshape(2, -1).T
@@ -134,10 +145,10 @@ def soft() -> Job:
         (x, *_), _ = jax.lax.scan(jax.checkpoint(step), start, actions)
         return (particles - x)[:, 0].mean()
 
-    return _job(loss, jnp.asarray(problems.soft_actions()))
+    return _job(loss, jnp.asarray(problems.soft_actions()), times)
 
 
-def cloth() -> Job:
+def cloth(times: int = 1) -> Job:
     """The tutorial's cloth in a wind of 0.5, four substeps a step; gradient to the actions."""
     (points, threads), n, dt = problems.cloth_body(), problems.CLOTH_SIDE, problems.CLOTH_DT / problems.CLOTH_SUBSTEPS
     a, b = threads.T
@@ -163,13 +174,13 @@ def cloth() -> Job:
         (x, _), _ = jax.lax.scan(substep, (jnp.asarray(points), jnp.zeros_like(points)), given)
         return (x[-n:, 2] ** 2).mean()
 
-    return _job(lambda actions: jax.vmap(sway, 1)(actions).mean(), jnp.asarray(problems.cloth_actions()))
+    return _job(lambda actions: jax.vmap(sway, 1)(actions).mean(), jnp.asarray(problems.cloth_actions()), times)
 
 
-JAX: dict[str, Callable[[], Job]] = {
+JAX: dict[str, Callable[..., Job]] = {
     "wave": wave,
     "walker": walker,
-    "walker-64": functools.partial(walker, 64),
+    "walker-64": functools.partial(walker, batch=problems.WALKER_BATCH),
     "smoke": smoke,
     "smoke-exact": smoke,
     "soft": soft,

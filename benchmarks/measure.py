@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+AGREEMENT = 0.01  # the largest `mismatch` with a peer of the same scheme
+
 Result = Sequence[NDArray[np.floating]]  # a loss, then its gradients
 Job = Callable[[], Result]
 

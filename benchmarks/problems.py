@@ -4,10 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 WAVE_SIZE, WAVE_STEPS, WAVE_COURANT = 256, 256, 3**-0.5
-WALKER_STEPS, WALKER_LAYERS = 682, ((32, 92), (46, 32))
+WALKER_BATCH, WALKER_STEPS, WALKER_LAYERS = 64, 682, ((32, 92), (46, 32))
 SMOKE_SIZE, SMOKE_STEPS, SMOKE_SWEEPS = 110, 100, 6
 SOFT_GRID, SOFT_STEPS, SOFT_DT, SOFT_LAME, SOFT_GRAVITY, SOFT_STRENGTH = 128, 1024, 1e-3, 10.0, 3.8, 4.0
 CLOTH_SIDE, CLOTH_BATCH, CLOTH_STEPS, CLOTH_DT, CLOTH_SUBSTEPS = 8, 64, 150, 0.02, 4
+
+
+def factors(times: int) -> NDArray[np.float32]:
+    """Scale the input of each copy of a workload, so that no compiler can share their work."""
+    return np.linspace(1, 0.5, times, dtype=np.float32)
 
 
 def wave_start() -> NDArray[np.float32]:

@@ -17,7 +17,7 @@ from benchmarks import measure
 from difflab.simulators import Articulated
 
 _BATCH, _STEPS, _PAIRS = 64, 160, 7
-_ROBOTS = {
+ROBOTS = {
     name: Path(gymnasium.__file__).parent / f"envs/mujoco/assets/{name}.xml"
     for name in ("half_cheetah", "ant", "humanoid")
 }
@@ -73,7 +73,7 @@ def _race(name: str, m: Any) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for number, (name, path) in enumerate(_ROBOTS.items()):
+        for number, (name, path) in enumerate(ROBOTS.items()):
             command, settings = (
                 [sys.executable, "-c", _FIRST_GRADIENT, str(path)],
                 {"TI_OFFLINE_CACHE_FILE_PATH": folder},
@@ -83,7 +83,7 @@ def main() -> None:
                 f"{name}: a new process's first gradient takes {seconds:.1f} s{' from an empty cache' * (number == 0)}."
             )
     mujoco.set_mju_user_warning(lambda message: None)
-    for name, path in _ROBOTS.items():
+    for name, path in ROBOTS.items():
         _race(name, mujoco.MjModel.from_xml_path(str(path)))
     for links in (10, 100):
         _race(f"{links} links", _chain(links))

@@ -17,13 +17,23 @@ from difflab.examples import custom_simulator
 from difflab.simulators import MPM, Box, Capsule, MassSpring, Smoke, Tool, Water
 
 
-def wave(device: str, steps: int = problems.WAVE_STEPS, with_speed: bool = False) -> Job:
+def _copies(given: Tensor, times: int, axis: int = 0) -> Tensor:
+    """A batch of scaled copies, along an axis that `given` has."""
+    if times == 1:
+        return given
+    factors = torch.from_numpy(problems.factors(times)).to(given.device, non_blocking=True)
+    return (given.unsqueeze(axis) * factors.view(-1, *[1] * (given.dim() - axis))).flatten(axis, axis + 1)
+
+
+def wave(device: str, steps: int | None = None, with_speed: bool = False, times: int = 1) -> Job:
+    steps = steps or problems.WAVE_STEPS
     courant = torch.tensor(problems.WAVE_COURANT, device=device)
     water = Water(problems.WAVE_SIZE, boundary="fixed", courant=torch.nn.Parameter(courant, with_speed), device=device)
     height = torch.tensor(problems.wave_start(), device=device, requires_grad=True)
 
     def loss() -> Tensor:
-        return dl.rollout(water, water.initial_state(height=height), steps, every=steps).height[-1].square().mean()
+        start = water.initial_state(height=_copies(height[None], times))
+        return dl.rollout(water, start, steps, every=steps).height[-1].square().mean()
 
     return GradientJob(loss, [height, *water.parameters()][: 1 + with_speed])
 
@@ -114,18 +124,19 @@ def walker(device: str, batch: int = 1, kind: str = "MLP") -> Job:
     return GradientJob(loss, [weight for weight in policy.parameters() if weight.requires_grad])
 
 
-def smoke(device: str, sweeps: int | None = problems.SMOKE_SWEEPS) -> Job:
+def smoke(device: str, sweeps: int | None = problems.SMOKE_SWEEPS, times: int = 1) -> Job:
     fluid = Smoke(problems.SMOKE_SIZE, pressure_iterations=sweeps, device=device)
     velocity, density = (torch.tensor(field, device=device) for field in problems.smoke_inputs())
 
     def loss() -> Tensor:
-        start, steps = fluid.initial_state(velocity=velocity, density=density), problems.SMOKE_STEPS
+        start = fluid.initial_state(velocity=_copies(velocity[None], times), density=density)
+        steps = problems.SMOKE_STEPS
         return (dl.rollout(fluid, start, steps, every=steps).density[-1] - density).square().mean()
 
     return GradientJob(loss, [velocity.requires_grad_()])
 
 
-def soft(device: str) -> Job:
+def soft(device: str, times: int = 1) -> Job:
     (particles, muscle), steps = problems.soft_body(), problems.SOFT_STEPS
     robot = MPM(
         particles,
@@ -139,10 +150,12 @@ def soft(device: str) -> Job:
         friction=math.inf,
         device=device,
     )
-    start, actions = robot.initial_state(), torch.tensor(problems.soft_actions(), device=device, requires_grad=True)
+    start = robot.initial_state(times)
+    actions = torch.tensor(problems.soft_actions(), device=device, requires_grad=True)
 
     def loss() -> Tensor:
-        return (start.x - dl.rollout(robot, start, steps, actions=actions[:, None], every=steps).x[-1])[..., 0].mean()
+        path = dl.rollout(robot, start, steps, actions=_copies(actions[:, None], times, 1), every=steps)
+        return (start.x - path.x[-1])[..., 0].mean()
 
     return GradientJob(loss, [actions])
 
@@ -165,23 +178,24 @@ def pinch(device: str, dimension: int = 2, has_tools: bool = True) -> Job:
     return GradientJob(loss, [v.requires_grad_(), *[actions.requires_grad_()] * has_tools])
 
 
-def cloth_batch(device: str) -> Job:
+def cloth_batch(device: str, times: int = 1) -> Job:
     sim, steps = cloth.simulator().to(device), problems.CLOTH_STEPS
     actions = torch.tensor(problems.cloth_actions(), device=device, requires_grad=True)
 
     def loss() -> Tensor:
-        path = dl.rollout(sim, sim.initial_state(batch=problems.CLOTH_BATCH), steps, actions=actions, every=steps)
+        start = sim.initial_state(batch=problems.CLOTH_BATCH * times)
+        path = dl.rollout(sim, start, steps, actions=_copies(actions, times, 1), every=steps)
         return path.x[-1, :, -cloth.N :, 2].square().mean()
 
     return GradientJob(loss, [actions])
 
 
-OURS: dict[str, Callable[[str], Job]] = {
+OURS: dict[str, Callable[..., Job]] = {
     "wave": wave,
     "wave-10000": functools.partial(wave, steps=10_000, with_speed=True),
     "chain": chain,
     "walker": walker,
-    "walker-64": functools.partial(walker, batch=64),
+    "walker-64": functools.partial(walker, batch=problems.WALKER_BATCH),
     "walker-sequential": functools.partial(walker, kind="sequential"),
     "walker-untraceable": functools.partial(walker, kind="untraceable"),
     "smoke": smoke,
