@@ -228,8 +228,9 @@ class PhysicalModule(nn.Module):
             overrides = self.parameter_values(overrides, batch)
         if is_traced():
             return self._overridden(overrides, batch)
-        if overrides is None and self._checked is not None and self._checked.may_stand_for(self):
-            return self._checked
+        checked = self._checked  # which another thread may replace at any moment
+        if overrides is None and checked is not None and checked.may_stand_for(self):
+            return checked
         values = self._overridden(overrides, batch)
         checked = self._check(values)
         may_have_tangents = torch_internals.is_in_forward_mode()  # which copies would lose, and the run must refuse

@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 import difflab as dl
+from difflab.simulation.snapshot import Snapshot
 from difflab.simulators import MPM, MassSpring, RigidBodies
 from tests.helpers import close
 
@@ -164,3 +165,16 @@ def test_a_call_notices_a_new_limit_precision_or_need_for_a_gradient():
     close(torch.autograd.grad(sim(start).x.sum(), sim.rate)[0], 16)
     with pytest.raises(TypeError, match="float64"):
         sim.double()(start)
+
+
+def test_a_call_does_not_get_the_overrides_of_another_thread(monkeypatch):
+    sim, holds = Mixer(), Snapshot.holds
+    start = sim.initial_state()
+    expected = sim(start).x
+
+    def interrupted(*arguments, **keywords):
+        dl.rollout(sim, start, 1, parameters={"rate": 7.0})
+        return holds(*arguments, **keywords)
+
+    monkeypatch.setattr(Snapshot, "holds", interrupted)
+    close(sim(start).x, expected)
