@@ -21,7 +21,6 @@ class Snapshot:
         self._parameters = [name for name in names if name not in module._buffers]
         self._tensors = tensors = list(self._look_up(module))
         self._arrays = [tensor for tensor in tensors if tensor.dim()]
-        self._matrices = [tensor for tensor in tensors if tensor.dim() > 1]
         self._layout = self._current_layout()
         self._memory = [_memory_of(tensor) for tensor in tensors]
         self._bytes = b"".join(self._memory)
@@ -52,7 +51,7 @@ class Snapshot:
     def _current_layout(self) -> list[int]:
         """What assigning to a tensor's `data` can change."""
         addresses, sizes = map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._arrays)
-        return [*addresses, *sizes, *map(Tensor.is_contiguous, self._matrices)]
+        return [*addresses, *sizes, *map(Tensor.is_contiguous, self._arrays)]
 
 
 def _memory_of(tensor: Tensor) -> memoryview:

@@ -178,3 +178,15 @@ def test_a_call_does_not_get_the_overrides_of_another_thread(monkeypatch):
 
     monkeypatch.setattr(Snapshot, "holds", interrupted)
     close(sim(start).x, expected)
+
+
+def test_a_call_notices_new_strides_of_a_vector():
+    @dl.stage
+    def push(now, next, p, i):
+        next.x[i] = now.x[i] + p.force[i]
+
+    sim = dl.Simulator(state={"x": [0.0, 0.0]}, parameters={"force": [1.0, 7.0]}, stages=[push.over(2)])
+    start = sim.initial_state()
+    assert sim(start).x.tolist() == [[1, 7]]
+    sim.force.data = sim.force[:1].expand(2)
+    assert sim(start).x.tolist() == [[1, 1]]
