@@ -43,8 +43,7 @@ class Checked(dict[str, Tensor]):
         return (
             self.snapshot is not None
             and self._is_inference == torch.is_inference_mode_enabled()
-            and not torch_internals.is_in_forward_mode()
-            and open_tape.get() is None
+            and not _may_hide_derivatives()
             and self.snapshot.holds(module, without_gradients=torch.is_grad_enabled())
         )
 
@@ -233,8 +232,7 @@ class PhysicalModule(nn.Module):
             return checked
         values = self._overridden(overrides, batch)
         checked = self._check(values)
-        may_have_tangents = torch_internals.is_in_forward_mode()  # which copies would lose, and the run must refuse
-        if may_have_tangents or (torch.is_grad_enabled() and any(value.requires_grad for value in values.values())):
+        if _may_hide_derivatives() or (torch.is_grad_enabled() and any(value.requires_grad for value in values.values())):
             return {name: recordable(value) for name, value in values.items()}
         if overrides is None:
             checked.snapshot = Snapshot.of(self, [*self._parameter_names, *self._fixed_shapes])
@@ -327,6 +325,11 @@ class PhysicalModule(nn.Module):
 
 
 _PARAMETER_VALUES = PhysicalModule.parameter_values
+
+
+def _may_hide_derivatives() -> bool:
+    """Whether a tensor may have a tangent, or await a tape's gradient. A copy would lose what a run must refuse."""
+    return torch_internals.is_in_forward_mode() or open_tape.get() is not None
 
 
 def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:

@@ -1,6 +1,7 @@
 """What is checked and derived once must notice every later change of a simulator."""
 
 import pytest
+import taichi as ti
 import torch
 from torch.autograd import forward_ad
 
@@ -190,3 +191,20 @@ def test_a_call_notices_new_strides_of_a_vector():
     assert sim(start).x.tolist() == [[1, 7]]
     sim.force.data = sim.force[:1].expand(2)
     assert sim(start).x.tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_parameter_that_awaits_a_tapes_gradient_is_refused_and_not_cut_off(is_own):
+    @ti.kernel
+    def square(x: ti.types.ndarray(), y: ti.types.ndarray()):
+        for i, j in x:
+            y[i, j] = x[i, j] ** 2
+
+    sim = Mixer()
+    start, matrix = sim.initial_state(), sim.matrix if is_own else torch.zeros(2, 2)
+    expected = sim(start).x
+    with dl.Tape():
+        close(sim(start).x, expected)
+        square(torch.ones(2, 2, requires_grad=True), matrix)
+        with pytest.raises(RuntimeError, match="no gradient until the tape ends"):
+            dl.rollout(sim, start, 2, parameters=None if is_own else {"matrix": matrix})
