@@ -106,6 +106,7 @@ CALLED = {
     "bool": lambda state: bool((state.angle > 2).any()),
     "branch": lambda state: state.rate > 1 if (state.angle > 2).any() else False,
     "integer arithmetic": lambda state: state.ticks * 2 > 41,
+    "no axes": lambda state: state.angle.abs().sum([]) > 6,
     "list index": lambda state: state.x[:, [0, 2], 0].sum(1) > 3,
 }
 

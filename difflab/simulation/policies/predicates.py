@@ -195,7 +195,7 @@ class _Entries(Traced):
 
     def _reduce(self, op: str, dim: _Axes, keepdim: bool) -> "_Entries":
         rank = self._places.ndim
-        if self._kind != ("bool" if op in _LOGIC else "float") or not self._places.size or dim == ():
+        if self._kind != ("bool" if op in _LOGIC else "float") or not self._places.size or dim in ((), []):
             raise UntraceableError(f"it reduces a tensor of type {self._kind} by {op}")
         axes = range(rank) if dim is None else [range(rank)[axis] for axis in np.atleast_1d(dim)]
         reduced_by = self._reduced_by
