@@ -232,7 +232,8 @@ class PhysicalModule(nn.Module):
             return checked
         values = self._overridden(overrides, batch)
         checked = self._check(values)
-        if _may_hide_derivatives() or (torch.is_grad_enabled() and any(value.requires_grad for value in values.values())):
+        needs_gradient = torch.is_grad_enabled() and any(value.requires_grad for value in values.values())
+        if needs_gradient or _may_hide_derivatives():
             return {name: recordable(value) for name, value in values.items()}
         if overrides is None:
             checked.snapshot = Snapshot.of(self, [*self._parameter_names, *self._fixed_shapes])
