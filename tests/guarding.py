@@ -5,11 +5,11 @@ import collections
 from difflab.compiler.frontend import tracing
 from difflab.compiler.ir.copying import Copier
 from difflab.compiler.passes import guards
+from difflab.program.recent import Recent
 from difflab.program.stages import Stage
 from difflab.runtime import divergence
 from difflab.runtime.kernels import kernel_tracing
 from difflab.runtime.kernels.kernel import Kernel
-from difflab.runtime.kernels.recent import Recent
 from difflab.runtime.stages import stage_tracing
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from difflab import torch_internals
+from difflab.program.recent import Recent
 from difflab.runtime.kernels.aliases import find_aliases, overlap
 from difflab.runtime.kernels.kernel import Kernel
 from difflab.runtime.kernels.launch import Launch
-from difflab.runtime.kernels.recent import Recent
 from difflab.runtime.kernels.regions import Box, Region
 from difflab.torch_ops import bridge
 from difflab.torch_ops.tape_memory import Memory, Storage

@@ -13,12 +13,12 @@ from difflab.compiler.frontend import internals
 from difflab.compiler.frontend.outside import OutsideValues
 from difflab.compiler.ir.nodes import MAX_VALUES
 from difflab.language import as_func
+from difflab.program.recent import Recent
 from difflab.runtime.arrays import PRECISIONS, TYPE_NAMES
 from difflab.runtime.devices import usable_device
 from difflab.runtime.kernels.kernel_tracing import Parameter, TracedKernel, trace_kernel
 from difflab.runtime.kernels.launch import Dispatcher, Launch
 from difflab.runtime.kernels.plan import Plan
-from difflab.runtime.kernels.recent import Recent
 
 _KEPT_TRACES, _KEPT_DISPATCHERS, _KEPT_PLANS = 16, 2**8, 2**13
 _USUAL_TYPES = {"array": Tensor, "int": int, "float": float, "static": int}

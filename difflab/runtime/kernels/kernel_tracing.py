@@ -17,8 +17,8 @@ from difflab.compiler.frontend.tracer import Tracer
 from difflab.compiler.frontend.tracing import trace
 from difflab.compiler.ir.nodes import Array, values_of
 from difflab.compiler.pipeline import TracedCode
+from difflab.program.recent import Recent
 from difflab.runtime.arrays import TYPE_NAMES
-from difflab.runtime.kernels.recent import Recent
 from difflab.runtime.kernels.shifts import Shift, find_shifts
 
 RANDOM_KEY = "random key"  # a hidden argument

@@ -12,11 +12,11 @@ from difflab.compiler.backend import Schedule
 from difflab.compiler.frontend import internals
 from difflab.compiler.ir.nodes import integer_range
 from difflab.compiler.tasks import address, word
+from difflab.program.recent import Recent
 from difflab.runtime.devices import backend_of
 from difflab.runtime.kernels.aliases import Alias, ArrayType, any_overlap, find_aliases
 from difflab.runtime.kernels.kernel_tracing import TracedKernel
 from difflab.runtime.kernels.plan import Plan, Variant
-from difflab.runtime.kernels.recent import Recent
 from difflab.runtime.kernels.schedules import GRADIENT, MARKS
 
 _LARGEST_INSPECTED = 64  # elements of an integer array, whose range the prover then knows
