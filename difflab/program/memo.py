@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from difflab.program.recent import Recent
+
 _Result = TypeVar("_Result")
 _MOST_ENTRIES = 256
 
@@ -12,7 +14,7 @@ class Memo:
     """Results of functions, by their arguments. The oldest makes way. Threads may at worst compute one twice."""
 
     def __init__(self) -> None:
-        self._results: dict[Hashable, Any] = {}
+        self._results = Recent[Hashable, Any](_MOST_ENTRIES)
 
     def __reduce__(self) -> tuple[type["Memo"], tuple[()]]:
         return Memo, ()  # a copy or a pickle starts empty
@@ -21,9 +23,8 @@ class Memo:
         """`function(*arguments)`, computed once."""
         result: _Result | None = self._results.get((function, arguments))
         if result is None:
-            result = self._results[function, arguments] = function(*arguments)
-            for oldest in list(self._results)[:-_MOST_ENTRIES]:
-                self._results.pop(oldest, None)
+            result = function(*arguments)
+            self._results.put((function, arguments), result)
         return result
 
     def forget(self, function: Callable[..., object], *arguments: Hashable) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from difflab import torch_internals
 from difflab.compiler.constants import Constants
 from difflab.program.program import START, Program, Slot
+from difflab.program.recent import Recent
 from difflab.program.state import State, batch_of, fields_of
 from difflab.program.step import TAKEN_BY_P, AssembledStep, Shapes, check_name, check_options
 from difflab.quantities import as_tensor
@@ -59,7 +60,7 @@ class StepInputs:
         self._state_types = tuple(map(_type_of, fields[: len(program.state)]))
         self.last_stepper: Stepper | None = None  # of the simulator's call
         self._backend, self._scale = backend_of(fields[0].device), budget_scale(fields[0].device)
-        self._bound: dict[Hashable, BoundProgram] = {}
+        self._bound = Recent[Hashable, BoundProgram](_MOST_BINDINGS)
 
     def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
         return StepInputs(self.step, self.program, state, arrays)
@@ -69,9 +70,7 @@ class StepInputs:
         key = program, given, options, *[(tensor.dtype, tensor.shape) for tensor in more.values()]
         found = self._bound.get(key)
         if found is None or not found.traced.is_current():
-            if len(self._bound) >= _MOST_BINDINGS:
-                self._bound.clear()
-            found = self._bound[key] = self._bind_anew(program, more, given, options)
+            found = self._bound.put(key, self._bind_anew(program, more, given, options))
         return found
 
     def _bind_anew(self, program: Program, more: Values, given: FrameType, options: Options) -> BoundProgram:
