@@ -1,6 +1,7 @@
 """The CUDA back end, in the emulator. `pytest --device emulated` runs far more."""
 
 import logging
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,26 @@ def test_blocks_shrink_until_every_row_is_resident(rows, block):
     grid = geometry.Grid(1, rows, 256)
     found = geometry.with_rows_resident(grid, lambda threads: 132 * 256 // threads, Properties(32, 256, 132, 2112))
     assert found == grid._replace(block=block)
+
+
+def ptx_of(text):
+    api = pytest.importorskip("cuda.bindings.nvrtc")
+    options = [b"--gpu-architecture=compute_90", b"-DWARP=32", b"-DBLOCK=256"]
+    _, program = api.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+    api.nvrtcCompileProgram(program, len(options), options)
+    ptx = bytearray(api.nvrtcGetPTXSize(program)[1])
+    api.nvrtcGetPTX(program, ptx)
+    return re.sub(r"\.entry advance\(.*?ret;", "", ptx.decode(), flags=re.DOTALL)
+
+
+def test_only_a_kernel_of_one_call_reads_through_the_constant_cache(gpu):
+    """Which is not coherent with its own writes. No emulator could see that go wrong."""
+    sim, x = chain(), leaf(0.11 * torch.arange(6)[None])
+    dl.rollout(sim, sim.initial_state(x=x), 3).x.sum().backward()
+    listings = [ptx_of(text) for text in gpu.texts]
+    assert any("ld.global.nc" in ptx for ptx in listings) == bool(gpu.calls["replay"])
+    assert any("atom.global.add.f64" in ptx for ptx in listings)
+    assert not any("atom.add" in ptx for ptx in listings)
 
 
 def test_a_launch_stops_where_the_cpus_does(gpu):

@@ -20,6 +20,7 @@ template <class T> static T __shfl_down_sync(unsigned, T value, int distance) {
 }
 
 template <class T> static T* global(long long address) { return (T*)address; }
+#define known_global global
 
 template <class T> static T load_relaxed(const T* place) {
     T value;

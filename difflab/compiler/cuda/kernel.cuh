@@ -1,5 +1,6 @@
 // What every kernel starts with. The compiler is given WARP and BLOCK, the threads in a warp and at most in a block.
-// A kernel defines its name KERNEL and its number of SLOTS before this text, and `run_substep` after it.
+// Before this text, a kernel defines its name KERNEL, its number of SLOTS, and whether it IS_ONE_CALL of one task for
+// each row. After it, it defines `run_substep`.
 //
 // A row is one environment, or a warp's worth of them as lanes. The blocks that have one blockIdx.y share a row.
 
@@ -32,11 +33,11 @@ INLINE u32 load_and_acquire(const u32* place) {
     return value;
 }
 
-template <class T> INLINE T* global(i64 address) {
-    T* pointer = (T*)address;
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
-}
+// After a plain cast, each access and atomic sum would have to find out in which memory the address lies.
+template <class T> INLINE T* known_global(i64 address) { return (T*)__cvta_global_to_generic(address); }
+
+// NVRTC reads a restricted global pointer through a cache that sees no write of the same kernel, even a later task's.
+template <class T> INLINE T* global(i64 address) { return IS_ONE_CALL ? known_global<T>(address) : (T*)address; }
 
 __shared__ i64 shared_words[SLOTS + WARP + 1];
 #endif
@@ -86,8 +87,8 @@ template <class T> INLINE T floor_divide(T x, T y) {
 
 // What several threads change
 
-template <class T> INLINE T atomic_add(T* place, T term) { return atomicAdd(place, term); }
-INLINE i64 atomic_add(i64* place, i64 term) { return atomicAdd((u64*)place, (u64)term); }
+template <class T> INLINE T atomic_add(T* place, T term) { return atomicAdd(known_global<T>((i64)place), term); }
+INLINE i64 atomic_add(i64* place, i64 term) { return atomicAdd(known_global<u64>((i64)place), (u64)term); }
 
 // A stage writes only 32-bit integers.
 INLINE i32 atomic_min(i32* place, i32 value) { return atomicMin(place, value); }

@@ -49,7 +49,7 @@ def is_repeated(section: Section) -> bool:
     return section[-1].task.repetition is not None
 
 
-def kernel_source(sections: Sequence[Section]) -> Source:
+def kernel_source(sections: Sequence[Section], has_time_inside: bool = False) -> Source:
     """A function that several tasks use, or one among many, is compiled apart: that takes far less time."""
     functions = {call.function.name: call.function.text for section in sections for call in section}
     is_inlined = sum(map(len, sections)) == 1
@@ -58,6 +58,7 @@ def kernel_source(sections: Sequence[Section]) -> Source:
     lines = [
         f"#define KERNEL {name}",
         f"#define SLOTS {max(map(_slot_count, batches), default=0)}",
+        f"#define IS_ONE_CALL {int(is_inlined and not has_time_inside and not is_repeated(sections[0]))}",
         _header(),
         f"#define TASK {'INLINE' if is_inlined else 'static __device__ __noinline__'}",
         *functions.values(),

@@ -77,7 +77,8 @@ class Schedule:
 
     def _load(self, kernels: Sequence[Sequence[Section]], is_in_order: bool) -> list[_Part]:
         parts, first_slot, first_task = [], 0, 0
-        for sections, kernel in zip(kernels, self._loader.load_all(list(map(kernel_source, kernels))), strict=True):
+        sources = [kernel_source(sections, has_time_inside=self.is_small) for sections in kernels]
+        for sections, kernel in zip(kernels, self._loader.load_all(sources), strict=True):
             calls = [call for section in sections for call in section]
             grid = geometry.grid_for(calls, self._rows, self._driver.properties, self.is_small)
             if self.is_small and not is_in_order:
