@@ -208,3 +208,18 @@ def test_a_parameter_that_awaits_a_tapes_gradient_is_refused_and_not_cut_off(is_
         square(torch.ones(2, 2, requires_grad=True), matrix)
         with pytest.raises(RuntimeError, match="no gradient until the tape ends"):
             dl.rollout(sim, start, 2, parameters=None if is_own else {"matrix": matrix})
+
+
+def test_a_run_notices_a_global_that_only_a_written_adjoint_reads(monkeypatch):
+    def scale_gradient(now, next, p, i, grad):
+        grad.now.x[i] += GAIN * grad.next.x[i]
+
+    @dl.stage(adjoint=scale_gradient)
+    def hold(now, next, p, i):
+        next.x[i] = now.x[i]
+
+    sim = dl.Simulator(state={"x": [0.0]}, stages=[hold.over(1)])
+    x = torch.ones(1, requires_grad=True)
+    for gain in (1.0, 3.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert torch.autograd.grad(sim(sim.initial_state(x=x)).x, x)[0] == gain

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from difflab.compiler.analysis.footprint import Access, Footprint
 from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
+from difflab.compiler.frontend.outside import OutsideValues
 from difflab.compiler.tasks import Task
 from difflab.program.program import ACTION, RANDOM_KEY, TIMELESS, Program, Scratch, Slot, locate, marks_of
 from difflab.program.stages import GRADIENT
@@ -59,7 +60,9 @@ class TracedStep:
         self._floats = frozenset(
             label for label, slot in self._slots.items() if self._types[slot].dtype.is_floating_point
         )
-        self._outside = [own for own in dict.fromkeys(stage.stage.outside for stage in stages) if not own.is_empty]
+        self._outside: list[OutsideValues] = []
+        for stage in stages:
+            self._watch(stage)
         self._findings: dict[object, _Findings] = {}
         self.read_by_kernels = frozenset(field.label for stage in stages for field in stage.fields.values())  # or named
         self.written_by_kernels = frozenset(label for stage in stages for label in stage.footprint.writes)
@@ -98,8 +101,13 @@ class TracedStep:
     def _type(self, label: str) -> FrameType:
         return self._types[self._slots[label]]
 
+    def _watch(self, stage: BoundStage) -> None:
+        outside = stage.stage.outside
+        if not outside.is_empty and outside not in self._outside:
+            self._outside.append(outside)
+
     def is_current(self) -> bool:
-        """Whether the Python values that the stages read are still the same."""
+        """Whether the Python values that the stages and their written adjoints read are still the same."""
         return not self._outside or all(outside.is_current() for outside in self._outside)
 
     def gradient_dtype(self, array: Shaped, steps: int) -> torch.dtype:
@@ -125,6 +133,7 @@ class TracedStep:
             copies = [snapshots.take(stage, number, label, self._slots[label], arrays) for label in labels]
             return [*copies, stage.forward_task(arrays, sweep.marked)]
         if not sweep.stage.is_generated:
+            self._watch(stage.adjoint)
             return [stage.adjoint.forward_task(arrays)]
         before, stand_ins = snapshots.bring_back(stage, number, labels, arrays)
         after, sums = [], {}
