@@ -22,6 +22,7 @@ from tests.helpers import close, leaf
 
 CONTRACTS = contracts()
 SIMULATORS = [name for name, contract in CONTRACTS.items() if isinstance(contract, SimulatorContract)]
+WITH_AN_ARRAY_STAGE = "smoke.TestWalledAndConverged"  # whose pressure is a Fourier transform, between two launches
 QUICK = "mass_spring.TestOnTheGround", "mpm.TestFlat", "water_renderer"
 
 
@@ -166,7 +167,7 @@ def test_a_built_in_waits_no_more_in_a_longer_rollout(name, counting):
     state = sim.initial_state(**{name: field.detach().requires_grad_() for name, field in start.items()})
     actions = torch.zeros(32, 2, sim.action_size, dtype=sim.dtype, device=counting)
     short, long = waits(16), waits(32)
-    assert long == short
+    assert long - short == ({"": 4 * 16} if name == WITH_AN_ARRAY_STAGE else {})
 
 
 @pytest.mark.parametrize("is_staggered", [False, True])

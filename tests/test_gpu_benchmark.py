@@ -27,7 +27,8 @@ def test_the_whole_table_runs_at_tiny_sizes(monkeypatch, capsys):
     from benchmarks import gpu, jax_peers
 
     tiny = {"WAVE_SIZE": 16, "SMOKE_SIZE": 12, "CLOTH_BATCH": 2, "WALKER_BATCH": 2}
-    for name, size in (tiny | {f"{kind}_STEPS": 4 for kind in ("WAVE", "WALKER", "SMOKE", "SOFT", "CLOTH")}).items():
+    tiny |= {"SOFT_GRID": 64, "SOFT_STEPS": 24}  # before the floor has pushed it, its loss is only rounding
+    for name, size in (tiny | {f"{kind}_STEPS": 4 for kind in ("WAVE", "WALKER", "SMOKE", "CLOTH")}).items():
         monkeypatch.setattr(problems, name, size)
     sizes = gpu.Sizes(environments=2, robot_steps=2, times=2, jellies=(JELLY,))
     gpu.print_table(emulate(monkeypatch, flags=["-O0"]), jax_peers.device_of("cpu", 0), sizes)
