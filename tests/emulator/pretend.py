@@ -202,7 +202,7 @@ def _run(name, overload, *arguments, **keywords):
             return _on_device(result)
         return originals[id(result)][0]
 
-    if "out" in keywords and not keywords["out"].numel():
+    if "out" in keywords and not keywords["out"].untyped_storage().nbytes():  # an alias could not grow
         fresh = keywords | {"out": torch.empty(0, dtype=keywords["out"].dtype, device="cpu")}
         return _alias(operation(*moved(arguments), **{key: moved(own) for key, own in fresh.items()}), keywords["out"])
     results = operation(*moved(arguments), **{key: moved(own) for key, own in keywords.items()})
