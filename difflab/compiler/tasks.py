@@ -30,6 +30,7 @@ class Options(NamedTuple):
     split_depth: int = 0  # of the loop that threads should divide
     is_parallel: bool = False  # in a loop that `is_parallel`, no iteration uses what another stores, but atomically
     short_depths: tuple[int, ...] = ()  # of loops that seem too short for lanes, which get them only if no others can
+    masks_the_rest: bool = False  # what is left after whole vectors is worth a masked one, and its code
     loop: int | None = None  # the only outermost loop to run, if they can be run apart
 
 

@@ -84,7 +84,13 @@ def _written(
     numbers = {value.detail: value.type for value in values if value.op == "argument"}
     memories = list(dict.fromkeys(access.detail.array.memory for access in values_of(code, *ACCESSES)))
     inputs = {name: Operand(f"%in{k}", numbers.get(name, "ptr")) for k, name in enumerate([*numbers, *memories])}
-    choices = Choices(machine.lanes(options.precision), options.across_environments, placed.in_lanes, placed.on_threads)
+    choices = Choices(
+        machine.lanes(options.precision),
+        options.across_environments,
+        placed.in_lanes,
+        placed.on_threads,
+        options.masks_the_rest,
+    )
     body = emit_function(Context(code, choices, inputs, faults or faults_of(code)), code)
     facts = {
         "numbers": [name for name in numbers if name not in counted],

@@ -35,7 +35,9 @@ _loaded = weakref.WeakValueDictionary[str, Function]()
 
 
 def function_of(code: Code) -> Function:
-    options = code.options._replace(depths=(), split_depth=0, short_depths=())  # which are for a CPU
+    options = code.options._replace(
+        depths=(), split_depth=0, short_depths=(), masks_the_rest=False
+    )  # which are for a CPU
     description = f"CUDA {code.key, options!r}"
     function = _loaded.get(description)
     if function is None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from difflab.compiler.analysis.footprint import Footprint
 from difflab.compiler.analysis.linear_forms import Valuation, size_name
 from difflab.compiler.cpu import machine
+from difflab.compiler.cpu.emission.vector_loops import FEWEST_MASKED
 from difflab.compiler.ir.nodes import Array
 from difflab.compiler.passes.specialise import component_axes
 from difflab.compiler.pipeline import Binding, code_of
@@ -95,6 +96,7 @@ class BoundStage:
         depths = () if is_across else self._lane_depths(extents)
         outer = self.sweep.extent if math.prod(self.sweep.extent) > 1 else extents
         options = Options(self.names.precision, is_across, depths, split_depth(outer), self.sweep.is_vouched_parallel)
+        options = options._replace(masks_the_rest=bool(depths) and self._has_long_rest())
         arguments: dict[str, float | Given | Memory] = {**self._numbers, **binder.memories}
         arguments |= {frames.DT: Given("dt"), frames.CLOCK: Given("clock")}
         elements = max(math.prod(self.sweep.extent), int(traced.footprint.iterations(self.valuation)))
@@ -108,6 +110,11 @@ class BoundStage:
             name=f"{'The adjoint of stage' if is_adjoint else 'Stage'} {self.sweep.stage.name}",
             extents=(*own, *extents[len(own) :]),
         )
+
+    def _has_long_rest(self) -> bool:
+        """Whether much of each row of elements is left after whole vectors. Only AVX-512 has quick masks."""
+        vectors, rest = divmod((self.sweep.extent or (1,))[-1], machine.lanes(self.names.precision))
+        return machine.has_avx512() and vectors <= rest and rest >= FEWEST_MASKED
 
     def _lane_depths(self, extents: list[float]) -> tuple[int, ...]:
         """Its indices, the last first. Failing those, any long loops within an element."""

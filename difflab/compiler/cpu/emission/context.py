@@ -18,6 +18,7 @@ class Choices:
     across_environments: bool
     in_lanes: frozenset[Loop]
     on_threads: frozenset[Loop]
+    masks_the_rest: bool
 
 
 class Context:

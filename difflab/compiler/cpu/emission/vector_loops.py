@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable, Container, Sequence
 
-from difflab.compiler.cpu.assembly import Operand, constant
+from difflab.compiler.cpu.assembly import Operand, constant, integers
 from difflab.compiler.cpu.emission.context import Context
 from difflab.compiler.cpu.emission.loop_storage import add_to_sum, open_sum, total_of
 from difflab.compiler.cpu.strides import Assumption, Strides
 from difflab.compiler.ir.nodes import BOOL, INDEX, Block, Loop, Value
 
 EmitBlock = Callable[[Context, Block, Container[Value]], None]  # but for some values that are done
-_EmitBody = Callable[[Container[Value]], None]
+_EmitBody = Callable[[Container[Value], Operand | None], None]  # under a mask
 
+FEWEST_MASKED = 3  # iterations. Fewer are quicker one by one.
 _LONGEST_SPAN = 2**16  # iterations, so that a stride times that does not overflow
 
 
@@ -20,8 +21,8 @@ def emit_in_lanes(context: Context, loop: Loop, start: Operand, stop: Operand, e
     sums = {carried: open_sum(context, carried.current.type, has_lanes=True) for carried in loop.carried}
     context.operands |= {carried.current: constant(0, carried.current.type) for carried in loop.carried}
 
-    def emit_body(done: Container[Value]) -> None:
-        with context.masked(None):
+    def emit_body(done: Container[Value], mask: Operand | None) -> None:
+        with context.masked(mask):
             emit_block(context, loop.body, done)
             for carried, sum in sums.items():
                 add_to_sum(context, sum, carried.updated)
@@ -41,10 +42,7 @@ def _emit_iterations(context: Context, loop: Loop, start: Operand, stop: Operand
     counter = context.operands[loop.counter] = code.load(variable, INDEX)
     left = code.op("sub", code.cast(stop, "i64"), code.cast(counter, "i64"))
     code.fork(code.op("le", constant(width, "i64"), left), attempt, tail)
-    context.strides = strides
-    for value in strides.early:
-        if strides[value] is not None:
-            context.operands[value] = context.compute(value)
+    _enter_lanes(context, strides)
     code.fork(_all_hold(context, strides, constant(width, INDEX)), wide, single)
     most = code.op("and", code.cast(code.op("min", left, _LONGEST_SPAN), INDEX), -width)
     span = _longest_span(context, strides, most)
@@ -53,11 +51,38 @@ def _emit_iterations(context: Context, loop: Loop, start: Operand, stop: Operand
     code.jump(test)
     context.strides, context.operands[loop.counter] = None, counter
     code.enter(tail)
+    if context.choices.masks_the_rest:
+        _emit_masked_vector(context, strides, code.cast(left, INDEX), emit_body, after)
     code.fork(code.op("lt", counter, stop), single, after)
-    emit_body(())
+    emit_body((), None)
     code.store(code.op("add", counter, 1), variable)
     code.jump(test)
     code.enter(after)
+
+
+def _enter_lanes(context: Context, strides: Strides) -> None:
+    context.strides = strides
+    for value in _with_strides(strides):
+        context.operands[value] = context.compute(value)
+
+
+def _with_strides(strides: Strides) -> dict[Value, None]:
+    """The early values that have one, in their order."""
+    return dict.fromkeys(value for value in strides.early if strides[value] is not None)
+
+
+def _emit_masked_vector(context: Context, strides: Strides, left: Operand, emit_body: _EmitBody, after: str) -> None:
+    """Ends the loop with the iterations that are left, unless those are few, or the assumptions fail."""
+    code = context.code
+    attempt, masked, otherwise = code.labels(3)
+    code.fork(code.op("le", constant(FEWEST_MASKED, INDEX), left), attempt, otherwise)
+    _enter_lanes(context, strides)
+    code.fork(_all_hold(context, strides, left), masked, otherwise)
+    mask = code.op("lt", integers(range(context.width)), code.splat(left, context.width))
+    emit_body(_with_strides(strides), mask)
+    code.jump(after)
+    context.strides = None
+    code.enter(otherwise)
 
 
 def _longest_span(context: Context, strides: Strides, most: Operand) -> Operand:
@@ -87,7 +112,7 @@ def _emit_vectors(context: Context, strides: Strides, loop: Loop, span: Operand,
             first, travelled = context.operands[value], code.op("mul", done, stride)
             context.operands[value] = code.op("add", first, code.cast(travelled, value.type))
             context.long_indices[value] = code.op("add", code.cast(first, "i64"), travelled)
-    emit_body({value for value in strides.early if strides[value] is not None})
+    emit_body(_with_strides(strides), None)
     done = code.op("add", done, context.width)
     code.store(done, variable)
     code.fork(code.op("le", code.cast(span, "i64"), done), after, body)
