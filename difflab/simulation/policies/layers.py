@@ -8,18 +8,21 @@ from difflab.compiler.frontend import internals
 from difflab.language import ti
 from difflab.program.stages import Frame, stage
 
-UNROLLED = 8  # inputs in one block
+UNROLLED = 8  # outputs in one block
 
 
 @stage(check_indices=False)
-def linear(now: Frame, next: Frame, p: Frame, block: int, i: int) -> None:
-    """The length of a row is compiled in, so that the weights of one block lie at known distances."""
-    total = 0.0
-    for k in ti.static(range(UNROLLED)):
-        total += p.weights.flat[(block * UNROLLED + k) * p.row[0] + i] * now.x[block * UNROLLED + k]
-    if block == 0:
-        total += p.bias[i]
-    now.y[i] += total
+def linear(now: Frame, next: Frame, p: Frame, block: int, k: int) -> None:
+    """On weights as torch holds them. The length of a row is compiled in, so a block's lie at known distances."""
+    outputs, inputs = ti.static(p.block_shape)
+    for offset in ti.static(range(outputs)):
+        i = p.first + block * UNROLLED + offset
+        now.y[i] += p.weights.flat[i * inputs + k] * now.x[k]
+
+
+@stage(check_indices=False)
+def add_bias(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    now.y[i] += p.bias[i]
 
 
 @stage(check_indices=False)

@@ -16,7 +16,7 @@ from difflab.program.stages import Stage
 from difflab.simulation.policies import layers
 
 _INPUT = f"{POLICY}input"
-_PADDING = 16  # signals and weights are padded with zeros to a multiple, so that no element is left outside lanes
+_PADDING = 16  # signals are padded to a multiple, so that an activation leaves no element outside lanes
 _CONSTANT_METHODS = (
     "exp",
     "log",
@@ -64,14 +64,17 @@ class Network:
         self._signals[name] = _padded_size(width)
         return Signal(self, name, width)
 
+    def add_parameter(self, role: str, value: Tensor) -> str:
+        """Returns its name."""
+        name = f"{POLICY}{role} {len(self.parameters)}"
+        self.parameters[name] = value.unsqueeze(0)
+        return name
+
     def add_layer(self, stage: Stage, *extent: int, **names: Any) -> None:
         """Tensors among `names` become parameters."""
         for name, value in names.items():
             if isinstance(value, Tensor):
-                missing = [end for size in reversed(value.shape) for end in (0, _padded_size(size) - size)]
-                padded = torch.constant_pad_nd(value, missing) if any(missing) else value
-                names[name] = f"{POLICY}{name} {len(self.parameters)}"
-                self.parameters[names[name]] = padded.unsqueeze(0)
+                names[name] = self.add_parameter(name, value)
             elif isinstance(value, Signal):
                 names[name] = value._name
         self._layers.append(_Layer(stage, extent, tuple(names.items())))
@@ -213,7 +216,8 @@ class Signal(Traced):
 
     def _elementwise(self, stage: Stage, **names: Any) -> "Signal":
         y = self._network.new_signal(self._width)
-        self._network.add_layer(stage, _padded_size(self._width), x=self, y=y, **names)
+        extent = self._width if "constants" in names else _padded_size(self._width)
+        self._network.add_layer(stage, extent, x=self, y=y, **names)
         return y
 
     def activated(self, *activation: Hashable, inplace: bool = False) -> "Signal":
@@ -225,11 +229,16 @@ class Signal(Traced):
         return self if inplace else y
 
     def linear(self, weight: Constant, bias: Constant | None = None) -> "Signal":
-        network, width = self._network, weight.shape[0]
-        y, weights = network.new_signal(width), network.checked_tensor(weight, (width, self._width)).T
-        offsets = network.as_row(0, width) if bias is None else network.checked_tensor(bias, (width,))
-        blocks, row = math.ceil(self._width / layers.UNROLLED), _padded_size(width)
-        network.add_layer(layers.linear, blocks, row, x=self, y=y, weights=weights, bias=offsets, row=(row,))
+        network, width, inputs = self._network, weight.shape[0], self._width
+        y = network.new_signal(width)
+        weights = network.add_parameter("weights", network.checked_tensor(weight, (width, inputs)))
+        whole, rest = divmod(width, layers.UNROLLED)
+        for blocks, outputs, first in ((whole, layers.UNROLLED, 0), (1, rest, width - rest)):
+            if blocks and outputs:
+                names = {"weights": weights, "first": first, "block_shape": (outputs, inputs)}
+                network.add_layer(layers.linear, blocks, inputs, x=self, y=y, **names)
+        if bias is not None:
+            network.add_layer(layers.add_bias, width, y=y, bias=network.checked_tensor(bias, (width,)))
         return y
 
     def layer_norm(self, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5) -> "Signal":
