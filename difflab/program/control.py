@@ -140,8 +140,7 @@ def flat_sensors(shapes: Mapping[str, Sequence[int]]) -> Sensors:
 def with_goal(sensors: Sensors, goal_size: int, target: str) -> list[Sweep]:
     """The observation and the goal, side by side in the signal `target`, whose length the sensors must not see."""
     copy = sense_field.over(sensors.size).bind(field=OBSERVATION, observation=target, offset=0)
-    goal = [sense_goal.over(goal_size).bind(observation=target, offset=sensors.size)] if goal_size else []
-    return [*sensors.sweeps, copy, *goal]
+    return [*sensors.sweeps, copy, sense_goal.over(goal_size).bind(observation=target, offset=sensors.size)]
 
 
 def observing(program: Program, sensors: Sensors) -> Program:

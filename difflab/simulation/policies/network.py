@@ -11,7 +11,7 @@ from torch import Tensor
 
 from difflab.program.control import Control, Sensors, Wiring, act, with_goal
 from difflab.program.memo import Memo
-from difflab.program.program import POLICY, Scratch
+from difflab.program.program import OBSERVATION, POLICY, Scratch
 from difflab.program.stages import Stage
 from difflab.simulation.policies import layers
 
@@ -51,18 +51,22 @@ class _Layer(NamedTuple):
 
 
 class Network:
-    def __init__(self, example: Tensor, width: int) -> None:
-        """`example` has the simulator's precision and device, and `width` is the observation's."""
-        self.example = example
+    def __init__(self, example: Tensor, sensors: Sensors, goal_size: int) -> None:
+        """`example` has the simulator's precision and device."""
+        self.example, self._sensors, self._goal_size = example, sensors, goal_size
         self.parameters: dict[str, Tensor] = {}
         self._layers: list[_Layer] = []
-        self._signals = {_INPUT: _padded_size(width)}
-        self.observation = Signal(self, _INPUT, width)
+        self._signals = {_INPUT: sensors.size + goal_size} if goal_size else {}
+        self.observation = Signal(self, _INPUT if goal_size else OBSERVATION, sensors.size + goal_size)
 
     def new_signal(self, width: int) -> "Signal":
         name = f"{POLICY}signal {len(self._signals)}"
         self._signals[name] = _padded_size(width)
         return Signal(self, name, width)
+
+    def stored_size(self, signal: "Signal") -> int:
+        """With any padding."""
+        return self._signals.get(signal._name, signal._width)
 
     def add_parameter(self, role: str, value: Tensor) -> str:
         """Returns its name."""
@@ -93,7 +97,7 @@ class Network:
             return self.example.new_full([width], given)
         return self.checked_tensor(given, (width,), (1, width), (), (1,), (1, 1)).reshape(-1).expand(width)
 
-    def control(self, sensors: Sensors, goal_size: int, action: "Signal", memo: Memo) -> Control:
+    def control(self, action: "Signal", memo: Memo) -> Control:
         """Drops the layers that do not lead to the action, so that their weights get no gradient."""
         kept, used = [_Layer(act, (action._width,), (("outputs", action._name),))], {_INPUT, action._name}
         for layer in reversed(self._layers):
@@ -102,13 +106,14 @@ class Network:
                 used |= {value for _, value in layer.names if isinstance(value, str)}
         signals = tuple([(name, size) for name, size in self._signals.items() if name in used])
         parameters = {name: tensor for name, tensor in self.parameters.items() if name in used}
-        return Control(memo.call(_wiring, sensors, goal_size, tuple(kept), signals), parameters)
+        return Control(memo.call(_wiring, self._sensors, self._goal_size, tuple(kept), signals), parameters)
 
 
 def _wiring(sensors: Sensors, goal_size: int, kept: Sequence[_Layer], signals: Sequence[tuple[str, int]]) -> Wiring:
     sweeps = [stage.over(*extent).bind(**dict(names)) for stage, extent, names in kept]
     scratch = [Scratch(name, (size,), is_integer=False) for name, size in signals]
-    return Wiring([*with_goal(sensors, goal_size, _INPUT), *sweeps], [*sensors.signals, *scratch])
+    sensing = with_goal(sensors, goal_size, _INPUT) if goal_size else sensors.sweeps
+    return Wiring([*sensing, *sweeps], [*sensors.signals, *scratch])
 
 
 @functools.cache
@@ -216,7 +221,7 @@ class Signal(Traced):
 
     def _elementwise(self, stage: Stage, **names: Any) -> "Signal":
         y = self._network.new_signal(self._width)
-        extent = self._width if "constants" in names else _padded_size(self._width)
+        extent = self._width if names.keys() & {"constants", "z"} else self._network.stored_size(self)
         self._network.add_layer(stage, extent, x=self, y=y, **names)
         return y
 

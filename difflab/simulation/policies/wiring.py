@@ -43,7 +43,7 @@ def _sensors_of(policy: object, plant: Plant) -> Sensors | None:
 def _trace_policy(policy: Callable[..., Any], plant: Plant, sensors: Sensors | None, goal_size: int) -> Control:
     if sensors is None:
         raise UntraceableError("its observation is not made of stages")
-    network = Network(plant.example, sensors.size + goal_size)
+    network = Network(plant.example, sensors, goal_size)
     action = call_confined(policy, network.observation)
     if not isinstance(action, Signal):
         raise UntraceableError("it returns something else than a function of its observation")
@@ -55,7 +55,7 @@ def _trace_policy(policy: Callable[..., Any], plant: Plant, sensors: Sensors | N
         if isinstance(policy, StagedPolicy):
             raise SimulationError("The policy's weights are not finite. Lower the learning rate.", field="action")
         raise UntraceableError("its weights are not finite")
-    return network.control(sensors, goal_size, action, plant.memo)
+    return network.control(action, plant.memo)
 
 
 def _check_layers(layers: Sequence[nn.Linear], plant: Plant, observation_size: int) -> None:
