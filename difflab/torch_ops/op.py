@@ -11,6 +11,7 @@ from torch import Tensor
 
 from difflab import arguments, torch_internals
 from difflab.compiler.constants import Constants
+from difflab.runtime import buffers
 from difflab.runtime.kernels.kernel import Kernel, common_type
 from difflab.runtime.kernels.kernel_tracing import RANDOM_KEY
 from difflab.runtime.kernels.launch import Launch, gradient_type
@@ -120,7 +121,7 @@ class KernelOperation(Primitive):
     def allocate(self, call: Call) -> list[Tensor]:
         rest = iter(call.integers[len(self.kernel.names_by_kind["int"]) :])
         dtype, device = common_type(call.inputs, f"kernel {self.kernel.name}")
-        results = [torch.zeros([next(rest) for _ in range(rank)], dtype=dtype, device=device) for rank in rest]
+        results = [buffers.zeros([next(rest) for _ in range(rank)], dtype, call.inputs[0]) for rank in rest]
         return [*results, torch.zeros((), dtype=torch.int64, device="cpu")]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:

@@ -7,10 +7,10 @@ import time
 
 # In seconds:
 _WAKE_UP = 1e-4  # what an idle machine may take to start a thread
-_WINDOW = 0.02  # of launches, after which they are judged
+_WINDOW = 0.06  # of launches, after which they are judged
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0  # before all threads are tried again
 
-_MOST_STALLED = 0.25  # of the time. Beyond that, half as many threads are quicker.
+_MOST_STALLED = 0.35  # of the time. Beyond that, half as many threads are quicker.
 
 
 class ThreadLimit:
