@@ -120,7 +120,7 @@ class KernelOperation(Primitive):
 
     def allocate(self, call: Call) -> list[Tensor]:
         rest = iter(call.integers[len(self.kernel.names_by_kind["int"]) :])
-        dtype, device = common_type(call.inputs, f"kernel {self.kernel.name}")
+        dtype, _ = common_type(call.inputs, f"kernel {self.kernel.name}")
         results = [buffers.zeros([next(rest) for _ in range(rank)], dtype, call.inputs[0]) for rank in rest]
         return [*results, torch.zeros((), dtype=torch.int64, device="cpu")]
 
