@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from difflab.simulation.clock import Clock
     from difflab.simulation.hooks import hook
     from difflab.simulation.linearisation import linearise
+    from difflab.simulation.remembering import parameters_of
     from difflab.simulation.rollout import rollout
     from difflab.simulation.simulator import Simulator
     from difflab.simulation.trajectory import Trajectory
@@ -45,6 +46,7 @@ else:
         "simulation.checking.gradcheck": ["gradcheck"],
         "torch_ops.op": ["op"],
         "simulation.linearisation": ["linearise"],
+        "simulation.remembering": ["parameters_of"],
         "simulation.rollout": ["rollout"],
         "compiler.library.safe_math": ["clamp", "maximum", "minimum", "norm"],
         "simulation.simulator": ["Simulator"],
@@ -108,6 +110,7 @@ __all__ = [
     "minimum",
     "norm",
     "op",
+    "parameters_of",
     "restart",
     "rollout",
     "stage",

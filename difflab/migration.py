@@ -129,7 +129,7 @@ def _from_first_release(kind: type, state: Attributes) -> Attributes:
 
 
 def trajectory_state(state: Attributes) -> Attributes:
-    return {"extras": (), **state}
+    return {"extras": (), "_run_parameters": None, **state}
 
 
 def trainer_state(state: Attributes) -> Attributes:

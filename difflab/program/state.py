@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from difflab import arguments, torch_internals
+from difflab.program.run_parameters import RunParameters
 from difflab.quantities import as_tensor
 from difflab.torch_internals import pytree
 from difflab.torch_modes import is_traced, recordable
 
 STARTED = "_started"  # the field that `restart` adds: see `ages.py`
+_State = TypeVar("_State", bound="State")
 
 
 class WithheldClock(int):
@@ -33,6 +35,8 @@ class State:
     Made by `Simulator.initial_state`. A torch pytree whose leaves are the fields.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_run_parameters")  # so that `vars` has only the fields and the clock
+
     clock: int = dataclasses.field(default=0, kw_only=True)
 
     if TYPE_CHECKING:
@@ -46,11 +50,13 @@ class State:
             arguments.one_of("state field", name, [*fields, "clock"])
             if isinstance(given, (list, tuple, np.ndarray)) and isinstance(old := fields.get(name), Tensor):
                 changes[name] = as_tensor(name, given, old.dtype, old.device)
-        return type(self)(**{**fields, "clock": clock, **changes})  # torch.compile fails on dataclasses.replace
+        made = type(self)(**{**fields, "clock": clock, **changes})  # torch.compile fails on dataclasses.replace
+        return _inheriting(made, self)
 
     def detach(self) -> Self:
         """The same state, cut from the graph that led to it."""
-        return self.replace(**{name: field.detach() for name, field in fields_of(self).items()})
+        made = self.replace(**{name: field.detach() for name, field in fields_of(self).items()})
+        return _inheriting(made, self, Tensor.detach)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As `nn.Module.to`: integer fields change device, but not type."""
@@ -62,7 +68,8 @@ class State:
         return self.replace(**moved)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return make_state, (fields_of(self), self.clock)
+        remembered = run_parameters(self)
+        return make_state, (fields_of(self), self.clock, remembered and remembered.only_given())
 
     def __repr__(self) -> str:
         return f"State(step {int(vars(self)['clock'])}, {summary(fields_of(self))})"
@@ -94,8 +101,23 @@ def flattened(fields: Iterable[Tensor]) -> Tensor:
     return torch.cat([field.reshape(len(field), math.prod(field.shape[1:])) for field in fields], dim=1)
 
 
-def make_state(fields: Mapping[str, Tensor], clock: int) -> State:
-    return _state_class(tuple(fields))(**fields, clock=clock)
+def make_state(fields: Mapping[str, Tensor], clock: int, parameters: RunParameters | None = None) -> State:
+    state = _state_class(tuple(fields))(**fields, clock=clock)
+    if parameters is not None:
+        object.__setattr__(state, "_run_parameters", parameters)
+    return state
+
+
+def run_parameters(run: object) -> RunParameters | None:
+    """What a state or a trajectory remembers of the rollout that made it."""
+    return getattr(run, "_run_parameters", None)
+
+
+def _inheriting(made: _State, source: State, convert: Callable[[Tensor], Tensor] | None = None) -> _State:
+    remembered = run_parameters(source)
+    if remembered is not None and remembered.given:
+        object.__setattr__(made, "_run_parameters", remembered.only_given(convert))
+    return made
 
 
 def recordable_state(state: State) -> State:

@@ -10,7 +10,17 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from difflab.program.state import STARTED, NoOneClockError, State, WithheldClock, batch_of, fields_of, make_state
+from difflab.program.run_parameters import RunParameters
+from difflab.program.state import (
+    STARTED,
+    NoOneClockError,
+    State,
+    WithheldClock,
+    batch_of,
+    fields_of,
+    make_state,
+    run_parameters,
+)
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_modes import is_traced
 
@@ -45,7 +55,8 @@ def restart(state: State, ended: Tensor, fresh: State) -> State:
             f"The fresh state must have the fields, shapes, types and device of the state, and a batch of 1 or {batch}."
         )
     fields = {name: chosen(ended, new[name], old[name]) for name in old}
-    return make_state(fields | {STARTED: state.clock - chosen(ended, age(fresh), age(state))}, state.clock)
+    started, remembered = state.clock - chosen(ended, age(fresh), age(state)), run_parameters(state)
+    return make_state(fields | {STARTED: started}, state.clock, remembered and remembered.only_given())
 
 
 def _kinds(fields: Mapping[str, Tensor]) -> dict[str, object]:
@@ -69,19 +80,20 @@ def own_fields(state: State) -> dict[str, Tensor]:
     return fields
 
 
-def with_ages(fields: Mapping[str, Tensor], ages: Tensor) -> State:
+def with_ages(fields: Mapping[str, Tensor], ages: Tensor, parameters: RunParameters | None = None) -> State:
     """Staggered only if they differ."""
     youngest, oldest = map(int, ages.aminmax())
     started = {STARTED: (oldest - ages).to(next(iter(fields.values())).device, torch.int32)}
-    return make_state({**fields, **started} if youngest < oldest else fields, oldest)
+    return make_state({**fields, **started} if youngest < oldest else fields, oldest, parameters)
 
 
 def by_age(state: State) -> Iterator[tuple[Tensor, State]]:
     """The environments of each age, and their plain state."""
-    ages, fields = age(state), own_fields(state)
+    ages, fields, remembered = age(state), own_fields(state), run_parameters(state)
     for clock in ages.unique().tolist():
         rows = (ages == clock).nonzero()[:, 0]
-        yield rows, make_state({name: field[rows] for name, field in fields.items()}, clock)
+        given = RunParameters(rows_of(remembered.given, rows)) if remembered else None
+        yield rows, make_state({name: field[rows] for name, field in fields.items()}, clock, given)
 
 
 def in_order(parts: list[Tensor], rows: list[Tensor], axis: int) -> Tensor:
@@ -95,6 +107,6 @@ def observed(observe: Callable[[State], Tensor], state: State) -> Tensor:
         return observe(state)
     if not is_traced():
         with contextlib.suppress(NoOneClockError):
-            return observe(make_state(fields_of(state), WithheldClock(vars(state)["clock"])))
+            return observe(make_state(fields_of(state), WithheldClock(vars(state)["clock"]), run_parameters(state)))
     groups = list(by_age(state))
     return in_order([observe(group) for _, group in groups], [rows for rows, _ in groups], 0)

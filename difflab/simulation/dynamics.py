@@ -123,6 +123,10 @@ class Dynamics(PhysicalModule):
         return mass if isinstance(mass, Tensor) else None
 
     @hooks.default
+    def action_range(self) -> tuple[Quantity, Quantity]:
+        return -1.0, 1.0
+
+    @hooks.default
     def sort(self, state: State) -> tuple[Tensor, Collection[str]] | None:
         return None
 

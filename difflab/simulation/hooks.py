@@ -17,6 +17,7 @@ _ARGUMENTS = {
     "defaults": ("shapes",),
     "appearance": (),
     "body_mass": (),
+    "action_range": (),
     "sort": ("state",),
     "observe": ("state",),
 }
@@ -43,6 +44,7 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     - `defaults(self, shapes)` returns each field's default, given the shapes of only the fields that were passed.
     - `appearance(self)` returns how `film` and `ParticleRenderer.of` draw the points.
     - `body_mass(self)` returns each point's weight in the centre of mass that tasks follow.
+    - `action_range(self)` returns the least and the greatest action, each a number or (action_size,), maybe infinite.
     - `sort(self, state)` returns None, or keys (batch, n) and the names of all fields and derived values that have n
       elements. A long rollout then runs with those sorted by key. You vouch that no stage minds their order.
     - `observe(self, state)` replaces the step's `observation`. With the mark, you vouch that it equals those stages,

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from difflab.program.control import StagedPolicy
+from difflab.program.run_parameters import RunParameters
 from difflab.program.state import State
 from difflab.simulation.dynamics import Dynamics
 
@@ -43,6 +44,7 @@ class Job:
     observe: Callable[[State], Tensor] | None = None
     memory: Any = None
     until: Callable[[State], Tensor | bool] | None = None
+    remembered: RunParameters | None = None  # for the trajectory, and each state that the user's code sees
 
     @property
     def has_plain_policy(self) -> bool:

@@ -47,7 +47,7 @@ def linearise(
     with torch.inference_mode(False), torch.enable_grad():
         fields = {name: copies(field).requires_grad_(name in floats) for name, field in fields_of(state).items()}
         actions = copies(given.expand(batch, -1)).requires_grad_()
-        values = sim.parameter_values(parameters, batch)
+        values = sim._overridden(parameters, batch)  # as given: the rollout checks them
         values = {name: recordable(values[name].detach()) for name in parameters or ()}
         values = {name: value if len(value) == 1 else copies(value) for name, value in values.items()}
         after = rollout(sim, state.replace(**fields), 1, actions=actions[None], parameters=values)[-1]

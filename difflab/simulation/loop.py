@@ -70,8 +70,9 @@ class TimeLoop:
 
     def run(self, orders: sorting.Orders | None = None) -> Trajectory:
         job, state = self._job, self._job.state
-        state = make_state(sorting.sorted_by(orders, fields_of(state)), state.clock) if orders else state
-        first = {name: field.unsqueeze(0) for name, field in fields_of(state).items()}
+        fields = sorting.sorted_by(orders, fields_of(state)) if orders else fields_of(state)
+        state = make_state(fields, state.clock, job.remembered)
+        first = {name: field.unsqueeze(0) for name, field in fields.items()}
         pieces = [Piece(state, job.memory, [first], [])]
         for start, stop, is_recomputed in self._segments():
             last = pieces[-1]
@@ -87,6 +88,7 @@ class TimeLoop:
             self._joined_actions(pieces, steps),
             pieces[-1].memory,
             _stacked([one for piece in pieces for one in piece.extras]),
+            job.remembered,
         )
 
     def _joined_actions(self, pieces: Sequence[Piece], steps: int) -> Tensor:
@@ -141,7 +143,8 @@ class TimeLoop:
                 piece.actions.append(frames.pop("actions"))
             taken = stride * len(next(iter(frames.values())))
             step += taken
-            piece.state = make_state({name: kept[-1] for name, kept in frames.items()}, piece.state.clock + taken)
+            last = {name: kept[-1] for name, kept in frames.items()}
+            piece.state = make_state(last, piece.state.clock + taken, self._job.remembered)
             if self._is_kept(step):
                 piece.frames.append(frames)
                 piece.is_last = self._should_stop(piece.state)
@@ -164,7 +167,7 @@ class TimeLoop:
                 actions.append(action)
             fields = self._stepper.step(piece.state, action)
             seen = fields.pop(OBSERVATION, None)
-            piece.state = make_state(fields, piece.state.clock + 1)
+            piece.state = make_state(fields, piece.state.clock + 1, self._job.remembered)
             if self._is_kept(step + 1):
                 kept.append(fields)
                 piece.is_last = self._should_stop(piece.state)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from difflab.program.control import Plant, Sensors, flat_sensors, observing
 from difflab.program.program import Program
-from difflab.program.state import State, batch_of, fields_of, make_state, recordable_state
+from difflab.program.state import State, batch_of, fields_of, make_state, recordable_state, run_parameters
 from difflab.simulation.ages import observed
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Settings
 from difflab.simulation.physical import Resolved
+from difflab.simulation.remembering import parameters_of
 from difflab.simulation.routes import stepper_for
 from difflab.simulation.step_inputs import Values, derive_inputs
 from difflab.torch_modes import is_traced
@@ -33,7 +34,9 @@ def sense(sim: Dynamics, state: State) -> Tensor:
     if floats and (floats[0].dtype, floats[0].device) != (sim.dtype, sim.device):
         state = state.to(sim.device, sim.dtype)
     sim._check_state(state)
-    seen = _sensor(sim, state, sim._values_for_run(None, batch_of(state)))(state)
+    remembered = run_parameters(state)
+    values = Resolved(parameters_of(sim, state)) if remembered and remembered.given else None
+    seen = _sensor(sim, state, sim._values_for_run(values, batch_of(state)))(state)
     return seen.to(floats[0]) if floats else seen
 
 

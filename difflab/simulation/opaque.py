@@ -37,7 +37,8 @@ def run(job: Job) -> Trajectory:
         inputs += policy.parameters()
     constants = sim, tuple(fields), policy, job.checkpoint, *job.settings
     results = opaquely(_whole_rollout, constants, inputs, examples, (job.state.clock, job.every))
-    return Trajectory(dict(zip(fields, results, strict=False)), clocks, given if policy is None else results[-1], None)
+    actions = given if policy is None else results[-1]
+    return Trajectory(dict(zip(fields, results, strict=False)), clocks, actions, None, (), job.remembered)
 
 
 class OpaqueStepper(Stepper):

@@ -17,6 +17,7 @@ from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import ExecutorName, Job, Settings, Stepper
 from difflab.simulation.loop import TimeLoop
+from difflab.simulation.remembering import remember
 from difflab.simulation.routes import single_stepper, stepper_for
 from difflab.simulation.step_inputs import derive_inputs
 from difflab.simulation.trajectory import Trajectory
@@ -109,6 +110,7 @@ def rollout(
         observe=observe,
         memory=memory,
         until=until,
+        remembered=remember(sim, values, parameters),
     )
     if argument_count:
         return TimeLoop(job, _calling_stepper(job, calls.Enclosing(sim, parameters, executor), argument_count)).run()

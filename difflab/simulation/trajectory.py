@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from difflab import migration
+from difflab.program.run_parameters import RunParameters
 from difflab.program.state import State, make_state, summary
 
 
@@ -19,6 +20,8 @@ class Trajectory:
         actions: The action of every step, kept or not, (steps, batch, action_size).
         memory: A recurrent policy's hidden state after the last step, or None.
         extras: What else the policy returned, in order, each stacked over every step.
+
+    It and its states remember the parameters of the rollout, which `dl.parameters_of` gives.
     """
 
     def __init__(
@@ -28,7 +31,9 @@ class Trajectory:
         actions: Tensor,
         memory: Any,
         extras: tuple[Any, ...] = (),
+        parameters: RunParameters | None = None,
     ) -> None:
+        self._run_parameters = parameters
         self._names, self._clocks = tuple(fields), clocks
         self.actions, self.memory, self.extras = actions, memory, extras
         self._steps: Tensor | None = None
@@ -56,7 +61,8 @@ class Trajectory:
             raise TypeError(f"A trajectory gives one state at a time. Slice a field: path.{self._names[0]}[a:b].")
         if isinstance(frame, str):
             raise TypeError(f"A trajectory's index is a frame's number. Its fields are attributes: path.{frame}.")
-        return make_state({name: getattr(self, name)[frame] for name in self._names}, self._clocks[frame])
+        fields = {name: getattr(self, name)[frame] for name in self._names}
+        return make_state(fields, self._clocks[frame], self._run_parameters)
 
     def __iter__(self) -> Iterator[State]:
         return (self[frame] for frame in range(len(self)))
