@@ -205,11 +205,11 @@ def test_the_soft_biped_takes_under_a_hundred_calls_to_the_driver(monkeypatch):
 def test_a_few_tests_of_each_kind_pass_emulated():
     chosen = {
         "engine/test_repeat.py": "plain_torch",
-        "engine/test_neighbours.py": "batch_equals",
+        "engine/test_neighbours.py": "plain_torch",
         "engine/test_stages.py": "TestArrayStages and plain_torch",
         "engine/test_tape.py": "used_again",
         "simulators/test_mpm.py": "TestFlat and plain_torch",
-        "vision/test_water_renderer.py": "plain_torch",
+        "vision/test_water_renderer.py": "batch_equals",
     }
     selection = " or ".join(f"({Path(file).name} and {words})" for file, words in chosen.items())
     command = [sys.executable, "-m", "pytest", *(f"tests/{file}" for file in chosen), "-k", selection, "-v"]

@@ -1,7 +1,6 @@
 """The state of a batch of environments at one step."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from difflab import arguments, torch_internals
+from difflab.once import once
 from difflab.program.run_parameters import RunParameters
 from difflab.quantities import as_tensor
 from difflab.torch_internals import pytree
@@ -133,7 +133,7 @@ def _state_class(names: tuple[str, ...]) -> type[State]:
     return _new_state_class(names)
 
 
-@functools.cache
+@once
 def _new_state_class(names: tuple[str, ...]) -> type[State]:
     made = dataclasses.make_dataclass(
         "State", [(name, Tensor) for name in names], bases=(State,), frozen=True, eq=False, repr=False

@@ -1,6 +1,5 @@
 """The devices that kernels run on."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +9,7 @@ from difflab.compiler.backend import Backend
 from difflab.compiler.cpu.backend import CpuBackend
 from difflab.compiler.cuda.backend import CudaBackend
 from difflab.compiler.cuda.driver import Driver
+from difflab.once import once
 
 _KINDS = "cpu", "cuda"
 
@@ -51,6 +51,6 @@ def backend_of(device: torch.device) -> Backend:
     return _backend(usable_device(device))
 
 
-@functools.cache
+@once
 def _backend(device: torch.device) -> Backend:
     return CudaBackend(Driver(device)) if device.type == "cuda" else CpuBackend()

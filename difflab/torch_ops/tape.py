@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from difflab import torch_internals
 from difflab.compiler.frontend import internals
+from difflab.once import once
 from difflab.runtime.kernels.kernel import kernel_of
 from difflab.runtime.purity import edits_in_place
 from difflab.torch_ops import bridge
@@ -101,7 +102,7 @@ class _LoneLaunch(bridge.Primitive):
         return [tensor for tensor in copies if tensor.is_floating_point()]
 
 
-@functools.cache
+@once
 def _divert_kernel_calls() -> None:
     internals.divert_kernel_calls(_kernel_runner)
 

@@ -1,3 +1,5 @@
+import concurrent.futures
+import contextlib
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +8,7 @@ import pytest
 import torch
 
 import difflab as dl
+from difflab.once import once
 from difflab.simulators import Water
 from tests.helpers import close, run_program
 
@@ -26,6 +29,20 @@ with ThreadPoolExecutor(3) as pool:
     print(len({job.result() for job in [pool.submit(ripple) for _ in range(6)]} | {ripple()}))
 """
     assert run_program(tmp_path, RIPPLE + body) == "1\n"
+
+
+def test_threads_that_ask_together_get_one_and_the_same():
+    barrier = threading.Barrier(2)
+
+    @once
+    def make():
+        with contextlib.suppress(threading.BrokenBarrierError):
+            barrier.wait(0.1)  # for the other, if it is let in
+        return object()
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: make(), range(2))
+    assert first is second is make()
 
 
 def test_a_users_runtime_is_shared_and_may_restart(tmp_path):

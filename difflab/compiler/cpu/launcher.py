@@ -24,6 +24,7 @@ import torch
 from difflab import torch_internals
 from difflab.compiler.cpu import machine
 from difflab.compiler.cpu.contention import ThreadLimit
+from difflab.once import once
 
 _HEADER_WORDS = 11  # of a plan. Each table is given there by the place of its first word.
 _LEAST_TIME, _MOST_TIME = 2, 3  # places among the counters
@@ -33,7 +34,7 @@ _LINE = 16  # words between counters that different threads write
 _thread_limit = ThreadLimit()  # it describes the machine, so all launches share it
 
 
-@functools.cache
+@once
 def _library() -> machine.Library:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     pause, argument = ("llvm.x86.sse2.pause", "") if is_x86 else ("llvm.aarch64.hint", "i32")

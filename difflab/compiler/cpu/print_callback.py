@@ -1,11 +1,11 @@
 """The function that machine code calls to print."""
 
 import ctypes
-import functools
 import io
 from typing import Any
 
 from difflab.compiler.printing import print_words
+from difflab.once import once
 
 SYMBOL = "difflab_print"
 
@@ -14,7 +14,7 @@ def address() -> int:
     return ctypes.cast(_callback(), ctypes.c_void_p).value or 0
 
 
-@functools.cache
+@once
 def _callback() -> Any:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)(_print)
 

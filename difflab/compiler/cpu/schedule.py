@@ -39,6 +39,7 @@ class Schedule:
         self._threads = max(self._parts, min(threads, rows))
         self._tasks, self._available, self._is_backwards = tasks, threads, is_backwards
         self._cost = rows * sum(function.cost * task.elements for task, function in pairs)
+        self._called: list[Function] = []  # each row's, whose code lives only as long as something holds it
         self._origins: list[int] = []  # the task that each row stands for
         self._words: dict[Hashable, int] = {key: number for number, key in enumerate([_COPIES, *keys])}
         self._pack = struct.Struct(f"{len(self._words)}q").pack
@@ -60,6 +61,7 @@ class Schedule:
                     phases.append([len(rows), 0, is_split, 0, 0, 0])
                 rows.append([function.address, own.divisor, own.remainder, len(slots)])
                 slots += _slots(own, function)
+                self._called.append(function)
                 self._origins.append(number)
                 phases[-1][1], last_group = len(rows), group
             if task.repetition:
