@@ -111,7 +111,7 @@ class Articulated(dl.Simulator):
     ) -> tuple[Tensor, Tensor]:
         """Each body's place and quaternion, as MuJoCo's `xpos` and `xquat`: (batch, nbody, 3 or 4).
 
-        Those of a trajectory have time first. `parameters` are those of its rollout, if they move any body.
+        Those of a trajectory have time first. The parameters are those of its rollout, but for any in `parameters`.
         """
         if not isinstance(state, dl.State | dl.Trajectory):
             raise TypeError(
@@ -120,7 +120,11 @@ class Articulated(dl.Simulator):
         qpos, t = state.qpos, self._tables
         if qpos.shape[-1] != len(self._model.qpos0):
             raise ValueError(f"qpos has {qpos.shape[-1]} numbers, and this robot {len(self._model.qpos0)}.")
-        place, turn = poses.link_poses(t, *poses.offsets(t, self.parameter_values(parameters, qpos.shape[-2])), qpos)
+        values = dl.parameters_of(self, state)
+        if parameters:
+            given = self.parameter_values(parameters, qpos.shape[-2])
+            values |= {name: given[name] for name in parameters}
+        place, turn = poses.link_poses(t, *poses.offsets(t, values), qpos)
         return place[..., t["body_link"], :], turn[..., t["body_link"], :]
 
     def save(self, path: str | os.PathLike[str], parameters: Mapping[str, Quantity] | None = None) -> Path:
@@ -143,6 +147,13 @@ class Articulated(dl.Simulator):
         with storage.atomically(Path(path)) as partial:
             partial.write_bytes(text)
         return Path(path)
+
+    @dl.hook
+    def action_range(self) -> tuple[Quantity, Quantity]:
+        """Each actuator's `ctrlrange`, or no bound if it is not `ctrllimited`."""
+        m = self._model
+        least, most = np.where(m.actuator_ctrllimited[:, None], m.actuator_ctrlrange, (-np.inf, np.inf)).T
+        return poses.like(self.gravity, least), poses.like(self.gravity, most)
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def test_each_environment_has_its_own_parameters_and_what_mujoco_derives_from_th
     }
     start = robot.initial_state(4, qpos=run.qpos[-1], qvel=run.qvel[-1])
     path = dl.rollout(robot, start, 5, actions=run.ctrl[:5, None], parameters=given)
-    places, turns = robot.poses(path, given)
+    places, turns = robot.poses(path)
     m, d = oracle.converged(random_model(seed)), mujoco.MjData(m)
     for name, value in given.items():
         own = torch.nn.functional.normalize(value[3], dim=1) if name.endswith("quat") else value[3]

@@ -120,6 +120,22 @@ def test_the_model_is_copied_and_a_step_has_its_substeps():
     close(dl.rollout(robot, robot.initial_state(), 10).qpos[:, 0], torch.tensor(run.qpos[::5]))
 
 
+def test_the_range_of_actions_is_that_of_the_controls():
+    motors = '<actuator><motor joint="hinge" ctrlrange="-2 30"/><motor joint="hinge"/></actuator>'
+    least, most = Articulated(model(after=motors)).action_range()
+    assert (least.tolist(), most.tolist()) == ([-2, -np.inf], [30, np.inf])
+
+
+def test_poses_have_the_parameters_of_each_environment_of_their_run():
+    robot, heights = Articulated(model()), torch.tensor([2.0, 3.0], requires_grad=True)
+    given = {"body_pos": heights[:, None, None] * robot.body_pos}
+    path = dl.rollout(robot, robot.initial_state(2), 1, parameters=given)
+    assert robot.poses(path)[0][:, :, 1, 2].tolist() == [[2, 3]] * 2
+    assert robot.poses(path[-1], {"gravity": [0, 0, 0]})[0][:, 1, 2].tolist() == [2, 3]
+    assert robot.poses(path[-1], {"body_pos": robot.body_pos})[0][:, 1, 2].tolist() == [1, 1]
+    assert torch.autograd.grad(robot.poses(path[-1])[0].sum(), heights)[0].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("source", ["half_cheetah", "humanoid", *range(0, 12, 2)])
 def test_mujoco_on_a_saved_fit_gives_the_fitted_rollout(source, tmp_path):
     """The cheetah's file has settotalmass, and both have inertiafromgeom."""
