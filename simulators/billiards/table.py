@@ -22,7 +22,7 @@ class Billiards(dl.Simulator):
     """Smooth balls that hit each other and the walls at exact times, any number of times in a step.
 
     State: `x` and `v`, both (batch, n, 2). The state says how many balls there are.
-    Action: a force on each ball, flattened to (batch, 2 n).
+    Action: a force of any size on each ball, flattened to (batch, 2 n).
     Observation: `x`, then `v`, flattened.
 
     A contact that would part more slowly than the forces on it add in one substep rests instead.
@@ -129,6 +129,10 @@ class Billiards(dl.Simulator):
             # In radii: a contact that closes by less in a substep is left alone.
             "tolerance": walls.new_tensor([1e-6 if self.dtype == torch.float32 else 1e-12]),
         }
+
+    @dl.hook
+    def action_range(self) -> tuple[float, float]:
+        return -math.inf, math.inf
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Water(dl.Simulator):
     """A pool whose surface obeys the damped wave equation. Lengths are in cells, and times in steps.
 
     State: `height` and its rate `velocity`, both (batch, rows, columns).
-    Action: for each paddle, the height toward which it pulls the surface under its centre.
+    Action: for each paddle, the height toward which it pulls the surface under its centre. It has no bounds.
     Observation: the sines, then the cosines, of the clock's harmonics; then the height at each gauge.
 
     Args:
@@ -90,6 +90,10 @@ class Water(dl.Simulator):
     @dl.hook
     def observe(self, state: dl.State) -> Tensor:
         return torch.cat([self._clock.read(state), state.height[:, self.gauges[:, 0], self.gauges[:, 1]]], dim=1)
+
+    @dl.hook
+    def action_range(self) -> tuple[float, float]:
+        return -math.inf, math.inf
 
     @dl.hook
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:

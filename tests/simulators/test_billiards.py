@@ -168,3 +168,7 @@ def test_the_number_of_balls_must_come_from_somewhere():
     table = Billiards(radius=[0.1, 0.2])
     with pytest.raises(ValueError, match=r"radius must be one number, or have shape \(3,\)"):
         table(table.initial_state(x=torch.rand(3, 2)))
+
+
+def test_a_force_has_no_bounds():
+    assert Billiards(balls=2).action_range() == (-math.inf, math.inf)

@@ -187,3 +187,7 @@ def test_level_water_stays_level_in_single_precision(damping):
     last = dl.rollout(water, water.initial_state(height=height), 5000).height[-1]
     close(last, torch.ones_like(last), 1e-5)
     close(torch.autograd.grad(last.sum(), height)[0], torch.ones_like(height), 1e-3)
+
+
+def test_a_lift_has_no_bounds():
+    assert Water(8, paddles=2).action_range() == (-math.inf, math.inf)
