@@ -112,12 +112,15 @@ def _names(kind: str) -> list[str]:
 def _locate(scene: str | os.PathLike[str], kind: str) -> Path:
     if isinstance(scene, str) and scene in _names(kind):
         return _BUILT_IN / kind / f"{scene}.toml"
-    if not Path(scene).is_file():
+    path = storage.expanded(scene)
+    if not path.is_file():
         others = f", or one of: {', '.join(_names(kind))}" if _names(kind) else ""
         for folder in (folder for folder in _BUILT_IN.iterdir() if str(scene) in _names(folder.name)):
             others += f". That name is a scene for the simulator {folder.name!r}"
-        raise FileNotFoundError(f"There is no scene {str(scene)!r}. Give a TOML file{others}.")
-    return Path(scene)
+        raise FileNotFoundError(
+            f"There is no scene {str(scene)!r}.{storage.missing_folder(path)} Give a TOML file{others}."
+        )
+    return path
 
 
 def _read(path: Path, schema: type[Scene], changes: Mapping[str, Any]) -> Scene:

@@ -144,8 +144,8 @@ def test_the_environment_is_the_one_asked_for(tmp_path):
         ("run.gif", {"field": "v"}, "Unknown field"),
         ("run.gif", {"environment": 2}, "environment"),
         ("run.gif", {"rate": 0}, "rate must be"),
-        ("no folder/run.gif", {}, "Check that its folder exists"),
-        ("no folder/run.mp4", {}, "Check that its folder exists"),
+        ("no folder/run.gif", {}, "There is no folder .*no folder"),
+        ("no folder/run.mp4", {}, "There is no folder .*no folder"),
     ],
 )
 def test_a_slip_is_named_and_writes_nothing(file, keywords, message, tmp_path):
