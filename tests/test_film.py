@@ -6,8 +6,10 @@ import torch
 from PIL import Image, ImageSequence
 
 import difflab as dl
+from difflab.drawing import film
 from difflab.drawing.subject import Form
 from difflab.simulators import Fluid
+from difflab.vision.video import load_video
 from tests.simulators import test_random_scenes as scenes
 
 
@@ -128,6 +130,27 @@ def test_a_long_run_is_thinned_to_twenty_seconds(tmp_path):
     sim, _ = own([[0.0, 0.0]])
     file = dl.film(sim, dl.rollout(sim, sim.initial_state(), 100), str(tmp_path / "-long.MP4"), rate=2)
     assert imageio_ffmpeg.count_frames_and_secs(file) == (40, pytest.approx(20, abs=0.6))
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.webp"])
+@pytest.mark.parametrize("rate", [0.7, 24, 30, 50, 60, 100, 240])
+def test_a_moving_picture_keeps_time_at_any_rate(name, rate, tmp_path, monkeypatch):
+    monkeypatch.setattr(film, "_SIDE", 160)
+    sim, _ = own([[0.0, 0.0]])
+    with Image.open(dl.film(sim, dl.rollout(sim, sim.initial_state(), 12), tmp_path / name, rate=rate)) as picture:
+        delays = [frame.convert("RGB").info["duration"] for frame in ImageSequence.Iterator(picture)]
+    assert min(delays) > 10  # or a browser makes it 100
+    assert sum(delays) == pytest.approx(13_000 / rate, abs=5)
+    if rate <= 50:
+        assert np.cumsum(delays) == pytest.approx(1000 / rate * np.arange(1, 14), abs=5)
+
+
+@pytest.mark.parametrize("rate", [0.7, 29.97, 1000])
+def test_a_video_keeps_time_at_any_rate(rate, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    sim, _ = own([[0.0, 0.0]])
+    frames, found = load_video(dl.film(sim, dl.rollout(sim, sim.initial_state(), 12), "~/a.mp4", rate=rate), 8)
+    assert len(frames) / found == pytest.approx(13 / rate, rel=2e-3)
 
 
 def test_the_environment_is_the_one_asked_for(tmp_path):

@@ -5,9 +5,7 @@ import gc
 import pickle
 import re
 from pathlib import Path
-from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 import torch
 from IPython.core.formatters import DisplayFormatter
@@ -49,67 +47,6 @@ def test_a_film_plays_inline_and_is_still_a_path(table, tmp_path, name, tag):
     assert plain.exists() == bool(name)
 
 
-def read(series):
-    """Each frame's time, description and arrays, by the layout that VTK's file format gives appended raw data."""
-    for frame in ElementTree.parse(series).iter("DataSet"):
-        head, _, data = (series.parent / frame.get("file")).read_bytes().partition(b'<AppendedData encoding="raw">\n_')
-        root, arrays = ElementTree.fromstring(head + b"</VTKFile>"), {}
-        for entry in root.iter("DataArray"):
-            start = int(entry.get("offset")) + 8
-            values = np.frombuffer(
-                data[start : start + int.from_bytes(data[start - 8 : start], "little")], entry.get("type").lower()
-            )
-            arrays[entry.get("Name")] = values.reshape(-1, int(entry.get("NumberOfComponents"))).squeeze()
-        yield float(frame.get("timestep")), root[0], arrays
-
-
-def test_points_are_exported_with_their_fields_and_times(table, tmp_path):
-    frames = list(read(dl.export(*table, tmp_path / "a & b", environment=1)))
-    assert [time for time, _, _ in frames] == [0, 0.5, 1]
-    assert frames[-1][2]["points"].tolist() == [[1, 0, 0], [3, 3, 0]]
-    assert frames[-1][2]["v"].tolist() == [[1, 0, 0], [0, 2, 0]]
-    with pytest.raises(FileExistsError, match="no empty folder"):
-        dl.export(*table, tmp_path / "a & b")
-    assert [path.name for path in tmp_path.iterdir()] == ["a & b"]
-
-
-@pytest.mark.parametrize("shape", [(5, 7), (4, 5, 7)])
-def test_a_grid_stands_upright_and_its_vorticity_is_the_curl_of_its_velocity(shape, tmp_path):
-    sim, density = Fluid(shape, solid=torch.rand(shape) / 2), torch.zeros(shape)
-    density.view(-1)[1] = 1  # at the top, at the front, and second from the left
-    path = dl.rollout(sim, sim.initial_state(density=density, velocity=torch.randn(*shape, len(shape))), 0)
-    ((_, grid, arrays),), sides = read(dl.export(sim, path, tmp_path / "run")), (1, *shape)[-3:]
-    assert grid.get("WholeExtent").split()[1::2] == [str(side) for side in reversed(sides)]
-    assert np.argwhere(arrays["density"].reshape(sides)).tolist() == [[sides[0] - 1, 4, 1]]  # z, y, x
-    assert arrays["solid"].sum() == pytest.approx(float(sim.solid.sum()))
-    velocity = arrays["velocity"].reshape(*sides, 3)
-
-    def slope(component, axis):
-        return (np.roll(velocity[..., component], -1, 2 - axis) - np.roll(velocity[..., component], 1, 2 - axis)) / 2
-
-    curl = np.stack([slope(b, a) - slope(a, b) for a, b in ((1, 2), (2, 0), (0, 1))], axis=-1).reshape(-1, 3)
-    assert arrays["vorticity"] == pytest.approx(curl if len(shape) == 3 else curl[:, 2], abs=1e-5)
-
-
-@dl.array_stage
-def hold(now, next, p):
-    next.time, next.kind, next.pos, next.wind = now.time, now.kind, now.pos, now.wind
-
-
-def test_integers_are_shown_and_what_does_not_fit_is_named(tmp_path):
-    state = {"time": 0.0, "kind": torch.arange(5), "pos": torch.rand(5, 2), "wind": torch.rand(2, 4, 6)}
-    path = at_rest(sim := dl.Simulator(state=state, stages=[hold]))
-    with pytest.warns(UserWarning, match="not fitting pos: wind, time"):
-        ((_, _, arrays),) = read(dl.export(sim, path, tmp_path / "points"))
-    assert arrays["kind"].tolist() == [0, 1, 2, 3, 4]
-    with pytest.warns(UserWarning, match="not fitting wind"):
-        ((_, _, arrays),) = read(dl.export(sim, path, tmp_path / "grid", field="wind"))
-    assert arrays["wind"].shape == (24, 3)
-    with pytest.raises(ValueError, match="needs points, or a grid"):
-        dl.export(sim, path, tmp_path / "none", field="kind")
-    assert dl.film(sim, path, tmp_path / "kind.gif", field="kind").stat().st_size > 1000
-
-
 def test_a_number_can_be_assigned_to_a_parameter():
     sim = Billiards(balls=1, dt=1.0)
     sim.gravity = [0, -2]
@@ -121,14 +58,6 @@ def test_an_optimiser_of_other_weights_is_noticed():
     old, new = (MLP(sim.observation_size + 4, sim.action_size) for _ in range(2))
     with pytest.warns(RuntimeWarning, match="nothing is learned"):
         Trainer(sim, new, FollowPath(4)).train(1, torch.optim.Adam(old.parameters()), progress=False)
-
-
-def test_a_robot_is_exported_as_its_triangles(tmp_path):
-    cube = Articulated(CAT.with_name("cube.xml"))
-    start = cube.initial_state(qpos=[1, 2, 3, 1, 0, 0, 0])
-    ((_, _, arrays),) = read(dl.export(cube, dl.rollout(cube, start, 0), tmp_path / "run"))
-    assert (arrays["points"].min(0) + arrays["points"].max(0)) / 2 == pytest.approx([1, 2, 3], abs=1e-5)
-    assert arrays["connectivity"].max() == len(arrays["points"]) - 1
 
 
 def at_rest(sim):

@@ -8,7 +8,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,10 +25,18 @@ from difflab.quantities import number
 _SIDE = 480  # pixels
 _LONGEST = 20  # seconds, past which frames are skipped
 _SHARE_SHOWN, _SMOOTH = 0.995, Image.Resampling.BILINEAR
+
+
+class _Format(NamedTuple):
+    html: str
+    fastest: float  # frames a second. A browser slows a picture's delay of 10 ms or less to 100 ms
+    tick: int | None = None  # the unit of its delays, in ms
+
+
 _FORMATS = {
-    ".mp4": '<video src="{}" controls loop muted autoplay></video>',
-    ".gif": '<img src="{}">',
-    ".webp": '<img src="{}">',
+    ".mp4": _Format('<video src="{}" controls loop muted autoplay></video>', fastest=240),
+    ".gif": _Format('<img src="{}">', fastest=50, tick=10),
+    ".webp": _Format('<img src="{}">', fastest=90, tick=1),
 }
 
 
@@ -39,7 +47,7 @@ class Film(type(Path())):  # type: ignore[misc]
         if (suffix := self.suffix.lower()) not in _FORMATS or not self.is_file():  # its parent is a Film too
             return None
         kind = "video" if suffix == ".mp4" else "image"
-        return _FORMATS[suffix].format(
+        return _FORMATS[suffix].html.format(
             f"data:{kind}/{suffix[1:]};base64,{base64.b64encode(self.read_bytes()).decode()}"
         )
 
@@ -64,20 +72,28 @@ def film(
         field: The one to draw. By default `x`, `density` or `height`, or else the first that holds floats.
             It may also be one that the simulator computes for films, such as a fluid's "vorticity".
         rate: Frames a second. A film is at most 20 seconds long, and skips frames evenly to fit.
+            It also skips some, and keeps its time, where players cannot show so many: past 50 a second in a GIF.
     """
     folder = tempfile.mkdtemp(prefix="difflab-") if file is None else None
-    file, rate = Film(folder, "film.mp4") if file is None else Film(file), number("rate", rate)
+    file, rate = Film(folder, "film.mp4") if file is None else Film(storage.expanded(file)), number("rate", rate)
     if folder is not None:
         weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
     arguments.one_of("film format", file.suffix.lower(), _FORMATS)
-    if not 1 <= rate <= 100:
-        raise ValueError(f"rate must be between 1 and 100 frames a second, not {rate:g}.")
-    pictures = frames(sim, path, environment, field, most=int(_LONGEST * rate))
-    if file.suffix.lower() == ".mp4":
-        panels.save_video(pictures, file, rate, hold=False)
-    else:
+    if not 2 / _LONGEST <= rate < math.inf:
+        raise ValueError(f"rate must be a number of frames a second, of at least {2 / _LONGEST:g}, not {rate:g}.")
+    storage.destination(file)
+    subject, form = Subject(sim, path, environment), _FORMATS[file.suffix.lower()]
+    count = min(len(path), int(_LONGEST * rate))
+    seconds = max(count / rate, 1 / form.fastest)
+    count = count if rate <= form.fastest else max(int(seconds * form.fastest), 1)
+    pictures = _frames(subject, path.steps, field, count)
+    if form.tick is None:
+        panels.save_video(pictures, file, count / seconds, hold=False)
+    else:  # rounding each frame's time, and not its delay, lets no error add up
+        ticks = np.floor(np.linspace(0, 1000 * seconds / form.tick, count + 1) + 0.5 + 1e-6).astype(int)
+        delays = (form.tick * np.diff(ticks)).tolist()
         with storage.atomically(file) as partial:
-            next(pictures).save(partial, save_all=True, append_images=pictures, duration=round(1000 / rate), loop=0)
+            next(pictures).save(partial, save_all=True, append_images=pictures, duration=delays, loop=0)
     return file
 
 
@@ -85,8 +101,11 @@ def frames(
     sim: dl.Simulator, path: dl.Trajectory, environment: int = 0, field: str | None = None, most: int = 30 * _LONGEST
 ) -> Iterator[Image.Image]:
     """The pictures of `film`. An example's video shows those from before and after it learns side by side."""
-    subject = Subject(sim, path, environment)
-    kept = torch.linspace(0, len(path) - 1, min(len(path), most), device="cpu").round().long()
+    return _frames(Subject(sim, path, environment), path.steps, field, min(len(path), most))
+
+
+def _frames(subject: Subject, steps: Tensor, field: str | None, count: int) -> Iterator[Image.Image]:
+    kept = torch.linspace(0, len(steps) - 1, count, device="cpu").round().long()
     states, name = [subject.state(frame) for frame in kept.tolist()], field or subject.likeliest(subject.names) or ""
     arguments.one_of("field", name, subject.names)
     with torch.no_grad():
@@ -96,8 +115,8 @@ def frames(
             shown = (own for own in (name, "angle") if own in subject.names)
             fields = {own: torch.cat([subject.field(own, state) for state in states]) * 1.0 for own in shown}
             fields |= {name: _without_peaks(fields[name])} if name in subject.computed else {}
-            title, pictures = _pictures(sim, subject.appearance, fields, name, states.__getitem__, path.steps[kept])
-    return (panels.captioned(p, f"{title}step {step}") for p, step in zip(pictures, path.steps[kept], strict=True))
+            title, pictures = _pictures(subject, fields, name, states.__getitem__, steps[kept])
+    return (panels.captioned(p, f"{title}step {step}") for p, step in zip(pictures, steps[kept], strict=True))
 
 
 def _without_peaks(values: Tensor) -> Tensor:
@@ -119,12 +138,7 @@ def _solids(appearance: Mapping[str, Any], states: Callable[[int], dl.State], co
 
 
 def _pictures(
-    sim: dl.Simulator,
-    appearance: Mapping[str, Any],
-    fields: Mapping[str, Tensor],
-    name: str,
-    states: Callable[[int], dl.State],
-    steps: Tensor,
+    subject: Subject, fields: Mapping[str, Tensor], name: str, states: Callable[[int], dl.State], steps: Tensor
 ) -> tuple[str, Iterator[Image.Image]]:
     """With the start of their captions."""
     values = fields[name]
@@ -134,13 +148,13 @@ def _pictures(
     form = Form.of(name, tuple(shape))
     if form.kind == "points":
         x = values.reshape(len(values), -1, shape[-1])
-        return "", Points.of(sim, appearance, x, fields.get("angle"), states).frames(_SIDE)
+        return "", Points.of(subject, x, fields.get("angle"), states).frames(_SIDE)
     if form.kind == "numbers":
         rows = values.reshape(len(values), -1)
         return "", plots.moving_curve(name, rows) if rows.shape[1] > 1 else plots.growing_curve(name, steps, rows[:, 0])
     if form.components is not None:
         values = values.norm(dim=1 + form.components)
-    return f"{name}, ", _grids(values, appearance.get("solid"))
+    return f"{name}, ", _grids(values, subject.appearance.get("solid"))
 
 
 def _grids(values: Tensor, solid: Any) -> Iterator[Image.Image]:

@@ -1,9 +1,8 @@
 """`dl.export`: a trajectory as VTK files, which ParaView opens."""
 
+import dataclasses
 import os
-import tempfile
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 import difflab as dl
-from difflab import arguments
+from difflab import arguments, storage
+from difflab.drawing import scenery
 from difflab.drawing.subject import Form, Subject, array
+from difflab.interfaces.states import own_fields
 
 Array = NDArray[Any]
-_SERIES = "trajectory"
+_SERIES, _BOUNDS, _OTHER_FIELDS = "trajectory.pvd", "bounds", "other-fields.npz"
 
 
 def export(
@@ -29,55 +30,128 @@ def export(
 ) -> Path:
     """Write one environment of a rollout into a new or empty folder. Returns its .pvd file, for ParaView to open.
 
-    Points come with every field that has a value for each, and a robot as its triangles. A grid stands like its
-    picture: columns run along x, rows down y and depth along -z, and its vectors are turned to those axes.
+    Points come with every field that has a value for each, and with their tools and obstacles, and a robot as its
+    triangles. A grid stands like its picture: columns run along x, rows down y and depth along -z, and its vectors
+    are turned to those axes. Any ground and walls are in bounds.vtu.
 
     Args:
-        field: The points or the grid, chosen by default as for `film`. A field that does not fit it is left out.
+        field: The points or the grid, chosen by default as for `film`. What does not fit it is in other-fields.npz.
     """
-    from pyevtk.vtk import VtkGroup
-
-    subject, folder = Subject(sim, path, environment), Path(folder).absolute()
+    subject, folder = Subject(sim, path, environment), storage.expanded(folder).absolute()
     main = field or subject.likeliest(
         [name for name in subject.names if subject.field(name, subject.state(0)).dim() > 2]
     )
     is_meshed = "meshes" in subject.appearance and not field
     arguments.one_of("field", main or subject.names[0], subject.names)
+    taken = FileExistsError(f"{folder} exists, and is no empty folder. Name a new one: an export is many files.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{folder} exists, and is no empty folder. Name a new one: an export is many files.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as hidden, torch.no_grad():
-        (partial := Path(hidden, _SERIES)).mkdir()
-        stems = {frame: str(partial / f"frame-{frame:05}") for frame in range(len(path))}
-        if is_meshed:
-            files = [_triangles(subject.appearance["meshes"](subject.state(k)), stem) for k, stem in stems.items()]
-        else:
-            files = [_write(subject, frame, main, stem) for frame, stem in stems.items()]
-        series = VtkGroup(str(partial / _SERIES))
-        for file, step in zip(files, path.steps.tolist(), strict=True):
-            series.addFile(file, step * sim.dt)
+        raise taken
+    target = folder.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Inside a folder that is there, which may be a mount, or the only one that this user may write.
+    with storage.staging(target if target.exists() else target.parent) as partial, torch.no_grad():
+        writer = _Writer(subject, partial)
+        for frame, step in enumerate(path.steps.tolist()):
+            if is_meshed:
+                writer.add_meshes(frame, step * sim.dt)
+            else:
+                writer.add_fields(frame, step * sim.dt, main)
+        writer.finish(list(own_fields(path[0])))
+        target.mkdir(exist_ok=True)
+        try:
+            (target / _SERIES).touch(exist_ok=False)  # which only one of two writers can do
+        except FileExistsError:
+            raise taken from None
+        for written in sorted(partial.iterdir(), key=lambda file: file.name == _SERIES):
+            written.replace(target / written.name)
+    return folder / _SERIES
+
+
+@dataclasses.dataclass
+class _Writer:
+    """Each frame has one file for each of its parts, which ParaView shows as blocks."""
+
+    subject: Subject
+    folder: Path
+    files: list[tuple[str, float, str]] = dataclasses.field(default_factory=list)  # each with its time and its part
+    written: set[str] = dataclasses.field(default_factory=set)  # fields
+    corners: list[Array] = dataclasses.field(default_factory=list)  # of boxes that hold all points
+
+    def add_meshes(self, frame: int, time: float) -> None:
+        meshes = self.subject.appearance["meshes"](self.subject.state(frame))
+        if not meshes:
+            raise ValueError(
+                "This model has no shape to show. Give its bodies geoms, or save its fields with torch.save."
+            )
+        self._include(np.concatenate([array(mesh[0]) for mesh in meshes]))
+        self.files.append((_triangles(meshes, self._stem("frame", frame)), time, "frame"))
+
+    def add_fields(self, frame: int, time: float, name: str | None) -> None:
+        subject, state = self.subject, self.subject.state(frame)
+        fields = {own: array(subject.field(own, state)[0]) for own in subject.names}
+        if name is None or (main := fields[name]).ndim < 2 or not main.size:
+            raise ValueError(f"ParaView needs points, or a grid in 2-D or 3-D, and this has {state}. Use torch.save.")
+        form, stem = Form.of(name, main.shape), self._stem("frame", frame)
+        if form.kind != "points":
+            fields |= {"solid": array(subject.appearance["solid"])} if "solid" in subject.appearance else {}
+            fields = {own: _channels_last(values, form.elements) for own, values in fields.items()}
+            self.files.append((_grid(form.elements, self._fitting(fields, form.elements), stem), time, "frame"))
+            return
+        others = _take_other_points(fields, name)
+        sizes = {"radius": subject.given("radius", *form.elements), "box": subject.given("box", *form.elements, 2)}
+        fields = {own: size for own, size in sizes.items() if size is not None} | self._fitting(fields, form.elements)
+        self.files.append((_points(fields.pop(name), fields, stem), time, "frame"))
+        self._include(main)
+        for part, own in others.items():
+            own = self._fitting(own, own[f"{part}_x"].shape[:1])
+            self.files.append((_points(own.pop(f"{part}_x"), own, self._stem(f"{part}-points", frame)), time, part))
+        if hulls := subject.appearance["hulls"](state) if "hulls" in subject.appearance else ():
+            part, meshes = "tools-and-obstacles", [scenery.convex_mesh(array(points)) for points, _ in hulls]
+            self.files.append((_triangles(meshes, self._stem(part, frame)), time, part))
+        if len(fixed := subject.fixed_points(main.shape[-1])):
+            part = "fixed-obstacles"
+            self.files.append((_points(fixed, {}, self._stem(part, frame)), time, part))
+
+    def finish(self, state_fields: Sequence[str]) -> None:
+        from pyevtk.vtk import VtkGroup
+
+        series, parts = VtkGroup(str(self.folder / Path(_SERIES).stem)), dict[str, int]()
+        for file, time, part in self.files:
+            series.addFile(file, time, group=part, part=str(parts.setdefault(part, len(parts))))
         series.save()
-        folder.mkdir(exist_ok=True)
-        for written in sorted(partial.iterdir()):  # the series last
-            written.replace(folder / written.name)
-    return folder / f"{_SERIES}.pvd"
+        if self.corners and (meshes := scenery.bounds(self.subject, np.concatenate(self.corners))):
+            _triangles(meshes, str(self.folder / _BOUNDS))
+        if left := {name: array(self.subject.history(name)) for name in state_fields if name not in self.written}:
+            np.savez(self.folder / _OTHER_FIELDS, **left)
+
+    def _stem(self, part: str, frame: int) -> str:
+        return str(self.folder / f"{part}-{frame:05}")
+
+    def _include(self, points: Array) -> None:
+        points = points.reshape(-1, points.shape[-1])
+        self.corners.append(np.stack([points.min(0), points.max(0)]))
+
+    def _fitting(self, fields: Mapping[str, Array], shape: tuple[int, ...]) -> dict[str, Array]:
+        """Those that have a value for each element, and so count as written."""
+        fitting = {name: values for name, values in fields.items() if values.shape[: len(shape)] == shape}
+        self.written |= fitting.keys()
+        return fitting
 
 
-def _write(subject: Subject, frame: int, name: str | None, stem: str) -> str:
-    state = subject.state(frame)
-    fields = {own: array(subject.field(own, state)[0]) for own in subject.names}
-    if name is None or (main := fields[name]).ndim < 2 or not main.size:
-        raise ValueError(f"ParaView needs points, or a grid in 2-D or 3-D, and this has {state}. Use torch.save.")
-    form = Form.of(name, main.shape)
-    shape, is_points = form.elements, form.kind == "points"
-    fields |= {"solid": array(subject.appearance["solid"])} if "solid" in subject.appearance else {}
-    for own, values in fields.items():
-        if values.shape[: len(shape)] != shape and values.shape[-len(shape) :] == shape and not is_points:
-            fields[own] = np.moveaxis(values, range(-len(shape), 0), range(len(shape)))  # its channels came first
-    fitting = {own: values for own, values in fields.items() if values.shape[: len(shape)] == shape}
-    if not frame and not subject.appearance and (left := [own for own in fields if own not in fitting]):
-        warnings.warn(f"Left out, for not fitting {name}: {', '.join(left)}. field= exports another.", stacklevel=4)
-    return _points(fitting.pop(name), fitting, stem) if is_points else _grid(shape, fitting, stem)
+def _take_other_points(fields: dict[str, Array], main: str) -> dict[str, dict[str, Array]]:
+    """Moves `tool_x` and all that begins like it out of `fields`, as the set of points "tool", and so for any word."""
+    points = [name for name, values in fields.items() if values.size and values.shape[1:] == fields[main].shape[-1:]]
+    parts = [name.removesuffix("_x") for name in points if name.endswith("_x")]
+    return {
+        part: {name: fields.pop(name) for name in list(fields) if name.startswith(f"{part}_")}
+        for part in sorted(parts, key=len, reverse=True)
+        if not main.startswith(f"{part}_")
+    }
+
+
+def _channels_last(values: Array, shape: tuple[int, ...]) -> Array:
+    are_first = values.shape[: len(shape)] != shape and values.shape[-len(shape) :] == shape
+    return np.moveaxis(values, range(-len(shape), 0), range(len(shape))) if are_first else values
 
 
 def _columns(vectors: Array) -> tuple[Array, ...]:
@@ -122,8 +196,6 @@ def _triangles(meshes: Any, stem: str) -> str:
     from pyevtk.vtk import VtkTriangle
 
     vertices, triangles = ([array(mesh[part]) for mesh in meshes] for part in range(2))
-    if not vertices:
-        raise ValueError("This model has no shape to show. Give its bodies geoms, or save its fields with torch.save.")
     starts = np.cumsum([0, *map(len, vertices)])
     corners = np.concatenate([own + start for own, start in zip(triangles, starts, strict=False)]).astype(np.int64)
     ends, kinds = 3 * np.arange(1, len(corners) + 1), np.full(len(corners), VtkTriangle.tid, np.uint8)

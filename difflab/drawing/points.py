@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +13,10 @@ from torch import Tensor
 import difflab as dl
 from difflab.drawing.bodies import Array, flat
 from difflab.drawing.canvas import BLUE, EARTH, GOLD, GREY, INK, PAPER, Canvas, Colour, mixed
-from difflab.drawing.subject import array
+from difflab.drawing.subject import Subject, array
 
 _CORNERS = np.array([1 + 1j, -1 + 1j, -1 - 1j, 1 - 1j]) / 2
 _AROUND = np.exp(2j * np.pi * (np.arange(96) + 0.5) / 96)
-_NUMERIC = "radius", "box", "is_liquid", "link_anchors", "fixed", "ground", "walls"
 _MOST_OUTLINED = 500  # points
 
 
@@ -39,33 +38,18 @@ class Points:
     hulls: list[list["_Hull"]]  # in each frame
 
     @classmethod
-    def of(
-        cls,
-        sim: dl.Simulator,
-        appearance: Mapping[str, Any],
-        x: Tensor,
-        angle: Tensor | None,
-        states: Callable[[int], dl.State],
-    ) -> Self:
+    def of(cls, subject: Subject, x: Tensor, angle: Tensor | None, states: Callable[[int], dl.State]) -> Self:
         """`x` is (frames, n, 2 or 3). What the simulator's `appearance` leaves out goes by its parameters' names."""
-        values: dict[str, Any] = {name: value[0] for name, value in sim.parameter_values().items()}
-        count, is_flat = x.shape[1], x.shape[2] == 2
-        pairs = (value for value in values.values() if not value.is_floating_point() and value.shape[1:] == (2,))
-        values["links"] = next((ends for ends in pairs if ((ends >= 0) & (ends < count)).all()), [])
-        values |= appearance
-
-        arrays = {name: array(values[name]) for name in _NUMERIC if name in values}
-
-        def shape_of(name: str) -> tuple[int, ...] | None:
-            return arrays[name].shape if name in arrays else None
+        count, is_flat, appearance = x.shape[1], x.shape[2] == 2, subject.appearance
+        pairs = (own for own in subject.parameters.values() if not own.is_floating_point() and own.shape[1:] == (2,))
+        links = appearance.get("links", next((ends for ends in pairs if ((ends >= 0) & (ends < count)).all()), []))
+        links, ground = array(links).astype(int).reshape(-1, 2), subject.given("ground")
 
         def given(name: str, *shape: int) -> Array:
-            """Zeros, if there is none or it is something else of that name."""
-            return np.broadcast_to(arrays[name] if shape_of(name) in (shape, shape[1:], ()) else 0.0, shape)
+            found: Array | None = subject.given(name, *shape)
+            return np.zeros(shape) if found is None else found
 
-        links = torch.as_tensor(values["links"]).cpu().numpy().astype(int).reshape(-1, 2)
         depth = x[..., -1].numpy() * (not is_flat)
-        fixed = arrays["fixed"] if (shape_of("fixed") or ())[1:] == x.shape[2:] else np.zeros((0, x.shape[2]))
         nearest, deep = depth.max(), max(np.ptp(depth), 1e-12)
         shapes = (appearance["hulls"](states(frame)) if "hulls" in appearance else () for frame in range(len(x)))
         return cls(
@@ -77,9 +61,9 @@ class Points:
             is_liquid=given("is_liquid", count),
             links=links,
             anchors=given("link_anchors", len(links), 2, 2) @ (1, 1j),
-            fixed=flat(fixed) @ (1, 1j),
-            ground=float(given("ground")) + _far_edge(x) if shape_of("ground") == () else None,
-            walls=given("walls", 4) if shape_of("walls") == (4,) and is_flat else None,
+            fixed=flat(subject.fixed_points(x.shape[2])) @ (1, 1j),
+            ground=None if ground is None else float(ground) + _far_edge(x),
+            walls=subject.walls() if is_flat else None,
             hulls=[[_Hull.of(points, colour, nearest, deep) for points, colour in frame] for frame in shapes],
         )
 

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 import difflab as dl
 from difflab import arguments
+from difflab.interfaces.modules import holding
 
 RENDERED = ("centre", "width", "radius", "box", "links", "link_anchors", "link_radius")  # as for `ParticleRenderer`
 _FILMED = ("fixed", "ground", "walls", "is_liquid", "hulls", "meshes", "planes", "fields", "solid")
@@ -32,3 +35,8 @@ def appearance_of(sim: dl.Simulator) -> dict[str, Any] | None:
     for key in appearance:
         arguments.one_of("key of an appearance", key, RENDERED + _FILMED)
     return appearance
+
+
+def in_environment(sim: dl.Simulator, values: Mapping[str, Tensor], environment: int) -> dl.Simulator:
+    """A stand-in for `sim` that holds one environment's share of what `dl.parameters_of` gave."""
+    return holding(sim, {name: value[environment if len(value) > 1 else 0] for name, value in values.items()})

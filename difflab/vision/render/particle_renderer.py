@@ -16,6 +16,7 @@ from difflab.vision.photo import MAX_PIXELS
 from difflab.vision.render import coverage, pinhole
 from difflab.vision.render.appearance import RENDERED, appearance_of, suited_renderer
 from difflab.vision.render.renderer import Renderer
+from difflab.vision.render.run_shapes import SHAPES, RunShapes
 
 _NEAREST = 1e-3  # of the distance from the eye to the centre
 _MOST_CHANNELS = 16
@@ -47,7 +48,8 @@ class ParticleRenderer(Renderer):
         field_of_view: Its angle from left to right, in degrees.
     """
 
-    _inputs = ("x", "angle")
+    _inputs = ("x", "angle", "links")
+    _run_shapes: RunShapes | None = None  # if `of` made it
     links: Tensor
 
     def __init__(
@@ -95,21 +97,35 @@ class ParticleRenderer(Renderer):
 
     @classmethod
     def of(cls, sim: dl.Simulator, size: int | Sequence[int] = 128, **changes: Any) -> Self:
-        """A renderer with the `appearance`, precision and device of a simulator, aimed at where its scene starts."""
+        """A renderer with the `appearance`, precision and device of a simulator, aimed at where its scene starts.
+
+        It draws a state with the sizes and links that the state's rollout had, in each environment, but for `changes`.
+        """
         shapes = {name: default.shape for name, default in sim._defaults({}).items()}
-        if (appearance := appearance_of(sim)) is None or "x" not in shapes:
+        with torch.no_grad():
+            appearance = appearance_of(sim)
+        if appearance is None or "x" not in shapes:
             raise TypeError(f"{type(sim).__name__} does not say how it looks as points. {suited_renderer(shapes)}")
-        keywords = {"dtype": sim.dtype, "device": sim.device, **{k: v for k, v in appearance.items() if k in RENDERED}}
+        keywords = {
+            "dtype": sim.dtype,
+            "device": sim.device,
+            **{k: _fixed(appearance[k]) for k in RENDERED if k in appearance},
+        }
         if sim.get_buffer("default_x").shape[1] == 3:
             centre, width = keywords.get("centre", [0.5] * 3), keywords.get("width", 1.0)
             keywords["eye"] = [at + width * step for at, step in zip(centre, (0.7, 0.6, 1.6), strict=True)]
-        return cls(size, **keywords | changes)
+        renderer = cls(size, **keywords | changes)
+        held = {*renderer._parameter_names, *["links"] * bool(len(renderer.links))}
+        if names := [name for name in SHAPES if name in appearance and name in held and name not in changes]:
+            renderer._run_shapes = RunShapes(renderer, sim, appearance, names)
+        return renderer
 
     def forward(
         self, x: Tensor | dl.State, angle: Tensor | None = None, *, parameters: Mapping[str, Quantity] | None = None
     ) -> Tensor:
         """`angle` is (batch, n), anticlockwise. `parameters` replaces some for this call, as in `rollout`."""
         angle = getattr(x, "angle", None) if isinstance(x, dl.State) and angle is None else angle
+        state = x if isinstance(x, dl.State) else None
         inputs = [x := self._given("x (3-D needs eye=)", x, ("n", self._dimension))]
         if angle is not None:
             inputs.append(self._given("angle", angle, x.shape[1:2]))
@@ -118,6 +134,11 @@ class ParticleRenderer(Renderer):
         shapes = x.shape[1] * (1 + ("box" in self._parameter_names)) + len(self.links)
         self._check_size("batch x pixels x (channels + 1)", len(x), *self._size, self._channels + 1)
         self._check_size("batch x shapes x the numbers of each", len(x), shapes, max(self._channels + 1, 6))
+        if state is not None and self._run_shapes is not None:
+            of_run = self._run_shapes.of(self, state)
+            if "links" in of_run:
+                inputs = [x, x.new_zeros(x.shape[:2]) if angle is None else inputs[1], of_run.pop("links").to(x)]
+            parameters = {**of_run, **(parameters or {})} or None
         return self._image(inputs, parameters, (self._channels, *self._size))
 
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
@@ -153,7 +174,8 @@ class ParticleRenderer(Renderer):
         paint = torch.cat([each("colour", count, 1), each("opacity", count, 0)[..., None]], dim=2)
         layers = []
         if len(self.links):
-            capsules = self._capsules(self._link_ends(x, angle, p), each("link_radius", len(self.links), 0), p)
+            links = inputs[2].long() if len(inputs) > 2 else self.links[None]
+            capsules = self._capsules(self._link_ends(x, angle, links, p), each("link_radius", len(self.links), 0), p)
             layers.append((*capsules, pad(each("link_colour", len(self.links), 1), (0, 1), value=1.0), 0))
         if "box" in p:
             place, scale, depth = self._project(x, p)
@@ -176,13 +198,15 @@ class ParticleRenderer(Renderer):
         background = p["background"][(..., *[None] * (4 - p["background"].dim()))]
         return torch.addcmul(image[:, :-1], 1 - image[:, -1:], background).contiguous()
 
-    def _link_ends(self, x: Tensor, angle: Tensor, p: Mapping[str, Tensor]) -> Tensor:
-        if (last := int(self.links.max())) >= x.shape[1]:
+    def _link_ends(self, x: Tensor, angle: Tensor, links: Tensor, p: Mapping[str, Tensor]) -> Tensor:
+        """`links` is (1 or batch, m, 2)."""
+        if (last := int(links.max())) >= x.shape[1]:
             raise ValueError(f"links names point {last}, but x has only {x.shape[1]} points.")
-        ends = pad(x, (0, 0, 0, 1))[:, self.links]
+        rows = torch.arange(len(x), device=x.device)[:, None, None]
+        ends = pad(x, (0, 0, 0, 1))[rows, links]
         if "link_anchors" not in p or self._dimension == 3:
             return ends + p.get("link_anchors", 0)
-        turn, (along, across) = pad(angle, (0, 1))[:, self.links], p["link_anchors"].unbind(3)
+        turn, (along, across) = pad(angle, (0, 1))[rows, links], p["link_anchors"].unbind(3)
         return ends + torch.stack(
             [along * turn.cos() - across * turn.sin(), along * turn.sin() + across * turn.cos()], 3
         )
@@ -206,3 +230,8 @@ class ParticleRenderer(Renderer):
                 pinhole.focal_length(p["field_of_view"], columns)[:, None] * (depth > nearest) / depth.maximum(nearest)
             )
         return seen * scale[..., None] + x.new_tensor([columns / 2, rows / 2]), scale, depth
+
+
+def _fixed(value: Any) -> Any:
+    """An appearance may have gradients to its simulator, which would go stale in a renderer."""
+    return value.detach() if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter) else value

@@ -63,8 +63,9 @@ class Renderer(PhysicalModule):
         if isinstance(value, dl.Trajectory):
             self._field(name, value[-1])
             raise TypeError(
-                f"A renderer draws one state, not a whole Trajectory. Pass path[-1], or for all frames as one batch "
-                f"path.{name}.flatten(0, 1). dl.film makes a video."
+                "A renderer draws one state, not a whole Trajectory. Pass path[-1], or each state in turn. For all "
+                f"frames as one batch, which knows no parameters, pass path.{name}.flatten(0, 1). "
+                "dl.film makes a video."
             )
         if isinstance(value, dl.State) and name not in (fields := fields_of(value)):
             suited = suited_renderer({own: field.shape[1:] for own, field in fields.items()})
