@@ -67,6 +67,7 @@ class Alarm(NamedTuple):
     message: str
     field: str | None = None  # the one to blame, if not the alarm itself
     capacity: int | None = None  # if it is a count, which may reach this
+    asks_for_float64: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

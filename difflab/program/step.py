@@ -43,6 +43,8 @@ class Step:
         observation: Stages that read the state and `p`, and fill their own scratch field `observation`.
             They make `observe`, and run inside the step's launch before a traced policy. They replace an inner step's.
         operation: Takes many steps at once, in place of the stages.
+        float64_if: An integer scratch field of shape (), which a stage sets where float32 is too coarse. That launch is
+            then made again in float64, as is the rest of the rollout. Results and gradients stay float32.
     """
 
     stages: "Sequence[Sweep | Stage | Step | Block]" = ()
@@ -53,6 +55,7 @@ class Step:
     alarms: Mapping[str, str | tuple[str, str]] = dataclasses.field(default_factory=dict)
     observation: "Step | None" = None
     operation: Operation | None = None
+    float64_if: str | None = None
 
 
 class AssembledStep(NamedTuple):
@@ -61,6 +64,7 @@ class AssembledStep(NamedTuple):
     capacities: Sequence[tuple[str, Expected]]
     sensors: Sensors | None
     operation: Operation | None
+    float64_if: tuple[str, ...]
 
 
 def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: int) -> AssembledStep:
@@ -76,7 +80,9 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
         fields.setdefault(name, Scratch(name, (), is_integer=True))
     alarms = list(dict.fromkeys(alarm for part in steps for alarm in part.alarms.items()))
     counters = [name for name, field in fields.items() if field.is_integer and not (field.shape or field.is_transient)]
-    for name in [sweep.count for sweep in sweeps if sweep.count] + [name for name, _ in (*alarms, *capacities)]:
+    float64_if = tuple(dict.fromkeys(part.float64_if for part in steps if part.float64_if is not None))
+    counts = [sweep.count for sweep in sweeps if sweep.count]
+    for name in (*counts, *(name for name, _ in (*alarms, *capacities)), *float64_if):
         arguments.one_of("count or alarm (an integer scratch field of shape ())", name, counters)
     for name in fields:
         check_name(name, "scratch field", taken=shapes)
@@ -102,9 +108,8 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
     for part in (part for part in steps if part.operation):
         if sum(isinstance(inner, Sweep) for inner in _flattened(part, shapes, fields)) < len(sweeps):
             raise ValueError("An operation stands in for all the stages. Give it to a Step that holds them all.")
-    return AssembledStep(
-        shapes, program, capacities, _sensors(observation, shapes, fields) if observation else None, operation
-    )
+    sensors = _sensors(observation, shapes, fields) if observation else None
+    return AssembledStep(shapes, program, capacities, sensors, operation, float64_if)
 
 
 def _flattened(part: object, shapes: Shapes, fields: dict[str, Scratch]) -> Iterator[Step | Sweep]:
@@ -144,6 +149,7 @@ def _sensors(observation: object, shapes: Shapes, taken: Collection[str]) -> Sen
     if (
         has_torch
         or assembled.capacities
+        or assembled.float64_if
         or program.alarms
         or program.options
         or any(f.is_transient for f in fields.values())

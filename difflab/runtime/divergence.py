@@ -77,6 +77,10 @@ class OutgrownError(Exception):
         self.needed = needed
 
 
+class RoundingError(Exception):
+    """A run is void, since a stage has found float32 too coarse."""
+
+
 def raise_for_substep(run: Workspace, substep: int, limit: float, fault: Exception | None) -> NoReturn:
     """Say why a forward pass stopped in this substep: a count past its capacity, an alarm, a divergence or a fault.
 
@@ -87,8 +91,10 @@ def raise_for_substep(run: Workspace, substep: int, limit: float, fault: Excepti
     check_history(
         {name: kept[:, : substep + 1] for name, kept in histories.items()}, limit, run.clock, program.substeps
     )
-    for alarm in program.alarms:  # capacities are listed first
+    for alarm in program.alarms:  # capacities are listed first, and then those that ask for float64
         values = run.view(f"now.{alarm.name}", substep)
+        if alarm.asks_for_float64 and values.any():
+            raise RoundingError
         if alarm.capacity is None and values.any():
             raise _alarm_error(run, alarm, substep, int(values.nonzero()[0]), fault)
         if alarm.capacity is not None and values.max() > alarm.capacity:

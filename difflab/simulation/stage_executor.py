@@ -1,7 +1,9 @@
 """Advances a state by launches of its simulator's stages."""
 
 import dataclasses
+import logging
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
@@ -12,22 +14,24 @@ from difflab import arguments
 from difflab.program.capacity import Capacity
 from difflab.program.control import Control
 from difflab.program.program import OBSERVATION, RANDOM_KEY, Alarm, Program
-from difflab.program.state import STARTED, State, fields_of
+from difflab.program.state import STARTED, State, fields_of, make_state
 from difflab.runtime.arrays import FrameType
-from difflab.runtime.divergence import OutgrownError
+from difflab.runtime.divergence import OutgrownError, RoundingError
 from difflab.runtime.layout import STEPS_TAKEN
 from difflab.runtime.plan import Options
 from difflab.simulation.ages import rows_of
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Executor, Fields, Settings
 from difflab.simulation.policies.predicates import TracedPredicate
-from difflab.simulation.step_inputs import BoundProgram, StepInputs
+from difflab.simulation.step_inputs import BoundProgram, StepInputs, converted
 from difflab.torch_ops import bridge
 
 _GROWTH = 1.2  # from one size of a capacity to the next. There are few, since each has plans of its own.
 _SPARE = 8  # all of a capacity is cleared at every substep
 # A history that is kept anyway takes no more memory in fewer launches, unless it is cut short or its gradient has one.
 _LONGER_IF_RECORDED = 4
+
+_log = logging.getLogger("difflab")
 
 
 class Extension(Protocol):
@@ -39,7 +43,10 @@ class Extension(Protocol):
 
 
 class StageExecutor(Executor):
-    """A launch that outgrows a capacity is void. The capacity grows, and the launch is made again."""
+    """A launch that outgrows a capacity is void. The capacity grows, and the launch is made again.
+
+    So is one that finds float32 too coarse. From its clock on, a second executor works in float64.
+    """
 
     def __init__(
         self,
@@ -51,9 +58,11 @@ class StageExecutor(Executor):
         goal_size: int = 0,
         until: TracedPredicate | None = None,
         random_key: Tensor | None = None,
+        precision: torch.dtype | None = None,
     ) -> None:
-        self._inputs, self._settings, self._precision = inputs, settings, sim.dtype
-        self._device = sim.device
+        self._inputs, self._settings, self._precision = inputs, settings, precision or sim.dtype
+        self._device, self._until = sim.device, until
+        self._sim = weakref.ref(sim)  # which may keep this executor for its next call
         self._extension, self._goal_size, self._random_key = extension, goal_size, random_key
         self._options = Options(settings.name == "stepped", until and until.predicate, settings.clipping)
         self._reals = sim.dt, sim.limit, settings.largest_norm, settings.over_median, *(until.numbers if until else ())
@@ -64,8 +73,11 @@ class StageExecutor(Executor):
             self._more[STARTED] = vars(state)[STARTED]
         if extension is not None:
             self._program = extension.joined_to(self._program)
-            self._more |= extension.parameters
+            self._more |= extension.parameters if precision is None else converted(extension.parameters, precision)
             self.policy_weights = extension.parameters if isinstance(extension, Control) else None
+        if inputs.step.float64_if and self._precision != torch.float64 and not self._program.is_observation:
+            self._program = self._program.memo.call(_with_rounding_alarms, self._program, inputs.step.float64_if)
+        self._in_float64: tuple[int, StageExecutor] | None = None  # from which clock, and what then takes the steps
         self._capacities: dict[str, int] = {}
         self._bound_at: dict[int, BoundProgram] = {}  # by the clock: a checkpointed segment must repeat its shapes
         if inputs.step.capacities and not self._program.is_observation:
@@ -82,7 +94,8 @@ class StageExecutor(Executor):
     def serves(self, sim: Dynamics, state: State, settings: Settings) -> bool:
         """Whether a new one for the same inputs would be equal to this one."""
         is_same_run = settings == self._settings and (sim.dt, sim.limit) == self._reals[:2]
-        return is_same_run and STARTED not in vars(state) and self._latest.traced.is_current()
+        is_as_new = self._in_float64 is None and self._latest.traced.is_current()
+        return is_same_run and STARTED not in vars(state) and is_as_new
 
     def for_rows(self, sim: Dynamics, group: State, rows: Tensor) -> "StageExecutor":
         """For some environments of the batch, whose state is `group`."""
@@ -91,6 +104,8 @@ class StageExecutor(Executor):
         return StageExecutor(sim, inputs, group, self._settings, self._extension, random_key=key)
 
     def longest_launch(self, state: State, is_recorded: bool = False) -> int:
+        if self._in_float64 and vars(state)["clock"] >= self._in_float64[0]:
+            return self._in_float64[1].longest_launch(state, is_recorded)
         if self._capacities:
             return self._bound_at.get(state.clock, self._latest).longest_launch
         may_be_longer = is_recorded and not (self.holds_until or self._program.is_seen_by_torch)
@@ -113,8 +128,10 @@ class StageExecutor(Executor):
         return frames
 
     def _launch(self, state: State, actions: Tensor, every: int) -> Fields:
-        """Nothing, if a capacity had to grow."""
+        """Nothing, if a capacity or the precision had to grow."""
         fields, clock = fields_of(state), int(vars(state)["clock"])
+        if self._in_float64 and clock >= self._in_float64[0]:
+            return converted(self._in_float64[1]._launch(_in_float64(state), actions.double(), every), self._precision)
         fields.pop(STARTED, None)
         bound = self._bound_at.setdefault(clock, self._latest) if self._capacities else self._latest
         inputs = *fields.values(), actions, *self._variables
@@ -124,6 +141,10 @@ class StageExecutor(Executor):
             self._grow(error.needed)
             del self._bound_at[clock]
             return {}
+        except RoundingError:
+            _log.debug("From step %d on, the stages work in float64.", clock)
+            self._in_float64 = clock, self._executor_in_float64(_in_float64(state))
+            return {}
         results = dict(zip(bound.results, outputs, strict=False))
         if not self.holds_until:
             return results
@@ -131,6 +152,12 @@ class StageExecutor(Executor):
         if steps == len(actions):
             return results
         return {name: frames[: len(frames) * steps // len(actions)] for name, frames in results.items()}
+
+    def _executor_in_float64(self, state: State) -> "StageExecutor":
+        sim, inputs = self._sim(), self._inputs.in_float64(state)
+        assert sim is not None
+        same = self._settings, self._extension, self._goal_size, self._until, self._random_key
+        return StageExecutor(sim, inputs, state, *same, precision=torch.float64)
 
     def _grow(self, needed: Mapping[str, int]) -> None:
         for name, count in needed.items():
@@ -158,6 +185,15 @@ def _expected_counts(inputs: StepInputs, state: State) -> dict[str, int]:
         found = arguments.count(f"The expected {count}", given(state), least=0) if callable(given) else given
         expected[count] = max(found, expected.get(count, 0))
     return expected
+
+
+def _in_float64(state: State) -> State:
+    return make_state(converted(fields_of(state), torch.float64), vars(state)["clock"])
+
+
+def _with_rounding_alarms(program: Program, names: tuple[str, ...]) -> Program:
+    alarms = (Alarm(name, "", asks_for_float64=True) for name in names)
+    return dataclasses.replace(program, alarms=(*alarms, *program.alarms))
 
 
 def _with_start(program: Program) -> Program:

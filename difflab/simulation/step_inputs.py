@@ -61,9 +61,16 @@ class StepInputs:
         self.last_stepper: Stepper | None = None  # of the simulator's call
         self._backend, self._scale = backend_of(fields[0].device), budget_scale(fields[0].device)
         self._bound = Recent[Hashable, BoundProgram](_MOST_BINDINGS)
+        self._in_float64: StepInputs | None = None
 
     def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
         return StepInputs(self.step, self.program, state, arrays)
+
+    def in_float64(self, state: State) -> "StepInputs":
+        """For a `state` that has been converted too."""
+        if self._in_float64 is None:
+            self._in_float64 = self.with_arrays(state, converted(self.arrays, torch.float64))
+        return self._in_float64
 
     def bind(self, program: Program, more: Values, given: FrameType, options: Options) -> BoundProgram:
         """For a variant of the program, which has `more` parameters and is `given` such an action or goal."""
@@ -124,6 +131,11 @@ def derive_inputs(sim: Dynamics, values: Values, state: State) -> StepInputs:
     if isinstance(values, Checked) and sim._may_cache_derived():
         values.derived = _Kept(inputs, derive)
     return inputs
+
+
+def converted(arrays: Values, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Integers stay as they are."""
+    return {name: array.to(dtype) if array.is_floating_point() else array for name, array in arrays.items()}
 
 
 def _derive(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
