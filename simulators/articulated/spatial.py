@@ -15,6 +15,18 @@ TINY = 1e-30  # a squared length that counts as zero
 
 
 @func
+def is_single(now: dl.Frame) -> Value:
+    """Whether the stage works in float32. It is known when that compiles."""
+    return ti.static(now.qpos[0].element_type() == ti.f32)
+
+
+@func
+def epsilon(now: dl.Frame) -> Value:
+    """The spacing of the stage's floats at 1."""
+    return ti.static(2.0**-23 if is_single(now) else 2.0**-52)
+
+
+@func
 def three(vector: Value, first: Static) -> Value:
     return ti.Vector([vector[first], vector[first + 1], vector[first + 2]])
 

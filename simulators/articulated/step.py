@@ -7,7 +7,17 @@ import numpy as np
 
 import difflab as dl
 from difflab.simulators.articulated.collision import convex, features, primitives
-from difflab.simulators.articulated.dynamics import blocks, damping, forces, integration, matrices, newton, rows, tree
+from difflab.simulators.articulated.dynamics import (
+    blocks,
+    damping,
+    forces,
+    integration,
+    matrices,
+    newton,
+    rounding,
+    rows,
+    tree,
+)
 from difflab.simulators.articulated.model import geoms
 from difflab.simulators.articulated.model.loading import BOX, CYLINDER, MESH, Model
 from difflab.simulators.articulated.model.topology import Tables, is_on
@@ -50,13 +60,16 @@ class StepBuilder:
 
     def step(self) -> dl.Step:
         rest = self.runge_kutta() if self.m.integrator == "RK4" else self.euler()
-        start, scratch = integration.start.over(len(self.m.qpos0)), self.scratch() | {"blocks_needed": dl.integers()}
-        return dl.Step([start, rest], scratch=scratch, action_size=int(self.t["actuators"]))
+        stages = integration.start.over(len(self.m.qpos0)), rest, rounding.check_places, rounding.judge_rounding
+        shared: dict[str, Any] = {"blocks_needed": dl.integers(), "needs_float64": dl.integers(), "rounding": 3}
+        actuators = int(self.t["actuators"])
+        return dl.Step(stages, scratch=self.scratch() | shared, action_size=actuators, float64_if="needs_float64")
 
     def acceleration(self, names: Names) -> Stages:
         """From `q` and `v` to `qacc`."""
         phases = self.kinematics(), self.forces(), self.limits(), self.contacts(names.get("blocks", "blocks"))
-        return [*(sweep for phase in phases for sweep in needed(phase, names)), self.solve(names)]
+        before = (sweep for phase in phases for sweep in needed(phase, names))
+        return [*before, self.solve(names), newton.check_residual.bind(**names)]
 
     def kinematics(self) -> Stages:
         t = self.t
@@ -228,7 +241,7 @@ class StepBuilder:
             "composite": (n + 1, 10),
             "mass": triangle,
             "jacobian": (room * n, size),
-            "needed descent step step_force": n,
+            "needed descent step step_force terms diagonal": n,
             "miss step_miss": (room, size),
             "zone": dl.integers(room),
             "row_miss row_step_miss": self.rows,

@@ -9,7 +9,16 @@ from difflab.simulators.articulated.collision.faces import clip, facing
 from difflab.simulators.articulated.collision.features import FACE, claim, farthest, settled
 from difflab.simulators.articulated.collision.gjk import farthest_vertex, radius_of, separation, spread
 from difflab.simulators.articulated.collision.primitives import are_near
-from difflab.simulators.articulated.spatial import bookkeeping, conjugate, matrix, product, rotated, stretched, unit
+from difflab.simulators.articulated.spatial import (
+    bookkeeping,
+    conjugate,
+    epsilon,
+    matrix,
+    product,
+    rotated,
+    stretched,
+    unit,
+)
 
 _FLAT, _PARALLEL = 0.9999, 0.999  # the cosines from which a face is taken to lie flat, and two edges to be parallel
 _POLISHING = 4  # Newton steps
@@ -56,7 +65,7 @@ def meet_features(
     along, base_along = axes @ (scale * edge), base_scale * base_edge
     start = place + axes @ (scale * point) - base_scale * base_point
     is_parallel = (abs(unit(along).dot(unit(base_along))) > _PARALLEL) & (abs(unit(along).dot(guess)) < 0.05)
-    slack = 100 * p.epsilon * (p.geom_reach[tip] + p.geom_reach[base])
+    slack = 100 * epsilon(now) * (p.geom_reach[tip] + p.geom_reach[base])
     best, best_normal, best_gap = -1, guess, face_gap + slack
     for trial in range(ti.select(is_parallel & (least > margin), -4, 0), 5):
         choice = ti.select(trial == 4, best, trial)  # bit 0: the tip's edge is used; bit 1: the base's
@@ -98,9 +107,10 @@ def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         axes, place = relative_pose(now, tip, base)
         guess, gap = separation(p, tip, base, axes, place, p.pair_margin[pair])
         if gap < p.pair_margin[pair]:
+            now.needs_float64 = 1  # features are told apart by their gaps, which leaves the normal half the digits
             own, own_cosine = facing(p, tip, -(axes.transpose() @ guess))
             face, cosine = facing(p, base, guess)
-            is_swapped = own_cosine > cosine + 1e-6 * (1 - cosine) + p.epsilon  # so that the base has the face
+            is_swapped = own_cosine > cosine + 1e-6 * (1 - cosine) + epsilon(now)  # so that the base has the face
             upper, lower = ti.select(is_swapped, base, tip), ti.select(is_swapped, tip, base)
             face, cosine = ti.select(is_swapped, own, face), ti.max(own_cosine, cosine)
             upper_axes, upper_place = relative_pose(now, upper, lower)

@@ -9,7 +9,7 @@ import math
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.features import ALONG, FACE, LEFT, RIGHT, claim
-from difflab.simulators.articulated.spatial import bookkeeping, conjugate, quotient, rotated, unit
+from difflab.simulators.articulated.spatial import bookkeeping, conjugate, epsilon, quotient, rotated, unit
 
 
 @func
@@ -111,7 +111,7 @@ def meet_capsule(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         a = rotated(now.geom_xquat[tip], z_axis(p.geom_scale[tip, 2]))
         b = rotated(base_turn, z_axis(p.geom_scale[base, 2]))
         crossed, lengths = a.cross(b), a.norm_sqr() * b.norm_sqr()
-        is_parallel = (lengths > 0) & (crossed.norm_sqr() < ti.max(1e-15, p.epsilon * lengths))
+        is_parallel = (lengths > 0) & (crossed.norm_sqr() < ti.max(1e-15, epsilon(now) * lengths))
         reach, found = p.geom_round[tip, 0] + p.geom_round[base, 0] + p.pair_margin[pair], 0
         for end in range(ti.select(is_parallel, 4, 1)):
             side = ti.select(end % 2 == 0, 1.0, -1.0)
@@ -122,6 +122,8 @@ def meet_capsule(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
             gap = apart + s * a - t * b
             if (gap.norm() < reach) & (found < 2):
                 found += 1
+                if is_parallel:  # as far as this precision can tell
+                    now.needs_float64 = 1
                 aside = ti.select(crossed.norm_sqr() > 0, -crossed, rotated(base_turn, ti.Vector([1.0, 0.0, 0.0])))
                 guess = rotated(conjugate(base_turn), unit(ti.select(gap.norm_sqr() > 1e-24, gap, aside)))
                 c = claim(now, pair, tip, base, 0, z_axis(s), guess)

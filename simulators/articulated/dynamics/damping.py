@@ -82,7 +82,7 @@ def invert_lone_body(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None
             now.lone_inverse[k, i, pivot] = 0
             now.lone_inverse[k, i] -= share * row
             now.damped[index_of(first + i, first + pivot)] = ti.select(i == pivot, 1.0, 0.0)
-        now.lone_inverse[k, pivot] = row
+        now.lone_inverse[k, pivot], now.terms[first + pivot] = row, 0
 
 
 @func

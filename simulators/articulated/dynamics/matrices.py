@@ -2,7 +2,8 @@
 
 import difflab as dl
 from difflab.language import Static, Value, func, ti
-from difflab.simulators.articulated.spatial import bookkeeping, momentum
+from difflab.simulators.articulated.dynamics.rounding import check_pivot, inertia_terms
+from difflab.simulators.articulated.spatial import bookkeeping, epsilon, is_single, momentum
 
 _BLOCK = 4  # rows that are eliminated in one pass over the others
 
@@ -35,6 +36,8 @@ def find_mass(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             now.mass[start_of(i) + j] = now.axis[j].dot(wrench)
             j = p.dof_parent[j]
         now.mass[start_of(i) + i] += p.dof_armature[i]
+        if ti.static(is_single(now)):
+            now.terms[i] = inertia_terms(now.composite[i], now.axis[i])
 
 
 @func
@@ -56,11 +59,14 @@ def factorise(A: dl.Frame, now: dl.Frame, p: dl.Frame) -> None:
     A pivot that rounding has wiped out is raised to the size of that rounding.
     """
     n = now.v.shape[0]
+    for d in range(n * is_single(now)):
+        now.diagonal[d] = A[start_of(d) + d]
     for block in range((n + _BLOCK - 1) // _BLOCK):
         low = n - (block + 1) * _BLOCK
         for back in range(low + _BLOCK - ti.max(low, 0)):
             k = low + _BLOCK - 1 - back
-            pivot, least = A[start_of(k) + k], p.epsilon * now.mass[start_of(k) + k]
+            pivot, least = A[start_of(k) + k], epsilon(now) * now.mass[start_of(k) + k]
+            check_pivot(now, pivot, now.diagonal[k] + now.terms[k])
             A[start_of(k) + k] = 1 / ti.select(abs(pivot) > least, pivot, least)
             for step in range(k - ti.max(low, 0)):
                 eliminate(A, k - 1 - step, k, 1)

@@ -9,8 +9,9 @@ import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.dynamics.blocks import along_rows
 from difflab.simulators.articulated.dynamics.matrices import factorise, index_of, start_of, substitute, times_mass
+from difflab.simulators.articulated.dynamics.rounding import check_acceleration
 from difflab.simulators.articulated.dynamics.softness import SLIDING, block_law, row_law
-from difflab.simulators.articulated.spatial import at_point, bookkeeping, three
+from difflab.simulators.articulated.spatial import at_point, bookkeeping, epsilon, is_single, three
 
 _ITERATIONS, _TRIALS = 200, 40
 _FLAT = 0.03  # a line search ends where the slope has fallen to this share
@@ -138,8 +139,8 @@ def find_acceleration(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             decrement += now.step[d] * now.descent[d]
             work += now.qacc[d] * (now.needed[d] - now.bias[d])
         energy = work + decrement
-        has_stalled = (decrement < p.epsilon**0.8 * energy) & (decrement > before / 2)
-        is_last = has_stalled | (not decrement > p.epsilon**1.2 * energy)
+        has_stalled = (decrement < epsilon(now) ** 0.8 * energy) & (decrement > before / 2)
+        is_last = has_stalled | (not decrement > epsilon(now) ** 1.2 * energy)
         spread_step(now, p)
         length, is_done = search_line(now, p, decrement, is_last)
         for d in range(n):
@@ -164,7 +165,19 @@ def find_tolerance(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         terms += now.stiffness[c] * abs(now.aref[c]).sum() * (1 + abs(now.arms[c]).sum())
     for row in range(p.rows_in_use):
         terms += now.row_stiffness[row] * abs(now.row_aref[row])
-    now.tolerance = 30 * ti.sqrt(p.epsilon) * terms + 1e-20
+    now.tolerance = 30 * ti.sqrt(epsilon(now)) * terms + 1e-20
+
+
+@bookkeeping
+def check_residual(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    """Inverse dynamics rounds otherwise than the search did. So a Newton step from its residual is like the error."""
+    if ti.static(is_single(now)):
+        for d in range(now.v.shape[0]):
+            now.step[d] = now.force[d]
+            if not abs(now.force[d]) <= now.tolerance:
+                now.needs_float64 = 1
+        substitute(now.hessian, now.step)
+        check_acceleration(now, p, now.step)
 
 
 @func

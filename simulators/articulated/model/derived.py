@@ -36,18 +36,17 @@ def tables_of(m: Model) -> Tables:
 
 def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
     """In float64, since a mass matrix is inverted."""
-    values, example = {name: value.double() for name, value in given.items()}, given["gravity"]
-    epsilon = torch.finfo(example.dtype).eps
+    values, epsilon = {name: value.double() for name, value in given.items()}, torch.finfo(torch.float64).eps
     link_pos, link_quat = offsets(t, values)
     place, turn = link_poses(t, link_pos, link_quat)
-    of_bodies, of_coordinates = invweights(m, t, values, place, turn, epsilon)
+    of_bodies, of_coordinates = invweights(m, t, values, place, turn)
     # A body that turns about its centre does not yield at all. Its constraints must still be softer than rounding.
     floor = 100 * epsilon / values["body_mass"].detach().sum(1).clamp(min=epsilon)[:, None, None]
     of_bodies = torch.maximum(of_bodies, floor * like(floor, t["body_dof"] < len(m.dof_jntid))[:, None])
     found = {
         "link_pos": link_pos,
         "link_quat": link_quat,
-        "epsilon": example.new_full([1], epsilon),
+        "dof_inverse_lever": _inverse_levers(m, t, values, of_coordinates),
         **_of_bodies(m, values),
         **_of_forces(m, t, values),
         **_of_rows(m, t, values, of_coordinates),
@@ -56,6 +55,12 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
         **mixing.of_pairs(m, t, values, of_bodies, t["_block_size"]),
     }
     return {name: torch.tensor(np.array(table))[None] for name, table in t.items() if name[0] != "_"} | found
+
+
+def _inverse_levers(m: Model, t: Tables, values: Values, invweight: Tensor) -> Tensor:
+    """For each dof that turns, about 1 over the radius of gyration of its own body."""
+    mass = values["body_mass"][:, m.dof_bodyid] * like(invweight, ~t["dof_slides"])
+    return (mass * invweight[:, : len(m.dof_jntid)]).detach().sqrt()
 
 
 def _of_bodies(m: Model, values: Values) -> Values:

@@ -1,6 +1,5 @@
 """MuJoCo's `invweight0`: how readily each body, dof and tendon yields to a force in qpos0."""
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,12 +12,9 @@ from difflab.simulators.articulated.model.poses import conjugate, cross, like, p
 from difflab.simulators.articulated.model.topology import Tables
 
 ONLY_SLIDES = 2  # a `body_simple`, for which MuJoCo takes 1 / mass
-_MOST_ROUNDING = 0.02
 
 
-def invweights(
-    m: Model, t: Tables, values: Mapping[str, Tensor], place: Tensor, turn: Tensor, epsilon: float
-) -> tuple[Tensor, Tensor]:
+def invweights(m: Model, t: Tables, values: Mapping[str, Tensor], place: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
     """Means of the diagonal of J M⁻¹ Jᵀ, from the links' poses.
 
     Returns (batch, bodies, 2) for translation and rotation, and (batch, dofs + tendons).
@@ -41,12 +37,6 @@ def invweights(
     inverse, is_singular = torch.linalg.inv_ex(matrix)
     if is_singular.any():
         raise ValueError("A joint moves no mass. Give its body a body_mass and a body_inertia, or it a dof_armature.")
-    with torch.no_grad():  # the stages sum such terms about each tree's origin, and the inertia is what is left of them
-        origin = place[:, t["dof_origin"]]
-        lever = (centre[:, :, None] - origin[:, None]).norm(dim=-1) + (pivot - origin).norm(dim=-1)[:, None]
-        turning = mass[..., None] * lever**2 + values["body_inertia"].sum(-1, keepdim=True)
-        terms = (moves[..., 0] * torch.where(slides[:, 0] > 0, mass[..., None], turning)).sum(1)
-        _warn_of_rounding(m, epsilon * terms * inverse.diagonal(dim1=1, dim2=2))
     of_bodies = torch.stack(
         [(torch.einsum("...ij,...bjk->...bik", inverse, J) * J).sum((2, 3)) / 3 for J in (linear, angular)], -1
     )
@@ -57,15 +47,3 @@ def invweights(
     of_dofs = torch.where(is_simple[m.dof_bodyid], simply[:, m.dof_bodyid, 0], of_dofs)
     of_tendons = ((tendons @ inverse) * tendons).sum(-1)
     return torch.where(is_simple[:, None], simply, of_bodies), torch.cat([of_dofs, of_tendons], 1)
-
-
-def _warn_of_rounding(m: Model, shares: Tensor) -> None:
-    """`shares` are the rounding errors of each dof's inertia, over that inertia: (batch, dofs)."""
-    if shares.numel() and shares.max() > _MOST_ROUNDING:
-        joint = m.dof_jntid[int(shares.amax(0).argmax())]
-        warnings.warn(
-            f"Joint {m.names['jnt'][joint] or int(joint)!r} moves so little inertia, beside the rest of its tree, that "
-            "rounding spoils its acceleration. Use dtype=torch.float64, or give it some armature.",
-            RuntimeWarning,
-            stacklevel=2,
-        )

@@ -94,12 +94,3 @@ def test_saving_keeps_a_cut_hull_and_the_rule_for_invweights(body, parameters, t
     robot = Articulated(model(FLOOR, body, before=tag("asset", drop)), dtype=torch.float64, **parameters)
     saved = Articulated(robot.save(tmp_path / "fit.xml"), dtype=torch.float64)
     close(*(dl.rollout(own, own.initial_state(), 100).qpos for own in (saved, robot)), 1e-5)
-
-
-def test_rounding_that_spoils_a_joint_is_warned_of():
-    bob = tag(
-        "body", tag("joint", name="far", axis=[0, 1, 0]), tag("geom", size=0.002, pos=[0, 0, -0.01]), pos=[10, 0, 0]
-    )
-    robot = Articulated(model(tag("body", tag("joint", type="slide"), tag("geom", size=0.1), bob)))
-    with pytest.warns(RuntimeWarning, match="'far'.*float64"):
-        dl.rollout(robot, robot.initial_state(), 0)

@@ -76,7 +76,7 @@ def contacts(m, qpos, dtype=torch.float64):
     probe = dl.Simulator(
         state={"qpos": m.qpos0, "qvel": np.zeros(m.nv), "found": np.zeros((MOST, 7))},
         stages=[start.over(m.nq), *needed([*builder.kinematics(), *builder.contacts("blocks")], {}), report.over(MOST)],
-        scratch=builder.scratch() | {"blocks_needed": dl.integers()},
+        scratch=builder.scratch() | {"blocks_needed": dl.integers(), "needs_float64": dl.integers()},
         parameters={
             name: value[0] if value.is_floating_point() else value[0].int()
             for name, value in found.items()
