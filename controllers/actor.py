@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from difflab import arguments
+from difflab.controllers.bounded import ActionRange, BoundedPolicy
 from difflab.controllers.layers import checked_widths
 from difflab.quantities import number
 from difflab.torch_modes import outside_inference
@@ -65,15 +66,27 @@ def network(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     return nn.Sequential(*itertools.chain(*layers), nn.Linear(widths[-2], widths[-1]))
 
 
-class Actor(nn.Module):
-    """From (batch, observation_size), through a `Normaliser`, to (batch, action_size) in -limit..limit."""
+class Actor(BoundedPolicy):
+    """From (batch, observation_size), through a `Normaliser`, to (batch, action_size).
+
+    `action_range` is as for `MLP`, and `limit` is short for the range -limit..limit.
+    """
 
     @outside_inference()
     def __init__(
-        self, observation_size: int, action_size: int, hidden: int | Sequence[int] = (128, 64), limit: float = 1.0
+        self,
+        observation_size: int,
+        action_size: int,
+        hidden: int | Sequence[int] = (128, 64),
+        limit: float | None = None,
+        *,
+        action_range: ActionRange | None = None,
     ) -> None:
         super().__init__()
-        self._hidden, self._limit = list(hidden) if isinstance(hidden, Sequence) else [hidden], number("limit", limit)
+        if limit is not None and action_range is not None:
+            raise ValueError("Give limit or action_range, not both.")
+        self._hidden = list(hidden) if isinstance(hidden, Sequence) else [hidden]
+        self._limit = 1.0 if limit is None else number("limit", limit)
         if not 0 < self._limit < math.inf:
             raise ValueError(f"limit must be positive and finite, not {limit}.")
         self.layers = network(observation_size, self._hidden, action_size)
@@ -81,15 +94,18 @@ class Actor(nn.Module):
         with torch.no_grad():  # it starts by doing almost nothing
             for weight in self.layers[-1].parameters():
                 weight.mul_(0.01)
+        self._init_range(action_range if limit is None else (-1, 1))
 
     def forward(self, observation: Tensor) -> Tensor:
         """`observation` may be an array, and of any precision, as Gymnasium's are."""
-        return self._limit * self._drive(observation).tanh()
+        return self._limit * self._bounded(self._drive(observation))
 
     def explore(self, observation: Tensor, noise: float) -> tuple[Tensor, Tensor]:
         """An action with normal noise before its tanh, and a small penalty that keeps the tanh from going flat."""
         drive = self._drive(observation)
-        action = drive.add(torch.randn_like(drive), alpha=noise).tanh()
+        action = self._bounded(drive.add(torch.randn_like(drive), alpha=noise))
+        if self._is_open:  # towards an infinite bound, nothing goes flat
+            drive = drive - drive.relu() * self._open_above + (-drive).relu() * self._open_below
         return self._limit * action, _SATURATION_COST * drive.square().mean(-1)
 
     def _drive(self, observation: Tensor) -> Tensor:
@@ -102,5 +118,11 @@ class Actor(nn.Module):
         drive: Tensor = self.layers(self.normaliser(observation))
         return drive
 
+    def _plain_layers(self) -> None:
+        return None
+
+    def _action_size(self) -> int:
+        return cast(nn.Linear, self.layers[-1]).out_features
+
     def _arguments(self) -> list[Any]:
-        return [len(self.normaliser.mean), self.layers[-1].out_features, list(map(int, self._hidden)), self._limit]
+        return [len(self.normaliser.mean), self._action_size(), list(map(int, self._hidden)), self._limit]

@@ -17,7 +17,7 @@ from difflab.controllers.exploring import Exploring
 from difflab.controllers.tasks import Task
 from difflab.controllers.training import Callback, Training
 from difflab.interfaces import states
-from difflab.interfaces.policies import StagedPolicy
+from difflab.interfaces.policies import StagedPolicy, action_range_of, offer_range
 from difflab.optimisation import half_cosine, own_random_numbers, seeded
 from difflab.quantities import size
 from difflab.torch_internals import pytree
@@ -137,7 +137,9 @@ class ActorCritic(Training):
         if not self._episodes.are_of(self.sim, self.task):  # replaced, as in a curriculum. The critic learns on.
             del self._episodes
         (first, last), episodes, critic = self._noises, self._episodes, self._critic
-        policy, before = Exploring(self.policy, first + (last - first) * self._progress), episodes.diverged
+        offer_range(self.sim, self.policy)
+        bounds = action_range_of(self.sim).to(self.sim.device, self.sim.dtype)
+        policy, before = Exploring(self.policy, first + (last - first) * self._progress, bounds), episodes.diverged
         stream = seeded(
             int(torch.randint(2**62, (), generator=generator, device="cpu")), (self._part or slice(0, 0)).start
         )
@@ -148,7 +150,9 @@ class ActorCritic(Training):
         self.diverged += episodes.diverged - before
         self.environment_steps += self._horizon * self._batch
         now = self._experience(window)
-        penalty, received = pytree.tree_map(lambda *parts: torch.cat(parts), *(s.path.extras for s in window.stretches))
+        penalty, received = pytree.tree_map(
+            lambda *parts: torch.cat(parts), *(s.path.extras[-2:] for s in window.stretches)
+        )
 
         # Each run of intervals, up to an episode's end or the horizon, has one return: the one at its start.
         is_last = now.is_over.clone()

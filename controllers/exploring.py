@@ -11,10 +11,13 @@ from difflab.controllers.actor import Normaliser
 
 
 class Exploring(nn.Module):
-    """Returns the action, any memory, a penalty (batch,), and the input of each normaliser by its name."""
+    """Returns what the policy does, then a penalty (batch,) and the input of each normaliser by its name."""
 
-    def __init__(self, policy: nn.Module, noise: float) -> None:
+    def __init__(self, policy: nn.Module, noise: float, bounds: Tensor) -> None:
+        """`noise` is in halves of the range from `bounds[0]` to `bounds[1]`, and absolute where that is infinite."""
         super().__init__()
+        self._low, self._high = bounds
+        self._deviation = noise * (self._high / 2 - self._low / 2).nan_to_num(posinf=1)
         self.policy, self._noise, self._received = policy, noise, dict[str, Tensor]()
 
     def forward(self, seen: Tensor, *memory: Any) -> tuple[Any, ...]:
@@ -26,8 +29,13 @@ class Exploring(nn.Module):
         action, *later = answer if isinstance(answer, tuple | list) else [answer]
         if len(later) < len(memory):
             raise TypeError("With memory=, the policy must return (action, memory).")
-        noisy = action + self._noise * torch.randn_like(action)
-        return noisy, *later[: len(memory)], action.new_zeros(len(action)), self._received
+        return self._noisy(action), *later, action.new_zeros(len(action)), self._received
+
+    def _noisy(self, action: Tensor) -> Tensor:
+        """The noise takes no action out of the range. One that the policy has put outside is the policy's affair."""
+        noisy = torch.addcmul(action, self._deviation, torch.randn_like(action))
+        is_inside = (self._low <= action) & (action <= self._high)
+        return torch.where(is_inside, noisy.clamp(self._low, self._high), noisy)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """A simulator and a task as a Gymnasium environment. Needs the extra `gym`.
 
-The observation is the simulator's, then the goal. Actions lie in -1..1. The reward is minus the task's cost, paid
-at the end of each of its intervals. The task may then terminate the episode, which is truncated after its steps.
+The observation is the simulator's, then the goal. Actions are clipped to the simulator's range. The reward is minus the
+task's cost, paid at the end of each of its intervals. The task may then terminate the episode, which is truncated after
+its steps.
 """
 
 import collections
@@ -25,6 +26,7 @@ from difflab.controllers.episodes import Episodes, OnDivergence, Setting
 from difflab.controllers.tasks import Task
 from difflab.drawing import film
 from difflab.interfaces import states
+from difflab.interfaces.policies import action_range_of
 from difflab.optimisation import seeded
 from difflab.quantities import as_tensor
 
@@ -45,7 +47,8 @@ class _Batch:
         kind = np.float64 if sim.dtype == torch.float64 else np.float32
         seen = sim.observation_size if setting.observe is None else setting.seen(sim.initial_state(), None).shape[1]
         self.observation_space = Box(-sim.limit, sim.limit, (seen + setting.task.goal_size,), kind)
-        self.action_space = Box(-1, 1, (sim.action_size,), kind)
+        low, high = action_range_of(sim).numpy().astype(kind)
+        self.action_space = Box(low, high, dtype=kind)
         self._running: Episodes | None = None
 
     @property
@@ -75,11 +78,12 @@ class _Batch:
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array]:
         """The rewards, and which have terminated, been truncated and diverged. Those that were over start again."""
         setting, episodes, before = self._setting, self.episodes, self.episodes.cohort
-        action = as_tensor("action", np.array(actions), setting.sim.dtype, setting.sim.device).clamp(-1, 1)
+        action = as_tensor("action", np.array(actions), setting.sim.dtype, setting.sim.device)
         if action.shape != (self._size, setting.sim.action_size):
             raise ValueError(
                 f"Each environment takes {setting.sim.action_size} numbers. Got shape {tuple(action.shape)}."
             )
+        action = action.clamp(*action.new_tensor(np.stack([self.action_space.low, self.action_space.high])))
         diverged = episodes.step(action)
         self._given.append((action, before.next_goals(1)))
         cohort, has_moved = episodes.cohort, ~before.is_over & ~diverged

@@ -13,6 +13,7 @@ from difflab import arguments, migration, processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
 from difflab.controllers.episodes import Episodes, Setting
+from difflab.interfaces.policies import offer_range
 from difflab.interfaces.states import check_batch
 from difflab.optimisation import Companion, Optimisation, held_out, seeded
 from difflab.quantities import number
@@ -37,6 +38,7 @@ class Training:
         check_batch(self.sim._defaults({}), self._batch)  # before anything is drawn for each episode
         self._seed, self._trainings = arguments.count("seed", seed, least=0, most=arguments.MOST_SEED), 0
         self._part = processes.own_part(self._batch) if distributed else None
+        offer_range(self.sim, policy)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migration.trainer_state(state))

@@ -1,6 +1,7 @@
 """The one optimisation loop."""
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from tqdm.auto import tqdm
 
 from difflab import processes
 from difflab.errors import RangeError, SimulationError
+from difflab.interfaces.policies import StagedPolicy
 from difflab.torch_modes import full_precision, outside_inference
 
 # A loss, or terms of one, each of which is differentiated and freed before the next is computed.
@@ -144,20 +146,30 @@ class Optimisation:
         self._latest = self._weights()
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._module.load_state_dict(weights, strict=False)
-        for name, weight in self._outside.items():
-            weight.detach().copy_(weights[name])
+        tensors = itertools.chain(
+            self._module.named_parameters(remove_duplicate=False),
+            self._module.named_buffers(remove_duplicate=False),
+            self._outside.items(),
+        )
+        for name, tensor in tensors:
+            if name in weights:
+                tensor.detach().copy_(weights[name])
         torch.clear_autocast_cache()
 
     def state_dict(self) -> dict[str, Any]:
         """Whole only between iterations: in `after_step`."""
         kept = {name: getattr(self, name) for name in ("losses", "initial", "best", "best_loss", "ending")}
         kept |= {} if self._companion is None else {"companion": self._companion.state_dict()}
-        return kept | {"latest": self._latest, "optimiser": self._optimiser.state_dict()}
+        ranges = {name: getattr(policy, "action_range", None) for name, policy in self._policies().items()}
+        return kept | {"latest": self._latest, "optimiser": self._optimiser.state_dict(), "action_ranges": ranges}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if shapes_of(state["latest"]) != shapes_of(self._latest):
             raise ValueError("The checkpoint's weights do not fit this run. Restore its options and inputs.")
+        if ("companion" in state) != (self._companion is not None):
+            raise ValueError("The checkpoint is of another kind of trainer. Use that kind, or name another file.")
+        for name, policy in self._policies().items():
+            policy._set_range(state.get("action_ranges", {}).get(name))
         self.losses, self.initial, self.best = state["losses"], state["initial"], state["best"]
         self.best_loss, self.ending, self._latest = state["best_loss"], state["ending"], state["latest"]
         self._optimiser.load_state_dict(state["optimiser"])
@@ -251,7 +263,13 @@ class Optimisation:
                         term.backward()
         return total
 
+    def _policies(self) -> dict[str, StagedPolicy]:
+        return {name: part for name, part in self._module.named_modules() if isinstance(part, StagedPolicy)}
+
     def _weights(self) -> Weights:
+        return {name: value.detach().clone() for name, value in self.changing_tensors().items()}
+
+    def changing_tensors(self) -> Weights:
         """What training can change: parameters that have gradients, their modules' buffers, and the optimiser's own."""
         weights: Weights = dict(self._outside)
         for prefix, part in self._module.named_modules():
@@ -260,7 +278,7 @@ class Optimisation:
             }
             if trained or (part.training and getattr(part, "track_running_stats", False)):
                 weights |= trained | dict(part.named_buffers(prefix, recurse=False))
-        return {name: value.detach().clone() for name, value in weights.items()}
+        return weights
 
 
 def shapes_of(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:

@@ -13,6 +13,7 @@ from torch.utils import _pytree
 
 pytree = _pytree
 without_torch_function = torch._C.DisableTorchFunction
+without_transforms = torch._C._DisableFuncTorch
 
 CAN_COMPILE = torch.__version__ >= "2.13"  # a `TorchVersion`, which compares as a version
 _SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")

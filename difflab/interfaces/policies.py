@@ -1,6 +1,16 @@
-"""What a built-in policy tells `rollout` about itself."""
+"""What a built-in policy and `rollout` tell each other."""
 
 from difflab.program.control import Plant, Sensors, StagedPolicy
+from difflab.simulation.action_ranges import action_range_of, checked_range, offer_range
 from difflab.simulation.calls import Method, is_intercepted
 
-__all__ = ["Method", "Plant", "Sensors", "StagedPolicy", "is_intercepted"]
+__all__ = [
+    "Method",
+    "Plant",
+    "Sensors",
+    "StagedPolicy",
+    "action_range_of",
+    "checked_range",
+    "is_intercepted",
+    "offer_range",
+]

@@ -94,6 +94,20 @@ def _as_control(sweep: Sweep) -> Sweep:
 class StagedPolicy(nn.Module):
     """A built-in policy. It may see something else than the observation, and says what is wrong with its layers."""
 
+    _awaits_range = False  # of its actions, from the first simulator that it is run with
+
+    def _adopt_range(self, bounds: Tensor) -> None:
+        """Take a simulator's least and greatest actions, (2, action_size), if they suit it."""
+        raise NotImplementedError
+
+    def _set_range(self, bounds: Tensor | None) -> None:
+        """None is -1..1. Any other becomes the buffer `action_range`."""
+        raise NotImplementedError
+
+    def _keep_range(self) -> None:
+        """It is about to act, so no simulator may change its range later."""
+        self._awaits_range = False
+
     def _observer(self) -> Callable[[State], Tensor] | None:
         """What the policy is called with, when it is called, if not the simulator's observation."""
         return None

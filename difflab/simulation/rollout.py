@@ -13,6 +13,7 @@ from difflab.program.state import State, batch_of, make_state, recordable_state
 from difflab.quantities import as_tensor, number
 from difflab.runtime.divergence import check_finite
 from difflab.simulation import calls, eager, opaque
+from difflab.simulation.action_ranges import offer_range
 from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import ExecutorName, Job, Settings, Stepper
@@ -96,6 +97,7 @@ def rollout(
     shape = steps, batch, sim._step_sizes(state).action
     if argument_count == 1 and (actions is not None or policy is not None) and shape[2]:
         raise TypeError(f"{type(sim).__name__}.forward takes no action. Write forward(self, state, action=None).")
+    offer_range(sim, policy)
     job = Job(
         sim=sim,
         state=recordable_state(state),

@@ -1,9 +1,12 @@
+import math
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import difflab as dl
-from difflab.controllers import MLP, Periodic, load_policy, save_policy
+from difflab.controllers import MLP, Actor, Periodic, load_policy, save_policy
 from difflab.simulators import Electric, MassSpring
 from difflab.torch_ops import bridge
 from tests.helpers import close
@@ -86,3 +89,67 @@ def test_any_other_module_loads_into_one_like_it(tmp_path):
     torch.save(policy, path)
     with pytest.raises(ValueError, match="damaged"):
         load_policy(path)
+
+
+class Keeping(nn.Linear):
+    kept = None
+
+    def get_extra_state(self):
+        return self.kept
+
+    def set_extra_state(self, state):
+        self.kept = state
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        {"gain": 3, (1, 2): {b"a"}, "size": torch.Size([2]), "type": torch.float16},
+        torch.arange(5),
+        [np.arange(6.0).reshape(2, 3), np.float32(2), math.inf],
+        torch.ones(2, dtype=torch.complex128),
+    ],
+)
+def test_extra_state_comes_back_as_it_was(tmp_path, kept):
+    policy, into = nn.Sequential(Keeping(2, 2), nn.BatchNorm1d(2)), nn.Sequential(Keeping(2, 2), nn.LazyBatchNorm1d())
+    policy[0].kept, into[0].kept = kept, torch.zeros(1)
+    save_policy(policy, tmp_path / "file")
+    assert repr(load_policy(tmp_path / "file", into)[0].kept) == repr(kept)
+
+
+def test_what_could_not_be_loaded_is_not_saved_over_a_good_file(tmp_path):
+    policy = Keeping(2, 2)
+    save_policy(policy, tmp_path / "file")
+    for policy.kept in (Electric, lambda: 0):
+        with pytest.raises(TypeError, match=r"_extra_state.* by running code"):
+            save_policy(policy, tmp_path / "file")
+    assert load_policy(tmp_path / "file", Keeping(2, 2)).kept is None
+
+
+def test_tied_weights_stay_tied_and_untied_ones_are_not_merged(tmp_path):
+    tied = MLP(3, 3, 3)
+    tied.layers[1].weight = tied.layers[0].weight
+    save_policy(tied, tmp_path / "tied")
+    first, second = load_policy(tmp_path / "tied").layers
+    assert first.weight is second.weight
+    assert torch.equal(first.weight, load_policy(tmp_path / "tied", tied).layers[1].weight)
+    save_policy(MLP(3, 3, 3), tmp_path / "untied")
+    with pytest.raises(ValueError, match="tied here"):
+        load_policy(tmp_path / "untied", tied)
+
+
+def test_an_altered_built_in_is_not_rebuilt_as_a_plain_one(tmp_path):
+    actor, network = Actor(2, 2, 3), MLP(2, 2)
+    actor.layers[2] = nn.ReLU()
+    nn.utils.parametrizations.weight_norm(network.layers[0])
+    for policy in (actor, network):
+        save_policy(policy, tmp_path / "file")
+        with pytest.raises(ValueError, match="cannot build"):
+            load_policy(tmp_path / "file")
+        load_policy(tmp_path / "file", policy)
+
+
+def test_a_built_in_that_is_filled_takes_the_stored_limit_and_period(tmp_path):
+    for policy, into in ((Actor(2, 2, limit=0.4), Actor(2, 2)), (Periodic(2, 9), Periodic(2, 5))):
+        save_policy(policy, tmp_path / "file")
+        assert load_policy(tmp_path / "file", into)._arguments() == policy._arguments()

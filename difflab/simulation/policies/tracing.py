@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from difflab import torch_internals
+from difflab.program.control import StagedPolicy
 from difflab.simulation.policies.network import Constant, Signal, Traced, UntraceableError, concatenated
 
 _SCALAR_TYPES = (bool, int, float, str, type(None))
@@ -237,6 +238,8 @@ class _Module(_StandIn):
         has_hooks = torch_internals.has_forward_hooks(module) or torch_internals.has_backward_hooks(module)
         if has_hooks or torch_internals.has_global_backward_hooks() or type(module).__call__ is not nn.Module.__call__:
             raise UntraceableError(f"a {type(module).__name__} has hooks, or a call of its own")
+        if isinstance(module, StagedPolicy) and module._awaits_range:  # as the call itself would
+            module._keep_range()
         return self.forward(*arguments, **keywords)
 
     def __container(self, method: str) -> Any:
