@@ -10,17 +10,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from difflab import storage
+
 MAX_FRAMES = 1000
 _COARSEST_TICK = 0.01  # seconds; a GIF rounds its times to this
 
 
-def load_video(path: Path, columns: int) -> tuple[Tensor, float]:
+def load_video(path: storage.PathLike, columns: int) -> tuple[Tensor, float]:
     """The frames, upright and scaled to this width, as (frames, 3, rows, columns) in 0..1; and their rate.
 
     Frame k is what a player shows k / rate seconds after the first, so a frame that lasts longer is repeated.
     """
+    path = storage.expanded(path)
     if not path.is_file():
-        raise FileNotFoundError(f"There is no video at {path}. Check the path.")
+        raise FileNotFoundError(f"There is no video at {path}.{storage.missing_folder(path)} Check the path.")
     frames, times, end = _decoded(path, columns)
     if len(frames) > MAX_FRAMES or not times[-1] > 0:
         raise ValueError(f"The video {path} must have 2 to {MAX_FRAMES:,} frames. Cut it to the motion.")

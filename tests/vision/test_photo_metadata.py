@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, features
 
 from difflab.vision import load_photo
 
@@ -65,34 +65,29 @@ def cicp(*codes):
     return chunk(b"cICP", bytes(codes))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "white"),
-    [("f4", 1), ("f4", 255), ("f4", 65535), ("i4", 255), ("i4", 65535), ("i4", 2**31 - 1), ("u4", 2**32 - 1)]
-    + [("u2", 65535), ("i2", 255), ("i2", 32767)],
-)
-def test_a_customary_range_is_found(read, dtype, white):
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("u4", 2**32 - 1), ("u2", 65535)])
+def test_a_type_of_grey_has_its_white(read, dtype, white):
     assert np.array_equal(read(tiff((RAMP[:10] / 255 * white).astype(dtype)))[..., 0], RAMP[:10])
 
 
 @pytest.mark.parametrize(
     ("dtype", "low", "high"),
-    [("f4", -1, 1), ("f4", 0, 4), ("f4", 0, 1e-6), ("f4", 280, 300), ("f4", -3e38, 3e38), ("f4", -9, -2)]
-    + [("i1", -128, 127), ("i2", -32768, 32767), ("i4", -(2**31), 2**31 - 1), ("i4", 0, 4080), ("u4", 0, 10**6)],
+    [("f4", -1, 1), ("f4", 0, 4), ("f4", 0, 255), ("f4", 280, 300), ("f4", -3e38, 3e38), ("f4", -9, -2)]
+    + [("i1", -128, 127), ("i2", -32768, 32767), ("i4", 0, 4080)],
 )
-def test_any_other_range_is_stretched_and_named(read, dtype, low, high):
-    with pytest.warns(UserWarning, match="is taken for black"):
-        assert np.array_equal(read(tiff((low + RAMP * (high - low) / 255).astype(dtype)))[..., 0], RAMP)
+def test_greys_with_no_known_white_are_refused(read, dtype, low, high):
+    with pytest.raises(ValueError, match="black is 0 and white is 1" if dtype == "f4" else "signed integers"):
+        read(tiff((low + RAMP * (high - low) / 255).astype(dtype)))
 
 
-@pytest.mark.parametrize("white", [1, 255])
-def test_stray_values_leave_the_range_alone(read, white):
-    values, expected = (RAMP / 255 * white).astype("f4"), RAMP.copy()
+def test_stray_values_leave_the_range_alone(read):
+    values, expected = (RAMP / 255).astype("f4"), RAMP.copy()
     values[1, :5], expected[1, :5] = [np.nan, np.inf, -np.inf, 1e9, -0.01], [255, 255, 0, 255, 0]
     with pytest.warns(UserWarning, match="1 of its pixels are NaN"):
         assert np.array_equal(read(tiff(values))[..., 0], expected)
 
 
-@pytest.mark.parametrize(("value", "level"), [(0, 0), (0.2, 51), (1, 255), (20, 20)])
+@pytest.mark.parametrize(("value", "level"), [(0, 0), (0.2, 51), (1, 255)])
 def test_a_plain_float_picture(read, value, level):
     assert (read(tiff(np.full((2, 2), value, "f4"))) == level).all()
 
@@ -186,13 +181,24 @@ def test_a_damaged_chunk_is_named_and_left_out(read, damaged):
         assert read(png([[200, 60, 40]], damaged)).tolist() == [[[200, 60, 40]]]
 
 
-def test_chunks_that_do_not_show_cannot_get_in_the_way(read):
-    idle = chunk(b"zTXt", b"Comment\0\0" + zlib.compress(bytes(2**21))), chunk(b"pHYs", b"")[:-1] + b"?"
-    namesakes = chunk(b"tEXt", b"gamma\0high"), chunk(b"tEXt", b"transparency\0none")
-    assert read(png([[200, 60, 40]], *idle, *namesakes) + b"trailer").tolist() == [[[200, 60, 40]]]
+@pytest.mark.parametrize("comes_last", [False, True])
+def test_a_chunk_that_stops_pillow_costs_nothing_else(read, comes_last):
+    (exif := Image.Exif())[0x112] = 6
+    whole = saved(PIXELS, "PNG", exif=exif)
+    large, at = chunk(b"zTXt", b"Comment\0\0" + zlib.compress(bytes(2**21))), len(whole) - 12 if comes_last else 33
+    with pytest.warns(UserWarning, match="its zTXt chunk"):
+        assert np.array_equal(read(whole[:at] + large + whole[at:] + b"trailer"), np.rot90(PIXELS, -1))
 
 
-P3 = chunk(b"cHRM", struct.pack(">8I", 31270, 32900, 68000, 32000, 26500, 69000, 15000, 6000))
+def test_texts_with_the_names_of_chunks_mean_nothing(read):
+    namesakes = (chunk(b"tEXt", name + b"\0high") for name in (b"gamma", b"transparency", b"chromaticity"))
+    assert read(png([[200, 60, 40]], *namesakes)).tolist() == [[[200, 60, 40]]]
+
+
+def test_primaries_that_pillow_cannot_apply_are_named(read):
+    p3 = chunk(b"cHRM", struct.pack(">8I", 31270, 32900, 68000, 32000, 26500, 69000, 15000, 6000))
+    with pytest.warns(UserWarning, match="cHRM chunk states other primaries"):
+        assert read(png([[215, 69, 50]], p3)).tolist() == [[[215, 69, 50]]]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +211,6 @@ P3 = chunk(b"cHRM", struct.pack(">8I", 31270, 32900, 68000, 32000, 26500, 69000,
         ([cicp(1, 8, 0, 1), chunk(b"iCCP", b"a\0\0" + zlib.compress(SRGB))], [0, 55, 128], [0, 128, 188]),
         ([cicp(1, 13, 0, 0)], [16, 235, 89], [0, 255, 85]),
         ([cicp(12, 13, 0, 1)], [215, 69, 50], [233, 52, 36]),
-        ([P3], [215, 69, 50], [233, 52, 36]),
         (
             [cicp(9, 8, 0, 1)],
             [147, 62, 54],
@@ -219,17 +224,19 @@ def test_a_pngs_colour_space_is_applied(read, chunks, stored, shown):
 
 @pytest.mark.parametrize(("curve", "grey", "white"), [(16, 0.38, 0.5807), (18, 0.38, 0.75)])
 def test_hdr_has_its_reference_levels(read, curve, grey, white):
-    """BT.2408 gives these signals for an 18% grey card and for white. Under PQ, the card is 26 of white's 203 cd/m²."""
+    """BT.2408 gives these signals for an 18% grey card and for white. The card is 26 of white's 203 cd/m²."""
     rows = [struct.pack(">H", round(65535 * value)) for value in (grey, white)]
     with pytest.warns(UserWarning, match="HDR"):
         shown = read(png(rows, cicp(9, curve, 0, 1), depth=16, colour_type=0))
-    assert shown[:, 0, 0].tolist() == pytest.approx([100 if curve == 16 else 118, 255], abs=1)
+    assert shown[:, 0, 0].tolist() == pytest.approx([100, 255], abs=1)
 
 
 @pytest.mark.parametrize("codes", [(1, 8), (12, 13), (9, 1)])
-def test_a_heics_nclx_means_what_cicp_does(read, codes):
-    plain = read(HEIC).astype(np.uint8)
-    shown = read(HEIC.replace(b"nclx\0\1\0\x0d", b"nclx" + struct.pack(">2H", *codes)))
+@pytest.mark.parametrize("kind", ["HEIC", *["AVIF"] * ("avif" in features.get_supported_modules())])
+def test_nclx_means_what_cicp_does(read, codes, kind):
+    content = HEIC if kind == "HEIC" else saved(read(HEIC).astype(np.uint8), kind)
+    plain = read(content).astype(np.uint8)
+    shown = read(content.replace(b"nclx\0\1\0\x0d", b"nclx" + struct.pack(">2H", *codes)))
     assert np.array_equal(shown, read(png(plain.reshape(40, -1), cicp(*codes, 0, 1), columns=60)))
     assert np.abs(shown - plain).max() > 5
 
