@@ -102,7 +102,7 @@ class Victim(nn.Module):
 
     @torch.no_grad()
     def _check(self, image: Tensor) -> None:
-        """A module is in evaluation mode by now, but one that a function calls may not be."""
+        """A module runs in evaluation mode, but one that a function calls may not be."""
         alone, beside = self._logits(image), self._logits(torch.cat([image, 1 - image]))
         if not beside.isfinite().all():
             raise ValueError("The classifier's logits for a photo are not finite. Check its weights and normalisation.")
@@ -115,8 +115,7 @@ class Victim(nn.Module):
             raise ValueError("The classifier returns probabilities, and must return logits. Leave out its softmax.")
 
     def _logits(self, images: Tensor) -> Tensor:
-        example = next(self.classifier.parameters(), images)
-        logits = self.classifier(images.to(example.device, example.dtype if example.is_floating_point() else None))
+        logits = self.classifier(self.classifier._converted(images))
         if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != len(images) or logits.shape[1] < 2:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise ValueError(

@@ -13,7 +13,7 @@ from difflab.attacks.search import AttackResult, Loss, Search
 from difflab.attacks.victims import Model, Target, Victim, as_classifier, ensemble_of, under_flat_water
 from difflab.optimisation import Optimisation, held_out
 from difflab.simulators import Water
-from difflab.torch_modes import outside_inference, training_modes_kept
+from difflab.torch_modes import outside_inference
 from difflab.vision import WaterRenderer
 from difflab.vision.ripples import SHORTEST_WAVELENGTH
 
@@ -92,19 +92,18 @@ def water_attack(
         dtype=photos.dtype,
         device=photos.device,
     )
-    with training_modes_kept(models):
-        flat = under_flat_water(camera, photos)
-        victims = [Victim(as_classifier(model, photos), target, photos, flat) for model in models]
-        objective = Objective(limits, victims, arguments.count("steps", steps), robust)
-        search = Search(objective, water, photos, confidence, loss, seed)
-        optimiser = torch.optim.Adam([search.amplitudes], rate)
-        optimisation = Optimisation(search, search.loss, optimiser, iterations=iterations, seed=seed)
-        optimisation.run(search.is_solved, progress=progress)
-        if optimisation.ending == "interrupted":
-            raise KeyboardInterrupt
-        if optimisation.ending == "diverged":
-            raise dl.SimulationError(f"The attack diverged. {optimisation.cause}")
-        return search.result(pixel, trials, held_out(seed))
+    flat = under_flat_water(camera, photos)
+    victims = [Victim(as_classifier(model, photos), target, photos, flat) for model in models]
+    objective = Objective(limits, victims, arguments.count("steps", steps), robust)
+    search = Search(objective, water, photos, confidence, loss, seed)
+    optimiser = torch.optim.Adam([search.amplitudes], rate)
+    optimisation = Optimisation(search, search.loss, optimiser, iterations=iterations, seed=seed)
+    optimisation.run(search.is_solved, progress=progress)
+    if optimisation.ending == "interrupted":
+        raise KeyboardInterrupt
+    if optimisation.ending == "diverged":
+        raise dl.SimulationError(f"The attack diverged. {optimisation.cause}")
+    return search.result(pixel, trials, held_out(seed))
 
 
 def _checked(photos: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """`Classifier`: an image model behind its own preprocessing, made differentiable."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,15 +11,19 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from difflab import arguments
+from difflab import arguments, storage
 from difflab.quantities import as_tensor, refuse_gradient
+from difflab.vision.borrowing import evaluate
 
 Transform = Callable[[Any], Tensor]
 LOCAL = "local-dir:"
+_RED, _BLUE = 0.299, 0.114  # their shares of a grey, by ITU-R BT.601 and in Pillow
 
 
 class Classifier(nn.Module):
-    """From images (batch, 3, rows, columns) in 0..1 to logits. The model is always in evaluation mode.
+    """From images (batch, 1 or 3, rows, columns) in 0..1 to logits, by a model that always runs in evaluation mode.
+
+    A module that is given stays as it is, also under `.to()`. One that takes only grey, or only colour, gets that.
 
     Args:
         model: A timm model's name or a folder that timm saved, whose weights are frozen; or any `nn.Module`.
@@ -26,6 +31,9 @@ class Classifier(nn.Module):
         preprocessing: Overrides of timm's `input_size`, `crop_pct`, `crop_mode`, `interpolation`, `mean` and
             `std`. A timm model knows its own. Any other module gets what is given here, and nothing else.
     """
+
+    _is_borrowed = False  # whether the model is the user's
+    _like: Tensor | None = None  # empty, with the type and the device that `to` gave, if the model has others
 
     def __init__(
         self,
@@ -37,7 +45,8 @@ class Classifier(nn.Module):
         super().__init__()
         if not isinstance(model, str | os.PathLike | nn.Module):
             raise TypeError(f"model must be a timm name, a folder or an nn.Module, not a {type(model).__name__}.")
-        self.model = model if isinstance(model, nn.Module) else _pretrained(timm_name(model))
+        self.model = model if isinstance(model, nn.Module) else _pretrained(timm_name(model)).eval()
+        self._is_borrowed = self.model is model
         config = _data_config(self.model)
         for name in preprocessing:
             arguments.one_of("preprocessing option", name, config)
@@ -49,29 +58,44 @@ class Classifier(nn.Module):
         self.train(False)
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+        self.training = False
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        like, own = self._example(), self._own_example()
+        if not self._is_borrowed:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            own = self._own_example()
+        if own is not None and like is not None:
+            like = fn(like)
+            self._like = None if (like.dtype, like.device) == (own.dtype, own.device) else like
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_is_borrowed": False})  # type: ignore[no-untyped-call]
 
     def forward(self, images: Tensor) -> Tensor:
         if images.dim() != 4 or not images.is_floating_point():
             raise ValueError(
-                f"images must be floats of shape (batch, 3, rows, columns), not {images.dtype} {tuple(images.shape)}."
+                "images must be floats of shape (batch, 1 or 3, rows, columns), "
+                f"not {images.dtype} {tuple(images.shape)}."
             )
-        # Normalising first makes the mean colour, with which some models pad, zero.
-        logits: Tensor = self.model(self._resize(self._normalised(images)))
-        return logits
+        return self._logits(images, self._resize)
 
     @torch.no_grad()
     def judge(self, picture: Image.Image) -> Tensor:
         """The probability of each class for a saved picture, through timm's own 8-bit resizing."""
         from timm.data.transforms_factory import create_transform
-        from torchvision.transforms.functional import to_tensor
+        from torchvision.transforms.functional import pil_to_tensor
 
-        example = next(self.model.parameters(), torch.empty(0))
         picture = picture.convert("RGB")
         if self._config["input_size"] is None:
-            logits: Tensor = self(to_tensor(picture)[None].to(example))
+            logits: Tensor = self(self._converted(pil_to_tensor(picture)[None] / 255))
         else:
-            logits = self.model(create_transform(**self._config)(picture)[None].to(example))
+            border = self._per_channel("mean", torch.empty(0, 3)).expand(3).tolist()
+            config: dict[str, Any] = self._config | {"mean": border}
+            levels = create_transform(**config, normalize=False)(picture)
+            logits = self._logits(self._converted(levels[None] / 255), nn.Identity())
         return logits[0].softmax(0)
 
     def class_index(self, name: str | int) -> int:
@@ -100,18 +124,72 @@ class Classifier(nn.Module):
     def class_name(self, index: int) -> str:
         return self.labels[index].split(",")[0] if self.labels else f"class {index}"
 
-    def _normalised(self, images: Tensor) -> Tensor:
-        mean, std = (as_tensor(name, self._config[name], images.dtype, images.device) for name in ("mean", "std"))
-        return (images - mean.reshape(-1, 1, 1)) / std.reshape(-1, 1, 1)
+    def _converted(self, images: Tensor) -> Tensor:
+        """In the type and on the device that the model runs in."""
+        example = self._example()
+        return images if example is None else images.to(example)
+
+    def _example(self) -> Tensor | None:
+        return self._own_example() if self._like is None else self._like
+
+    def _own_example(self) -> Tensor | None:
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        return next((tensor.new_empty(0) for tensor in tensors if tensor.is_floating_point()), None)
+
+    def _logits(self, images: Tensor, resize: Transform) -> Tensor:
+        """Only a network's own `forward` knows whether it takes grey or colour, so it may be asked twice."""
+        channels = self._likeliest_channels(images.shape[1])
+        try:
+            logits = self._evaluate(_with_channels(images, channels), resize)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if channels not in (1, 3) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            try:
+                return self._evaluate(_with_channels(images, 4 - channels), resize)
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                raise error from None
+        if channels == 3 and isinstance(logits, Tensor) and logits.shape[:1] == (3 * len(images),):  # by view(-1, n)
+            return self._evaluate(_with_channels(images, 1), resize)
+        return logits
+
+    def _likeliest_channels(self, given: int) -> int:
+        size = self._config["input_size"]
+        if given == 3 and isinstance(size, Sequence) and len(size) == 3 and size[0] == 1:
+            return 1
+        if given == 1:
+            layers = (part.in_channels for part in self.model.modules() if isinstance(part, nn.Conv2d))
+            return 3 if next(layers, 1) == 3 else 1
+        return given
+
+    def _evaluate(self, images: Tensor, resize: Transform) -> Tensor:
+        # Normalising first makes the mean colour, with which some models pad, zero.
+        mean, std = (self._per_channel(name, images)[:, None, None] for name in ("mean", "std"))
+        logits: Tensor = evaluate(self.model, resize((images - mean) / std), self._like)
+        return logits
+
+    def _per_channel(self, name: str, images: Tensor) -> Tensor:
+        """For grey, the average of three values, as in timm."""
+        values = as_tensor(name, self._config[name], images.dtype, images.device).reshape(-1)
+        return values.mean(0, keepdim=True) if images.shape[1] == 1 else values
+
+
+def _with_channels(images: Tensor, channels: int) -> Tensor:
+    if channels == images.shape[1]:
+        return images
+    if channels == 3:
+        return images.repeat(1, 3, 1, 1)
+    red, green, blue = images.split(1, dim=1)
+    grey: Tensor = green + _RED * (red - green) + _BLUE * (blue - green)  # which leaves a grey exactly as it is
+    return grey
 
 
 def timm_name(model: str | os.PathLike[str]) -> str:
     """A name as it is, and a folder in a form that holds from any working directory."""
     given = os.fspath(model)
-    is_path = not isinstance(model, str) or given.startswith(LOCAL) or (":" not in given and os.sep in given)
+    is_path = not isinstance(model, str) or given.startswith((LOCAL, "~")) or (":" not in given and os.sep in given)
     if not is_path and not Path(given, "config.json").is_file():
         return given
-    folder = Path(given.removeprefix(LOCAL)).absolute()
+    folder = storage.expanded(given.removeprefix(LOCAL)).absolute()
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} holds no timm model. Name a folder with its config.json and its weights.")
     return f"{LOCAL}{folder}"
