@@ -25,9 +25,9 @@ class RunShapes:
         self._sim = sim
         self._width: Any = appearance.get("width")
         held = {name: getattr(renderer, name) for name in names}
-        with outside_inference():  # a learned one is the simulator's own
+        with outside_inference():  # an nn.Parameter is shared with the simulator, and is not copied
             self._first = {name: own if isinstance(own, nn.Parameter) else own.clone() for name, own in held.items()}
-        self._last: tuple[Sequence[Tensor], list[Tensor]] | None = None  # parameters, and the shapes that they gave
+        self._last: tuple[object, list[Tensor], dict[str, Tensor]] | None = None  # a setting, parameters, shapes
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last": None}
@@ -42,15 +42,15 @@ class RunShapes:
         batch, sizes = max(len(value) for value in values.values()), (points, links, dimension)
         if is_traced():  # an appearance is any Python
             examples = [state.x.new_empty(batch, *_full_shape(name, *sizes)) for name in self._first]
-            found = opaquely(_eager, (renderer, *values), list(values.values()), examples, sizes)
+            inputs = list(values.values())
+            found = dict(zip(self._first, opaquely(_eager, (renderer, *values), inputs, examples, sizes), strict=True))
         else:
-            found = self._cached(renderer, values, sizes)
+            found = self._changed(renderer, values, sizes)
         shapes = {}
-        for name, shape in zip(self._first, found, strict=True):
-            if name in names:
-                own, first = getattr(renderer, name), self._first[name]
-                is_untouched = (own.float() == first.to(own.device).float()).all()  # in any precision
-                shapes[name] = torch.where(is_untouched, shape.to(own), own)
+        for name in (name for name in names if name in found):
+            own, first = getattr(renderer, name), self._first[name]
+            is_untouched = (own.float() == first.to(own.device).float()).all()  # in any precision
+            shapes[name] = torch.where(is_untouched, found[name].to(own), own)
         return shapes
 
     def compute(self, renderer: PhysicalModule, values: Mapping[str, Tensor], sizes: Sequence[int]) -> list[Tensor]:
@@ -58,17 +58,22 @@ class RunShapes:
         looks = [appearance_of(in_environment(self._sim, values, row)) or {} for row in range(batch)]
         return [torch.stack([self._shape(renderer, name, own, sizes) for own in looks]) for name in self._first]
 
-    def _cached(self, renderer: PhysicalModule, values: Mapping[str, Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        """Each state of a run has the same parameters, and a hook would be called for each environment."""
+    def _changed(
+        self, renderer: PhysicalModule, values: Mapping[str, Tensor], sizes: Sequence[int]
+    ) -> dict[str, Tensor]:
+        """Those that differ from the first, or have a gradient. They are kept, since a run has many states."""
         wants_gradient = [value.requires_grad and torch.is_grad_enabled() for value in values.values()]
-        key = [*values.values(), torch.tensor([*sizes, *wants_gradient], device="cpu"), renderer.get_buffer("_example")]
-        last = self._last
-        if last is not None and all(map(_are_same, last[0], key)):
-            return last[1]
+        setting, last = (sizes, wants_gradient, renderer.dtype, renderer.device), self._last
+        if last is not None and last[0] == setting and all(map(_are_same, last[1], values.values())):
+            return last[2]
         with outside_inference():
-            shapes = self.compute(renderer, values, sizes)
-            if not any(shape.requires_grad for shape in shapes):
-                self._last = [part.detach().clone() for part in key], shapes
+            shapes = {
+                name: shape
+                for (name, first), shape in zip(self._first.items(), self.compute(renderer, values, sizes), strict=True)
+                if shape.requires_grad or isinstance(first, nn.Parameter) or (shape != first.to(shape)).any()
+            }
+            if not any(shape.requires_grad for shape in shapes.values()):
+                self._last = setting, [value.detach().clone() for value in values.values()], shapes
         return shapes
 
     def _shape(self, renderer: PhysicalModule, name: str, looks: Mapping[str, Any], sizes: Sequence[int]) -> Tensor:
