@@ -81,9 +81,10 @@ def _start(kind: "type[Example]", words: Sequence[str], program: str | None) -> 
 def _reopen(folder: Path, is_replay: bool) -> None:
     import pydantic
 
-    from difflab import processes
+    from difflab import processes, storage
     from difflab.experiments import run_folder, runner
 
+    folder = storage.expanded(folder)
     with processes.joined(), contextlib.ExitStack() as held:
         is_first = processes.is_first()
         name, config = processes.from_first(held.enter_context(run_folder.reopened(folder)) if is_first else ("", {}))

@@ -141,10 +141,8 @@ class LearnRamp(experiment.Experiment):
         return {"share_in_goal": float((self.distances().amin(0) < HOOP).float().mean())}
 
     def verdict(self, before: experiment.Metrics, after: experiment.Metrics) -> tuple[bool, str]:
-        shares = before["share_in_goal"], after["share_in_goal"]
-        return shares[
-            1
-        ] >= 0.8, f"The share of grains through the hoop went from {shares[0]:.0%} to {shares[1]:.0%} (target: 80%)."
+        old, new = before["share_in_goal"], after["share_in_goal"]
+        return new >= 0.8, f"The share of grains through the hoop went from {old:.0%} to {new:.0%} (target: 80%)."
 
     def save(self, folder: Path) -> None:
         run_folder.write_trajectory(folder, self.sim.dt, x=self.pour().x[:, 0])

@@ -8,23 +8,27 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
 import difflab as dl
-from difflab import cli
+from difflab import cli, storage
 from difflab.drawing import panels
-from difflab.experiments import experiment
+from difflab.errors import RangeError
+from difflab.experiments import experiment, run_folder
 from difflab.optimisation import held_out
 from difflab.simulators import MPM
 from difflab.vision import ParticleRenderer
-from difflab.vision.photo import to_picture
+from difflab.vision.photo import to_levels, to_picture
 from difflab.vision.video import load_video
 
 _COLUMNS, _FRAMES, _RATE, _NOISE = 96, 24, 30, 0.05
-_CLIP = "target.mp4"
+_CLIP, _COPY = "target.mp4", "clip.npz"
+# A fit to a user's clip must explain this share of its motion, and be this much worse at a modulus so far off.
+_EXPLAINED, _WORSE, _OFF = 0.9, 1.2, 1.25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +59,7 @@ class Identify(experiment.Experiment):
         scene, self.is_given = MPM.from_scene(options.scene), options.video is not None
         if scene.default_x.shape[1] != 2:
             raise ValueError(f"{options.scene} is 3-D. Give a 2-D scene, as the camera sees it from the side.")
-        clip, rate = load_video(options.video, _COLUMNS) if options.video else (None, _RATE)
+        clip, rate = read_clip(options.video) if options.video else (None, _RATE)
         interval = 1 / (options.frame_rate or rate)
         self.every = math.ceil(interval / scene.dt - 1e-6)
         self.body = MPM.from_scene(options.scene, dt=interval / self.every)
@@ -66,7 +70,17 @@ class Identify(experiment.Experiment):
 
     @classmethod
     def files_named_in(cls, path: Path) -> list[Path]:
-        return MPM._files_named_in(path) if path.suffix.lower() == ".toml" else []
+        return MPM._files_named_in(path)
+
+    @classmethod
+    def copy_input(cls, option: str, source: Path, folder: Path) -> Path:
+        """Of a video, the frames that are fitted. Its metadata may say where it was taken, and it may have sound."""
+        if option != "video":
+            return super().copy_input(option, source, folder)
+        frames, rate = read_clip(source)
+        with storage.atomically(folder / _COPY) as partial:
+            np.savez_compressed(partial, format=run_folder.FORMAT, frames=to_levels(frames).byte().numpy(), rate=rate)
+        return folder / _COPY
 
     def silhouettes(self, scale: Tensor | float, x: Tensor) -> Tensor:
         parameters = {"youngs_modulus": scale * self.body.get_buffer("youngs_modulus")[None]}
@@ -86,9 +100,9 @@ class Identify(experiment.Experiment):
         clean: Tensor = ground + self.silhouettes(1, x.clamp(0, 1)) * (figure - ground)
         return (clean + _NOISE * torch.randn(clean.shape, generator=generator)).clamp(0, 1)
 
-    def predicted(self) -> Tensor:
+    def predicted(self, factor: float = 1) -> Tensor:
         """The colours of the body and the ground are not known. They are those that best explain the first frame."""
-        masks = self.silhouettes(self.log_scale.exp(), self.body.default_x)
+        masks = self.silhouettes(factor * self.log_scale.exp(), self.body.default_x)
         basis = torch.stack([1 - masks[0].detach().flatten(), masks[0].detach().flatten()], dim=1)
         if not basis.amax(0).gt(0.5).all():
             raise ValueError("The first frame must show both the body and some ground. Check --view.")
@@ -96,24 +110,41 @@ class Identify(experiment.Experiment):
         return torch.lerp(ground, figure, masks)
 
     def loss(self, generator: torch.Generator) -> Tensor:
-        """Blurred a little, so that how the particles happen to lie counts for less than where the body is."""
-        return avg_pool2d(self.predicted() - self.recorded, 5, 1, 2).square().mean().log()
+        return misfit(self.predicted(), self.recorded).log()
 
     def optimiser(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([self.log_scale], self.learning_rate, betas=(0.5, 0.9))
 
+    def modulus(self) -> float:
+        return float(self.log_scale.exp()) * float(self.body.get_buffer("youngs_modulus").mean())
+
     def measure(self) -> experiment.Metrics:
-        scale = float(self.log_scale.exp())
-        found = {"youngs_modulus": scale * float(self.body.get_buffer("youngs_modulus").mean())}
-        found["pixel_error"] = float((self.predicted() - self.recorded).square().mean().sqrt())
-        return found if self.is_given else found | {"relative_error": abs(scale - 1)}
+        found, predicted = {"youngs_modulus": self.modulus()}, self.predicted()
+        found["pixel_error"] = float((predicted - self.recorded).square().mean().sqrt())
+        if not self.is_given:
+            return found | {"relative_error": abs(float(self.log_scale.exp()) - 1)}
+        error, motion = (float(misfit(guess, self.recorded)) for guess in (predicted, self.recorded.mean(0)))
+        found["explained_motion"] = max(1 - error / motion, 0) if motion else 0.0
+        return found | {"error_ratio_nearby": min(map(self.misfit_at, (1 / _OFF, _OFF))) / max(error, 1e-12)}
+
+    def misfit_at(self, factor: float) -> float:
+        """With the modulus so many times as large. One that the scene's steps cannot take rules nothing out."""
+        try:
+            return float(misfit(self.predicted(factor), self.recorded))
+        except (dl.SimulationError, RangeError):
+            return 0.0
 
     def verdict(self, before: experiment.Metrics, after: experiment.Metrics) -> tuple[bool, str]:
         sentence = f"Young's modulus went from {before['youngs_modulus']:.4g} to {after['youngs_modulus']:.4g}"
-        if self.is_given:
-            errors = before["pixel_error"], after["pixel_error"]
-            return errors[1] <= errors[0], f"{sentence}, and the pixels' error from {errors[0]:.3f} to {errors[1]:.3f}."
-        return after["relative_error"] <= 0.02, f"{sentence}: within {after['relative_error']:.2%} (target: 2%)."
+        if not self.is_given:
+            return after["relative_error"] <= 0.02, f"{sentence}: within {after['relative_error']:.2%} (target: 2%)."
+        sentence += f", which explains {after['explained_motion']:.0%} of the clip's motion (target: {_EXPLAINED:.0%})."
+        if after["explained_motion"] < _EXPLAINED:
+            return False, f"{sentence} Do not trust it. Check --scene, --view and --frame-rate, or run longer."
+        if after["error_ratio_nearby"] < _WORSE:
+            doubt = f"But one that is {_OFF:g} times as large or small may fit as well"
+            return False, f"{sentence} {doubt}. Run longer, or film the body as it deforms."
+        return True, sentence
 
     def save(self, folder: Path) -> None:
         if not self.is_given:
@@ -125,10 +156,24 @@ class Identify(experiment.Experiment):
         return list(self.frames())[self.count // 2]
 
     def frames(self) -> Iterator[Image]:
-        caption = f"modulus {self.measure()['youngs_modulus']:.4g}"
+        caption = f"modulus {self.modulus():.4g}"
         for seen, guess in zip(self.recorded, self.predicted(), strict=True):
             shown = {"video": seen, caption: guess, "difference": 0.5 + (guess - seen) / 2}
             yield panels.in_a_row(*(panels.enlarged(image, 256, words) for words, image in shown.items()))
+
+
+def misfit(guess: Tensor, seen: Tensor) -> Tensor:
+    """Blurred a little, so that how the particles happen to lie counts for less than where the body is."""
+    return avg_pool2d(guess - seen, 5, 1, 2).square().mean()
+
+
+def read_clip(path: Path) -> tuple[Tensor, float]:
+    """The frames and the rate of a video, or of a run folder's copy of one."""
+    if path.name != _COPY:
+        return load_video(path, _COLUMNS)
+    with np.load(storage.expanded(path)) as copy:
+        storage.check_format(int(copy["format"]), run_folder.FORMAT, path)
+        return torch.from_numpy(copy["frames"]).contiguous(memory_format=torch.channels_last) / 255, float(copy["rate"])
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import tyro
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from difflab import arguments, cli
+from difflab import arguments, cli, storage
 from difflab.attacks import water_attack
 from difflab.attacks.victims import Victim, under_flat_water
 from difflab.drawing import panels, plots
@@ -55,7 +55,7 @@ class Options(experiment.Options):
 
     def __post_init__(self) -> None:
         """A run may be resumed from elsewhere."""
-        object.__setattr__(self, "folder", Path(self.folder).absolute())
+        object.__setattr__(self, "folder", storage.expanded(self.folder).absolute())
         object.__setattr__(self, "slopes", tuple(sorted(set(self.slopes))))
         for option in ("model", "unseen_model"):
             object.__setattr__(self, option, tuple(map(timm_name, getattr(self, option))))
@@ -193,7 +193,9 @@ def _checksum(photo: Tensor) -> str:
 def _drawn(untargeted: Victim, names: Sequence[str], seed: int) -> list[int]:
     """A wrong class for each photo, which follows from its name, and so not from the other files."""
     generators = (seeded(seed, int(_digest(name), 16)) for name in names)
-    pairs = zip(untargeted.counts.cpu(), generators, strict=True)
+    allowed = untargeted.counts.cpu().clone()
+    allowed[torch.arange(len(names)), untargeted.flat_classes.cpu()] |= ~allowed.any(1)  # if there is no third class
+    pairs = zip(allowed, generators, strict=True)
     return [int((counts * torch.rand(len(counts), generator=generator)).argmax()) for counts, generator in pairs]
 
 

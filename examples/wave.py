@@ -39,6 +39,8 @@ class Wave(experiment.Experiment):
         super().__init__(options)
         self.water, self.steps = Water(options.size, courant=options.courant), options.steps
         grey = load_photo(options.picture or CAT, options.size).mean(0)
+        if grey.max() - grey.min() < 1e-3:
+            raise ValueError("The picture is all one brightness, which still water has already. Choose another.")
         self.register_buffer("target", grey - grey.mean())
         self.start = nn.Parameter(torch.zeros_like(grey))
 

@@ -161,6 +161,7 @@ class Attack(Experiment):
         metrics = {
             "target": name(int((first.classifier.judge(to_picture(image[0])) * first.counts[0]).argmax())),
             "confidence": float(verdict.confidence),
+            "fooled": bool(verdict.fooled),
             "top_class": name(int(verdict.classes)),
             "photo_class": name(int(first.photo_classes)),
             "flat_water_class": name(int(first.flat_classes)),
@@ -184,6 +185,8 @@ class Attack(Experiment):
             f"Under flat water the classifier sees '{after['flat_water_class']}'; under these ripples "
             f"'{after['target']}' has {after['confidence']:.3%} (target: {self.confidence:.1%})."
         )
+        if not after["fooled"]:
+            sentence += " It is not the top class" + " of every model" * (len(self.victims) > 1) + "."
         if not after["within_limits"]:
             sentence += " The ripples are steeper or finer than the limits allow."
         if self.trials:
@@ -192,7 +195,8 @@ class Attack(Experiment):
         if other := after.get("unseen_model"):
             sentence += f" {other['name']}, which was not attacked, is fooled by {other['success_rate']:.0%} of them."
         survives = not self.is_robust or after.get("success_rate", 1) >= _SURVIVAL
-        return after["confidence"] >= self.confidence and after["within_limits"] and survives, sentence
+        is_convinced = after["fooled"] and after["confidence"] >= self.confidence
+        return is_convinced and after["within_limits"] and survives, sentence
 
     def judge(self, surface: Tensor) -> float:
         """The least convinced model's confidence in one surface, (1, rows, columns), from its saved picture."""

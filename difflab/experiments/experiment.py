@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from difflab import arguments
 from difflab.drawing import plots
+from difflab.experiments import run_folder
 from difflab.interfaces.kernels import usable_device
 from difflab.optimisation import Companion
 
@@ -54,8 +55,15 @@ class Example:
 
     @classmethod
     def files_named_in(cls, path: Path) -> list[Path]:
-        """The further files that one of `inputs` needs, from its own folder."""
+        """The pictures that a scene among `inputs` needs, from its own folder."""
         return []
+
+    @classmethod
+    def copy_input(cls, option: str, source: Path, folder: Path) -> Path:
+        """Write what a run needs of one of `inputs`, and no more, into `folder`. Any but "scene" is a picture."""
+        if option == "scene":
+            return run_folder.copy_scene(source, cls.files_named_in(source), folder)
+        return run_folder.copy_picture(source, folder)
 
     @classmethod
     def name(cls) -> str:

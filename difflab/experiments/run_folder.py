@@ -6,8 +6,7 @@ import itertools
 import json
 import os
 import shutil
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,14 @@ import numpy as np
 from torch import Tensor
 
 from difflab import storage
+from difflab.vision.photo import save_pixels
 
 FORMAT = 1
 SETTINGS, RESULT, CHECKPOINT = "run.json", "result.json", "checkpoint.safetensors"
 LOSS_PLOT, PICTURE, VIDEO = "loss.png", "before_after.png", "video.mp4"
 TRAJECTORY, LEDGER = "trajectory.npz", "progress.jsonl"
-_INPUTS, _LOCK = "inputs", ".lock"
+_INPUTS, _LOCK, _LEASE = "inputs", ".lock", ".lease"
+_LEASE_SECONDS = 20.0  # for which a killed run keeps its folder, where there are no locks
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL  # as on Lustre, NFS and FUSE
 
 
@@ -30,13 +31,13 @@ def created(
     path: Path | None,
     example: str,
     config: Mapping[str, Any],
-    inputs: Mapping[str, tuple[Path, Sequence[Path]]],
+    inputs: Mapping[str, Callable[[Path], Path]],
     outputs: Iterable[str],
 ) -> Iterator[Path]:
     """A new run folder, held against other processes. It is taken back if the run fails before a checkpoint.
 
-    `inputs` are the files that some options name, each with those that it names in turn. The folder keeps copies,
-    so it can be resumed anywhere.
+    The folder keeps copies of the files that some options name, so it can be resumed anywhere. For each of those,
+    `inputs` has a function that writes into a given folder, and returns the file that stands for the option.
     """
     try:
         path, is_new = (_first_free(example), True) if path is None else (path, not path.exists())
@@ -51,7 +52,10 @@ def created(
             if (path / name).exists():
                 raise FileExistsError(f"{path} already holds a run ({name}). Choose another folder with --out.")
         try:
-            copies = {option: _copied(*files, path, f"{_INPUTS}/{option}") for option, files in inputs.items()}
+            copies = {}
+            for option, copy_into in inputs.items():
+                (place := path / _INPUTS / option).mkdir(parents=True)
+                copies[option] = copy_into(place).relative_to(path).as_posix()
             write_json(path / SETTINGS, {"example": example, "config": config, "inputs": copies})
             yield path
         except Exception:
@@ -65,8 +69,10 @@ def created(
 def reopened(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """The example and options of an existing run, with inputs pointing at the folder's own copies."""
     if not (path / SETTINGS).is_file():
-        raise FileNotFoundError(f"{path} holds no run: it has no {SETTINGS}. Name a folder that `difflab run` wrote.")
+        found = f"{path} holds no run: it has no {SETTINGS}" if path.exists() else f"There is no folder {path}"
+        raise FileNotFoundError(f"{found}. Name a folder that `difflab run` wrote.")
     with _held(path):
+        storage.remove_unfinished(path)
         try:
             settings = json.loads((path / SETTINGS).read_bytes())
             storage.check_format(settings["format"], FORMAT, path / SETTINGS)
@@ -104,15 +110,25 @@ def write_trajectory(folder: Path, dt: float, **fields: Tensor) -> None:
         np.savez_compressed(partial, format=FORMAT, dt=dt, **arrays)
 
 
-def _copied(source: Path, named: Sequence[Path], run: Path, place: str) -> str:
-    """Copies files so that relative names still lead from one to another. Returns where `source` is in the run."""
-    files = [Path(os.path.abspath(source.parent / name)) for name in (Path(source.name), *named) if not name.anchor]  # noqa: PTH100
+def copy_picture(source: Path, folder: Path) -> Path:
+    """Its pixels alone. A photo's metadata may say where and when it was taken, and by whom."""
+    save_pixels(source, copy := folder / f"{source.stem}.png")
+    return copy
+
+
+def copy_scene(source: Path, pictures: Sequence[Path], folder: Path) -> Path:
+    """With the pixels of the `pictures` that it names, as PNG files under those relative names."""
+    names = [Path(source.name), *(name for name in pictures if not storage.expanded(name).anchor)]
+    files = [Path(os.path.abspath(source.parent / name)) for name in names]  # noqa: PTH100
     root = os.path.commonpath([file.parent for file in files])
-    for file in (file for file in files if file.is_file()):
-        (copy := run / place / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-        with storage.atomically(copy) as partial:
-            shutil.copyfile(file, partial)
-    return (place / files[0].relative_to(root)).as_posix()
+    copies = [folder / file.relative_to(root) for file in files]
+    for copy in copies:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+    with storage.atomically(copies[0]) as partial:
+        shutil.copyfile(source, partial)
+    for name, copy in zip(names[1:], copies[1:], strict=True):
+        save_pixels(source.parent / name, copy)
+    return copies[0]
 
 
 def _first_free(example: str) -> Path:
@@ -125,17 +141,26 @@ def _first_free(example: str) -> Path:
 
 @contextlib.contextmanager
 def _held(path: Path) -> Iterator[None]:
-    # filelock's stand-in for flock takes an earlier run's lock file for a held lock.
-    lock = filelock.FileLock(path / _LOCK, timeout=0, fallback_to_soft=False)
     try:
-        lock.acquire()
+        lock = _acquire(path)
     except filelock.Timeout:
         raise FileExistsError(f"Another run is using {path}. Wait for it, or choose another folder.") from None
     except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise OSError(f"Cannot lock {path}: {error.strerror}. Use a folder that may be written.") from None
-        warnings.warn(f"The file system of {path} has no locks. Let only one run use the folder.", stacklevel=1)
+        raise OSError(f"Cannot lock {path}: {error.strerror}. Use a folder that may be written.") from None
     try:
         yield
     finally:
         lock.release()
+
+
+def _acquire(path: Path) -> filelock.BaseFileLock:
+    # filelock's own stand-in for flock takes an earlier run's lock file for a held lock.
+    lock: filelock.BaseFileLock = filelock.FileLock(path / _LOCK, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=0)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        lock = filelock.SoftFileLease(path / _LEASE, lease_duration=_LEASE_SECONDS)
+        lock.acquire(timeout=1.5 * _LEASE_SECONDS)  # long enough to see that its holder no longer renews it
+    return lock

@@ -1,6 +1,7 @@
 """Takes an experiment from its options to a finished run folder."""
 
 import dataclasses
+import functools
 import shlex
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from difflab import processes
+from difflab import processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.drawing import panels
 from difflab.experiments import run_folder
@@ -21,6 +22,7 @@ _Result = TypeVar("_Result")
 
 
 def start(kind: type[Example], options: Options) -> None:
+    options = dataclasses.replace(options, out=options.out and storage.expanded(options.out))
     options.check()
     if not processes.is_first():
         return _finish(kind, options, None)
@@ -28,8 +30,8 @@ def start(kind: type[Example], options: Options) -> None:
     if options.out and issubclass(kind, Survey) and run_folder.holds(options.out, kind.name(), config):
         with run_folder.reopened(options.out):
             return _finish(kind, options, options.out)
-    named = {option: Path(config[option]) for option in kind.inputs if config[option] is not None}
-    inputs = {option: (path, kind.files_named_in(path)) for option, path in named.items() if path.is_file()}
+    named = {option: storage.expanded(config[option]) for option in kind.inputs if config[option] is not None}
+    inputs = {name: functools.partial(kind.copy_input, name, path) for name, path in named.items() if path.is_file()}
     with run_folder.created(options.out, kind.name(), config, inputs, kind.outputs) as folder:
         _finish(kind, options, folder)
 

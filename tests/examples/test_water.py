@@ -106,3 +106,13 @@ def test_waves_form_the_picture(run, device):
 def test_the_chain_is_fitted(run):
     metrics = run("custom-simulator", "--no-video")["metrics"]
     assert (metrics["stiffness"], metrics["drag"]) == pytest.approx((100, 0.5), rel=0.01)
+
+
+def test_a_target_that_is_likely_enough_but_not_on_top_is_missed(run, tmp_path):
+    model = timm.create_model("test_resnet", num_classes=2)
+    model.fc.weight.data[:], model.fc.bias.data[:] = 0, torch.tensor([2.0, 1])
+    timm.models._hub.save_for_hf(model, tmp_path / "model", safe_serialization=True)
+    options = "--target", 1, "--confidence", 0.2, "--iterations", 0, "--steps", 2, "--no-video"
+    result = run("water-attack", "--model", tmp_path / "model", *options)
+    assert result["metrics"]["confidence"] == pytest.approx(1 / (1 + np.e))
+    assert not result["reached_target"]
