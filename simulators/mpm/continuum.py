@@ -17,11 +17,11 @@ from difflab.simulators.mpm import (
     boundaries,
     crowding,
     limits,
+    mass_properties,
     outlines,
     particle_tables,
     shapes,
     solid_tables,
-    solids,
     sparse_grid,
     step,
     tool_motion,
@@ -200,12 +200,19 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         if not any((kit := self._toolkit).is_free):
             return self.default_x.new_full((len(kit),), math.inf)
         values = _with_pivots(self, self.parameter_values())
-        mass = values["tool_density"] * solids.bulk(*solid_tables.tool_pieces(kit, values), kit.owners).volume
+        bulk = mass_properties.bulk(*solid_tables.tool_pieces(kit, values), kit.owners, kit.is_free)
+        mass = values["tool_density"] * bulk.volume
         return torch.where(mass.new_tensor(kit.is_free).bool(), mass[0], math.inf)
 
     @dl.hook
     def body_mass(self) -> Tensor:
         return self.mass * (self.part >= 0)
+
+    @dl.hook
+    def action_range(self) -> tuple[Quantity, Quantity]:
+        """A muscle's is from -1 to 1. A tool's velocity and spin have no bounds."""
+        most = self.default_x.new_tensor([1.0] * self._muscle_actions + [math.inf] * self._toolkit.action_size)
+        return -most, most
 
     @property
     def width(self) -> float:

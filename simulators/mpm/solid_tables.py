@@ -8,7 +8,7 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.simulators import contact, elements
-from difflab.simulators.mpm import shapes, solids
+from difflab.simulators.mpm import mass_properties, shapes, solids
 from difflab.simulators.mpm.boundaries import FLOOR
 from difflab.simulators.mpm.shapes import Kind
 from difflab.simulators.mpm.tools import Toolkit
@@ -44,7 +44,8 @@ def derive(
     softness, gain, tables = [0 * radius[None]], [1 + 0 * radius[None]], dict[str, Any]()
     if kit:
         owners, (own_kinds, own) = list(kit.owners), tool_pieces(kit, values)
-        tables, tool_gain = _tool_tables(kit, solids.bulk(own_kinds, own, owners), values, cells, unit_mass)
+        bulk = mass_properties.bulk(own_kinds, own, owners, kit.is_free)
+        tables, tool_gain = _tool_tables(kit, bulk, values, cells, unit_mass)
         kinds, pieces, bodies = torch.cat([own_kinds, kinds]), [own, *pieces], owners + bodies
         friction.insert(0, arguments.each(values["tool_friction"], len(kit))[:, owners])
         softness.insert(0, arguments.each(values["tool_softness"], len(kit))[:, owners])
@@ -72,7 +73,7 @@ def derive(
 
 
 def _tool_tables(
-    kit: Toolkit, bulk: solids.Bulk, values: Mapping[str, Tensor], cells: int, unit_mass: Tensor
+    kit: Toolkit, bulk: mass_properties.Bulk, values: Mapping[str, Tensor], cells: int, unit_mass: Tensor
 ) -> tuple[dict[str, Any], Tensor]:
     """And the share of each impulse that each tool takes."""
     is_free = torch.tensor(kit.is_free, device=unit_mass.device)
@@ -84,7 +85,7 @@ def _tool_tables(
         inverse_inertia = is_free / inertia
     else:
         inertia = weight[..., None, None] * bulk.inertia
-        inverse_inertia = is_free[:, None, None] * solids.inverse(inertia)
+        inverse_inertia = is_free[:, None, None] * mass_properties.inverse(inertia)
     densities = values["density"]
     peak = densities.detach().amax(1, keepdim=True)
     heavy = peak * ((densities / peak) ** 8).mean(1, keepdim=True) ** (1 / 8)  # a maximum without ties

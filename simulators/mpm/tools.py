@@ -11,7 +11,7 @@ import difflab as dl
 from difflab import arguments
 from difflab.language import Quantity
 from difflab.simulators import elements
-from difflab.simulators.mpm import shapes, solids
+from difflab.simulators.mpm import mass_properties, shapes, solids
 from difflab.simulators.mpm.shapes import Convex, Kind, Point
 
 
@@ -65,7 +65,7 @@ class Toolkit:
             if not isinstance(tool, Tool):
                 raise TypeError(f"tools[{index}] is {tool!r}. Give a Tool, such as Tool(Sphere((0.5, 0.5), 0.05)).")
             own = shapes.described(f"tools[{index}]", _shapes(tool), dimension)
-            centroid = solids.bulk(own[0], solids.pieces_of(*own), [0] * len(own[0])).centre
+            centroid = mass_properties.bulk(own[0], solids.pieces_of(*own), [0] * len(own[0])).centre
             pivot = centroid[0, 0] if tool.pivot is None else _starting("pivot", tool.pivot, (dimension,), index)
             if tool.density is not None and not ((centroid >= 0) & (centroid <= 1)).all():
                 raise ValueError(f"tools[{index}] is free, and outside the unit box. Move it in, or scale it down.")

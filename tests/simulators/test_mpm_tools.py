@@ -1,16 +1,15 @@
 import itertools
 import math
+import random
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 import difflab as dl
 from difflab.drawing import film
 from difflab.simulators import MPM, Box, Capsule, Cylinder, HalfSpace, Sphere, Tool, shape_distance
-from difflab.simulators.mpm import outlines, shapes, solids
+from difflab.simulators.mpm import mass_properties, outlines, shapes, solids
 from tests.helpers import close
 from tests.simulators import mpm_cases, test_mpm
 
@@ -87,7 +86,7 @@ def momenta(sim, path):
     turning = turning + speed[..., None] * centre[:, None]
     kinds, ends, radii = shapes.described("", sim.tools[0].shape, d)
     inertia = (
-        sim.tool_density[0] * solids.bulk(kinds, solids.pieces(kinds, ends[None], radii[None]), kit.owners).inertia
+        sim.tool_density[0] * mass_properties.bulk(kinds, solids.pieces_of(kinds, ends, radii), kit.owners).inertia
     )
     if d == 2:
         angular = (turning - turning.mT)[:, 1, 0] + inertia[0, 0] * path.tool_spin[:, 0, 0]
@@ -188,6 +187,7 @@ def test_muscles_come_first_in_an_action_and_then_each_driven_tool():
     end = sim(sim.initial_state(), torch.arange(7.0)[None])
     assert (end.tool_v[0].tolist(), end.tool_spin[0].tolist()) == ([[1, 2], [0, 0], [4, 5]], [3, 0, 6])
     assert sim.tool_mass.tolist() == pytest.approx([math.inf, math.pi * 0.05**2, math.inf])
+    assert [bound.tolist() for bound in sim.action_range()] == [[-1] + [-math.inf] * 6, [1] + [math.inf] * 6]
 
 
 @pytest.mark.slow
@@ -246,27 +246,52 @@ def test_a_state_dict_brings_a_tool_whole_or_is_refused():
         rod(rod.initial_state())
 
 
-@given(st.sampled_from([2, 3]), st.randoms(use_true_random=False))
-def test_a_tools_mass_centre_and_inertia_are_those_of_its_points(d, draw):
-    def shape(k):
-        start, radius = [0.3 + 0.4 * k + draw.uniform(-0.02, 0.02) for _ in range(d)], draw.uniform(0.06, 0.1)
+def bulk_of(kinds, ends, radii):
+    return mass_properties.bulk(kinds, solids.pieces_of(kinds, ends, radii), [0] * len(kinds))
+
+
+def overlapping_shapes(d, draw):
+    def shape():
+        start, radius = [draw.uniform(0.35, 0.5) for _ in range(d)], draw.uniform(0.04, 0.1)
         end = [place + draw.uniform(0.08, 0.15) for place in start]
         return draw.choice(
             [Box(start, end), Sphere(start, radius), Capsule(start, end, radius), Cylinder(end, start, radius)]
         )
 
-    parts, spacing = [shape(0), shape(1)], 0.001 if d == 2 else 0.004
-    kinds, ends, radii = shapes.described("", parts, d)
-    bulk = solids.bulk(kinds, solids.pieces(kinds, ends[None], radii[None]), [0, 0])
-    x = torch.cat([part.fill(spacing) for part in parts]).double()
+    return [shape() for _ in range(3)]
+
+
+@pytest.mark.parametrize(("d", "seed"), [*((2, seed) for seed in range(8)), *((3, seed) for seed in range(4))])
+def test_a_tools_mass_centre_and_inertia_are_those_of_its_points(d, seed):
+    parts = overlapping_shapes(d, random.Random(seed))
+    bulk = bulk_of(*shapes.described("", parts, d))
+    points = 0.25 + 0.5 * torch.quasirandom.SobolEngine(d).draw(2**18, dtype=torch.float64)
+    x = points[torch.stack([part.contains(points) for part in parts]).any(0)]
     second = (x - x.mean(0)).T @ (x - x.mean(0)) / len(x)
-    assert float(bulk.volume) == pytest.approx(len(x) * spacing**d, rel=0.07)
-    close(bulk.centre[0, 0], x.mean(0), 0.02)
-    close(
-        bulk.inertia[0, 0] / bulk.volume[0, 0],
-        second.trace() * torch.eye(3) - second if d == 3 else second.trace(),
-        0.07,
-    )
+    assert float(bulk.volume) == pytest.approx(len(x) / len(points) * 0.5**d, rel=0.004)
+    close(bulk.centre[0, 0], x.mean(0), 0.001)
+    inertia = second.trace() * torch.eye(3) - second if d == 3 else second.trace()
+    close(bulk.inertia[0, 0] / bulk.volume[0, 0], inertia, 0.005)
+
+
+@pytest.mark.parametrize("d", [2, 3])
+def test_the_mass_properties_of_overlapping_shapes_have_the_gradient_of_finite_differences(d):
+    kinds, ends, radii = shapes.described("", overlapping_shapes(d, random.Random(d)), d)
+    dl.gradcheck(lambda *sizes: torch.cat([part.flatten() for part in bulk_of(kinds, *sizes)[:3]]), ends, radii + 0.01)
+
+
+def test_a_cross_gains_mass_only_where_it_grows_outside_itself():
+    low = nn.Parameter(torch.tensor([0.3, 0.46], dtype=torch.float64))
+    cross = Tool([Box(low, (0.7, 0.65)), Box((0.4, 0.35), (0.6, 0.75))], density=2)
+    mass = lump(2, [cross]).tool_mass[0]
+    assert mass.item() == pytest.approx(2 * (0.2 * 0.19 + 0.2 * 0.4))
+    close(torch.autograd.grad(mass, low)[0], [-2 * 0.19, -2 * 0.2])
+
+
+def test_a_rounded_box_lacks_its_corners_and_a_shape_given_twice_counts_once():
+    sim = lump(2, [Tool(Box((0.1, 0.1), (0.3, 0.2)), density=1), Tool([Sphere((0.8, 0.8), 0.1)] * 2, density=1)])
+    sim.tool_radius[0] = 0.05
+    close(sim.tool_mass, [0.3 * 0.2 - (4 - math.pi) * 0.05**2, math.pi * 0.1**2])
 
 
 def test_a_scene_file_gives_the_same_tools_as_python(tmp_path):
