@@ -49,7 +49,7 @@ class Subject:
             raise TypeError(f"The simulator comes first, and then its trajectory. This is a {type(sim).__name__}.")
         if not isinstance(path, dl.Trajectory):
             raise TypeError(f"This takes the Trajectory that rollout returns, not a {type(path).__name__}.")
-        if list(own_fields(path[0])) != list(sim._step_fields):
+        if list(own_fields(path[0])) != list(sim._defaults(own_fields(path[0]))):
             raise TypeError(f"This {type(sim).__name__} did not make {path}. Pass the simulator that did.")
         sim._check_state(path[0])
         self._path = path

@@ -109,7 +109,7 @@ class Dynamics(PhysicalModule):
         return dict(values)
 
     @hooks.default
-    def defaults(self, shapes: Shapes) -> Mapping[str, Tensor]:
+    def defaults(self, shapes: Shapes) -> Mapping[str, Tensor | None]:
         return {}
 
     @hooks.default
@@ -144,6 +144,8 @@ class Dynamics(PhysicalModule):
             arguments.one_of("state field", name, self._step_fields)
             fields[name] = as_tensor(name, given, getattr(self, f"default_{name}").dtype, self.device)
         defaults, values = self._defaults({name: field for name, field in fields.items() if field.dim()}), {}
+        if not fields.keys() <= defaults.keys():  # one number was given for a field that a state may lack
+            defaults = self._defaults({name: self._stored(f"default_{name}") for name in fields} | defaults)
         batch = arguments.count("batch", batch, least=0)
         for name, value in fields.items():
             shape = defaults[name].shape
@@ -245,7 +247,10 @@ class Dynamics(PhysicalModule):
             shapes = {name: tuple(f.shape[max(f.dim() - defaults[name].dim(), 0) :]) for name, f in known.items()}
             for name, value in self.defaults(shapes).items():
                 arguments.one_of("state field", name, self._step_fields)
-                defaults[name] = as_tensor(name, value, defaults[name].dtype, self.device)
+                if value is None:  # this state does without the field
+                    del defaults[name]
+                else:
+                    defaults[name] = as_tensor(name, value, defaults[name].dtype, self.device)
         return defaults
 
     def extra_repr(self) -> str:
