@@ -12,6 +12,7 @@ import difflab as dl
 from difflab import arguments
 from difflab.errors import RangeError
 from difflab.language import Device, Quantity
+from difflab.migration import mpm as migration
 from difflab.simulators import body_sense, contact, elements
 from difflab.simulators.mpm import (
     boundaries,
@@ -19,8 +20,10 @@ from difflab.simulators.mpm import (
     limits,
     mass_properties,
     outlines,
+    packing,
     particle_tables,
     shapes,
+    sizes,
     solid_tables,
     sparse_grid,
     step,
@@ -32,7 +35,7 @@ from difflab.simulators.mpm.tools import Tool, Toolkit
 from difflab.simulators.scene_files import FromScene
 
 _OF_PARTICLES = (
-    *("x", "v", "C", "F"),
+    *("x", "v", "C", "F", "volume", "particle_size"),
     *("mu", "lam", "density", "yield_strain", "muscle_strength", "fibre", "material", "muscle", "part", "part_share"),
     *("viscosity", "courant_squared", "shortfall"),
 )
@@ -44,13 +47,14 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     State: `x` and `v`, (batch, n, 2 or 3). `C`, the velocity's gradient, and `F`, the deformation, are matrices.
         With tools: `tool_x`, `tool_angle` or in 3-D `tool_quaternion`, `tool_v`, `tool_spin`, and from the material,
         as means over the last step, `tool_force` and `tool_torque`.
+        With liquid, sand or tools: `volume`, (batch, n), what each particle stands for when it is not deformed.
     Action: for each muscle, its tension over `muscle_strength`; positive contracts it. Then each driven tool's
         velocity and spin.
     Observation: the clock's harmonics; the parts' mean height and speed along x; each part's offset and velocity;
         each tool's fields.
 
     Args:
-        particles: (n, 2 or 3): the default state. Each stands for the same volume; place two a cell along each axis.
+        particles: (n, 2 or 3): the default state. Their spacing gives their volumes, and half a cell is best.
         grid: The cells along each side. The floor is two cells high.
         material: "corotated", "neo-hookean", "liquid", "plastic", "sand" or a function `stress(F, R, mu, lam)`.
             This and the next ten are one value, or one for each particle.
@@ -78,6 +82,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     """
 
     default_x: Tensor
+    default_volume: Tensor
     density: Tensor
     muscle: Tensor
     part: Tensor
@@ -155,7 +160,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         at_rest = torch.eye(dimension, device="cpu").expand(count, -1, -1).numpy()
         state = {"x": arguments.floats(particles), "v": (0 * x).numpy(), "C": 0 * at_rest, "F": at_rest.copy()}
         super().__init__(
-            state=state | kit.state(tools),
+            state=state | kit.state(tools) | {"volume": packing.volumes(x, self._grid).numpy()},
             parameters={name: arguments.floats(value) for name, value in parameters.items()} | kit.parameters(tools),
             stages=(),
             dt=dt,
@@ -166,9 +171,24 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         constants = {"muscle": muscle, "part": part, "_material": which, **kit.constants()}
         for name, value in (constants | shapes.obstacle_constants(self._obstacles, dimension)).items():
             self.register_constant(name, value)
+        self.register_buffer("default_volume", self.default_volume, persistent=False)  # it follows from the places
+        self.register_load_state_dict_post_hook(_measure_volumes)
         self._muscle_actions = int(muscle.max()) + 1
         self._materials, self._clock = materials, dl.Clock(clock_period, clock_harmonics)
         self.parameter_values()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        migration.add_volumes(self, packing.volumes, _measure_volumes)
+
+    def initial_state(self, batch: int = 1, **fields: Quantity) -> dl.State:
+        """Unless `volume` is given, particles that `x` packs otherwise than the simulator's get the volumes of that."""
+        if "volume" in fields or not _needs_volume(self):
+            return super().initial_state(batch, **fields)
+        state = super().initial_state(batch, **fields, volume=self.default_volume.clone())
+        if "x" not in fields:
+            return state
+        return state.replace(volume=packing.volumes_elsewhere(state.x, state.F, self.default_x, self.default_volume))
 
     @property
     def grid(self) -> int:
@@ -189,10 +209,8 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
 
     @property
     def mass(self) -> Tensor:
-        """(n,). Without tools, which must weigh against it, each particle is taken to fill half a cell each way."""
-        count, dimension = self.default_x.shape
-        volume = _particle_volume(self) if self._toolkit else 0.5**dimension
-        return self.density.expand(count) * (volume / float(self._grid) ** dimension)
+        """(n,), of the particles that the simulator was built with."""
+        return self.density * self.default_volume
 
     @property
     def tool_mass(self) -> Tensor:
@@ -231,11 +249,18 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             blocks=blocks,
             materials=self._materials,
             is_viscous=self._is_viscous,
+            has_volumes="volume" in shapes,
             muscles=self._muscle_actions,
             obstacles=len(self._obstacles),
             kit=self._toolkit,
         )
         return step.substep(layout, step.observation(layout, self._clock, self._parts))
+
+    @dl.hook
+    def defaults(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Tensor | None]:
+        """A state without `volume` has the simulator's own particles."""
+        is_new = "F" not in shapes
+        return {} if "volume" in shapes or (is_new and _needs_volume(self)) else {"volume": None}
 
     @dl.hook
     def sort(self, state: dl.State) -> tuple[Tensor, Sequence[str]] | None:
@@ -309,7 +334,9 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         gravity, down = values["gravity"], -torch.eye(dimension, dtype=self.dtype, device=self.device)[1]
         # Motion is the same in any unit of mass, but rounding is not.
         unit = values["density"].detach().amax(1, keepdim=True)
+        usual_volume = sizes.usual_volume(self._grid, dimension)
         derived = {
+            **sizes.derive(self.default_volume, usual_volume, "volume" in shapes, _needs_volume(self)),
             **particle_tables.derive(values, self._materials, self._material, self.muscle, unit),
             "gravity": gravity if gravity.dim() > 1 else gravity[:, None] * down,
             "retained": torch.exp(-self.dt / self.substeps * values["damping"]),
@@ -319,15 +346,26 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         }
         if loose := [index for index, material in enumerate(self._materials) if material.is_loose]:
             usual = int((self._material == loose[0]).byte().argmax())
-            derived |= crowding.derive(derived["density"], usual, _particle_volume(self))
+            derived |= crowding.derive(derived["density"], usual, dimension)
         if self._obstacles or self._toolkit:
             obstacles = _stored_obstacles(self)
-            unit_mass = unit[:, 0] * (_particle_volume(self) / self._grid**dimension if self._toolkit else 1)
+            unit_mass = unit[:, 0] * usual_volume
             derived |= solid_tables.derive(
                 self._toolkit, obstacles, _with_pivots(self, values), self._grid, unit_mass, self._muscle_actions
             )
             derived["courant_squared"] = _courant_squared(self, values)
         return derived
+
+
+def _needs_volume(sim: MPM) -> bool:
+    """Solids alone move the same whatever their particles' volume, so their state goes without it."""
+    return bool(sim._toolkit) or any(material.is_loose for material in sim._materials)
+
+
+def _measure_volumes(sim: MPM, _unmatched_keys: object) -> None:
+    """After a `state_dict` has brought other places."""
+    if not sim.default_x.is_meta:
+        sim.default_volume = packing.volumes(sim.default_x, sim.grid).to(sim.default_x)
 
 
 def _stored_obstacles(sim: MPM) -> tuple[Tensor, Tensor, Tensor]:
@@ -338,20 +376,14 @@ def _with_pivots(sim: MPM, values: Mapping[str, Tensor]) -> Mapping[str, Tensor]
     return {**values, "tool_pivots": sim.get_buffer("_tool_pivots")} if sim._toolkit else values
 
 
-def _particle_volume(sim: MPM) -> float:
-    """In cells. It takes many passes over the particles, so it is kept until their spread changes, as on loading."""
-    spread = sim.default_x.double().var(0, correction=0).tolist()
-    if vars(sim).get("_packing", (None,))[0] != spread:
-        vars(sim)["_packing"] = spread, crowding.particle_volume(sim.default_x, sim._grid)
-    return float(vars(sim)["_packing"][1])
-
-
 def _courant_squared(sim: MPM, values: Mapping[str, Tensor]) -> Tensor:
     return particle_tables.courant_squared(values, sim.is_liquid, sim.dt / sim.substeps, sim.grid)
 
 
 def _blocks_at_start(cells: int, limit: float, state: dl.State) -> int:
     limits.check_inside(state.x, limit)
+    if hasattr(state, "volume"):
+        limits.check_volumes(state.volume, limit)
     if hasattr(state, "tool_quaternion") and not state.tool_quaternion.any(2).all():
         raise RangeError("A tool_quaternion is all zeros. One that does not turn is (1, 0, 0, 0).")
     return sparse_grid.blocks_in_use(state.x, cells)

@@ -8,7 +8,6 @@ The error grows with shear, so the correction does too: what is at rest, or move
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import difflab as dl
@@ -16,6 +15,7 @@ from difflab.language import Value, func, ti
 from difflab.simulators.mpm import geometry
 from difflab.simulators.mpm.boundaries import FLOOR
 from difflab.simulators.mpm.materials import shear_rate
+from difflab.simulators.mpm.sizes import size_adjoint, size_of
 from difflab.simulators.mpm.sparse_grid import place_of
 from difflab.simulators.mpm.transfer import WIDTH, deposit, deposit_adjoint, widened
 
@@ -23,8 +23,8 @@ REACH = 1.5  # of a node's weight, in cells
 _RATE = 8  # how many times the error shrinks by e in one unit of shear
 _TOLERATED = 1.01  # a fullness. Mixed particles are uneven, and pushing at every peak would swell them.
 _LOOSEST = 1.005  # the J of a particle with room around it. It is above 1, so that voids close.
+_LARGE = 1.3  # a volume, in cells. A larger particle crowds itself, so its fullness is discounted.
 _CREEP = 1e-4  # of shear in a substep: below it the correction fades, so that rest is no kink
-_NEIGHBOURS = 32, 14, 8
 
 
 @func
@@ -69,22 +69,24 @@ def fullness(now: dl.Frame, p: dl.Frame, node: Value, place: Value) -> Value:
 def count_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.Frame) -> None:
     if ti.static(p.has_shortfalls):  # noqa: SIM102
         if (p.shortfall[i] != 0) | p.learns_density:
-            total, _spread, by_place = deposit_adjoint(grad.now.shortfall, now, p, i, *only_mass(p, i))
+            total, _spread, by_place = deposit_adjoint(grad.now.shortfall, now, p, i, *only_mass(now, p, i))
             grad.now.x[i] += by_place
-            grad.p.shortfall[i] += total[WIDTH - 1]
+            grad.p.shortfall[i] += size_of(now, p, i) * total[WIDTH - 1]
+            size_adjoint(grad, p, i, p.shortfall[i] * total[WIDTH - 1])
 
 
 @dl.stage(adjoint=count_adjoint, check_indices=False)
 def count(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    """A node's mass counts the particles of the usual density. This adds what each of the others lacks of that."""
+    """A node's mass gives the volume of the particles of the usual density. This adds what the others lack of that."""
     if ti.static(p.has_shortfalls):  # noqa: SIM102
         if p.shortfall[i] != 0:
-            deposit(now.shortfall, now, p, i, *only_mass(p, i))
+            deposit(now.shortfall, now, p, i, *only_mass(now, p, i))
 
 
 @func
-def only_mass(p: dl.Frame, i: Value) -> Value:
-    return widened(ti.Vector.zero(float, p.dimension), p.shortfall[i]), ti.Matrix.zero(float, p.dimension, p.dimension)
+def only_mass(now: dl.Frame, p: dl.Frame, i: Value) -> Value:
+    mass = size_of(now, p, i) * p.shortfall[i]
+    return widened(ti.Vector.zero(float, p.dimension), mass), ti.Matrix.zero(float, p.dimension, p.dimension)
 
 
 @func
@@ -100,53 +102,24 @@ def note_volume(now: dl.Frame, p: dl.Frame, i: Value, F: Value) -> None:
     """J, and the share of its error that this substep corrects."""
     squared = p.dt**2 * shear_rate(now.C[i]).norm_sqr()
     pull = _RATE * squared / ti.sqrt(squared + _CREEP**2)
-    now.volume[i], now.pull[i] = F.determinant(), pull / (1 + pull)
+    now.dilation[i], now.pull[i] = F.determinant(), pull / (1 + pull)
 
 
 @func
-def volume_change(now: dl.Frame, i: Value) -> Value:
+def volume_change(now: dl.Frame, p: dl.Frame, i: Value) -> Value:
     """No flow crowds particles twofold while this acts. Those were packed so, and are left as they are."""
-    fullness, J = now.fullness[i], now.volume[i]
+    oversize = ti.max(size_of(now, p, i) / (_LARGE * 2**p.dimension), 1)
+    fullness, J = now.fullness[i] / ti.sqrt(ti.sqrt(oversize)), now.dilation[i]
     trust = ti.math.clamp(2 * (2 - fullness * J), 0, 1)
     return trust * now.pull[i] * (_TOLERATED / ti.max(fullness, _TOLERATED / _LOOSEST) - J)
 
 
-def derive(density: Tensor, usual: int, volume: float) -> dict[str, Any]:
-    """Particles with the density of particle `usual` cost nothing to count. `volume` is each one's, in cells."""
+def derive(density: Tensor, usual: int, dimension: int) -> dict[str, Any]:
+    """Particles with the density of particle `usual` cost nothing to count."""
     reference = density[:, usual, None].detach()  # any would do
     return {
         "shortfall": reference - density,
         "has_shortfalls": density.requires_grad or bool((density != reference).any()),
         "learns_density": density.requires_grad,
-        "volume_per_mass": min(volume, 1) / reference[:, 0],  # a lone particle must not fill a node
+        "volume_per_mass": 0.5**dimension / reference[:, 0],
     }
-
-
-def particle_volume(x: Tensor, cells: int) -> float:
-    """What each of the particles `x`, (n, D), stands for, in cells. It is 1 / 2^D unless they show otherwise.
-
-    A lattice shows its spacing. A scatter shows its density where particles have neighbours on all sides: many
-    neighbours if the body is thick enough, and otherwise few.
-    """
-    (count, dimension), x = x.shape, cells * x.detach().cpu().double()
-    usual, most = 0.5**dimension, min(_NEIGHBOURS[0], count - 1)
-    if most < 2 * dimension:
-        return usual
-    chosen = torch.linspace(0, count - 1, min(max(2**24 // count, 16), 256), dtype=x.dtype, device="cpu").long()
-    arms = torch.stack([x[(x - x[i]).square().sum(1).topk(most + 1, largest=False)[1][1:]] - x[i] for i in chosen])
-    nearest = arms[:, :dimension].abs()
-    spacing = float(nearest.amax(2).median())
-    on_lattice = torch.maximum((nearest.amax(2) - spacing).abs(), (nearest.sum(2) - spacing).abs()) < 0.02 * spacing
-    if on_lattice.double().mean() > 0.75:
-        volume = spacing**dimension
-    else:
-        volume = next(filter(None, (_inner_volume(arms[:, :few]) for few in _NEIGHBOURS)), usual)
-    return usual if abs(volume / usual - 1) < 0.08 else volume
-
-
-def _inner_volume(arms: Tensor) -> float:
-    """From the arms to some particles' k nearest neighbours, (n, k, D). It is 0 if too few are surrounded."""
-    (_, count, dimension), reach, widths = arms.shape, arms[:, -1].norm(dim=1), torch.linalg.eigvalsh(arms.mT @ arms)
-    is_inner = (arms.mean(1).norm(dim=1) < 0.8 * count**-0.5 * reach) & (widths[:, 0] > 0.4 * widths[:, -1])
-    ball = torch.pi * (1 if dimension == 2 else 4 / 3) * reach[is_inner] ** dimension
-    return float(ball.mean()) / count if is_inner.double().mean() > 0.2 else 0.0

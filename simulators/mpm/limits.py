@@ -38,6 +38,11 @@ def check_inside(x: Tensor, limit: float) -> None:
         )
 
 
+def check_volumes(volume: Tensor, limit: float) -> None:
+    if (is_wrong := (volume <= 0) & (volume > -limit)).any():
+        raise RangeError(f"A particle's volume must be above 0, not {float(volume[is_wrong][0]):g}.")
+
+
 def check_sound(courant_squared: Tensor, dt: float, substeps: int, is_loose: bool) -> None:
     crossed = math.sqrt(courant_squared.max()) if courant_squared.numel() else 0
     if crossed > _COURANT_LIMIT:

@@ -121,7 +121,7 @@ def _without_overlap(moments: _Moments, kinds: Tensor, of: Pieces, shape: int, e
 
 
 def _cover(kinds: Tensor, of: Pieces, shape: int, y: Tensor, sides: Tensor) -> Tensor:
-    """The share of each cell that a shape covers. In its axes, `y` are their centres, and `sides` has theirs as columns."""
+    """The share of each cell that a shape covers. In its axes, `y` has their centres, and `sides` their edges."""
     is_cylinder, core, radius = _cores(kinds, of)
     outer, widths = (of.half + of.radius[..., None])[:, shape, None], sides.norm(dim=2)[:, None]
     in_box = _product(_ramp((outer - y) / widths) - _ramp((-outer - y) / widths))

@@ -1,6 +1,6 @@
 """One substep of MLS-MPM (Hu et al., 2018): stress, particles to grid, forces on the grid, and back.
 
-Every particle stands for the same volume, which cancels, so its density serves as its mass.
+A particle's mass is its density times its size, as `sizes.py` gives that.
 `F` in a state is the deformation that the last substep used; its `C` advances it at the start of the next.
 """
 
@@ -8,6 +8,7 @@ import difflab as dl
 from difflab.language import Static, Value, func, ti
 from difflab.simulators.mpm import boundaries, crowding, rotation
 from difflab.simulators.mpm.materials import viscous_stress
+from difflab.simulators.mpm.sizes import size_adjoint, size_of
 from difflab.simulators.mpm.sparse_grid import place_of
 from difflab.simulators.mpm.transfer import WIDTH, deposit, deposit_adjoint, moments, moments_adjoint, narrowed, widened
 
@@ -58,7 +59,7 @@ def respond(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     if ti.static(p.is_loose):
         crowding.note_volume(now, p, i, trial)
     next.F[i] = F
-    now.affine[i] = p.density[i] / p.cells * C - 4 * p.dt * p.cells * stress
+    now.affine[i] = size_of(now, p, i) * (p.density[i] / p.cells * C - 4 * p.dt * p.cells * stress)
 
 
 @func
@@ -90,17 +91,19 @@ def muscle_stress(F: Value, p: dl.Frame, i: Value) -> Value:
 
 
 def scatter_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.Frame) -> None:
-    per_mass, affine = widened(now.v[i], 1.0), now.affine[i]
-    total, spread, by_place = deposit_adjoint(grad.now.momentum, now, p, i, p.density[i] * per_mass, affine)
+    per_mass, size = widened(now.v[i], 1.0), size_of(now, p, i)
+    mass = size * p.density[i]
+    total, spread, by_place = deposit_adjoint(grad.now.momentum, now, p, i, mass * per_mass, now.affine[i])
     grad.now.x[i] += by_place
-    grad.now.v[i] += p.density[i] * narrowed(total, p)
+    grad.now.v[i] += mass * narrowed(total, p)
     grad.now.affine[i] += spread
-    grad.p.density[i] += total.dot(per_mass)
+    grad.p.density[i] += size * total.dot(per_mass)
+    size_adjoint(grad, p, i, p.density[i] * total.dot(per_mass))
 
 
 @dl.stage(adjoint=scatter_adjoint, check_indices=False)
 def scatter(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    deposit(now.momentum, now, p, i, p.density[i] * widened(now.v[i], 1.0), now.affine[i])
+    deposit(now.momentum, now, p, i, size_of(now, p, i) * p.density[i] * widened(now.v[i], 1.0), now.affine[i])
 
 
 @dl.stage(check_indices=False)
@@ -158,11 +161,11 @@ def gather(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 def correct_volume(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """A liquid's F is diag(J, 1, 1). Sand's grows evenly."""
     for k in ti.static(range(len(p.materials))):
-        change = ti.select(is_of(k, p, i), crowding.volume_change(now, i), 0)
+        change = ti.select(is_of(k, p, i), crowding.volume_change(now, p, i), 0)
         if ti.static(p.materials[k].memory == "volume"):
             next.F[i, 0, 0] += change
         elif ti.static(p.materials[k].is_loose):
-            next.F[i] += change / (p.dimension * ti.max(now.volume[i], 0.5)) * deformed(now, p, i)
+            next.F[i] += change / (p.dimension * ti.max(now.dilation[i], 0.5)) * deformed(now, p, i)
 
 
 @dl.stage(check_indices=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import difflab as dl
 from difflab.simulators import body_sense
-from difflab.simulators.mpm import barrier, crowding, geometry, physics, sparse_grid, tool_motion, touching
+from difflab.simulators.mpm import barrier, crowding, geometry, physics, sizes, sparse_grid, tool_motion, touching
 from difflab.simulators.mpm.materials import Material
 from difflab.simulators.mpm.tools import Toolkit
 from difflab.simulators.mpm.transfer import WIDTH
@@ -25,6 +25,7 @@ class Layout:
     blocks: Any  # the capacity of the grid
     materials: tuple[Material, ...]
     is_viscous: bool
+    has_volumes: bool  # in the state
     muscles: int
     obstacles: int
     kit: Toolkit
@@ -77,7 +78,8 @@ def substep(at: Layout, observation: dl.Step) -> dl.Step:
         (at.solids and at.is_loose, lambda: _cover_nodes(at)),
         (True, lambda: at.phase(physics.accelerate.over(nodes, count="nodes"), velocity=wide)),
         (True, lambda: at.phase(physics.gather.over(count))),
-        (at.is_loose, lambda: at.phase(physics.correct_volume.over(count), fullness=count, volume=count, pull=count)),
+        (at.is_loose, lambda: at.phase(physics.correct_volume.over(count), fullness=count, dilation=count, pull=count)),
+        (at.has_volumes, lambda: at.phase(sizes.keep_volume.over(count))),
         (kit, lambda: _move_tools(at)),
         (at.solids, lambda: _bar_crossings(at)),
     ]

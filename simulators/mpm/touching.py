@@ -2,13 +2,14 @@
 
 A solid pushes on particles, not nodes, so it may be thinner than a cell, and slopes have no steps.
 Friction acts on nodes, because only a node that stands still stops a body from creeping.
-Impulses are in units of a particle's volume, like masses in `physics.py`.
+Impulses are in units of the usual particle's volume, like masses in `physics.py`.
 """
 
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.contact import STILL
 from difflab.simulators.mpm import geometry
+from difflab.simulators.mpm.sizes import size_of
 from difflab.simulators.mpm.sparse_grid import corner, origin
 from difflab.simulators.mpm.transfer import WIDTH, deposit, deposit_adjoint, narrowed, node_at, widened
 
@@ -129,7 +130,7 @@ def share_out(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     """
     i, k, leader = now.contact[pair, 0], now.contact[pair, 1], now.leader[pair]
     alike = now.total_change[leader].norm_sqr() / (now.squared_changes[leader] + _SLIGHT**2)
-    impulse = p.density[i] * now.change[pair] / (ti.max(alike - 0.05, 1) * p.dt * p.cells)
+    impulse = size_of(now, p, i) * p.density[i] * now.change[pair] / (ti.max(alike - 0.05, 1) * p.dt * p.cells)
     now.impulse[pair] = impulse
     load = p.retained * impulse  # drag slows what the nodes get, so the reaction must match
     push = load * now.normal[pair]

@@ -260,13 +260,15 @@ def substep(sim, materials, state, action, p, number=0):
     arm = nodes / grid - x[:, None]
     gaps = grid * arm.abs()
     weight = torch.where(gaps < 0.5, 0.75 - gaps**2, (1.5 - gaps).clamp(min=0) ** 2 / 2).prod(2)[..., None]
+    size = state.volume[:, None, None] * (2 * grid) ** d if hasattr(state, "volume") else torch.ones_like(density)
+    density, stress = size * density, size * stress
     momentum = (weight * (density * v[:, None] + arm @ (density * C - 4 * dt * grid**2 * stress).mT)).sum(0)
     mass, retained = (weight * density).sum(0), torch.exp(-dt * p.damping)
 
     bodies, friction, covered = bodies_of(sim, state, action, p, dt), 0, x.new_zeros(len(nodes))
     if contacts := [contact_of(body, solid, x) for body in bodies for solid in body.solids]:
         stiffness = lam + torch.where(is_of["liquid"][:, None, None], 2 / 3 * mu, 2 * mu)
-        pressed(contacts, x, v, C, (stiffness / density).sqrt()[:, 0, 0] * dt * grid, grid, dt)
+        pressed(contacts, x, v, C, (size * stiffness / density).sqrt()[:, 0, 0] * dt * grid, grid, dt)
         for c in contacts:
             push, c.impulse = density[:, 0] * c.change[:, None] * c.normal, retained * density[:, 0, 0] * c.change
             momentum = momentum + (weight * (1 - grid * arm @ c.normal[..., None]) * push[:, None]).sum(0)
@@ -280,7 +282,7 @@ def substep(sim, materials, state, action, p, number=0):
         u = slide(u, -unit * (nodes[:, axis, None] >= grid), p.wall_friction)
         room = room * (1 - share_beyond(nodes[:, axis] - 2 * (axis == 1)) - share_beyond(grid - nodes[:, axis]))
 
-    fullness, J = weight[..., 0] @ (weight[..., 0].sum(0) / 2**d + 1 - room), trial.det()
+    fullness, J = weight[..., 0] @ ((size * weight)[..., 0].sum(0) / 2**d + 1 - room), trial.det()
     sheared = (dt * deviator(C)).square().sum((1, 2))
     pull = 8 * sheared / (sheared + 1e-8).sqrt()
     change = ((4 - 2 * fullness * J).clamp(0, 1) * pull / (1 + pull) * ((1.01 / fullness).clamp(max=1.005) - J))[
@@ -291,6 +293,7 @@ def substep(sim, materials, state, action, p, number=0):
 
     v = (weight * u).sum(1)
     fields = {"v": v, "C": 4 * grid**2 * (weight * u).mT @ arm, "F": F}
+    fields |= {"volume": state.volume} if hasattr(state, "volume") else {}
     if tools := bodies[:-1]:
         volume, names = (2 * grid) ** -d, ("x", "angle" if d == 2 else "quaternion", "v", "spin")
         for name, each in zip(names, zip(*(moved(tool, volume, dt) for tool in tools), strict=True), strict=True):

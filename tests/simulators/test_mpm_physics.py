@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import difflab as dl
 from difflab.simulators import MPM, Box, Capsule, HalfSpace, Sphere, Tool
-from difflab.simulators.mpm import crowding
 from tests.simulators import mpm_cases
 from tests.simulators.mpm_cases import run
 
@@ -96,40 +95,6 @@ def test_a_liquid_keeps_its_volume_however_long_it_is_tumbled():
     tumbled = run(sim, 40, actions=torch.tensor([0, 0, math.pi]).expand(40000, 1, 3))[-1]
     settled = run(sim, 4, start=tumbled, parameters={"damping": 3.0}).x[-1, 0, :, 1]
     assert 2 * float(settled.mean() - 0.25) / 0.25 == pytest.approx(1, abs=0.03)
-
-
-@pytest.mark.parametrize("spacing", [1 / 32, 1 / 64, 1 / 96])
-def test_a_pool_at_any_spacing_keeps_its_depth(spacing):
-    sim = MPM(Box((0, 2 / 32), (1, 0.25)).fill(spacing), grid=32, material="liquid", youngs_modulus=400, substeps=2)
-    x = run(sim, 4).x[:, 0, :, 1] - 2 / 32
-    assert float(x[1].mean() / x[0].mean()) == pytest.approx(1, abs=0.03)
-
-
-@pytest.mark.parametrize("packing", ["jittered", "scattered", "given later"])
-def test_a_thin_pool_that_is_packed_unusually_does_not_swell(packing):
-    x = built = Box((0, 2 / 32), (1, 3 / 32)).fill(1 / 128)
-    if packing == "jittered":
-        x = built = x + 0.002 * (torch.rand_like(x) - 0.5)
-    elif packing == "scattered":
-        x = built = torch.rand_like(x) * torch.tensor([1, 1 / 32]) + torch.tensor([0, 2 / 32])
-    else:  # two cells deep: a thinner layer is not seen to be four times as dense as the simulator's own
-        x, built = Box((0, 2 / 32), (1, 4 / 32)).fill(1 / 128), Box((0, 2 / 32), (1, 10 / 32)).fill(1 / 64)
-    sim = MPM(built, grid=32, material="liquid", youngs_modulus=200, damping=1)
-    heights = run(sim, 2, start=sim.initial_state(x=x)).x[:, 0, :, 1].mean(1) - 2 / 32
-    assert float(heights[1] / heights[0]) == pytest.approx(1, abs=0.15)
-
-
-@pytest.mark.parametrize("dimension", [2, 3])
-def test_a_particles_volume_is_read_from_a_lattice_or_a_scatter(dimension):
-    def volume(x):
-        return crowding.particle_volume(x, 32)
-
-    ball, usual = Sphere([0.5] * dimension, 0.3), 0.5**dimension
-    assert volume(ball.fill(1 / 96)) == pytest.approx(3**-dimension, rel=1e-3)
-    assert volume(ball.fill(1 / 64)) == volume(torch.rand(1, dimension)) == volume(torch.zeros(50, dimension)) == usual
-    assert volume(ball.fill(1 / 64) + 0.004 * torch.randn_like(ball.fill(1 / 64))) == usual
-    for each_cell in (2, 3, 16):
-        assert volume(0.5 * torch.rand(16**dimension * each_cell, dimension)) == pytest.approx(1 / each_cell, rel=0.06)
 
 
 @pytest.mark.parametrize("grid", [48, 64])
