@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 import difflab as dl
-from difflab import arguments, storage
+from difflab import arguments
 from difflab.errors import RangeError
 from difflab.language import Device, Quantity
+from difflab.migration import robots
 from difflab.simulators.articulated.model import derived, meshes, poses, saving
 from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
-from difflab.simulators.articulated.model.loading import PLANE, Model, check_mjcf, load
-from difflab.simulators.articulated.model.refusals import INTEGRATORS
+from difflab.simulators.articulated.model.loading import PLANE, load
+from difflab.simulators.articulated.model.quaternions import product, rotated
+from difflab.simulators.articulated.model.refusals import INTEGRATORS, refuse_parameters
 from difflab.simulators.articulated.step import StepBuilder
 
 _NOT_NEGATIVE = (
@@ -97,7 +99,8 @@ class Articulated(dl.Simulator):
         return {name: value for name, value in super().__getstate__().items() if name != "_tables"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_tables": derived.tables_of(state["_model"])})
+        model = robots.model(state["_model"])
+        super().__setstate__(state | {"_model": model, "_tables": derived.tables_of(model)})
 
     def index(self, kind: str, name: str) -> int:
         """The number of the "body", "joint", "geom", "tendon" or "actuator" with this name."""
@@ -128,9 +131,10 @@ class Articulated(dl.Simulator):
         return place[..., t["body_link"], :], turn[..., t["body_link"], :]
 
     def save(self, path: str | os.PathLike[str], parameters: Mapping[str, Quantity] | None = None) -> Path:
-        """Write the robot as one MJCF file, with its parameters as they are now, or else as given.
+        """Write the robot as MJCF, with its parameters as they are now, or else as given.
 
-        MuJoCo then simulates it as difflab does. It has no sensors, cameras, textures or keyframes.
+        MuJoCo then simulates it as difflab does. All else in the model is kept. Files of meshes and textures that are
+        not where the new file would look for them are copied into a folder beside it.
         """
         values = {
             name: value[0].detach().double().cpu().numpy() for name, value in self.parameter_values(parameters).items()
@@ -143,10 +147,7 @@ class Articulated(dl.Simulator):
             values |= {
                 n: np.where(only_slides, getattr(self._model, n), values[n]) for n in ("body_ipos", "body_iquat")
             }
-        check_mjcf(text := saving.as_mjcf(Model(**vars(self._model) | values)))
-        with storage.atomically(Path(path)) as partial:
-            partial.write_bytes(text)
-        return Path(path)
+        return saving.save(self._model, values, path)
 
     @dl.hook
     def action_range(self) -> tuple[Quantity, Quantity]:
@@ -165,15 +166,15 @@ class Articulated(dl.Simulator):
         def placed(qpos: Tensor) -> tuple[Any, Any]:
             """Each geom's place, and its axes as rows."""
             place, turn = (own[0, links] for own in poses.link_poses(t, *offsets, qpos.detach().double().cpu()))
-            axes = poses.rotated(
-                poses.product(turn, normalize(values["geom_quat"][0], dim=1))[:, None], poses.like(turn, np.eye(3))
+            axes = rotated(
+                product(turn, normalize(values["geom_quat"][0], dim=1))[:, None], poses.like(turn, np.eye(3))
             )
-            return (place + poses.rotated(turn, values["geom_pos"][0])).numpy(), axes.numpy()
+            return (place + rotated(turn, values["geom_pos"][0])).numpy(), axes.numpy()
 
         def meshes_of(state: dl.State) -> list[Any]:
             places, axes = placed(state.qpos)
             return [
-                (places[g] + vertices @ axes[g], triangles, m.geom_rgba[g, :3]) for g, vertices, triangles in shapes
+                (places[g] + vertices @ axes[g], triangles, m.geom_colour[g, :3]) for g, vertices, triangles in shapes
             ]
 
         places, axes = placed(self.initial_state().qpos)
@@ -192,6 +193,7 @@ class Articulated(dl.Simulator):
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
+        refuse_parameters(self._model, values)
         for name in _QUATERNIONS:
             if not values[name].any(-1).all():
                 raise RangeError(f"{name} has a quaternion that is all zeros. No rotation is (1, 0, 0, 0).")

@@ -76,7 +76,7 @@ class StepBuilder:
         return [
             tree.place_link.over(len(t["link_kind"]), in_order=True),
             tree.displace_plain.over(len(t["plain_dof"])),
-            tree.displace_quaternion.over(len(t["quaternion_dof"])),
+            tree.displace_ball.over(len(t["ball_dof"])),
             tree.move_dof.over(self.dofs, in_order=True),
         ]
 
@@ -90,6 +90,7 @@ class StepBuilder:
             forces.stretch_tendon.over(len(self.m.tendon_adr)),
             forces.transmit.over(self.entries),
             forces.push_dof.over(self.dofs),
+            forces.pull_quaternion.over(len(self.t["quaternion_dof"])),
         ]
 
     def limits(self) -> Stages:

@@ -8,7 +8,17 @@ import math
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.dynamics.tree import centre_of
-from difflab.simulators.articulated.spatial import at_point, joined, stage, three, wrench_at
+from difflab.simulators.articulated.spatial import (
+    at_point,
+    conjugate,
+    joined,
+    logarithm,
+    product,
+    quaternion_at,
+    stage,
+    three,
+    wrench_at,
+)
 
 
 @func
@@ -54,6 +64,14 @@ def transmit(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
 def push_dof(now: dl.Frame, next: dl.Frame, p: dl.Frame, d: int) -> None:
     passive = p.dof_stiffness[d] * (p.dof_rest[d] - now.displacement[d]) - p.dof_damping[d] * now.v[d]
     now.bias[d] -= passive + clamped(now.applied[d, 0], p.dof_force_range[d]) + now.applied[d, 1]
+
+
+@stage
+def pull_quaternion(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """The spring of a ball joint, or that of a free joint's rotation."""
+    turn = logarithm(product(conjugate(p.quaternion_rest[k]), quaternion_at(now.q, p.quaternion_qpos[k])))
+    for axis in ti.static(range(3)):
+        now.bias[p.quaternion_dof[k] + axis] += p.quaternion_stiffness[k] * turn[axis]
 
 
 @func

@@ -7,7 +7,6 @@ freedom (dof), which is that of whatever the dof carries, and a last row for the
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.spatial import (
-    conjugate,
     cross_motion,
     cross_wrench,
     joined,
@@ -56,10 +55,10 @@ def displace_plain(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 
 @stage
-def displace_quaternion(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    turn = logarithm(product(conjugate(p.quaternion_rest[k]), quaternion_at(now.q, p.quaternion_qpos[k])))
+def displace_ball(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    turn = logarithm(quaternion_at(now.q, p.ball_qpos[k]))
     for axis in ti.static(range(3)):
-        now.displacement[p.quaternion_dof[k] + axis] = turn[axis]
+        now.displacement[p.ball_dof[k] + axis] = turn[axis]
 
 
 @stage

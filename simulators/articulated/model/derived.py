@@ -14,7 +14,8 @@ from difflab.simulators.articulated.dynamics.softness import TURN
 from difflab.simulators.articulated.model import geoms, mixing, topology
 from difflab.simulators.articulated.model.invweights import invweights
 from difflab.simulators.articulated.model.loading import Model
-from difflab.simulators.articulated.model.poses import conjugate, like, link_poses, offsets, product, rotated
+from difflab.simulators.articulated.model.poses import like, link_poses, offsets
+from difflab.simulators.articulated.model.quaternions import conjugate, product, rotated
 from difflab.simulators.articulated.model.topology import UNBOUNDED, Tables, is_on
 
 Values = Mapping[str, Tensor]
@@ -38,7 +39,7 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
     """In float64, since a mass matrix is inverted."""
     values, epsilon = {name: value.double() for name, value in given.items()}, torch.finfo(torch.float64).eps
     link_pos, link_quat = offsets(t, values)
-    place, turn = link_poses(t, link_pos, link_quat)
+    place, turn = link_poses(t, link_pos, link_quat, like(link_pos, m.qpos0)[None])
     of_bodies, of_coordinates = invweights(m, t, values, place, turn)
     # A body that turns about its centre does not yield at all. Its constraints must still be softer than rounding.
     floor = 100 * epsilon / values["body_mass"].detach().sum(1).clamp(min=epsilon)[:, None, None]
@@ -82,16 +83,14 @@ def _of_bodies(m: Model, values: Values) -> Values:
 def _of_forces(m: Model, t: Tables, values: Values) -> Values:
     gears, springs, dampers = values["actuator_gear"], is_on(m, "spring"), is_on(m, "damper")
     moment = like(gears, t["_entry_weight"]) * pad(gears.flatten(1), (0, 1), value=1)[:, t["_entry_gear"]]
-    home = like(gears, t["_dof_home"] > 0) * values["body_pos"].flatten(1)[:, t["_dof_home"]]
-    rest = normalize(values["body_quat"], dim=-1)[:, t["_quaternion_body"]]
+    stiffness = springs * values["jnt_stiffness"][:, m.dof_jntid]
     return {
         "entry_moment": moment,
         "entry_length": moment * like(gears, t["_entry_has_length"]),
         "gain": values["actuator_gainprm"][..., :3] * like(gears, t["_has_gain"]),
         "offset": values["actuator_biasprm"][..., :3] * like(gears, t["_has_bias"]),
-        "dof_stiffness": springs * values["jnt_stiffness"][:, m.dof_jntid],
-        "dof_rest": like(gears, t["_dof_rest"]) + home,
-        "quaternion_rest": torch.lerp(like(gears, [1, 0, 0, 0]), rest, like(gears, t["_quaternion_body"] > 0)[:, None]),
+        "dof_stiffness": stiffness * like(gears, t["_is_plain"]),
+        "quaternion_stiffness": stiffness[:, t["quaternion_dof"]],
         "dof_damping": dampers * values["dof_damping"],
         "tendon_stiffness": springs * values["tendon_stiffness"],
         "tendon_damping": dampers * values["tendon_damping"],
@@ -121,8 +120,8 @@ def _of_ties(m: Model, t: Tables, values: Values, invweight: Tensor, place: Tens
     anchor, quat = like(place, t["_tie_anchor"]), like(place, t["_tie_quat"])
     opposite = (place + rotated(turn, anchor)).flip(2)
     return {
-        "tie_anchor": torch.lerp(anchor, rotated(conjugate(turn), opposite - place), follows),
-        "tie_quat": torch.lerp(quat, product(conjugate(turn), turn.flip(2)), follows),
+        "tie_anchor": anchor + follows * rotated(conjugate(turn), opposite - place),
+        "tie_quat": torch.lerp(quat, product(product(conjugate(turn), turn.flip(2)), quat[None]), follows),
         "tie_softness": mixing.softness(m, values["eq_solref"][:, source], values["eq_solimp"][:, source]),
         "tie_invweight": invweight[:, bodies, (t["tie_law"] == TURN)[:, None].astype(int)].sum(2),
     }

@@ -76,6 +76,7 @@ def _candidates(m: Model) -> Any:
     a, b = (geoms[k] for k in np.triu_indices(len(geoms), 1))
     is_kept = ((m.geom_contype[a] & m.geom_conaffinity[b]) | (m.geom_contype[b] & m.geom_conaffinity[a])) != 0
     bodies = np.sort(m.geom_bodyid[np.stack([a, b])], 0)
+    is_kept &= ((m.body_contype[bodies] & m.body_conaffinity[bodies[::-1]]) != 0).any(0)
     welds = m.body_weldid[bodies]
     if is_on(m, "filterparent"):
         is_kept &= ~((m.body_weldid[m.body_parentid[welds]] == welds[::-1]).any(0) & (welds != 0).all(0))

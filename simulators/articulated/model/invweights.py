@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from difflab.simulators.articulated.model.loading import Model
-from difflab.simulators.articulated.model.poses import conjugate, cross, like, product, rotated
+from difflab.simulators.articulated.model.poses import like
+from difflab.simulators.articulated.model.quaternions import conjugate, cross, product, rotated
 from difflab.simulators.articulated.model.topology import Tables
 
 ONLY_SLIDES = 2  # a `body_simple`, for which MuJoCo takes 1 / mass
+_LEAST = 1e-12  # any smaller invweight is rounding
 
 
 def invweights(m: Model, t: Tables, values: Mapping[str, Tensor], place: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,4 +48,16 @@ def invweights(m: Model, t: Tables, values: Mapping[str, Tensor], place: Tensor,
     of_dofs = inverse.diagonal(dim1=1, dim2=2) @ together / together.sum(0)
     of_dofs = torch.where(is_simple[m.dof_bodyid], simply[:, m.dof_bodyid, 0], of_dofs)
     of_tendons = ((tendons @ inverse) * tendons).sum(-1)
-    return torch.where(is_simple[:, None], simply, of_bodies), torch.cat([of_dofs, of_tendons], 1)
+    of_bodies = _as_edited(m, "body_invweight0", torch.where(is_simple[:, None], simply, of_bodies))
+    of_coordinates = _as_edited(m, "dof_invweight0", of_dofs), _as_edited(m, "tendon_invweight0", of_tendons)
+    return of_bodies, torch.cat(of_coordinates, 1)
+
+
+def _as_edited(m: Model, name: str, invweight: Tensor) -> Tensor:
+    """Off by the same factor as the model's own are from those of `mj_setConst`, or where that is zero, amount."""
+    if name not in m.recomputed:
+        return invweight
+    stored, usual = getattr(m, name), m.recomputed[name]
+    is_zero = usual < _LEAST
+    factor = np.divide(stored, usual, out=np.ones_like(usual), where=~is_zero)
+    return invweight * like(invweight, factor) + like(invweight, is_zero * (stored - usual))

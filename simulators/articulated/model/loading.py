@@ -1,39 +1,30 @@
-"""Has MuJoCo compile a robot, and copies out what difflab needs. Nothing else in difflab uses MuJoCo."""
+"""Has MuJoCo compile a robot, and copies out what difflab needs. A simulation does not use MuJoCo."""
 
+import contextlib
+import copy
 import logging
 import os
 import types
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from difflab.simulators.articulated.model import documents
 from difflab.simulators.articulated.model.refusals import refuse_unsupported
 
 Model = (
     types.SimpleNamespace
 )  # arrays and options under MuJoCo's names. Unlike an MjModel, its pickle outlives a version.
 
-PLANE, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = 0, 2, 3, 4, 5, 6, 7  # MuJoCo's numbers
-_ARRAYS = {
-    "body": "parentid weldid jntadr jntnum dofadr dofnum simple pos quat ipos iquat mass inertia",
-    "jnt": "type qposadr dofadr bodyid pos axis limited range margin solref solimp stiffness actfrclimited actfrcrange",
-    "dof": "bodyid jntid parentid treeid armature damping frictionloss solref solimp",
-    "geom": "type bodyid dataid contype conaffinity condim priority group pos quat size friction "
-    "solref solimp margin gap",
-    "site": "bodyid pos quat",
-    "mesh": "vertadr vertnum vert faceadr facenum face polyadr polynum polynormal polyvertadr polyvertnum polyvert",
-    "pair": "geom1 geom2 dim friction solref solreffriction solimp margin gap",
-    "exclude": "signature",
-    "eq": "type objtype obj1id obj2id active0 data solref solimp",
-    "tendon": "adr num limited range margin solref_lim solimp_lim frictionloss solref_fri solimp_fri stiffness damping "
-    "lengthspring",
-    "wrap": "type objid prm",
-    "actuator": "trntype trnid group gear gaintype gainprm biastype biasprm ctrllimited ctrlrange "
-    "forcelimited forcerange",
-}
-_NAMED = {"body": "BODY", "jnt": "JOINT", "geom": "GEOM", "site": "SITE", "tendon": "TENDON", "actuator": "ACTUATOR"}
+PLANE, HEIGHT_FIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)  # MuJoCo's numbers
+_SPELT_OUT = "body geom site light mesh skin hfield pair exclude tendon actuator sensor numeric text tuple key"
+_SHORTENED = {"jnt": "JOINT", "cam": "CAMERA", "tex": "TEXTURE", "mat": "MATERIAL", "eq": "EQUALITY"}
+# Of elements: how their arrays' names begin, and their word in `mjtObj`.
+KINDS = {kind: kind.upper() for kind in _SPELT_OUT.split()} | _SHORTENED
+_INVWEIGHTS = "body_invweight0", "dof_invweight0", "tendon_invweight0"
 _OPTIONS = ("timestep", "gravity", "wind", "density", "viscosity", "impratio", "disableactuator")
 _GREY = 0.5, 0.5, 0.5, 1  # a geom of any other colour keeps it over its material's
 _INTEGRATORS = {"EULER": "Euler", "RK4": "RK4", "IMPLICITFAST": "implicitfast"}
@@ -41,19 +32,30 @@ _INTEGRATORS = {"EULER": "Euler", "RK4": "RK4", "IMPLICITFAST": "implicitfast"}
 _log = logging.getLogger("difflab")
 
 
-def _mujoco() -> Any:
+@contextlib.contextmanager
+def using_mujoco(failure: str) -> Iterator[Any]:
+    """Yields the module, whose errors then begin with `failure`."""
     try:
         import mujoco
     except ImportError as error:
         raise ImportError("Articulated reads robots with MuJoCo. Install it: pip install 'difflab[robots]'") from error
-    return mujoco
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(handler or _log.info)  # or it would write a log into the working directory
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of what it deprecates in the file
+            yield mujoco
+    except (ValueError, mujoco.FatalError) as error:
+        raise ValueError(f"{failure}: {str(error).strip()}") from None
+    finally:
+        mujoco.set_mju_user_warning(handler)
 
 
 def load(source: Any, options: Mapping[str, Any]) -> Model:
     """`options` replace the model's."""
-    mujoco = _mujoco()
-    if isinstance(source, mujoco.MjModel):
-        return _copied(mujoco, source, options, "This model")
+    with using_mujoco("MuJoCo cannot use this model") as mujoco:
+        recomputed = _recomputed(mujoco, source) if isinstance(source, mujoco.MjModel) else None
+    if recomputed is not None:
+        return _copied(mujoco, source, {**options, "recomputed": recomputed, "document": None}, "This model")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"A robot is the path of an MJCF or URDF file, or a mujoco.MjModel, not a {type(source).__name__}."
@@ -68,26 +70,36 @@ def load(source: Any, options: Mapping[str, Any]) -> Model:
         )
     if path.suffix.lower() == ".mjb":
         raise ValueError(f"{path} is a compiled model. Pass mujoco.MjModel.from_binary_path(path).")
-    return _copied(mujoco, _compiled("from_xml_path", str(path), f"MuJoCo cannot load {path}"), options, str(path))
+    with using_mujoco(f"MuJoCo cannot load {path}"):
+        spec = mujoco.MjSpec.from_file(str(path.absolute()))
+        m = spec.compile()
+        document = documents.of_spec(spec, m)
+    return _copied(mujoco, m, {**options, "recomputed": {}, "document": document and tuple(document)}, str(path))
 
 
-def check_mjcf(text: bytes) -> None:
-    _compiled("from_xml_string", text.decode(), "Nothing was saved, since MuJoCo would refuse these parameters")
-
-
-def _compiled(method: str, source: str, failure: str) -> Any:
-    mujoco = _mujoco()
-    handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(handler or _log.info)  # or it would write a log into the working directory
+def _recomputed(mujoco: Any, m: Any) -> dict[str, Any]:
+    """What `mj_setConst` would change in an edited model, as it would then be. `mj_step` takes it as it is."""
+    settled = copy.copy(m)
     try:
-        return getattr(mujoco.MjModel, method)(source)
-    except ValueError as error:
-        raise ValueError(f"{failure}: {str(error).strip()}") from None
-    finally:
-        mujoco.set_mju_user_warning(handler)
+        mujoco.mj_setConst(settled, mujoco.MjData(settled))
+    except mujoco.FatalError:  # MuJoCo cannot move a simple body's centre of mass, as difflab can
+        if m.neq:
+            raise
+        return {}
+    # With a simple body's mass out of date, `mj_step` breaks Newton's law, and its invweights are not worth following.
+    is_outdated = (settled.dof_M0 != m.dof_M0)[m.dof_simplenum > 0].any()
+    arrays = {name: np.array(getattr(settled, name)) for name in ("eq_data", *_INVWEIGHTS * (not is_outdated))}
+    return {name: array for name, array in arrays.items() if not np.array_equal(array, getattr(m, name))}
 
 
-def _copied(mujoco: Any, m: Any, options: Mapping[str, Any], what: str) -> Model:
+def _settings(struct: Any) -> dict[str, Any]:
+    """A struct of options as plain data."""
+    fields = {name: getattr(struct, name) for name in dir(struct) if name[0].islower() and name != "meaninertia"}
+    is_plain = {name: isinstance(field, int | float | np.ndarray) for name, field in fields.items()}
+    return {name: copy.copy(field) if is_plain[name] else _settings(field) for name, field in fields.items()}
+
+
+def _copied(mujoco: Any, m: Any, more: Mapping[str, Any], what: str) -> Model:
     def word(enum: Any, value: int) -> str:
         return str(enum(int(value)).name).partition("_")[2]
 
@@ -96,23 +108,29 @@ def _copied(mujoco: Any, m: Any, options: Mapping[str, Any], what: str) -> Model
             name.partition("_")[2].lower() for name, bit in enum.__members__.items() if "_" in name and bits & int(bit)
         }
 
-    names = [f"{kind}_{name}" for kind, fields in _ARRAYS.items() for name in fields.split()]
-    model = Model(**{name: np.array(getattr(m, name)) for name in (*names, "qpos0", "qpos_spring")})
+    names = [name for name in dir(m) if "_" in name and name.partition("_")[0] in (*KINDS, "dof", "wrap")]
+    model = Model(**{name: copy.copy(getattr(m, name)) for name in (*names, "qpos0", "qpos_spring")})
     vars(model).update({name: np.array(getattr(m.opt, name)) for name in _OPTIONS})
     model.names = {
         kind: [
             mujoco.mj_id2name(m, getattr(mujoco.mjtObj, f"mjOBJ_{own}"), k) or "" for k in range(getattr(m, f"n{kind}"))
         ]
-        for kind, own in _NAMED.items()
+        for kind, own in KINDS.items()
+    }
+    model.settings = {
+        "modelname": m.names.partition(b"\0")[0].decode(),
+        "nuserdata": m.nuserdata,
+        "memory": m.narena,
+        **{name: _settings(struct) for name, struct in (("option", m.opt), ("visual", m.vis), ("stat", m.stat))},
     }
     has_material = (m.geom_matid >= 0) & (m.geom_rgba == _GREY).all(1)
-    model.geom_rgba = np.array(m.geom_rgba)
-    model.geom_rgba[has_material] = m.mat_rgba[m.geom_matid[has_material]]
+    model.geom_colour = np.array(m.geom_rgba)
+    model.geom_colour[has_material] = m.mat_rgba[m.geom_matid[has_material]]
     model.disabled = flags(mujoco.mjtDisableBit, m.opt.disableflags)
     integrator = word(mujoco.mjtIntegrator, m.opt.integrator)
     model.integrator = _INTEGRATORS.get(integrator, integrator.lower())
     for name, enum in (("cone", mujoco.mjtCone), ("solmix", mujoco.mjtSolMix), ("fricmix", mujoco.mjtFricMix)):
         setattr(model, name, word(enum, getattr(m.opt, name)).lower())
-    vars(model).update(options)
+    vars(model).update(more)
     refuse_unsupported(mujoco, m, model, flags(mujoco.mjtEnableBit, m.opt.enableflags), what)
     return model

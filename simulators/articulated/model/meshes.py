@@ -52,5 +52,5 @@ def _mesh(m: Model, g: int, size: Any) -> tuple[Any, Any]:
 def visible(m: Model, sizes: Any) -> Iterator[tuple[int, Any, Any]]:
     """Each geom that MuJoCo's viewer shows at first, or all if it would show none, with its vertices and triangles."""
     is_solid = np.isin(m.geom_type, (SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH))
-    is_shown = is_solid & (m.geom_group < _SHOWN_GROUPS) & (m.geom_rgba[:, 3] > 0)
+    is_shown = is_solid & (m.geom_group < _SHOWN_GROUPS) & (m.geom_colour[:, 3] > 0)
     return ((g, *_mesh(m, g, sizes[g])) for g in np.flatnonzero(is_shown if is_shown.any() else is_solid).tolist())

@@ -9,30 +9,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from difflab.simulators.articulated.dynamics.tree import BALL, FREE, HINGE, SLIDE
+from difflab.simulators.articulated.model.quaternions import product, rotated
 from difflab.simulators.articulated.model.topology import Tables
 
 
 def like(example: Tensor, array: Any) -> Tensor:
     return torch.as_tensor(array, dtype=example.dtype, device=example.device)
-
-
-def cross(a: Tensor, b: Tensor) -> Tensor:
-    a, b = torch.broadcast_tensors(a, b)
-    return torch.cross(a, b, dim=-1)
-
-
-def conjugate(q: Tensor) -> Tensor:
-    return torch.cat([q[..., :1], -q[..., 1:]], -1)
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    (s, u), (t, v) = a.split([1, 3], -1), b.split([1, 3], -1)
-    return torch.cat([s * t - (u * v).sum(-1, keepdim=True), s * v + t * u + cross(u, v)], -1)
-
-
-def rotated(q: Tensor, vector: Tensor) -> Tensor:
-    twice = 2 * cross(q[..., 1:], vector)
-    return vector + q[..., :1] * twice + cross(q[..., 1:], twice)
 
 
 def offsets(t: Tables, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -43,10 +25,9 @@ def offsets(t: Tables, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     return is_offset * example[:, bodies], torch.lerp(like(example, [1, 0, 0, 0]), turn, is_offset)
 
 
-def link_poses(t: Tables, place: Tensor, turn: Tensor, qpos: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """From their `offsets`, (..., links, 3 or 4). Without `qpos`, no joint has moved."""
-    if qpos is not None:
-        place, turn = _jointed(t, place, turn, qpos)
+def link_poses(t: Tables, place: Tensor, turn: Tensor, qpos: Tensor) -> tuple[Tensor, Tensor]:
+    """From their `offsets`, (..., links, 3 or 4)."""
+    place, turn = _jointed(t, place, turn, qpos)
     parents = t["link_parent"]
     for _ in range(t["_doublings"]):  # each round reaches twice as far up the tree
         above = turn[..., parents, :]

@@ -1,9 +1,10 @@
 """The features of MuJoCo that would change a robot's motion, and that difflab lacks."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 _HARMLESS = {"energy", "fwdinv", "invdiscrete"}  # flags that only add to what MuJoCo reports
 _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
@@ -24,6 +25,7 @@ _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
     "actuator_damping": "actuator damping",
     "actuator_dampingpoly": "actuator damping",
 }
+_FREE, _BALL, _HINGE, _JOINT_WRAP, _ON_JOINT, _AFFINE = 0, 1, 3, 1, 0, 1  # MuJoCo's numbers
 INTEGRATORS = "Euler", "implicitfast", "RK4"
 MOST_DOFS, MOST_GEOMS = 2048, 2048  # its matrices are dense, and it looks at every pair of geoms
 
@@ -57,22 +59,15 @@ def _options(m: Any, model: Any, enabled: Collection[str]) -> Iterator[str]:
 
 
 def _elements(mujoco: Any, m: Any, model: Any) -> Iterator[str]:
-    def first(what: str, kind: str, is_so: Any) -> list[str]:
-        places = np.flatnonzero(np.any(is_so, axis=tuple(range(1, np.ndim(is_so)))))[:1]
-        return [
-            f"{what} ({model.names[kind][k]!r})" if kind in model.names and model.names[kind][k] else what
-            for k in places
-        ]
-
     def others(what: str, kind: str, enum: Any, values: Any, known: str, matters: Any = True) -> Iterator[str]:
         for name, value in enum.__members__.items():
             if (own := name.partition("_")[2].lower()) and own not in known.split():
-                yield from first(what.format(own), kind, (values == int(value)) & matters)
+                yield from _first(model, what.format(own), kind, (values == int(value)) & matters)
 
     for array, what in _ATTRIBUTES.items():
-        yield from first(what, array.partition("_")[0], getattr(m, array))
+        yield from _first(model, what, array.partition("_")[0], getattr(m, array))
     if m.opt.density or m.opt.viscosity:
-        yield from first('fluidshape="ellipsoid"', "geom", m.geom_fluid[:, 0])
+        yield from _first(model, 'fluidshape="ellipsoid"', "geom", m.geom_fluid[:, 0])
     collides = ((m.geom_contype | m.geom_conaffinity) != 0) | np.isin(np.arange(m.ngeom), [m.pair_geom1, m.pair_geom2])
     shapes = "plane sphere capsule ellipsoid cylinder box mesh"
     yield from others("a geom of type {}", "geom", mujoco.mjtGeom, m.geom_type, shapes, collides)
@@ -82,11 +77,44 @@ def _elements(mujoco: Any, m: Any, model: Any) -> Iterator[str]:
     yield from others("gaintype {}", "actuator", mujoco.mjtGain, m.actuator_gaintype, "fixed affine")
     yield from others("biastype {}", "actuator", mujoco.mjtBias, m.actuator_biastype, "none affine")
     kinds, targets = mujoco.mjtTrn, m.actuator_trnid[:, 0]
-    in_parent, on_joint = m.actuator_trntype == kinds.mjTRN_JOINTINPARENT, m.actuator_trntype == kinds.mjTRN_JOINT
-    on_ball, on_free = (np.isin(targets, np.flatnonzero(m.jnt_type == kind)) for kind in (1, 0))
-    yield from first("jointinparent on a ball or free joint", "actuator", in_parent & (on_ball | on_free))
-    is_servo = (m.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE) & (m.actuator_biasprm[:, 1] != 0)
-    yield from first("a position servo on a ball joint", "actuator", on_joint & on_ball & is_servo)
-    acts = (m.tendon_limited != 0) | (m.tendon_stiffness != 0) | (m.tendon_damping != 0) | (m.tendon_frictionloss != 0)
-    acts |= np.isin(np.arange(m.ntendon), targets[m.actuator_trntype == kinds.mjTRN_TENDON])
-    yield from first("a spatial tendon", "tendon", acts & (m.wrap_type[m.tendon_adr] != mujoco.mjtWrap.mjWRAP_JOINT))
+    in_parent = m.actuator_trntype == kinds.mjTRN_JOINTINPARENT
+    on_ball, on_free = (np.isin(targets, np.flatnonzero(m.jnt_type == kind)) for kind in (_BALL, _FREE))
+    yield from _first(model, "jointinparent on a ball or free joint", "actuator", in_parent & (on_ball | on_free))
+    is_skewed = (m.jnt_type == _HINGE) & (np.abs(np.linalg.norm(m.jnt_axis, axis=1) - 1) > 1e-6)
+    yield from _first(model, "a hinge whose axis is no unit vector", "jnt", is_skewed)
+    is_driven = np.isin(np.arange(m.ntendon), targets[m.actuator_trntype == kinds.mjTRN_TENDON])
+    yield from _first(model, "a spatial tendon", "tendon", ((m.tendon_limited != 0) | is_driven) & _is_spatial(model))
+    for name, (kind, what, entries) in _unsimulated_entries(model).items():
+        yield from _first(model, what, kind, entries & (getattr(m, name) != 0))
+
+
+def _first(model: Any, what: str, kind: str, is_so: Any) -> list[str]:
+    """`what`, with the name of the first element that `is_so`. Or nothing."""
+    places = np.flatnonzero(np.any(is_so, axis=tuple(range(1, np.ndim(is_so)))))[:1]
+    return [
+        f"{what} ({model.names[kind][k]!r})" if model.names.get(kind) and model.names[kind][k] else what for k in places
+    ]
+
+
+def _is_spatial(model: Any) -> Any:
+    return model.wrap_type[model.tendon_adr] != _JOINT_WRAP
+
+
+def _unsimulated_entries(model: Any) -> dict[str, tuple[str, str, Any]]:
+    """For some parameters: their kind of element, a feature, and the entries that switch it on unless they are 0."""
+    on_ball = np.isin(model.actuator_trnid[:, 0], np.flatnonzero(model.jnt_type == _BALL))
+    may_be_servo = on_ball & (model.actuator_trntype == _ON_JOINT) & (model.actuator_biastype == _AFFINE)
+    stiffnesses = may_be_servo[:, None] & (np.arange(model.actuator_biasprm.shape[1]) == 1)
+    of_tendons = "tendon", "a spatial tendon", _is_spatial(model)
+    return {
+        "actuator_biasprm": ("actuator", "a position servo on a ball joint", stiffnesses),
+        **dict.fromkeys(("tendon_stiffness", "tendon_damping", "tendon_frictionloss"), of_tendons),
+    }
+
+
+def refuse_parameters(model: Any, values: Mapping[str, Tensor]) -> None:
+    """Values that would be refused in a file. Each has a leading axis."""
+    for name, (kind, what, entries) in _unsimulated_entries(model).items():
+        if entries.any():
+            for found in _first(model, what, kind, entries & (values[name] != 0).any(0).cpu().numpy()):
+                raise ValueError(f"{name} asks for what Articulated does not simulate: {found}. Leave that entry at 0.")

@@ -1,187 +1,128 @@
-"""Writes a robot as one MJCF file, from which MuJoCo compiles the same model.
+"""Saves a robot's parameters into the MJCF that it came from, or else into MJCF that is made from its model."""
 
-Every value is explicit and has all its digits, so nothing is left to defaults, `inertiafromgeom` or `settotalmass`.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from difflab import storage
 from difflab.simulators.articulated.dynamics.tree import BALL, FREE
-from difflab.simulators.articulated.model.geoms import hull_of
-from difflab.simulators.articulated.model.loading import MESH, Model
-from difflab.simulators.articulated.model.topology import COUPLING, JOINT_WRAP, SITE, TENDON, WELD
+from difflab.simulators.articulated.model import documents
+from difflab.simulators.articulated.model.decompiling import Decompiler, member
+from difflab.simulators.articulated.model.documents import Document
+from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
+from difflab.simulators.articulated.model.loading import Model, using_mujoco
 
-_JOINTS = "free", "ball", "slide", "hinge"
-_GEOMS = "plane", None, "sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh", None
-_ATTRIBUTES = {  # an array's name after its element's, and the attribute if that differs
-    "body": "pos quat",
-    "jnt": "stiffness",
-    "dof": "armature damping frictionloss solref=solreffriction solimp=solimpfriction",
-    "geom": "pos quat size contype conaffinity condim priority group friction solref solimp margin gap rgba",
-    "site": "pos quat",
-    "pair": "dim=condim friction solref solreffriction solimp margin gap",
-    "eq": "active0=active solref solimp",
-    "tendon": "limited range margin solref_lim=solreflimit solimp_lim=solimplimit frictionloss "
-    "solref_fri=solreffriction solimp_fri=solimpfriction stiffness damping lengthspring=springlength",
-    "actuator": "group gear gainprm biasprm ctrllimited ctrlrange forcelimited forcerange",
-}
-_OF_BOUNDED_JOINTS = "pos axis limited range margin solref=solreflimit solimp=solimplimit"
-_OF_SCALAR_JOINTS = "actfrclimited=actuatorfrclimited actfrcrange=actuatorfrcrange"
+Arrays = Mapping[str, Any]
+_INERTIALS = "body_mass", "body_inertia", "body_ipos", "body_iquat"
+_ROUNDS = 4  # a size changes a mass, and that a servo's damping
+_SIZE_COUNTS = np.array([3, 0, 1, 2, 3, 2, 3, 0, 0])  # how many of its sizes each type of geom has
 
 
-def _add(parent: Element, tag: str, **attributes: Any) -> Element:
-    def text(value: Any) -> str:
-        return value if isinstance(value, str) else " ".join(str(n).lower() for n in np.ravel(value).tolist())
-
-    return ElementTree.SubElement(parent, tag, {name: text(value) for name, value in attributes.items()})
-
-
-def _unique(kind: str, names: Sequence[str]) -> list[str]:
-    """Whatever is referred to needs a name."""
-    spare = (name for k in range(2 * len(names)) if (name := f"{kind}{k}") not in names)
-    return [name or next(spare) for name in names]
-
-
-class _Writer:
-    def __init__(self, m: Model) -> None:
-        self.m, self.root = m, Element("mujoco")
-        self.names = {kind: _unique(kind, names) for kind, names in m.names.items()}
-        self.geoms = [g for g, kind in enumerate(m.geom_type) if _GEOMS[kind]]
-
-    def of(self, kind: str, k: Any, fields: str | None = None) -> dict[str, Any]:
-        pairs = (field.partition("=") for field in (fields or _ATTRIBUTES[kind]).split())
-        named = {"name": self.names[kind][k]} if kind in self.names else {}
-        return named | {attribute or field: getattr(self.m, f"{kind}_{field}")[k] for field, _, attribute in pairs}
-
-    def options(self) -> None:
-        m = self.m
-        _add(self.root, "compiler", angle="radian", inertiafromgeom="false", autolimits="false")
-        words = (
-            "timestep",
-            "gravity",
-            "wind",
-            "density",
-            "viscosity",
-            "impratio",
-            "integrator",
-            "cone",
-            "solmix",
-            "fricmix",
+def save(m: Model, values: Arrays, path: storage.PathLike) -> Path:
+    if Path(path).suffix.lower() == ".urdf":
+        raise ValueError(
+            f"A robot is saved as MJCF, and {path} would no longer be URDF. Name a file that ends in .xml."
         )
-        groups = [group for group in range(31) if m.disableactuator >> group & 1]
-        own = {word: getattr(m, word) for word in words} | ({"actuatorgroupdisable": groups} if groups else {})
-        _add(_add(self.root, "option", **own), "flag", **dict.fromkeys(sorted(m.disabled), "disable"))
+    values = _without_unused(m, values) | {"tendon_lengthspring": m.tendon_lengthspring}
+    _refuse_unwritable(m, values)
+    with using_mujoco("Nothing was saved, since MuJoCo would refuse these parameters") as mujoco:
+        document = (m.document and _edited(mujoco, m, values)) or _decompiled(mujoco, m, values)
+    documents.write(document, path)
+    return storage.expanded(path)
 
-    def meshes(self) -> None:
-        m, assets = self.m, _add(self.root, "asset")
-        for k in np.unique(m.geom_dataid[m.geom_type == MESH]):
-            vertices, faces = m.mesh_vert[m.mesh_vertadr[k] :][: m.mesh_vertnum[k]], m.mesh_face[m.mesh_faceadr[k] :]
-            own = {"vertex": vertices, "face": faces[: m.mesh_facenum[k]]}
-            if m.mesh_polynum[k]:
-                hull = hull_of(m, MESH, k)
-                beyond = max((vertices @ normal).max() - (hull.vertices @ normal).max() for normal, _ in hull.faces)
-                own = {"vertex": hull.vertices} if beyond > 1e-5 * np.ptp(vertices) else own  # by `maxhullvert`
-            # MuJoCo centres a mesh on its volume, as this one already is. A flat one has none.
-            is_flat = np.ptp(own["vertex"], axis=0).prod() < 1e-12
-            _add(assets, "mesh", name=f"mesh{k}", **own, **({"inertia": "shell"} if is_flat else {}))
 
-    def bodies(self) -> None:
-        m, bodies = self.m, [_add(self.root, "worldbody")]
-        for k in range(1, len(m.body_mass)):
-            simple = {} if m.body_simple[k] else {"simple": "false"}
-            bodies.append(_add(bodies[m.body_parentid[k]], "body", **self.of("body", k), **simple))
-            inertia = m.body_inertia[k]
-            if (2 * inertia > inertia.sum() * (1 + 1e-9)).any():
-                raise ValueError(
-                    f"The body_inertia of {self.names['body'][k]!r} is {inertia}, which MuJoCo refuses: no body has "
-                    "a moment above the sum of the others. Fit the sides of a box, and compute the moments from those."
-                )
-            inertia = np.minimum(inertia, (np.roll(inertia, 1) + np.roll(inertia, 2)) * (1 - 1e-15))
-            _add(
-                bodies[k],
-                "inertial",
-                pos=m.body_ipos[k],
-                quat=m.body_iquat[k],
-                mass=m.body_mass[k],
-                diaginertia=inertia,
+def _without_unused(m: Model, given: Arrays) -> dict[str, Any]:
+    """What has no part in the motion is as the compiler will make it."""
+    values = {name: np.array(value) for name, value in given.items()}
+    for name in ("body_pos", "body_quat", *_INERTIALS):
+        values[name][0] = getattr(m, name)[0]
+    for k in np.flatnonzero(m.jnt_type == FREE):
+        home, body = m.qpos0[m.jnt_qposadr[k] :], m.jnt_bodyid[k]
+        values["body_pos"][body], values["body_quat"][body] = home[:3], home[3:7]
+    for name in ("body_quat", "body_iquat", "geom_quat"):
+        values[name] /= np.linalg.norm(values[name], axis=1, keepdims=True)
+    values["geom_size"] = np.where(_used_sizes(m), values["geom_size"], m.geom_size)
+    inertia = values["body_inertia"]
+    most = np.roll(inertia, 1, 1) + np.roll(inertia, 2, 1)
+    values["body_inertia"] = np.where((inertia > most) & (inertia < most * (1 + 1e-6)), most * (1 - 1e-15), inertia)
+    return values
+
+
+def _used_sizes(m: Model) -> Any:
+    return np.arange(3) < _SIZE_COUNTS[m.geom_type, None]
+
+
+def _refuse_unwritable(m: Model, values: Arrays) -> None:
+    for k, inertia in enumerate(values["body_inertia"]):
+        if (2 * inertia > inertia.sum() * (1 + 1e-9)).any():
+            raise ValueError(
+                f"The body_inertia of {m.names['body'][k] or k!r} is {inertia}, which MuJoCo refuses: no body has "
+                "a moment above the sum of the others. Fit the sides of a box, and compute the moments from those."
             )
-        for k in range(len(m.jnt_type)):
-            self.joint(bodies[m.jnt_bodyid[k]], k)
-        for k in self.geoms:
-            mesh = {"mesh": f"mesh{m.geom_dataid[k]}"} if m.geom_type[k] == MESH else {}
-            _add(bodies[m.geom_bodyid[k]], "geom", type=_GEOMS[m.geom_type[k]], **self.of("geom", k), **mesh)
-        for k, body in enumerate(m.site_bodyid):
-            _add(bodies[body], "site", **self.of("site", k))
-
-    def joint(self, body: Element, k: int) -> None:
-        m, kind, first = self.m, self.m.jnt_type[k], self.m.jnt_dofadr[k]
-        own = self.of("jnt", k) | self.of("dof", first)
-        for d in np.flatnonzero(m.dof_jntid == k):
-            for name in (name for name, value in self.of("dof", d).items() if np.any(value != own[name])):
+    for k, kind in enumerate(m.jnt_type):
+        joint, own = m.names["jnt"][k] or k, m.dof_jntid == k
+        for name, value in values.items():
+            if name.startswith("dof_") and (value[own] != value[own][0]).any():
                 raise ValueError(
-                    f"The dofs of joint {own['name']!r} differ in {name}, and MJCF has one value for a joint. "
-                    "Fit one number, and expand it to all of them."
+                    f"The dofs of joint {joint!r} differ in {name.removeprefix('dof_')}, and MJCF has one value for a "
+                    "joint. Fit one number, and expand it to all of them."
                 )
-        own |= self.of("jnt", k, _OF_BOUNDED_JOINTS) if kind != FREE else {}
-        if kind > BALL:
-            place = m.jnt_qposadr[k]
-            own |= self.of("jnt", k, _OF_SCALAR_JOINTS) | {"ref": m.qpos0[place], "springref": m.qpos_spring[place]}
-        _add(body, "joint", type=_JOINTS[kind], **own)
-
-    def contacts(self) -> None:
-        m, contact, geoms, bodies = self.m, _add(self.root, "contact"), self.names["geom"], self.names["body"]
-        for k in range(len(m.pair_dim)):
-            _add(contact, "pair", geom1=geoms[m.pair_geom1[k]], geom2=geoms[m.pair_geom2[k]], **self.of("pair", k))
-        for signature in m.exclude_signature:
-            _add(contact, "exclude", body1=bodies[signature >> 16], body2=bodies[signature & 0xFFFF])
-
-    def equalities(self) -> None:
-        m, parent = self.m, _add(self.root, "equality")
-        for k in np.flatnonzero(m.eq_type <= COUPLING):
-            kind, data, is_of_sites = m.eq_type[k], m.eq_data[k], m.eq_objtype[k] == SITE
-            word = "joint" if kind == COUPLING else "site" if is_of_sites else "body"
-            names, objects = self.names["jnt" if kind == COUPLING else word], (m.eq_obj1id[k], m.eq_obj2id[k])
-            own: dict[str, Any] = {f"{word}{side}": names[n] for side, n in enumerate(objects, 1) if n >= 0}
-            own |= {"polycoef": data[:5]} if kind == COUPLING else {} if is_of_sites else {"anchor": data[:3]}
-            if kind == WELD:
-                own |= {"torquescale": data[10]} | ({} if is_of_sites or data[11] else {"relpose": data[3:10]})
-            _add(parent, ("connect", "weld", "joint")[kind], **own, **self.of("eq", k))
-
-    def transmissions(self) -> None:
-        m, tendons, actuators = self.m, _add(self.root, "tendon"), _add(self.root, "actuator")
-        for k in np.flatnonzero(m.wrap_type[m.tendon_adr] == JOINT_WRAP):
-            tendon = _add(tendons, "fixed", **self.of("tendon", k))
-            for part in range(m.tendon_adr[k], m.tendon_adr[k] + m.tendon_num[k]):
-                _add(tendon, "joint", joint=self.names["jnt"][m.wrap_objid[part]], coef=m.wrap_prm[part])
-        for k in np.arange(len(m.actuator_trnid)):
-            target = m.actuator_trnid[k, 0]
-            own = (
-                {"tendon": self.names["tendon"][target]}
-                if m.actuator_trntype[k] == TENDON
-                else {"joint": self.names["jnt"][target]}
-            )
-            own |= {
-                "gaintype": ("fixed", "affine")[m.actuator_gaintype[k]],
-                "biastype": ("none", "affine")[m.actuator_biastype[k]],
-            }
-            _add(actuators, "general", **own, **self.of("actuator", k))
+        if kind in (FREE, BALL) and values["jnt_stiffness"][k]:
+            span = slice(m.jnt_qposadr[k], m.jnt_qposadr[k] + (7 if kind == FREE else 4))
+            if not np.allclose(m.qpos_spring[span], m.qpos0[span] if kind == FREE else (1, 0, 0, 0), 0, 1e-12):
+                raise ValueError(
+                    f"The spring of joint {joint!r} rests in a qpos_spring that MJCF cannot give to a ball or free "
+                    "joint. Turn or move its body instead, or save the MjModel with mujoco.mj_saveModel."
+                )
 
 
-def as_mjcf(m: Model) -> bytes:
-    writer = _Writer(m)
-    for part in (
-        writer.options,
-        writer.meshes,
-        writer.bodies,
-        writer.contacts,
-        writer.equalities,
-        writer.transmissions,
-    ):
-        part()
-    writer.root[:] = [section for section in writer.root if len(section) or section.attrib]
-    ElementTree.indent(writer.root)
-    return bytes(ElementTree.tostring(writer.root, encoding="utf-8")) + b"\n"
+def _array(compiled: Any, name: str) -> Any:
+    return getattr(compiled.opt if name == "gravity" else compiled, name)
+
+
+def _differing(compiled: Any, values: Arrays) -> list[str]:
+    return [name for name, value in values.items() if not np.allclose(_array(compiled, name), value, 1e-12, 1e-15)]
+
+
+def _edited(mujoco: Any, m: Model, values: Arrays) -> Document | None:
+    """The robot's own MJCF, in which only what differs is rewritten. None if that has no place for a value."""
+    document = Document(*m.document)
+    with documents.opened(mujoco, document) as spec:
+        spec.option.timestep, spec.option.integrator = m.timestep, member(mujoco.mjtIntegrator, m.integrator)
+        try:
+            for _ in range(_ROUNDS):  # the compiler derives some values from others, so those are then written too
+                compiled = spec.compile()
+                if set(_differing(compiled, values)) & set(_INERTIALS):
+                    _stop_adjusting_inertias(mujoco, spec.compiler)
+                    compiled = spec.compile()
+                names = _differing(compiled, values)
+                if not names:
+                    keeps_rule = np.array_equal(compiled.body_simple == ONLY_SLIDES, m.body_simple == ONLY_SLIDES)
+                    return document._replace(text=documents.text_of(spec)) if keeps_rule else None
+                for name in names:
+                    array = _array(compiled, name)
+                    np.copyto(array, values[name], where=~np.isclose(array, values[name], 1e-13, 1e-16))
+                spec.copy_back(compiled)
+        except ValueError:
+            pass
+    return None
+
+
+def _stop_adjusting_inertias(mujoco: Any, compiler: Any) -> None:
+    compiler.settotalmass, compiler.boundmass, compiler.boundinertia, compiler.balanceinertia = -1, 0, 0, False
+    if compiler.inertiafromgeom == mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_TRUE:
+        compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_AUTO
+
+
+def _decompiled(mujoco: Any, m: Model, values: Arrays) -> Document:
+    decompiler = Decompiler(mujoco, Model(**vars(m) | dict(values)))
+    spec = decompiler.decompile()
+    with documents.unpacked(decompiler.contents) as spec.modelfiledir:
+        document = Document(documents.text_of(spec), decompiler.contents, {})
+    with documents.opened(mujoco, document) as written:
+        compiled = written.compile()
+    for name in _differing(compiled, {"actuator_biasprm": values["actuator_biasprm"]}):
+        raise ValueError(f"it takes a servo's {name} for a dampratio where the third number is positive")
+    return document

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from difflab.simulators.articulated.dynamics.rows import EQUALITY, FRICTION, LIMIT
 from difflab.simulators.articulated.dynamics.softness import POINT, TURN
 from difflab.simulators.articulated.dynamics.tree import BALL, FIXED, FREE, HINGE, SLIDE, WORLD
 from difflab.simulators.articulated.model.loading import Model
+from difflab.simulators.articulated.model.quaternions import conjugate, product
 
 Tables = dict[str, Any]  # of arrays. Those that start with _ are for `derived.py`, and the stages read the others.
 CONNECT, WELD, COUPLING = range(3)  # MuJoCo's numbers for equalities,
@@ -70,6 +72,7 @@ def dofs(m: Model, t: Tables) -> Tables:
     origin = np.append(t["body_link"][m.dof_bodyid[np.unique(m.dof_treeid, return_index=True)[1][m.dof_treeid]]], 0)
     turns = np.flatnonzero(is_triple & ~is_free_slide & (within % 3 == 0))
     plain, qpos = np.flatnonzero(~is_triple | is_free_slide), m.jnt_qposadr[joint] + within
+    balls = turns[kind[turns] == BALL]
     lone = np.flatnonzero((kind == FREE) & (within == 0) & (last[:n] == np.arange(n) + 5))
     lone = lone if m.integrator == "implicitfast" else lone[:0]
     return {
@@ -89,12 +92,14 @@ def dofs(m: Model, t: Tables) -> Tables:
         "plain_qpos": qpos[plain],
         "quaternion_dof": turns,
         "quaternion_qpos": qpos[turns],
+        "quaternion_rest": m.qpos_spring[qpos[turns, None] + np.arange(4)],
+        "ball_dof": balls,
+        "ball_qpos": qpos[balls],
+        "dof_rest": m.qpos_spring[qpos],
         "lone_dof": lone,
         "lone_bodies": np.flatnonzero(np.isin(body_dof, lone + 5)),
         "_dof_leader": leader,
-        "_dof_rest": np.where(is_triple, 0, m.qpos_spring[qpos]),
-        "_dof_home": np.where(is_free_slide, 3 * m.dof_bodyid + within, 0),  # in body_pos, flattened
-        "_quaternion_body": np.where(kind[turns] == FREE, m.dof_bodyid[turns], 0),
+        "_is_plain": ~is_triple | is_free_slide,
     }
 
 
@@ -209,16 +214,24 @@ def rows(m: Model, t: Tables) -> Tables:
 
 
 def ties(m: Model, t: Tables) -> Tables:
-    """A connect is one block, and a weld two. A side that `_follows` is wherever the other is in qpos0."""
+    """A connect is one block, and a weld two. A side that `_follows` is wherever the other is in qpos0.
+
+    It is off from there by as much as the model's `eq_data` is from what `mj_setConst` makes of it.
+    """
     blocks, none = list[tuple[Any, ...]](), (1.0, 0.0, 0.0, 0.0)
     for k in np.flatnonzero((m.eq_type <= WELD) & m.eq_active0 & is_on(m, "constraint", "equality")):
         objects, data, is_weld = [m.eq_obj1id[k], m.eq_obj2id[k]], m.eq_data[k], m.eq_type[k] == WELD
+        usual = m.recomputed.get("eq_data", m.eq_data)[k]
+        shift = data[3:6] - usual[3:6]
         if m.eq_objtype[k] == SITE:
             sides = m.site_bodyid[objects], m.site_pos[objects], m.site_quat[objects], (False, False)
+        elif is_weld and data[11]:
+            turn = product(conjugate(torch.from_numpy(usual[6:10])), torch.from_numpy(data[6:10])).numpy()
+            sides = objects, (shift, data[:3]), (turn, none), (True, False)
         elif is_weld:
-            sides = objects, (data[3:6], data[:3]), (data[6:10], none), (data[11] != 0, False)
+            sides = objects, (data[3:6], data[:3]), (data[6:10], none), (False, False)
         else:
-            sides = objects, (data[:3], data[3:6]), (none, none), (False, True)
+            sides = objects, (data[:3], shift), (none, none), (False, True)
         blocks += [(k, law, data[10] * is_weld, *sides) for law in (POINT, TURN)[: 1 + is_weld]]
     source, law, scale, bodies, anchor, quat, follows = ([block[k] for block in blocks] for k in range(7))
     return {

@@ -83,9 +83,6 @@ def test_each_environment_has_its_own_parameters_and_what_mujoco_derives_from_th
     for name, value in given.items():
         own = torch.nn.functional.normalize(value[3], dim=1) if name.endswith("quat") else value[3]
         getattr(m.opt if name == "gravity" else m, name)[:] = own.numpy()
-    for joint in np.flatnonzero(m.jnt_type == 0):
-        home = np.r_[m.body_pos[m.jnt_bodyid[joint]], m.body_quat[m.jnt_bodyid[joint]]]
-        m.qpos0[m.jnt_qposadr[joint] :][:7] = m.qpos_spring[m.jnt_qposadr[joint] :][:7] = home
     m.body_sameframe[1:] = m.geom_sameframe[:] = 0
     mujoco.mj_setConst(m, d)
     expected = oracle.Run(m, run.qpos[-1], run.qvel[-1], run.ctrl[:5])
