@@ -172,7 +172,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
         for name, value in (constants | shapes.obstacle_constants(self._obstacles, dimension)).items():
             self.register_constant(name, value)
         self.register_buffer("default_volume", self.default_volume, persistent=False)  # it follows from the places
-        self.register_load_state_dict_post_hook(_measure_volumes)
+        self.register_load_state_dict_post_hook(_measure_volumes)  # type: ignore[no-untyped-call]
         self._muscle_actions = int(muscle.max()) + 1
         self._materials, self._clock = materials, dl.Clock(clock_period, clock_harmonics)
         self.parameter_values()
