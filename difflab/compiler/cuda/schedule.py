@@ -26,7 +26,7 @@ from difflab.compiler.ir.nodes import STACK_FAULT
 from difflab.compiler.printing import print_words
 from difflab.compiler.tasks import StackOutgrownError, Stop, Task, decode_stop
 
-_MOST_REPLAYS, _MOST_GRAPH_KERNELS = 16, 2**12
+_MOST_REPLAYS, _MOST_GRAPH_KERNELS = 8, 2**12
 _FIRST_STACK_WORDS, _STACK_GROWTH, _MOST_STACK_WORDS = 2**6, 8, 2**29  # the last for all threads together
 _LOG_WORDS = 2**20
 
