@@ -16,6 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from difflab import storage
+
 Entry = tuple[bytes, dict[str, Any]]  # and facts about it
 
 _MOST_BYTES, _DIGEST_BYTES = 2**28, 32
@@ -52,8 +54,8 @@ def fetch(description: str, make: Callable[[], Entry]) -> Entry:
 
 
 def folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "taichi", "ticache")  # noqa: PTH111
-    return Path(os.environ.get("TI_OFFLINE_CACHE_FILE_PATH") or usual, "difflab")
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "taichi", "ticache")
+    return storage.expanded(os.environ.get("TI_OFFLINE_CACHE_FILE_PATH") or usual) / "difflab"
 
 
 def _digest(name: str, body: bytes) -> bytes:

@@ -68,9 +68,10 @@ def _by_codes(
             return _rounded(colours, "RGB")
         levels: NDArray[Any] = np.atleast_3d(np.asarray(colours, np.float32))
         levels = levels / 255 if codes[3] else ((levels - 16) / 219).clip(0, 1)
-        levels = (65535 * levels**power).round().astype("<u2")
-        conversion = f"zscale=pin={primaries}:tin={curve}:npl={_WHITE}:p={_BT709}:t={_SRGB_CURVE}:agamma=0"
-        command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-f", "rawvideo", "-pix_fmt", "gbrp16le"]
+        levels = (_scene_light(levels) if curve == _HLG else levels**power).astype("<f4")
+        remaining_curve = _LINEAR if curve == _HLG else curve
+        conversion = f"zscale=pin={primaries}:tin={remaining_curve}:npl={_WHITE}:p={_BT709}:t={_SRGB_CURVE}:agamma=0"
+        command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-f", "rawvideo", "-pix_fmt", "gbrpf32le"]
         command += ["-s", f"{colours.width}x{colours.height}", "-i", "-", "-f", "rawvideo", "-pix_fmt", "rgb24"]
         command += ["-vf", f"{conversion},format=gbrp", "-"]
         planes = np.broadcast_to(levels, (*levels.shape[:2], 3)).transpose(2, 0, 1)[[1, 2, 0]]
@@ -81,6 +82,12 @@ def _by_codes(
             return Image.frombytes("RGB", colours.size, ffmpeg.stdout)
     warn(f"its {name} names a colour space that ffmpeg cannot convert, {codes}, and is ignored")
     return None
+
+
+def _scene_light(signal: NDArray[Any]) -> NDArray[Any]:
+    """From BT.2100's hybrid log-gamma, with white at 0.75. ffmpeg would add the contrast of a bright HDR display."""
+    light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    return np.asarray(light / 0.26496256)
 
 
 def _rounded(colours: Image.Image, mode: str) -> Image.Image:

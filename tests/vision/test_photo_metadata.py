@@ -222,13 +222,13 @@ def test_a_pngs_colour_space_is_applied(read, chunks, stored, shown):
     assert read(png([stored], *chunks))[0, 0].tolist() == pytest.approx(shown, abs=0 if stored == shown else 2)
 
 
-@pytest.mark.parametrize(("curve", "grey", "white"), [(16, 0.38, 0.5807), (18, 0.38, 0.75)])
-def test_hdr_has_its_reference_levels(read, curve, grey, white):
-    """BT.2408 gives these signals for an 18% grey card and for white. The card is 26 of white's 203 cd/m²."""
-    rows = [struct.pack(">H", round(65535 * value)) for value in (grey, white)]
+@pytest.mark.parametrize(("curve", "white", "level"), [(16, 0.5807, 100), (18, 0.75, 118)])
+def test_hdr_has_its_reference_levels(read, curve, white, level):
+    """BT.2408 gives these signals for an 18% grey card and for white. Under PQ the card is 26 of 203 cd/m²."""
+    rows = [struct.pack(">H", round(65535 * value)) for value in (0.38, white)]
     with pytest.warns(UserWarning, match="HDR"):
         shown = read(png(rows, cicp(9, curve, 0, 1), depth=16, colour_type=0))
-    assert shown[:, 0, 0].tolist() == pytest.approx([100, 255], abs=1)
+    assert shown[:, 0, 0].tolist() == pytest.approx([level, 255], abs=1)
 
 
 @pytest.mark.parametrize("codes", [(1, 8), (12, 13), (9, 1)])
