@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from difflab.program.blocks.solve import Solve
     from difflab.program.capacity import capacity
     from difflab.program.operation import Operation
-    from difflab.program.program import integers, transient
+    from difflab.program.program import doubles, integers, transient
     from difflab.program.stages import Frame, array_stage, bookkeeping, stage
     from difflab.program.state import State
     from difflab.program.step import Step
@@ -60,7 +60,7 @@ else:
         "simulation.clock": ["Clock"],
         "simulation.hooks": ["hook"],
         "program.operation": ["Operation"],
-        "program.program": ["integers", "transient"],
+        "program.program": ["doubles", "integers", "transient"],
         "quantities": ["constant"],
         "program.step": ["Step"],
         "program.state": ["State"],
@@ -100,6 +100,7 @@ __all__ = [
     "capacity",
     "clamp",
     "constant",
+    "doubles",
     "export",
     "film",
     "gradcheck",

@@ -34,6 +34,7 @@ class Scratch:
     shape: tuple[int, ...]
     is_integer: bool
     is_transient: bool = False
+    is_double: bool = False  # float64, whatever the state's precision
 
     @staticmethod
     def of(name: str, given: "Size | Sequence[Size] | Tensor | Scratch") -> "Scratch":
@@ -51,8 +52,13 @@ def integers(*shape: Size) -> Scratch:
     return dataclasses.replace(Scratch.of("", shape), is_integer=True)
 
 
+def doubles(*shape: Size) -> Scratch:
+    """Declares a scratch field that holds float64, as does its gradient, also in a float32 simulator."""
+    return dataclasses.replace(Scratch.of("", shape), is_double=True)
+
+
 def transient(field: Size | Sequence[Size] | Scratch) -> Scratch:
-    """Declares a scratch field, from a shape or `integers(...)`, that keeps no history, as no adjoint reads it.
+    """Declares a scratch field, from a shape, `integers` or `doubles`, without history, as no adjoint reads it.
 
     It and its gradient are cleared only when a launch starts. You vouch that each substep assigns any element that it
     ever writes before reading it, and that the hand-written adjoint of its last reader assigns that one's gradient.

@@ -35,7 +35,7 @@ class Step:
 
     Args:
         stages: What runs, in order: `stage.over(...)`, a stage without indices, a block such as `Solve`, or a `Step`.
-        scratch: For each field that lives for one substep: its shape, `integers(...)` or `transient(...)`.
+        scratch: For each field that lives for one substep: its shape, `integers`, `doubles` or `transient`.
         options: Python constants for `ti.static`, read as `p.name`. Each new value compiles again.
         action_size: The length of `p.action`.
         alarms: Integer scratch fields of shape (), each with a message, or a message and the field to blame.

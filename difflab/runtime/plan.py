@@ -55,7 +55,8 @@ def frame_types(program: Program, inputs: Sequence[FrameType]) -> dict[Slot, Fra
     fields = {Slot("scratch", field.name): field for field in program.scratch}
     fields |= {Slot("signal", signal.name): signal for signal in program.signals}
     for slot, field in fields.items():
-        types[slot] = FrameType(torch.int32 if field.is_integer else precision, field.shape)
+        floats = torch.float64 if field.is_double else precision
+        types[slot] = FrameType(torch.int32 if field.is_integer else floats, field.shape)
     types.setdefault(Slot("action", ACTION), FrameType(precision, (program.action_size,)))
     return types
 

@@ -6,6 +6,8 @@ A float32 sum stops growing once it is 2^24 times its terms. A parameter's gradi
 import functools
 import math
 
+import torch
+
 from difflab.compiler import helper_functions
 from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
 from difflab.compiler.ir.builder import Builder
@@ -22,7 +24,7 @@ def labels_in(stage: BoundStage) -> list[str]:
     found = set()
     for name, field in stage.fields.items() if stage.names.precision == "f32" else ():
         dtype, shape = stage.names.types[field.slot]
-        if dtype.is_floating_point and field.slot.role not in TIMELESS and field.label not in stage.footprint.writes:
+        if dtype == torch.float32 and field.slot.role not in TIMELESS and field.label not in stage.footprint.writes:
             reads = stage.stage.traced.footprint.reads_per_entry(name, math.prod(shape), stage.valuation)
             found |= {field.label} if reads > MOST_TERMS_IN_FLOAT32 else set()
     return sorted(found)

@@ -90,7 +90,8 @@ class Names:
         if field is None:
             return self.meaning(label.rpartition(".")[2])
         dtype, shape = self.types[field.slot]
-        return Kind(self.precision if dtype.is_floating_point else TYPE_NAMES[dtype], len(shape))
+        has_own_type = field.slot.role == "scratch" or not dtype.is_floating_point
+        return Kind(TYPE_NAMES[dtype] if has_own_type else self.precision, len(shape))
 
     def shape(self, label: str) -> tuple[int, ...]:
         field = self.field(label)

@@ -5,6 +5,8 @@ If the stage writes the field too, its adjoint replays those writes. It uses a s
 
 from collections.abc import Iterable
 
+import torch
+
 from difflab.compiler import helper_functions
 from difflab.compiler.tasks import Memory, Task
 from difflab.program.program import Scratch, Slot
@@ -14,8 +16,9 @@ from difflab.runtime.stages.bound_stage import Arrays, BoundStage
 
 def fields(number: int, label: str, type: FrameType, is_replayed: bool) -> list[Scratch]:
     """The scratch that the sweep with this number needs for one field."""
-    snapshot = Scratch(_snapshot(number, label).name, type.shape, is_integer=not type.dtype.is_floating_point)
-    work = Scratch(_work(label).name, type.shape, snapshot.is_integer, is_transient=True)
+    is_integer, is_double = not type.dtype.is_floating_point, type.dtype == torch.float64
+    snapshot = Scratch(_snapshot(number, label).name, type.shape, is_integer, is_double=is_double)
+    work = Scratch(_work(label).name, type.shape, is_integer, is_transient=True, is_double=is_double)
     return [snapshot, work] if is_replayed else [snapshot]
 
 
