@@ -159,6 +159,33 @@ def test_a_substitute_sees_the_unknown_beside_its_gradient(executor, device):
     dl.gradcheck(sim.to(device), steps=2, executor=executor)
 
 
+@dl.bookkeeping
+def count_cells(now, next, p):
+    now.cells = N
+
+
+@dl.stage
+def advance_as_far_as_there_is_room(now, next, p, i):
+    next.u[i] = now.after[ti.min(i, now.after.shape[0] - 1)]
+
+
+def test_the_unknown_may_grow_if_stages_substitute():
+    room = dl.capacity("cells")
+
+    def rod_with(**way_back):
+        solve = dl.Solve("after", "imbalance", find=newton.over(room), stages=cubic.over(room), **way_back)
+        stages = [count_cells, solve, advance_as_far_as_there_is_room.over(N)]
+        return dl.Simulator(state={"u": 3 * torch.randn(N)}, scratch={"after": room, "imbalance": room}, stages=stages)
+
+    sim = rod_with(tolerance=None, substitute=divide.over(room))
+    start = sim.initial_state()
+    after = sim(start).u
+    close(after**3 + 2 * after, start.u, 1e-5)
+    dl.gradcheck(sim, steps=2)
+    with pytest.raises(ValueError, match="fixed shapes"):
+        rod_with(tolerance=1e-4)
+
+
 def test_a_substitute_may_not_read_what_has_no_history():
     find = [newton.over(N), begin.over(N).bind(given="after", x="other", pushed=0)]
     solve = dl.Solve(

@@ -27,7 +27,8 @@ class Solve(Block):
 
     Args:
         unknown: The name of a float scratch field.
-        residual: The name of another, with as many numbers.
+        residual: The name of another, with as many numbers. If `substitute` is stages, both may have one shape with a
+            capacity in it.
         find: Bookkeeping or array stages that write the unknown, by any means. A `Repeat` may stand among them.
         stages: Ordinary stages that compute the residual from it.
         tolerance: The largest magnitude in the residual that counts as zero, or a field in which `find` leaves that.
@@ -98,7 +99,8 @@ class Solve(Block):
             arguments.one_of("scratch field to solve with", name, [known for known in shapes if known not in state])
         sizes = [tuple(shapes[name]) for name in (unknown, residual)]
         are_fixed = all(isinstance(size, int) for shape in sizes for size in shape)
-        if not are_fixed or not 0 < math.prod(sizes[0]) == math.prod(sizes[1]):
+        grow_alike = not are_fixed and sizes[0] == sizes[1] and bool(self._substitutes)
+        if not grow_alike and not (are_fixed and 0 < math.prod(sizes[0]) == math.prod(sizes[1])):
             raise ValueError(f"{unknown} and {residual} must have fixed shapes and as many numbers, not {sizes}.")
         declared = [dataclasses.replace(repeat._step(shapes, state), stages=()) for repeat in self._repeats]
         return Step(
