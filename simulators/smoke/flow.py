@@ -1,6 +1,7 @@
 """`Smoke`: the arguments and checks around an incompressible flow."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -12,6 +13,7 @@ from difflab import arguments
 from difflab.language import Device, Quantity
 from difflab.simulators import grids
 from difflab.simulators.smoke import physics, pressure
+from difflab.simulators.smoke.transport import transport
 
 Boundary = Literal["periodic", "walled"]
 
@@ -21,7 +23,7 @@ class Smoke(dl.Simulator):
 
     State: `velocity`, (batch, rows, columns, 2), whose component k lies on its cell's lower face along axis k;
         and `density`, (batch, rows, columns), at the centres.
-    Action: for each fan, the acceleration at its centre along the rows' axis and then the columns'.
+    Action: for each fan, the acceleration at its centre along the rows' axis and then the columns'. It has no bounds.
     Observation: both fields, flattened.
 
     Args:
@@ -74,9 +76,9 @@ class Smoke(dl.Simulator):
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
         shape, fans = self._shape, len(self.fans)
         guesses = [*(f"guess_{number}" for number in range(self._relaxations or 0)), "pressure"]
-        advect, diverge, relax, project, carry = (
+        advect, diverge, relax, project = (
             stage.over(*shape).bind(rows=shape[0], columns=shape[1])
-            for stage in (physics.advect, physics.diverge, pressure.relax, physics.project, physics.carry)
+            for stage in (physics.advect, physics.diverge, pressure.relax, physics.project)
         )
         sweeps = [
             relax.bind(guess=old, better=new, is_last=int(new == "pressure"))
@@ -84,7 +86,7 @@ class Smoke(dl.Simulator):
         ]
         forces = [physics.blow.over(fans, *shape)] if fans else []
         return dl.Step(
-            [advect, *forces, diverge, dl.Step(sweeps or [pressure.solve]), project, carry],
+            [advect, *forces, diverge, dl.Step(sweeps or [pressure.solve]), project, transport(*shape)],
             scratch={
                 "moved": dl.transient((*shape, 2)),
                 **dict.fromkeys(["divergence", *guesses], dl.transient(shape)),
@@ -101,6 +103,10 @@ class Smoke(dl.Simulator):
             "fans": dl.Allowed((len(self.fans), 2)),
             "fan_radius": dl.Allowed(above=0),
         }
+
+    @dl.hook
+    def action_range(self) -> tuple[float, float]:
+        return -math.inf, math.inf
 
     @dl.hook
     def appearance(self) -> Mapping[str, Any]:

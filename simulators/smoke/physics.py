@@ -1,4 +1,4 @@
-"""One substep of Stam's stable fluids (1999) on a staggered grid: advect, add forces, project, carry the smoke.
+"""One substep of Stam's stable fluids (1999) on a staggered grid: advect the velocity, add forces, project.
 
 Row 0 is at the top, so up is along minus axis 0. The adjoints are written out because a sample's slope on a grid
 line, where every sample of a fluid at rest lies, must be the mean of its two sides. The scratch is transient.
@@ -10,6 +10,7 @@ from difflab.simulators.smoke.sampling import (
     CENTRE,
     add,
     add_beside,
+    add_vector_beside,
     off_wall,
     read,
     read_beside,
@@ -35,15 +36,24 @@ def smoke_at_face(now: dl.Frame, i: Value, j: Value, p: dl.Frame) -> Value:
     return (now.density[i, j] + read_beside(now.density, CENTRE, i, j, (-1, 0), p)) / 2
 
 
+@func
+def advect_face_adjoint(now: dl.Frame, p: dl.Frame, axis: Static, i: Value, j: Value, grad: dl.Frame) -> Value:
+    """The gradients of the face's own component and of the other, in the nine cells around it."""
+    seed, back = read(grad.now.moved, axis, i, j, p), departure(now.velocity, axis, i, j, p)
+    own, pull = sample_adjoint(now.velocity, grad.now.velocity, axis, i, j, back[0], back[1], p, seed)
+    other = ti.Matrix.zero(float, 3, 3)
+    own[1, 1] -= p.dt * pull[axis]
+    for a, b in ti.static(ti.ndrange(2, 2)):
+        other[a + axis, b + 1 - axis] = -p.dt / 4 * pull[1 - axis]
+    return own, other
+
+
 def advect_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, grad: dl.Frame) -> None:
-    for axis in ti.static(range(2)):
-        seed, back = read(grad.now.moved, axis, i, j, p), departure(now.velocity, axis, i, j, p)
-        pull = sample_adjoint(now.velocity, grad.now.velocity, axis, i, j, back[0], back[1], p, seed)
-        add(grad.now.velocity, axis, i, j, p, -p.dt * pull[axis])
-        for a, b in ti.static(ti.ndrange(2, 2)):
-            add_beside(
-                grad.now.velocity, ti.static(1 - axis), i, j, (a - 1 + axis, b - axis), p, -p.dt / 4 * pull[1 - axis]
-            )
+    down, across_by_down = advect_face_adjoint(now, p, 0, i, j, grad)
+    across, down_by_across = advect_face_adjoint(now, p, 1, i, j, grad)
+    for b, a in ti.static(ti.ndrange(3, 3)):
+        amount = ti.Vector([down[a, b] + down_by_across[a, b], across[a, b] + across_by_down[a, b]])
+        add_vector_beside(grad.now.velocity, i, j, (a - 1, b - 1), p, amount)
     lift = -p.dt * read(grad.now.moved, 0, i, j, p)
     grad.p.buoyancy += lift * smoke_at_face(now, i, j, p)
     for a in ti.static(range(2)):
@@ -98,24 +108,3 @@ def project_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, 
 def project(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
     for axis in ti.static(range(2)):
         next.velocity[i, j, axis] = read(now.moved, axis, i, j, p) - slope(now.pressure, axis, i, j, p)
-
-
-@func
-def departure_of_centre(velocity: dl.Frame, i: Value, j: Value, p: dl.Frame) -> Value:
-    down = read(velocity, 0, i, j, p) + read_beside(velocity, 0, i, j, (1, 0), p)
-    return -p.dt / 2 * down, -p.dt / 2 * (read(velocity, 1, i, j, p) + read_beside(velocity, 1, i, j, (0, 1), p))
-
-
-def carry_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, grad: dl.Frame) -> None:
-    seed, back = grad.next.density[i, j], departure_of_centre(next.velocity, i, j, p)
-    pull = sample_adjoint(now.density, grad.now.density, CENTRE, i, j, back[0], back[1], p, seed)
-    grad.p.source[i, j] += p.dt * seed
-    for axis in ti.static(range(2)):
-        add(grad.next.velocity, axis, i, j, p, -p.dt / 2 * pull[axis])
-        add_beside(grad.next.velocity, axis, i, j, (1 - axis, axis), p, -p.dt / 2 * pull[axis])
-
-
-@dl.stage(adjoint=carry_adjoint, check_indices=False)
-def carry(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
-    down, across = departure_of_centre(next.velocity, i, j, p)
-    next.density[i, j] = sample(now.density, CENTRE, i, j, down, across, p) + p.dt * p.source[i, j]

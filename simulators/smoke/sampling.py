@@ -86,6 +86,15 @@ def add_beside(field: dl.Frame, axis: Static, i: Value, j: Value, offset: Static
 
 
 @func
+def add_vector_beside(field: dl.Frame, i: Value, j: Value, offset: Static, p: dl.Frame, amount: Value) -> None:
+    """`add_beside` for both components at one place, which lanes can store without a mask."""
+    k, m = cell_beside(CENTRE, i, j, offset, p)
+    for axis in ti.static(range(2)):
+        face = cell_beside(axis, i, j, offset, p)
+        field[k, m, axis] += off_wall(amount[axis], axis, face[0], face[1], p)
+
+
+@func
 def split(index: Value, shift: Value, size: Value, p: dl.Frame) -> Value:
     """The line at or before `index + shift`, and the fraction beyond it. The last clamp holds even a NaN's integer."""
     whole = ti.floor(shift)
@@ -173,12 +182,10 @@ def shares_of_three(shift: Value) -> Value:
 @func
 def sample(field: dl.Frame, axis: Static, i: Value, j: Value, down: Value, across: Value, p: dl.Frame) -> Value:
     """The field at (i + down, j + across), bilinearly."""
-    value = 0.0
-    if is_short(down, across):
-        patch = read_patch(field, axis, i, j, p)
-        level = mix_three(patch[0, :], patch[1, :], patch[2, :], down)
-        value = mix_three(level[0], level[1], level[2], across)
-    else:
+    patch = read_patch(field, axis, i, j, p)
+    level = mix_three(patch[0, :], patch[1, :], patch[2, :], down)
+    value = mix_three(level[0], level[1], level[2], across)
+    if not is_short(down, across):
         value = sample_far(field, axis, i, j, down, across, p)
     return value
 
@@ -195,17 +202,17 @@ def sample_adjoint(
     p: dl.Frame,
     seed: Value,
 ) -> Value:
-    """Adds to the field's gradient, and returns the shift's. On a grid line, as at rest, both slopes count half."""
-    by_down, by_across = 0.0, 0.0
-    if is_short(down, across):
-        patch = read_patch(field, axis, i, j, p)
-        shares = (seed * shares_of_three(down)).outer_product(shares_of_three(across))
-        for b, a in ti.static(ti.ndrange(3, 3)):
-            add_beside(grad, axis, i, j, (a - 1, b - 1), p, shares[a, b])
-        level = mix_three(patch[0, :], patch[1, :], patch[2, :], down)
-        upright = mix_three(patch[:, 0], patch[:, 1], patch[:, 2], across)
-        by_down = seed * slope_of_three(upright[0], upright[1], upright[2], down)
-        by_across = seed * slope_of_three(level[0], level[1], level[2], across)
-    else:
+    """The gradients of the nine cells around the start, and of the shift. A far sample adds to the field's itself.
+
+    On a grid line, as at rest, both slopes count half.
+    """
+    patch = read_patch(field, axis, i, j, p)
+    near_seed = ti.select(is_short(down, across), seed, 0)
+    level = mix_three(patch[0, :], patch[1, :], patch[2, :], down)
+    upright = mix_three(patch[:, 0], patch[:, 1], patch[:, 2], across)
+    by_down = seed * slope_of_three(upright[0], upright[1], upright[2], down)
+    by_across = seed * slope_of_three(level[0], level[1], level[2], across)
+    if not is_short(down, across):
         by_down, by_across = sample_far_adjoint(field, grad, axis, i, j, down, across, p, seed)
-    return by_down, by_across
+    by_patch = (near_seed * shares_of_three(down)).outer_product(shares_of_three(across))
+    return by_patch, ti.Vector([by_down, by_across])

@@ -30,6 +30,25 @@ def outflow(velocity):
     return sum(velocity[..., k].roll(-1, k - 2) - velocity[..., k] for k in (0, 1))
 
 
+def overlaps(shifts):
+    """(line, cell, other): how much of each other cell lies between a cell's faces, once those are shifted."""
+    size = shifts.shape[1]
+    faces = torch.arange(size + 1).to(shifts) + torch.cat([shifts, shifts[:, :1]], 1)
+    beyond = faces[..., None] - torch.arange(size).to(shifts)
+    laps = (beyond / size).floor()
+    return (laps + (beyond - size * laps).clamp(max=1)).diff(dim=1)
+
+
+def carried(density, velocity, dt):
+    strains = torch.stack([velocity[..., k].roll(-1, k) - velocity[..., k] for k in (0, 1)])
+    needed = 1 + (dt * strains.abs() / 0.9 - 1).relu().norm(8)
+    for number in range(int(needed.detach().ceil())):
+        shifts = dt / needed * (needed - number).clamp(max=1) * velocity
+        mass, shares = torch.einsum("ijk,ik->ij", overlaps(-shifts[..., 1]), density), overlaps(shifts[..., 0].T)
+        density = torch.einsum("jik,ij->kj", shares / shares.sum(2, keepdim=True), mass)
+    return density
+
+
 class Contract(SimulatorContract):
     steps, single_tolerance = 60, 1e-2
 
@@ -88,7 +107,7 @@ class Contract(SimulatorContract):
                     self.inverse = torch.stack([(neighbours(u) - 4 * u).flatten() for u in units]).pinverse(1e-10)
                 pressure = (self.inverse @ divergence.flatten()).view(7, 10)
             velocity = torch.stack([parts[k] - pressure + scalar(pressure, centres - 2 * half[k]) for k in (0, 1)], 2)
-            density = scalar(density, centres - dt * flow(centres)) + dt * p.source
+            density = carried(density, velocity, dt) + dt * p.source
         return {"velocity": velocity, "density": density}
 
 
@@ -125,6 +144,64 @@ def test_a_uniform_wind_shifts_the_smoke_and_has_the_gradient_of_a_shift(speed):
     close(smoke.grad, weights.roll((-400 * speed, 400 * speed), (0, 1)), 1e-9)
     slopes = [(weights * (last.roll(1, k) - last.roll(-1, k))).sum() / 2 for k in (0, 1)]
     close(wind.grad, 400 * torch.stack(slopes), 1e-9)
+
+
+@given(
+    st.integers(1, 24),
+    st.integers(1, 24),
+    st.sampled_from(["periodic", "walled"]),
+    st.sampled_from([0.01, 0.5, 3, 50, 1e4, 1e7]),
+    st.integers(0, 2**31),
+)
+def test_at_any_speed_the_smoke_keeps_its_mass_and_its_bounds(rows, columns, boundary, speed, seed):
+    sim, generator = Smoke((rows, columns), boundary=boundary, dtype=torch.float64), torch.Generator().manual_seed(seed)
+    velocity = speed * torch.randn(rows, columns, 2, generator=generator)
+    patchy = (torch.rand(rows, columns, generator=generator) < 0.3).double()
+    start = sim.initial_state(velocity=velocity, density=torch.stack([patchy, torch.ones_like(patchy)]))
+    density = dl.rollout(sim, start, 5).density
+    close(density.sum((2, 3)), density[0].sum((1, 2)).expand(6, 2), 1e-8)
+    assert 0 <= density.min() <= density.max() < 1 + 1e-6
+    assert density[:, 1].min() > 1 - 1e-6
+
+
+def puff(row, column, radius, size=64):
+    rows, columns = torch.meshgrid(torch.arange(size) - row, torch.arange(size) - column, indexing="ij")
+    return (rows**2 + columns**2 < radius**2).float()
+
+
+@pytest.mark.parametrize("sweeps", [None, pytest.param(6, marks=pytest.mark.slow)])
+def test_two_distant_puffs_each_keep_their_mass(sweeps):
+    sim = Smoke(64, boundary="walled", buoyancy=0.02, pressure_iterations=sweeps, dtype=torch.float64)
+    density = dl.rollout(sim, sim.initial_state(density=puff(52, 12, 5) + 0.2 * puff(40, 54, 3)), 40).density[:, 0]
+    for half in density.split(32, 2):
+        close(half.sum((1, 2)), half[0].sum().expand(41), 1e-9)
+    assert density[-1, :48, :32].sum() > 0.3 * density[0, :, :32].sum()  # it rose
+
+
+@pytest.mark.parametrize("speed", [3, 30])
+def test_a_flow_that_needs_several_passes_carries_smoke_the_whole_way(speed):
+    """Beside a calm stream lies a box of violent eddies."""
+    stream = torch.zeros(32, 32, dtype=torch.float64)
+    stream[20:28, 8:16] = speed / 10 * torch.randn(8, 8)
+    eddies = torch.stack([stream.roll(-1, 1) - stream, stream - stream.roll(-1, 0)], dim=-1)
+    sim, smoke = Smoke(32, dtype=torch.float64), puff(6, 10, 3, size=32)
+    end = sim(sim.initial_state(velocity=eddies + torch.tensor([0, speed / 3]), density=smoke))
+    centre = end.density[0].sum(0) @ torch.arange(32.0).double() / smoke.sum()
+    assert centre == pytest.approx(10 + speed / 3, abs=0.1)
+
+
+def test_the_result_has_no_jump_where_another_pass_begins():
+    sim, velocity, smoke = Smoke((7, 10), dtype=torch.float64), torch.randn(7, 10, 2), torch.rand(7, 10)
+    speeds = torch.linspace(0.1, 2, 4000).view(-1, 1, 1, 1)
+    changes = sim(sim.initial_state(velocity=speeds * velocity, density=smoke)).density.diff(dim=0)
+    assert changes.abs().max() < 0.01
+
+
+@pytest.mark.parametrize("boundary", ["periodic", "walled"])
+@pytest.mark.parametrize("speed", [0, 4, 100])
+def test_gradients_at_rest_and_past_the_last_pass(boundary, speed):
+    sim = Smoke((7, 10), boundary=boundary, dtype=torch.float64)
+    dl.gradcheck(sim, sim.initial_state(velocity=speed * torch.randn(7, 10, 2), density=torch.rand(7, 10)), 1)
 
 
 def test_smoke_rises_from_a_source():
