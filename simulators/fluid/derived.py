@@ -1,5 +1,6 @@
 """What the stages find in `p`, from a fluid's parameters. It is computed once a rollout, by torch."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from difflab.simulators import elements, grids
 from difflab.simulators.fluid import hierarchy, solids
 from difflab.simulators.fluid.grid import Grid
-from difflab.simulators.fluid.inflows import balanced_inflows
+from difflab.simulators.fluid.inflows import balanced_inflows, wind
 from difflab.simulators.fluid.sides import Side, density_ghosts, open_faces, velocity_ghosts
 from difflab.simulators.fluid.step import TWELFTHS
 
@@ -16,8 +17,8 @@ Values = Mapping[str, Tensor]
 
 
 def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float) -> dict[str, Tensor]:
-    axes, like, regions = range(grid.dimension), values["viscosity"], solids.sealed_regions(sides, values["solid"])
-    forces = [grid.pairs(grid.extended(values["force"][..., axis], axis), axis)[1] for axis in axes]
+    like, regions = values["viscosity"], solids.sealed_regions(sides, values["solid"])
+    source = values["source"].flatten(1)
     fans = {
         name: grids.footprints(values["fans"], values["fan_radius"], grid.shape, axis, grid.is_periodic[axis])
         for axis, name in enumerate(("fan_slabs", "fan_rows", "fan_columns")[-grid.dimension :])
@@ -26,29 +27,43 @@ def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float)
         "viscosity": values["viscosity"],
         "buoyancy": values["buoyancy"],
         "source": grid.flat(values["source"]),
-        "force": grid.flat_faces(forces),
+        "force": _on_faces(grid, values["force"]),
+        "wind": _on_faces(grid, wind(grid, sides, values)),
+        "has_even_source": ((source == source[:, :1]).all(1) & (source[:, 0] != 0)).int(),
+        "cells": like.new_tensor([math.prod(grid.shape)]),
+        "lengths": like.new_tensor([grid.shape]),
         "is_cell": grid.flat(like.new_ones(1, *grid.shape, dtype=torch.int32)),
         **fans,
         **_of_sides(grid, sides, values, regions),
         **solids.gauge(grid, values["solid"], regions),
-        **_of_solids(grid, sides, values["solid"], values["viscosity"], substep),
+        **_of_solids(grid, sides, values["solid"], regions, values["viscosity"], substep),
     }
 
 
+def _on_faces(grid: Grid, vectors: Tensor) -> Tensor:
+    """From the cells' lower faces to all."""
+    axes = range(grid.dimension)
+    return grid.flat_faces([solids.on_both_sides(grid, vectors[..., axis], axis)[1] for axis in axes])
+
+
 def _of_solids(
-    grid: Grid, sides: tuple[Side, ...], solid: Tensor, viscosity: Tensor, substep: float
+    grid: Grid, sides: tuple[Side, ...], solid: Tensor, regions: Tensor, viscosity: Tensor, substep: float
 ) -> dict[str, Tensor]:
     durations = solid.new_tensor(TWELFTHS) / 12 * substep
-    mobilities, blockages, shares, normals = [], [], [], []
-    for axis, (below, above) in enumerate(solids.face_shares(grid, solid)):
-        mobility = solids.mobility(grid, below, above, axis, viscosity, durations)
+    mobilities, blockages, shares, normals, resistances, implicit_drags = [], [], [], [], [], []
+    for axis in range(grid.dimension):
+        mobility, resistance, implicit_drag = solids.drag(grid, solid, regions, axis, viscosity, durations)
         once = solids.free_faces(grid, sides, axis, solid, repeats=False)
         mobilities.append(mobility * solids.free_faces(grid, sides, axis, solid, repeats=True))
         blockages.append((1 - mobility[:, -1]) * once)
         normals.append(solids.normals(grid, sides, solid, mobility[:, -1], axis))
-        shares.append((below + above) / 2 * once)
+        shares.append(torch.add(*solids.on_both_sides(grid, solid, axis)) / 2 * once)
+        resistances.append(resistance * once)
+        implicit_drags.append(implicit_drag * once)
     return {
         "mobility": grid.flat_faces(mobilities),
+        "resistance": grid.flat_faces(resistances),
+        "implicit_drag": grid.flat_faces(implicit_drags),
         "blockage": grid.flat_faces(blockages),
         "normals": grid.flat_faces(normals),
         "face_solid": grid.flat_faces(shares),

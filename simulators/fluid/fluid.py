@@ -1,5 +1,6 @@
 """`Fluid`: the arguments and checks around the Navier-Stokes equations."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,15 @@ import difflab as dl
 from difflab import arguments
 from difflab.language import Device, Quantity
 from difflab.simulators import elements, grids
-from difflab.simulators.fluid import derived, limits, step
+from difflab.simulators.fluid import derived, limits, solids, step
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.sides import Side, sides_of
 
 _TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-11}
 _FINEST = {torch.float32: 1e-6, torch.float64: 1e-14}  # below these, rounding keeps a solve from converging
+_TINY = {torch.float32: 1e-36, torch.float64: 1e-300}  # the least sizes whose inverses are safe
+_LINEAR_BELOW = {torch.float32: 0.0, torch.float64: 1e-11}  # well above the shortest step of `dl.gradcheck`
+_BLOW_UP = 1e29  # a density may be in any units, and a speed has an alarm of its own
 
 
 class Fluid(dl.Simulator):
@@ -28,6 +32,7 @@ class Fluid(dl.Simulator):
         `pressure`, (batch, ...), at the centres; `solid_force`, (batch, axes), the fluid's force on all solids; and for
         an open back, bottom or right, such as `right_outflow`, the velocity through that side's faces.
     Action: each fan's acceleration at its centre. Then, if `actuated`, one shaped like `velocity`, and flattened.
+        It has no bounds.
     Observation: every field, flattened.
 
     Args:
@@ -98,7 +103,9 @@ class Fluid(dl.Simulator):
         if substeps is None:
             plain = {name: elements.plain(name, value) for name, value in parameters.items()}
             substeps = limits.substeps_for(self._grid, self._sides, plain)
-        super().__init__(state=state, parameters=parameters, stages=(), substeps=substeps, dtype=dtype, device=device)
+        super().__init__(
+            state=state, parameters=parameters, stages=(), substeps=substeps, limit=_BLOW_UP, dtype=dtype, device=device
+        )
         limits.check_walls(self._sides, values := self.parameter_values())
         limits.check_inflows(self._grid, self._sides, values)
 
@@ -115,7 +122,7 @@ class Fluid(dl.Simulator):
         In 2-D it is (batch, rows, columns), and positive where a picture turns anticlockwise. In 3-D it is
         (batch, depth, rows, columns, 3).
         """
-        grid, velocity = self._grid, _at_centres(self._sides, state)
+        grid, velocity = self._grid, self._at_centres(state)
 
         def slope(component: int, axis: int) -> Tensor:
             centres, along = velocity[..., component], axis + 1
@@ -153,27 +160,30 @@ class Fluid(dl.Simulator):
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         tolerance = max(self._tolerance or _TOLERANCES[self.dtype], _FINEST[self.dtype])
         found = derived.derived(self._grid, self._sides, values, self.dt / self.substeps)
-        return {**found, "tolerance": values["viscosity"].new_tensor([tolerance])}
+        numbers = {"tolerance": tolerance, "tiny": _TINY[self.dtype], "linear_below": _LINEAR_BELOW[self.dtype]}
+        return {**found, **{name: values["viscosity"].new_tensor([number]) for name, number in numbers.items()}}
+
+    @dl.hook
+    def action_range(self) -> tuple[float, float]:
+        return -math.inf, math.inf
 
     @dl.hook
     def appearance(self) -> Mapping[str, Any]:
         handedness = 1 if self._grid.dimension == 2 else -1  # as they are drawn, (depth, rows, columns) are left-handed
-        fields = {
-            "vorticity": lambda state: handedness * self.vorticity(state),
-            "velocity": lambda state: _at_centres(self._sides, state),
-        }
+        fields = {"vorticity": lambda state: handedness * self.vorticity(state), "velocity": self._at_centres}
         return {"fields": fields, "solid": self.solid.detach().expand(self._grid.shape)}
 
+    def _at_centres(self, state: dl.State) -> Tensor:
+        def upper_faces(side: Side) -> Tensor | None:
+            none = torch.zeros_like(state.velocity[..., side.axis].select(1 + side.axis, -1))
+            if side.kind != "inflow":
+                return {"periodic": None, "open": getattr(state, f"{side.name}_outflow", None)}.get(side.kind, none)
+            values, grid = dl.parameters_of(self, state), self._grid
+            given = arguments.each(values[f"{side.name}_velocity"], *side.shape(grid), grid.dimension)
+            solid = arguments.each(values["solid"], *grid.shape).select(1 + side.axis, -1)
+            return none + (given[..., side.axis] * solids.wetted(solid)).to(none)
 
-def _at_centres(sides: Sequence[Side], state: dl.State) -> Tensor:
-    """An inflow's own faces are a parameter of the run, so those before them stand in."""
-
-    def upper_faces(side: Side) -> Tensor | None:
-        before = state.velocity[..., side.axis].select(1 + side.axis, -1)
-        known = {"periodic": None, "inflow": before, "open": getattr(state, f"{side.name}_outflow", None)}
-        return known.get(side.kind, torch.zeros_like(before))
-
-    return grids.at_centres(state.velocity, [upper_faces(side) for side in sides[1::2]])
+        return grids.at_centres(state.velocity, [upper_faces(side) for side in self._sides[1::2]])
 
 
 def _side_velocities(sides: Sequence[Side], given: Mapping[str, Quantity] | None, axes: int) -> dict[str, Quantity]:

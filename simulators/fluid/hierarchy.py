@@ -4,6 +4,7 @@ The equation is `(A x)[i] = Σ weight (x[i] - x[neighbour])` over a cell's faces
 axis. Its face's weight is the sum of the fine faces that it covers, times the fine distance across it over the coarse.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -14,6 +15,9 @@ from difflab.simulators.fluid.grid import Grid
 
 _LARGEST_DENSE = 64  # cells
 _NULL = 1e-6  # an eigenvalue, over the diagonal. Below it lies the constant pressure of a sealed region.
+# A coarse cell whose diagonal is below this share of its fine cells' holds only sealed pockets. It is left out, since
+# it would turn the rounding of their remainders into a huge pressure.
+_SEALED = {torch.float32: 1e-4, torch.float64: 1e-8}
 
 
 def levels(grid: Grid) -> list[Grid]:
@@ -29,19 +33,21 @@ def tables(grid: Grid, weights: Sequence[Tensor]) -> dict[str, Tensor]:
     """What the multigrid stages find in `p`, from the finest faces' weights: (batch, stage, ...) for each axis."""
     *smoothed, last = levels(grid)
     found, widths = dict[str, Tensor](), [weights[0].new_ones(side) for side in grid.shape]
+    least = weights[0].new_zeros(())
     for number, level in enumerate(smoothed):
         diagonal = _diagonal(level, weights)
-        found[f"inverse_diagonal_{number}"] = level.flat(_reciprocal(diagonal))
+        found[f"inverse_diagonal_{number}"] = level.flat(_reciprocal(diagonal, least))
         found[f"wrapping_{number}"] = torch.from_numpy(level.wrapping())[None]
         found |= {f"weights_{number}": level.flat_faces(weights)} if number else {}
         weights, widths = _coarsened(level, weights, widths)
+        least = _SEALED[diagonal.dtype] * functools.reduce(_in_pairs, range(-level.dimension, 0), diagonal)
     places = torch.from_numpy(last.numbers()[last.region()].ravel())[None]
-    return found | {"coarsest_inverse": _pseudo_inverse(last, weights), "coarsest_cells": places}
+    return found | {"coarsest_inverse": _pseudo_inverse(last, weights, least), "coarsest_cells": places}
 
 
-def _reciprocal(values: Tensor) -> Tensor:
-    """0 for a cell whose faces are all closed, or so nearly that the square of this would overflow."""
-    return torch.where(values > math.sqrt(torch.finfo(values.dtype).tiny), 1 / values, 0)
+def _reciprocal(values: Tensor, least: Tensor) -> Tensor:
+    """0 for a cell whose diagonal is below its `least`, or so small that the square of this would overflow."""
+    return torch.where(values > least.clamp(min=math.sqrt(torch.finfo(values.dtype).tiny)), 1 / values, 0)
 
 
 def _diagonal(level: Grid, weights: Sequence[Tensor]) -> Tensor:
@@ -75,7 +81,7 @@ def _coarsened(level: Grid, weights: Sequence[Tensor], widths: Sequence[Tensor])
     return coarse, wider
 
 
-def _pseudo_inverse(level: Grid, weights: Sequence[Tensor]) -> Tensor:
+def _pseudo_inverse(level: Grid, weights: Sequence[Tensor], least: Tensor) -> Tensor:
     """(batch, stage, cell, padded cell)."""
     count = math.prod(level.shape)
     units = torch.eye(count, dtype=torch.float64, device=weights[0].device).view(count, *level.shape)
@@ -86,7 +92,7 @@ def _pseudo_inverse(level: Grid, weights: Sequence[Tensor]) -> Tensor:
             beyond.index_fill_(axis + 1, torch.tensor([0, level.shape[axis] + 1], device=units.device), 0)
         matrix = matrix - (weight[:, :, None] * beyond.diff(dim=axis + 1)).diff(dim=axis - level.dimension)
     matrix = matrix.flatten(3)
-    scale = _reciprocal(matrix.diagonal(dim1=2, dim2=3).to(weights[0])).double().sqrt()
+    scale = _reciprocal(matrix.diagonal(dim1=2, dim2=3).to(weights[0]), least.flatten(2)).double().sqrt()
     values, vectors = torch.linalg.eigh(scale[..., None] * matrix * scale[..., None, :])
     vectors = scale[..., None] * vectors
     inverse = (vectors * torch.where(values > _NULL, 1 / values, 0)[..., None, :]) @ vectors.mT

@@ -13,6 +13,19 @@ from difflab.simulators.fluid.solids import wetted
 _BALANCED = 1e-3  # what enters less what leaves, over their sum
 
 
+def wind(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> Tensor:
+    """The velocity outside the open sides, (batch, ..., axes): each inflow's, straight across the box.
+
+    Several inflows are weighted by their mean squares.
+    """
+    total, weights = values["viscosity"].new_zeros(1, *grid.shape, grid.dimension), torch.finfo(torch.float32).tiny
+    for side in (side for side in sides if side.kind == "inflow"):
+        velocity = values[f"{side.name}_velocity"].unsqueeze(1 + side.axis).double()
+        weight = velocity.square().mean(tuple(range(1, velocity.dim())), keepdim=True)
+        total, weights = total + weight * velocity, weights + weight
+    return (total / weights).to(values["viscosity"])
+
+
 def balanced_inflows(
     grid: Grid, sides: tuple[Side, ...], velocities: Mapping[str, Tensor], solid: Tensor, regions: Tensor
 ) -> dict[Side, Tensor]:

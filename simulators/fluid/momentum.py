@@ -38,23 +38,25 @@ def accelerate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """One Euler step from the `latest` flow, mixed with the first."""
     i, share = p.start + k, p.twelfths / 12
     for component in ti.static(range(p.dimension)):
-        force, first = body_force(now, p, component, i), now.flow_0[component, i]
-        rate = force
+        force, first, latest = body_force(now, p, component, i), now.flow_0[component, i], now.latest[component, i]
+        drag = (now.solid_viscosity * p.resistance[component, i] - p.implicit_drag[component, i]) * latest
+        rate = force - drag
         for axis in ti.static(range(p.dimension)):
             rate += flux(now, p, component, axis, i) - flux(now, p, component, axis, i + stride(p, axis))
-        pushed = first + share * (now.latest[component, i] - first + p.dt * rate)
+        pushed = first + share * (latest - first + p.dt * rate)
         now.free[component, i] = p.mobility[p.stage, component, i] * pushed
         if ti.static(p.is_last):  # the momentum that solids stop, but for the force on their own volume
-            stopped = p.blockage[component, i] * pushed / (share * p.dt)
+            stopped = drag + p.blockage[component, i] * pushed / (share * p.dt)
             next.solid_force[component] += stopped - p.face_solid[component, i] * force
 
 
 @dl.stage(check_indices=False)
 def resist_backflow(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    """Fluid that enters by an open side comes from rest. Without this it brings its own energy, and a run blows up."""
+    """What enters by an open side comes from the wind outside. Else it brings its own energy, and a run blows up."""
     component, i = p.open_faces[k, 0], p.open_faces[k, 1]
     out = p.open_faces[k, 4] * (now.latest.flat[p.open_faces[k, 2]] + now.latest.flat[p.open_faces[k, 3]]) / 2
-    rate = dl.minimum(out, 0.0) * now.latest[component, i] / 2
+    wind = now.drift[component] if ti.static(p.drifts) else p.wind[component, i]
+    rate = dl.minimum(out, 0.0) * (now.latest[component, i] - wind) / 2
     now.free[component, i] += p.mobility[p.stage, component, i] * (p.twelfths / 12 * p.dt) * rate
 
 

@@ -14,7 +14,7 @@ from difflab.simulators.fluid import hierarchy
 from difflab.simulators.fluid.grid import Grid, place, stride
 
 _FACTORS = {2: (0.562, 1.389), 3: (0.569, 1.732)}  # by dimension
-_MOST_ROUNDS, _LONGEST_LAST_STEP = 500, 10
+_MOST_ROUNDS, _LONGEST_LAST_STEP = 3000, 10
 _FIELDS = "remainder", "rough", "correction", "leftover"  # of each level
 _SUMS = "scale", "energy", "fit", "last_fit", "curvature"
 _UNSOLVED = (

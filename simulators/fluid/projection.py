@@ -11,6 +11,7 @@ from difflab.language import Static, Value, func, ti
 from difflab.simulators.fluid import multigrid
 from difflab.simulators.fluid.grid import Grid, stride
 from difflab.simulators.fluid.multigrid import is_live, prime
+from difflab.simulators.fluid.solids import most_regions
 
 
 def projection(
@@ -30,7 +31,7 @@ def projection(
         multigrid.reset,
         *[fold.over(pairs)] * bool(pairs),
         grid.over_faces(measure, **seed),
-        *[clear_totals.over(), grid.over_cells(sum_seeds, **own)] * is_shown,
+        *[clear_totals.over(most_regions(grid)), grid.over_cells(sum_seeds, **own)] * is_shown,
         grid.over_cells(begin_adjoint, **own, **seed, is_shown=is_shown),
         multigrid.iteration(grid, stage, "solution"),
     ]
@@ -54,15 +55,17 @@ def outflow(p: dl.Frame, flow: dl.Frame, i: Value) -> Value:
 
 
 @func
-def inverse_scale(now: dl.Frame) -> Value:
-    return ti.select(now.scale > 1e-36, 1 / now.scale, 0)
+def inverse_scale(now: dl.Frame, p: dl.Frame) -> Value:
+    return ti.select(now.scale > p.tiny, 1 / now.scale, 0)
 
 
 @func
-def add_energy(now: dl.Frame, p: dl.Frame, flow: dl.Frame, i: Value) -> None:
+def add_energy(now: dl.Frame, p: dl.Frame, flow: dl.Frame, i: Value, has_mobility: Static) -> None:
+    """In the norm of the solve's error, a face counts the more, the less it lets through."""
     total = 0.0
     for axis in ti.static(range(p.dimension)):
-        total += (inverse_scale(now) * flow[axis, i]) ** 2
+        mobility = p.weights[p.stage, axis, i] if ti.static(has_mobility) else 1.0
+        total += (inverse_scale(now, p) * flow[axis, i]) ** 2 / ti.select(mobility > 1e-30, mobility, 1)
     now.energy += total
 
 
@@ -93,11 +96,11 @@ def measure(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 @dl.bookkeeping(check_indices=False)
 def begin(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    i, growth = p.start + k, ti.select(inverse_scale(now) > 0, p.grows_by / p.grows_over, 0)
+    i, growth = p.start + k, ti.select(inverse_scale(now, p) > 0, p.grows_by / p.grows_over, 0)
     now.impulse.flat[i] = ti.select(is_live(p, i), growth * now.guess.flat[i], 0)
     now.direction.flat[i] = 0
-    prime(now, p, i, -inverse_scale(now) * (outflow(p, now.free, i) + growth * multigrid.product(p, now.guess, i)))
-    add_energy(now, p, now.free, i)
+    prime(now, p, i, -inverse_scale(now, p) * (outflow(p, now.free, i) + growth * multigrid.product(p, now.guess, i)))
+    add_energy(now, p, now.free, i, True)
 
 
 @dl.bookkeeping(check_indices=False, in_any_order=True)
@@ -107,9 +110,8 @@ def fold(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 
 @dl.bookkeeping(check_indices=False)
-def clear_totals(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    for region in range(now.seed_totals.shape[0]):
-        now.seed_totals[region] = 0
+def clear_totals(now: dl.Frame, next: dl.Frame, p: dl.Frame, region: int) -> None:
+    now.seed_totals[region] = 0
 
 
 @dl.bookkeeping(check_indices=False)
@@ -126,11 +128,11 @@ def begin_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     i = p.start + k
     seed = now.right_side.flat[i]
     if ti.static(p.is_shown):
-        now.energy += ti.select(is_live(p, i), inverse_scale(now) * seed, 0) ** 2
+        now.energy += ti.select(is_live(p, i), inverse_scale(now, p) * seed, 0) ** 2
         seed -= p.share_of_region[i] * of_region(now.seed_totals, p.region[i])
     now.solution.flat[i], now.direction.flat[i] = 0, 0
-    prime(now, p, i, inverse_scale(now) * seed)
-    add_energy(now, p, now.flow, i)
+    prime(now, p, i, inverse_scale(now, p) * seed)
+    add_energy(now, p, now.flow, i, False)
 
 
 def diverge_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int, grad: dl.Frame) -> None:

@@ -6,7 +6,13 @@ Solids are a drag σ u, which each stage takes implicitly. For a face between ce
 
 These two terms make a shear flow along a flat wall exact, wherever in a cell the wall lies. A cell that is all solid
 has closed faces, and the fluid sticks to its very edge.
+
+So that solids stop an inviscid fluid too, the first term's ν grows with the flow's speed (`scales.py`). The pressure's
+matrix is made once for a rollout, so it has a ν of its own, and stages add the difference explicitly.
 """
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +21,27 @@ from torch import Tensor
 from difflab.simulators.fluid.grid import Grid, Indices
 from difflab.simulators.fluid.sides import Side
 
-MOST_SEALED = 63  # regions
-_LEAST_VISCOSITY = 0.01  # in the first term, so that solids stop an inviscid fluid too
+# The matrix's least ν times the substep, on a face that is less open than `_STIFF`. It keeps the difference stable.
+_LEAST_DIFFUSION, _STIFF = 0.01, 0.05
+_SHUT, _AJAR = 0.001, 0.01  # the openings between which that difference fades in
 # So little seeps into a solid's outermost cells that no flow shows it. But they then have the pressure that they would
-# have if they began to open, which is what the gradient of a share of exactly 1 needs.
+# have if they began to open, which is what the gradient of a share of exactly 1 needs. None seeps from one region to
+# another, or the solve would have to find the pressures that drive so faint a flow.
 _SEEPAGE = 1e-13
 _HIDDEN, _SHOWN = 0.01, 0.06  # the shares of fluid between which a cell's pressure fades in
 
 
-def face_shares(grid: Grid, solid: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """For each axis, the shares of the cells below and above each face."""
-    return [grid.pairs(grid.extended(solid, axis), axis) for axis in range(grid.dimension)]
+class Drag(NamedTuple):
+    """On the faces along an axis."""
+
+    mobility: Tensor  # 1 / (1 + duration σ), (batch, durations, ...): 1 in the open, and 0 in a solid
+    resistance: Tensor  # the first term over its ν
+    implicit: Tensor  # as much of that term as the mobility has
+
+
+def on_both_sides(grid: Grid, cells: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The values below and above each face along an axis."""
+    return grid.pairs(grid.extended(cells, axis), axis)
 
 
 def free_faces(grid: Grid, sides: tuple[Side, ...], axis: int, like: Tensor, repeats: bool) -> Tensor:
@@ -36,23 +52,35 @@ def free_faces(grid: Grid, sides: tuple[Side, ...], axis: int, like: Tensor, rep
     return is_free.view(-1, *[1] * (grid.dimension - 1 - axis))
 
 
-def mobility(grid: Grid, below: Tensor, above: Tensor, axis: int, viscosity: Tensor, durations: Tensor) -> Tensor:
-    """1 / (1 + duration σ) on the faces along an axis, (batch, durations, ...): 1 in the open, and 0 in a solid."""
+def drag(grid: Grid, solid: Tensor, regions: Tensor, axis: int, viscosity: Tensor, durations: Tensor) -> Drag:
+    """The first of the stages' `durations` is the substep."""
+    below, above = on_both_sides(grid, solid, axis)
     mean, viscosity = (below + above) / 2, viscosity.view(-1, *[1] * grid.dimension)
-    opening = (1 - below) * (1 - above) + _SEEPAGE * (2 - 2 * mean)
+    is_one_region = torch.eq(*on_both_sides(grid, regions, axis))
+    opening = (1 - below) * (1 - above) + _SEEPAGE * (2 - 2 * mean) * is_one_region
     wall, beside = mean**2 / (3 - 2 * mean), torch.zeros_like(mean)
     for other in (other for other in range(grid.dimension) if other != axis):
         lower, upper = grid.pairs(grid.extended(wall, other), other)
         beside = beside + grid.pairs(lower, other)[0] + grid.pairs(upper, other)[1]
-    drag = (viscosity**2 + _LEAST_VISCOSITY**2).sqrt() * mean * (4 - 3 * mean) + viscosity * beside * opening
-    return opening[:, None] / (opening[:, None] + durations.view(-1, *[1] * grid.dimension) * drag[:, None])
+    least = _LEAST_DIFFUSION / durations[0] / (1 + (opening / _STIFF) ** 2)
+    own_viscosity, blocking = torch.hypot(viscosity, least), mean * (4 - 3 * mean)
+    total = (
+        durations.view(-1, *[1] * grid.dimension) * (own_viscosity * blocking + viscosity * beside * opening)[:, None]
+    )
+    resistance = _ramp(opening, _SHUT, _AJAR) * blocking / opening.clamp(min=_SHUT)
+    return Drag(opening[:, None] / (opening[:, None] + total), resistance, own_viscosity * resistance)
+
+
+def _ramp(values: Tensor, start: float, end: float) -> Tensor:
+    """From 0 to 1, with no kink."""
+    rise = ((values - start) / (end - start)).clamp(0, 1)
+    ramp: Tensor = rise**3 * (10 + rise * (6 * rise - 15))
+    return ramp
 
 
 def _fade(solid: Tensor) -> Tensor:
-    """From 1 to 0, with no kink, as a cell closes. The pressure in one that is nearly closed may be anything."""
-    rise = ((1 - solid - _HIDDEN) / (_SHOWN - _HIDDEN)).clamp(0, 1)
-    faded: Tensor = rise**3 * (10 + rise * (6 * rise - 15))
-    return faded
+    """From 1 to 0 as a cell closes. The pressure in one that is nearly closed may be anything."""
+    return _ramp(1 - solid, _HIDDEN, _SHOWN)
 
 
 def wetted(solid: Tensor) -> Tensor:
@@ -68,6 +96,11 @@ def normals(grid: Grid, sides: tuple[Side, ...], solid: Tensor, mobility: Tensor
     return -torch.cat(faces, 1 + axis).diff(dim=1 + axis)
 
 
+def most_regions(grid: Grid) -> int:
+    """Those of a chequerboard, and the open one."""
+    return (math.prod(grid.shape) + 1) // 2 + 1
+
+
 def sealed_regions(sides: tuple[Side, ...], solid: Tensor) -> Tensor:
     """Each cell's region, or for a solid the nearest: 0 if an open side reaches it, else from 1, largest first."""
     regions = [_regions(is_fluid, sides) for is_fluid in (1 - solid > _HIDDEN).cpu().numpy()]
@@ -76,9 +109,10 @@ def sealed_regions(sides: tuple[Side, ...], solid: Tensor) -> Tensor:
 
 def gauge(grid: Grid, solid: Tensor, regions: Tensor) -> dict[str, Tensor]:
     """What turns the solver's pressure into the state's: zero in solids, and of mean zero where no side fixes it."""
-    shown = grid.flat(_fade(solid) * (regions <= MOST_SEALED))
-    regions = grid.flat(regions * (regions <= MOST_SEALED))
-    totals = shown.new_zeros(len(shown), MOST_SEALED + 1, dtype=torch.float64).scatter_add(1, regions, shown.double())
+    shown, regions = grid.flat(_fade(solid)), grid.flat(regions)
+    totals = shown.new_zeros(len(shown), most_regions(grid), dtype=torch.float64).scatter_add(
+        1, regions, shown.double()
+    )
     shares = shown * (regions > 0) / totals.clamp(min=1e-20).to(shown).gather(1, regions)
     return {"shown": shown, "region": regions.int(), "share_of_region": shares}
 

@@ -9,10 +9,11 @@ import math
 from typing import Any
 
 import difflab as dl
-from difflab.simulators.fluid import fields, momentum, multigrid, solids, transport
+from difflab.simulators.fluid import fields, momentum, multigrid, scales, transport
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.projection import projection
 from difflab.simulators.fluid.sides import Side, density_ghosts, fill_ghosts, open_faces, velocity_ghosts
+from difflab.simulators.fluid.solids import most_regions
 
 TWELFTHS = 12, 3, 8  # of each stage's Euler step in its mix
 
@@ -21,6 +22,9 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
     dimension, ghosts, is_driven = grid.dimension, velocity_ghosts(grid, sides), bool(fans or is_actuated)
     (slabs, rows, columns), vector = (1, *grid.shape)[-3:], (dimension, grid.size)
     densities = [*(f"density_{number}" for number in range(transport.PASSES)), "carried"]
+
+    kinds, regions = {side.kind for side in sides}, most_regions(grid)
+    drifts = "open" in kinds and "inflow" not in kinds  # so that only its own mean flow tells of a wind
 
     def velocity_sides(field: str, count: int = len(ghosts.places)) -> Any:
         return fill_ghosts.over(count).bind(field=field, ghosts="velocity_ghosts", is_velocity=True)
@@ -40,7 +44,7 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
         return [
             velocity_sides(f"flow_{stage}"),
             grid.over_faces(momentum.accelerate, **own, is_last=is_last),
-            *[momentum.resist_backflow.over(backflow).bind(**own)] * bool(backflow),
+            *[momentum.resist_backflow.over(backflow).bind(**own, drifts=drifts)] * bool(backflow),
             velocity_sides("free", ghosts.on_sides),
             *projection(grid, stage, guess, growth, f"impulse_{stage + 1}", f"flow_{stage + 1}", is_shown=is_last),
         ]
@@ -68,9 +72,10 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
         f"the fluid crossed more than {transport.MOST_COURANT} cells in a substep, which is too far for the scheme. "
         f"Give Fluid more substeps than its {substeps}, or use lower speeds and forces."
     )
-    last = runge_kutta(2)
+    first, last = runge_kutta(0), runge_kutta(2)
+    measure = [scales.flow_scales(grid, drifts), scales.density_scales(grid)]
     return dl.Step(
-        [*load, *drive, *runge_kutta(0), *runge_kutta(1), last[0], *carry, *last[1:], *store],
+        [*load, *drive, first[0], *measure, *first[1:], *runge_kutta(1), last[0], *carry, *last[1:], *store],
         scratch={
             **{f"flow_{number}": vector for number in range(4)},
             **dict.fromkeys([*densities, "impulse_1", "impulse_2", "impulse_3"], grid.box),
@@ -78,8 +83,8 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
             **dict.fromkeys(["last_impulse", "divergence"], dl.transient(grid.box)),
             **multigrid.scratch(grid),
             "free": dl.transient(vector),
-            "mean_impulse": solids.MOST_SEALED + 1,
-            "seed_totals": dl.transient(solids.MOST_SEALED + 1),
+            "mean_impulse": regions,
+            "seed_totals": dl.transient(regions),
             "is_too_fast": dl.integers(),
         },
         options={"dimension": dimension, "is_driven": is_driven},

@@ -11,14 +11,17 @@ from difflab.simulators.fluid.grid import stride
 
 PASSES, LAST_SHARE = 4, 0.75
 MOST_COURANT = 1.5  # which the momentum's Runge-Kutta steps bear too, with any viscosity that is allowed
-_FLAT = 1e-4  # a difference below this has no slope, which leaves an even density with a derivative
 
 
 @func
-def half_slope(density: dl.Frame, i: Value, step: Value) -> Value:
-    """The central slope, fading smoothly to none where the two sides disagree. It is at most 1.36 times the lesser."""
-    below, above = density.flat[i] - density.flat[i - step], density.flat[i + step] - density.flat[i]
-    agreement = ti.max(2 * below * above, 0) / (below**2 + above**2 + _FLAT**2)
+def half_slope(now: dl.Frame, i: Value, step: Value) -> Value:
+    """The central slope, fading smoothly to none where the two sides disagree. It is at most 1.36 times the lesser.
+
+    A difference that is flat has no slope either, which leaves an even density with a derivative.
+    """
+    below, above = now.old.flat[i] - now.old.flat[i - step], now.old.flat[i + step] - now.old.flat[i]
+    a, b = now.per_density * below, now.per_density * above
+    agreement = ti.max(2 * a * b, 0) / (a**2 + b**2 + now.flat_square)
     return (below + above) / 4 * agreement**2 * (3 - 2 * agreement)
 
 
@@ -31,9 +34,9 @@ def flux(speed: Value, below: Value, above: Value) -> Value:
 @func
 def gain(now: dl.Frame, p: dl.Frame, axis: Static, i: Value) -> Value:
     step, own = stride(p, axis), now.old.flat[i]
-    half = half_slope(now.old, i, step)
-    below = now.old.flat[i - step] + half_slope(now.old, i - step, step)
-    above = now.old.flat[i + step] - half_slope(now.old, i + step, step)
+    half = half_slope(now, i, step)
+    below = now.old.flat[i - step] + half_slope(now, i - step, step)
+    above = now.old.flat[i + step] - half_slope(now, i + step, step)
     return flux(now.flow_2[axis, i], below, own - half) - flux(now.flow_2[axis, i + step], own + half, above)
 
 

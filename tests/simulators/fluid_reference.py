@@ -59,16 +59,36 @@ class Reference:
     def gradient(self, cells, axis):
         return self.around(cells, axis, zero_at=["open"]).diff(dim=axis)
 
+    def porous(self, axis):
+        """Each face's opening, its drag for a unit of viscosity, and the viscosity that is taken implicitly."""
+        fluid, m = self.around(1 - self.solid, axis), self.shares[axis]
+        opening = cut(fluid, axis, 1, None) * cut(fluid, axis, None, -1)
+        least = 0.01 / self.h / (1 + 400 * opening**2)
+        return opening, (4 * m - 3 * m**2) / opening, (self.p.viscosity**2 + least**2).sqrt()
+
+    def explicit_drag(self, first, axis):
+        """On faces that are at least a hundredth open."""
+        squares = sum(cut(first[c], c, None, -1) ** 2 for c in self.axes)
+        viscosity = (self.p.viscosity**2 + squares.square().sum() / (squares.sum() + 1e-30) / 80**2).sqrt()
+        opening, resistance, own_viscosity = self.porous(axis)
+        assert opening.min() > 0.01
+        return (viscosity - own_viscosity) * resistance
+
+    def wind(self, first, forces, c):
+        """Outside the open sides."""
+        inflows = [self.side_velocity(a, end) for a in self.axes for end in (0, 1) if self.kinds[a][end] == "inflow"]
+        if inflows:
+            weights = [velocity.square().mean() for velocity in inflows]
+            blend = sum(weight * velocity for weight, velocity in zip(weights, inflows, strict=True)) / sum(weights)
+            return self.all_faces(blend[..., c].expand(self.shape), c)
+        speed, force = (cut(faces[c], c, None, -1).mean() for faces in (first, forces))
+        return speed**5 / (speed**4 + (8 * self.shape[c] * force) ** 2 + 1e-300)
+
     def solver(self, duration):
         mobility, viscosity = [], self.p.viscosity
         for axis, m in enumerate(self.shares):
-            fluid, wall = self.around(1 - self.solid, axis), m**2 / (3 - 2 * m)
-            drag = (
-                (viscosity**2 + 1e-4).sqrt()
-                * (4 * m - 3 * m**2)
-                / cut(fluid, axis, 1, None)
-                / cut(fluid, axis, None, -1)
-            )
+            _, resistance, own_viscosity = self.porous(axis)
+            drag, wall = own_viscosity * resistance, m**2 / (3 - 2 * m)
             for other in set(self.axes) - {axis}:
                 drag = drag + viscosity * (
                     cut(self.around(wall, other), other, 2, None) + cut(self.around(wall, other), other, None, -2)
@@ -94,7 +114,7 @@ class Reference:
                 ghosts[2 * end] = 2 * self.all_faces(self.side_velocity(a, end)[..., c], c) - ghosts[2 * end]
         return torch.cat(ghosts, a)
 
-    def rate(self, flow, c):
+    def rate(self, flow, c, wind):
         """Of advection and viscosity; and apart from that, of the resistance to backflow."""
         total, resisted = 0, 0
         for a in self.axes:
@@ -103,16 +123,22 @@ class Reference:
             for end in (end for end, kind in enumerate(self.kinds[a]) if kind == "open"):
                 inward = ((1 - 2 * end) * carrier.narrow(a, -end, 1)).relu()
                 at_side = torch.zeros_like(flow[c]).index_fill(a, torch.tensor([-end], device=inward.device), 1)
-                resisted = resisted - at_side * inward * flow[c] / 2
+                resisted = resisted - at_side * inward * (flow[c] - wind) / 2
         return total, resisted
 
     def carried(self, density, flow):
+        squares = (self.h * self.p.source) ** 2
+        for a in self.axes:
+            squares = squares + 2 * mean(self.around(density, a, zero_at=["open", "inflow"]).diff(dim=a) ** 2, a)
+        least = 1e-14 * density.square().mean()
+        flat = least + 1e-8 * squares.square().sum() / (squares.sum() + least)
+
         def euler(values):
             rate = self.p.source
             for a in self.axes:
                 wide = self.around(values, a, zero_at=["open", "inflow"], layers=2)
                 left, right = cut(wide.diff(dim=a), a, None, -1), cut(wide.diff(dim=a), a, 1, None)
-                agreement = (2 * left * right).relu() / (left**2 + right**2 + 1e-8)
+                agreement = (2 * left * right).relu() / (left**2 + right**2 + flat)
                 half, cells = (left + right) / 4 * (3 * agreement**2 - 2 * agreement**3), cut(wide, a, 1, -1)
                 upwind = torch.where(flow[a] > 0, cut(cells + half, a, None, -1), cut(cells - half, a, 1, None))
                 rate = rate - (flow[a] * upwind).diff(dim=a)
@@ -149,12 +175,14 @@ class Reference:
                     density = self.carried(density, flow)
                     buoyant = buoyant / 4 + 0.75 * density
                 lift = self.p.buoyancy * mean(self.around(buoyant, up, zero_at=["open", "inflow"]), up)
-                forces, rates = (
-                    [given[c] - (lift if c == up else 0) for c in self.axes],
-                    [self.rate(flow, c) for c in self.axes],
-                )
+                forces = [given[c] - (lift if c == up else 0) for c in self.axes]
+                if number == 0:
+                    winds = [self.wind(first, forces, c) for c in self.axes]
+                rates = [self.rate(flow, c, winds[c]) for c in self.axes]
+                drags = [self.explicit_drag(first, c) * flow[c] for c in self.axes]
                 pushed = [
-                    (1 - share) * first[c] + share * (flow[c] + self.h * (rates[c][0] + forces[c])) for c in self.axes
+                    (1 - share) * first[c] + share * (flow[c] + self.h * (rates[c][0] + forces[c] - drags[c]))
+                    for c in self.axes
                 ]
                 free = [self.closed(mobility[c] * (pushed[c] + share * self.h * rates[c][1]), c) for c in self.axes]
                 impulse = (inverse @ sum(free[c].diff(dim=c) for c in self.axes).flatten()).view(self.shape)
@@ -162,7 +190,7 @@ class Reference:
         pressure, on_solid = (impulse - self.is_sealed * impulse.mean()) / (share * self.h), []
         for c in self.axes:
             stopped = (1 - mobility[c]) * (pushed[c] / (share * self.h) - self.gradient(pressure, c))
-            faces = self.closed(stopped - self.shares[c] * forces[c], c, False)
+            faces = self.closed(stopped + drags[c] - self.shares[c] * forces[c], c, False)
             on_solid.append(cut(faces, c, int(self.kinds[c][0] == "periodic"), None).sum())
             for end in (end for end, kind in enumerate(self.kinds[c]) if kind not in ("open", "periodic")):
                 on_solid[c] = on_solid[c] + (2 * end - 1) * (self.solid * pressure).select(c, -end).sum()  # the side's
