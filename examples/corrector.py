@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
+from torch.nn.functional import softshrink
 
 import difflab as dl
 from difflab import arguments, cli
@@ -16,6 +17,8 @@ from difflab.simulators import Fluid
 
 _FINER, _LONGER, _UNSEEN, _BATCH = 4, 4, 8, 4  # the true grid; the test's rollouts; flows; flows
 _SPEED, _VISCOSITY, _EDDY = 0.25, 0.005, 10  # on the coarse grid: the root mean square, and a wavelength in cells
+_FASTEST = 0.9  # along an axis. No true flow is as fast, and a network that has yet to learn is braked there.
+_UNRELATED = 0.5  # an error at which the coarse flow no longer follows the fine one
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +53,8 @@ class Correction(nn.Module):
         features = self.features(velocity.movedim(-1, 1) / _SPEED)
         a, b, c = features.chunk(3, dim=1)
         force: Tensor = self.output(torch.cat([a * b, c * self.gate(features.abs()).sigmoid()], dim=1))
-        return 0.02 * force.tanh().movedim(1, -1).flatten(1)
+        brake = 0.5 * softshrink(velocity, _FASTEST)
+        return (0.02 * force.tanh().movedim(1, -1) - brake).flatten(1)
 
 
 class Corrector(experiment.Experiment):
@@ -59,7 +63,7 @@ class Corrector(experiment.Experiment):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.horizon, self.network = options.horizon, Correction()
-        self.fluid = Fluid(options.size, viscosity=_VISCOSITY, actuated=True)
+        self.fluid = Fluid(options.size, viscosity=_VISCOSITY, actuated=True, substeps=2)
         self.register_buffer(
             "seen", true_flows(options.size, options.flows, _LONGER * self.horizon, None), persistent=False
         )
@@ -91,7 +95,10 @@ class Corrector(experiment.Experiment):
 
     def verdict(self, before: experiment.Metrics, after: experiment.Metrics) -> tuple[bool, str]:
         fall, steps = after["error_uncorrected"] / after["error"], _LONGER * self.horizon
-        return fall >= 3, f"Over {steps} steps of {_UNSEEN} unseen flows, the error fell {fall:.1f}-fold (target: 3)."
+        figure = f"Over {steps} steps of {_UNSEEN} unseen flows, the error fell {fall:.1f}-fold (target: 3)."
+        if after["error"] >= _UNRELATED:
+            return False, f"{figure} But it is still {after['error']:.0%} of the flow itself."
+        return fall >= 3, figure
 
     def picture(self) -> Image:
         return list(self.frames())[-1]

@@ -18,6 +18,7 @@ from difflab.simulators import Fluid
 _SPEED, _HARMONICS, _SAMPLES = 0.5, 6, 4  # cells a step; of the outline; along a cell's side, to find its solid share
 _TUNNEL, _CENTRE = (8, 16), (4, 5)  # in diameters of the disc
 _SETTLING, _FROM_THE_DISCS_FLOW = 40, 12  # in the times that the stream takes to pass a diameter
+_AREA_ERROR = 0.1  # past this, the shape has left the tunnel or slipped between the cells
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,7 +103,10 @@ class Drag(experiment.Experiment):
 
     def verdict(self, before: experiment.Metrics, after: experiment.Metrics) -> tuple[bool, str]:
         fall = 1 - after["drag_coefficient"] / before["drag_coefficient"]
-        return fall >= 0.1, f"On a grid twice as fine, with a sharp edge, the drag fell by {fall:.1%} (target: 10%)."
+        figure = f"On a grid twice as fine, with a sharp edge, the drag fell by {fall:.1%} (target: 10%)."
+        if abs(after["area_over_the_discs"] - 1) > _AREA_ERROR:
+            return False, f"{figure} But that grid finds {after['area_over_the_discs']:.0%} of the disc's area."
+        return 0.1 <= fall < 1, figure
 
     def picture(self) -> Image:
         fluid, path = self.sharp_and_fine()

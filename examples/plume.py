@@ -90,7 +90,10 @@ class Plume(experiment.Experiment):
 
     def verdict(self, before: experiment.Metrics, after: experiment.Metrics) -> tuple[bool, str]:
         fall = before["mean_squared_error"] / max(after["mean_squared_error"], 1e-30)
-        return fall >= 10, f"The picture's error fell {fall:,.1f}-fold (target: 10-fold)."
+        figure = f"The picture's error fell {fall:,.1f}-fold (target: 10-fold)."
+        if after["mean_squared_error"] >= self.target.var() / 2:  # as when the smoke is only blown out of sight
+            return False, f"{figure} An even grey would match the picture about as well."
+        return fall >= 10, figure
 
     def picture(self) -> Image.Image:
         return self.views(self.rise(self.steps).density[-1])

@@ -17,6 +17,7 @@ from difflab.simulators import Smoke
 from difflab.vision import load_photo
 
 _STRIPES, _LEVELS = 8, 4
+_BLANK = 1e-6  # a variance below which a picture shows nothing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,10 @@ class SmokePicture(experiment.Experiment):
 
     def verdict(self, before: experiment.Metrics, after: experiment.Metrics) -> tuple[bool, str]:
         fall = before["mean_squared_error"] / max(after["mean_squared_error"], 1e-30)
-        return fall >= 10, f"The loss fell {fall:,.1f}-fold (target: 10-fold)."
+        figure = f"The loss fell {fall:,.1f}-fold (target: 10-fold)."
+        if self.target.var() < _BLANK or after["mean_squared_error"] >= self.target.var() / 2:
+            return False, f"{figure} An even grey would match the picture about as well."
+        return fall >= 10, figure
 
     def picture(self) -> Image.Image:
         shown = {

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from difflab import cli
-from difflab.examples import corrector, drag
+from difflab.examples import corrector, drag, plume, smoke
 
 
 def test_a_reshaped_obstacle_keeps_its_area_and_centre():
@@ -44,3 +44,35 @@ def test_a_plume_follows_a_picture_of_ones_own_and_replays_without_it(run, tmp_p
     (tmp_path / "T.png").unlink()
     cli.main(["replay", str(result["folder"])])
     assert (result["folder"] / "video.mp4").exists()
+
+
+def test_a_corrector_that_only_speeds_the_flow_up_does_not_stop_the_run():
+    example = corrector.Corrector(corrector.Options(size=8, flows=1, horizon=30))
+    example.network.output.register_forward_hook(lambda *given: torch.full_like(given[-1], 9))
+    with torch.no_grad():
+        metrics = example.measure()
+    assert metrics["error"] > 1
+    assert not example.verdict(metrics, metrics | {"error_uncorrected": 10 * metrics["error"]})[0]
+
+
+@pytest.mark.parametrize("kind", [smoke.SmokePicture, plume.Plume])
+def test_a_picture_that_an_even_grey_matches_as_well_is_no_success(kind, tmp_path):
+    def is_reached(picture, error):
+        example = kind(kind.options_type()(size=16, picture=picture))
+        return example.verdict({"mean_squared_error": 100 * error}, {"mean_squared_error": error})[0]
+
+    Image.new("L", (20, 20), 0).save(tmp_path / "black.png")
+    assert is_reached(None, 0.001)
+    assert not is_reached(None, 0.1)
+    assert not is_reached(tmp_path / "black.png", 1e-9)
+
+
+def test_an_obstacle_that_has_lost_its_area_is_no_success():
+    example, disc = drag.Drag(drag.Options(diameter=4)), {"drag_coefficient": 2, "area_over_the_discs": 1}
+    assert example.verdict(disc, {"drag_coefficient": 1.5, "area_over_the_discs": 0.97})[0]
+    assert not example.verdict(disc, {"drag_coefficient": 0.5, "area_over_the_discs": 0.3})[0]
+
+
+@pytest.mark.slow
+def test_the_corrector_ends_a_run_of_one_iteration(run):
+    assert not run("corrector", "--iterations", 1, "--no-video")["reached_target"]
