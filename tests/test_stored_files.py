@@ -70,6 +70,11 @@ def test_what_torch_saved_rolls_out_as_a_simulator_built_anew(stored, name):
         torch.testing.assert_close(run.actions, path.actions, rtol=1e-4, atol=1e-5)
         if name == "mpm":  # which starts inside an obstacle. The release left it there, and now it is eased out.
             assert (run.x - path.x).abs().max() < 0.2 / sim.grid
+        elif (
+            name == "smoke"
+        ):  # whose density the release sampled, which kept no mass. Its lift acts on the flow.
+            close(run.density[-1].mean(), 0.1 * stored_objects.STEPS, 1e-5)
+            assert (run.velocity - path.velocity).norm() < 0.2 * path.velocity.norm()
         else:
             torch.testing.assert_close(fields_of(run[-1]), fields_of(path[-1]), rtol=1e-4, atol=1e-5)
 
@@ -93,16 +98,29 @@ SECOND_MODULES = [
 ]
 
 
+def results_of_mended_fluid(name, folder):
+    """Those of one built anew. They are near the release's, whose smoke was sampled and whose solids dragged more."""
+    then, anew = of_second_release(), second_release.simulators(folder)[name].double()
+    function, (sim, *given) = then["saved"][name]
+    anew.load_state_dict(sim.state_dict())
+    (fields, gradients), (old_fields, old_gradients) = function(anew, *given), then["results"][name]
+    for found, old in zip([fields["velocity"], *gradients], [old_fields["velocity"], *old_gradients], strict=True):
+        assert (found - old).norm() < {"smoke": 0.05, "fluid": 0.001}[name] * old.norm()
+    close(fields["density"].sum(), old_fields["density"].sum(), 1e-9)
+    return fields, gradients
+
+
 @pytest.mark.parametrize("name", [*SECOND_MODULES, "trajectory", "trainer", "actor-critic", "env", "vector env"])
-def test_what_the_second_release_pickled_gives_its_results(name):
+def test_what_the_second_release_pickled_gives_its_results(name, tmp_path):
     then = of_second_release()
+    expected = results_of_mended_fluid(name, tmp_path) if name in ("smoke", "fluid") else then["results"][name]
     cases = [pickle.loads(then["pickles"][name]), *([then["saved"][name]] if name in SECOND_MODULES else [])]
     cases.append(pickle.loads(pickle.dumps(cases[0])))
     for function, given in cases:
-        torch.testing.assert_close(function(*given), then["results"][name])
+        torch.testing.assert_close(function(*given), expected)
     if name in SECOND_MODULES:  # which running leaves as they were
         function, given = pickle.loads(pickle.dumps(cases[0]))
-        torch.testing.assert_close(function(*given), then["results"][name])
+        torch.testing.assert_close(function(*given), expected)
 
 
 def test_the_second_releases_state_dicts_load_into_simulators_built_anew(tmp_path):

@@ -17,6 +17,7 @@ from difflab.simulators.smoke.sampling import (
     sample,
     sample_adjoint,
 )
+from difflab.simulators.smoke.transport import carry as carry  # where the first release's pickles look for it
 
 
 @func
