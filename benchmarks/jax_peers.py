@@ -73,10 +73,15 @@ def walker(batch: int = 1) -> Job:
     return _job(lambda given: -jax.vmap(functools.partial(distance, given))(starts).mean(), jax.device_put(weights))
 
 
-def smoke(times: int = 1) -> Job:
-    """The same sizes and sweeps, with both components at the cells' centres, which takes fewer samples."""
+def smoke(sweeps: int | None = problems.SMOKE_SWEEPS, times: int = 1) -> Job:
+    """The same scheme. Recomputing each step in the backward pass is JAX's faster choice.
+
+    This smoke moves less than a cell in a step. The peer relies on that, to carry it in one pass with no scatter.
+    """
     size, (velocity, density) = problems.SMOKE_SIZE, problems.smoke_inputs()
     rows, columns = jnp.indices((size, size))
+    eigenvalues = sum(4 * jnp.sin(jnp.pi * k / size) ** 2 for k in (rows, columns))[:, : size // 2 + 1]
+    response = jnp.where(eigenvalues > 0, -1 / eigenvalues, 0)
 
     def advect(field: Any, u: Any, v: Any) -> Any:
         x, y = rows - u, columns - v
@@ -85,26 +90,41 @@ def smoke(times: int = 1) -> Job:
         k, m = (i + 1) % size, (j + 1) % size
         return (1 - s) * ((1 - t) * field[i, j] + t * field[i, m]) + s * ((1 - t) * field[k, j] + t * field[k, m])
 
-    def slope(field: Any, axis: int) -> Any:
-        return (jnp.roll(field, -1, axis) - jnp.roll(field, 1, axis)) / 2
+    def on_other_faces(component: Any, axis: int) -> Any:
+        pairs = component + jnp.roll(component, -1, axis)
+        return (pairs + jnp.roll(pairs, 1, 1 - axis)) / 4
 
-    def step(state: Any, _: None) -> Any:
-        u, v, smoke = state
-        u, v = advect(u, u, v), advect(v, u, v)
-        divergence = slope(u, 0) + slope(v, 1)
-
+    def solve(divergence: Any) -> Any:
         def sweep(_: int, p: Any) -> Any:
             return (sum(jnp.roll(p, shift, axis) for shift in (1, -1) for axis in (0, 1)) - divergence) / 4
 
-        pressure = jax.lax.fori_loop(0, problems.SMOKE_SWEEPS, sweep, 0 * divergence)
-        u, v = u - slope(pressure, 0), v - slope(pressure, 1)
-        return (u, v, advect(smoke, u, v)), None
+        if sweeps is None:
+            return jnp.fft.irfft2(jnp.fft.rfft2(divergence) * response, divergence.shape)
+        return jax.lax.fori_loop(0, sweeps, sweep, 0 * divergence)
 
-    def loss(components: Any) -> Any:
-        (*_, last), _ = jax.lax.scan(step, (*components, density), length=problems.SMOKE_STEPS)
+    def overlaps(lower: Any, axis: int) -> dict[int, Any]:
+        upper = jnp.roll(lower, -1, axis)
+        return {-1: jax.nn.relu(-lower), 0: 1 - jax.nn.relu(lower) - jax.nn.relu(-upper), 1: jax.nn.relu(upper)}
+
+    def carry(smoke: Any, u: Any, v: Any) -> Any:
+        origin, destination = overlaps(-v, 1), overlaps(u, 0)
+        mass = sum(length * jnp.roll(smoke, -offset, 1) for offset, length in origin.items())
+        spread = mass / sum(destination.values())
+        return sum(jnp.roll(length * spread, offset, 0) for offset, length in destination.items())
+
+    def step(state: Any, _: None) -> Any:
+        u, v, smoke = state
+        u, v = advect(u, u, on_other_faces(v, 1)), advect(v, on_other_faces(u, 0), v)
+        pressure = solve(jnp.roll(u, -1, 0) - u + jnp.roll(v, -1, 1) - v)
+        u, v = u - pressure + jnp.roll(pressure, 1, 0), v - pressure + jnp.roll(pressure, 1, 1)
+        return (u, v, carry(smoke, u, v)), None
+
+    def loss(first: Any) -> Any:
+        start = first[..., 0], first[..., 1], density
+        (*_, last), _ = jax.lax.scan(jax.checkpoint(step), start, length=problems.SMOKE_STEPS)
         return ((last - density) ** 2).mean()
 
-    return _job(loss, jnp.asarray(np.moveaxis(velocity, 2, 0)), times)
+    return _job(loss, jnp.asarray(velocity), times)
 
 
 def soft(times: int = 1) -> Job:
@@ -182,7 +202,7 @@ JAX: dict[str, Callable[..., Job]] = {
     "walker": walker,
     "walker-64": functools.partial(walker, batch=problems.WALKER_BATCH),
     "smoke": smoke,
-    "smoke-exact": smoke,
+    "smoke-exact": functools.partial(smoke, sweeps=None),
     "soft": soft,
     "cloth-64": cloth,
 }
@@ -191,6 +211,4 @@ OTHER_SCHEME = {
     **dict.fromkeys(("walker", "walker-64"), "its contact is simpler"),
     "walker-untraceable": "it has no physics",
     **dict.fromkeys(("tools", "tools-3d"), "nothing presses it"),
-    "smoke": "its grid is not staggered",
-    "smoke-exact": "its grid is not staggered, and its pressure is six sweeps",
 }
