@@ -12,11 +12,12 @@ from difflab import arguments, processes, storage
 from difflab.controllers.actor import Normaliser
 from difflab.controllers.critic import Critic, Experience, returns
 from difflab.controllers.draws import Parameters
-from difflab.controllers.episodes import Episodes, OnDivergence, Setting, Stretch, Window
+from difflab.controllers.episodes import Episodes
 from difflab.controllers.exploring import Exploring
+from difflab.controllers.setting import OnDivergence, Setting
 from difflab.controllers.tasks import Task
 from difflab.controllers.training import Callback, Training
-from difflab.interfaces import states
+from difflab.controllers.window import Window
 from difflab.interfaces.policies import StagedPolicy, action_range_of, offer_range
 from difflab.optimisation import half_cosine, own_random_numbers, seeded
 from difflab.quantities import size
@@ -144,15 +145,13 @@ class ActorCritic(Training):
             int(torch.randint(2**62, (), generator=generator, device="cpu")), (self._part or slice(0, 0)).start
         )
         with own_random_numbers(stream), policy.listening():
-            window = episodes.run(
+            rows, cost, (window,) = episodes.run(
                 policy, self._horizon, clip_to_median=self._clip_to_median, observe=self._policy_view()
             )
         self.diverged += episodes.diverged - before
         self.environment_steps += self._horizon * self._batch
-        now = self._experience(window)
-        penalty, received = pytree.tree_map(
-            lambda *parts: torch.cat(parts), *(s.path.extras[-2:] for s in window.stretches)
-        )
+        now = self._experience(window, cost)
+        penalty, received = window.extras(slice(-Exploring.OWN_EXTRAS, None))
 
         # Each run of intervals, up to an episode's end or the horizon, has one return: the one at its start.
         is_last = now.is_over.clone()
@@ -162,7 +161,7 @@ class ActorCritic(Training):
         total = returns(now.cost, following, is_last, self._discount, trace=1)[is_last.roll(1, 0)].sum()
         objective = total / (now.cost.numel() * critic.cost_scale) + penalty.mean()
 
-        whole = Experience(*(_among(window.rows, part.detach(), len(episodes.cohort.taken)) for part in now))
+        whole = Experience(*(_among(rows, part.detach(), len(episodes.cohort.taken)) for part in now))
         self._lesson = _Lesson(whole, received, episodes.snapshot() if self._is_shared else None)
         yield objective - objective.detach() + now.cost.detach().mean() * (self.task.steps // self.task.interval)
 
@@ -229,18 +228,10 @@ class ActorCritic(Training):
         """`Periodic` sees only its clock. The critic always has the observation."""
         return self._observe or (self.policy._observer() if isinstance(self.policy, StagedPolicy) else None)
 
-    def _experience(self, window: Window) -> Experience:
-        def of_stretch(stretch: Stretch) -> Experience:
-            path, shape = stretch.path, (len(stretch.path), len(window.rows))
-            fields = {name: getattr(path, name).flatten(0, 1) for name in states.own_fields(path[0])}
-            goals = None if stretch.goals is None else stretch.goals[:: self.task.interval].flatten(0, 1)
-            seen = self._setting().seen(states.with_ages(fields, dl.age(path).flatten()), goals)
-            seen = seen.to(self.sim.dtype).unflatten(0, shape)
-            flags = torch.zeros(2, *stretch.cost.shape, dtype=torch.bool, device=seen.device)
-            flags[0, -1], flags[1, -1] = stretch.has_ended, stretch.is_over
-            return Experience(seen[:-1], seen[1:], stretch.cost.to(seen), flags[0], flags[1], torch.ones_like(flags[0]))
-
-        return Experience(*map(torch.cat, zip(*map(of_stretch, window.stretches), strict=True)))
+    def _experience(self, window: Window, cost: Tensor) -> Experience:
+        before, after = (seen.to(self.sim.dtype) for seen in window.observations())
+        has_ended, is_over = torch.stack([window.has_ended, window.is_over]).to(after.device)
+        return Experience(before, after, cost.to(after), has_ended, is_over, torch.ones_like(is_over))
 
 
 def _among(rows: Tensor, part: Tensor, batch: int) -> Tensor:

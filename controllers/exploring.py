@@ -13,6 +13,8 @@ from difflab.controllers.actor import Normaliser
 class Exploring(nn.Module):
     """Returns what the policy does, then a penalty (batch,) and the input of each normaliser by its name."""
 
+    OWN_EXTRAS = 2
+
     def __init__(self, policy: nn.Module, noise: float, bounds: Tensor) -> None:
         """`noise` is in halves of the range from `bounds[0]` to `bounds[1]`, and absolute where that is infinite."""
         super().__init__()

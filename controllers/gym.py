@@ -22,7 +22,10 @@ from torch import Tensor
 import difflab as dl
 from difflab import arguments, migration
 from difflab.controllers.draws import Parameters
-from difflab.controllers.episodes import Episodes, OnDivergence, Setting
+from difflab.controllers.episodes import Episodes
+from difflab.controllers.excerpts import ACTIONS, Excerpt
+from difflab.controllers.physics import Physics
+from difflab.controllers.setting import OnDivergence, Setting
 from difflab.controllers.tasks import Task
 from difflab.drawing import film
 from difflab.interfaces import states
@@ -51,6 +54,9 @@ class _Batch:
         self.action_space = Box(low, high, dtype=kind)
         self._running: Episodes | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migration.batch_state(state))
+
     @property
     def episodes(self) -> Episodes:
         if self._running is None:
@@ -61,6 +67,7 @@ class _Batch:
     def reset(self, random: np.random.Generator) -> None:
         self._running = Episodes(self._setting, self._size, seeded(int(random.integers(2**62))))
         self._first = self._scored = self._running.cohort.fields
+        self._scored_action = self._running.cohort.last_action
         self._given: collections.deque[tuple[Tensor, Tensor | None]] = collections.deque(
             maxlen=self._setting.task.interval
         )
@@ -91,9 +98,10 @@ class _Batch:
         is_due = is_truncated | has_moved & (lengths == setting.task.interval)
         rewards, has_ended = torch.zeros(self._size, dtype=torch.float64, device="cpu"), diverged
         if is_due.any():
+            physics, frame = episodes.physics(), {name: field[None] for name, field in cohort.fields.items()}
             for length in lengths[is_due].unique().tolist():
-                rewards = torch.where(is_due & (lengths == length), -self._cost(length), rewards)
-            has_ended = has_ended | is_due & setting.ended(cohort.state())
+                rewards = torch.where(is_due & (lengths == length), -self._cost(length, physics), rewards)
+            has_ended = has_ended | is_due & setting.ended(frame, cohort.clocks[None], physics)[0]
             episodes.cohort = cohort._replace(is_over=cohort.is_over | has_ended)
             self._note_scored(is_due)
         if before.is_over.any():
@@ -104,23 +112,24 @@ class _Batch:
         """The view takes in the first state of all, so that it does not jump about."""
         now = self.episodes.cohort
         fields = {name: torch.stack([self._first[name], field]) for name, field in now.fields.items()}
-        path = dl.Trajectory(fields, [0, int(now.taken[environment])], torch.empty(0), None)
+        remembered = self.episodes.physics().remembered()
+        path = dl.Trajectory(fields, [0, int(now.taken[environment])], torch.empty(0), None, (), remembered)
         *_, picture = film.frames(self._setting.sim, path, environment)
         return np.array(ImageOps.pad(picture.convert("RGB"), _PICTURE, color="white"))
 
-    def _cost(self, length: int) -> Tensor:
+    def _cost(self, length: int, physics: Physics) -> Tensor:
         """Of the last `length` steps, which is right for the environments whose interval that was."""
-        end, (actions, goals) = self.episodes.cohort.state(), zip(*list(self._given)[-length:], strict=True)
-        fields = {
-            name: torch.stack([self._scored.get(name, field), field]) for name, field in states.fields_of(end).items()
-        }
-        path = dl.Trajectory(fields, [end.clock - length, end.clock], torch.stack(actions), None)
-        goal = self.episodes.cohort.as_given(None if goals[0] is None else torch.cat(goals))
-        return self._setting.cost(path, goal)[0].double().cpu()
+        end, (actions, goals) = self.episodes.cohort, zip(*list(self._given)[-length:], strict=True)
+        fields = {name: torch.stack([self._scored[name], field]) for name, field in end.fields.items()}
+        ages, clock = torch.stack([(end.clocks - length).clamp(min=0), end.clocks]), int(end.clocks.max())
+        excerpt = Excerpt(fields | {ACTIONS: torch.stack(actions)}, [clock - length, clock], ages, self._scored_action)
+        goal = end.as_given(None if goals[0] is None else torch.cat(goals))
+        return self._setting.cost(excerpt, goal, physics)[0].double().cpu()
 
     def _note_scored(self, mask: Tensor) -> None:
-        now = self.episodes.cohort.fields
-        self._scored = {name: states.chosen(mask, now[name], field) for name, field in self._scored.items()}
+        now = self.episodes.cohort
+        self._scored = {name: states.chosen(mask, now.fields[name], field) for name, field in self._scored.items()}
+        self._scored_action = states.chosen(mask, now.last_action, self._scored_action)
 
 
 _Episodes = migration.FirstEpisodes  # the name that pickles give it

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
+from difflab.controllers.physics import body_masses
 from difflab.quantities import size
 
 
@@ -34,11 +35,14 @@ class Task:
         return None
 
     def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
-        """(intervals, batch), for any whole number of intervals of an episode and the goals of their steps."""
+        """(intervals, batch), for any whole number of intervals of an episode and the goals of their steps.
+
+        Each environment of `path` has one episode. If that is over before the path is, its later costs are dropped.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no cost. Give it a method cost(self, sim, path, goal).")
 
     def ends_episode(self, sim: dl.Simulator, state: dl.State) -> Tensor:
-        """Booleans, (batch,), asked after each interval. An environment that has ended starts again alone."""
+        """Booleans, (batch,), for the state after an interval. An environment that has ended starts again alone."""
         return torch.zeros_like(dl.age(state), dtype=torch.bool)
 
 
@@ -66,7 +70,7 @@ class Walk(Task):
         return state.replace(v=state.v + push)
 
     def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
-        return -centre_of_mass(sim, path.x)[..., 0].diff(dim=0)
+        return -centre_of_mass(sim, path.x, path)[..., 0].diff(dim=0)
 
 
 class Steer(Walk):
@@ -119,7 +123,7 @@ class FollowPath(Task):
         self.goal_size = 2 * arguments.count("dimensions", dimensions)
 
     def goal(self, sim: dl.Simulator, start: dl.State, generator: torch.Generator) -> Tensor:
-        centre = centre_of_mass(sim, start.x)
+        centre = centre_of_mass(sim, start.x, start)
         sizes, paces = _uniform((2, *centre.shape, 3), generator, centre)
         sizes = self.reach * sizes / sizes.abs().sum(-1, keepdim=True)
         rates = 2 * math.pi / self.period * 2 ** (paces - 1)
@@ -128,17 +132,19 @@ class FollowPath(Task):
 
     def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
         assert goal is not None
-        distance: Tensor = (centre_of_mass(sim, path.x[1:]) - goal.chunk(2, dim=-1)[0]).norm(dim=-1)
+        distance: Tensor = (centre_of_mass(sim, path.x[1:], path) - goal.chunk(2, dim=-1)[0]).norm(dim=-1)
         return distance / self.steps
 
 
-def centre_of_mass(sim: dl.Simulator, x: Tensor) -> Tensor:
-    """Of positions (..., n, 2 or 3), weighted by the hook `body_mass`, or by `sim.mass` if each has its own."""
-    has_hook = isinstance(sim, dl.Simulator) and sim._has_hook("body_mass")
-    mass = sim.body_mass() if has_hook else getattr(sim, "mass", None)
-    if isinstance(mass, Tensor) and mass.shape == x.shape[-2:-1]:
-        return (x * (mass / mass.sum())[:, None]).sum(-2)
-    return x.mean(-2)
+def centre_of_mass(sim: dl.Simulator, x: Tensor, run: dl.State | dl.Trajectory | None = None) -> Tensor:
+    """Of positions (..., n, 2 or 3), weighted by the hook `body_mass`, or by `mass` if each has its own.
+
+    With the `run` that they are from, the masses are that one's, and the positions (..., batch, n, 2 or 3).
+    """
+    mass = body_masses(sim, run)
+    if mass is None or mass.shape[1:] != x.shape[-2:-1]:
+        return x.mean(-2)
+    return (x * (mass / mass.sum(1, keepdim=True)).squeeze(0)[..., None]).sum(-2)
 
 
 def _uniform(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:

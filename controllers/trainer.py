@@ -9,7 +9,8 @@ from torch import Tensor, nn
 import difflab as dl
 from difflab import arguments, processes, storage
 from difflab.controllers.draws import Parameters
-from difflab.controllers.episodes import Episodes, OnDivergence, Setting
+from difflab.controllers.episodes import Episodes
+from difflab.controllers.setting import OnDivergence, Setting
 from difflab.controllers.tasks import Task
 from difflab.controllers.training import Callback, Training
 
@@ -95,9 +96,9 @@ class Trainer(Training):
         scale = (1 if self._part is None else processes.count()) / self._batch
         for first in range(0, self.task.steps, self._window()):
             before = episodes.diverged
-            stretches = episodes.run(self.policy, min(self._window(), self.task.steps - first)).stretches
+            cost = episodes.run(self.policy, min(self._window(), self.task.steps - first)).cost
             self.diverged += episodes.diverged - before
-            yield scale * torch.cat([stretch.cost for stretch in stretches]).sum()
+            yield scale * cost.sum()
 
     def _window(self) -> int:
         return self._truncate or self.task.steps

@@ -12,7 +12,8 @@ import difflab as dl
 from difflab import arguments, migration, processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
-from difflab.controllers.episodes import Episodes, Setting
+from difflab.controllers.episodes import Episodes
+from difflab.controllers.setting import Setting
 from difflab.interfaces.policies import offer_range
 from difflab.interfaces.states import check_batch
 from difflab.optimisation import Companion, Optimisation, held_out, seeded
@@ -50,7 +51,8 @@ class Training:
         """The mean loss on episodes that training never draws. They are the same at every call."""
         try:
             with training_modes_kept([self.policy]), torch.no_grad():
-                self.policy.eval()
+                if isinstance(self.policy, nn.Module):
+                    self.policy.eval()
                 return self._held_out_loss(arguments.count("episodes", episodes))
         finally:
             torch.clear_autocast_cache()  # it now holds copies of the weights that have no gradient
@@ -60,9 +62,10 @@ class Training:
         episodes = Episodes(self._setting()._replace(on_divergence="raise"), count, held_out(self._seed))
         total, is_first = 0.0, torch.ones(count, dtype=torch.bool, device="cpu")
         while is_first.any():
-            for stretch in episodes.run(self.policy, min(self._window(), self.task.steps - episodes.key)).stretches:
-                total += float(stretch.cost[:, is_first].sum())
-                is_first = is_first & ~stretch.is_over
+            _, cost, windows = episodes.run(self.policy, min(self._window(), self.task.steps - episodes.key))
+            is_over = torch.cat([window.is_over for window in windows])
+            counts = is_first & (is_over.cumsum(0) == is_over)
+            total, is_first = total + float(cost.cpu()[counts].sum()), is_first & ~is_over.any(0)
         return total / count
 
     def _window(self) -> int:

@@ -2,7 +2,7 @@
 
 from difflab.runtime.divergence import within
 from difflab.simulation.physical import PhysicalModule, Resolved
-from difflab.simulation.remembering import holding
+from difflab.simulation.remembering import holding, noting_reads
 from difflab.torch_ops.compiling import INEXACT, opaquely
 
-__all__ = ["INEXACT", "PhysicalModule", "Resolved", "holding", "opaquely", "within"]
+__all__ = ["INEXACT", "PhysicalModule", "Resolved", "holding", "noting_reads", "opaquely", "within"]

@@ -5,6 +5,7 @@ A class whose attributes have changed passes its unpickled state through one of 
 
 import copy
 import importlib
+import math
 import sys
 import types
 from collections.abc import Callable
@@ -129,11 +130,32 @@ def _from_first_release(kind: type, state: Attributes) -> Attributes:
 
 
 def trajectory_state(state: Attributes) -> Attributes:
-    return {"extras": (), "_run_parameters": None, **state}
+    return {"extras": (), "_run_parameters": None, "_action_before": None, **state}
 
 
 def trainer_state(state: Attributes) -> Attributes:
     return {"_parameters": None, "_on_divergence": "raise", **state}
+
+
+def with_last_action(cohort: Any, sim: Any) -> Any:
+    """Releases did not keep it, so the next action counts as an episode's first."""
+    if cohort.last_action is not None:
+        return cohort
+    return cohort._replace(last_action=sim._example.new_full((len(cohort.clocks), sim.action_size), math.nan))
+
+
+def episodes_state(state: Attributes) -> Attributes:
+    return state | {"cohort": with_last_action(state["cohort"], state["_setting"].sim)}
+
+
+def draws_state(state: Attributes) -> Attributes:
+    return {"_scalars": set(), **state}
+
+
+def batch_state(state: Attributes) -> Attributes:
+    """Of what a Gymnasium environment holds."""
+    running = state["_running"]
+    return state if running is None else {"_scored_action": running.cohort.last_action, **state}
 
 
 class FirstEpisodes:

@@ -5,8 +5,9 @@ Kernels read that as a parameter. Torch code that asks for the time as one numbe
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,9 @@ from difflab.torch_modes import is_traced
 def age(state: State | Trajectory) -> Tensor:
     """Each environment's own clock, (batch,) or (frames, batch). It is `clock` until one has been restarted."""
     if isinstance(state, Trajectory):
+        if hasattr(state, STARTED):
+            started: Tensor = getattr(state, STARTED)
+            return state.steps.to(started)[:, None] - started
         first = age(state[0])
         return first + (state.steps - state.steps[0]).to(first)[:, None]
     fields, clock = fields_of(state), int(vars(state)["clock"])
@@ -85,6 +89,17 @@ def with_ages(fields: Mapping[str, Tensor], ages: Tensor, parameters: RunParamet
     youngest, oldest = map(int, ages.aminmax())
     started = {STARTED: (oldest - ages).to(next(iter(fields.values())).device, torch.int32)}
     return make_state({**fields, **started} if youngest < oldest else fields, oldest, parameters)
+
+
+def without_clock(fields: Mapping[str, Tensor], ages: Tensor, parameters: RunParameters | None) -> State:
+    """For code that may ask for `age`. Asking for the time as one number raises `NoOneClockError`."""
+    return make_state({**fields, STARTED: -ages.int()}, WithheldClock(0), parameters)
+
+
+def age_fields(clocks: Sequence[int], ages: Tensor, device: torch.device) -> dict[str, Tensor]:
+    """What a trajectory needs for its environments to have these `ages`, (frames, batch), which are on the CPU."""
+    started = torch.from_numpy(np.array(clocks))[:, None] - ages
+    return {STARTED: started.to(device, torch.int32)} if started.any() else {}
 
 
 def by_age(state: State) -> Iterator[tuple[Tensor, State]]:

@@ -21,7 +21,7 @@ from difflab.simulation.physical import PhysicalModule
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_modes import check_compiler_version
 
-_TAKEN_BY_STATE = ("batch", "clock", "replace", "detach", "to", "steps", "actions", "memory")
+_TAKEN_BY_STATE = ("batch", "clock", "replace", "detach", "to", "steps", "actions", "previous_actions", "memory")
 # What `observe` does: flattens the fields, runs the step's `observation`, copies that in torch, or is other torch code.
 ObserveKind = Literal["fields", "stages", "copy", "torch"]
 _ShapeKey = tuple[tuple[str, tuple[int, ...]], ...]

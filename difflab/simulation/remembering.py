@@ -1,7 +1,7 @@
 """Keeps a rollout's parameters with its results, and gives them to whatever reads those."""
 
 from collections.abc import Collection, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -60,3 +60,20 @@ def holding(sim: _Module, values: Mapping[str, Tensor]) -> _Module:
     if type(sim).parameter_values is not PhysicalModule.parameter_values:  # whose work the values have been through
         vars(view)["parameter_values"] = PhysicalModule.parameter_values.__get__(view)
     return view
+
+
+def noting_reads(sim: _Module) -> tuple[_Module, set[str]]:
+    """A shallow copy, and a set that gathers the names of the tensors which are read as its attributes."""
+    view, read = object.__new__(type(sim)), set[str]()
+    vars(view).update(vars(sim), _buffers=_Noting(sim._buffers, read), _parameters=_Noting(sim._parameters, read))
+    return view, read
+
+
+class _Noting(dict[str, Any]):
+    def __init__(self, tensors: Mapping[str, Any], read: set[str]) -> None:
+        super().__init__(tensors)
+        self._read = read
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return super().__getitem__(name)

@@ -135,13 +135,20 @@ def take_step(sim: Dynamics, state: State, action: Tensor | None) -> State:
     return make_state(stepper.step(state, _open_loop(sim, action, (batch, action_size), clock)), clock + 1)
 
 
+def bytes_per_step(sim: Dynamics, state: State, parameters: Mapping[str, Quantity] | None) -> int:
+    """Of the history of the whole batch, which is a measure of a step's work."""
+    inputs = derive_inputs(sim, sim._values_for_run(parameters, batch_of(state)), state)
+    with torch.random.fork_rng(devices=[]):  # stages that draw random numbers get their key now
+        return stepper_for(sim, inputs, state, _PLAIN).bytes_per_step
+
+
 def _calling_stepper(job: Job, call: calls.Enclosing, argument_count: int) -> Stepper:
     """For a simulator with hooks or a `forward` of its own."""
-    bytes_per_step = 1
+    size = 1
     if not is_traced():  # a step of its own keeps about as much again as a step among many
         inputs = derive_inputs(job.sim, job.values, job.state)
-        bytes_per_step = 2 * stepper_for(job.sim, inputs, job.state, Settings(call.executor)).bytes_per_step
-    return with_clipping(calls.calling_stepper(call, argument_count, job.state, bytes_per_step), job.settings)
+        size = 2 * stepper_for(job.sim, inputs, job.state, Settings(call.executor)).bytes_per_step
+    return with_clipping(calls.calling_stepper(call, argument_count, job.state, size), job.settings)
 
 
 def _bound(name: str, given: float | None) -> float:

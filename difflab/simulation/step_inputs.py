@@ -31,7 +31,7 @@ Values = Mapping[str, Tensor]
 
 # A launch is cut short by either: Ctrl-C waits for it, and without gradients its history is all the memory used.
 _LAUNCH_BYTES, _LAUNCH_ELEMENTS = 2**25, 2**24
-_MOST_BINDINGS = 64
+_MOST_BINDINGS, _MOST_BATCHES = 64, 6
 
 
 class BoundProgram(NamedTuple):
@@ -117,9 +117,9 @@ class _Kept(NamedTuple):
 def derive_inputs(sim: Dynamics, values: Values, state: State) -> StepInputs:
     """They are kept for as long as the parameters are."""
     step, batch = sim._assembled_step(state), batch_of(state)
-    kept: _Kept | None = values.derived if isinstance(values, Checked) else None
+    kept: _Kept | None = values.derived.get(batch) if isinstance(values, Checked) and values.derived else None
     derive = vars(sim).get("derive") or type(sim).derive
-    if kept and kept.inputs.step is step and kept.inputs.batch == batch and kept.derive is derive:
+    if kept and kept.inputs.step is step and kept.derive is derive:
         return kept.inputs
     like = sim._example
     with full_precision(usable_device(like.device)):
@@ -129,7 +129,8 @@ def derive_inputs(sim: Dynamics, values: Values, state: State) -> StepInputs:
     check_options(dict(options), ())
     inputs = StepInputs(step, step.program.memo.call(_with_inputs, step.program, options, tuple(arrays)), state, arrays)
     if isinstance(values, Checked) and sim._may_cache_derived():
-        values.derived = _Kept(inputs, derive)
+        values.derived = values.derived or Recent[int, _Kept](_MOST_BATCHES)
+        values.derived.put(batch, _Kept(inputs, derive))
     return inputs
 
 

@@ -18,6 +18,7 @@ class Trajectory:
         <field>: Each state field by name, (frames, batch, ...).
         steps: The clock of each frame, (frames,), on the CPU.
         actions: The action of every step, kept or not, (steps, batch, action_size).
+        previous_actions: The action before each of those. The first of an episode counts as its own.
         memory: A recurrent policy's hidden state after the last step, or None.
         extras: What else the policy returned, in order, each stacked over every step.
 
@@ -32,8 +33,10 @@ class Trajectory:
         memory: Any,
         extras: tuple[Any, ...] = (),
         parameters: RunParameters | None = None,
+        action_before: Tensor | None = None,
     ) -> None:
-        self._run_parameters = parameters
+        """`action_before` is that of the step before the first, and NaN in an environment that has taken none."""
+        self._run_parameters, self._action_before = parameters, action_before
         self._names, self._clocks = tuple(fields), clocks
         self.actions, self.memory, self.extras = actions, memory, extras
         self._steps: Tensor | None = None
@@ -48,6 +51,12 @@ class Trajectory:
         if self._steps is None:
             self._steps = torch.tensor(self._clocks, device="cpu")
         return self._steps
+
+    @property
+    def previous_actions(self) -> Tensor:
+        first, before = self.actions[:1], self._action_before
+        first = first if before is None else torch.where(before.isnan(), first, before)
+        return torch.cat([first, self.actions[:-1]])
 
     if TYPE_CHECKING:
 

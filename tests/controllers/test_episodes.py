@@ -58,10 +58,10 @@ def test_a_diverging_environment_is_counted_and_leaves_the_others_exact(wild):
 
 
 class Noting(Stay):
-    """Keeps every stretch, from which the physics can be read."""
+    """Keeps every path, from which the physics can be read, and what that remembers of it."""
 
     def cost(self, sim, path, goal):
-        self.paths = [*getattr(self, "paths", []), path]
+        self.paths = [*getattr(self, "paths", []), (path, dl.parameters_of(sim, path)["k"])]
         return super().cost(sim, path, goal)
 
 
@@ -77,11 +77,18 @@ class Scattered(nn.Module):
 def test_parameters_are_drawn_for_each_episode_and_hold_through_it():
     task = Noting(30, [0.2, 0.5, 0.8])
     list(Trainer(drifter(), MLP(2, 1).double(), task, batch=3, truncate=7, parameters=Scattered()).losses(seeded(0)))
-    ks = torch.cat([(p.x[1:] - 0.1 * p.actions)[..., 0] - 0.001 * dl.age(p)[:-1].double() for p in task.paths])
-    ks, ages = ks / torch.cat([p.x[:-1, :, 0] for p in task.paths]), torch.cat([dl.age(p)[:-1] for p in task.paths])
-    assert (ages[1:] == 0).sum() > 5
-    assert torch.equal(ks.diff(dim=0).abs() > 1e-9, ages[1:] == 0)
-    assert 1.2 <= ks.min() < ks.max() <= 1.3
+    episodes = [[], [], []]
+    for path, drawn in task.paths:
+        ages = dl.age(path)
+        ks = ((path.x[1:] - 0.1 * path.actions)[..., 0] - 0.001 * ages[:-1].double()) / path.x[:-1, :, 0]
+        is_real = ages.diff(dim=0) == 1
+        close(ks[is_real], drawn.expand_as(ks)[is_real])
+        for own, k, age in zip(episodes, drawn.tolist(), ages[0], strict=True):
+            assert age == 0 or k in own
+            own.append(k)
+    ks = {k for own in episodes for k in own}
+    assert len(ks) > 8
+    assert 1.2 <= min(ks) < max(ks) <= 1.3
 
 
 def test_a_parameter_both_random_and_learned_has_its_gradient():
