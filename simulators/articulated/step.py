@@ -10,6 +10,7 @@ from difflab.simulators.articulated.collision import convex, features, primitive
 from difflab.simulators.articulated.dynamics import (
     blocks,
     damping,
+    deep_trees,
     forces,
     integration,
     matrices,
@@ -30,6 +31,7 @@ _COLLIDERS = {
     geoms.CONVEX: convex.meet_convex,
 }
 _RUNGE_KUTTA = (1, 1), (2, 1), (2, 2), (1, 0)  # each trial's sixths of the step, and the halves to the next
+_DEEP = 24  # from this depth on, the articulated-body algorithm is faster than the matrices
 Stages = list[Any]
 Names = Mapping[str, str]  # what the fields of one trial are called
 
@@ -38,16 +40,34 @@ def needed(sweeps: Stages, names: Names) -> Stages:
     return [sweep.bind(**names) for sweep in sweeps if all(size != 0 for size in sweep.extent)]
 
 
+def _meeting_geoms(t: Tables) -> Any:
+    """Those that may touch another tree, or the world. A robot seldom touches itself."""
+    trees = t["geom_origin"][t["pair_geoms"]]
+    return np.unique(t["pair_geoms"][trees[:, 0] != trees[:, 1]])
+
+
+def _hessian_room(t: Tables) -> Any:
+    """A deep tree needs that matrix only once a constraint joins two dofs."""
+    dofs, is_likely = len(t["dof_parent"]), t["ties"] or len(_meeting_geoms(t))
+    return dl.capacity("hessian_needed", expected=dofs * (dofs + 1) // 2 if is_likely else 1)
+
+
 def _room(m: Model, t: Tables) -> Any:
     """For blocks. It grows as needed, unless all that could ever exist are few."""
-    kinds, ties = m.geom_type[t["_geoms"]], int(t["ties"])
-    trees = t["geom_origin"][t["pair_geoms"]]
-    meeting = np.unique(t["pair_geoms"][trees[:, 0] != trees[:, 1]])  # a robot seldom touches itself
+    kinds, ties, meeting = m.geom_type[t["_geoms"]], int(t["ties"]), _meeting_geoms(t)
     likely = np.where(np.isin(kinds[meeting], (BOX, CYLINDER, MESH)), 4, 1)[t["geom_origin"][meeting] > 0].sum()
     possible = np.select([kinds == BOX, np.isin(kinds, (CYLINDER, MESH))], [8, 4], 2)[t["pair_geoms"][:, 0]].sum()
     if possible <= 2 * likely and geoms.CONVEX not in t["_collider"]:
         return max(ties + int(possible), 1)
     return dl.capacity("blocks_needed", expected=ties + int(likely))
+
+
+def _depth(parents: Any) -> int:
+    """The most dofs between the world and a leaf. The world's number is the one past the last dof's."""
+    depths = np.zeros(len(parents) + 1, int)
+    for dof, parent in enumerate(parents):
+        depths[dof] = depths[parent] + 1
+    return int(depths.max())
 
 
 class StepBuilder:
@@ -57,6 +77,9 @@ class StepBuilder:
         self.rows, self.row_entries = len(t["row_kind"]), len(t["row_dof"])
         self.coordinates = len(t["plain_dof"]) + len(t["quaternion_dof"])
         self.room = _room(m, t)
+        self.is_deep = _depth(t["dof_parent"]) >= _DEEP
+        self.is_damped_by_tree = self.is_deep and m.integrator != "implicitfast"
+        self.hessian_room = _hessian_room(t)
 
     def step(self) -> dl.Step:
         rest = self.runge_kutta() if self.m.integrator == "RK4" else self.euler()
@@ -69,7 +92,7 @@ class StepBuilder:
         """From `q` and `v` to `qacc`."""
         phases = self.kinematics(), self.forces(), self.limits(), self.contacts(names.get("blocks", "blocks"))
         before = (sweep for phase in phases for sweep in needed(phase, names))
-        return [*before, self.solve(names), newton.check_residual.bind(**names)]
+        return [*before, self.solve(names), newton.check_residual.bind(**names, is_deep=self.is_deep)]
 
     def kinematics(self) -> Stages:
         t = self.t
@@ -121,9 +144,10 @@ class StepBuilder:
         """Its residual is inverse dynamics: M qacc + bias - Jᵀ f."""
         cone = {"is_elliptic": self.m.cone == "elliptic"}
         find = [
-            matrices.find_mass.over(),
+            *[deep_trees.choose_solver.over()] * self.is_deep,
+            matrices.find_mass.bind(is_damped_by_tree=self.is_damped_by_tree),
             newton.find_jacobian.over(),
-            newton.find_acceleration.bind(**cone),
+            newton.find_acceleration.bind(**cone, is_deep=self.is_deep),
             newton.find_tolerance.over(),
         ]
         residual = [
@@ -137,7 +161,8 @@ class StepBuilder:
         ]
         unknown, force, tolerance = (names.get(name, name) for name in ("qacc", "force", "tolerance"))
         find, residual = needed(find, names), needed(residual, names)
-        return dl.Solve(unknown, force, find=find, stages=residual, tolerance=tolerance, substitute=newton.by_hessian)
+        substitute = newton.by_deep_hessian if self.is_deep else newton.by_hessian
+        return dl.Solve(unknown, force, find=find, stages=residual, tolerance=tolerance, substitute=substitute)
 
     def euler(self) -> dl.Step:
         is_damped = self.m.integrator == "implicitfast" or is_on(self.m, "eulerdamp", "damper")
@@ -146,7 +171,7 @@ class StepBuilder:
         scratch: dict[str, Any] = {
             **dict.fromkeys(("correction", "imbalance"), n),
             **dict.fromkeys(("correction_acceleration", "correction_wrench"), motions),
-            "damped": n * (n + 1) // 2,
+            **({"damped_factor": (n, 7)} if self.is_damped_by_tree else {"damped": n * (n + 1) // 2}),
             "lone_inverse": (len(self.t["lone_dof"]), 6, 6),
         }
         if self.m.integrator == "implicitfast":
@@ -170,6 +195,9 @@ class StepBuilder:
             damping.invert_lone_body.over(len(t["lone_dof"])),
             damping.find_correction.over(),
         ]
+        substitute = damping.by_damped_mass
+        if self.is_damped_by_tree:
+            find, substitute = [deep_trees.find_correction.over()], deep_trees.by_damped_mass
         residual = [
             tree.accelerate_dof.over(self.dofs, in_order=True).bind(**own),
             tree.accelerate_body.over(self.bodies).bind(**own),
@@ -183,12 +211,7 @@ class StepBuilder:
         ]
         find, residual = needed(find, {}), needed(residual, {})
         return dl.Solve(
-            "correction",
-            "imbalance",
-            find=find,
-            stages=residual,
-            tolerance="tolerance",
-            substitute=damping.by_damped_mass,
+            "correction", "imbalance", find=find, stages=residual, tolerance="tolerance", substitute=substitute
         )
 
     def runge_kutta(self) -> dl.Step:
@@ -248,5 +271,8 @@ class StepBuilder:
             "row_miss row_step_miss": self.rows,
             "row_zone": dl.integers(self.rows),
         }
+        if self.is_deep:
+            kept |= {"is_mass_plus_diagonal": dl.integers(), "hessian_factor": (n, 7), "hessian": self.hessian_room}
+            of_newton |= {"articulated": (n + 1, 6, 6), "added": n}
         both = kept | {names: dl.transient(shape) for names, shape in of_newton.items()}
         return {name: shape for names, shape in both.items() for name in names.split()}

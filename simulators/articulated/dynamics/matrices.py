@@ -18,24 +18,33 @@ def index_of(i: Value, j: Value) -> Value:
     return start_of(ti.max(i, j)) + ti.min(i, j)
 
 
+@func
+def is_by_tree(now: dl.Frame, is_deep: Static) -> Value:
+    """Whether `deep_trees.py` serves Newton's method in this substep. It needs only the matrices' diagonals."""
+    return now.is_mass_plus_diagonal != 0 if ti.static(is_deep) else False
+
+
 @bookkeeping
 def find_mass(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     """The composite rigid body algorithm: M[i, j] = S[j] · (the inertia of all that dof i carries) S[i]."""
     n = now.v.shape[0]
     for d in range(n + 1):
         now.composite[d] = 0.0
-    for k in range(now.mass.shape[0]):
-        now.mass[k] = 0.0
+    is_whole = not is_by_tree(now, p.is_damped_by_tree)
+    if is_whole:
+        for k in range(now.mass.shape[0]):
+            now.mass[k] = 0.0
     for body in range(now.inertia.shape[0]):
         now.composite[p.body_dof[body]] += now.inertia[body]
     for k in range(n):
         i = n - 1 - k
         now.composite[p.dof_parent[i]] += now.composite[i]
-        wrench, j = momentum(now.composite[i], now.axis[i]), i
-        while j < n:
-            now.mass[start_of(i) + j] = now.axis[j].dot(wrench)
-            j = p.dof_parent[j]
-        now.mass[start_of(i) + i] += p.dof_armature[i]
+        wrench, j = momentum(now.composite[i], now.axis[i]), p.dof_parent[i]
+        now.mass[start_of(i) + i] = now.axis[i].dot(wrench) + p.dof_armature[i]
+        if is_whole:
+            while j < n:
+                now.mass[start_of(i) + j] = now.axis[j].dot(wrench)
+                j = p.dof_parent[j]
         if ti.static(is_single(now)):
             now.terms[i] = inertia_terms(now.composite[i], now.axis[i])
 
@@ -53,11 +62,16 @@ def times_mass(now: dl.Frame, p: dl.Frame, vector: dl.Frame, result: dl.Frame) -
 
 
 @func
-def factorise(A: dl.Frame, now: dl.Frame, p: dl.Frame) -> None:
-    """A = Lᵀ D L, in place, with 1 / D on the diagonal. Going from the leaves, a tree's zeros stay zeros.
+def inverted_pivot(now: dl.Frame, k: Value, pivot: Value) -> Value:
+    """One that rounding has wiped out is raised to the size of that rounding."""
+    check_pivot(now, pivot, now.diagonal[k] + now.terms[k])
+    least = epsilon(now) * now.mass[start_of(k) + k]
+    return 1 / ti.select(abs(pivot) > least, pivot, least)
 
-    A pivot that rounding has wiped out is raised to the size of that rounding.
-    """
+
+@func
+def factorise(A: dl.Frame, now: dl.Frame, p: dl.Frame) -> None:
+    """A = Lᵀ D L, in place, with 1 / D on the diagonal. Going from the leaves, a tree's zeros stay zeros."""
     n = now.v.shape[0]
     for d in range(n * is_single(now)):
         now.diagonal[d] = A[start_of(d) + d]
@@ -65,9 +79,7 @@ def factorise(A: dl.Frame, now: dl.Frame, p: dl.Frame) -> None:
         low = n - (block + 1) * _BLOCK
         for back in range(low + _BLOCK - ti.max(low, 0)):
             k = low + _BLOCK - 1 - back
-            pivot, least = A[start_of(k) + k], epsilon(now) * now.mass[start_of(k) + k]
-            check_pivot(now, pivot, now.diagonal[k] + now.terms[k])
-            A[start_of(k) + k] = 1 / ti.select(abs(pivot) > least, pivot, least)
+            A[start_of(k) + k] = inverted_pivot(now, k, A[start_of(k) + k])
             for step in range(k - ti.max(low, 0)):
                 eliminate(A, k - 1 - step, k, 1)
         for step in range(low):

@@ -6,9 +6,17 @@ backward pass.
 """
 
 import difflab as dl
-from difflab.language import Value, func, ti
+from difflab.language import Static, Value, func, ti
 from difflab.simulators.articulated.dynamics.blocks import along_rows
-from difflab.simulators.articulated.dynamics.matrices import factorise, index_of, start_of, substitute, times_mass
+from difflab.simulators.articulated.dynamics.deep_trees import factorise_tree, substitute_tree
+from difflab.simulators.articulated.dynamics.matrices import (
+    factorise,
+    index_of,
+    is_by_tree,
+    start_of,
+    substitute,
+    times_mass,
+)
 from difflab.simulators.articulated.dynamics.rounding import check_acceleration
 from difflab.simulators.articulated.dynamics.softness import SLIDING, block_law, row_law
 from difflab.simulators.articulated.spatial import at_point, bookkeeping, epsilon, is_single, three
@@ -34,16 +42,20 @@ def find_jacobian(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
 
 @func
 def linearise(now: dl.Frame, p: dl.Frame) -> Value:
-    """Puts H in `hessian` and minus the residual in `descent`. Returns the constraints' work, as a scale."""
+    """Puts H in `hessian`, or H - M in `added`, and minus the residual in `descent`. Returns the constraints' work."""
     n, work = now.v.shape[0], 0.0
-    for k in range(now.mass.shape[0]):
-        now.hessian[k] = now.mass[k]
+    if is_by_tree(now, p.is_deep):
+        for d in range(n):
+            now.added[d] = 0.0
+    else:
+        for k in range(now.mass.shape[0]):
+            now.hessian[k] = now.mass[k]
     for d in range(n):
         now.descent[d] = -now.needed[d]
     for c in range(now.blocks):
         force, slope, zone = block_law(now, c, now.miss[c], p.is_elliptic)
         now.zone[c], work = zone, work - force.dot(now.miss[c])
-        if slope[0, 0] > 0:
+        if slope[0, 0] > 0 and not is_by_tree(now, p.is_deep):
             for i in range(n):
                 column = now.jacobian[c * n + i]
                 if column.norm_sqr() > 0:
@@ -58,16 +70,50 @@ def linearise(now: dl.Frame, p: dl.Frame) -> Value:
             for entry in range(p.row_first[row], p.row_first[row + 1]):
                 i, weight = p.row_dof[entry], now.jacobian_entry[entry]
                 now.descent[i] += weight * force
-                for other in range(p.row_first[row], entry + 1):
-                    now.hessian[index_of(i, p.row_dof[other])] += slope * weight * now.jacobian_entry[other]
+                if is_by_tree(now, p.is_deep):
+                    now.added[i] += slope * weight * weight
+                else:
+                    for other in range(p.row_first[row], entry + 1):
+                        now.hessian[index_of(i, p.row_dof[other])] += slope * weight * now.jacobian_entry[other]
     return work
+
+
+@func
+def factorise_hessian(now: dl.Frame, p: dl.Frame) -> None:
+    if is_by_tree(now, p.is_deep):
+        factorise_tree(now.hessian_factor, now, p)
+    else:
+        factorise(now.hessian, now, p)
+
+
+@func
+def divide(now: dl.Frame, p: dl.Frame, vector: dl.Frame, is_deep: Static) -> None:
+    """By H."""
+    if is_by_tree(now, is_deep):
+        substitute_tree(now.hessian_factor, now, p, vector)
+    else:
+        substitute(now.hessian, vector)
+
+
+@func
+def by_hessian(now: dl.Frame, p: dl.Frame, vector: dl.Frame) -> None:
+    divide(now, p, vector, False)
+
+
+@func
+def by_deep_hessian(now: dl.Frame, p: dl.Frame, vector: dl.Frame) -> None:
+    divide(now, p, vector, True)
 
 
 @func
 def spread_step(now: dl.Frame, p: dl.Frame) -> None:
     """What `step` changes: M step, and J step."""
     n = now.v.shape[0]
-    times_mass(now, p, now.step, now.step_force)
+    if is_by_tree(now, p.is_deep):
+        for d in range(n):
+            now.step_force[d] = now.descent[d] - now.added[d] * now.step[d]
+    else:
+        times_mass(now, p, now.step, now.step_force)
     for c in range(now.blocks):
         change = 0 * now.miss[c]
         for d in range(n):
@@ -131,10 +177,10 @@ def find_acceleration(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         now.row_miss[row] = -now.row_aref[row]
     for _ in range(_ITERATIONS):
         work, decrement = linearise(now, p), 0.0
-        factorise(now.hessian, now, p)
+        factorise_hessian(now, p)
         for d in range(n):
             now.step[d] = now.descent[d]
-        substitute(now.hessian, now.step)
+        divide(now, p, now.step, p.is_deep)
         for d in range(n):
             decrement += now.step[d] * now.descent[d]
             work += now.qacc[d] * (now.needed[d] - now.bias[d])
@@ -176,10 +222,5 @@ def check_residual(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             now.step[d] = now.force[d]
             if not abs(now.force[d]) <= now.tolerance:
                 now.needs_float64 = 1
-        substitute(now.hessian, now.step)
+        divide(now, p, now.step, p.is_deep)
         check_acceleration(now, p, now.step)
-
-
-@func
-def by_hessian(now: dl.Frame, p: dl.Frame, vector: dl.Frame) -> None:
-    substitute(now.hessian, vector)

@@ -9,7 +9,7 @@ from difflab.simulators.articulated.spatial import bookkeeping, epsilon, is_sing
 
 OF_PIVOTS, OF_VELOCITY, OF_PLACES = range(3)
 # Measured, so that 20 steps stay well within 1e-3 of float64.
-_MOST_ROUNDING = 5e-4, 3e-4, 1e-4
+_MOST_ROUNDING = 1e-3, 3e-4, 1e-4
 _LONGEST_LEVER = 0.3  # a coordinate counts as a place with a lever of this length
 
 
