@@ -92,3 +92,18 @@ class TestImplicitInAFluid(Contract):
 @pytest.mark.slow
 class TestRungeKutta(Contract):
     xml = CREATURE.format(option='integrator="RK4"', trunk="sphere", toy="capsule", dimension=4, equality="weld")
+
+
+@pytest.mark.slow
+class TestLongChain(Contract):
+    """It falls freely, and then onto a ball."""
+
+    link = '<body pos="0.05 0 0"><joint axis="0 1 {}" damping="0.5" armature="0.01" range="-20 20"/>{}'
+    geom = '<geom size="0.02" contype="0" solimp="0.01 0.9 0.02"/>'
+    links = "".join(map(link.format, [0, 1] * 13, [geom] * 26)) + "</body>" * 26
+    xml = f"""
+    <mujoco>
+      <option timestep="0.004"/>
+      <worldbody><geom size="0.2" pos="1 0 -0.28" solimp="0.01 0.9 0.02"/>{links}</worldbody>
+      <actuator><motor joint="first"/></actuator>
+    </mujoco>""".replace("<joint ", '<joint name="first" ', 1)
