@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Protocol
 
@@ -215,8 +214,10 @@ class Optimisation:
         if with_gradient:
             gradients = [weight.grad for weight in self._trained if weight.grad is not None]
             if not gradients and not step:
-                message = "The optimiser's weights get no gradient, so nothing is learned. Are they another module's?"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                raise ValueError(
+                    "The optimiser's weights get no gradient, so nothing would be learned. "
+                    "Give it the parameters of the policy that is being trained."
+                )
             norm = nn.utils.get_total_norm([gradient.double() for gradient in gradients])
             if not norm.isfinite():
                 raise SimulationError("The gradient is not finite. Lower the learning rate, or shorten the rollout.")

@@ -56,7 +56,7 @@ def test_a_number_can_be_assigned_to_a_parameter():
 def test_an_optimiser_of_other_weights_is_noticed():
     sim = Electric()
     old, new = (MLP(sim.observation_size + 4, sim.action_size) for _ in range(2))
-    with pytest.warns(RuntimeWarning, match="nothing is learned"):
+    with pytest.raises(ValueError, match="nothing would be learned"):
         Trainer(sim, new, FollowPath(4)).train(1, torch.optim.Adam(old.parameters()), progress=False)
 
 
