@@ -224,6 +224,19 @@ class ActorCritic(Training):
     def _window(self) -> int:
         return self.task.steps
 
+    def _options(self) -> dict[str, object]:
+        return {
+            "horizon": self._horizon,
+            "discount": self._discount,
+            "trace": self._trace,
+            "noise": self._noises,
+            "clip_to_median": self._clip_to_median,
+            "critic_hidden": self._critic_hidden,
+            "critic_learning_rate": self._critic_rate,
+            "critic_updates": self._updates,
+            "replay": self._replay,
+        }
+
     def _policy_view(self) -> Callable[[dl.State], Tensor] | None:
         """`Periodic` sees only its clock. The critic always has the observation."""
         return self._observe or (self.policy._observer() if isinstance(self.policy, StagedPolicy) else None)

@@ -102,3 +102,6 @@ class Trainer(Training):
 
     def _window(self) -> int:
         return self._truncate or self.task.steps
+
+    def _options(self) -> dict[str, object]:
+        return {"truncate": self._window()}

@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import difflab as dl
-from difflab import arguments, migration, processes, storage
+from difflab import arguments, descriptions, migration, processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
 from difflab.controllers.episodes import Episodes
@@ -75,6 +74,17 @@ class Training:
     def _setting(self) -> Setting:
         return Setting(self.sim, self.task, self._parameters, self._observe, self._on_divergence, self._memory)
 
+    def _options(self) -> dict[str, object]:
+        """The arguments of this kind of trainer."""
+        raise NotImplementedError
+
+    def _description(self, optimisation: Optimisation, optimiser: torch.optim.Optimizer) -> descriptions.Description:
+        """All that decides the training, but for what a checkpoint restores."""
+        constants = set(self.sim.buffers())
+        learned = [tensor for tensor in optimisation.changing_tensors().values() if tensor not in constants]
+        objects = {"trainer": type(self).__name__, "optimiser": type(optimiser).__name__, "policy": self.policy}
+        return descriptions.describe(objects | self._setting()._asdict() | self._options(), left_out=learned)
+
     def _default_weights(self) -> list[nn.Parameter]:
         if callable(self._parameters) and not isinstance(self._parameters, nn.Module):
             drawn = draws.Draws(self.sim, self.task, self._parameters, self._batch, slice(None), held_out(self._seed))
@@ -118,8 +128,11 @@ class Training:
             is_shared=self._part is not None,
             companion=companion,
         )
-        file = None if checkpoint is None else Checkpoint(Path(checkpoint), optimisation)
-        if file is not None:
+        file = None
+        if checkpoint is not None:
+            rates = [float(group["lr"]) for group in optimiser.param_groups]
+            tuning = descriptions.describe({"learning rates": rates, "clip": clip, "decay": decay})
+            file = Checkpoint(checkpoint, optimisation, lambda: self._description(optimisation, optimiser), tuning)
             file.resume(iterations=iterations, batch=self._batch, seed=self._seed, trainings=self._trainings)
         self._trainings += 1
 

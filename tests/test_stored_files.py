@@ -70,9 +70,7 @@ def test_what_torch_saved_rolls_out_as_a_simulator_built_anew(stored, name):
         torch.testing.assert_close(run.actions, path.actions, rtol=1e-4, atol=1e-5)
         if name == "mpm":  # which starts inside an obstacle. The release left it there, and now it is eased out.
             assert (run.x - path.x).abs().max() < 0.2 / sim.grid
-        elif (
-            name == "smoke"
-        ):  # whose density the release sampled, which kept no mass. Its lift acts on the flow.
+        elif name == "smoke":  # whose density the release sampled, which kept no mass. Its lift acts on the flow.
             close(run.density[-1].mean(), 0.1 * stored_objects.STEPS, 1e-5)
             assert (run.velocity - path.velocity).norm() < 0.2 * path.velocity.norm()
         else:

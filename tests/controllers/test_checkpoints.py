@@ -1,0 +1,142 @@
+"""A checkpoint goes on only with the training that wrote it."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import difflab as dl
+from difflab import descriptions, storage
+from difflab.controllers import MLP, ActorCritic, Trainer
+from difflab.simulators import MPM, MassSpring
+from tests.controllers.drifting import Stay, drifter
+
+
+def weighted(weight):
+    class Weighted(Stay):
+        def cost(self, sim, path, goal):
+            return weight * super().cost(sim, path, goal)
+
+    return Weighted(6, [0.2, 0.6])
+
+
+def rewritten():
+    class Weighted(Stay):
+        def cost(self, sim, path, goal):
+            return super().cost(sim, path, goal).sqrt()
+
+    return Weighted(6, [0.2, 0.6])
+
+
+def layers(activation=nn.Tanh):
+    return nn.Sequential(nn.Linear(2, 3), activation(), nn.Linear(3, 1)).double()
+
+
+def learning_k(**keywords):
+    return with_k(nn.Parameter(torch.tensor(1.1, dtype=torch.float64)), **keywords)
+
+
+def with_k(k, x=0.0):
+    sim = drifter()
+    sim.k, sim.default_x = k, torch.tensor([x], dtype=torch.float64)
+    return sim
+
+
+def other_physics():
+    @dl.stage
+    def drift(now, next, p):
+        next.x[0] = p.k * now.x[0] - 0.1 * p.action[0]
+
+    given = {"action_size": 1, "dt": 0.1, "dtype": torch.float64}
+    return dl.Simulator(state={"x": [0.0]}, parameters={"k": 1.1}, stages=[drift], **given)
+
+
+def train(file, sim=None, policy=None, task=None, kind=Trainer, rate=0.01, callback=None, **keywords):
+    trainer = kind(sim or drifter(), policy := policy or layers(), task or weighted(1), batch=2, **keywords)
+    optimiser = torch.optim.Adam(policy.parameters(), rate)
+    return trainer.train(3, optimiser, progress=False, checkpoint=file, callback=callback)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "message"),
+    [
+        ({}, {"task": Stay(6, [0.2, 0.6])}, "task was Weighted, and is Stay"),
+        ({"task": Stay(6, [0.2, 0.6])}, {"task": Stay(6, [0.2, 0.6], edge=2)}, r"task\.edge was 1, and is 2"),
+        ({}, {"task": weighted(2)}, r"task\.cost's weight was 1, and is 2"),
+        ({}, {"task": rewritten()}, r"task\.cost's code has changed"),
+        ({}, {"policy": layers(nn.ReLU)}, r"policy\.1 was Tanh, and is ReLU"),
+        ({}, {"sim": with_k(1.2)}, r"sim\.k was 1\.1, and is 1\.2"),
+        ({}, {"sim": drifter(dt=0.2)}, r"dt was 0\.1, and is 0\.2"),
+        ({}, {"sim": other_physics()}, "code has changed"),
+        ({"sim": learning_k()}, {"sim": learning_k(x=1.0)}, "default_x was 0, and is 1"),
+        ({"parameters": {"k": 1.0}}, {"parameters": {"k": 0.9}}, r"parameters\['k'\] was 1"),
+        ({}, {"truncate": 3}, "truncate was 6, and is 3"),
+        ({}, {"kind": ActorCritic}, "trainer was 'Trainer', and is 'ActorCritic'"),
+        ({}, {"rate": 0.1}, r"learning rates\[0\] was 0\.01"),
+    ],
+)
+def test_a_checkpoint_of_another_training_is_refused_and_kept(tmp_path, before, now, message):
+    losses, kept = train(file := tmp_path / "kept.safetensors", **before), file.read_bytes()
+    with pytest.raises(ValueError, match=f"another training: .*{message}.*name another file"):
+        train(file, **now)
+    assert file.read_bytes() == kept
+    assert train(file, **before) == losses
+
+
+class Logging(Stay):
+    calls = 0
+
+    def __init__(self, folder):
+        super().__init__(6, [0.2, 0.6])
+        self.folder, self.log, self.costs = folder, logging.getLogger(folder.name), []
+
+    def cost(self, sim, path, goal):
+        self.calls += 1
+        self.costs.append(super().cost(sim, path, goal))
+        return self.costs[-1]
+
+
+@pytest.mark.parametrize("is_rebuilt", [False, True])
+def test_a_task_may_keep_notes_and_a_stopped_training_may_take_another_rate(tmp_path, is_rebuilt):
+    file, task, sim = tmp_path / "kept.safetensors", Logging(tmp_path / "one"), learning_k()
+    with pytest.raises(ZeroDivisionError):
+        train(file, sim, task=task, callback=lambda step, _: 1 / (step - 2) is None)
+    first = task.costs[0].sum().item() / 2
+    sim, task = (learning_k(), Logging(tmp_path / "two")) if is_rebuilt else (sim, task)
+    losses = train(file, sim, task=task, rate=0.001)
+    assert (len(losses), losses[0]) == (4, pytest.approx(first))
+
+
+def test_a_checkpoint_without_a_description_goes_on(tmp_path):
+    losses = train(file := tmp_path / "kept.safetensors", policy=MLP(2, 1).double())
+    content = storage.load_tree(file, "checkpoint", 1)
+    storage.save_tree(file, "checkpoint", 1, {name: content[name] for name in ("optimisation", "settings")})
+    assert train(file, policy=MLP(2, 1).double()) == losses
+
+
+def test_a_checkpoint_may_be_in_the_home_and_a_missing_folder_is_named_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert train("~/kept.safetensors") == train("~/kept.safetensors")
+    assert (tmp_path / "kept.safetensors").is_file()
+    with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
+        train("~/absent/kept.safetensors", task=(task := Logging(tmp_path)))
+    assert not task.calls
+
+
+@pytest.mark.parametrize(("kind", "scene"), [(MassSpring, "walker"), (MPM, "biped")])
+def test_a_built_in_is_described_alike_when_used_and_otherwise_after_one_change(kind, scene):
+    used = kind.from_scene(scene)
+    before = descriptions.describe({"sim": kind.from_scene(scene)})
+    used.initial_state(), used.observation_size, used.parameter_values()
+    assert not descriptions.differences(before, descriptions.describe({"sim": used}))
+    used.default_x[3, 0] += 1e-3
+    assert descriptions.differences(before, descriptions.describe({"sim": used})) == ["sim.default_x"]
+
+
+def test_rounding_is_no_difference_but_an_order_is():
+    values = np.random.default_rng(0).random(1024)
+    before = descriptions.describe({"values": values})
+    assert not descriptions.differences(before, descriptions.describe({"values": values.astype(np.float32)}))
+    assert descriptions.differences(before, descriptions.describe({"values": np.roll(values, 256)}))
