@@ -60,7 +60,8 @@ class Optimisation:
         is_noisy: The objective draws its own test each time, so a low loss may be luck. A run that finishes
             then keeps its last weights instead.
         is_shared: Other processes do the same with other parts of a batch, and all take the mean gradient.
-        companion: Its state is saved with the weights. They go together, so the latest always count as the best.
+        companion: Its state is saved with the weights. They go together, so the latest count as the best, unless
+            some are `nominate`d.
     """
 
     @outside_inference()
@@ -98,6 +99,7 @@ class Optimisation:
         self.losses: list[float] = []  # losses[n] is after n steps
         self.initial = self.best = self._latest = self._weights()
         self.best_loss = math.inf
+        self._best_score: float | None = None  # of those that were nominated
         self.ending: Ending | None = None
         self.cause = ""
 
@@ -144,6 +146,11 @@ class Optimisation:
             self._iterations = len(self.losses)
         self._latest = self._weights()
 
+    def nominate(self, score: float) -> None:
+        """In `after_step`: the present weights have this score. From now on, the best are those of the highest."""
+        if self._best_score is None or score >= self._best_score:
+            self.best, self.best_loss, self._best_score = self._latest, self.losses[-1], score
+
     def load(self, weights: Mapping[str, Tensor]) -> None:
         tensors = itertools.chain(
             self._module.named_parameters(remove_duplicate=False),
@@ -158,6 +165,7 @@ class Optimisation:
     def state_dict(self) -> dict[str, Any]:
         """Whole only between iterations: in `after_step`."""
         kept = {name: getattr(self, name) for name in ("losses", "initial", "best", "best_loss", "ending")}
+        kept["best_score"] = self._best_score
         kept |= {} if self._companion is None else {"companion": self._companion.state_dict()}
         ranges = {name: getattr(policy, "action_range", None) for name, policy in self._policies().items()}
         return kept | {"latest": self._latest, "optimiser": self._optimiser.state_dict(), "action_ranges": ranges}
@@ -171,6 +179,7 @@ class Optimisation:
             policy._set_range(state.get("action_ranges", {}).get(name))
         self.losses, self.initial, self.best = state["losses"], state["initial"], state["best"]
         self.best_loss, self.ending, self._latest = state["best_loss"], state["ending"], state["latest"]
+        self._best_score = state.get("best_score")
         self._optimiser.load_state_dict(state["optimiser"])
         self.load(self.best)
         self._sound = [weight.detach().clone() for weight in self._trained]
@@ -183,7 +192,8 @@ class Optimisation:
         is_last = step >= self._iterations
         loss = self._evaluate(step, with_gradient=not is_last)
         solved = is_solved()
-        if loss < self.best_loss or solved or (is_last and self._is_noisy) or self._companion is not None:
+        is_better = loss < self.best_loss or (is_last and self._is_noisy) or self._companion is not None
+        if solved or (is_better and self._best_score is None):
             self.best, self.best_loss = self._latest, loss
         self.losses.append(loss)
         if solved or is_last:

@@ -59,10 +59,10 @@ class Problem:
                 mujoco.set_mju_user_warning(before)
             yield made
 
-    def returns(self, policy: Policy, episodes: int) -> list[float]:
-        """Of whole episodes, from the seeds 0, 1, 2 and so on."""
+    def returns(self, policy: Policy, episodes: int, first_seed: int = 0) -> list[float]:
+        """Of whole episodes, from consecutive seeds."""
         with self.environments(episodes) as envs:
-            seen = {number: env.reset(seed=number)[0] for number, env in enumerate(envs)}
+            seen = {number: env.reset(seed=first_seed + number)[0] for number, env in enumerate(envs)}
             totals = [0.0] * episodes
             while seen:
                 for number, action in zip(list(seen), _actions(policy, list(seen.values())), strict=True):

@@ -53,12 +53,13 @@ class Walking(policy_experiment.PolicyExperiment):
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         whole, late = after["body_lengths"], after["body_lengths_in_second_half"]
-        early = after.get("after_20_iterations")
+        untrained, early = before["body_lengths"], after.get("after_20_iterations")
         sentence = (
-            f"Walked {whole:.2f} body lengths (target: {self.target:g}), {late:.2f} of them in the second half "
-            "(target: a third)." + (f" After 20 iterations: {early['body_lengths']:.2f}." if early else "")
+            f"Walked {whole:.2f} body lengths (target: {self.target:g}, and twice the untrained {untrained:.2f}), "
+            f"{late:.2f} of them in the second half (target: a third)."
+            + (f" After 20 iterations: {early['body_lengths']:.2f}." if early else "")
         )
-        return whole >= self.target and late >= whole / 3, sentence
+        return whole >= max(self.target, 2 * untrained) and late >= whole / 3, sentence
 
     def picture(self) -> Image:
         path = self.shown()

@@ -22,6 +22,7 @@ from difflab.optimisation import Optimisation, own_random_numbers, seeded
 from difflab.simulators import MassSpring
 
 STEPS, GAIN = 682, 0.2  # of the walk, and over the fixed body
+LEAST_WALK = 1.5  # body lengths, short of which a body has no gait to compare
 BODY_FILE = "body.toml"
 MOST_GROWTH = 1.42  # of a row or a column of cells, and the most that it may shrink by
 BODY_RATE = 7  # the body's learning rate over the policy's
@@ -180,9 +181,9 @@ class CoDesign(experiment.Experiment):
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         learned, fixed = after["body_lengths"], after["fixed_body_lengths"]
-        return fixed > 0 and learned >= (1 + GAIN) * fixed, (
+        return fixed >= LEAST_WALK and learned >= (1 + GAIN) * fixed, (
             f"The learned body walked {learned:.2f} lengths of the fixed one, which walked {fixed:.2f} "
-            f"(target: {GAIN:.0%} further)."
+            f"(target: {GAIN:.0%} further, and {LEAST_WALK:g} for the fixed one)."
         )
 
     def save(self, folder: Path) -> None:

@@ -19,7 +19,7 @@ from difflab.examples._running import RECIPES, Running, robot_for
 from difflab.experiments import experiment
 from difflab.experiments.experiment import Metrics
 
-EPISODES, EPISODES_ON_THE_WAY = 20, 3  # of the score, and of each point of the curve before it
+EPISODES, EPISODES_ON_THE_WAY = 20, 5  # of the score, and others for each point of the curve, whose best is kept
 FILM_SECONDS = 6
 
 
@@ -52,6 +52,7 @@ class Options(experiment.Options):
 
 class Locomotion(experiment.Experiment):
     outputs = (saving.FILE,)
+    chosen_by = "return"
     clip, decay, is_noisy, splits_batch = 1.0, 0.05, True, True
 
     def __init__(self, options: Options) -> None:
@@ -78,8 +79,11 @@ class Locomotion(experiment.Experiment):
     def companion(self) -> ActorCritic:
         return self.trainer
 
-    def measure(self, episodes: int = EPISODES) -> Metrics:
-        returns, is_trained = self.problem.returns(self.policy, episodes), bool(self.policy.normaliser.count)
+    def measure(self, episodes: int = EPISODES, first_seed: int = 0) -> Metrics:
+        returns, is_trained = (
+            self.problem.returns(self.policy, episodes, first_seed),
+            bool(self.policy.normaliser.count),
+        )
         return {
             "return": statistics.fmean(returns),
             "lowest_return": min(returns),
@@ -88,7 +92,7 @@ class Locomotion(experiment.Experiment):
         }
 
     def measure_on_the_way(self) -> Metrics:
-        return self.measure(EPISODES_ON_THE_WAY)
+        return self.measure(EPISODES_ON_THE_WAY, first_seed=EPISODES)
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         return after["return"] >= self.recipe.target, (
@@ -97,7 +101,7 @@ class Locomotion(experiment.Experiment):
         )
 
     def plot(self, losses: Sequence[float], before: Metrics, after: Metrics) -> Image:
-        points = [before, *(point for point in after.values() if isinstance(point, dict)), after]
+        points = [before, *(point for point in after.values() if isinstance(point, dict))]
         axes = plots.new_axes(self.problem.name, "environment steps", "return in Gymnasium")
         axes.plot([point["environment_steps"] for point in points], [point["return"] for point in points], marker=".")
         axes.axhline(self.recipe.target, color="0.6", linestyle="--", linewidth=1)

@@ -79,6 +79,7 @@ class Experiment(Example, nn.Module):
     """Built on the CPU from its options and the seed, then moved to the device. Its parameters are trained."""
 
     milestones: tuple[int, ...] = ()  # the iterations after which to measure as well
+    chosen_by: str | None = None  # a metric of those, and of the end: the weights with the highest are the result
     # As for `Optimisation`:
     clip: float | None = None
     decay = 1.0

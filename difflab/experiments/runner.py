@@ -159,9 +159,12 @@ class Run:
         return before, look()
 
     def _after_step(self) -> None:
-        steps = len(self._optimisation.losses)
-        if steps in self._experiment.milestones and self._optimisation.ending is None:
+        experiment, optimisation = self._experiment, self._optimisation
+        steps = optimisation.steps if optimisation.ending else len(optimisation.losses)
+        if experiment.chosen_by if optimisation.ending else steps in experiment.milestones:
             with torch.no_grad():
-                self._milestones[name := f"after_{steps}_iterations"] = self._experiment.measure_on_the_way()
+                self._milestones[name := f"after_{steps}_iterations"] = metrics = experiment.measure_on_the_way()
             self._reached_at[name] = round(self._seconds, 2)
+            if experiment.chosen_by:
+                optimisation.nominate(metrics[experiment.chosen_by])
         self._checkpoint.save_if_due(seconds=self._seconds, milestones=self._milestones, reached_at=self._reached_at)

@@ -29,12 +29,24 @@ def test_the_walker_walks_and_its_policy_works_in_another_program(run, device):
     whole, late = walked(result)
     assert whole == pytest.approx(result["metrics"]["body_lengths"], rel=1e-4)
     assert whole >= 1.5
+    assert result["reached_target"]
     assert late >= whole / 3
     assert result["metrics"]["after_20_iterations"]["body_lengths"] > result["initial_metrics"]["body_lengths"]
     robot = MassSpring.from_scene("walker", device=device)
     path = dl.rollout(robot, robot.initial_state(), 682, policy=load_policy(result["folder"]).to(device))
     saved = torch.from_numpy(np.load(result["folder"] / "trajectory.npz")["x"])
     torch.testing.assert_close(path.x[:, 0].cpu(), saved)
+
+
+def test_a_robot_that_falls_along_x_has_not_learned_to_walk(run, tmp_path):
+    scene = tmp_path / "falling.toml"
+    scene.write_text(
+        'format = 1\nsimulator = "mass-spring"\npoints = [[0.0, 9.0], [0.1, 9.0]]\nsprings = [[0, 1]]\n'
+        "actuation = 0.1\nstiffness = 100.0\ngravity = [9.0, 0.0]\n"
+    )
+    result = run("mass-spring", "--scene", scene, "--steps", 171, "--iterations", 2, "--no-video")
+    assert result["metrics"]["body_lengths"] > 1
+    assert not result["reached_target"]
 
 
 @pytest.mark.slow

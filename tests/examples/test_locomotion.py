@@ -57,6 +57,25 @@ def test_the_score_is_that_of_the_saved_policy_in_gymnasium(run):
     assert imageio.imread(result["folder"] / "loss.png").std() > 10
 
 
+def test_the_policy_that_scored_best_on_the_way_is_kept_and_resumed(run, monkeypatch):
+    def peaked(self):
+        updates = int(self.policy.normaliser.count) // (4 * 8)
+        return {"return": -abs(updates - 2), "environment_steps": self.trainer.environment_steps}
+
+    monkeypatch.setattr(locomotion.Locomotion, "measure_on_the_way", peaked)
+    monkeypatch.setattr(locomotion.Locomotion.measure, "__defaults__", (1, 0))
+    folder = run("locomotion", *BRIEF, "--iterations", 4, "--no-video")["folder"]
+    assert load_policy(folder).normaliser.count == 2 * 4 * 8
+    cli.main(["resume", str(folder)])
+    assert load_policy(folder).normaliser.count == 2 * 4 * 8
+
+
+def test_two_bodies_that_hardly_move_reach_no_target():
+    race = co_design.CoDesign(co_design.Options(candidates=1))
+    assert not race.verdict({}, {"body_lengths": 0.02, "fixed_body_lengths": 0.01})[0]
+    assert race.verdict({}, {"body_lengths": 4.0, "fixed_body_lengths": 3.0})[0]
+
+
 @pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_weights(run, tmp_path, monkeypatch):
     options = *BRIEF, "--iterations", 40, "--no-video"
