@@ -3,6 +3,8 @@
 Bookkeeping orders the bodies by minimum degree and lists the operations, which all have one form:
 `target -= left @ inverse(pivot) @ right`. An ordered stage carries them out. Each block is complete before
 it is read, so the generated adjoint is right. A vector is the first column of a block.
+
+A second system with the same matrix follows. Its right side is minus the first solution, times the block `MASS`.
 """
 
 from typing import Any
@@ -13,8 +15,8 @@ from difflab.simulators.rigid.geometry import A, B
 
 # Block 0 takes what is added for the world, and is never read. Each body's own blocks follow the identity.
 IDENTITY = 1
-DIAGONAL, RIGHT_SIDE, REDUCED, SOLUTION, _OWN_BLOCKS = range(5)
-_OPERATIONS_PER_LINK, _COUPLINGS_PER_LINK = 6, 2  # enough for the fill of a pile of about a hundred
+DIAGONAL, MASS, RIGHT_SIDE, REDUCED, SOLUTION, _SECOND_RIGHT_SIDE, _, SECOND_SOLUTION, _OWN_BLOCKS = range(9)
+_OPERATIONS_PER_LINK, _COUPLINGS_PER_LINK = 4, 1  # enough for the fill of a small pile
 
 
 def operation_room(links: int) -> Any:
@@ -88,27 +90,40 @@ def plan(now: dl.Frame) -> Value:
             if now.block_of[i, j] and now.rank[j] > now.rank[i]:
                 _list(now, own_block(i, REDUCED), now.block_of[i, j], own_block(j, DIAGONAL), own_block(j, REDUCED))
         _list(now, own_block(i, SOLUTION), IDENTITY, own_block(i, DIAGONAL), own_block(i, REDUCED))
+    first_count = ti.min(now.operation_count, now.operations.shape[0])
+    for turn in range(done):
+        i = now.order[turn]
+        _list(now, own_block(i, _SECOND_RIGHT_SIDE), own_block(i, MASS), IDENTITY, own_block(i, SOLUTION))
+    for turn in range(first_count):  # the operations on vectors again
+        target, left, pivot, right = now.operations[turn]
+        if target < own_block(world, 0) and (target - own_block(0, 0)) % _OWN_BLOCKS >= RIGHT_SIDE:
+            shift = _SECOND_RIGHT_SIDE - RIGHT_SIDE
+            _list(now, target + shift, left, pivot, right + shift)
     has_blocks = own_block(world + 1, now.coupling_count) <= now.blocks.shape[0]
     return has_blocks and now.operation_count <= now.operations.shape[0]
 
 
 @func
 def _solved(matrix: Value, right: Value) -> Value:
-    """inverse(matrix) @ right, by L D L^T. Cofactors would cancel to nothing in float32."""
-    l10, l20 = matrix[1, 0] / matrix[0, 0], matrix[2, 0] / matrix[0, 0]
-    d1, coupling = matrix[1, 1] - l10 * matrix[1, 0], matrix[2, 1] - l20 * matrix[1, 0]
-    l21 = coupling / d1
+    """inverse(matrix) @ right, by L U. Cofactors would cancel to nothing."""
+    first = 1 / matrix[0, 0]
+    l10, l20 = first * matrix[1, 0], first * matrix[2, 0]
+    second, u12 = 1 / (matrix[1, 1] - l10 * matrix[0, 1]), matrix[1, 2] - l10 * matrix[0, 2]
+    l21 = second * (matrix[2, 1] - l20 * matrix[0, 1])
     y1 = right[1, :] - l10 * right[0, :]
-    x2 = (right[2, :] - l20 * right[0, :] - l21 * y1) / (matrix[2, 2] - l20 * matrix[2, 0] - l21 * coupling)
-    x1 = y1 / d1 - l21 * x2
-    return ti.Matrix.rows([right[0, :] / matrix[0, 0] - l10 * x1 - l20 * x2, x1, x2])
+    x2 = (right[2, :] - l20 * right[0, :] - l21 * y1) * (1 / (matrix[2, 2] - l20 * matrix[0, 2] - l21 * u12))
+    x1 = second * (y1 - u12 * x2)
+    return ti.Matrix.rows([first * (right[0, :] - matrix[0, 1] * x1 - matrix[0, 2] * x2), x1, x2])
 
 
-@dl.stage(check_indices=False, check_order=False)  # no block changes once it was read
-def eliminate(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
-    """One operation, for one of two systems with the same pattern."""
+@func
+def eliminate(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: Value) -> None:
+    """One operation, for one of two matrices with the same pattern."""
     target, left, pivot, right = now.operations[turn >> 1]
-    system = turn & 1
-    now.blocks[target, system] -= now.blocks[left, system] @ _solved(
-        now.blocks[pivot, system], now.blocks[right, system]
+    column = turn & 1
+    now.blocks[target, column] -= now.blocks[left, column] @ _solved(
+        now.blocks[pivot, column], now.blocks[right, column]
     )
+
+
+ELIMINATE = dl.stage(eliminate, check_indices=False, check_order=False)  # no block changes once it was read

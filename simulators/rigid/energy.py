@@ -12,13 +12,19 @@ For a lone impact that gains nothing, the second is 1.
 """
 
 import difflab as dl
-from difflab.language import ti
+from difflab.language import Value, func, ti
 from difflab.simulators.contact import limited
-from difflab.simulators.rigid.geometry import A, B, flight
+from difflab.simulators.rigid.geometry import A, B, flight, own_velocity
 from difflab.simulators.rigid.newton import final_change, final_impulse
 
 SCALE, FORGOTTEN = range(2)  # the entries of an island's `adjustment`: s - 1, and the share of its loads to forget
 _LARGEST_SCALE = 8
+
+
+@func
+def applied_change(now: dl.Frame, p: dl.Frame, i: Value) -> Value:
+    """Of body i's velocity and position, once its island is balanced."""
+    return (1 + now.adjustment[now.island[i], SCALE]) * final_change(now, p, i)
 
 
 @dl.stage(check_indices=False)
@@ -32,7 +38,7 @@ def sum_body_energy(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
             momentum.dot(change[:, 0]) / 2,
             momentum.dot(velocity),
             -p.gravity[i].dot(mass * change[:, 1]),
-            momentum.dot(now.unkicked[i] - velocity),
+            momentum.dot(own_velocity(now, i) - velocity),
         ]
     )
 

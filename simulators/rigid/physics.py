@@ -1,5 +1,7 @@
 """A step of rigid bodies: springs kick, the bodies fly under gravity, and joints and contacts correct the flight.
 
+The impacts that `events.py` takes one at a time come first. What follows corrects each body's last leg after those.
+
 Each link asks for a change of relative velocity and a change of relative position, along its normal and its
 tangent. Sequential impulses (projected Gauss-Seidel; Catto, "Iterative dynamics with temporal coherence", 2005) find
 both at once, as the two columns of each matrix. For a lone impact the second is the first times the time left, so
@@ -10,21 +12,27 @@ out without gaining speed. After an impact, `energy.py` scales the result.
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.body_sense import GAIN
-from difflab.simulators.contact import FAR, REWIND, grip, time_of_impact
+from difflab.simulators.contact import FAR, REWIND, time_of_impact
 from difflab.simulators.rigid.contacts import REFINEMENTS
-from difflab.simulators.rigid.energy import FORGOTTEN, SCALE
+from difflab.simulators.rigid.coulomb import within_cone
+from difflab.simulators.rigid.energy import FORGOTTEN, applied_change
 from difflab.simulators.rigid.geometry import (
     IS_IMPACT,
     A,
     B,
     approach,
+    common_start,
+    contact_rows,
     flight,
+    make_leg,
+    own_velocity,
     point_velocity,
     response,
     turned,
+    unless_fixed,
     wrench,
 )
-from difflab.simulators.rigid.newton import final_change, final_impulse
+from difflab.simulators.rigid.newton import final_impulse
 from difflab.simulators.springs.physics import tension
 
 _LONGEST_REWIND = 1 + REWIND  # in steps: an impact that another one caused is found a step late
@@ -49,15 +57,13 @@ def pull(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 @dl.stage(check_indices=False)
 def kick(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    now.velocity[i] = p.retained * now.unkicked[i] + p.dt * p.inverse_mass[i] * now.force[i]
+    pose, velocity = now.pose[i], p.retained * now.unkicked[i] + p.dt * p.inverse_mass[i] * now.force[i]
+    now.legs[i] = make_leg(pose, unless_fixed(velocity, p, i), 0)
 
 
 @func
-def set_rows(now: dl.Frame, p: dl.Frame, k: Value, normal: Value, arm_a: Value, arm_b: Value) -> None:
+def set_rows(now: dl.Frame, p: dl.Frame, k: Value, rows_a: Value, rows_b: Value) -> None:
     """How link k's speeds follow from its bodies' velocities, and from an impulse on it."""
-    tangent = ti.Vector([normal.y, -normal.x])
-    rows_a = ti.Matrix.rows([wrench(normal, arm_a), wrench(tangent, arm_a)])
-    rows_b = ti.Matrix.rows([wrench(normal, arm_b), wrench(tangent, arm_b)])
     now.rows[k, A], now.rows[k, B] = rows_a, rows_b
     now.give[k] = rows_a @ response(rows_a, p, now.links[k, A]) + rows_b @ response(rows_b, p, now.links[k, B])
 
@@ -72,25 +78,30 @@ def aim_joint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     now.target[k] = -ti.Matrix([[parting.y, apart.y], [parting.x, apart.x]])
     # The impulse acts at the middle of the step. At either end, a pendulum would gain or lose energy.
     midway_a, midway_b = turned(arm_a, -p.dt / 2 * velocity_a.z), turned(arm_b, -p.dt / 2 * velocity_b.z)
-    set_rows(now, p, k, ti.Vector([0.0, 1.0]), midway_a, midway_b)
+    up = ti.Vector([0.0, 1.0])
+    set_rows(now, p, k, contact_rows(up, midway_a), contact_rows(up, midway_b))
 
 
 @dl.stage(check_indices=False, check_order=False)  # each turn writes a time of its own
 def refine_time(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     k, done = p.joints.shape[0] + turn // REFINEMENTS, turn % REFINEMENTS
     if now.links[k, IS_IMPACT]:
-        t = now.times[k, done]
+        start = common_start(now, now.links[k, A], now.links[k, B])
+        t = ti.select(done == 0, start, now.times[k, done])
         normal, gap, _, _, velocity, falling = approach(now, p, now.links[k], t)
         better = t + time_of_impact(gap, normal.dot(velocity), normal.dot(falling), ti.select(gap > 0, 2 * p.dt, 0))
-        now.times[k, done + 1] = ti.select(better > p.dt, p.dt, ti.select(better < -_LONGEST_REWIND * p.dt, 0, better))
+        is_too_old = better < start - _LONGEST_REWIND * p.dt
+        now.times[k, done + 1] = ti.select(better > p.dt, p.dt, ti.select(is_too_old, start, better))
 
 
 @dl.stage(check_indices=False)
 def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> None:
     k = p.joints.shape[0] + contact
-    link, t = now.links[k], now.times[k, REFINEMENTS]
+    link = now.links[k]
+    t = ti.select(link[IS_IMPACT], now.times[k, REFINEMENTS], common_start(now, link[A], link[B]))
     normal, gap, arm_a, arm_b, velocity, falling = approach(now, p, link, t)
-    set_rows(now, p, k, normal, arm_a, arm_b)
+    rows_a, rows_b = contact_rows(normal, arm_a), contact_rows(normal, arm_b)
+    set_rows(now, p, k, unless_fixed(rows_a, p, link[A]), unless_fixed(rows_b, p, link[B]))
     left, tangent = p.dt - t, ti.Vector([normal.y, -normal.x])
     speed, pull, slip = normal.dot(velocity), normal.dot(falling), tangent.dot(velocity)
     free = ti.Vector([speed + pull * left, gap + left * (speed + left / 2 * pull)])
@@ -106,7 +117,7 @@ def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> Non
         gain = p.dt * dl.norm(p.gravity[link[A]])
         room = ti.max(gap - p.dt * (gain + ti.max(-speed, 0)), 0)
         # Newton's law holds for a parting contact too (Moreau), or a jammed body could obey none.
-        own = point_velocity(now.unkicked[link[A]], arm_a) - point_velocity(now.unkicked[link[B]], arm_b)
+        own = point_velocity(own_velocity(now, link[A]), arm_a) - point_velocity(own_velocity(now, link[B]), arm_b)
         leaving = p.restitution * ti.select(normal.dot(own) - gain > now.slack[k, 0], normal.dot(own) - gain, 0)
         allowed = ti.Vector([room / p.dt + leaving, ti.min(ti.max(-gap, 0), _PATIENCE * p.dt * leaving)])
         drift = tangent.dot(falling) * left
@@ -128,22 +139,6 @@ def remember(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         next.load[now.slots[k]] = (1 - now.adjustment[island, FORGOTTEN]) * final_impulse(now, p, k)
 
 
-@func
-def _within_cone(holding: Value, needed: Value, presses: Value, give: Value, friction: Value) -> Value:
-    """The impulse that makes a contact stick, if Coulomb's cone holds it, or else the one on the cone's nearer edge.
-
-    There, tangent = lean * normal and (give[0, 0] + lean * give[0, 1]) * normal = needed. Solving for the normal and
-    the tangent in turn would not converge once |lean * give[0, 1]| > give[0, 0].
-    """
-    normal, tangent = holding[0, :], holding[1, :]
-    sticks = abs(tangent) < friction * normal
-    lean = ti.select(presses & (sticks == 0), ti.select(tangent < 0, -1, 1) * grip(friction, normal, tangent), 0)
-    sliding = ti.select(presses, needed, 0) / (give[0, 0] + lean * give[0, 1])
-    return ti.Matrix.rows(
-        [ti.select(presses & sticks, normal, sliding), ti.select(presses & sticks, tangent, lean * sliding)]
-    )
-
-
 @dl.stage(check_indices=False, check_order=False)  # each turn writes entries of its own
 def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     """One link's turn in one round; the first round applies the guesses.
@@ -159,7 +154,7 @@ def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     needed = give[0, 0] * old[0, :] + give[0, 1] * old[1, :] + error[0, :]
     # Bodies that only rounding presses together stay free, as they are with the least restitution.
     presses = needed > ti.select(needed[0] > now.slack[k, 0], 0, now.slack[k])
-    in_contact = _within_cone(old + to_hold, needed, presses, give, p.friction)
+    in_contact = within_cone(old + to_hold, needed, presses, give, p.friction)
     step = ti.select(k < p.joints.shape[0], to_hold, in_contact - old)
     step = ti.select(turn < now.link_count, now.guess[k].outer_product(ti.Vector([1, p.dt / 2])), step)
     now.impulses[turn + 1] = old + step
@@ -170,7 +165,7 @@ def push(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
 @dl.stage(check_indices=False)
 def land(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     pose, velocity = flight(now, p, i, p.dt)
-    change = (1 + now.adjustment[now.island[i], SCALE]) * final_change(now, p, i)
+    change = applied_change(now, p, i)
     next.x[i], next.angle[i] = pose[0:2] + change[0:2, 1], pose.z + change[2, 1]
     next.v[i], next.spin[i] = velocity[0:2] + change[0:2, 0], velocity.z + change[2, 0]
 

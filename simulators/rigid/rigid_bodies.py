@@ -11,7 +11,7 @@ import difflab as dl
 from difflab import arguments
 from difflab.language import Device, Quantity
 from difflab.simulators import body_sense, contact, elements
-from difflab.simulators.rigid import physics
+from difflab.simulators.rigid import geometry, physics
 from difflab.simulators.rigid.layout import Layout
 from difflab.simulators.rigid.scene import RigidScene
 from difflab.simulators.scene_files import FromScene
@@ -44,8 +44,8 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
         joints: (j, 2) indices of bodies, where -1 is the fixed world.
         joint_anchors: (j, 2, 2): the pin in each of its two bodies' own coordinates. By default, their centres.
         springs: (m, 2), and `spring_anchors` (m, 2, 2), in the same way.
-        rounds: Of the solver, over all joints and contacts. Tall stacks and very unequal masses need more.
-        max_contacts: Points of contact at one time; more raise `SimulationError`. By default, 5 n - 1.
+        rounds: Of sequential impulses, over all joints and contacts.
+        max_contacts: Points of contact at one time; more raise `SimulationError`. By default, any number.
     """
 
     joints: Tensor
@@ -120,7 +120,7 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
             "restitution": restitution,
         } | {name: value for name, value in (("inertia", inertia), ("ground", ground)) if value is not None}
         rounds = arguments.count("rounds", rounds)
-        max_contacts = arguments.count("max_contacts", 5 * count - 1 if max_contacts is None else max_contacts, least=0)
+        max_contacts = None if max_contacts is None else arguments.count("max_contacts", max_contacts, least=0)
         super().__init__(
             state={
                 "x": arguments.floats(positions),
@@ -234,6 +234,7 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
             **spring_parameters(values, self.springs % (count + 1), self.dt / self.substeps),
             "joints": self.joints[None] % (count + 1),
             "layer": self.layer[None],
+            "mobility": _mobility(self.joints, values["joint_anchors"], count),
             "half_size": pad(half, (0, 0, 0, 1)) + pad(world, (0, 0, count, 0)),
             "radius": pad(radius, (0, 1)),
             "inverse_mass": self._inverse_mass(values),
@@ -270,6 +271,18 @@ def _anchors(kind: str, given: Quantity, links: Tensor) -> Quantity:
     if (shape := tuple(elements.plain(f"{kind}_anchors", given).shape)) != (len(links), 2, 2):
         raise ValueError(f"{kind}_anchors must have shape {(len(links), 2, 2)}, two points a {kind}, not {shape}.")
     return given
+
+
+def _mobility(joints: Tensor, anchors: Tensor, count: int) -> Tensor:
+    """(1 or batch, bodies + 1). Two pins in the world fix a body, unless they are at one point of it."""
+    body, is_pin = joints.amax(1), joints.amin(1) < 0
+    points = torch.where(joints[:, :1] < 0, anchors[:, :, 1], anchors[:, :, 0])
+    are_on_one_body = (body[:, None] == body) & is_pin[:, None] & is_pin
+    does_fix = (are_on_one_body & (points[:, :, None] != points[:, None]).any(-1)).any(-1)
+    holds = (joints[..., None] == torch.arange(count, device=joints.device)).any(1)
+    is_fixed = (does_fix[..., None] & holds).any(1)
+    mobility = torch.where(is_fixed, geometry.FIXED, torch.where(holds.any(0), geometry.JOINED, geometry.FREE))
+    return pad(mobility.int(), (0, 1), value=geometry.FIXED)
 
 
 def _spans(centres: Tensor, angles: Tensor, ends: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
