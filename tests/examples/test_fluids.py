@@ -46,6 +46,7 @@ def test_a_plume_follows_a_picture_of_ones_own_and_replays_without_it(run, tmp_p
     assert (result["folder"] / "video.mp4").exists()
 
 
+@pytest.mark.slow
 def test_a_corrector_that_only_speeds_the_flow_up_does_not_stop_the_run():
     example = corrector.Corrector(corrector.Options(size=8, flows=1, horizon=30))
     example.network.output.register_forward_hook(lambda *given: torch.full_like(given[-1], 9))

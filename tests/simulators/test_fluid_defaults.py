@@ -45,7 +45,7 @@ def test_a_buoyancy_for_a_faint_density_asks_for_no_more_substeps():
     assert Fluid(64, buoyancy=2e4).substeps == Fluid(64, buoyancy=0.1).substeps
 
 
-@pytest.mark.parametrize("viscosity", [0, 0.02])
+@pytest.mark.parametrize("viscosity", [0, pytest.param(0.02, marks=pytest.mark.slow)])
 def test_flow_past_cut_cells_is_the_same_in_any_unit_of_time(viscosity):
     def outcome(speed, substeps, steps):
         walls = {"boundary": CHANNEL, "wall_velocity": {"left": (0, speed)}, "solid": 0.9 * ball(SHAPE, 4, 1)}
@@ -59,7 +59,7 @@ def test_flow_past_cut_cells_is_the_same_in_any_unit_of_time(viscosity):
         close(found, expected, 1e-8)
 
 
-@pytest.mark.parametrize("viscosity", [0.1, 1e-3, 1e-4])
+@pytest.mark.parametrize("viscosity", [0.1, 1e-3, pytest.param(1e-4, marks=pytest.mark.slow)])
 def test_a_porous_medium_has_one_permeability_at_any_viscosity(viscosity):
     """The two terms of the drag, at a share of 0.8."""
     sim = Fluid(SHAPE, viscosity=viscosity, solid=0.8, force=(0, 0.1 * viscosity**2), dtype=torch.float64)
@@ -75,8 +75,9 @@ def test_a_creeping_flow_is_the_same_at_any_speed(dtype, unit):
     close(velocity[1], velocity[0], 1e-4)
 
 
-@given(st.data(), st.sampled_from([(7, 18), (3, 5, 6)]), st.booleans())
-def test_a_uniform_wind_at_any_angle_passes_through_open_sides(data, shape, has_inflow):
+@pytest.mark.parametrize("shape", [(7, 18), pytest.param((3, 5, 6), marks=pytest.mark.slow)])
+@given(st.data(), st.booleans())
+def test_a_uniform_wind_at_any_angle_passes_through_open_sides(shape, data, has_inflow):
     names = [name for pair in NAMES[-len(shape) :] for name in pair]
     wind = [data.draw(st.integers(-4, 4)) / 10 for _ in shape]
     inflows = {data.draw(st.sampled_from(names)): wind} if has_inflow else {}
@@ -115,6 +116,7 @@ def test_each_of_many_pockets_has_its_hydrostatic_pressure(shape, spacing, dtype
     assert end.velocity.abs().max() < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.41, 0.7, "chequerboard"])
 def test_rock_of_random_pockets_has_one_flow_and_gradient_in_both_precisions(share):
     is_solid = sum(places(48, 48)) % 2 == 0 if share == "chequerboard" else torch.rand(48, 48) < share
