@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from difflab import storage
 from difflab.simulators.mpm import shapes
 from difflab.simulators.mpm.materials import DEFAULTS
 from difflab.simulators.mpm.tools import Tool
@@ -62,7 +63,9 @@ class Body(Shaped, Matter):
         return self
 
     def solid(self, folder: Path) -> shapes.Solid:
-        return shapes.Silhouette(folder / self.picture, *self.box) if self.picture and self.box else self._solid()
+        if self.picture and self.box:
+            return shapes.Silhouette(folder / storage.expanded(self.picture), *self.box)
+        return self._solid()
 
 
 class Obstacle(Shaped):

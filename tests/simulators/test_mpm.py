@@ -140,6 +140,17 @@ def test_a_silhouette_stands_upright_whatever_its_ground(tmp_path):
     assert found[0].mean(0).tolist() == pytest.approx([0.2 + 0.4 / 3] * 2, abs=0.005)
 
 
+def test_a_scene_finds_a_picture_in_the_home(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    picture = Image.new("L", (40, 40), 255)
+    ImageDraw.Draw(picture).rectangle((10, 10, 29, 29), 0)
+    picture.save(home / "square.png")
+    body = 'picture = "~/square.png"\nbox = [[0.25, 0.25], [0.5, 0.5]]'
+    (tmp_path / "scene.toml").write_text(f'format = 1\nsimulator = "mpm"\ngrid = 16\n[[body]]\n{body}\n')
+    assert len(MPM.from_scene(tmp_path / "scene.toml").default_x) == 64
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
