@@ -37,7 +37,7 @@ def derive(
 def courant_squared(values: Values, is_liquid: Tensor, substep: float, cells: int) -> Tensor:
     """For each particle, the square of the cells that sound crosses in a substep."""
     mu, lam = _lame(values, len(is_liquid))
-    stiffness = lam + torch.where(is_liquid, 2 / 3, 2) * mu
+    stiffness = lam + torch.where(is_liquid, 2 / 3 * mu, 2 * mu)
     return stiffness / arguments.each(values["density"], len(is_liquid)) * (substep * cells) ** 2
 
 
