@@ -8,6 +8,7 @@ It belongs to a body. The tools are the first bodies, and the last is the world.
 import difflab as dl
 from difflab.language import Static, Value, func, ti
 from difflab.simulators.contact import FAR, direction
+from difflab.simulators.mpm import twists
 from difflab.simulators.mpm.rotation import cross_matrix
 from difflab.simulators.mpm.sparse_grid import place_of
 
@@ -34,26 +35,27 @@ def spun(spin: Value, arm: Value) -> Value:
 @func
 def velocity_at(now: dl.Frame, p: dl.Frame, body: Value, x: Value) -> Value:
     if ti.static(p.has_tools):
-        return now.body_v[body] + spun(now.body_spin[body], x - now.body_centre[body])
+        v, spin = twists.parted(now.met[body])
+        return v + spun(spin, x - now.body_centre[body])
     else:
         return 0 * x
 
 
 @func
-def placed(frame: dl.Frame, p: dl.Frame, k: Value) -> Value:
-    """Solid k's centre, and its axes as columns, with the tools where `frame` has them."""
-    centre, axes = p.solid_offset[k], p.solid_turn[k]
-    if ti.static(p.has_tools):
-        tool = p.solid_body[k]
-        if tool < frame.tool_x.shape[0]:
-            turned = rotation_of(frame.tool_turn[tool], p.dimension)
-            centre, axes = frame.tool_x[tool] + turned @ centre, turned @ axes
-    return centre, axes
+def carried(p: dl.Frame, k: Value, pivot: Value, turn: Value) -> Value:
+    """The centre of a tool's solid k, and its axes as columns."""
+    turned = rotation_of(turn, p.dimension)
+    return pivot + turned @ p.solid_offset[k], turned @ p.solid_turn[k]
 
 
 @dl.stage(check_indices=False)
 def place(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    now.solid_x[k], now.solid_axes[k] = placed(now, p, k)
+    centre, axes = p.solid_offset[k], p.solid_turn[k]
+    if ti.static(p.has_tools):
+        tool = p.solid_body[k]
+        if tool < now.tool_x.shape[0]:
+            centre, axes = carried(p, k, now.tool_x[tool], now.tool_turn[tool])
+    now.solid_x[k], now.solid_axes[k] = centre, axes
 
 
 @func
@@ -121,8 +123,8 @@ def find_stride(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     for k in range(p.solids):
         body = p.solid_body[k]
         arm = (now.solid_x[k] - now.body_centre[body]).norm() + p.solid_half[k].norm() + p.solid_radius[k]
-        spin = (now.body_spin[body] * ti.Vector.one(float, p.dimension)).norm()
-        now.stride = ti.max(now.stride, p.dt * (now.body_v[body].norm() + spin * arm))
+        v, spin = twists.parted(now.twist[body])
+        now.stride = ti.max(now.stride, p.dt * (v.norm() + (spin * ti.Vector.one(float, p.dimension)).norm() * arm))
 
 
 @func

@@ -122,7 +122,9 @@ def accelerate(now: dl.Frame, next: dl.Frame, p: dl.Frame, node: int) -> None:
 
 @func
 def friction_at(now: dl.Frame, p: dl.Frame, node: Value) -> Value:
-    if ti.static(p.has_solids):
+    if ti.static(p.has_free_tools):
+        return now.rubbing[node] + narrowed(now.dragged[node], p)
+    elif ti.static(p.has_solids):
         return now.rubbing[node]
     else:
         return 0.0

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.simulators import contact, elements
-from difflab.simulators.mpm import mass_properties, shapes, solids
+from difflab.simulators.mpm import mass_properties, probes, shapes, solids
 from difflab.simulators.mpm.boundaries import FLOOR
 from difflab.simulators.mpm.shapes import Kind
 from difflab.simulators.mpm.tools import Toolkit
 
-_SHELL = 2.5  # cells. A free tool lighter than such a coat of the material takes gentler impulses, or it rattles.
-_PROBE_SPACING, _MOST_PROBES = 0.5, 32  # along an edge of a free tool: in cells, and in number
+_SHELL = 2.5  # cells. A free tool lighter than such a coat of the material needs `coat.py`, or it rattles.
+_STIFFNESS = 30  # of a bump, in masses of all free tools and their coats together
+_PROBE_SPACING, _MOST_PROBES = 1, 32  # along an edge of a free tool: in cells, and in number
 
 
 def tool_pieces(kit: Toolkit, values: Mapping[str, Tensor]) -> tuple[Tensor, solids.Pieces]:
@@ -41,25 +42,18 @@ def derive(
         kinds, ends, radius = (torch.cat(pair) for pair in zip(obstacles, walls, strict=True))
         friction += [values["friction"][:, None], arguments.each(values["wall_friction"], 2 * kit.dimension - 1)]
     pieces, bodies = [solids.pieces_of(kinds, ends, radius)], [len(kit)] * len(kinds)
-    softness, gain, tables = [0 * radius[None]], [1 + 0 * radius[None]], dict[str, Any]()
+    softness, lightness, tables = [0 * radius[None]], [0 * radius[None]], dict[str, Any]()
     if kit:
         owners, (own_kinds, own) = list(kit.owners), tool_pieces(kit, values)
         bulk = mass_properties.bulk(own_kinds, own, owners, kit.is_free)
-        tables, tool_gain = _tool_tables(kit, bulk, values, cells, unit_mass)
+        tables, tool_lightness = _tool_tables(kit, bulk, values, cells, unit_mass)
         kinds, pieces, bodies = torch.cat([own_kinds, kinds]), [own, *pieces], owners + bodies
         friction.insert(0, arguments.each(values["tool_friction"], len(kit))[:, owners])
         softness.insert(0, arguments.each(values["tool_softness"], len(kit))[:, owners])
-        gain.insert(0, tool_gain[:, owners])
+        lightness.insert(0, tool_lightness[:, owners])
         tables["tool_action"] = _integers(kit.first_actions(first_action), ends)
     if any(kit.is_free):
-        counts = [[2] * kit.dimension] * len(kinds)
-        if kit.dimension == 3:  # where two edges can cross, though no corner touches
-            lengths = (2 * cells / _PROBE_SPACING * pieces[0].half.detach()).ceil().clamp(1, _MOST_PROBES).int() + 1
-            for shape in (shape for shape, tool in enumerate(kit.owners) if kit.is_free[tool] and len(lengths)):
-                counts[shape] = lengths[:, shape].amax(0).tolist()
-        corners = [solids.probes(Kind(kind), along) for kind, along in zip(kinds.tolist(), counts, strict=True)]
-        tables["probe_corner"] = torch.cat(corners).to(ends)[None]
-        tables["probe_solid"] = _integers([k for k, own in enumerate(corners) for _ in range(len(own))], ends)
+        tables |= _probe_tables(kit, kinds, pieces[0].half, cells)
     names = "solid_offset", "solid_turn", "solid_half", "solid_radius"
     return tables | {
         **{name: elements.joined(parts) for name, parts in zip(names, zip(*pieces, strict=True), strict=True)},
@@ -67,7 +61,7 @@ def derive(
         "solid_is_cylinder": (kinds == Kind.CYLINDER).int()[None],
         "solid_friction": contact.finite(elements.joined(friction)),
         "solid_softness": elements.joined(softness),
-        "solid_gain": elements.joined(gain),
+        "solid_lightness": elements.joined(lightness),
         "has_cylinders": kit.dimension == 3 and bool((kinds == Kind.CYLINDER).any()),
     }
 
@@ -75,28 +69,44 @@ def derive(
 def _tool_tables(
     kit: Toolkit, bulk: mass_properties.Bulk, values: Mapping[str, Tensor], cells: int, unit_mass: Tensor
 ) -> tuple[dict[str, Any], Tensor]:
-    """And the share of each impulse that each tool takes."""
+    """And the share of a coat of the material by which each tool is lighter than that."""
     is_free = torch.tensor(kit.is_free, device=unit_mass.device)
     density = arguments.each(values.get("tool_density", unit_mass.new_ones(1)), len(kit))
     weight = density / unit_mass[:, None]
     mass = weight * bulk.volume
     if kit.dimension == 2:
         inertia = weight * bulk.inertia
-        inverse_inertia = is_free / inertia
+        inverse_inertia = 1 / inertia
     else:
         inertia = weight[..., None, None] * bulk.inertia
-        inverse_inertia = is_free[:, None, None] * mass_properties.inverse(inertia)
+        inverse_inertia = mass_properties.inverse(inertia)
     densities = values["density"]
     peak = densities.detach().amax(1, keepdim=True)
     heavy = peak * ((densities / peak) ** 8).mean(1, keepdim=True) ** (1 / 8)  # a maximum without ties
-    gain = (density * bulk.volume / (heavy * bulk.area * _SHELL / cells)).clamp(max=1)
+    coat = heavy * bulk.area * _SHELL / cells / unit_mass[:, None]
     return {
         "tool_centre": is_free[:, None] * bulk.centre,
         "tool_inertia": inertia,
         "tool_inverse_inertia": inverse_inertia,
-        "body_inverse_mass": torch.cat([is_free / mass, mass.new_zeros(len(mass), 1)], 1),
+        "tool_mass": mass,
+        "body_is_free": _integers([*kit.is_free, False], mass),
+        "bump_stiffness": _STIFFNESS * (is_free * (mass + coat)).sum(1),
+        "rounding": torch.finfo(mass.dtype).eps,
         "unit_mass": unit_mass,
-    }, torch.where(is_free, gain, 1)
+    }, is_free * (1 - mass / coat).clamp(min=0)
+
+
+def _probe_tables(kit: Toolkit, kinds: Tensor, tool_half: Tensor, cells: int) -> dict[str, Tensor]:
+    """In 3-D each edge has a probe, since edges can cross where no corner touches. A free tool's rests on several."""
+    counts = [[2, 2] if kit.dimension == 2 else [3, 3, 3]] * len(kinds)
+    if kit.dimension == 3 and len(tool_half):
+        lengths = (2 * cells / _PROBE_SPACING * tool_half.detach()).ceil().clamp(2, _MOST_PROBES).int() + 1
+        for shape in (shape for shape, tool in enumerate(kit.owners) if kit.is_free[tool]):
+            counts[shape] = lengths[:, shape].amax(0).tolist()
+    layouts = [probes.layout(Kind(kind), along) for kind, along in zip(kinds.tolist(), counts, strict=True)]
+    middles, stretches = torch.cat(layouts).to(tool_half)[None].unbind(2)
+    owners = [k for k, own in enumerate(layouts) for _ in range(len(own))]
+    return {"probe_middle": middles, "probe_stretch": stretches, "probe_solid": _integers(owners, tool_half)}
 
 
 def _walls(dimension: int, cells: int) -> tuple[Tensor, Tensor, Tensor]:

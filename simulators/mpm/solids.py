@@ -1,7 +1,5 @@
 """The geometry of solids in torch, so that gradients reach their sizes. Tensors have a leading axis."""
 
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +8,6 @@ from torch import Tensor
 from difflab.simulators.mpm.shapes import Kind
 
 _BEYOND = 2.0  # the half-side of the box that stands for a half-space: more than the unit cube's diagonal
-_RIM = 12  # probes around each end of a cylinder
 
 
 class Pieces(NamedTuple):
@@ -43,16 +40,3 @@ def pieces(kinds: Tensor, ends: Tensor, radius: Tensor) -> Pieces:
 def pieces_of(kinds: Tensor, ends: Tensor, radius: Tensor) -> Pieces:
     """For one environment, from what `shapes.described` gives."""
     return pieces(kinds, ends[None], radius[None])
-
-
-def probes(kind: Kind, along: Sequence[int]) -> Tensor:
-    """(n, D): where a solid's probes lie, as shares of its half-sides, with so many `along` each of its edges."""
-    with torch.device("cpu"):
-        ticks = [torch.linspace(-1, 1, count, dtype=torch.float64) for count in along]
-        if kind == Kind.CYLINDER and len(along) == 3:
-            place, angle = torch.cartesian_prod(ticks[0], 2 * math.pi / _RIM * torch.arange(_RIM).double()).T
-            return torch.stack([place, angle.cos(), angle.sin()], 1)
-        if kind in (Kind.BOX, Kind.CYLINDER):
-            points = torch.cartesian_prod(*ticks)
-            return points[(points.abs() < 1).sum(1) <= 1]
-        return ticks[0][: {Kind.SPHERE: 1, Kind.HALF_SPACE: 0}.get(kind), None].expand(-1, len(along))

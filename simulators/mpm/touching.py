@@ -20,6 +20,7 @@ _FIRST_STRAIN, _STIFFENING = 0.003, 0.06  # a contact bears the strain _FIRST_ST
 _FARTHEST = 0.35  # from a surface, of the nodes that its friction holds
 _SOFT_PUSH = 0.02  # of the speed of sound: the speed that a solid's soft zone gives to what lies still in it
 _SLIGHT = 1e-6  # a change of speed, in cells a substep, that is too small to share out
+_LOOSE = 0.05  # beyond the skin, where a contact with a free tool has lost its firmness
 _FAINT = 1e-24  # the square of an impulse that counts as none
 
 
@@ -30,11 +31,16 @@ def parting_speed(now: dl.Frame, p: dl.Frame, i: Value, k: Value, normal: Value)
     return p.dt * normal.dot(p.cells * v - _HALF_WIDTH * now.C[i] @ normal)
 
 
+@func
+def reach_of(p: dl.Frame) -> Value:
+    return SKIN + _LOOSE * p.has_free_tools
+
+
 @dl.bookkeeping(check_indices=False)
 def find_near(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """Whether a particle's skin can reach any solid. This has lanes, which a list's appending has not."""
     travel = p.dt * (abs(now.v[i]).sum() + _HALF_WIDTH / p.cells * abs(now.C[i]).sum()) + now.stride
-    now.is_near[i] = ti.cast(now.clearance[i] < SKIN / p.cells + travel, int)
+    now.is_near[i] = ti.cast(now.clearance[i] < reach_of(p) / p.cells + travel, int)
 
 
 @dl.bookkeeping(check_indices=False)
@@ -44,7 +50,8 @@ def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
         leader = -1
         for k in range(p.solids):
             distance, normal = geometry.distance_and_normal(now, p, k, now.x[i])
-            if (distance - p.solid_softness[k]) * p.cells + ti.min(parting_speed(now, p, i, k, normal), 0) < SKIN:
+            closing = ti.min(parting_speed(now, p, i, k, normal), 0)
+            if (distance - p.solid_softness[k]) * p.cells + closing < reach_of(p):
                 pair = ti.atomic_add(now.contact_count, 1)
                 if pair < now.contact.shape[0]:
                     leader = ti.select(leader < 0, pair, leader)
@@ -66,20 +73,21 @@ def press(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     spring = 2 * p.courant_squared[i] * _FIRST_STRAIN * (ti.exp(overlap / _STIFFENING) - 1)
     change = ti.max(ti.select(gap > 0, -gap, ti.min(spring, overlap / 2)) - parting, 0)
     if ti.static(p.has_tools):
-        change += cushioning(p, i, p.solid_softness[k] * p.cells, gap, parting)
-    change *= p.solid_gain[k]
+        courant = ti.sqrt(p.courant_squared[i] + _FAINT)
+        share = cushioning(courant, p.solid_softness[k] * p.cells, gap)
+        change += share * ti.max(_SOFT_PUSH * courant - parting, 0)
+        if ti.static(p.has_free_tools):  # the most by which the change follows the tool's speed
+            now.firmness[pair] = share + 1 - ti.math.smoothstep(0, _LOOSE, gap + ti.min(parting, 0))
     now.normal[pair], now.change[pair] = normal, change
     now.total_change[now.leader[pair]] += change * normal
     now.squared_changes[now.leader[pair]] += change * change
 
 
 @func
-def cushioning(p: dl.Frame, i: Value, softness: Value, gap: Value, parting: Value) -> Value:
+def cushioning(courant: Value, softness: Value, gap: Value) -> Value:
     """A drag that fades to nothing `softness` cells out. In all, it is about a quarter of the material's impedance."""
-    courant = ti.sqrt(p.courant_squared[i] + _FAINT)
     nearness = ti.select(gap <= 0, 1, ti.max(1 - gap / ti.select(softness > 0, softness, 1), 0) * (softness > 0))
-    share = courant * softness / (softness + 1) ** 2 * nearness**3
-    return share * ti.max(_SOFT_PUSH * courant - parting, 0)
+    return courant * softness / (softness + 1) ** 2 * nearness**3
 
 
 @func
@@ -169,16 +177,19 @@ def rub(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     k, normal = now.contact[pair, 1], now.normal[pair]
     block, first, shares = footing(now, p, pair)
     body, start = p.solid_body[k], origin(now, p, block) + first
-    total, moment = 0 * normal, 0 * normal.cross(normal)
+    total, moment, stuck_mass = 0 * normal, 0 * normal.cross(normal), 0.0
     for number in ti.static(range(2**p.dimension)):
         side = corner(number, p.dimension)
         node, x = node_at(now, block, first + side), (start + side) / p.cells
         held, load = now.momentum[node], p.retained * now.impulse[pair] * shares[number]
         carried = p.dt * p.gravity[:] - geometry.velocity_at(now, p, body, x)
-        relative = p.solid_gain[k] * (p.retained * narrowed(held, p) + held[WIDTH - 1] * carried)
+        relative = p.retained * narrowed(held, p) + held[WIDTH - 1] * carried
         slip = relative - relative.dot(normal) * normal
         size = ti.sqrt(slip.norm_sqr() + (STILL * load) ** 2 + _FAINT)
-        friction = -p.solid_friction[k] * load / ti.max(size, now.grip[node]) * slip
+        stopped = p.solid_friction[k] * load / ti.max(size, now.grip[node])
+        friction, stuck_mass = -stopped * slip, stuck_mass + stopped * held[WIDTH - 1]
         now.rubbing[node] += friction
         total, moment = total + friction, moment + arm_to(now, p, body, x).cross(friction)
     react(now, p, body, total, moment)
+    if ti.static(p.has_free_tools):
+        now.stuck_mass[pair] = stuck_mass

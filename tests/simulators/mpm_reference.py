@@ -107,9 +107,7 @@ def bodies_of(sim, state, action, p, h):
     zero, eye = state.x.new_zeros(d), torch.eye(d).to(state.x)
     for k, tool in enumerate(sim.tools):
         pivot, turn = zero.new_tensor(tool.pivot), (state.tool_angle if d == 2 else state.tool_quaternion)[k]
-        body = SimpleNamespace(
-            x=state.tool_x[k], turn=turn, R=matrix_of(turn, d), offset=zero, gain=1, solids=[], mass=None
-        )
+        body = SimpleNamespace(x=state.tool_x[k], turn=turn, R=matrix_of(turn, d), offset=zero, solids=[], mass=None)
         for kind in map(type, tool.shape):
             a, b = p.tool_ends[shape] - pivot
             body.solids.append((kind, a, b, p.tool_radius[shape], p.tool_friction[k], p.tool_softness[k]))
@@ -122,9 +120,9 @@ def bodies_of(sim, state, action, p, h):
             body.inertia = body.mass / 12 * (size.square().sum() - (d == 3) * size.square()).diag()
             body.v, body.spin = slowing * state.tool_v[k] + h * p.gravity, slowing * state.tool_spin[k]
             coat = (p.density**8).mean() ** (1 / 8) * 2 * (size.prod() / size).sum() * 2.5 / sim.grid
-            body.gain = (body.mass / coat).clamp(max=1)
+            body.lightness = (1 - body.mass / coat).relu()
         bodies.append(body)
-    world = SimpleNamespace(x=zero, R=eye, offset=zero, v=zero, spin=zero[: 2 * d - 3].squeeze(0), gain=1, solids=[])
+    world = SimpleNamespace(x=zero, R=eye, offset=zero, v=zero, spin=zero[: 2 * d - 3].squeeze(0), solids=[])
     for obstacle, friction in zip(sim.obstacles, p.obstacle_friction.expand(len(sim.obstacles)), strict=True):
         given = [zero.new_tensor(value) for value in vars(obstacle).values()]
         points = [given[0], *given] if isinstance(obstacle, Sphere) else [*given, 0][:3]
@@ -158,8 +156,10 @@ def pressed(contacts, x, v, C, courant, grid, h):
         gap, overlap, soft = grid * c.distance - 0.33, (0.33 - grid * c.distance.abs()).relu(), grid * c.solid[5]
         spring = torch.minimum(0.006 * courant**2 * (overlap / 0.06).expm1(), overlap / 2)
         fade = (1 - gap.relu() / (soft + 1e-100)).relu() ** 3
-        cushion = courant * soft / (soft + 1) ** 2 * fade * (0.02 * courant - parting).relu()
-        c.change = c.body.gain * ((torch.where(gap > 0, -gap, spring) - parting).relu() + cushion)
+        share = courant * soft / (soft + 1) ** 2 * fade
+        c.change = (torch.where(gap > 0, -gap, spring) - parting).relu() + share * (0.02 * courant - parting).relu()
+        firm = (1 - (gap - (-parting).relu()) / 0.05).clamp(0, 1)
+        c.firmness = share + firm**2 * (3 - 2 * firm)
     total = sum(c.change[:, None] * c.normal for c in contacts)
     alike = total.square().sum(1) / (sum(c.change**2 for c in contacts) + 1e-12)
     for c in contacts:
@@ -174,10 +174,11 @@ def rubbed(contacts, x, nodes, momentum, mass, grid, carried):
         c.load = c.impulse[:, None] * share / share.sum(1, keepdim=True)
     grip, total = sum(c.solid[4] * c.load.sum(0) for c in contacts), 0
     for c in contacts:
-        relative = c.body.gain * (momentum + mass * (carried - velocity_of(c.body, nodes / grid)))
+        relative = momentum + mass * (carried - velocity_of(c.body, nodes / grid))
         slip = relative - (c.normal @ relative.T)[..., None] * c.normal[:, None]
         size = (slip.square().sum(2) + (1e-4 * c.load) ** 2 + 1e-24).sqrt()
-        friction = -((c.solid[4] * c.load / torch.maximum(size, grip))[..., None] * slip).sum(0)
+        stopped = c.solid[4] * c.load / torch.maximum(size, grip)
+        friction, c.stuck_mass = -(stopped[..., None] * slip).sum(0), stopped @ mass[:, 0]
         struck(c.body, nodes / grid, friction)
         total = total + friction
     return total
@@ -186,6 +187,29 @@ def rubbed(contacts, x, nodes, momentum, mass, grid, carried):
 def struck(body, places, impulses):
     body.impulse = body.impulse - impulses.sum(0)
     body.moment = body.moment - moment(places - body.centre, impulses).sum(0)
+
+
+def inertia_of(body):
+    return body.inertia[:1, :1] if len(body.x) == 2 else body.R @ body.inertia @ body.R.T
+
+
+def dragged(body, contacts, x, masses, volume, fall):
+    """The impulse that each particle gets from the change of a free tool's velocity, which this solves for."""
+    d, eye = x.shape[1], torch.eye(x.shape[1]).to(x)
+    spins = torch.eye(3).to(x) if d == 3 else x.new_ones(1)
+    jacobian = torch.cat(
+        [eye.expand(len(x), d, d), torch.stack([(x - body.centre) @ skew(s, d).T for s in spins], 2)], 2
+    )
+    coupling = 0
+    for c in (c for c in contacts if c.body is body):
+        along = c.normal[..., None] * c.normal[:, None]
+        coupling = coupling + (masses * c.firmness)[:, None, None] * along + c.stuck_mass[:, None, None] * (eye - along)
+    response = body.lightness * coupling @ jacobian
+    bare = torch.block_diag(body.mass * eye, inertia_of(body)) / volume
+    wrench = torch.cat([body.impulse + body.mass / volume * fall, body.moment.reshape(-1)])
+    impulses = response @ torch.linalg.solve(bare + (jacobian.mT @ response).sum(0), wrench)
+    struck(body, x, impulses)
+    return impulses
 
 
 def share_beyond(cells):
@@ -275,6 +299,9 @@ def substep(sim, materials, state, action, p, number=0):
             struck(c.body, x, retained * push)
             covered = covered + share_beyond(grid * distance(*c.solid[:4], (nodes / grid - c.body.x) @ c.body.R)) ** 4
         friction = rubbed(contacts, x, nodes, retained * momentum, mass, grid, dt * p.gravity)
+        for body in (body for body in bodies[:-1] if body.mass is not None):
+            impulses = dragged(body, contacts, x, retained * density[:, 0, 0], (2 * grid) ** -d, dt * p.gravity)
+            friction = friction + (weight * impulses[:, None]).sum(0)
     u = (retained * momentum + friction) / mass + dt * p.gravity
     room = 1 - (covered + 1e-24).pow(0.25).clamp(max=1) * bool(contacts)
     for axis, unit in enumerate(torch.eye(d).to(x)):

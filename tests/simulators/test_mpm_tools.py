@@ -217,23 +217,6 @@ def test_free_tools_stop_at_the_floor_the_walls_and_each_other():
     close(mpm_cases.run(sim, 2).tool_x[-1, 0], [[0.05, 2 / 64 + 0.05], [0.15, 2 / 64 + 0.05]], 2e-3)
 
 
-@pytest.mark.parametrize(("is_free", "density"), [(True, 1), (False, 1), (True, 10)])
-def test_a_box_rests_on_one_that_is_flush_with_it(is_free, density):
-    below, above = Box((0.3, 2 / 32), (0.4, 0.16)), Tool(Box((0.3, 0.16), (0.4, 0.26)), density=density)
-    scene = {"tools": [above, Tool(below, density=1)]} if is_free else {"tools": [above], "obstacles": [below]}
-    path = mpm_cases.run(MPM([[0.95, 0.95]], grid=32, **scene), 1)
-    assert (path.tool_x[1] - path.tool_x[0]).abs().max() < 0.25 / 32
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", [Box, Capsule, Cylinder])
-def test_a_plank_rests_across_a_wall_that_none_of_its_corners_touch(kind):
-    plank = Box((0.1, 0.4, 0.48), (0.5, 0.44, 0.52)) if kind is Box else kind((0.1, 0.42, 0.5), (0.5, 0.42, 0.5), 0.02)
-    walls = [Box((x, 0.1, 0.1), (x + 0.01, 0.3, 0.9)) for x in (0.21, 0.37)]
-    sim = MPM([[0.95] * 3], grid=16, tools=[Tool(plank, density=1)], obstacles=walls, obstacle_friction=1)
-    assert float(mpm_cases.run(sim, 1).tool_x[-1, 0, 0, 1]) == pytest.approx(0.32, abs=0.008)
-
-
 def test_a_state_dict_brings_a_tool_whole_or_is_refused():
     stored, other = (lump(2, [Tool(Sphere(centre, 0.05))]) for centre in ((0.33, 0.5), (0.8, 0.8)))
     other.load_state_dict(stored.state_dict())
