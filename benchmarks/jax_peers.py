@@ -80,7 +80,7 @@ def smoke(sweeps: int | None = problems.SMOKE_SWEEPS, times: int = 1) -> Job:
     """
     size, (velocity, density) = problems.SMOKE_SIZE, problems.smoke_inputs()
     rows, columns = jnp.indices((size, size))
-    eigenvalues = sum(4 * jnp.sin(jnp.pi * k / size) ** 2 for k in (rows, columns))[:, : size // 2 + 1]
+    eigenvalues = 4 * (jnp.sin(jnp.pi * jnp.indices((size, size // 2 + 1)) / size) ** 2).sum(0)
     response = jnp.where(eigenvalues > 0, -1 / eigenvalues, 0)
 
     def advect(field: Any, u: Any, v: Any) -> Any:

@@ -18,7 +18,8 @@ def wind(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> T
 
     Several inflows are weighted by their mean squares.
     """
-    total, weights = values["viscosity"].new_zeros(1, *grid.shape, grid.dimension), torch.finfo(torch.float32).tiny
+    total = values["viscosity"].new_zeros(1, *grid.shape, grid.dimension)
+    weights = total.new_tensor(torch.finfo(torch.float32).tiny)
     for side in (side for side in sides if side.kind == "inflow"):
         velocity = values[f"{side.name}_velocity"].unsqueeze(1 + side.axis).double()
         weight = velocity.square().mean(tuple(range(1, velocity.dim())), keepdim=True)
