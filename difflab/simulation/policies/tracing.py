@@ -35,7 +35,7 @@ _METHODS = (  # which torch also has as functions
 _HARMLESS_SPECIAL_NAMES = frozenset(  # what classes and dataclasses have, and tracing never calls
     f"__{name}__"
     for names in (
-        "module doc dict weakref annotations init post_init repr eq hash setattr delattr match_args replace",
+        "module doc dict weakref annotations init post_init repr eq hash setattr delattr match_args replace slotnames",
         "dataclass_params dataclass_fields firstlineno static_attributes annotate_func annotations_cache",
     )
     for name in names.split()
