@@ -1,8 +1,8 @@
 """Which episodes fill a window in each environment, and which of them each rollout advances.
 
 An episode does not depend on when it starts. So a rollout need not stop where one ends: it may run on, and the steps
-past the end are dropped. It may also run an environment's next few episodes side by side. Everything here counts
-intervals, and is indexed [episode, environment], where episode 0 is the one under way at the window's start.
+past the end are dropped. It may also run an environment's next few episodes side by side, or in turn. Everything here
+counts intervals, and is indexed [episode, environment], where episode 0 is the one under way at the window's start.
 """
 
 from typing import NamedTuple
@@ -41,9 +41,12 @@ class Timeline(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    slots: Slots
-    kept: Counts  # of the rollout's intervals, those up to the end of each slot's episode
-    has_ended: Flags  # (intervals, copies, batch)
+    """What each interval of one rollout was, (intervals, copies, batch)."""
+
+    episodes: Counts
+    done: Counts
+    is_kept: Flags  # it is neither idle nor past the end of its episode
+    has_ended: Flags
 
 
 class Ledger:
@@ -98,7 +101,25 @@ class Ledger:
         self.lengths[active] += kept[copies, columns]
         self.is_over[active] = is_closed[copies, columns]
         self._last_row[active] = copies * len(self._columns) + columns
-        self._entries.append(_Entry(slots, kept, has_ended))
+        steps = np.arange(len(has_ended))[:, None, None]
+        episodes = np.broadcast_to(slots.episodes, has_ended.shape)
+        self._entries.append(_Entry(episodes, slots.done + steps, steps < kept, has_ended))
+
+    def record_in_turn(self, episodes: Counts, is_idle: Flags) -> None:
+        """Of a rollout that ran each environment's episodes one after another, and did so in the whole window so far.
+
+        Both are (frames, batch). An environment is idle after the frame that ends its episode.
+        """
+        episodes, is_kept, batch = episodes[:-1], ~is_idle[:-1], len(self._columns)
+        times = self.lengths.sum(0) + is_kept.cumsum(0) - 1
+        is_kept &= times < self.intervals
+        has_ended, places = is_kept & is_idle[1:], episodes * batch + self._columns
+        self._reserve(int(episodes.max()) + 1)
+        self.lengths += np.bincount(places[is_kept], minlength=self.lengths.size).reshape(self.lengths.shape)
+        self.is_over.flat[places[has_ended]] = True
+        self.is_over |= self.lengths >= self._limits
+        done = times - self.pieces()[0].take(places)
+        self._entries.append(_Entry(episodes[:, None], done[:, None], is_kept[:, None], has_ended[:, None]))
 
     def pieces(self) -> tuple[Counts, Counts]:
         """Where each episode starts in the full window, and how many of its intervals lie in there."""
@@ -109,19 +130,15 @@ class Ledger:
         starts, shape = self.pieces()[0], (self.intervals, len(self._columns))
         episodes, source, before, after = np.zeros((4, *shape), np.int64)
         ended, intervals, frames = np.zeros(shape, bool), 0, 0
-        for slots, kept, has_ended in self._entries:
-            steps = np.arange(len(has_ended))[:, None, None]
-            times = starts[slots.episodes, self._columns] + slots.done + steps
-            is_used = (steps < kept) & (times < self.intervals)
-            places = np.flatnonzero(is_used)
+        for entry in self._entries:
+            times = starts[entry.episodes, self._columns] + entry.done
+            is_used = entry.is_kept & (times < self.intervals)
+            places, size, width = np.flatnonzero(is_used), is_used.size, is_used[0].size
             where = times[is_used], places % shape[1]
-            episodes[where], ended[where] = slots.episodes.ravel()[places % kept.size], has_ended[is_used]
-            source[where], before[where], after[where] = (
-                intervals + places,
-                frames + places,
-                frames + places + kept.size,
-            )
-            intervals, frames = intervals + has_ended.size, frames + has_ended.size + kept.size
+            episodes[where], ended[where] = entry.episodes[is_used], entry.has_ended[is_used]
+            source[where], before[where] = intervals + places, frames + places
+            after[where] = frames + places + width
+            intervals, frames = intervals + size, frames + size + width
         own = episodes, self._columns
         done = np.arange(self.intervals)[:, None] - starts[own]
         is_over = self.is_over[own] & (done + 1 == self.lengths[own])

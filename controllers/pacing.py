@@ -15,6 +15,8 @@ _BYTES_PER_ROLLOUT = 2**19  # of history, whose steps take about as long as one 
 _CALL = 0.5  # of a step that calls its policy
 _COPIES = np.array([1, 2, 4, 8, 16, 32])
 _WIDEST = 256  # environments, beyond which a launch gains nothing from more
+_ENOUGH_ENDS = 8  # to tell how often they come
+_MOST_GUESSED, _SHORTEST_TRIAL = 10, 16  # restarts and intervals, of a rollout before that
 
 
 class Pace(NamedTuple):
@@ -73,3 +75,20 @@ class Pacer(NamedTuple):
         times = rollouts * (1 + steps * (copies * self._work + _CALL * self.called_steps))
         best = np.unravel_index(times.argmin(), times.shape)
         return int(copies[best[0], 0]), int(lengths[best[1]]), float(times[best])
+
+
+def stride_in_turn(ledger: Ledger, ends: int, seen: int) -> tuple[int, int]:
+    """The intervals of a rollout that restarts its environments itself, and the most restarts that one will need.
+
+    So far, episodes have had so many `ends` in the intervals `seen`.
+    """
+    batch, rate = ledger.lengths.shape[1], min(max(ends, 1) / max(seen, 1), 1)
+    remaining, lifetime = ledger.remaining, max(seen // batch, 1)
+    if ends < min(batch, _ENOUGH_ENDS):  # then no episode is taken to be much shorter than the time so far
+        remaining = min(remaining, max(_MOST_GUESSED * lifetime, _SHORTEST_TRIAL))
+        most = remaining / lifetime
+    else:
+        most = rate * remaining + math.sqrt(2 * rate * remaining * math.log(batch))
+    restarts = min(math.ceil(most) + 1, remaining)
+    unit = 1 << max((remaining + restarts).bit_length() - 4, 2)  # each length of a launch needs a plan
+    return math.ceil((remaining + restarts) / unit) * unit, restarts

@@ -48,7 +48,7 @@ class Physics(NamedTuple):
         """
         if not self.values:
             return together(self.sim)
-        view, read = noting_reads(self._view())
+        view, read = noting_reads(self.view())
         varying = {name for name, value in self.values.items() if len(value) > 1}
         try:
             result = together(view)
@@ -57,9 +57,12 @@ class Physics(NamedTuple):
                 raise
         if not read & varying:
             return result
-        return join([alone(self.of_rows(slice(row, row + 1))._view(), row) for row in range(self.batch)])
+        return join([alone(self.of_rows(slice(row, row + 1)).view(), row) for row in range(self.batch)])
 
-    def _view(self) -> dl.Simulator:
+    def view(self) -> dl.Simulator:
+        """The simulator, with those values as its attributes that all environments share."""
+        if not self.values:
+            return self.sim
         shared = {name: value[0] for name, value in self.values.items() if len(value) == 1}
         shared |= {name: shared[name].flatten()[0] for name in self.scalars if name in shared}
         view = holding(self.sim, shared)

@@ -12,7 +12,7 @@ from torch import Tensor
 import difflab as dl
 from difflab.controllers.cohort import Cohort, Rows
 from difflab.controllers.ledger import Flags, Ledger, Slots
-from difflab.controllers.pacing import Pace, Pacer
+from difflab.controllers.pacing import Pace, Pacer, stride_in_turn
 from difflab.controllers.physics import Physics
 from difflab.controllers.setting import Setting
 from difflab.controllers.window import Window
@@ -44,14 +44,19 @@ class Player:
         self._batch, self._memory = len(cohort.clocks), cohort.memory
         limits = -((cohort.taken - cohort.limits).numpy() // self._interval)
         self._ledger = Ledger(self._intervals(steps), limits, self._intervals(setting.task.steps))
+        self._has_no_limits = bool((cohort.limits - cohort.taken).min() >= steps)  # within the window
         self._paths: list[dl.Trajectory] = []
         self.has_run_on = False  # past the end of an episode or the window, perhaps
 
     def play(self, earlier_steps: int, calls_policy: bool, is_careful: bool) -> tuple[Window, Cohort]:
         """If it `is_careful`, it takes no step that is dropped. The cohort has taken `earlier_steps` before."""
         ledger, setting = self._ledger, self._setting
-        is_uncut = not setting.can_end and bool((self._first.limits - self._first.taken).min() >= self._steps)
-        pacer = None if is_careful or is_uncut else self._pacer(earlier_steps, calls_policy)
+        is_uncut = not setting.can_end and self._has_no_limits
+        calls_policy = calls_policy or setting.memory is not None or self._keywords["observe"] is not None
+        if not (is_careful or calls_policy) and self._may_restart_in_launch():
+            self._play_in_turn(earlier_steps)
+        is_paced = ledger.remaining > 0 and not (is_careful or is_uncut)
+        pacer = self._pacer(earlier_steps, calls_policy) if is_paced else None
         while ledger.remaining > 0:
             pace = self._to_next_end() if pacer is None else pacer.next(ledger)
             if setting.memory is not None:  # which a rollout gives only at its end
@@ -68,29 +73,75 @@ class Player:
         slots = self._ledger.choose(1)
         return Pace(slots, int(self._ledger.stops(slots).min()), stops_at_ends=True)
 
+    def _may_restart_in_launch(self) -> bool:
+        """Which changes an environment's state and goal, but not its parameters."""
+        is_regular = self._has_no_limits and not self._steps % self._interval
+        return self._setting.can_end and is_regular and not self._first.values and self._traced_ending is not None
+
+    def _play_in_turn(self, earlier_steps: int) -> None:
+        """The whole window, unless the launch cannot hold the policy or the simulator."""
+        ledger, sim, none = self._ledger, self._setting.sim, torch.zeros_like(self._first.taken)
+        earlier_ends, earlier_intervals = self._earlier(earlier_steps)
+        state, progress = self._first.state(), rollouts.Progress(none, none.bool(), none)
+        if not earlier_ends:  # so that a task whose episodes seldom end pays nothing
+            self._advance(self._to_next_end())
+            state, substeps = self._paths[0][-1], len(self._paths[0].actions) * sim.substeps
+            progress = rollouts.Progress(none, torch.tensor(ledger.is_over[0], device="cpu"), none + substeps)
+        while ledger.remaining > 0:
+            ends, seen = earlier_ends + int(ledger.is_over.sum()), earlier_intervals + int(ledger.lengths.sum())
+            intervals, count = stride_in_turn(ledger, ends, seen)
+            restarts, values, self.has_run_on = self._restarts(progress, count), self._shared.values or None, True
+            found = rollouts.rollout_with_restarts(
+                sim, state, intervals * self._interval, restarts, self._keywords["policy"], values, self._interval
+            )
+            if found is None:
+                return
+            path, progress = found
+            ledger.record_in_turn(progress.episode.numpy(), progress.is_idle.numpy())
+            self._paths.append(path)
+            state = states.with_ages({name: getattr(path, name)[-1] for name in self._first.fields}, dl.age(path[-1]))
+            progress = rollouts.Progress(*(part[-1] for part in progress))
+
+    def _restarts(self, progress: rollouts.Progress, count: int) -> rollouts.Restarts:
+        """With at least so many more for each environment."""
+        self._draw_up_to(int(progress.episode.max()) + count)
+        starts, shape, goals = self._starts, (-1, self._batch), self._starts.goals
+        if goals is not None and goals.dim() == 2:
+            goals = goals.unflatten(0, shape)[:, :, None]
+        elif goals is not None and (ahead := self._first.next_goals(self._steps)) is not None:
+            goals = torch.cat([ahead.transpose(0, 1), goals[self._batch :, : self._steps]]).unflatten(0, shape)
+        fields = {name: field.unflatten(0, shape)[1:] for name, field in starts.fields.items()}
+        assert self._traced_ending is not None
+        return rollouts.Restarts(self._traced_ending, progress, fields, starts.clocks.view(shape)[1:], goals)
+
+    def _earlier(self, earlier_steps: int) -> tuple[int, int]:
+        """Ends before this window, and in how many intervals. An episode that is younger than the run follows one."""
+        return int((self._first.taken < earlier_steps).sum()), int(self._first.taken.sum()) // self._interval
+
     def _pacer(self, earlier_steps: int, calls_policy: bool) -> Pacer:
-        """An episode that is younger than the run has followed an end, and its age tells how often those come."""
         setting, cohort, physics = self._setting, self._first, self._physics(self._first)
-        state = cohort.state()
-        calls_policy = calls_policy or setting.memory is not None or self._keywords["observe"] is not None
+        state, (earlier_ends, earlier_intervals) = cohort.state(), self._earlier(earlier_steps)
         return Pacer(
             bytes_per_interval=rollouts.bytes_per_step(setting.sim, state, physics.values or None) * self._interval,
             called_steps=self._interval * calls_policy,
             can_end=setting.can_end,
-            may_stop=not setting.can_end or calls_policy or self._traceable_ending is not None,
+            may_stop=not setting.can_end or calls_policy or self._traced_ending is not None,
             may_widen=setting.memory is None and setting.observe is None,
-            earlier_ends=int((cohort.taken < earlier_steps).sum()),
-            earlier_intervals=int(cohort.taken.sum()) // self._interval,
+            earlier_ends=earlier_ends,
+            earlier_intervals=earlier_intervals,
         )
 
     @functools.cached_property
-    def _traceable_ending(self) -> Callable[[dl.State], Tensor] | None:
-        """`ends_episode`, if a launch can evaluate it. That would read the simulator's own parameters."""
-        ending, has_own_values = (
-            functools.partial(self._setting.task.ends_episode, self._setting.sim),
-            not self._physics(self._first).values,
-        )
-        return ending if has_own_values and rollouts.trace_predicate(ending, self._first.state()) else None
+    def _traced_ending(self) -> rollouts.TracedPredicate | None:
+        """`ends_episode`, if a launch can evaluate it: it then reads no parameter that differs between episodes."""
+
+        def traced(sim: dl.Simulator) -> rollouts.TracedPredicate | None:
+            return rollouts.trace_predicate(functools.partial(self._setting.task.ends_episode, sim), state)
+
+        physics, state = self._physics(self._first), self._first.state()
+        if self._first.values and self._batch == 1:  # whose one row passes for a shared value
+            return None
+        return physics.call(traced, lambda *_: None, lambda _: None)
 
     def _until(self, physics: Physics) -> Callable[[dl.State], Tensor] | None:
         setting = self._setting
@@ -101,7 +152,7 @@ class Player:
             fields = {name: field[None] for name, field in states.own_fields(state).items()}
             return setting.ended(fields, dl.age(state)[None].cpu(), physics)
 
-        return self._traceable_ending or until
+        return until if self._traced_ending is None else functools.partial(setting.task.ends_episode, physics.view())
 
     def _physics(self, cohort: Cohort) -> Physics:
         shared, copies = self._shared, len(cohort.clocks) // self._batch
@@ -130,13 +181,16 @@ class Player:
             is_whole = pace.slots.is_active.all()
             self._memory = path.memory if is_whole else self._rows.mapped_memory(keep, path.memory, self._memory)
 
+    def _draw_up_to(self, episode: int) -> None:
+        drawn = [self._draw(n) for n in range(len(self._starts.clocks) // self._batch, episode + 1)]
+        if drawn:
+            self._starts = self._rows.mapped(lambda *parts: torch.cat(parts), self._starts, *drawn)
+
     def _cohort(self, slots: Slots) -> Cohort:
         """The rows of the next rollout."""
         if not self._paths and len(slots.episodes) == 1:
             return self._first
-        drawn = [self._draw(n) for n in range(len(self._starts.clocks) // self._batch, int(slots.episodes.max()) + 1)]
-        if drawn:
-            self._starts = self._rows.mapped(lambda *parts: torch.cat(parts), self._starts, *drawn)
+        self._draw_up_to(int(slots.episodes.max()))
         cohort, done = (
             self._rows.taken(self._starts, torch.from_numpy(slots.rows)),
             torch.from_numpy(slots.done.ravel()),

@@ -99,7 +99,7 @@ class Window:
         line = Timeline(*(part[-1] for part in self._timeline))
         return rows.taken(self._starts, torch.from_numpy(line.episodes * self._batch + self._columns)).later(
             torch.from_numpy(line.done + 1) * self._interval,
-            fields={name: _rows(frames, line.after) for name, frames in self._frames.items()},
+            fields=self._last_fields(line.after),
             is_over=torch.from_numpy(line.is_over),
             memory=memory,
             last_action=_rows(self._actions, line.source)[:, -1],
@@ -110,8 +110,17 @@ class Window:
         return self._ledger.timeline()
 
     @functools.cached_property
-    def _frames(self) -> dict[str, Tensor]:
-        return {name: torch.cat([getattr(p, name).flatten(0, 1) for p in self._paths]) for name in self._starts.fields}
+    def _frames(self) -> Lazy[Tensor]:
+        """Of all rollouts, each flattened as (time, rows)."""
+        paths = self._paths
+        return Lazy(self._starts.fields, lambda name: _joined([getattr(path, name).flatten(0, 1) for path in paths]))
+
+    def _last_fields(self, places: Counts) -> dict[str, Tensor]:
+        """Most lie in the last rollout, so the frames of earlier ones need no copy."""
+        firsts = np.cumsum([0, *(len(path) * path.actions.shape[1] for path in self._paths)])
+        skipped = int(np.searchsorted(firsts, places.min(), "right")) - 1
+        tables = {name: [getattr(p, name).flatten(0, 1) for p in self._paths[skipped:]] for name in self._starts.fields}
+        return {name: _rows(_joined(parts), places - firsts[skipped]) for name, parts in tables.items()}
 
     @functools.cached_property
     def _actions(self) -> Tensor:
@@ -203,7 +212,7 @@ class Window:
 
     def _by_interval(self, series: Sequence[Tensor]) -> Tensor:
         """From each rollout's (steps, rows, ...) to (all their intervals and rows, steps of an interval, ...)."""
-        return torch.cat([one.unflatten(0, (-1, self._interval)).transpose(1, 2).flatten(0, 1) for one in series])
+        return _joined([one.unflatten(0, (-1, self._interval)).transpose(1, 2).flatten(0, 1) for one in series])
 
 
 def _resting(frame: Counts, length: Counts) -> Counts:
@@ -225,6 +234,10 @@ def _has_finite_gradient(cost: Tensor, excerpt: Excerpt) -> bool:
         return True
     gradients = torch.autograd.grad(cost, read, torch.zeros_like(cost), retain_graph=True, allow_unused=True)
     return all(gradient is None or bool(gradient.sum().isfinite()) for gradient in gradients)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _rows(table: Tensor, places: Counts) -> Tensor:

@@ -1,6 +1,7 @@
-"""What a rollout would cost, for a caller that chooses how to cut its steps."""
+"""For a caller that runs episodes: what a rollout would cost, and one that restarts its environments itself."""
 
-from difflab.simulation.policies.predicates import trace_predicate
+from difflab.simulation.policies.predicates import TracedPredicate, trace_predicate
+from difflab.simulation.restarting import Progress, Restarts, rollout_with_restarts
 from difflab.simulation.rollout import bytes_per_step
 
-__all__ = ["bytes_per_step", "trace_predicate"]
+__all__ = ["Progress", "Restarts", "TracedPredicate", "bytes_per_step", "rollout_with_restarts", "trace_predicate"]

@@ -68,7 +68,7 @@ class StageExecutor(Executor):
         self._reals = sim.dt, sim.limit, settings.largest_norm, settings.over_median, *(until.numbers if until else ())
         self.holds_until = until is not None
         self._program, self._more = inputs.program, dict[str, Tensor]()  # parameters
-        if STARTED in vars(state):
+        if STARTED in vars(state) and STARTED not in inputs.program.state:
             self._program = self._program.memo.call(_with_start, self._program)
             self._more[STARTED] = vars(state)[STARTED]
         if extension is not None:
@@ -132,7 +132,8 @@ class StageExecutor(Executor):
         fields, clock = fields_of(state), int(vars(state)["clock"])
         if self._in_float64 and clock >= self._in_float64[0]:
             return converted(self._in_float64[1]._launch(_in_float64(state), actions.double(), every), self._precision)
-        fields.pop(STARTED, None)
+        if STARTED not in self._program.state:
+            fields.pop(STARTED, None)
         bound = self._bound_at.setdefault(clock, self._latest) if self._capacities else self._latest
         inputs = *fields.values(), actions, *self._variables
         try:

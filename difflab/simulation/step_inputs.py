@@ -62,9 +62,16 @@ class StepInputs:
         self._backend, self._scale = backend_of(fields[0].device), budget_scale(fields[0].device)
         self._bound = Recent[Hashable, BoundProgram](_MOST_BINDINGS)
         self._in_float64: StepInputs | None = None
+        self._variant: StepInputs | None = None
 
     def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
         return StepInputs(self.step, self.program, state, arrays)
+
+    def for_program(self, program: Program, state: State) -> "StepInputs":
+        """For a variant of the program that has more state fields."""
+        if self._variant is None or self._variant.program is not program:
+            self._variant = StepInputs(self.step, program, state, self.arrays)
+        return self._variant
 
     def in_float64(self, state: State) -> "StepInputs":
         """For a `state` that has been converted too."""

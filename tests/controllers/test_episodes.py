@@ -20,7 +20,7 @@ def differentiated(terms, weights):
     for term in terms:
         total += float(term.detach())
         gradients = [a + b for a, b in zip(gradients, torch.autograd.grad(term, weights), strict=True)]
-    return torch.cat([torch.tensor([total], dtype=torch.float64), *(gradient.flatten() for gradient in gradients)])
+    return torch.cat([torch.tensor([total], dtype=torch.float64), *(one.flatten().cpu() for one in gradients)])
 
 
 @given(st.lists(st.floats(-0.9, 0.9), min_size=1, max_size=5), st.integers(1, 3), st.booleans(), st.booleans())

@@ -122,6 +122,7 @@ class StageCall:
     def _age(self) -> Value:
         """The environment's own clock at the start of the launch."""
         b, start = self._builder, self._load(f"p.{START.name}")
+        start = self._load(f"now.{START.name}") if start is None else start  # in a launch that restarts environments
         return b.size(CLOCK) if start is None else b.op("sub", b.size(CLOCK), b.cast(start, INDEX))
 
     def _random_keys(self) -> list[Value]:

@@ -97,7 +97,7 @@ def _writers(
     """For each field, the sweeps that write it in the forward pass."""
     found: dict[str, list[tuple[int, Valuation, list[Access]]]] = {}
     for number, (sweep, own) in enumerate(zip(program.sweeps, sweeps, strict=True)):
-        if own is not None and sweep.role != "substitute":
+        if own is not None and sweep.role != "substitute" and not sweep.voids_substep:
             for memory, writes in own.footprint.distinct_writes.items():
                 found.setdefault(memory, []).append((number, own.valuation, writes))
     return found
