@@ -168,13 +168,15 @@ def _place_solids(at: Layout) -> dl.Step:
 
 
 def _touch(at: Layout, room: Any) -> dl.Step:
+    corners = room, 2**at.dimension
+    for_coats = {"firmness": (room,), "stuck_mass": corners, "stuck_node": dl.integers(*corners)}
     return at.phase(
         touching.find_near.over(at.particles),
         at.listing("contact", touching.find_contacts.over(at.particles), room),
         *(stage.over(room) for stage in (touching.press, touching.share_out, touching.push, touching.rub)),
         **dict.fromkeys(("normal", "total_change"), (room, at.dimension)),
         **dict.fromkeys(("change", "squared_changes", "impulse"), (room,)),
-        **dict.fromkeys(("firmness", "stuck_mass") * at.has_free_tools, (room,)),
+        **(for_coats if at.has_free_tools else {}),
         is_near=dl.transient(dl.integers(at.particles)),
         leader=dl.integers(room),
         grip=(at.nodes,),

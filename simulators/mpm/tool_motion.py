@@ -10,7 +10,7 @@ from torch import Tensor
 import difflab as dl
 from difflab.language import Static, Value, func, ti
 from difflab.simulators.body_sense import GAIN
-from difflab.simulators.mpm import coat, geometry, twists
+from difflab.simulators.mpm import geometry, twists
 
 
 @func
@@ -26,7 +26,7 @@ def commanded(p: dl.Frame, first: Value) -> Value:
 def steer(now: dl.Frame, next: dl.Frame, p: dl.Frame, tool: int) -> None:
     turned = geometry.rotation_of(now.tool_turn[tool], p.dimension)
     now.body_centre[tool] = now.tool_x[tool] + turned @ p.tool_centre[tool]
-    v, spin = p.retained * now.tool_v[tool] + p.dt * p.gravity[:], p.retained * now.tool_spin[tool]
+    v, spin = p.retained * now.tool_v[tool], p.retained * now.tool_spin[tool]
     if ti.static(p.has_driven_tools):  # noqa: SIM102
         if p.tool_action[tool] >= 0:
             v, spin = commanded(p, p.tool_action[tool])
@@ -39,6 +39,12 @@ def reaction(now: dl.Frame, body: Value) -> Value:
     return twists.joined(now.body_impulse[body], now.body_moment[body])
 
 
+@func
+def weight(now: dl.Frame, p: dl.Frame, tool: Value) -> Value:
+    """It comes after the material has met the tool. Were it before, a tool that friction holds would creep uphill."""
+    return twists.joined(p.tool_mass[tool] * p.dt * p.gravity[:], 0 * now.body_moment[tool])
+
+
 @dl.stage(check_indices=False)
 def load(now: dl.Frame, next: dl.Frame, p: dl.Frame, body: int) -> None:
     """What `tool_solver.py` needs. A body that is not free has a mass of 1 and no wrench, and so no change."""
@@ -49,7 +55,7 @@ def load(now: dl.Frame, next: dl.Frame, p: dl.Frame, body: int) -> None:
             turned = geometry.rotation_of(now.tool_turn[body], p.dimension)
             inertia = turned @ inertia @ turned.transpose()
         mass = twists.mass_matrix(p.tool_mass[body], inertia, p.dimension)
-        wrench = reaction(now, body) - now.coat[body] @ coat.fall(now, p, body)
+        wrench = reaction(now, body) + weight(now, p, body)
     now.bare_mass[body], now.coated_mass[body], now.coated_wrench[body] = mass, mass + now.coat[body], wrench
 
 
@@ -59,7 +65,7 @@ def plan(now: dl.Frame, next: dl.Frame, p: dl.Frame, tool: int) -> None:
         now.planned[tool] = now.met[tool] + now.change[tool]
         if twists.is_free(p, tool):
             spent = now.bare_mass[tool] @ now.change[tool]
-            now.unspent_wrench[tool] = reaction(now, tool) + now.drag_wrench[tool] - spent
+            now.unspent_wrench[tool] = now.coated_wrench[tool] + now.drag_wrench[tool] - spent
     else:
         now.planned[tool] = now.met[tool]
 

@@ -177,7 +177,7 @@ def rub(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     k, normal = now.contact[pair, 1], now.normal[pair]
     block, first, shares = footing(now, p, pair)
     body, start = p.solid_body[k], origin(now, p, block) + first
-    total, moment, stuck_mass = 0 * normal, 0 * normal.cross(normal), 0.0
+    total, moment = 0 * normal, 0 * normal.cross(normal)
     for number in ti.static(range(2**p.dimension)):
         side = corner(number, p.dimension)
         node, x = node_at(now, block, first + side), (start + side) / p.cells
@@ -187,9 +187,9 @@ def rub(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
         slip = relative - relative.dot(normal) * normal
         size = ti.sqrt(slip.norm_sqr() + (STILL * load) ** 2 + _FAINT)
         stopped = p.solid_friction[k] * load / ti.max(size, now.grip[node])
-        friction, stuck_mass = -stopped * slip, stuck_mass + stopped * held[WIDTH - 1]
+        friction = -stopped * slip
+        if ti.static(p.has_free_tools):
+            now.stuck_node[pair, number], now.stuck_mass[pair, number] = node, stopped * held[WIDTH - 1]
         now.rubbing[node] += friction
         total, moment = total + friction, moment + arm_to(now, p, body, x).cross(friction)
     react(now, p, body, total, moment)
-    if ti.static(p.has_free_tools):
-        now.stuck_mass[pair] = stuck_mass

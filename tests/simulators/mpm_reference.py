@@ -118,7 +118,7 @@ def bodies_of(sim, state, action, p, h):
         else:
             body.mass, body.offset, slowing = p.tool_density[k] * size.prod(), (a + b) / 2, torch.exp(-h * p.damping)
             body.inertia = body.mass / 12 * (size.square().sum() - (d == 3) * size.square()).diag()
-            body.v, body.spin = slowing * state.tool_v[k] + h * p.gravity, slowing * state.tool_spin[k]
+            body.v, body.spin = slowing * state.tool_v[k], slowing * state.tool_spin[k]
             coat = (p.density**8).mean() ** (1 / 8) * 2 * (size.prod() / size).sum() * 2.5 / sim.grid
             body.lightness = (1 - body.mass / coat).relu()
         bodies.append(body)
@@ -178,7 +178,7 @@ def rubbed(contacts, x, nodes, momentum, mass, grid, carried):
         slip = relative - (c.normal @ relative.T)[..., None] * c.normal[:, None]
         size = (slip.square().sum(2) + (1e-4 * c.load) ** 2 + 1e-24).sqrt()
         stopped = c.solid[4] * c.load / torch.maximum(size, grip)
-        friction, c.stuck_mass = -(stopped[..., None] * slip).sum(0), stopped @ mass[:, 0]
+        friction, c.stuck_mass = -(stopped[..., None] * slip).sum(0), stopped * mass[:, 0]
         struck(c.body, nodes / grid, friction)
         total = total + friction
     return total
@@ -193,23 +193,22 @@ def inertia_of(body):
     return body.inertia[:1, :1] if len(body.x) == 2 else body.R @ body.inertia @ body.R.T
 
 
-def dragged(body, contacts, x, masses, volume, fall):
-    """The impulse that each particle gets from the change of a free tool's velocity, which this solves for."""
-    d, eye = x.shape[1], torch.eye(x.shape[1]).to(x)
+def dragged(body, contacts, x, nodes, masses, volume, fall):
+    """The impulses that particles and nodes get from the change of a free tool's velocity, which this solves for."""
+    d, eye, places = x.shape[1], torch.eye(x.shape[1]).to(x), torch.cat([x, nodes])
     spins = torch.eye(3).to(x) if d == 3 else x.new_ones(1)
-    jacobian = torch.cat(
-        [eye.expand(len(x), d, d), torch.stack([(x - body.centre) @ skew(s, d).T for s in spins], 2)], 2
-    )
-    coupling = 0
+    turning = torch.stack([(places - body.centre) @ skew(spin, d).T for spin in spins], 2)
+    jacobian, coupling = torch.cat([eye.expand(len(places), d, d), turning], 2), 0
     for c in (c for c in contacts if c.body is body):
         along = c.normal[..., None] * c.normal[:, None]
-        coupling = coupling + (masses * c.firmness)[:, None, None] * along + c.stuck_mass[:, None, None] * (eye - along)
+        across = torch.einsum("pn,pij->nij", c.stuck_mass, eye - along)
+        coupling = coupling + torch.cat([(masses * c.firmness)[:, None, None] * along, across])
     response = body.lightness * coupling @ jacobian
     bare = torch.block_diag(body.mass * eye, inertia_of(body)) / volume
     wrench = torch.cat([body.impulse + body.mass / volume * fall, body.moment.reshape(-1)])
     impulses = response @ torch.linalg.solve(bare + (jacobian.mT @ response).sum(0), wrench)
-    struck(body, x, impulses)
-    return impulses
+    struck(body, places, impulses)
+    return impulses.split([len(x), len(nodes)])
 
 
 def share_beyond(cells):
@@ -217,12 +216,12 @@ def share_beyond(cells):
     return sum(k * (1.5 - n - cells.clamp(min=-1.5)).relu() ** 3 for n, k in enumerate((1, -3, 3))) / 6
 
 
-def moved(body, volume, h):
+def moved(body, volume, h, gravity):
     """A tool's new fields, but for its force and torque."""
     d, v, spin = len(body.x), body.v, body.spin
     if body.mass is not None:
         inertia = body.inertia[0, 0] if d == 2 else body.R @ body.inertia @ body.R.T
-        v = v + volume * body.impulse / body.mass
+        v = v + volume * body.impulse / body.mass + h * gravity
         spin = spin + volume * (body.moment / inertia if d == 2 else inertia.inverse() @ body.moment)
     if d == 2:
         turn = body.turn + h * spin
@@ -300,8 +299,9 @@ def substep(sim, materials, state, action, p, number=0):
             covered = covered + share_beyond(grid * distance(*c.solid[:4], (nodes / grid - c.body.x) @ c.body.R)) ** 4
         friction = rubbed(contacts, x, nodes, retained * momentum, mass, grid, dt * p.gravity)
         for body in (body for body in bodies[:-1] if body.mass is not None):
-            impulses = dragged(body, contacts, x, retained * density[:, 0, 0], (2 * grid) ** -d, dt * p.gravity)
-            friction = friction + (weight * impulses[:, None]).sum(0)
+            masses, volume = retained * density[:, 0, 0], (2 * grid) ** -d
+            pushes, rubs = dragged(body, contacts, x, nodes / grid, masses, volume, dt * p.gravity)
+            friction = friction + (weight * pushes[:, None]).sum(0) + rubs
     u = (retained * momentum + friction) / mass + dt * p.gravity
     room = 1 - (covered + 1e-24).pow(0.25).clamp(max=1) * bool(contacts)
     for axis, unit in enumerate(torch.eye(d).to(x)):
@@ -323,7 +323,9 @@ def substep(sim, materials, state, action, p, number=0):
     fields |= {"volume": state.volume} if hasattr(state, "volume") else {}
     if tools := bodies[:-1]:
         volume, names = (2 * grid) ** -d, ("x", "angle" if d == 2 else "quaternion", "v", "spin")
-        for name, each in zip(names, zip(*(moved(tool, volume, dt) for tool in tools), strict=True), strict=True):
+        for name, each in zip(
+            names, zip(*(moved(tool, volume, dt, p.gravity) for tool in tools), strict=True), strict=True
+        ):
             fields[f"tool_{name}"] = torch.stack(each)
         for name, part in (("tool_force", "impulse"), ("tool_torque", "moment")):
             now = torch.stack([getattr(tool, part) for tool in tools]) * volume / dt

@@ -200,3 +200,38 @@ def test_the_gradient_holds_through_a_heavy_tool_that_slides_over_a_light_one(d)
     start = sim.initial_state(tool_v=[[0.01, 0, 0.01][:d], [0.5, 0, 0.1][:d]])
     assert math.isclose(dl.rollout(sim, start, 150).tool_x[-1, 0, 1, 1], 0.208, abs_tol=0.002)
     dl.gradcheck(sim, start, 150, every=150)
+
+
+@pytest.mark.parametrize("density", [1e-3, 20])
+def test_a_free_tool_that_friction_holds_on_the_material_does_not_creep(density):
+    sim = MPM(
+        slab(2, FLOOR, FLOOR + 0.1, (0.2, 0.6)).fill(1 / 64),
+        grid=32,
+        youngs_modulus=100,
+        damping=30,
+        friction=math.inf,
+        gravity=[0.34 * G, -0.94 * G],
+        tools=[Tool(Box((0.3, FLOOR + 0.1), (0.5, FLOOR + 0.12)), density=density, friction=0.8)],
+    )
+    assert run(sim, 2).tool_v[-1].abs().max() < 0.02 * G * sim.dt
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_feather_that_sticks_to_the_material_does_not_stir_it(seed):
+    draw = random.Random(seed)
+    needle = Capsule((0.45, 0.3), (0.55, 0.3), 10 ** draw.uniform(-3.5, -2))
+    feather = Tool(needle, density=10 ** draw.uniform(-4, -2), friction=math.inf, angle=draw.uniform(0.5, 2.5))
+    sim = MPM(slab(2, 0.15, 0.22, (0.3, 0.7)).fill(1 / 64), grid=32, gravity=0, tools=[feather])
+    path = run(sim, 0.2, 200, sim.initial_state(tool_v=[[0.5, -2]]))
+    assert path.tool_force.any()
+    assert path.v.abs().max() < 0.2
+    assert path.tool_v.norm(dim=3).max() < 2.1
+
+
+@slow
+def test_two_driven_jaws_lift_a_heavy_free_box():
+    jaws = [Tool(Box((x, FLOOR + 0.01), (x + 0.02, FLOOR + 0.09))) for x in (0.42, 0.56)]
+    sim = tools_alone([Tool(Box((0.45, FLOOR), (0.55, FLOOR + 0.1)), density=1e3), *jaws])
+    actions = torch.tensor([0.1, 0, 0, -0.1, 0, 0]).repeat(1000, 1, 1)
+    actions[500:, :, [1, 4]] = 0.4
+    close(run(sim, 1, actions=actions).tool_x.diff(dim=0)[0, 0], [[0, 0.2], [0.01, 0.2], [-0.01, 0.2]], 0.005)

@@ -257,7 +257,7 @@ def test_a_tools_mass_centre_and_inertia_are_those_of_its_points(d, seed):
     close(bulk.inertia[0, 0] / bulk.volume[0, 0], inertia, 0.005)
 
 
-@pytest.mark.parametrize("d", [2, 3])
+@DIMENSIONS
 def test_the_mass_properties_of_overlapping_shapes_have_the_gradient_of_finite_differences(d):
     kinds, ends, radii = shapes.described("", overlapping_shapes(d, random.Random(d)), d)
     dl.gradcheck(lambda *sizes: torch.cat([part.flatten() for part in bulk_of(kinds, *sizes)[:3]]), ends, radii + 0.01)
