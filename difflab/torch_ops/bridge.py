@@ -85,8 +85,9 @@ def run(
         return tape.take_over(operation, call)
     if wants_gradient or operation.is_in_place or torch_internals.is_in_forward_mode():
         return run_eagerly(operation, call)
-    _log(operation, call)
-    return _outputs(operation, call)
+    outputs = _outputs(operation, call)
+    _log(operation, call)  # only now, since a launch that outgrows a capacity cannot be tried again
+    return outputs
 
 
 def _run_transformed(

@@ -52,6 +52,17 @@ def test_a_right_stage_that_is_not_smooth_is_not_blamed_for_a_wrong_one(kind):
         dl.gradcheck(dl.Simulator(state=state, stages=[drag, rectify.over(N), wrong.over(N)], **fields))
 
 
+def test_a_missing_gradient_is_explained_in_a_step_that_outgrows_a_capacity():
+    @dl.bookkeeping
+    def count_and_push(now, next, p):
+        now.pairs, now.force[0] = 1000, now.x[0]
+
+    scratch, stages = {"force": N, "pair": (dl.capacity("pairs", 1),)}, [count_and_push, c.advance.over(N)]
+    sim = dl.Simulator(state={"x": torch.rand(N), "v": torch.rand(N)}, scratch=scratch, stages=stages, dt=0.1)
+    with pytest.raises(dl.GradientError, match="a float written by a bookkeeping stage"):
+        dl.gradcheck(sim)
+
+
 def test_a_kink_is_called_a_kink():
     @dl.stage
     def rectify(now, next, p, i):
