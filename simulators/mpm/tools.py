@@ -22,7 +22,8 @@ class Tool:
     Args:
         shape: A `Sphere`, `Capsule`, `Box` or `Cylinder`, or a list of them, placed where the tool starts.
         friction: Coulomb's coefficient against the material. `inf` sticks.
-        density: If given, the tool is free: the material and gravity move it. Otherwise actions do.
+        density: If given, the tool is free: the material and gravity move it. Otherwise actions do,
+            unless what it has trapped stalls it.
         softness: How far beyond its surface it drags the material, so that it has a gradient before it touches.
         pivot: The point whose place is `tool_x`, and about which a driven tool spins. By default, its centre of mass.
         angle: Turns it about the pivot at the start, anticlockwise. In 3-D, the axis times the angle.
