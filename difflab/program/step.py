@@ -45,6 +45,8 @@ class Step:
         operation: Takes many steps at once, in place of the stages.
         float64_if: An integer scratch field of shape (), which a stage sets where float32 is too coarse. That launch is
             then made again in float64, as is the rest of the rollout. Results and gradients stay float32.
+        finer_if: One of `alarms`. An environment that raises it takes that step again with 8 times the substeps, and
+            so on up to 4,096 times. Stages must then take a substep's length from `p.dt` alone.
     """
 
     stages: "Sequence[Sweep | Stage | Step | Block]" = ()
@@ -56,6 +58,7 @@ class Step:
     observation: "Step | None" = None
     operation: Operation | None = None
     float64_if: str | None = None
+    finer_if: str | None = None
 
 
 class AssembledStep(NamedTuple):
@@ -65,6 +68,7 @@ class AssembledStep(NamedTuple):
     sensors: Sensors | None
     operation: Operation | None
     float64_if: tuple[str, ...]
+    finer_if: tuple[str, ...]  # the fields that these alarms blame
 
 
 def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: int) -> AssembledStep:
@@ -109,7 +113,15 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
         if sum(isinstance(inner, Sweep) for inner in _flattened(part, shapes, fields)) < len(sweeps):
             raise ValueError("An operation stands in for all the stages. Give it to a Step that holds them all.")
     sensors = _sensors(observation, shapes, fields) if observation else None
-    return AssembledStep(shapes, program, capacities, sensors, operation, float64_if)
+    return AssembledStep(shapes, program, capacities, sensors, operation, float64_if, _finer_if(steps, program))
+
+
+def _finer_if(steps: Sequence[Step], program: Program) -> tuple[str, ...]:
+    blamed = {alarm.name: alarm.field or alarm.name for alarm in program.alarms if alarm.capacity is None}
+    names = [part.finer_if for part in steps if part.finer_if is not None]
+    for name in names:
+        arguments.one_of("alarm for finer_if", name, blamed)
+    return tuple(blamed[name] for name in names)
 
 
 def _flattened(part: object, shapes: Shapes, fields: dict[str, Scratch]) -> Iterator[Step | Sweep]:

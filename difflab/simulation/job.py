@@ -85,6 +85,6 @@ class Executor(Stepper):
         """Take a step for each of `actions`. Returns each field after every `every`-th, time first.
 
         One that holds the policy takes goals in their place, and returns every step's "actions" too. One that holds
-        `until` ends with the first of those states for which that is true. If it returns nothing, ask again.
+        `until` ends with the first of those states for which that is true. If it returns fewer, or none, ask again.
         """
         raise NotImplementedError

@@ -8,6 +8,7 @@ from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Settings, Stepper
 from difflab.simulation.operation_executor import OperationExecutor
 from difflab.simulation.policies.predicates import TracedPredicate
+from difflab.simulation.refining import RefiningExecutor
 from difflab.simulation.stage_executor import Extension, StageExecutor
 from difflab.simulation.staggered import StaggeredStepper
 from difflab.simulation.step_inputs import StepInputs
@@ -33,7 +34,8 @@ def stepper_for(
             own = OperationExecutor(operation, inputs.program, state, inputs.arrays, (sim.dt / sim.substeps, sim.limit))
             if own.longest_launch(state) > 0:
                 return own
-    return StageExecutor(sim, inputs, state, settings, extension, goal_size, until)
+    plain = StageExecutor(sim, inputs, state, settings, extension, goal_size, until)
+    return RefiningExecutor(sim, plain, inputs.step.finer_if) if inputs.step.finer_if else plain
 
 
 def single_stepper(sim: Dynamics, inputs: StepInputs, state: State, settings: Settings) -> Stepper:

@@ -103,6 +103,14 @@ class StageExecutor(Executor):
         key = None if self._random_key is None else self._random_key[rows]
         return StageExecutor(sim, inputs, group, self._settings, self._extension, random_key=key)
 
+    def variant(self, sim: Dynamics, group: State, rows: slice, parts: int) -> "StageExecutor":
+        """As `for_rows`, with any policy and without `until`. It divides each substep into so many `parts`."""
+        step, program = self._inputs.step, self._inputs.program
+        program = program.memo.call(_with_substeps, program, parts * program.substeps) if parts > 1 else program
+        inputs = StepInputs(step, program, group, rows_of(self._inputs.arrays, rows))
+        key = None if self._random_key is None else self._random_key[rows]
+        return StageExecutor(sim, inputs, group, self._settings, self._extension, self._goal_size, random_key=key)
+
     def longest_launch(self, state: State, is_recorded: bool = False) -> int:
         if self._in_float64 and vars(state)["clock"] >= self._in_float64[0]:
             return self._in_float64[1].longest_launch(state, is_recorded)
@@ -195,6 +203,10 @@ def _in_float64(state: State) -> State:
 def _with_rounding_alarms(program: Program, names: tuple[str, ...]) -> Program:
     alarms = (Alarm(name, "", asks_for_float64=True) for name in names)
     return dataclasses.replace(program, alarms=(*alarms, *program.alarms))
+
+
+def _with_substeps(program: Program, substeps: int) -> Program:
+    return dataclasses.replace(program, substeps=substeps)
 
 
 def _with_start(program: Program) -> Program:
