@@ -15,7 +15,7 @@ from difflab.simulators import contact, elements
 from difflab.simulators.billiards import events, physics
 
 _OPEN_TABLE = (-math.inf, -math.inf, math.inf, math.inf)
-_OVERWHELMED = "a ball had more impacts in one substep than `rounds` allows. Use more substeps, or more rounds."
+_OVERWHELMED = "a ball had too many impacts, even in much shorter substeps. Use more substeps, or more rounds."
 
 
 class Billiards(dl.Simulator):
@@ -34,8 +34,8 @@ class Billiards(dl.Simulator):
         gravity: (x, y).
         walls: (x0, y0, x1, y1), any of which may be infinite, or None.
         rounds: A ball may meet walls this often in a substep, or other balls twice as often. Slow contacts
-            beyond that wait for the next substep; a fast one raises `SimulationError`. By default, 64 for a
-            few balls, falling to 8 for 32 or more. Memory grows with it, and tall piles get firmer.
+            beyond that wait for the next substep; for a fast one, the step is taken again in more substeps.
+            By default, 64 for a few balls, falling to 8 for 32 or more. More take memory, and make tall piles firmer.
     """
 
     def __init__(
@@ -98,6 +98,7 @@ class Billiards(dl.Simulator):
             scratch=events.scratch(balls, rounds),
             action_size=2 * balls,
             alarms={"overwhelmed": _OVERWHELMED},
+            finer_if="overwhelmed",
         )
 
     @dl.hook
@@ -136,7 +137,7 @@ class Billiards(dl.Simulator):
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:
-        values = {name: value[0].detach() for name, value in self.parameter_values().items()}
+        values = {name: value[0] for name, value in self.parameter_values().items()}
         view = elements.framing(values["walls"].view(2, 2), margin=1) if values["walls"].isfinite().all() else {}
         return view | {"radius": values["radius"]}
 

@@ -131,10 +131,18 @@ def test_a_fast_ball_does_not_tunnel():
     close(end.x[0, :, 0], [4.98, 10.02])
 
 
+def test_more_impacts_than_rounds_are_all_taken():
+    """The ball has 0.04 to travel between the walls, so it has 25 impacts."""
+    table, v = Billiards(balls=1, walls=(0, 0, 0.1, 0.1), dt=1, rounds=4, **DOUBLE), leaf([[1.01, 0]])
+    end = table(table.initial_state(v=v)).x[0, 0]
+    close(end, [0.04, 0.05])
+    close(torch.autograd.grad(end[0], v)[0], [[-1, 0]])
+
+
 def test_too_many_impacts_raise_instead_of_tunnelling():
     table = Billiards(balls=1, walls=(0, 0, 0.1, 0.1), dt=1, rounds=4)
     with pytest.raises(dl.SimulationError, match="more substeps, or more rounds"):
-        table(table.initial_state(v=[[100, 0]]))
+        table(table.initial_state(v=[[1e4, 0]]))
 
 
 def test_a_pile_comes_to_rest():
