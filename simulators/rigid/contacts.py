@@ -53,6 +53,8 @@ def _consider(now: dl.Frame, p: dl.Frame, link: Value, quadrant: Value, is_fast:
         spin_a, spin_b = last_leg(now, a)[5], last_leg(now, b)[5]
         swing = spin_a**2 * arm_a.norm() + spin_b**2 * arm_b.norm() + 2 * abs(spin_b) * velocity.norm()
         is_near = gap <= 0 or time_of_impact(gap, speed, normal.dot(falling) - swing, 2 * p.dt) <= p.dt
+    if (events.is_busy(now, a) or events.is_busy(now, b)) and not is_near and speed * p.dt > -events.FAST * half:
+        link[IS_IMPACT], is_near = 0, gap < half  # the solver itself may drive them together
     if is_near:
         k, downward = now.link_count, normal.dot(p.gravity[a][0:2]) * p.dt
         now.contacts_found += 1

@@ -204,16 +204,17 @@ def _consider(now: dl.Frame, p: dl.Frame, owner: Value, partner: Value) -> None:
 
 
 @func
-def _forecast(now: dl.Frame, p: dl.Frame, i: Value) -> None:
-    """Among the bodies that are not stale. The others will consider body i themselves."""
+def _forecast(now: dl.Frame, p: dl.Frame, i: Value, known: Value) -> None:
+    """Among the first `known` bodies, and the ground. A stale one will consider body i itself."""
     world, own = now.x.shape[0], now.bounds[i]
     now.due[i, 0], j = 2 * p.dt, 0
     while j <= world:
-        while j < world:
+        while j < known:
             other = now.bounds[j]
             if (own - other)[0:2].norm_sqr() < (own.z + other.z) ** 2 and not now.is_stale[j]:
                 break
             j += 1
+        j = j if j < known else world
         if j < world or (p.has_ground and own.y - own.z < p.half_size[world].y):
             _consider(now, p, i, j)
         j += 1
@@ -238,6 +239,23 @@ def _begin_leg(now: dl.Frame, p: dl.Frame, i: Value, leg: Value, row: Value, is_
 
 
 @func
+def is_busy(now: dl.Frame, i: Value) -> Value:
+    """Whether the search has left impacts of body i to the solver."""
+    return now.is_held[i] or now.spent[i, 0] >= _MOST_SLOW
+
+
+@func
+def _hold_jam(now: dl.Frame, p: dl.Frame, t: Value) -> None:
+    """The solver must get all of a jam at once: each busy body that has hardly moved since its last impact."""
+    for i in range(now.x.shape[0]):
+        travel = (t - now.current[i, SINCE]) * _top_speed(now.current[i][3:6], p, i)
+        if is_busy(now, i) and travel < FAST * half_thickness(p, i):
+            now.is_held[i] = 1
+    for i in range(now.x.shape[0]):
+        now.is_stale[i] |= now.due[i, 0] < 1.5 * p.dt
+
+
+@func
 def _carry_out(now: dl.Frame, p: dl.Frame, owner: Value) -> None:
     event, delay, k = now.forecast[owner], now.due[owner, 1], now.event_count
     a, b = event[A], event[B]
@@ -257,6 +275,8 @@ def _carry_out(now: dl.Frame, p: dl.Frame, owner: Value) -> None:
             row = now.x.shape[0] + 1 + 2 * k + side
             _begin_leg(now, p, i, ti.select(side, leg_b, leg_a), row, int(travel < skin(p, a, b)))
             now.is_held[i], now.struck_at[i] = event[IS_HANDED_OVER], now.due[owner, 0]
+    if event[IS_HANDED_OVER] and not has_joints:
+        _hold_jam(now, p, leg_a[SINCE])
     for i in range(now.x.shape[0]):
         if now.due[i, 0] < 1.5 * p.dt:
             for side in ti.static((A, B)):
@@ -276,7 +296,7 @@ def find_impacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         earliest = 0
         for i in range(world):
             if now.is_stale[i]:
-                _forecast(now, p, i)
+                _forecast(now, p, i, world if now.event_count else i)
             earliest = i if now.due[i, 0] < now.due[earliest, 0] else earliest
         if not now.due[earliest, 0] < 1.5 * p.dt:
             break

@@ -6,7 +6,7 @@ at one point or at both ends of an edge.
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.contact import REWIND
+from difflab.simulators.contact import REWIND, grip
 from difflab.simulators.rigid.coulomb import within_cone
 from difflab.simulators.rigid.geometry import (
     LINK_SIZE,
@@ -79,7 +79,7 @@ def _centre_of_pressure(one: Value, two: Value, needed: Value, slip: Value, p: d
     held = normals - coupling.outer_product(coupling) / own[1, 1]
     stuck = _adjugate_times(held, needed + coupling * slip / own[1, 1])
     tangent = (-slip * held.determinant() - coupling.dot(stuck)) / own[1, 1]
-    lean = ti.select(tangent < 0, -p.friction, p.friction)
+    lean = ti.select(tangent < 0, -1, 1) * grip(p.friction, abs(stuck.sum()), tangent)
     sticks = abs(tangent) < p.friction * abs(stuck.sum())
     sliding = _adjugate_times(normals + ti.select(sticks, 0, lean) * coupling.outer_product(ti.Vector([1, 1])), needed)
     first, second = ti.select(sticks, stuck, sliding)

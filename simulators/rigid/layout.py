@@ -5,11 +5,21 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import difflab as dl
-from difflab.simulators.rigid import contacts, elimination, energy, events, geometry, impacts, newton, passing, physics
+from difflab.simulators.rigid import (
+    contacts,
+    elimination,
+    energy,
+    events,
+    geometry,
+    impacts,
+    interior,
+    modes,
+    newton,
+    passing,
+    physics,
+)
 
 Fields = dict[str, Any]
-
-_TRIED = "blocks", "mode_change", "extra_change", "extra_impulse"  # the fields of which the search for modes has copies
 
 
 class Layout(NamedTuple):
@@ -50,10 +60,12 @@ class Layout(NamedTuple):
     def step(self) -> dl.Step:
         bodies, links = self.bodies, self.links
         operations = elimination.operation_room(self.joints + self.expected_contacts)
+        copies = {name: f"trial_{name}" for name in newton.TRIED}
         newton_step = (
             newton.widen_rows.over(links, count="piled_links"),
-            newton.find_modes.over().bind(**{name: f"trial_{name}" for name in _TRIED}),
-            newton.ADOPT_MODE.over(links, 2, count="piled_links"),
+            modes.find_modes.over().bind(**copies),
+            interior.settle_modes.over().bind(**copies),
+            newton.adopt_mode.over(links, 2, count="piled_links"),
             newton.ASSEMBLE_MASS.over(bodies, 2, count="piled_bodies"),
             newton.ASSEMBLE_LINK.over(2 * links, 2, count="piled_ends"),
             elimination.ELIMINATE.over(2 * operations, count="elimination_count", in_order=True),
@@ -84,14 +96,14 @@ class Layout(NamedTuple):
         alarms = {
             "crowded": f"there were more than {self.max_contacts} points of contact. Raise max_contacts.",
             "overwhelmed": events.OVERWHELMED,
-            "has_passed": passing.PASSED,
+            "is_too_coarse": passing.TOO_COARSE,
         }
         options = {
             "may_pile": self.may_pile,
             "may_fix": self.may_fix,
             "has_contact_limit": self.max_contacts is not None,
         }
-        return dl.Step(stages, scratch=self._scratch(), options=options, alarms=alarms)
+        return dl.Step(stages, scratch=self._scratch(), options=options, alarms=alarms, finer_if="is_too_coarse")
 
     def _scratch(self) -> Fields:
         bodies, links = self.bodies, self.links
@@ -100,7 +112,7 @@ class Layout(NamedTuple):
             **events.scratch(bodies, self.events),
             **({} if self.max_contacts is None else {"contacts_found": dl.integers()}),
             **dict.fromkeys(("link_count", "contact_count", "refinement_count", "turn_count"), dl.integers()),
-            **dict.fromkeys(("crowded", "overwhelmed", "has_passed"), dl.integers()),
+            **dict.fromkeys(("crowded", "overwhelmed", "is_too_coarse"), dl.integers()),
             **dict.fromkeys(("balanced_bodies", "balanced_contacts"), dl.integers()),
             **dict.fromkeys(("island", "is_struck"), dl.integers(bodies)),
             "energy": (bodies, 4),
@@ -131,7 +143,8 @@ class Layout(NamedTuple):
         solved = {
             "blocks": dl.doubles(elimination.block_room(bodies, expected), 2, 3, 3),
             **dict.fromkeys(("mode_change", "extra_change"), dl.doubles(bodies + 1, 2, 3)),
-            "extra_impulse": dl.doubles(links, 2, 2),
+            **dict.fromkeys(("law_offset", "extra_impulse"), dl.doubles(links, 2, 2)),
+            "law_slope": dl.doubles(links, 2, 2, 2),
         }
         return {
             **dict.fromkeys(("piled_bodies", "piled_links", "piled_ends", "elimination_count"), dl.integers()),
@@ -142,7 +155,8 @@ class Layout(NamedTuple):
             "last_switch": dl.integers(bodies, 2),  # the last trial in which one of an island's modes changed
             "double_rows": dl.doubles(links, 2, 2, 3),
             **solved,
-            **{f"trial_{name}": dl.transient(solved[name]) for name in _TRIED},
+            **{f"trial_{name}": dl.transient(solved[name]) for name in newton.TRIED},
+            **interior.scratch(bodies, links),
         }
 
 

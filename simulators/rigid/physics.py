@@ -57,7 +57,7 @@ def pull(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 @dl.stage(check_indices=False)
 def kick(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
-    pose, velocity = now.pose[i], p.retained * now.unkicked[i] + p.dt * p.inverse_mass[i] * now.force[i]
+    pose, velocity = now.pose[i], ti.exp(-p.damping * p.dt) * now.unkicked[i] + p.dt * p.inverse_mass[i] * now.force[i]
     now.legs[i] = make_leg(pose, unless_fixed(velocity, p, i), 0)
 
 

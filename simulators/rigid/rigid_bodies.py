@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize, one_hot, pad
 
 import difflab as dl
 from difflab import arguments
@@ -191,7 +191,7 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:
-        values = {name: value.detach() for name, value in self.parameter_values().items()}
+        values = self.parameter_values()
         half, radius = (part[0] for part in self._outline(values))
         reach = (half.norm(dim=1) + radius)[:, None]
         links = {"links": self.springs, "link_anchors": values["spring_anchors"][0]}
@@ -206,23 +206,29 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
         count, ends = len(self.default_x), self.springs
         for name, links in (("joints", self.joints), ("springs", ends)):
             elements.pairs(name, links, count, -1)
-        # Joints make bodies harder to turn, so with any, free bodies would overstate how fast springs vibrate.
-        if not len(self.joints):
-            spans, arms = _spans(self.default_x, self.default_angle, ends, values["spring_anchors"])
-            along = normalize(spans, dim=-1).unsqueeze(-2) * spans.new_tensor([[1], [-1]])
-            jacobian = torch.cat([along, arms[..., :1] * along[..., 1:] - arms[..., 1:] * along[..., :1]], dim=-1)
-            stiffness, dashpot = (arguments.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
-            inverse_mass = self._inverse_mass(values)
-            check_stability(
-                jacobian,
-                ends % (count + 1),
-                inverse_mass,
-                stiffness,
-                dashpot,
-                values["damping"],
-                self.dt,
-                self.substeps,
-            )
+        if not len(ends):
+            return
+        spans, arms = _spans(self.default_x, self.default_angle, ends, values["spring_anchors"])
+        stiffness, dashpot = (arguments.each(values[name], len(ends)) for name in ("stiffness", "dashpot"))
+        check_stability(
+            _rows(normalize(spans, dim=-1), arms),
+            ends % (count + 1),
+            self._inverse_mass(values),
+            stiffness,
+            dashpot,
+            values["damping"],
+            self.dt,
+            self.substeps,
+            self._joint_rows(values["joint_anchors"]) if len(self.joints) else None,
+        )
+
+    def _joint_rows(self, anchors: Tensor) -> Tensor:
+        """(1 or batch, 2 joints, bodies + 1, 3): how each body's motion parts the joints, in the default state."""
+        _, arms = _spans(self.default_x, self.default_angle, self.joints, anchors)
+        bodies = len(self.default_x) + 1
+        is_held = one_hot(self.joints.long() % bodies, bodies).to(arms)
+        rows = [_rows(axis.expand_as(arms[..., 0, :]), arms) for axis in torch.eye(2).to(arms)]
+        return torch.cat([torch.einsum("bjec,jen->bjnc", own, is_held) for own in rows], dim=1)
 
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
@@ -230,8 +236,8 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
         ground = contact.finite(values["ground"]) if "ground" in values else radius.new_zeros(1)
         world = torch.stack([torch.full_like(ground, contact.FAR), ground], dim=1)[:, None]
         return {
-            **{name: values[name] for name in ("joint_anchors", "spring_anchors", "restitution")},
-            **spring_parameters(values, self.springs % (count + 1), self.dt / self.substeps),
+            **{name: values[name] for name in ("joint_anchors", "spring_anchors", "restitution", "damping")},
+            **spring_parameters(values, self.springs % (count + 1)),
             "joints": self.joints[None] % (count + 1),
             "layer": self.layer[None],
             "mobility": _mobility(self.joints, values["joint_anchors"], count),
@@ -283,6 +289,12 @@ def _mobility(joints: Tensor, anchors: Tensor, count: int) -> Tensor:
     is_fixed = (does_fix[..., None] & holds).any(1)
     mobility = torch.where(is_fixed, geometry.FIXED, torch.where(holds.any(0), geometry.JOINED, geometry.FREE))
     return pad(mobility.int(), (0, 1), value=geometry.FIXED)
+
+
+def _rows(directions: Tensor, arms: Tensor) -> Tensor:
+    """(..., links, 2, 3): how each end's motion parts a link's ends along its direction."""
+    along = directions.unsqueeze(-2) * directions.new_tensor([[1], [-1]])
+    return torch.cat([along, arms[..., :1] * along[..., 1:] - arms[..., 1:] * along[..., :1]], dim=-1)
 
 
 def _spans(centres: Tensor, angles: Tensor, ends: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:

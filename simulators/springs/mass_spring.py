@@ -130,7 +130,8 @@ class MassSpring(FromScene, dl.Simulator, scene=MassSpringScene):
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         return {
             **{name: values[name] for name in ("gravity", "restitution", "ground") if name in values},
-            **spring_parameters(values, self.springs, self.dt / self.substeps),
+            **spring_parameters(values, self.springs),
+            "retained": torch.exp(-self.dt / self.substeps * values["damping"]),  # of a velocity, after a substep
             "inverse_mass": values["mass"].reciprocal(),
             "friction": contact.finite(values["friction"]),
             "has_ground": "ground" in values,
@@ -161,7 +162,7 @@ def allowed_springs(count: int) -> dict[str, dl.Allowed]:
     return each | {"actuation": dl.Allowed((count,), each=True), "damping": dl.Allowed(least=0)}
 
 
-def spring_parameters(values: Mapping[str, Tensor], ends: Tensor, dt: float) -> dict[str, Tensor]:
-    """What `physics.tension` reads, and the share of its velocity that drag leaves a body after a substep."""
+def spring_parameters(values: Mapping[str, Tensor], ends: Tensor) -> dict[str, Tensor]:
+    """What `physics.tension` reads."""
     each = {name: values[name] for name in PER_SPRING}
-    return {**each, "springs": ends[None], "retained": torch.exp(-dt * values["damping"])}
+    return {**each, "springs": ends[None]}

@@ -91,6 +91,61 @@ def test_a_stack_rests(build, layers, restitution, device):
     assert path.v[-50:].abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.float32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("build", "layers"),
+    [
+        (tower, 60),
+        (heavy_on_light, 6),
+        *(pytest.param(*s, marks=pytest.mark.slow) for s in ((tower, 200), (planks, 60))),
+    ],
+)
+def test_a_tall_stack_never_stirs(build, layers, dtype):
+    stack = RigidBodies(**build(layers), friction=0.5, **STANDING | {"dtype": dtype})
+    with torch.no_grad():
+        path = dl.rollout(stack, stack.initial_state(2), 300, parameters={"restitution": torch.tensor([0.0, 1.0])})
+    assert (path.x - path.x[0]).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("gap", [1e-4, pytest.param(1e-3, marks=pytest.mark.slow)])
+def test_a_tall_tower_with_gaps_settles_upright(gap):
+    stack = RigidBodies([[0, 0.05 + 0.1 * k] for k in range(50)], friction=0.5, restitution=0.3, **STANDING)
+    x = stack.default_x + gap * torch.arange(1, 51)[:, None] * torch.tensor([0, 1])
+    with torch.no_grad():
+        end = dl.rollout(stack, stack.initial_state(x=x), 400, every=400)[-1]
+    assert (end.x - stack.default_x).abs().max() < 1e-3
+    assert end.v.abs().max() < 1e-3
+
+
+def tumbling(seed, dtype):
+    """Thirty bodies that fall on each other, and the gradient of where they are once most have met."""
+    torch.manual_seed(seed)
+    places = [[0.16 * (k % 5) + 0.02 * (k // 5 % 2), 0.1 + 0.16 * (k // 5)] for k in range(30)]
+    bodies = {"shape": ["box", "disc"] * 15, "angle": torch.randn(30), "friction": 0.5, "restitution": 0.3}
+    pile = RigidBodies(places, **bodies, **STANDING | {"dtype": dtype})
+
+    def end(v):
+        return dl.rollout(pile, pile.initial_state(v=v), 170).x[-1].sum()
+
+    v = torch.zeros(30, 2, dtype=dtype, requires_grad=True)
+    return end, torch.autograd.grad(end(v), v)[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tumbling_pile_has_the_gradient_of_finite_differences(seed):
+    end, gradient = tumbling(seed, torch.float64)
+    change = 1e-9 * torch.randn_like(gradient)
+    assert float(end(change) - end(-change)) / 2 == pytest.approx(float((gradient * change).sum()), rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_redundant_contacts_do_not_magnify_rounding_in_a_gradient(seed):
+    """The pile is chaotic, so only the size of the two can agree."""
+    single, double = (tumbling(seed, dtype)[1].norm() for dtype in (torch.float32, torch.float64))
+    assert double / 10 < single < 10 * double
+
+
 def test_a_pushed_stack_has_the_gradient_of_finite_differences(device):
     torch.manual_seed(1)
     stack = RigidBodies(**pyramid(2), mass=[1, 2, 6], friction=0.3, restitution=0.3, device=device, **STANDING)

@@ -161,3 +161,40 @@ def test_impacts_without_number_raise():
     sim = cage(["disc"] * 3, restitution=1, **DOUBLE)
     with pytest.raises(dl.SimulationError, match=r"impacts in one substep.*Use more substeps"):
         sim(sim.initial_state(v=[[1e9, 0]] + [[0, 0]] * 6))
+
+
+@pytest.mark.parametrize("shape", ["box", "disc"])
+@pytest.mark.parametrize("gap", [0.0, 0.1])
+def test_a_square_hit_at_the_boundary_of_a_step_matches_finite_differences(shape, gap):
+    pair = RigidBodies([[-0.1 - gap, 0], [0, 0]], shape=shape, mass=[1, 2], restitution=0.7, **OPEN)
+    assert "state.x" in dl.gradcheck(pair, pair.initial_state(v=[[1, 0], [0, 0]]), 100, every=100)
+
+
+def test_a_door_that_a_shot_throws_open_hits_what_is_behind_it():
+    bodies = {"shape": ["disc", "box", "box"], "radius": 0.01, "size": (0.01, 0.6), "restitution": 0.5, **OPEN}
+    hinge, ends = jointed(pins(1, [0, 0], [0, 0.3])), []
+    for substeps in (512, 1):
+        scene = RigidBodies([[-0.1, -0.1], [0, 0], [0.04, 0]], substeps=substeps, damping=0.1, **bodies, **hinge)
+        start = scene.initial_state(v=[[[100, 0], [0, 0], [0, 0]], [[1, 0], [0, 0], [0, 0]]])
+        ends.append(dl.rollout(scene, start, 2)[-1])
+    assert ends[0].v[0, 2, 0] > 10
+    close(ends[1].x, ends[0].x, 0.02)
+    assert "state.v" in dl.gradcheck(scene, start, 2, every=2, tolerance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_a_heavy_blow_drives_no_thin_plank_through_another(seed):
+    torch.manual_seed(seed)
+    places, sizes = [[0, 0.003], [0, 0.009], [0, 0.015], [0.03, 0.06]], [(0.4, 0.006)] * 3 + [(0.03, 0.01)]
+    keywords = {"mass": [0.4, 0.1, 0.1, 200], "angle": [0, 0, 0, seed], "friction": 0.3, "gravity": (0, -9.8)}
+    scene = RigidBodies(places, size=sizes, ground=0, **keywords, **DOUBLE)
+    path = dl.rollout(scene, scene.initial_state(v=[[0, 0]] * 3 + [[0, -5 - 10 * float(torch.rand(()))]]), 10)
+    assert path.x[:, 0, :, 1].diff().min() > 0.003
+
+
+def test_a_stick_that_whirls_on_a_pin_keeps_its_length_and_its_speed():
+    stick = RigidBodies([[0.2, 0]], size=(0.4, 0.02), **jointed(pins(0, [0.2, 0], [-0.2, 0])), **OPEN)
+    path = dl.rollout(stick, stick.initial_state(v=[[0, 200]], spin=[1000]), 5)
+    close(path.x[:, 0, 0].norm(dim=1), [0.2] * 6, 1e-3)
+    close(path.spin[:, 0, 0], [1000] * 6, 0.01)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import difflab as dl
 from difflab.controllers import MLP
-from difflab.simulators import RigidBodies
+from difflab.simulators import Billiards, RigidBodies
+from difflab.vision import ParticleRenderer
 from tests.contract import SimulatorContract
 from tests.helpers import close, leaf
 from tests.simulators import rigid_reference
@@ -90,6 +91,38 @@ def test_a_pendulum_keeps_its_period_and_its_swing():
     path = dl.rollout(rod, rod.initial_state(), 2000)
     rate = math.sqrt(9.8 * length / (inertia + length**2)) * (1 - angle**2 / 16)
     close(path.angle[:, 0, 0], angle * torch.cos(rate * rod.dt * path.steps.double()), 5e-3)
+
+
+@pytest.mark.parametrize("share", [0.97, 1.03])
+def test_a_spring_on_a_hinged_body_is_refused_from_where_it_is_unstable(share):
+    """It pulls across the tip of a stick of length 1, which has an inertia of about 1 / 3 around its other end."""
+    limit = 4 * (1 / 3 + 0.02**2 / 12) / 0.002**2
+    links = {"joints": [[0, -1]], "joint_anchors": [[[-0.5, 0], [0, 0]]], "springs": [[0, -1]]}
+    links |= {"spring_anchors": [[[0.5, 0], [1, 1]]], "stiffness": share * limit}
+    if share > 1:
+        with pytest.raises(ValueError, match=r"unstable.*substeps=2"):
+            RigidBodies([[0.5, 0]], size=(1, 0.02), **links, **DOUBLE)
+    else:
+        stick = RigidBodies([[0.5, 0]], size=(1, 0.02), ground=-9, **links, **DOUBLE)
+        start = stick.initial_state(v=[[0, 0.005]], spin=[0.01])
+        assert dl.rollout(stick, start, 500, actions=torch.zeros(500, 1, 1)).spin.abs().max() < 0.1
+
+
+@pytest.mark.parametrize("kind", [RigidBodies, Billiards])
+def test_a_pictures_gradient_reaches_a_radius(kind):
+    if kind is RigidBodies:
+        sim = RigidBodies([[0.5, 0.5]], shape="disc", ground=-9, **DOUBLE)
+    else:
+        sim = Billiards(balls=1, walls=(0, 0, 1, 1), **DOUBLE)
+    renderer = ParticleRenderer.of(sim, 32)
+
+    def picture(radius):
+        return renderer(dl.rollout(sim, sim.initial_state(), 1, parameters={"radius": radius})[-1]).sum()
+
+    radius = leaf([0.06])
+    slope = (picture(radius + 1e-6) - picture(radius - 1e-6)) / 2e-6
+    assert abs(slope) > 1
+    close(torch.autograd.grad(picture(radius), radius)[0][0], slope, 1e-5)
 
 
 def crash(seed):
