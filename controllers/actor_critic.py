@@ -25,6 +25,8 @@ from difflab.torch_internals import pytree
 from difflab.torch_modes import outside_inference
 
 _LEAST_CRITIC_RATE = 0.3  # as a share of its first: its target moves for as long as the policy does
+# With much more on its actions, a policy learns to shuffle on the noise itself, and stands still without it.
+_ACTION_NOISE, _OWN_NOISE = 0.02, (0.2, 0.1)
 
 
 class _Lesson(NamedTuple):
@@ -48,7 +50,8 @@ class ActorCritic(Training):
         horizon: A multiple of the task's interval, as the task's steps must be.
         discount: γ, for each of the task's intervals.
         trace: λ of the critic's TD(λ) returns.
-        noise: The deviation of the exploring noise, or its first and last.
+        noise: The deviation of the exploring noise, or its first and last. By default 0.02 of half the actions' range,
+            and (0.2, 0.1) for a policy's own `explore`.
         clip_to_median: As for `rollout`. None keeps the gradient unbiased.
         critic_hidden: The widths of the critic's layers.
         critic_updates: In each iteration, of 256 intervals each.
@@ -69,11 +72,11 @@ class ActorCritic(Training):
         horizon: int = 32,
         discount: float = 0.99,
         trace: float = 0.9,
-        noise: float | tuple[float, float] = (0.2, 0.1),
+        noise: float | tuple[float, float] | None = None,
         clip_to_median: float | None = 4.0,
         critic_hidden: Sequence[int] = (128, 128),
         critic_learning_rate: float = 0.003,
-        critic_updates: int = 4,
+        critic_updates: int = 16,
         replay: int = 50_000,
         memory: Callable[[int], Any] | None = None,
         observe: Callable[[dl.State], Tensor] | None = None,
@@ -92,6 +95,8 @@ class ActorCritic(Training):
                 f"{task.interval}."
             )
         self._setting().check_actions()
+        if noise is None:
+            noise = _OWN_NOISE if hasattr(policy, "explore") else _ACTION_NOISE
         first, last = noise if isinstance(noise, Sequence) and len(noise) == 2 else (noise, noise)
         self._noises = size("noise", first), size("noise", last)
         self._discount, self._trace = size("discount", discount, below=1), size("trace", trace, most=1)

@@ -40,7 +40,8 @@ class Recipe:
 RECIPES: dict[Name, Recipe] = {
     "HalfCheetah-v5": Recipe(
         target=5000,
-        trainer={"batch": 64, "horizon": 4, "discount": 0.97, "trace": 0.7, "noise": (0.6, 0.15), "clip_to_median": 10},
+        trainer={"batch": 64, "horizon": 4, "discount": 0.97, "trace": 0.7, "noise": (0.6, 0.15)}
+        | {"clip_to_median": 10, "critic_updates": 4},
         length=300,
         scatter=0.1,
         launch=6,
@@ -79,7 +80,8 @@ RECIPES: dict[Name, Recipe] = {
     ),
     "Ant-v5": Recipe(
         target=3000,
-        trainer={"batch": 64, "horizon": 4, "discount": 0.97, "trace": 0.7, "noise": (0.25, 0.05), "clip_to_median": 4},
+        trainer={"batch": 64, "horizon": 4, "discount": 0.97, "trace": 0.7, "noise": (0.25, 0.05)}
+        | {"clip_to_median": 4, "critic_updates": 4},
         softness=0.02,
         scatter=0.1,
         launch=4,
@@ -92,7 +94,8 @@ RECIPES: dict[Name, Recipe] = {
     ),
     "Humanoid-v5": Recipe(
         target=6200,
-        trainer={"batch": 32, "horizon": 8, "discount": 0.98, "noise": (0.3, 0.15), "clip_to_median": 10},
+        trainer={"batch": 32, "horizon": 8, "discount": 0.98, "noise": (0.3, 0.15)}
+        | {"clip_to_median": 10, "critic_updates": 4},
         substeps=3,
         softness=0.02,
         scatter=0.01,

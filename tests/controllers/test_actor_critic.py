@@ -87,7 +87,8 @@ def test_it_learns_from_endings_alone_in_any_unit(device, unit):
 
 def test_the_critic_finds_the_cost_to_come():
     policy, task = MLP(2, 1).double(), Stay(40, [0.3, 0.6, -0.5, -0.8])
-    trainer = ActorCritic(drifter(), policy, task, batch=4, horizon=8, discount=0.8, noise=0, critic_hidden=(32, 32))
+    settings = {"critic_hidden": (32, 32), "critic_updates": 4}
+    trainer = ActorCritic(drifter(), policy, task, batch=4, horizon=8, discount=0.8, noise=0, **settings)
     trainer.train(120, torch.optim.SGD(policy.parameters(), 0), progress=False)
     for start in task.starts:
         costs, ends = by_hand(task, policy, start, 1.1, 40)
@@ -170,7 +171,7 @@ def test_mistakes_are_named(keywords, message):
 @pytest.mark.slow
 def test_it_takes_the_spring_walker_one_and_a_half_body_lengths():
     robot = MassSpring.from_scene("walker")
-    trainer = ActorCritic(robot, MLP(robot.observation_size, robot.action_size), Walk(682), noise=0.05)
+    trainer = ActorCritic(robot, MLP(robot.observation_size, robot.action_size), Walk(682))
     trainer.train(300, progress=False)
     assert -trainer.evaluate() / robot.width > 1.5
 
