@@ -12,13 +12,16 @@ from torch import Tensor
 
 import difflab as dl
 from difflab.language import Value, func, ti
+from difflab.simulators.contact import direction
 from difflab.simulators.mpm import geometry
 from difflab.simulators.mpm.shapes import Kind
 
-_RADIUS = 0.5  # the most, in cells
+_ROUNDNESS = 0.1  # a probe's radius over its solid's least half-side. A smaller one trips on a seam between solids.
+_LEAST, _MOST = 0.05, 0.5  # of that radius, in cells. The least is more than solids overlap under a load.
 _RIM = 12  # probes around a cylinder
 _TICK = 0.002  # in cells: along a stretch, the slope of the distance is interpolated between points so far apart
 _CENTRING = 0.005  # the slope that moves a probe to the end of its stretch. Along a flat face, it stays in the middle.
+_SHUNNED = 0.5  # in cells: what a probe adds to its gap, for a slope of 1
 
 
 def layout(kind: Kind, along: Sequence[int]) -> Tensor:
@@ -43,7 +46,8 @@ def layout(kind: Kind, along: Sequence[int]) -> Tensor:
 def radius_and_core(p: dl.Frame, probe: Value) -> Value:
     """The core has the half-sides of the box on which the centres of a solid's probes lie."""
     own = p.probe_solid[probe]
-    inset = dl.minimum(dl.minimum(p.solid_half[own]), _RADIUS / p.cells)
+    thinnest = dl.minimum(p.solid_half[own])
+    inset = dl.minimum(thinnest, ti.math.clamp(_ROUNDNESS * thinnest, _LEAST / p.cells, _MOST / p.cells))
     return p.solid_radius[own] + inset, p.solid_half[own] - inset
 
 
@@ -86,12 +90,21 @@ def nearest_share(now: dl.Frame, p: dl.Frame, probe: Value, k: Value, core: Valu
 
 @func
 def nearest(now: dl.Frame, p: dl.Frame, probe: Value, k: Value) -> Value:
-    """The probe's point that is nearest to solid k, the normal from that solid, and the gap."""
+    """The probe's point that is nearest to solid k, the normal from that solid, and the gap.
+
+    An edge that slides lengthwise must not trip. So the normal loses the tilt that centring leaves, and where it tilts
+    further, which is at the end of a stretch, the gap widens: a neighbour is nearer.
+    """
     (radius, core), share = radius_and_core(p, probe), 0.0
     if ti.static(p.dimension == 3):
         share = nearest_share(now, p, probe, k, core)
-    centre, _way = on_stretch(now, p, probe, core, share)
+    centre, way = on_stretch(now, p, probe, core, share)
     distance, normal = geometry.distance_and_normal(now, p, k, centre)
+    if ti.static(p.dimension == 3):
+        along, _length = direction(way)
+        tilt = ti.math.clamp(normal.dot(along), -_CENTRING, _CENTRING)
+        distance += abs(normal.dot(along) - tilt) * _SHUNNED / p.cells
+        normal = (normal - tilt * along).normalized()
     return centre - radius * normal, normal, distance - radius
 
 

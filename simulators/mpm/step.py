@@ -1,6 +1,7 @@
 """One substep of `MPM`, as a list of phases. Each is left out of a scene that has no use for it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from difflab.simulators.mpm.tools import Toolkit
 from difflab.simulators.mpm.transfer import WIDTH
 
 _STALL_SWEEPS = 2
+_PASSES = "smooth", "rough_1", "rough_2", "rough"  # solves of the bumps, each with the loads of the one before
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,14 +208,16 @@ def _plan_tools(at: Layout, contacts: Any) -> dl.Step:
         tool_motion.load.over(at.bodies),
         find_bumps,
         _describe_rows(at, "bump", bumped),
-        _solve(at, "smooth", "bump", bumped, earlier="no_impulse", **given),
-        _solve(at, "rough", "bump", bumped, earlier="smooth_impulse", **given),
+        *(
+            _solve(at, name, "bump", bumped, earlier=f"{earlier}_impulse", guess=f"{earlier}_change", **given)
+            for earlier, name in itertools.pairwise(("no", *_PASSES))
+        ),
         coat.drag.over(contacts).bind(change="rough_change"),
         coat.spread.over(contacts),
         plan,
         geometry.find_stride.bind(twist="planned"),
         **dict.fromkeys(("coat", "bare_mass", "coated_mass"), masses),
-        **dict.fromkeys(("coated_wrench", "drag_wrench", "unspent_wrench"), at.twists),
+        **dict.fromkeys(("coated_wrench", "drag_wrench", "unspent_wrench", "no_change"), at.twists),
         no_impulse=(bumped, at.dimension),
         drag=(contacts, at.dimension),
         dragged=(at.nodes, WIDTH),
@@ -277,7 +281,7 @@ def _hold_tools(at: Layout) -> dl.Step:
     if at.has_free_tools:
         given = {"mass": "bare_mass", "wrench": "unspent_wrench", "before": "planned"}
         stages += [
-            _solve(at, "last", "hold", held, earlier="rough_impulse", **given),
+            _solve(at, "last", "hold", held, earlier="rough_impulse", guess="no_change", **given),
             at.phase(tool_motion.settle.over(len(at.kit)).bind(change="last_change"), final=at.twists),
             geometry.find_stride.bind(twist="final"),
         ]

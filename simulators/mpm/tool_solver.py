@@ -18,6 +18,7 @@ UNSOLVED = "the contacts between tools were not resolved. Bring their masses nea
 _PIN_STIFFNESS = 100  # of a bump's: a pin has one solve, and less room
 _ITERATIONS, _TRIALS = 200, 40
 _FLAT = 0.01  # a line search ends where the slope has fallen to this share
+_SLOW = 3e-6  # a distance in a substep. With the speed of a fall, it is the scale of a step where all is at rest.
 _MOST_SMALL_STEPS = 6  # after which it is rounding that changes which rows act
 
 
@@ -214,6 +215,8 @@ def search_line(now: dl.Frame, p: dl.Frame) -> Value:
 @dl.bookkeeping(check_indices=False)
 def find_change(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     """It ends once a small step has left each row in its zone, with the Hessian factorised for the backward pass."""
+    for body in range(now.change.shape[0]):
+        now.change[body] = now.guess[body]
     zones, small_steps, was_small = -1, 0, False
     for iteration in range(_ITERATIONS + 1):
         earlier_zones, zones = zones, linearise(now, p)
@@ -223,7 +226,7 @@ def find_change(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         if iteration == _ITERATIONS:
             now.is_unsolved = 1
         by_hessian(now, p, now.step)
-        length, moved, speed = search_line(now, p), 0.0, 0.0
+        length, moved, speed = search_line(now, p), 0.0, p.dt * abs(p.gravity[:]).sum() + _SLOW / p.dt
         for body in range(now.change.shape[0]):
             now.change[body] += length * now.step[body]
             moved += abs(ti.min(length, 1) * now.step[body]).sum()

@@ -199,7 +199,14 @@ def test_the_gradient_holds_through_a_heavy_tool_that_slides_over_a_light_one(d)
     sim = tools_alone([below, above], d, grid=16, dtype=torch.float64)
     start = sim.initial_state(tool_v=[[0.01, 0, 0.01][:d], [0.5, 0, 0.1][:d]])
     assert math.isclose(dl.rollout(sim, start, 150).tool_x[-1, 0, 1, 1], 0.208, abs_tol=0.002)
-    dl.gradcheck(sim, start, 150, every=150)
+    dl.gradcheck(sim, start, 150, every=150, tolerance=1e-5 if d == 2 else 1e-4)  # many probes make dense kinks
+
+    def slid(more):  # a contact that trips has a gradient that is true only between its trips
+        friction = sim.tool_friction + more
+        return dl.rollout(sim, start, 300, every=300, parameters={"tool_friction": friction}).tool_x[-1, 0, 1, 0]
+
+    slid(more := torch.zeros((), dtype=torch.float64, requires_grad=True)).backward()
+    assert float(more.grad) == pytest.approx(float(slid(0.01) - slid(-0.01)) / 0.02, rel=0.05)
 
 
 @pytest.mark.parametrize("density", [1e-3, 20])
@@ -235,3 +242,20 @@ def test_two_driven_jaws_lift_a_heavy_free_box():
     actions = torch.tensor([0.1, 0, 0, -0.1, 0, 0]).repeat(1000, 1, 1)
     actions[500:, :, [1, 4]] = 0.4
     close(run(sim, 1, actions=actions).tool_x.diff(dim=0)[0, 0], [[0, 0.2], [0.01, 0.2], [-0.01, 0.2]], 0.005)
+
+
+@pytest.mark.parametrize("share", [0.97, 1.03])
+def test_a_ladder_stands_only_with_the_friction_that_statics_asks_for(share):
+    """It leans at 45 degrees on a wall without friction."""
+    reach, radius = 0.28, 0.01
+    ladder = Tool(Capsule((radius, FLOOR + radius + reach), (radius + reach, FLOOR + radius), radius), density=1)
+    sim = MPM([[0.9, 0.8]], grid=32, friction=share * reach / 2 / (reach + radius), tools=[ladder])
+    fall = -float(run(sim, 1).tool_x[:, 0, 0, 1].diff())
+    assert fall > 0.1 if share < 1 else fall < 1e-5
+
+
+@pytest.mark.parametrize("share", [0.85, 1.05])
+def test_a_post_one_cell_wide_tips_over_where_its_weight_leaves_its_foot(share):
+    post = Tool(Box((0.5, FLOOR), (0.5 + 1 / 32, FLOOR + 4 / 32)), density=1)
+    fall = -float(run(tools_alone([post], gravity=[share * G / 4, -G]), 1).tool_x[:, 0, 0, 1].diff())
+    assert fall > 1 / 32 if share > 1 else abs(fall) < 1e-5
