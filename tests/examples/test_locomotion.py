@@ -99,9 +99,10 @@ def test_an_interrupted_run_resumes_to_the_same_weights(run, tmp_path, monkeypat
 def test_two_processes_train_one_policy_and_one_resumes_it(tmp_path):
     done = torchrun("run", "locomotion", *BRIEF, "--iterations", 5, "--no-video", "--out", tmp_path / "two")
     assert done.stdout.count("Results are in") == 1, done.stderr
-    assert load_policy(tmp_path / "two").normaliser.count == 5 * 4 * 8
-    kept = storage.load_tree(tmp_path / "two" / "checkpoint.safetensors", "checkpoint", 1)["optimisation"]["companion"]
-    first, second = (part["cohort"]["fields"]["qpos"] for part in kept["episodes"])
+    kept = storage.load_tree(tmp_path / "two" / "checkpoint.safetensors", "checkpoint", 1)["optimisation"]
+    assert kept["latest"]["policy.normaliser.count"] == 5 * 4 * 8
+    assert load_policy(tmp_path / "two").normaliser.count == kept["best"]["policy.normaliser.count"]
+    first, second = (part["cohort"]["fields"]["qpos"] for part in kept["companion"]["episodes"])
     assert first.shape == second.shape == (2, 6)
     assert not torch.equal(first, second)
     cli.main(["resume", str(tmp_path / "two")])
