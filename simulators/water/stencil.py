@@ -21,6 +21,7 @@ from difflab import arguments
 from difflab.simulators.water import passes
 
 _MOST_PASSES, _LAUNCH_CELLS = 256, 2**26
+_SLIGHT_DAMPING = 3e-3
 _LARGE_POOL_CELLS, _MOST_PASSES_IF_LARGE = 2**17, 64  # threads share such a pool, and each pass widens their halos
 
 
@@ -52,13 +53,28 @@ class Stencil(dl.Operation):
             later = np.concatenate([np.ones_like(b[:, :1]), b[:, :-1]], axis=1)
             transposed = now.height.new_tensor(np.stack([a - b + later, later, c], axis=2)[:, None])
             scales = now.height.new_tensor(b[:, -1].copy())
-            velocity, height = passes.run_frames(self.boundary, by_field[::-1], transposed, scales, len(by_field[0]), 1)
+            by_height, by_velocity, level = *by_field, self._level_at_risk(p, seeds["velocity"][-1])
+            if level is not None:
+                by_velocity = torch.cat([by_velocity[:-1], by_velocity[-1:] - level])
+            starts = [by_velocity, by_height]
+            velocity, height = passes.run_frames(self.boundary, starts, transposed, scales, len(by_height), 1)
+            if level is not None:
+                velocity = velocity + level * torch.exp(-len(p.action) * p.damping).view(-1, 1, 1)
             found |= {"now.height": height[0], "now.velocity": velocity[0]}
         for name in (name for name in ("courant", "damping") if f"p.{name}" in wanted):
             tangents = self._forward(now, p, every, [self._weights(p, every), self._weights(p, every, by=name)])
             products = [(seed * tangent).sum((0, 2, 3)) for seed, tangent in zip(by_field, tangents, strict=True)]
             found[f"p.{name}"] = products[0] + products[1]
         return found
+
+    def _level_at_risk(self, p: Any, gradient: Tensor) -> Tensor | None:
+        """The mean of the velocity's gradient, if it must go round the passes.
+
+        It only decays, and grows so large that a slight damping of it would be lost in float32's rounding.
+        """
+        if gradient.dtype != torch.float32 or self.boundary == "fixed":
+            return None
+        return gradient.mean((1, 2), keepdim=True) if ((p.damping > 0) & (p.damping < _SLIGHT_DAMPING)).any() else None
 
     def _forward(self, now: Any, p: Any, every: int, weights: Sequence[NDArray[np.float64]]) -> Sequence[Tensor]:
         layers, frames = now.height.new_tensor(np.stack(weights, axis=1)), len(p.action) // every

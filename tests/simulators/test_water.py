@@ -189,5 +189,19 @@ def test_level_water_stays_level_in_single_precision(damping):
     close(torch.autograd.grad(last.sum(), height)[0], torch.ones_like(height), 1e-3)
 
 
+@pytest.mark.parametrize("every", [5000, 1000])
+def test_slight_damping_leaves_a_long_gradient_right_in_single_precision(every):
+    torch.manual_seed(0)
+    start, weight, found = 1 + torch.randn(2, 16, 16) / 10, 1 + torch.randn(16, 16), []
+    for dtype in (torch.float32, torch.float64):
+        water, height = Water(16, dtype=dtype), start.to(dtype, copy=True).requires_grad_()
+        velocity, damping = torch.zeros_like(height, requires_grad=True), {"damping": torch.tensor([1e-4, 3e-5])}
+        state = water.initial_state(height=height, velocity=velocity)
+        path = dl.rollout(water, state, 5000, every=every, parameters=damping)
+        found.append(torch.autograd.grad((weight * path.height).sum(), [height, velocity]))
+    for single, double in zip(*found, strict=True):
+        close(single.double(), double, 2e-3)
+
+
 def test_a_lift_has_no_bounds():
     assert Water(8, paddles=2).action_range() == (-math.inf, math.inf)
