@@ -59,7 +59,7 @@ OVERWHELMED = (
 
 
 def scratch(bodies: int, room: Any) -> dict[str, Any]:
-    own = {
+    own: dict[str, Any] = {
         "current": (bodies + 1, 7),
         "forecast": dl.integers(bodies, EVENT_SIZE),
         "due": (bodies, 2),  # the forecast's time, and its delay

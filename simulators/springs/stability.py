@@ -55,7 +55,7 @@ def _row_space(rows: Tensor) -> Tensor:
     matrix = rows.double().cpu().flatten(2).nan_to_num(0, 0, 0)
     _, sizes, basis = torch.linalg.svd(torch.nn.functional.normalize(matrix, dim=2), full_matrices=False)
     kept: Tensor = basis * (sizes > _REDUNDANT)[..., None]
-    return kept.unflatten(2, rows.shape[2:])
+    return kept.reshape(*kept.shape[:2], *rows.shape[2:])
 
 
 def _largest_eigenvalue(jacobian: Tensor, ends: Tensor, weight: Tensor, forbidden: Tensor | None) -> Tensor:
