@@ -63,7 +63,7 @@ def _consider(now: dl.Frame, p: dl.Frame, link: Value, quadrant: Value, is_fast:
             now.links[k], now.slots[k], now.slack[k] = link, -1, ti.Vector([noise, _SLOP * half])
             now.claims[k] = ti.Vector([4 * upper + quadrant, int(abs(downward) > _BEARING * gain)])
             now.link_count += 1
-        elif ti.static(p.has_contact_limit):
+        else:  # without a limit, the list grows and this alarm is never heard
             now.crowded = 1
 
 

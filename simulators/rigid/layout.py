@@ -98,11 +98,7 @@ class Layout(NamedTuple):
             "overwhelmed": events.OVERWHELMED,
             "is_too_coarse": passing.TOO_COARSE,
         }
-        options = {
-            "may_pile": self.may_pile,
-            "may_fix": self.may_fix,
-            "has_contact_limit": self.max_contacts is not None,
-        }
+        options = {"may_pile": self.may_pile, "may_fix": self.may_fix}
         return dl.Step(stages, scratch=self._scratch(), options=options, alarms=alarms, finer_if="is_too_coarse")
 
     def _scratch(self) -> Fields:

@@ -82,7 +82,7 @@ def heavy_on_light(layers):
 @pytest.mark.parametrize(
     ("build", "layers"), [(planks, 10), (planks, 25), (tower, 15), (pyramid, 6), (heavy_on_light, 3)]
 )
-@pytest.mark.parametrize("restitution", [0, 0.5, 1])
+@pytest.mark.parametrize("restitution", [0, pytest.param(0.5, marks=pytest.mark.slow), 1])
 def test_a_stack_rests(build, layers, restitution, device):
     stack = RigidBodies(**build(layers), friction=0.6, restitution=restitution, device=device, **STANDING)
     with torch.no_grad():
@@ -131,7 +131,7 @@ def tumbling(seed, dtype):
     return end, torch.autograd.grad(end(v), v)[0]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_a_tumbling_pile_has_the_gradient_of_finite_differences(seed):
     end, gradient = tumbling(seed, torch.float64)
     change = 1e-9 * torch.randn_like(gradient)

@@ -90,7 +90,8 @@ def shaken(sim, batch, speed):
     return sim.initial_state(v=speed * v, spin=speed * spin)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.float32, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("speed", [20, 1000])
 @pytest.mark.parametrize(("restitution", "friction"), [(1, 0), (1, 0.5), (0.5, 0.2), (0, 0), (0, 2)])
 def test_nothing_leaves_a_cage(restitution, friction, speed, dtype, device):
@@ -105,6 +106,7 @@ def test_nothing_leaves_a_cage(restitution, friction, speed, dtype, device):
         assert (energy / energy[0]).min() > 0.999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_many_impacts_in_a_substep_equal_short_substeps_and_finite_differences(seed):
     ends = []
@@ -157,6 +159,7 @@ def test_a_spinning_stick_stays_above_the_ground():
     assert path.v[-1, 0, 0, 1] > 0
 
 
+@pytest.mark.slow
 def test_impacts_without_number_raise():
     sim = cage(["disc"] * 3, restitution=1, **DOUBLE)
     with pytest.raises(dl.SimulationError, match=r"impacts in one substep.*Use more substeps"):
