@@ -41,6 +41,7 @@ from tests.helpers import close, leaf
 
 PAIR, ANCHORS = [[0.3, 0.4], [0.6, 0.5]], [[[0.0, 0.01], [0.02, 0.0]]]
 SPRINGS = {"springs": [[0, 1]], "rest_length": [0.3], "ground": 0.0, "gravity": [0.0, -1.0]}
+NETWORK, RANGE = {"observation_size": 2, "action_size": 2, "hidden": [3, 3]}, {"action_range": [-0.5, 2.0]}
 CLOCK = "clock_period clock_harmonics dt substeps"
 NOT_NUMBERS = {"dtype", "device", "boundary", "shape", "material", "obstacles", "path", "operation", "options"}
 NOT_NUMBERS |= {"model", "integrator", "tools", "wall_velocity"}
@@ -94,14 +95,11 @@ TABLE = [
     ),
     (VolumeRenderer, {"samples": 4}, "size samples"),
     (WaterRenderer, {"floor": [[[0.5, 1.0]]] * 3}, ""),
-    (MLP, {"observation_size": 2, "action_size": 2, "hidden": [3, 3]}, "observation_size action_size hidden"),
-    (
-        Actor,
-        {"observation_size": 2, "action_size": 2, "hidden": [3, 3], "limit": 0.5},
-        "observation_size action_size hidden limit",
-    ),
+    (MLP, NETWORK | RANGE, "observation_size action_size hidden action_range"),
+    (Actor, NETWORK | {"limit": 0.5, "action_range": None}, "observation_size action_size hidden limit"),
+    (Actor, NETWORK | RANGE | {"limit": None}, "observation_size action_size hidden action_range"),
     (Normaliser, {"size": 2}, "size"),
-    (Periodic, {"action_size": 2, "period": 9}, "action_size period harmonics goal_size"),
+    (Periodic, {"action_size": 2, "period": 9} | RANGE, "action_size period harmonics goal_size action_range"),
     (Task, {"steps": 4}, "steps interval"),
     (Walk, {"steps": 4}, "steps shove interval"),
     (Steer, {"steps": 4, "speed": 0.5, "interval": 2}, "steps speed interval changes shove"),
@@ -191,7 +189,7 @@ def test_a_whole_number_makes_no_integer_parameter(kind, samples, name, value, m
 
 @pytest.mark.parametrize(("kind", "samples", "name", "value"), cases(has_gradient=False))
 def test_an_argument_without_a_gradient_refuses_one(kind, samples, name, value):
-    word = IN_MESSAGES.get(name, "width" if kind in (MLP, Actor) and name != "limit" else name.removeprefix("clock_"))
+    word = IN_MESSAGES.get(name, "width" if kind in (MLP, Actor) and name in NETWORK else name.removeprefix("clock_"))
     for form in (whole, holding):
         for wrap in (nn.Parameter, torch.Tensor.requires_grad_):
             with pytest.raises((ValueError, TypeError), match=word):

@@ -11,7 +11,6 @@ from difflab.quantities import constant
 from difflab.simulation.dynamics import Dynamics
 
 
-@torch.no_grad()
 def checked_range(name: str, given: object, size: int) -> Tensor:
     """The least and the greatest of each of `size` actions, (2, size), as float64 on the CPU."""
     cure = f"{name} must give the least and the greatest action, each a number or of shape ({size},)"
@@ -25,6 +24,7 @@ def checked_range(name: str, given: object, size: int) -> Tensor:
     return torch.stack([low.expand(size), high.expand(size)])
 
 
+@torch.no_grad()
 def action_range_of(sim: Dynamics) -> Tensor:
     given = sim.action_range() if sim._has_hook("action_range") else (-1.0, 1.0)
     return checked_range(f"{type(sim).__name__}.action_range()", given, sim.action_size)
