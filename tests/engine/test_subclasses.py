@@ -163,7 +163,8 @@ def test_a_subclass_adds_a_stage_a_value_and_an_observation_to_a_built_in():
         path = dl.rollout(sim, sim.initial_state(), 4, policy=acting, parameters={"damping": 0.5})
         close(path.height[-1], torch.full((1, 4, 4), 2.0))
         close(path.actions, policy(0.5 + path.height[:-1, :, 0, :1]))
-    close(sim.observe(path[-1]), [[2.25]])
+    close(sim.observe(path[-1]), [[2.5]])  # what the policy would have seen next
+    close(sim.observe(sim.initial_state(height=path.height[-1])), [[2.25]])
     dl.gradcheck(sim, steps=3)
 
 
