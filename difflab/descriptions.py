@@ -1,5 +1,8 @@
 """What some objects are, as plain data that a file can keep, and in what two such descriptions differ."""
 
+import argparse
+import bisect
+import dataclasses
 import dis
 import functools
 import hashlib
@@ -67,7 +70,7 @@ class _Describer:
         self._functions = set[object]()  # that are described already
 
     def entries(self, path: str, value: Any, owners: tuple[int, ...]) -> _Entries:
-        if id(value) in self._left_out or id(value) in owners or len(owners) > _DEEPEST:
+        if id(value) in self._left_out or id(value) in owners or len(owners) > _DEEPEST or _is_path(value):
             return
         if value is None or isinstance(value, bool | str):
             yield path, repr(value)
@@ -75,7 +78,7 @@ class _Describer:
             yield path, [float(value)] if math.isfinite(value) and abs(float(value)) < 1 / _ROUNDING else str(value)
         elif isinstance(value, Tensor | np.ndarray):
             yield from _array_entries(path, value)
-        elif not isinstance(value, os.PathLike | types.ModuleType):
+        elif not isinstance(value, types.ModuleType):
             value = _undecorated(value)
             yield path, _kind(value)
             if isinstance(value, types.FunctionType) and _is_users(value):
@@ -103,9 +106,10 @@ class _Describer:
         if function in self._functions or not _is_users(function):
             return
         self._functions.add(function)
-        found = {name: function.__globals__.get(name) for name in _global_names(function.__code__)}
+        outside = dict(function.__globals__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            found[name] = cell.cell_contents if cell != types.CellType() else None
+            outside[name] = cell.cell_contents if cell != types.CellType() else None
+        found = dict(_named_values(function.__code__, outside))
         read = numbers.Real, Tensor, np.ndarray, tuple, types.FunctionType
         yield from ((f"'s {name}", value) for name, value in found.items() if isinstance(value, read))
         yield from ((f".{name}", getattr(function, name)) for name in ("__defaults__", "__kwdefaults__"))
@@ -162,18 +166,56 @@ def _is_users(definition: Any) -> bool:
     return not (_is_own(definition) or name in sys.builtin_module_names or file.startswith(_INSTALLED))
 
 
-def _global_names(code: types.CodeType) -> list[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    own = (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL")
-    return [*own, *itertools.chain.from_iterable(map(_global_names, inner))]
+def _is_path(value: object) -> bool:
+    """Also a string that leads into a folder of this machine."""
+    if isinstance(value, str):
+        return os.sep in value and os.path.isdir(os.path.dirname(value))  # noqa: PTH112, PTH120 - never raises
+    return isinstance(value, os.PathLike)
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    """Without those that only the layout of the source causes."""
+    return [one for one in dis.get_instructions(code) if one.opname not in ("NOP", "EXTENDED_ARG")]
+
+
+def _named_values(code: types.CodeType, outside: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """What the code reads from `outside`, as far as it spells that out, as in `options.weights["effort"]`."""
+    instructions = _instructions(code)
+    for place, first in enumerate(instructions):
+        if first.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and first.argval in outside:
+            name, value = first.argval, outside[first.argval]
+            yield name, value
+            for step in (one for one in instructions[place + 1 :] if one.opname != "BINARY_SUBSCR"):
+                key = step.argval
+                if step.opname == "LOAD_CONST" and isinstance(value, dict) and isinstance(key, str):
+                    name, value = f"{name}[{key!r}]", value.get(key)
+                elif step.opname == "LOAD_ATTR" and _is_record(value):
+                    name, value = f"{name}.{key}", inspect.getattr_static(value, key, None)
+                else:
+                    break
+                yield name, value
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _named_values(constant, outside)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value)
 
 
 def _digest(code: types.CodeType) -> str:
-    """Comments, layout and the place in a file do not count."""
+    """Comments, the docstring, layout and the place in a file do not count."""
+    instructions = _instructions(code)
+    offsets = [one.offset for one in instructions]
 
-    def spelling(constant: object) -> str:
+    def operand(one: dis.Instruction) -> object:
+        if one.opcode in dis.hasjrel:
+            return bisect.bisect_left(offsets, one.argval)
+        if one.opcode not in dis.hasconst:
+            return one.argval if one.opcode in dis.hasname else one.arg
+        constant = code.co_consts[one.arg or 0]
         if isinstance(constant, types.CodeType):
             return _digest(constant)
-        return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
+        return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
 
-    return hashlib.sha256(repr((code.co_code, code.co_names, *map(spelling, code.co_consts))).encode()).hexdigest()
+    return hashlib.sha256(repr([(one.opname, operand(one)) for one in instructions]).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """A checkpoint goes on only with the training that wrote it."""
 
+import argparse
 import logging
 
 import numpy as np
@@ -28,6 +29,16 @@ def rewritten():
             return super().cost(sim, path, goal).sqrt()
 
     return Weighted(6, [0.2, 0.6])
+
+
+def configured(weight, resume=False):
+    options = argparse.Namespace(weights={"place": weight}, resume=resume)
+
+    class Configured(Stay):
+        def cost(self, sim, path, goal):
+            return options.weights["place"] * super().cost(sim, path, goal)
+
+    return Configured(6, [0.2, 0.6])
 
 
 def layers(activation=nn.Tanh):
@@ -65,6 +76,7 @@ def train(file, sim=None, policy=None, task=None, kind=Trainer, rate=0.01, callb
         ({}, {"task": Stay(6, [0.2, 0.6])}, "task was Weighted, and is Stay"),
         ({"task": Stay(6, [0.2, 0.6])}, {"task": Stay(6, [0.2, 0.6], edge=2)}, r"task\.edge was 1, and is 2"),
         ({}, {"task": weighted(2)}, r"task\.cost's weight was 1, and is 2"),
+        ({"task": configured(1)}, {"task": configured(2)}, r"options\.weights\['place'\] was 1, and is 2"),
         ({}, {"task": rewritten()}, r"task\.cost's code has changed"),
         ({}, {"policy": layers(nn.ReLU)}, r"policy\.1 was Tanh, and is ReLU"),
         ({}, {"sim": with_k(1.2)}, r"sim\.k was 1\.1, and is 1\.2"),
@@ -107,6 +119,35 @@ def test_a_task_may_keep_notes_and_a_stopped_training_may_take_another_rate(tmp_
     sim, task = (learning_k(), Logging(tmp_path / "two")) if is_rebuilt else (sim, task)
     losses = train(file, sim, task=task, rate=0.001)
     assert (len(losses), losses[0]) == (4, pytest.approx(first))
+
+
+def test_an_option_that_the_task_does_not_read_and_the_name_of_its_log_may_change(tmp_path):
+    file, first, second = tmp_path / "kept.safetensors", configured(1), configured(1, resume=True)
+    first.log, second.log = str(tmp_path / "one.log"), str(tmp_path / "two.log")
+    assert train(file, task=first) == train(file, task=second)
+
+
+COST = "def cost(x):\n    if x is None: pass\n    return x.sum(dim=0) if x else 2\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("(x):", '(x):\n    """What it is for."""', False),
+        ("def", "# Why.\n\ndef", False),
+        (": pass", ":\n        pass", False),
+        ("2", "3", True),
+        ("dim", "axis", True),
+        ("sum", "mean", True),
+        ("if x else", "if not x else", True),
+    ],
+)
+def test_only_an_edit_to_what_code_does_is_a_difference(old, new, counts):
+    def described(source):
+        exec(source, names := {"__name__": __name__})
+        return descriptions.describe({"cost": names["cost"]})
+
+    assert bool(descriptions.differences(described(COST), described(COST.replace(old, new)))) == counts
 
 
 def test_a_checkpoint_without_a_description_goes_on(tmp_path):
