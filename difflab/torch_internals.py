@@ -71,6 +71,18 @@ def autograd_inside_op() -> Iterator[None]:
             _is_inside_op.reset(token)
 
 
+@contextlib.contextmanager
+def lazy_views_inside_op() -> Iterator[None]:
+    """Under a dispatch mode, as in a compiled graph's first run, an op's body would ignore `.conj()` and the like."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ZeroTensor, False),
+    ):
+        yield
+
+
 def saves_through_hooks() -> bool:
     """Whether autograd hands what it saves to someone else, as it does in a checkpoint."""
     if _SHOWS_HOOKS:

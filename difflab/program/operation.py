@@ -1,9 +1,13 @@
 """`dl.Operation`: many steps at once, with an adjoint of their own."""
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from difflab import torch_internals
 
 
 class Operation:
@@ -25,5 +29,20 @@ class Operation:
     def backward(
         self, now: Any, p: Any, every: int, seeds: Mapping[str, Tensor], wanted: Collection[str]
     ) -> Mapping[str, Tensor]:
-        """The gradient of each `wanted` input, such as "now.x" or "p.action", from those of what `forward` gave."""
-        raise NotImplementedError
+        """The gradient of each `wanted` input, such as "now.x" or "p.action", from those of what `forward` gave.
+
+        By default `forward` runs again, under autograd.
+        """
+        frames, leaves = {"now": copy.copy(now), "p": copy.copy(p)}, {}
+        with torch_internals.autograd_inside_op():
+            for name in {*wanted, *(f"now.{field}" for field in seeds)}:
+                frame, _, field = name.partition(".")
+                leaves[name] = getattr(frames[frame], field).detach().requires_grad_()
+                setattr(frames[frame], field, leaves[name])
+            found = self.forward(frames["now"], frames["p"], every)
+            reached = [name for name in seeds if found[name].requires_grad]
+            if not reached:
+                raise RuntimeError(f"Autograd cannot follow {type(self).__name__}.forward. Give it a backward method.")
+            outputs, weights = [found[name] for name in reached], [seeds[name] for name in reached]
+            gradients = torch.autograd.grad(outputs, [leaves[name] for name in wanted], weights, materialize_grads=True)
+        return dict(zip(wanted, gradients, strict=True))

@@ -189,7 +189,8 @@ def _input_gradients(
 
 
 def _forward(operation: int, inputs: list[Tensor], integers: list[int], reals: list[float]) -> list[Tensor]:
-    outputs = _outputs(_operations[operation], Call([tensor.contiguous() for tensor in inputs], integers, reals))
+    with torch_internals.lazy_views_inside_op():
+        outputs = _outputs(_operations[operation], Call([tensor.contiguous() for tensor in inputs], integers, reals))
     # A graph that waits for its backward pass holds the outputs, and so through this the operation.
     vars(outputs[0].untyped_storage())["difflab_owners"] = [owner() for owner in _owners[operation]]
     return outputs
@@ -204,7 +205,8 @@ def _backward(
     seeds: list[Tensor],
     wanted: list[bool],
 ) -> list[Tensor]:
-    return _input_gradients(_operations[operation], Call(inputs, integers, reals), outputs, seeds, wanted)
+    with torch_internals.lazy_views_inside_op():
+        return _input_gradients(_operations[operation], Call(inputs, integers, reals), outputs, seeds, wanted)
 
 
 def _allocate_gradients(operation: int, inputs: list[Tensor], *rest: Any) -> list[Tensor]:
