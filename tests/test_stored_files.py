@@ -17,6 +17,7 @@ from difflab.controllers import load_policy, saving
 from difflab.experiments import run_folder
 from difflab.program.state import fields_of
 from difflab.simulators import MPM, Electric, MassSpring, RigidBodies, scene_files
+from difflab.vision import WaterRenderer
 from tests import second_release, stored_objects
 from tests.helpers import close
 
@@ -108,10 +109,18 @@ def results_of_mended_fluid(name, folder):
     return fields, gradients
 
 
+def water_renderer_anew(old):
+    """Its optics have changed, so it must draw as one with today's defaults and its floor."""
+    return WaterRenderer(old.floor)
+
+
 @pytest.mark.parametrize("name", [*SECOND_MODULES, "trajectory", "trainer", "actor-critic", "env", "vector env"])
 def test_what_the_second_release_pickled_gives_its_results(name, tmp_path):
     then = of_second_release()
     expected = results_of_mended_fluid(name, tmp_path) if name in ("smoke", "fluid") else then["results"][name]
+    if name == "water renderer":
+        draw, (renderer, height) = then["saved"][name]
+        expected = draw(water_renderer_anew(renderer), height)
     cases = [pickle.loads(then["pickles"][name]), *([then["saved"][name]] if name in SECOND_MODULES else [])]
     cases.append(pickle.loads(pickle.dumps(cases[0])))
     for function, given in cases:
@@ -128,7 +137,17 @@ def test_the_second_releases_state_dicts_load_into_simulators_built_anew(tmp_pat
 
 def test_a_pickled_renderer_draws_what_it_did(stored):
     for renderer, scene, image in unpickled(stored)["renderers"]:
-        close(renderer(scene), image)
+        close(renderer(scene), water_renderer_anew(renderer)(scene) if isinstance(renderer, WaterRenderer) else image)
+
+
+@pytest.mark.parametrize(("stored_sky", "sky"), [((1.5, 3, 4.5), (0.45, 0.9, 1.35)), ((1, 2, 3), (1, 2, 3))])
+def test_a_water_renderers_state_dict_without_a_camera_looks_straight_down(stored_sky, sky):
+    stored = WaterRenderer(torch.rand(3, 4, 4), depth=9.0, sky=stored_sky).state_dict()
+    for name in ("pixel_size", "tilt", "distance", "exposure"):
+        del stored[name]
+    renderer = WaterRenderer(torch.zeros(3, 4, 4), tilt=(0.1, 0), exposure=2.0)
+    renderer.load_state_dict(stored)
+    torch.testing.assert_close(renderer.state_dict(), WaterRenderer(stored["floor"], depth=9.0, sky=sky).state_dict())
 
 
 def test_a_policy_acts_as_it_did(stored):

@@ -16,53 +16,113 @@ from tests.helpers import close
 EFFECTS = ["refraction", "caustics", "absorption", "reflection", "glints"]
 ROWS, COLUMNS = torch.meshgrid(torch.arange(24.0).double(), torch.arange(40.0).double(), indexing="ij")
 FLAT = torch.zeros(1, 24, 40, dtype=torch.float64)
+INSIDE = (..., slice(7, -7), slice(7, -7))  # of a plane, which the walls mirror
+
+
+def linear(code):
+    return torch.where(code <= 0.04045, code / 12.92, ((code + 0.055) / 1.055) ** 2.4)
+
+
+def srgb(light):
+    return torch.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
 
 
 def only(*effects, floor=0.5, **keywords):
+    """`floor` is in linear light."""
     floor = floor if isinstance(floor, torch.Tensor) else torch.full((3, 24, 40), floor, dtype=torch.float64)
-    return WaterRenderer(floor, **{effect: effect in effects for effect in EFFECTS}, **keywords)
+    return WaterRenderer(srgb(floor), **{effect: effect in effects for effect in EFFECTS}, **keywords)
+
+
+def ramps(**keywords):
+    """What this shows says where it looks."""
+    return only("refraction", floor=torch.stack([(ROWS + 1) / 25, (COLUMNS + 1) / 41, 0 * ROWS]), **keywords)
+
+
+def shift_seen(image):
+    return torch.stack([25 * linear(image[0]) - 1 - ROWS, 41 * linear(image[1]) - 1 - COLUMNS])
 
 
 class TestWaterRenderer(ImageContract):
     test_values_and_gradients_match_plain_torch = None  # each effect has a closed form below
 
     def make(self, **placement):
-        return WaterRenderer(0.5 + 0.4 * (ROWS + COLUMNS**2).sin().expand(3, -1, -1), sun_width=0.3, **placement)
+        floor = 0.5 + 0.4 * (ROWS + COLUMNS**2).sin().expand(3, -1, -1)
+        return WaterRenderer(floor, sun_width=0.3, tilt=(0.2, -0.1), distance=150.0, **placement)
 
     def inputs(self):
         return [0.3 * torch.randn(2, 24, 40, dtype=torch.float64)]
 
 
-def test_flat_water_with_only_refraction_shows_the_floor(device):
-    floor = torch.rand(3, 24, 40).round(decimals=1).to(device)
-    assert torch.equal(only("refraction", floor=floor)(FLAT.to(floor))[0], floor)
+def test_flat_water_shows_the_floor_as_a_pixel_averages_it(device):
+    floor = torch.rand(3, 24, 40, dtype=torch.float64, device=device)
+    close(linear(only(floor=floor)(FLAT.to(floor))[0]), floor)
+    weights = floor.new_tensor([1, 6, 1]) / 8
+    padded = nn.functional.pad(floor[:, None], (1, 1, 1, 1), "replicate")
+    averaged = nn.functional.conv2d(padded, weights.outer(weights)[None, None])[:, 0]
+    close(linear(only("refraction", floor=floor)(FLAT.to(floor))[0]), averaged)
 
 
 @pytest.mark.parametrize(("down", "across"), [(0.3, 0.0), (-0.1, 0.25)])
 def test_a_tilted_plane_shifts_the_floor_by_snells_law(down, across):
-    height = down * (ROWS - 12) + across * (COLUMNS - 20)
-    camera = only(
-        "refraction", floor=torch.stack([ROWS / 24, COLUMNS / 40, 0 * ROWS]), depth=30.0, refractive_index=1.4
-    )
+    height, camera = down * (ROWS - 12) + across * (COLUMNS - 20), ramps(depth=30.0, refractive_index=1.4)
     slope = math.hypot(down, across)
     incidence = math.atan(slope)
     shift = (30 + height) * math.tan(incidence - math.asin(math.sin(incidence) / 1.4))
-    expected = torch.stack([shift * down / slope, shift * across / slope], dim=-1)
-    close(camera.displacement(height[None])[0], expected)
-    image = camera(height[None])[0]
-    close(torch.stack([24 * image[0] - ROWS, 40 * image[1] - COLUMNS], dim=-1)[6:-6, 6:-6], expected[6:-6, 6:-6])
+    expected = torch.stack([shift * down / slope, shift * across / slope])[INSIDE]
+    close(camera.displacement(height[None])[0].permute(2, 0, 1)[INSIDE], expected)
+    close(shift_seen(camera(height[None])[0])[INSIDE], expected)
 
 
-def test_absorption_follows_beer_and_lambert():
-    image = only("absorption", depth=20.0, attenuation=(0.01, 0.02, 0.0))(FLAT + 5)
-    close(image[0, :, 3, 3], [0.5 * math.exp(-0.5), 0.5 * math.exp(-1), 0.5])
+@pytest.mark.parametrize("distance", [math.inf, 80.0])
+def test_a_leaning_camera_follows_each_ray_to_a_plane_and_on_to_the_floor(distance):
+    tilt, depth, index, slope = torch.tensor([0.3, -0.2]).double(), 8.0, 1.333, torch.tensor([0.1, 0.05]).double()
+    centre, up = torch.tensor([11.5, 19.5]).double(), torch.ones(1).double()
+    toward_eye = nn.functional.normalize(torch.cat([tilt.tan(), up]), dim=0)
+    aim = centre + depth * toward_eye[:2] / (index**2 - toward_eye[:2].square().sum()).sqrt()
+    pixels = torch.stack([ROWS, COLUMNS], -1)
+    still = aim + (pixels - centre) / (1 + depth / index / distance)
+    ray = nn.functional.normalize(nn.functional.pad(still - aim, (0, 1)) / distance - toward_eye, dim=-1)
+    hit = (
+        nn.functional.pad(still, (0, 1))
+        + ray * (((still - centre) @ slope) / (ray[..., 2] - ray[..., :2] @ slope))[..., None]
+    )
+    normal = nn.functional.normalize(torch.cat([-slope, up]), dim=0)
+    along_surface = (ray - (ray @ normal)[..., None] * normal) / index
+    bent = along_surface - (1 - along_surface.square().sum(-1, keepdim=True)).sqrt() * normal
+    landing = hit[..., :2] - bent[..., :2] / bent[..., 2:] * (depth + hit[..., 2:])
+    image = ramps(depth=depth, tilt=tilt, distance=distance)(((pixels - centre) @ slope)[None])[0]
+    inside = (..., slice(8, -9), slice(9, -9))
+    close(shift_seen(image)[inside], (landing - pixels).permute(2, 0, 1)[inside], 1e-4)
+
+
+def swell(cells):
+    rows, columns = ((torch.arange(count).double() + 0.5) / count for count in cells)
+    return 0.3 * (torch.cos(4 * math.pi * rows)[:, None] * torch.cos(5 * math.pi * columns))[None]
+
+
+@pytest.mark.parametrize("cells", [(18, 30), pytest.param((72, 120), marks=pytest.mark.slow)])
+def test_the_surface_may_have_more_or_fewer_cells_than_the_floor_has_pixels(cells):
+    camera = WaterRenderer(0.5 + 0.3 * (ROWS / 3 + COLUMNS / 4).sin().expand(3, -1, -1), depth=20.0, sun_width=0.3)
+    close(camera(swell(cells)), camera(swell((24, 40))), 5e-3)
+
+
+def test_lengths_may_be_in_any_unit():
+    floor, height = torch.rand(3, 24, 40, dtype=torch.float64), swell((24, 40))
+    in_pixels, in_metres = (WaterRenderer(floor, pixel_size=size, distance=99 * size) for size in (1, 0.002))
+    close(in_metres(0.002 * height), in_pixels(height))
+    close(in_metres.displacement(0.002 * height), 0.002 * in_pixels.displacement(height))
+
+
+def test_absorption_follows_beer_and_lambert_and_exposure_scales_light():
+    image = only("absorption", depth=20.0, attenuation=(0.01, 0.02, 0.0), exposure=1.5)(FLAT + 5)
+    close(linear(image)[0, :, 3, 3], [0.75 * math.exp(-0.5), 0.75 * math.exp(-1), 0.75])
 
 
 def test_reflection_follows_fresnel():
-    camera = only("reflection", floor=0.0, sky=(1, 1, 1), refractive_index=1.5, sun_direction=(0, 1, 1e-12))
-    close(camera(FLAT), torch.full((1, 3, 24, 40), 0.04), 1e-7)
+    camera = only("reflection", floor=0.0, sky=(1, 1, 1), refractive_index=1.5)
+    close(linear(camera(FLAT)), torch.full((1, 3, 24, 40), 0.04), 1e-7)
     brewster = math.atan(1.5)  # where only one polarisation is reflected
-    close(camera(1.5 * ROWS[None])[0, 0, 5, 5], math.cos(2 * brewster) ** 2 / 2, 1e-7)
+    close(linear(camera(1.5 * ROWS[None]))[0, 0, 9, 9], math.cos(2 * brewster) ** 2 / 2, 1e-7)
 
 
 def test_a_glint_appears_where_the_surface_mirrors_the_sun():
@@ -70,18 +130,25 @@ def test_a_glint_appears_where_the_surface_mirrors_the_sun():
     normal = nn.functional.normalize(torch.tensor([-0.2, 0.3, 1]), dim=0)
     image = only("glints", sun_direction=2 * normal[2] * normal - torch.tensor([0, 0, 1]))(bowl[None])[0, 0]
     assert divmod(int(image.argmax()), 40) == (16, 14)
-    assert image[0, 0] == 0.5
+    close(linear(image[5, 30]), 0.5)
 
 
 def test_caustics_conserve_light_and_gather_it_under_crests():
     camera = only("caustics", floor=0.2, sunlit=1.0, sun_direction=(0, 0, 1), depth=10.0)
-    close(camera(FLAT), torch.full((1, 3, 24, 40), 0.2, dtype=torch.float64))
-    wavenumber = math.pi / 20
+    close(linear(camera(FLAT)), torch.full((1, 3, 24, 40), 0.2, dtype=torch.float64))
+    wavenumber = math.pi / 4
     wave = torch.cos(wavenumber * (COLUMNS + 0.5))
-    light = camera(0.2 * wave[None])[0, 0] / 0.2
-    assert float(light.mean()) == pytest.approx(1, abs=1e-9)
-    weak_lens = 10 * (1 - 1 / 1.333) * 0.2 * wavenumber**2 * wave
-    close(light[:, 3:-3] - 1, weak_lens[:, 3:-3], 0.05)  # slopes at the edges are one-sided
+    light = linear(camera(0.01 * wave[None]))[0, 0] / 0.2
+    assert float(light.mean()) == pytest.approx(1, abs=1e-6)
+    close(light - 1, 10 * (1 - 1 / 1.333) * 0.01 * wavenumber**2 * wave, 0.05)
+
+
+@pytest.mark.parametrize("turn", [0.0, 0.5, math.pi / 4])
+def test_light_that_is_spread_threefold_has_no_stripes(turn):
+    across = math.cos(turn) * (COLUMNS - 19.5) + math.sin(turn) * (ROWS - 11.5)
+    camera = only("caustics", floor=0.6, sunlit=1.0, sun_direction=(0, 0, 1), depth=4e4)
+    light = linear(camera((across**2 / (4e4 * (1 - 1 / 1.333)))[None].clamp(max=0.004)))[0, 0, 10:14, 18:22] / 0.6
+    close(light, torch.full_like(light, 1 / 3), 0.1)
 
 
 def test_highlights_stay_below_one_and_keep_a_gradient():
@@ -96,7 +163,7 @@ def test_highlights_stay_below_one_and_keep_a_gradient():
 def test_gradients_reach_the_height_the_floor_and_every_parameter(device, amplitude):
     camera = WaterRenderer(torch.rand(3, 24, 40), sun_width=0.3, device=device)
     errors = dl.gradcheck(camera, amplitude * torch.randn(2, 24, 40).to(device))
-    assert errors.keys() == {"inputs[0]", *(f"parameters.{name}" for name in camera.state_dict())}
+    assert errors.keys() == {"inputs[0]", *(f"parameters.{name}" for name in camera.state_dict() if name != "distance")}
 
 
 def test_a_batch_equals_its_members_and_copies_agree(device):
@@ -124,8 +191,12 @@ def test_bad_input_names_the_cure():
         only(floor=torch.rand(8, 8, 3))
     with pytest.raises(ValueError, match="at least 1"):
         only(refractive_index=0.5)
-    with pytest.raises(ValueError, match=r"\(batch, 24, 40\)"):
+    with pytest.raises(ValueError, match=r"\(batch, 24, 40\), or those proportions"):
+        only()(FLAT.mT)
+    with pytest.raises(ValueError, match="add one with"):
         only()(FLAT[0])
+    with pytest.raises(ValueError, match="in radians"):
+        only(tilt=(5, 0))
     with pytest.raises(TypeError, match="float64"):
         only()(FLAT.float())
     with pytest.raises(dl.SimulationError, match="environment 1"):

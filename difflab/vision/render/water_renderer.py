@@ -1,68 +1,96 @@
-"""`WaterRenderer`: a pool seen from straight above, with a picture on its floor."""
+"""`WaterRenderer`: a pool seen from above, with a picture on its floor."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 import difflab as dl
+from difflab import quantities
+from difflab.errors import RangeError
 from difflab.language import Device, Quantity
-from difflab.vision.render import water_optics as optics
+from difflab.migration import water as migration
+from difflab.vision.render import caustics
+from difflab.vision.render import water_shading as shading
 from difflab.vision.render.renderer import Renderer
+from difflab.vision.render.water_view import View
+
+_DEPTH, _ATTENUATION = 60.0, (0.0022, 0.0005, 0.0001)  # in pixels
+_MOST_TILT = math.radians(70)
+_FEWEST_RAYS, _MOST_RAYS = 2, 4  # along a pixel's side
 
 
 class WaterRenderer(Renderer):
-    """From heights (batch, rows, columns) to images (batch, 3, rows, columns) in 0..1. Lengths are in pixels.
+    """From heights (batch, rows, columns) to images in sRGB, (batch, 3, rows, columns) like the floor, in 0..1.
+
+    The heights cover the floor, with more or fewer cells than it has pixels. Light is summed linearly.
 
     Args:
-        floor: The picture under the water, (3, rows, columns) in 0..1.
-        depth: Of still water.
+        floor: The picture under the water, (3, rows, columns) in sRGB, in 0..1.
+        pixel_size: The side of the floor's pixels. Heights and all other lengths are in its unit.
+        depth: Of still water. By default 60 pixels.
         refractive_index: At least 1.
-        refraction: Bend each pixel's ray by Snell's law.
+        refraction: Bend each pixel's rays by Snell's law.
         caustics: Let the surface focus sunlight on the floor.
-        absorption: Dim each colour along its way down and up, at `attenuation` per pixel.
+        absorption: Dim each colour along its way down and up.
         reflection: Mirror the `sky` by Fresnel's equations.
         glints: Mirror the sun.
+        attenuation: Of each colour, per unit of length. By default (0.0022, 0.0005, 0.0001) a pixel.
         sunlit: The share of the floor's light that comes straight from the sun, and so forms caustics.
-        sky: Its colour overhead, where a white floor is 1. It brightens toward the sun.
+        sky: Its colour in linear light, where a white floor is 1.
         sun_direction: (row, column, up), of any length.
         sun_brightness: Of its centre, where a white floor is 1.
         sun_width: In radians: its own, widened by ripples too fine for the grid.
+        tilt: The radians by which the camera leans toward the last row, and toward the last column.
+        distance: From the camera to the surface. If it is finite, the picture has perspective.
+        exposure: A factor on all light.
     """
 
     _inputs = ("height",)
+    _tanks: tuple[dl.Simulator, ...] = ()  # the one that `of` follows, which is no submodule
     floor: Tensor
 
     def __init__(
         self,
         floor: Quantity,
         *,
-        depth: Quantity = 60.0,
+        pixel_size: Quantity = 1.0,
+        depth: Quantity | None = None,
         refractive_index: Quantity = 1.333,
         refraction: bool = True,
         caustics: bool = True,
         absorption: bool = True,
         reflection: bool = True,
         glints: bool = True,
-        attenuation: Quantity = (0.0022, 0.0005, 0.0001),
+        attenuation: Quantity | None = None,
         sunlit: Quantity = 0.3,
-        sky: Quantity = (1.5, 3.0, 4.5),
+        sky: Quantity = (0.45, 0.9, 1.35),
         sun_direction: Quantity = (-0.35, -0.25, 1.0),
         sun_brightness: Quantity = 50.0,
         sun_width: Quantity = 0.06,
+        tilt: Quantity = (0.0, 0.0),
+        distance: Quantity = math.inf,
+        exposure: Quantity = 1.0,
         dtype: torch.dtype | None = None,
         device: Device = None,
     ) -> None:
+        pixel = quantities.size("pixel_size", _detached(pixel_size), may_be_zero=False)
         parameters = {
             "floor": floor,
-            "depth": depth,
+            "depth": _DEPTH * pixel if depth is None else depth,
             "refractive_index": refractive_index,
-            "attenuation": attenuation,
+            "attenuation": [rate / pixel for rate in _ATTENUATION] if attenuation is None else attenuation,
             "sunlit": sunlit,
             "sky": sky,
             "sun_direction": sun_direction,
             "sun_brightness": sun_brightness,
             "sun_width": sun_width,
+            "pixel_size": pixel_size,
+            "tilt": tilt,
+            "distance": distance,
+            "exposure": exposure,
         }
         super().__init__(parameters, dtype, device)
         self.refraction, self.caustics, self.absorption = refraction, caustics, absorption
@@ -74,45 +102,59 @@ class WaterRenderer(Renderer):
         # Only here: an optimiser may step a floor a little past its range later.
         dl.Allowed(None, least=0, most=1).check("floor", self.parameter_values()["floor"])
 
+    @classmethod
+    def of(cls, tank: dl.Simulator, floor: Quantity, **keywords: Any) -> Self:
+        """For the heights of a `Tank`, in metres. Its `cell` and `depth` are followed: those of a state's own run."""
+        if not isinstance(tank, dl.Simulator) or not {"cell", "depth"} <= tank.parameter_values().keys():
+            raise TypeError(f"WaterRenderer.of takes a Tank, not a {type(tank).__name__}. Use WaterRenderer(floor).")
+        if taken := {"pixel_size", "depth"} & keywords.keys():
+            raise ValueError(f"{min(taken)} follows from the tank. Leave it out.")
+        keywords.setdefault("dtype", tank.dtype)
+        keywords.setdefault("device", tank.device)
+        lengths = _lengths(tank, tank.parameter_values(), cls(floor, **keywords).floor.shape[2])
+        keywords.update({name: float(length.detach()) for name, length in lengths.items()})
+        renderer = cls(floor, **keywords)
+        renderer._tanks = (tank,)
+        return renderer
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        migration.add_camera(self)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        migration.add_stored_camera(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def forward(self, height: Tensor | dl.State, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
         """`parameters` replaces physical parameters for this call, as in `rollout`."""
-        return self._image([self._fitting(height)], parameters, (3, *self.floor.shape[1:]))
+        return self._image([self._fitting(height)], self._with_tank(height, parameters), (3, *self.floor.shape[1:]))
 
     def _draw(self, inputs: Sequence[Tensor], p: dict[str, Tensor]) -> Tensor:
-        height, floor = inputs[0], p.pop("floor")
-        p = _for_each(p, len(height))
-        shift = self._shift(height, p)
-        # Sharp interpolation overshoots at edges.
-        unlit = optics.look_up(floor, shift, False) if self.refraction else floor.expand(len(height), -1, -1, -1)
-        unlit = torch.where((unlit < 0) | (unlit > 1), unlit.detach().clamp(0, 1), unlit)
-        if self.absorption:
-            column = (p["depth"][:, None, None] + height).relu()
-            path = column + (column.square() + shift.square().sum(-1) + 1e-12).sqrt()
-            unlit = unlit * torch.exp(-p["attenuation"][:, :, None, None] * path[:, None])
-        lit, sun = unlit, torch.nn.functional.normalize(p["sun_direction"], dim=1)
-        if self.caustics:
-            # Sunlight is gathered where it would fall under flat water, so that the pool casts no shadow.
-            sunward = p["depth"], p["refractive_index"], sun
-            slant = optics.refract(height.new_zeros(len(height), 1, 1), *sunward)
-            light = optics.focus(optics.refract(height, *sunward) - slant)
-            seen = optics.look_up(light[:, None], shift - slant, True)
-            lit = lit * (1 + p["sunlit"][:, None, None, None] * (seen - 1))
-        if self.reflection or self.glints:
-            reflectance, halo, glint = (
-                x[:, None] for x in optics.reflect(height, p["refractive_index"], sun, p["sun_width"])
-            )
-            if self.reflection:
-                lit = torch.lerp(lit, p["sky"][:, :, None, None] * halo, reflectance)
-            if self.glints:
-                lit = lit + p["sun_brightness"][:, None, None, None] * reflectance * glint
-        image: Tensor = optics.roll_off(unlit.flatten(), lit.flatten())
-        return image.view(lit.shape)
+        floor, size = p.pop("floor"), self._size()
+        height, p = _in_pixels(inputs[0], p)
+        water = torch.stack([p["depth"], p["refractive_index"]], 1)
+        toward_sun, finer = torch.nn.functional.normalize(p["sun_direction"]), self._cells_in_pixel(height)
+        sunlight = caustics.sunlight(height, size, finer, water, toward_sun) if self.caustics else height
+        lit = shading.light_floor(floor, sunlight, p["sunlit"], bool(self.caustics))
+        count = max(finer, _FEWEST_RAYS)
+        sun = torch.cat([toward_sun, p["sun_brightness"][:, None], p["sun_width"][:, None]], 1)
+        effects = shading.Effects(*map(bool, (self.refraction, self.absorption, self.reflection, self.glints)))
+        rays = self._view(p).rays(height, count)
+        light = shading.shade(lit, *rays, water, p["attenuation"], p["sky"], sun, count, effects)
+        has_highlights = bool(self.caustics or self.reflection or self.glints)
+        image: Tensor = shading.develop(light.flatten(1), p["exposure"], has_highlights)
+        return image.view(light.shape)
 
-    def displacement(self, height: Tensor, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
-        """How far refraction moves each pixel's view of the floor: (batch, rows, columns, 2), in axis order."""
-        height = self._fitting(height)
+    def displacement(self, height: Tensor | dl.State, *, parameters: Mapping[str, Quantity] | None = None) -> Tensor:
+        """How far the waves move each pixel's view of the floor: (batch, rows, columns, 2), in axis order."""
+        height, parameters = self._fitting(height), self._with_tank(height, parameters)
         self._check_values([height])
-        return self._shift(height, _for_each(self._values_for_run(parameters, len(height)), len(height)))
+        if not self.refraction:
+            return height.new_zeros(len(height), *self._size(), 2)
+        height, p = _in_pixels(height, self._values_for_run(parameters, len(height)))
+        water = torch.stack([p["depth"], p["refractive_index"]], 1)
+        shift: Tensor = shading.displace(*self._view(p).rays(height, 1), water)
+        return shift * p["pixel_size"][:, None, None, None]
 
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         return {
@@ -121,27 +163,62 @@ class WaterRenderer(Renderer):
             "sunlit": dl.Allowed(least=0, most=1),
             "sun_width": dl.Allowed(least=1e-6),
             "sun_direction": dl.Allowed((3,)),
-            **dict.fromkeys(("depth", "sun_brightness"), dl.Allowed(least=0)),
+            "pixel_size": dl.Allowed(above=0),
+            "tilt": dl.Allowed((2,)),
+            "distance": dl.Allowed(above=0, finite=False),
+            **dict.fromkeys(("depth", "sun_brightness", "exposure"), dl.Allowed(least=0)),
             **dict.fromkeys(("attenuation", "sky"), dl.Allowed((3,), least=0)),
         }
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
         if (values["sun_direction"][:, 2] <= 0).any():
-            raise ValueError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
+            raise RangeError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
+        if (values["tilt"].abs() > _MOST_TILT).any():
+            raise RangeError(f"tilt is in radians, and at most {_MOST_TILT:.2f}. Convert degrees with math.radians.")
+
+    def _with_tank(
+        self, height: Tensor | dl.State, parameters: Mapping[str, Quantity] | None
+    ) -> Mapping[str, Quantity] | None:
+        for tank in self._tanks:
+            values = dl.parameters_of(tank, height) if isinstance(height, dl.State) else tank.parameter_values()
+            return {**_lengths(tank, values, self.floor.shape[2]), **(parameters or {})}
+        return parameters
+
+    def _size(self) -> tuple[int, int]:
+        return self.floor.shape[1], self.floor.shape[2]
+
+    def _view(self, p: Mapping[str, Tensor]) -> View:
+        return View(self._size(), p["tilt"], p["nearness"], p["depth"], p["refractive_index"])
+
+    def _cells_in_pixel(self, height: Tensor) -> int:
+        return min(math.ceil(height.shape[2] / self.floor.shape[2]), _MOST_RAYS)
 
     def _fitting(self, height: Tensor | dl.State) -> Tensor:
-        height = self._given("height", height, self.floor.shape[1:])
-        self._check_size("batch x pixels x channels", *height.shape, 3)
+        height = self._given("height", height, ("rows", "columns"))
+        (rows, columns), (_, down, across) = self._size(), height.shape
+        if not down * across or abs(down * columns - across * rows) >= max(rows, columns):
+            raise ValueError(
+                f"height must have shape (batch, {rows}, {columns}), or those proportions, not {tuple(height.shape)}. "
+                "Crop the floor to the shape of the pool."
+            )
+        rays = max(self._cells_in_pixel(height), _FEWEST_RAYS) ** 2
+        padded = (side + 2 * caustics.MARGIN + 1 for side in (rows, columns))
+        self._check_size("batch x pixels x rays x channels", len(height), *padded, rays, 3)
         return height
 
-    def _shift(self, height: Tensor, p: Mapping[str, Tensor]) -> Tensor:
-        if not self.refraction:
-            return height.new_zeros(*height.shape, 2)
-        overhead = height.new_tensor([0, 0, 1]).expand(len(height), 3)
-        shift: Tensor = optics.refract(height, p["depth"], p["refractive_index"], overhead)
-        return shift
+
+def _lengths(tank: Any, values: Mapping[str, Tensor], pixels: int) -> dict[str, Tensor]:
+    return {"pixel_size": values["cell"] * (tank.size[1] / pixels), "depth": values["depth"]}
 
 
-def _for_each(values: Mapping[str, Tensor], batch: int) -> dict[str, Tensor]:
-    return {name: value.expand(batch, *value.shape[1:]) for name, value in values.items()}
+def _detached(value: Quantity) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _in_pixels(height: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    """With every parameter for each environment."""
+    p = {name: value.expand(len(height), *value.shape[1:]) for name, value in values.items()}
+    pixel = p["pixel_size"]
+    lengths = {"depth": p["depth"] / pixel, "attenuation": p["attenuation"] * pixel[:, None]}
+    return height / pixel[:, None, None], p | lengths | {"nearness": pixel / p["distance"]}
