@@ -13,6 +13,7 @@ from difflab.simulators.scene_files import FromScene, Scene
 from difflab.simulators.smoke.flow import Smoke
 from difflab.simulators.springs.mass_spring import MassSpring
 from difflab.simulators.water.pool import Water
+from difflab.simulators.water.tank import Tank
 
 __all__ = [
     "MPM",
@@ -31,6 +32,7 @@ __all__ = [
     "Silhouette",
     "Smoke",
     "Sphere",
+    "Tank",
     "Tool",
     "Water",
     "shape_distance",

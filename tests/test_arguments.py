@@ -32,6 +32,7 @@ from difflab.simulators import (
     Silhouette,
     Smoke,
     Sphere,
+    Tank,
     Tool,
     Water,
 )
@@ -49,6 +50,7 @@ NOT_NUMBERS |= {"model", "integrator", "tools", "wall_velocity"}
 # Each class, values for the arguments whose defaults will not do, and the arguments that have no gradient.
 TABLE = [
     (Water, {"size": [6, 6], "paddles": PAIR, "gauges": [[1, 2]]}, f"size gauges {CLOCK}"),
+    (Tank, {"size": [6, 6], "paddles": PAIR, "gauges": [[1, 2]]}, f"size gauges {CLOCK}"),
     (Smoke, {"size": [6, 6], "pressure_iterations": 2, "fans": PAIR}, "size pressure_iterations substeps"),
     (
         Fluid,
@@ -94,7 +96,7 @@ TABLE = [
         "size links",
     ),
     (VolumeRenderer, {"samples": 4}, "size samples"),
-    (WaterRenderer, {"floor": [[[0.5, 1.0]]] * 3}, ""),
+    (WaterRenderer, {"floor": [[[0.5, 1.0]]] * 3, "depth": 9.0, "attenuation": [0.1] * 3, "distance": 50.0}, ""),
     (MLP, NETWORK | RANGE, "observation_size action_size hidden action_range"),
     (Actor, NETWORK | {"limit": 0.5, "action_range": None}, "observation_size action_size hidden limit"),
     (Actor, NETWORK | RANGE | {"limit": None}, "observation_size action_size hidden action_range"),

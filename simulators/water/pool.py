@@ -1,4 +1,4 @@
-"""`Water`: the arguments, checks and observation around the wave equation."""
+"""`Water`: the arguments and checks around the wave equation."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,8 @@ from torch import Tensor
 import difflab as dl
 from difflab import arguments
 from difflab.language import Device, Quantity
-from difflab.simulators import grids
 from difflab.simulators.water import physics
+from difflab.simulators.water.basin import Basin
 from difflab.simulators.water.stencil import Stencil
 
 Boundary = Literal["reflect", "fixed", "periodic"]
@@ -19,7 +19,7 @@ Boundary = Literal["reflect", "fixed", "periodic"]
 _COURANT_LIMIT = math.sqrt(0.5)
 
 
-class Water(dl.Simulator):
+class Water(Basin):
     """A pool whose surface obeys the damped wave equation. Lengths are in cells, and times in steps.
 
     State: `height` and its rate `velocity`, both (batch, rows, columns).
@@ -38,9 +38,6 @@ class Water(dl.Simulator):
         clock_harmonics: How many multiples of that frequency the observation holds.
     """
 
-    gauges: Tensor
-    paddles: Tensor
-
     def __init__(
         self,
         size: int | Sequence[int] = 256,
@@ -57,39 +54,11 @@ class Water(dl.Simulator):
         dtype: torch.dtype | None = None,
         device: Device = None,
     ) -> None:
-        shape = arguments.sides(size, grids.MAX_CELLS)
         arguments.one_of("boundary", boundary, get_args(Boundary))
-        paddles = grids.places("paddles", paddles, shape)
-        arguments.count("The number of paddles times the pool's longer side", len(paddles) * max(shape), least=0)
-        flat = torch.zeros(()).expand(shape)
-        parameters = {"courant": courant, "damping": damping, "paddles": paddles, "paddle_radius": paddle_radius}
+        physical, clock = {"courant": courant, "damping": damping}, dl.Clock(clock_period, clock_harmonics)
         super().__init__(
-            state={"height": flat, "velocity": flat},
-            parameters={name: arguments.floats(value) for name, value in parameters.items()},
-            stages=(),
-            substeps=substeps,
-            dtype=dtype,
-            device=device,
+            size, physical, boundary, paddles, paddle_radius, gauges, clock, dtype, device, substeps=substeps
         )
-        self._shape, self._boundary = shape, boundary
-        self._clock = dl.Clock(clock_period, clock_harmonics)
-        cells = dl.constant("gauges", grids.places("gauges", gauges, shape)).round()
-        if not ((cells >= 0) & (cells < torch.tensor(shape, device="cpu"))).all():
-            raise ValueError(f"gauges must lie in the pool: each (row, column) at least 0 and below {shape}.")
-        self.register_constant("gauges", cells.int())
-        self.parameter_values()
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self._shape
-
-    @property
-    def boundary(self) -> Boundary:
-        return self._boundary
-
-    @dl.hook
-    def observe(self, state: dl.State) -> Tensor:
-        return torch.cat([self._clock.read(state), state.height[:, self.gauges[:, 0], self.gauges[:, 1]]], dim=1)
 
     @dl.hook
     def action_range(self) -> tuple[float, float]:
@@ -108,24 +77,19 @@ class Water(dl.Simulator):
             scratch=dict.fromkeys(["midway", "lift"] if paddles else ["midway"], shape),
             options={"boundary": self._boundary, "has_paddles": paddles > 0},
             action_size=paddles,
-            observation=dl.Step(
-                [self._clock.stage(), physics.read_gauge.over(len(self.gauges)).bind(offset=self._clock.size)],
-                scratch={"observation": self._clock.size + len(self.gauges)},
-            ),
+            observation=self._observation(),
             operation=None if paddles or is_extended else Stencil(self._boundary, self.substeps),
         )
 
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
-        of_paddles = {"paddles": dl.Allowed((len(self.paddles), 2)), "paddle_radius": dl.Allowed(least=1e-3)}
-        return dict.fromkeys(("courant", "damping"), dl.Allowed(least=0)) | (of_paddles if len(self.paddles) else {})
+        return {**super().declare(shapes), **dict.fromkeys(("courant", "damping"), dl.Allowed(least=0))}
 
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         derived = {name: values[name] for name in ("courant", "damping")} | {"gauges": self.gauges[None]}
         if len(self.paddles):
-            factors = physics.footprints(values["paddles"], values["paddle_radius"], self._shape, self._boundary)
-            derived["down"], derived["across"] = factors
+            derived["down"], derived["across"] = self._footprints(values)
         return derived
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
