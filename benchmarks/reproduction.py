@@ -23,6 +23,7 @@ class Row(NamedTuple):
     title: str
     paper: str
     difference: str
+    options: tuple[str, ...] = ()
 
 
 ROWS = {
@@ -75,7 +76,8 @@ ROWS = {
     "water-attack": Row(
         "Water renderer and adversarial attack",
         "Ripples over a squirrel make VGG-16 see a goldfish, at 99.91%.",
-        "ResNet-18 stands in for VGG-16, and a cat for the squirrel. The ripples must be gentle and smooth.",
+        "A cat stands in for the squirrel. The ripples must be gentle and smooth, and light is summed linearly.",
+        ("--model", "vgg16.tv_in1k"),
     ),
 }
 
@@ -122,7 +124,8 @@ def _result(name: str, folder: Path, device: str) -> dict[str, Any] | None:
     """None if the run failed, which it has said itself."""
     if not (folder / run_folder.VIDEO).exists():
         is_begun = (folder / run_folder.SETTINGS).exists()
-        words = ["resume", str(folder)] if is_begun else ["run", name, "--out", str(folder), "--device", device]
+        start = ["run", name, *ROWS[name].options, "--out", str(folder), "--device", device]
+        words = ["resume", str(folder)] if is_begun else start
         print(f"difflab {' '.join(words)}", flush=True)
         if subprocess.run([sys.executable, "-m", "difflab", *words], check=False).returncode:
             return None
@@ -144,7 +147,7 @@ def _section(name: str, result: Mapping[str, Any] | None, folder: Path, page: Pa
         _narrowed(Image.open(folder / run_folder.PICTURE), _WIDTH).save(page / f"{name}.jpg", quality=85)
         _save_film(folder / run_folder.VIDEO, page / f"{name}.webp")
         lines += [f"![Before and after]({name}.jpg)", ""]
-        lines += [f"- **`difflab run {name}`:** {result['verdict']} [Film]({name}.webp)."]
+        lines += [f"- **`difflab run {' '.join((name, *row.options))}`:** {result['verdict']} [Film]({name}.webp)."]
     return [*lines, f"- **The paper:** {row.paper}", f"- **What differs:** {row.difference}"]
 
 

@@ -6,37 +6,26 @@ The gradient runs from the classifier, through the renderer and every step of th
 
 import dataclasses
 
-import torch
-from torch import nn
-
-import difflab as dl
 from difflab import cli
-from difflab.attacks.objective import first_amplitudes, ripples_within
+from difflab.attacks.waves import FreeWaves
 from difflab.examples import CAT
 from difflab.experiments import attack
 from difflab.simulators import Water
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(attack.Options):
+class Options(attack.StillOptions):
     iterations: int = 300
     learning_rate: float = 0.015
 
 
-class WaterAttack(attack.Attack):
-    is_linear = True
-
+class WaterAttack(attack.StillAttack):
     def __init__(self, options: Options) -> None:
-        water = Water(attack.SIZE, courant=options.courant)
-        super().__init__(options, CAT)
-        self.water, self.ripples = water, ripples_within(self.limits)
-        self.amplitudes = nn.Parameter(first_amplitudes(self.ripples))
-
-    def start(self, generator: torch.Generator | None = None) -> dl.State:
-        return self.water.initial_state(height=self.ripples(self.amplitudes))
-
-    def run(self, state: dl.State, steps: int, every: int) -> dl.Trajectory:
-        return dl.rollout(self.water, state, steps, every=every)
+        water = Water(attack.SIZE, courant=options.courant, device=options.device)
+        super().__init__(options, water, CAT)
+        waves = FreeWaves(water, self.limits, photos=1, seed=options.seed)
+        self.amplitudes = waves.amplitudes
+        self.aim(waves, options.steps, is_robust=options.robust)
 
 
 if __name__ == "__main__":

@@ -7,22 +7,21 @@ import dataclasses
 
 import torch
 
-import difflab as dl
 from difflab import cli
+from difflab.attacks.waves import DrivenWaves
 from difflab.controllers import MLP
 from difflab.examples import CAT
 from difflab.experiments import attack
 from difflab.experiments.experiment import Metrics
 from difflab.optimisation import held_out
 from difflab.simulators import Water
-from difflab.vision.ripples import Ripples
 
 FAINT_SLOPE = 0.01  # root mean square; the trained waves have about ten times this
 TRIALS = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(attack.Options):
+class Options(attack.StillOptions):
     iterations: int = 300
     learning_rate: float = 0.003
     confidence: float = 0.99
@@ -31,29 +30,23 @@ class Options(attack.Options):
     """How many paddles stand in the pool."""
 
 
-class WaterPaddles(attack.Attack):
+class WaterPaddles(attack.StillAttack):
     def __init__(self, options: Options) -> None:
-        water = Water(attack.SIZE, courant=options.courant, damping=0.004, paddles=options.paddles)
-        super().__init__(options, CAT)
-        self.water, self.ripples = water, Ripples(attack.SIZE, shortest=9)
-        self.policy = MLP(water.observation_size, water.action_size, hidden=64)
+        water = Water(
+            attack.SIZE, courant=options.courant, damping=0.004, paddles=options.paddles, device=options.device
+        )
+        super().__init__(options, water, CAT)
+        self.policy = MLP(water.observation_size, water.action_size, hidden=64).to(self.device)
         with torch.no_grad():
             for weight in self.policy.layers[-1].parameters():
                 weight.mul_(0.2)  # so that the first waves are gentle
-
-    def start(self, generator: torch.Generator | None = None) -> dl.State:
-        if generator is None:
-            return self.water.initial_state()
-        faint = self.ripples.random(1, FAINT_SLOPE, generator)
-        return self.water.initial_state(height=torch.cat([torch.zeros_like(faint), faint]))
-
-    def run(self, state: dl.State, steps: int, every: int) -> dl.Trajectory:
-        return dl.rollout(self.water, state, steps, policy=self.policy, every=every, checkpoint=None)
+        self.aim(DrivenWaves(water, self.limits, self.policy, FAINT_SLOPE), options.steps, is_robust=options.robust)
 
     def measure(self) -> Metrics:
-        unseen = self.water.initial_state(height=self.ripples.random(TRIALS, FAINT_SLOPE, held_out(self.seed)))
-        trials = map(self.judge, self.run(unseen, self.steps, self.steps).height[-1].split(1))
-        return {**super().measure(), "lowest_confidence_from_unseen_ripples": min(trials)}
+        generator = held_out(self.seed)
+        unseen = [self.clip_from(start) for _ in range(TRIALS) for start in self.waves.other_starts(generator)]
+        lowest = self.search.judge(torch.cat(unseen)).confidence.min()
+        return {**super().measure(), "lowest_confidence_from_unseen_ripples": float(lowest)}
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
         reached, sentence = super().verdict(before, after)

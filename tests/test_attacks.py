@@ -7,8 +7,9 @@ from torch import nn
 
 import difflab as dl
 from difflab.attacks import water_attack
+from difflab.controllers import Periodic
 from difflab.examples import CAT
-from difflab.simulators import Water
+from difflab.simulators import Smoke, Tank, Water
 from difflab.vision import WaterRenderer, load_photo
 from difflab.vision.ripples import shuffled
 from tests.helpers import close
@@ -159,10 +160,21 @@ def test_shuffled_ripples_keep_their_spectrum():
         ({"target": 1.5}, "name or its index"),
         ({"target": "goldfish"}, "no labels"),
         ({"confidence": 99}, "below 1"),
-        ({"shortest_wavelength": 0.01}, "0.01 pixels"),
+        ({"shortest_wavelength": 0.01}, "0.01 cells"),
         ({"classifier": network().forward}, r"Call .eval\(\)"),
         ({"classifier": nn.Sequential(network(), nn.Softmax(1))}, "Leave out its softmax"),
         ({"courant": 1.0}, "at most 0.707"),
+        ({"simulator": Smoke(8)}, "grid of heights"),
+        ({"simulator": Water(SHAPE), "courant": 0.3}, "your own Water"),
+        ({"simulator": Water(SHAPE, dtype=torch.float64)}, "Convert one"),
+        ({"simulator": Water(40)}, "those proportions"),
+        ({"simulator": Tank(SHAPE), "renderer": WaterRenderer(photos_of(1)[0])}, "WaterRenderer.of"),
+        ({"renderer": WaterRenderer(torch.ones(3, 8, 8))}, "one of the photos"),
+        ({"simulator": Water(SHAPE, paddles=2), "policy": Periodic(2, 8)}, "for one photo"),
+        ({"policy": Periodic(2, 8)}, "needs paddles"),
+        ({"tilt_range": 5}, "in radians"),
+        ({"exposure_range": 0.2}, "a factor of at least 1"),
+        ({"duration": 1e9}, "frames times their cells"),
         ({"loss": lambda images: images.mean((1, 2, 3)) / 0}, "not finite"),
         ({"classifier": None}, "needs a classifier"),
         ({"classifier": lambda images: {"boxes": images}}, "not a dict"),
@@ -173,3 +185,45 @@ def test_shuffled_ripples_keep_their_spectrum():
 def test_what_is_refused(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         water_attack(**{"photos": photos_of(2), "classifier": network(), **BRIEF, **change})
+
+
+def top_classes(model, camera, clip, **parameters):
+    return model.eval()(camera(clip, parameters=parameters)).argmax(1)
+
+
+@pytest.mark.parametrize("boundary", ["reflect", pytest.param("periodic", marks=pytest.mark.slow)])
+def test_a_clip_of_real_waves_holds_its_target_in_every_frame(device, boundary):
+    photos, model = photos_of(1).to(device), network().to(device)
+    tank = Tank(SHAPE, boundary=boundary, device=device)
+    found = water_attack(photos, model, 3, simulator=tank, duration=0.07, baseline_trials=1)
+    assert found.fooled.all()
+    assert found.share > found.baseline
+    close(dl.rollout(tank, found.start, 7).height, found.clips, 1e-4)
+    assert (top_classes(model, WaterRenderer.of(tank, photos[0]), found.clips[:, 0]) == 3).all()
+    assert np.hypot(*np.gradient(found.clips.cpu().numpy(), 0.001, axis=(2, 3))).max() <= 0.4
+
+
+@pytest.mark.slow
+def test_training_over_a_range_holds_where_a_plain_attack_does_not():
+    photos, model, tilt = photos_of(1), network(), 0.15
+    camera, turns = WaterRenderer(photos[0]), torch.arange(16.0)
+    views = {
+        "tilt": 0.8 * tilt * torch.stack([turns.cos(), turns.sin()], 1),
+        "sun_direction": torch.stack([0.08 * turns.sin() - 0.35, 0.08 * turns.cos() - 0.25, 0 * turns + 1], 1),
+        "exposure": 1.1 ** (3 * turns).sin(),
+    }
+
+    def share(**ranges):
+        found = water_attack(photos, model, 3, renderer=camera, confidence=0.99, **BRIEF, **ranges)
+        return (top_classes(model, camera, found.heights.expand(16, -1, -1), **views) == 3).float().mean()
+
+    assert share() < 0.6
+    assert share(tilt_range=tilt, sun_range=0.1, exposure_range=1.2) > 0.85
+
+
+def test_a_policy_learns_to_make_the_waves_in_still_water():
+    photos, model, tank = photos_of(1), network(), Tank(SHAPE, paddles=40, paddle_radius=3.5)
+    policy = Periodic(40, 8, action_range=(-2e-4, 2e-4))
+    found = water_attack(photos, model, 3, simulator=tank, policy=policy, steps=6, duration=0.01, learning_rate=0.03)
+    assert found.fooled.all()
+    close(dl.rollout(tank, tank.initial_state(), 7, policy=policy).height[6:], found.clips, 1e-4)

@@ -1,4 +1,4 @@
-"""How gentle the ripples must be, so that it is water that fools the network, and not noise."""
+"""How gentle the waves must be, so that it is water that fools the network, and not noise."""
 
 import dataclasses
 from typing import NamedTuple
@@ -8,15 +8,15 @@ from torch import Tensor
 
 from difflab import quantities
 from difflab.vision.render.water_renderer import WaterRenderer
-from difflab.vision.ripples import SHORTEST_WAVELENGTH, long_wave_share, steepness
+from difflab.vision.ripples import long_wave_share, steepness
 
 MAX_SLOPE, MAX_DISPLACEMENT, MIN_LONG_WAVE_SHARE = 0.4, 2.5, 0.9
-_FINEST = 2.0  # pixels
-_FREE, _INSIDE = 0.8, 1 - 1e-4  # of a limit: where its penalty starts, and where a surface that passes it is put
+_FINEST = 2.0  # cells
+_FREE, _INSIDE = 0.8, 1 - 1e-4  # of a limit: where its penalty starts, and where a clip that passes it is put
 
 
 class Roughness(NamedTuple):
-    """Of each surface."""
+    """Of each clip. The last two are of its roughest frame."""
 
     max_slope: Tensor
     mean_displacement: Tensor
@@ -25,46 +25,67 @@ class Roughness(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """In pixels. Surfaces are (batch, rows, columns)."""
+    """For clips of heights, (frames, batch, rows, columns). Lengths are in the camera's unit."""
 
     camera: WaterRenderer
-    slope: float = MAX_SLOPE
-    wavelength: float = SHORTEST_WAVELENGTH
-    displacement: float = MAX_DISPLACEMENT
+    size: tuple[int, int]  # of the heights' grid
+    cell: float
+    slope: float
+    wavelength: float
+    displacement: float
 
-    def measure(self, surfaces: Tensor) -> Roughness:
-        slopes = steepness(surfaces).amax((1, 2))
-        return Roughness(slopes, self._displacement(surfaces), long_wave_share(surfaces, self.wavelength))
+    def measure(self, clips: Tensor) -> Roughness:
+        slopes = self._slopes(clips)
+        roughest = _roughest(clips, slopes)
+        return Roughness(slopes.amax((0, 2, 3)), self._displacement(roughest), self._long_wave_share(roughest))
 
     def hold(self, found: Roughness) -> Tensor:
         is_gentle = (found.max_slope <= self.slope) & (found.mean_displacement <= self.displacement)
         return is_gentle & (found.long_wave_share >= MIN_LONG_WAVE_SHARE)
 
-    def penalty(self, surfaces: Tensor) -> Tensor:
+    def penalty(self, clips: Tensor) -> Tensor:
         """It grows near each limit, and is the same for the same share of any limit."""
+        slopes = self._slopes(clips)
+        roughest = _roughest(clips, slopes)
         return (
-            4.8 * (steepness(surfaces) / self.slope - _FREE).relu().square().sum((1, 2))
-            + 312.5 * (self._displacement(surfaces) / self.displacement - _FREE).relu().square()
-            + 3000 * (MIN_LONG_WAVE_SHARE + 0.04 - long_wave_share(surfaces, self.wavelength)).relu().square()
+            4.8 * (slopes / self.slope - _FREE).relu().square().sum((2, 3)).mean(0)
+            + 312.5 * (self._displacement(roughest) / self.displacement - _FREE).relu().square()
+            + 3000 * (MIN_LONG_WAVE_SHARE + 0.04 - self._long_wave_share(roughest)).relu().square()
         )
 
     @torch.no_grad()
-    def scale(self, surfaces: Tensor) -> Tensor:
+    def scale(self, clips: Tensor) -> Tensor:
         """(batch, 1, 1), at most 1: what brings each within the limits on slope and displacement."""
-        by_slope = (_INSIDE * self.slope / steepness(surfaces).amax((1, 2), keepdim=True)).clamp(max=1)
+        slopes = self._slopes(clips)
+        by_slope = (_INSIDE * self.slope / slopes.amax((0, 2, 3))).clamp(max=1)[:, None, None]
         # Refraction is not quite linear in the slope, so the second limit gets more room.
-        by_displacement = 0.99 * self.displacement / self._displacement(by_slope * surfaces)
+        by_displacement = 0.99 * self.displacement / self._displacement(by_slope * _roughest(clips, slopes))
         return by_slope * by_displacement.clamp(max=1)[:, None, None]
+
+    def _slopes(self, clips: Tensor) -> Tensor:
+        return steepness(clips / self.cell)
+
+    def _long_wave_share(self, surfaces: Tensor) -> Tensor:
+        return long_wave_share(surfaces / self.cell, self.wavelength / self.cell)
 
     def _displacement(self, surfaces: Tensor) -> Tensor:
         distance: Tensor = self.camera.displacement(surfaces).norm(dim=-1)
         return distance.mean((1, 2))
 
 
-def checked_limits(camera: WaterRenderer, slope: float, wavelength: float, displacement: float) -> Limits:
-    if not _FINEST <= wavelength <= max(camera.floor.shape[1:]):
+def _roughest(clips: Tensor, slopes: Tensor) -> Tensor:
+    frames = slopes.detach().sum((2, 3)).argmax(0)
+    return clips[frames, torch.arange(len(frames), device=frames.device)]
+
+
+def checked_limits(
+    camera: WaterRenderer, size: tuple[int, int], slope: float, wavelength: float, displacement: float
+) -> Limits:
+    cell = float(camera.pixel_size.detach()) * camera.floor.shape[2] / size[1]
+    if not _FINEST <= round(wavelength / cell, 4) <= max(size):
         raise ValueError(
-            f"The shortest wavelength is {wavelength:g} pixels. It must be at least {_FINEST:g}, and at most the "
-            f"photo's longer side, {max(camera.floor.shape[1:])}."
+            f"The shortest wavelength is {wavelength / cell:g} cells of the water. It must be at least {_FINEST:g}, "
+            f"and at most the longer side, {max(size)}."
         )
-    return Limits(camera, quantities.size("max_slope", slope, may_be_zero=False), wavelength, displacement)
+    slope = quantities.size("max_slope", slope, may_be_zero=False)
+    return Limits(camera, size, cell, slope, wavelength, displacement)

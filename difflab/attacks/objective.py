@@ -1,64 +1,74 @@
-"""From the water's first state to a loss: run it, render it, and ask the classifiers."""
+"""From the water's first state to a loss: run it, render some of its frames, and ask the classifiers."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.attacks.limits import MAX_SLOPE, Limits
+from difflab.attacks.conditions import Conditions
+from difflab.attacks.limits import Limits
 from difflab.attacks.victims import Victim
+from difflab.attacks.waves import Waves
 from difflab.vision import transforms
-from difflab.vision.ripples import Ripples
 
-VIEWS = 6  # of each iteration of a robust attack
-_START = 0.01  # of the amplitudes. The classifier's gradient is a poor guide on water that is quite flat.
+_VIEWS = 6  # of each iteration, where there is more than one to choose from
 _SPARE = 0.5  # in log odds
-_MARGIN = 9 / 8  # of the shortest standing wave over the limit, since a pool's edges spread its spectrum
-
-Run = Callable[[dl.State, int, int], dl.Trajectory]  # from a state, for so many steps, keeping every so many
-
-
-def ripples_within(limits: Limits) -> Ripples:
-    """Their amplitudes are on one scale for any limit on the slope, so one learning rate serves all."""
-    shape = tuple(limits.camera.floor.shape[1:])
-    return Ripples(shape, _MARGIN * limits.wavelength, slope=min(limits.slope / MAX_SLOPE, 1))
-
-
-def first_amplitudes(ripples: Ripples, generator: torch.Generator | None = None) -> Tensor:
-    return _START * torch.randn(*ripples.shape, generator=generator, device="cpu")
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """Each photo's figures depend on that photo alone."""
+    """A clip has the water after `steps`, and after each further one up to so many `frames`.
+
+    Each photo's figures depend on that photo alone.
+    """
 
     limits: Limits
     victims: Sequence[Victim]
     steps: int
-    is_robust: bool
+    frames: int = 1
+    is_robust: bool = False
+    conditions: Conditions = dataclasses.field(default_factory=Conditions)
 
-    def surfaces(self, run: Run, start: dl.State) -> Tensor:
-        """(frames, batch, rows, columns): the last, and for a robust attack those a step before and after it too."""
-        if not self.is_robust:
-            return run(start, self.steps, self.steps).height[-1:]
-        return run(run(start, self.steps - 1, self.steps)[-1], 2, 1).height
+    @property
+    def view_count(self) -> int:
+        return _VIEWS if self.is_robust or self.frames > 1 or self.conditions.vary else 1
+
+    @property
+    def decay(self) -> float:
+        """The share of the learning rate that is left at the end. The noise of drawn frames would use up the slope."""
+        return 0.1 if self.frames > 1 or self.conditions.vary else 1.0
+
+    def surfaces(self, waves: Waves, start: dl.State) -> Tensor:
+        """(frames, batch, rows, columns): the clips, and for a robust attack a step before and after them too."""
+        before, after = min(self.is_robust, self.steps), self.frames - 1 + self.is_robust
+        lead = waves.run(start, self.steps - before, max(self.steps - before, 1))
+        return waves.run(lead[-1], before + after).height if before + after else lead.height[-1:]
+
+    def clips(self, surfaces: Tensor) -> Tensor:
+        return surfaces[min(self.is_robust, self.steps) :][: self.frames]
+
+    def render(self, surface: Tensor, floors: Tensor, changes: Mapping[str, Tensor] | None = None) -> Tensor:
+        images: Tensor = self.limits.camera(surface, parameters={"floor": floors, **(changes or {})})
+        return images
 
     def views(self, surfaces: Tensor, floors: Tensor, generator: torch.Generator) -> Tensor:
-        """(views, batch, 3, rows, columns). In a robust attack, every photo is jostled in the same ways."""
-        images = torch.stack([self.limits.camera(frame, parameters={"floor": floors}) for frame in surfaces])
-        return (
-            transforms.jostled(images.repeat(VIEWS // len(images), 1, 1, 1, 1), generator) if self.is_robust else images
-        )
+        """(views, batch, 3, rows, columns), spread over the frames. Every photo is seen in the same ways."""
+        count, frames = self.view_count, len(surfaces)
+        drawn = (torch.arange(count, device="cpu") + torch.rand(count, generator=generator, device="cpu")) / count
+        chosen = (frames * drawn).long().clamp(max=frames - 1)
+        shown, places = (chosen, slice(None)) if self.conditions.vary else chosen.unique(return_inverse=True)
+        camera = self.limits.camera
+        images = torch.stack(
+            [self.render(frame, floors, self.conditions.draw(camera, generator)) for frame in surfaces[shown]]
+        )[places]
+        return transforms.jostled(images, generator) if self.is_robust else images
 
     def odds_against(self, views: Tensor, photos: Tensor) -> Tensor:
         """(each view by each classifier, batch)."""
         images, numbers = views.flatten(0, 1), photos.repeat(len(views))
         return torch.cat([victim.odds_against(images, numbers).view(views.shape[:2]) for victim in self.victims])
-
-    def penalty(self, surfaces: Tensor) -> Tensor:
-        return self.limits.penalty(surfaces.flatten(0, 1)).view(surfaces.shape[:2]).mean(0)
 
 
 def is_convincing(found: Tensor, confidence: float) -> Tensor:

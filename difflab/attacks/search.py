@@ -1,37 +1,44 @@
-"""The search for each photo's ripples: what an iteration tries, what is kept, and when a photo is done."""
+"""The search for each photo's waves: what an iteration tries, what is kept, and when a photo is done."""
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import difflab as dl
-from difflab.attacks.objective import VIEWS, Objective, first_amplitudes, is_convincing, ripples_within
+from difflab.attacks.objective import Objective, is_convincing
 from difflab.attacks.victims import Verdict, in_8_bits, judged_by_all
-from difflab.optimisation import seeded
-from difflab.simulators import Water
+from difflab.attacks.waves import Waves
+from difflab.interfaces.states import fields_of
 from difflab.vision.ripples import shuffled
 
 Loss = Callable[[Tensor], Tensor]
 _PIXELS_AT_ONCE = 4 * 256**2  # more would only leave the cache
+_SATED = 2.0  # log odds beyond the confidence, past which a view leaves the gradient to the others
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class AttackResult:
     """What `water_attack` found. A photo that was never fooled with confidence has its best try.
 
+    A clip is judged as the renderer itself shows it. Without a `duration`, it has one frame.
+
     Attributes:
-        images: (batch, 3, rows, columns) in 0..1, rounded to 8 bits.
-        heights: (batch, rows, columns), the surfaces that they show, which are within the limits.
-        fooled: (batch,) booleans: whether every classifier's top class for the image is the target. With no target,
+        images: (batch, 3, rows, columns) in 0..1, rounded to 8 bits: each clip's first frame.
+        heights: (batch, rows, columns), the surfaces that they show.
+        fooled: (batch,) booleans: whether every classifier's top class is the target in every frame. With no target,
             whether it is neither the photo's nor flat water's. With only a `loss`, whether that is below zero.
-        confidence: (batch,), the least sure classifier's probability of the target, or of its likeliest such class.
-        classes: (batch,), the first classifier's top class. Without a classifier it is -1, and the confidence NaN.
+        confidence: (batch,), the least sure classifier's probability of the target, or of its likeliest such class,
+            in the worst frame.
+        classes: (batch,), the first classifier's top class for `images`. Without one it is -1, and the confidence NaN.
         iterations: (batch,), how many each photo took.
-        start_heights: Still water of this shape becomes `heights` in a `Water` rollout.
-        baseline: (batch,), the share of random surfaces with the same spectrum that fool too. NaN without trials.
+        start_heights: Those of `start`.
+        baseline: (batch,), the `share` of random waves with the same spectrum. NaN without trials.
+        clips: (frames, batch, rows, columns), the surfaces at each step. They are within the limits.
+        share: (batch,), of the frames that fool.
+        start: The state from which the simulator makes `clips`.
     """
 
     images: Tensor
@@ -42,56 +49,74 @@ class AttackResult:
     iterations: Tensor
     start_heights: Tensor
     baseline: Tensor
+    clips: Tensor | None = None
+    share: Tensor | None = None
+    start: dl.State | None = None
 
     def __repr__(self) -> str:
         return f"AttackResult({int(self.fooled.sum())} of {len(self.fooled)} fooled, images={tuple(self.images.shape)})"
 
 
-class Search(nn.Module):
-    """All photos start from the same amplitudes, and Adam treats each of those by itself."""
+class Search:
+    """Give `loss` and `is_solved` to an `Optimisation` of the waves' trained weights."""
 
     def __init__(
-        self, objective: Objective, water: Water, photos: Tensor, confidence: float, loss: Loss | None, seed: int
+        self, waves: Waves, objective: Objective, photos: Tensor, confidence: float, loss: Loss | None = None
     ) -> None:
-        super().__init__()
-        self._objective, self._water, self._photos = objective, water, photos
-        self._confidence, self._own_loss, self._ripples = confidence, loss, ripples_within(objective.limits).to(photos)
-        start = first_amplitudes(self._ripples, seeded(seed, 0, 3)).to(photos)
-        self.amplitudes = nn.Parameter(start.repeat(len(photos), 1, 1))
-        self._heights, self._starts = torch.zeros_like(photos[:, 0]), torch.zeros_like(photos[:, 0])  # the best so far
-        self._lowest = torch.full_like(photos[:, 0, 0, 0], math.inf)
-        self._tries, self._is_done = torch.zeros_like(self._lowest).long(), torch.zeros_like(self._lowest).bool()
+        self._waves, self._objective, self._photos = waves, objective, photos
+        self._confidence, self._own_loss = confidence, loss
         self._everyone = torch.arange(len(photos), device=photos.device)
+        self._lowest = torch.full_like(photos[:, 0, 0, 0], math.inf)
+        self._tries, self._is_done = torch.zeros_like(self._everyone), torch.zeros_like(self._everyone).bool()
+        # The best so far:
+        self._clips = photos.new_zeros(objective.frames, len(photos), *objective.limits.size)
+        self._starts = {
+            name: own.detach().clone() for name, own in fields_of(waves.sim.initial_state(len(photos))).items()
+        }
+        self._policy_weights: list[Tensor] = []
 
     def is_solved(self) -> bool:
         return bool(self._is_done.all())
 
     def loss(self, generator: torch.Generator) -> Tensor:
-        """Its gradient reaches only the amplitudes: a caller's networks keep their own."""
-        views, total = VIEWS if self._objective.is_robust else 1, self.amplitudes.new_zeros(())
-        at_once = max(_PIXELS_AT_ONCE // (views * self._heights[0].numel()), 1)
+        """Its gradient reaches only the waves' weights: a caller's networks keep their own."""
+        total, at_once = self._lowest.new_zeros(()), _PIXELS_AT_ONCE // self._photos[0, 0].numel()
+        at_once = max(at_once // self._objective.view_count, 1)
         for some in [self._everyone] if self._own_loss else self._everyone[~self._is_done].split(at_once):
-            amplitudes = self.amplitudes[some]
-            losses = self._try(some, amplitudes, generator.clone_state())
+            weights = self._waves.weights_of(some)
+            losses = self._try(some, weights, generator.clone_state())
             total = total + losses.detach().sum()
             if torch.is_grad_enabled() and not self._is_done[some].all():
-                (gradient,) = torch.autograd.grad(losses.sum(), amplitudes)
-                total = total + ((amplitudes - amplitudes.detach()) * gradient).sum()
-        return total + 0 * self.amplitudes.sum()  # once all are done, there is still something to differentiate
+                gradients = torch.autograd.grad(losses.sum(), weights, materialize_grads=True)
+                total = total + sum(((w - w.detach()) * g).sum() for w, g in zip(weights, gradients, strict=True))
+        return total + 0 * self._waves.trained()[0].sum()  # once all are done, there is something to differentiate
 
-    def _try(self, some: Tensor, amplitudes: Tensor, generator: torch.Generator) -> Tensor:
-        """The water is linear, so a surface that is scaled into the limits is that of a start that is scaled too."""
-        objective, start = self._objective, self._ripples(amplitudes)
-        surfaces = objective.surfaces(
-            lambda state, steps, every: dl.rollout(self._water, state, steps, every=every),
-            self._water.initial_state(height=start),
+    @torch.no_grad()
+    def present_start(self) -> dl.State:
+        """That of the weights as they are, scaled into the limits where the water allows."""
+        start = self._waves.start(self._waves.weights_of(self._everyone))
+        return self._scaled(start, self._scale(self._objective.surfaces(self._waves, start)))
+
+    def _scale(self, surfaces: Tensor) -> Tensor | float:
+        return self._objective.limits.scale(self._objective.clips(surfaces)) if self._waves.is_linear else 1.0
+
+    def _scaled(self, start: dl.State, scale: Tensor | float) -> dl.State:
+        return (
+            start.replace(**{name: scale * own for name, own in fields_of(start).items()})
+            if self._waves.is_linear
+            else start
         )
-        scale = objective.limits.scale(surfaces[len(surfaces) // 2])
-        views = objective.views(scale * surfaces, self._photos[some], generator)
+
+    def _try(self, some: Tensor, weights: Sequence[Tensor], generator: torch.Generator) -> Tensor:
+        objective, start = self._objective, self._waves.start(weights)
+        runs = [objective.surfaces(self._waves, own) for own in (start, *self._waves.other_starts(generator))]
+        scale = self._scale(runs[0])
+        views = torch.cat([objective.views(scale * surfaces, self._photos[some], generator) for surfaces in runs])
         losses = (
             torch.stack([self._own(view) for view in views]) if self._own_loss else objective.odds_against(views, some)
         )
-        self._keep(some, scale * start, scale * surfaces[len(surfaces) // 2], losses.detach().amax(0))
+        with torch.no_grad():
+            self._keep(some, self._scaled(start, scale), scale * objective.clips(runs[0]), losses.amax(0))
         if not self._tries.max() > 1 and not losses.isfinite().all():
             raise ValueError("The loss is not finite on the first, almost flat water. Check it on the photos.")
         if torch.is_grad_enabled() and not losses.requires_grad and self._tries.max() == 1 and not self.is_solved():
@@ -99,7 +124,10 @@ class Search(nn.Module):
                 "No gradient leads from the classifier or the loss back to the images. Look for torch.no_grad, a "
                 "detach, an argmax, or a step through NumPy or Pillow."
             )
-        return losses.mean(0) + objective.penalty(surfaces)
+        if not self._own_loss:
+            enough = math.log(max(self._confidence, 0.5) / (1 - max(self._confidence, 0.5))) + _SATED
+            losses = torch.nn.functional.softplus(losses + enough) - enough
+        return losses.mean(0) + torch.stack([objective.limits.penalty(surfaces) for surfaces in runs]).mean(0)
 
     def _own(self, images: Tensor) -> Tensor:
         assert self._own_loss is not None
@@ -108,31 +136,33 @@ class Search(nn.Module):
             raise ValueError(f"loss must return one number for each photo, of shape ({len(images)},), not {what}.")
         return found.to(images)
 
-    @torch.no_grad()
-    def _keep(self, some: Tensor, starts: Tensor, heights: Tensor, losses: Tensor) -> None:
-        """`losses` are each photo's worst."""
+    def _keep(self, some: Tensor, start: dl.State, clips: Tensor, losses: Tensor) -> None:
+        """`losses` are each photo's worst. Where views are drawn, a low one may be luck, and the latest try is kept."""
         limits, victims = self._objective.limits, self._objective.victims
-        counts = ~self._is_done[some] & limits.hold(limits.measure(heights))
+        counts = ~self._is_done[some] & limits.hold(limits.measure(clips))
         is_done = counts.clone()
         if not (self._own_loss and victims):  # only then does the loss say nothing of being fooled
             is_done &= is_convincing(torch.sigmoid(-losses), self._confidence) if victims else losses < 0
-        if is_done.any():
+        for frame in clips.flip(0):  # waves fade, so the last is the likeliest to fail
+            if not is_done.any():
+                break
             asked = is_done.clone() if victims else torch.ones_like(is_done)  # a loss always gets the whole batch
-            verdict = self._judge(self._images(heights[asked], some[asked]), some[asked])
+            verdict = self._judge(self._images(frame[asked], some[asked]), some[asked])
             is_done[asked] &= verdict.fooled & (
                 is_convincing(verdict.confidence, self._confidence) if victims else True
             )
-        is_kept = is_done | (counts & (losses < self._lowest[some]))
-        for kept, new in ((self._starts, starts), (self._heights, heights), (self._lowest, losses)):
-            kept[some[is_kept]] = new[is_kept]
+        is_kept = is_done | (counts & ((losses < self._lowest[some]) | (self._objective.view_count > 1)))
+        self._clips[:, some[is_kept]], self._lowest[some[is_kept]] = clips[:, is_kept], losses[is_kept]
+        for name, own in fields_of(start).items():
+            self._starts[name][some[is_kept]] = own[is_kept]
+        if self._waves.policy is not None and is_kept.all():
+            self._policy_weights = [weight.detach().clone() for weight in self._waves.trained()]
         self._tries[some] += ~self._is_done[some]
         self._is_done[some] |= is_done
 
     def _images(self, heights: Tensor, some: Tensor) -> Tensor:
         pairs = zip(heights.split(1), self._photos[some].split(1), strict=True)
-        return in_8_bits(
-            torch.cat([self._objective.limits.camera(one, parameters={"floor": floor}) for one, floor in pairs])
-        )
+        return in_8_bits(torch.cat([self._objective.render(one, floor) for one, floor in pairs]))
 
     def _judge(self, images: Tensor, some: Tensor) -> Verdict:
         if self._objective.victims:
@@ -141,17 +171,33 @@ class Search(nn.Module):
         return Verdict(losses < 0, torch.full_like(losses, math.nan), torch.full_like(some, -1))
 
     @torch.no_grad()
-    def result(self, pixel_size: float, trials: int, generator: torch.Generator) -> AttackResult:
-        images, by_chance = self._images(self._heights, self._everyone), torch.zeros_like(self._lowest)
+    def judge(self, clips: Tensor) -> Verdict:
+        """On every frame of each photo's clip, (frames, batch)."""
+        verdicts = [self._judge(self._images(frame, self._everyone), self._everyone) for frame in clips]
+        return Verdict(*map(torch.stack, zip(*verdicts, strict=True)))
+
+    @torch.no_grad()
+    def result(self, trials: int, generator: torch.Generator) -> AttackResult:
+        """A policy is left with the weights that give it."""
+        if self._waves.policy is not None and not self._policy_weights:
+            raise ValueError(
+                "The policy's waves were never within the limits. Start it with smaller weights, or widen the paddles."
+            )
+        for weight, kept in zip(self._waves.trained(), self._policy_weights, strict=False):
+            weight.copy_(kept)
+        verdict, by_chance = self.judge(self._clips), torch.zeros_like(self._lowest)
         for _ in range(trials):
-            by_chance += self._judge(
-                self._images(shuffled(self._heights, generator), self._everyone), self._everyone
-            ).fooled
+            by_chance += self.judge(shuffled(self._clips, generator)).fooled.to(by_chance).mean(0)
         return AttackResult(
-            images,
-            pixel_size * self._heights,
-            *self._judge(images, self._everyone),
+            images=self._images(self._clips[0], self._everyone),
+            heights=self._clips[0],
+            fooled=verdict.fooled.all(0),
+            confidence=verdict.confidence.amin(0),
+            classes=verdict.classes[0],
             iterations=self._tries - 1,
-            start_heights=pixel_size * self._starts,
+            start_heights=self._starts["height"],
             baseline=by_chance / trials,
+            clips=self._clips,
+            share=verdict.fooled.to(by_chance).mean(0),
+            start=self._waves.sim.initial_state(len(self._photos), **self._starts),
         )

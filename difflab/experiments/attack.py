@@ -9,13 +9,17 @@ import numpy as np
 import torch
 import tyro
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 import difflab as dl
 from difflab import arguments, storage
+from difflab.attacks.conditions import Conditions
 from difflab.attacks.limits import MAX_DISPLACEMENT, MAX_SLOPE, checked_limits
-from difflab.attacks.objective import Objective, is_convincing
-from difflab.attacks.victims import Victim, judged_by_all, under_flat_water
+from difflab.attacks.objective import Objective
+from difflab.attacks.scene import scene_of
+from difflab.attacks.search import Search
+from difflab.attacks.victims import Victim, under_flat_water
+from difflab.attacks.waves import Waves
 from difflab.drawing import panels
 from difflab.experiments import experiment
 from difflab.experiments.experiment import Experiment, Metrics
@@ -23,7 +27,6 @@ from difflab.optimisation import held_out
 from difflab.vision import transforms
 from difflab.vision.classifier import LOCAL, Classifier, timm_name
 from difflab.vision.photo import load_photo, to_picture
-from difflab.vision.render.water_renderer import WaterRenderer
 from difflab.vision.ripples import SHORTEST_WAVELENGTH
 
 SIZE = 256
@@ -39,22 +42,14 @@ class Options(experiment.Options):
     """The class to be seen: a name in any letter case, or an index. With "none", any but the photo's own."""
     model: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """A classifier: a timm model's name, or a folder. Repeat it to fool several. By default, ResNet-18."""
-    robust: bool = False
-    """Make the picture work after it is turned, cropped, lit and compressed, and a step earlier or later."""
-    trials: int | None = None
-    """How many altered copies to test the result on. By default 100 with --robust, and otherwise none."""
     unseen_model: str | None = None
-    """A classifier that only the trials use. By default a ResNet, unless a folder is attacked; or "none"."""
+    """A classifier that is only tested. By default a ResNet, unless a folder is attacked; or "none"."""
     confidence: float = 0.999
     """The probability of the target to reach."""
     max_slope: float = MAX_SLOPE
     """The steepest that the surface may be, as rise over run."""
     shortest_wavelength: float = SHORTEST_WAVELENGTH
     """In pixels."""
-    steps: int = 256
-    """How long the water runs before its picture is taken."""
-    courant: float = 0.5
-    """The wave speed, in pixels a step."""
 
     def __post_init__(self) -> None:
         """A run may be resumed from elsewhere."""
@@ -65,10 +60,25 @@ class Options(experiment.Options):
         super().check()
         if not 0 < self.confidence < 1:
             raise ValueError(f"--confidence must lie between 0 and 1, as in 0.999, not {self.confidence}.")
-        arguments.count("--steps", self.steps)
-        arguments.count("--trials", self.trials or 0, least=0)
         if self.unseen_model in (self.model or RESNETS[:1]):
             raise ValueError(f"--unseen-model {self.unseen_model} is attacked. Name another.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StillOptions(Options):
+    robust: bool = False
+    """Make the picture work after it is turned, cropped, lit and compressed, and a step earlier or later."""
+    trials: int | None = None
+    """How many altered copies to test the result on. By default 100 with --robust, and otherwise none."""
+    steps: int = 256
+    """How long the water runs before its picture is taken."""
+    courant: float = 0.5
+    """The wave speed, in pixels a step."""
+
+    def check(self) -> None:
+        super().check()
+        arguments.count("--steps", self.steps)
+        arguments.count("--trials", self.trials or 0, least=0)
 
 
 def spare_model(attacked: Sequence[str]) -> str | None:
@@ -88,89 +98,103 @@ def _success_rate(victim: Victim, pictures: Sequence[Image.Image]) -> float:
 
 
 class Attack(Experiment):
-    """A subclass says where the surface comes from."""
+    """Runs the search of `water_attack`. A subclass holds the weights of its waves, and then calls `aim`."""
 
     frame_rate = 20
     inputs = ("photo",)
-    outputs: tuple[str, ...] = ("adversarial.png", "height.npy")  # type: ignore[misc]
 
-    is_linear = False  # if so, a surface that passes the limits is scaled into them, with all that led to it
-
-    def __init__(self, options: Options, default_photo: Path) -> None:
+    def __init__(self, options: Options, sim: dl.Simulator, default_photo: Path, has_bystander: bool) -> None:
         super().__init__(options)
-        self.steps, self.confidence = options.steps, options.confidence
-        self.camera = WaterRenderer(load_photo(options.photo or default_photo, SIZE))
-        self.limits = checked_limits(self.camera, options.max_slope, options.shortest_wavelength, MAX_DISPLACEMENT)
-        self.is_robust, self.trials = options.robust, 100 * options.robust if options.trials is None else options.trials
-        models = options.model or RESNETS[:1]
+        self.confidence = options.confidence
+        self.photo = load_photo(options.photo or default_photo, SIZE)[None].to(self.device)
+        _, self.camera = scene_of(self.photo, sim, None, None, None, None)
+        pixel = float(self.camera.pixel_size)
+        lengths = pixel * options.shortest_wavelength, pixel * MAX_DISPLACEMENT
+        self.limits = checked_limits(self.camera, (SIZE, SIZE), options.max_slope, *lengths)
+        models, flat = options.model or RESNETS[:1], under_flat_water(self.camera, self.photo)
         spare = options.unseen_model or spare_model(models) or "none"
-        photo = self.camera.floor[None]
-        flat = under_flat_water(self.camera, photo)
 
         def victim(name: str) -> Victim:
-            classifier = Classifier(name)
+            classifier = Classifier(name).to(self.device)
             try:
-                return Victim(
-                    classifier, None if means(options.target, NO_TARGET, classifier) else options.target, photo, flat
-                )
+                target = None if means(options.target, NO_TARGET, classifier) else options.target
+                return Victim(classifier, target, self.photo, flat)
             except ValueError as error:
                 raise ValueError(f"{error} The model is {name}.") from None
 
         self.victims = [victim(name) for name in models]
-        self.bystanders = {spare: victim(spare)} if self.trials and spare != "none" else {}
-        self._moved = nn.ModuleList([*self.victims, *self.bystanders.values()])
-        self.objective = Objective(self.limits, self.victims, self.steps, self.is_robust)
-        self.only = torch.tensor([0])  # the number of the photo
-        self.is_noisy, self._is_promising = options.robust, False
+        self.bystanders = {spare: victim(spare)} if has_bystander and spare != "none" else {}
+        self.only = torch.tensor([0], device=self.device)  # the number of the photo
 
-    def start(self, generator: torch.Generator | None = None) -> dl.State:
-        """The water's first state. Training, which gives a generator, may add other environments after it."""
-        raise NotImplementedError
-
-    def run(self, state: dl.State, steps: int, every: int) -> dl.Trajectory:
-        raise NotImplementedError
-
-    def heights(self, every: int) -> Tensor:
-        """The attack's surface over time, (frames, rows, columns)."""
-        heights = self.run(self.start(), self.steps, every).height[:, 0]
-        return heights * self.limits.scale(heights[-1:]) if self.is_linear else heights
+    def aim(
+        self, waves: Waves, steps: int, frames: int = 1, is_robust: bool = False, conditions: Conditions | None = None
+    ) -> None:
+        self.waves = waves
+        self.objective = Objective(self.limits, self.victims, steps, frames, is_robust, conditions or Conditions())
+        self.search = Search(waves, self.objective, self.photo, self.confidence)
+        self.is_noisy, self.decay = self.objective.view_count > 1, self.objective.decay
 
     def loss(self, generator: torch.Generator) -> Tensor:
-        surfaces = self.objective.surfaces(self.run, self.start(generator))
-        scale = self.limits.scale(surfaces[len(surfaces) // 2]) if self.is_linear else 1
-        shown = (scale * surfaces).flatten(0, 1)[:, None]  # every start is one more view of the one photo
-        odds_against = self.objective.odds_against(
-            self.objective.views(shown, self.camera.floor[None], generator), self.only
-        )
-        self._is_promising = bool(is_convincing(torch.sigmoid(-odds_against.detach().max()), self.confidence))
-        return odds_against.mean() + self.objective.penalty(surfaces).mean()
+        return self.search.loss(generator)
 
-    @torch.no_grad()
     def is_solved(self) -> bool:
-        if not self._is_promising:
-            return False
-        surface = self.heights(self.steps)[-1:]
-        verdict = judged_by_all(self.victims, self.camera(surface), self.only)
-        is_gentle = self.limits.hold(self.limits.measure(surface))
-        return bool(verdict.fooled & is_gentle & is_convincing(verdict.confidence, self.confidence))
+        return self.search.is_solved()
 
-    def measure(self) -> Metrics:
-        surface = self.heights(self.steps)[-1:]
-        image, roughness, first = self.camera(surface), self.limits.measure(surface), self.victims[0]
-        verdict, name = judged_by_all(self.victims, image, self.only), first.classifier.class_name
-        metrics = {
-            "target": name(int((first.classifier.judge(to_picture(image[0])) * first.counts[0]).argmax())),
-            "confidence": float(verdict.confidence),
-            "fooled": bool(verdict.fooled),
-            "top_class": name(int(verdict.classes)),
+    def clip_from(self, start: dl.State | None = None) -> Tensor:
+        """(frames, 1, rows, columns), by default from the attack's own start."""
+        return self.objective.clips(self.objective.surfaces(self.waves, start or self.search.present_start()))
+
+    def describe(self, clip: Tensor) -> Metrics:
+        """What the classifiers make of it, and how rough it is."""
+        verdict, roughness, first = self.search.judge(clip), self.limits.measure(clip), self.victims[0]
+        chances, name = first.classifier.judge(self.picture_of(clip[0])), first.classifier.class_name
+        return {
+            "target": name(int((chances * first.counts[0]).argmax())),
+            "confidence": float(verdict.confidence.min()),
+            "fooled": bool(verdict.fooled.all()),
+            **({"share": float(verdict.fooled.float().mean())} if len(clip) > 1 else {}),
+            "top_class": name(int(verdict.classes[0])),
             "photo_class": name(int(first.photo_classes)),
             "flat_water_class": name(int(first.flat_classes)),
             **{measure: float(value) for measure, value in roughness._asdict().items()},
             "within_limits": bool(self.limits.hold(roughness)),
         }
+
+    def picture_of(self, surface: Tensor) -> Image.Image:
+        """Of (1, rows, columns)."""
+        return to_picture(self.camera(surface)[0])
+
+    def picture(self) -> Image.Image:
+        picture = self.picture_of(self.clip_from()[-1])
+        return self.panel(picture, self.caption(picture))
+
+    def caption(self, picture: Image.Image) -> str:
+        chances = (classifier := self.victims[0].classifier).judge(picture)
+        return f"{classifier.class_name(int(chances.argmax()))}: {chances.max():.2%}"
+
+    def panel(self, picture: Image.Image, caption: str) -> Image.Image:
+        return panels.captioned(picture.resize((SIZE * 3 // 2,) * 2, Image.Resampling.BICUBIC), caption)
+
+    def save_heights(self, heights: Tensor, path: Path) -> None:
+        with storage.atomically(path) as partial:
+            np.save(partial, heights.cpu().numpy())
+
+
+class StillAttack(Attack):
+    """One picture must fool, and may have to survive handling."""
+
+    outputs: tuple[str, ...] = ("adversarial.png", "height.npy")  # type: ignore[misc]
+
+    def __init__(self, options: StillOptions, sim: dl.Simulator, default_photo: Path) -> None:
+        trials = 100 * options.robust if options.trials is None else options.trials
+        super().__init__(options, sim, default_photo, has_bystander=trials > 0)
+        self.is_robust, self.trials = options.robust, trials
+
+    def measure(self) -> Metrics:
+        metrics = {**self.describe(clip := self.clip_from())}
         if self.trials:
-            picture, generator = to_picture(image[0]), held_out(self.seed)
-            copies = [transforms.handled(picture, generator) for _ in range(self.trials)]
+            image, generator = self.camera(clip[0]), held_out(self.seed)
+            copies = [transforms.handled(to_picture(image[0]), generator) for _ in range(self.trials)]
             metrics["success_rate"] = min(_success_rate(victim, copies) for victim in self.victims)
             for model, other in self.bystanders.items():
                 figures = {
@@ -198,31 +222,16 @@ class Attack(Experiment):
         is_convinced = after["fooled"] and after["confidence"] >= self.confidence
         return is_convinced and after["within_limits"] and survives, sentence
 
-    def judge(self, surface: Tensor) -> float:
-        """The least convinced model's confidence in one surface, (1, rows, columns), from its saved picture."""
-        return float(judged_by_all(self.victims, self.camera(surface), self.only).confidence)
-
-    def picture(self) -> Image.Image:
-        picture = to_picture(self.camera(self.heights(self.steps)[-1:])[0])
-        return self._panel(picture, self._caption(picture))
-
     def frames(self) -> Iterator[Image.Image]:
-        heights, caption = self.heights(max(1, self.steps // 40)), ""
-        for frame, surface in enumerate(heights.split(1)):
-            picture = to_picture(self.camera(surface)[0])
+        steps, caption = self.objective.steps, ""
+        heights = self.waves.run(self.search.present_start(), steps, max(1, steps // 40)).height
+        for frame, surface in enumerate(heights):
+            picture = self.picture_of(surface)
             if (len(heights) - 1 - frame) % 11 == 0 or not caption:  # faster than this, no one could read it
-                caption = self._caption(picture)
-            yield self._panel(picture, caption)
+                caption = self.caption(picture)
+            yield self.panel(picture, caption)
 
     def save(self, folder: Path) -> None:
-        surface = self.heights(self.steps)[-1:]
-        panels.save(to_picture(self.camera(surface)[0]), folder / "adversarial.png")
-        with storage.atomically(folder / "height.npy") as partial:
-            np.save(partial, surface[0].cpu().numpy())
-
-    def _caption(self, picture: Image.Image) -> str:
-        chances = (classifier := self.victims[0].classifier).judge(picture)
-        return f"{classifier.class_name(int(chances.argmax()))}: {chances.max():.2%}"
-
-    def _panel(self, picture: Image.Image, caption: str) -> Image.Image:
-        return panels.captioned(picture.resize((SIZE * 3 // 2,) * 2, Image.Resampling.BICUBIC), caption)
+        (surface,) = self.clip_from()
+        panels.save(self.picture_of(surface), folder / "adversarial.png")
+        self.save_heights(surface[0], folder / "height.npy")

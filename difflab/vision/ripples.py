@@ -6,7 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+import difflab as dl
+from difflab.language import Array, Static, Value, func, ti
+from difflab.vision.render.water_surface import mirrored
+
 SHORTEST_WAVELENGTH = 8  # pixels
+_EIGHTH_ORDER = 1 / 280, -4 / 105, 1 / 5, -4 / 5, 0.0, 4 / 5, -1 / 5, 4 / 105, -1 / 280  # a central difference
 
 
 class Ripples(nn.Module):
@@ -18,15 +23,20 @@ class Ripples(nn.Module):
     down: Tensor
     across: Tensor
     gain: Tensor
+    wavenumber: Tensor  # of each amplitude, in radians a pixel
 
-    def __init__(self, size: int | Sequence[int], shortest: float, slope: float = 1.0) -> None:
+    def __init__(
+        self, size: int | Sequence[int], shortest: float, slope: float = 1.0, is_periodic: bool = False
+    ) -> None:
         super().__init__()
-        sides = (size, size) if isinstance(size, int) else size
-        counts = [min(int(2 * side / shortest) + 1, side) for side in sides]
-        for name, side, count in zip(("down", "across"), sides, counts, strict=True):
-            self.register_buffer(name, _standing_waves(side, count).to(torch.get_default_dtype()), persistent=False)
-        down, across = (math.pi / side * torch.arange(count) for side, count in zip(sides, counts, strict=True))
-        length = torch.hypot(down[:, None], across)
+        wavenumbers = []
+        for name, side in zip(("down", "across"), (size, size) if isinstance(size, int) else size, strict=True):
+            order = torch.arange(min(int(2 * side / shortest) + 1, side))
+            waves = _periodic_waves(side, len(order)) if is_periodic else _standing_waves(side, len(order))
+            self.register_buffer(name, waves.to(torch.get_default_dtype()), persistent=False)
+            wavenumbers.append(math.pi / side * (order + order % 2 * is_periodic))
+        length = torch.hypot(wavenumbers[0][:, None], wavenumbers[1])
+        self.register_buffer("wavenumber", length, persistent=False)
         kept = (length > 0) & (length <= 2 * math.pi / shortest)
         longest = 2 * math.pi / 64  # a swell longer than this would need great heights for its slope
         gain = kept * 2 * slope / kept.sum().sqrt() / length.clamp(min=longest)
@@ -48,6 +58,12 @@ def _standing_waves(side: int, count: int) -> Tensor:
     return torch.cos(math.pi / side * torch.arange(count).double()[:, None] * (torch.arange(side) + 0.5))
 
 
+def _periodic_waves(side: int, count: int) -> Tensor:
+    """(count, side): a constant, and then the sine and the cosine of each whole number of waves."""
+    order = torch.arange(count).double()[:, None]
+    return torch.cos(math.pi / side * (order + order % 2) * torch.arange(side) - math.pi / 2 * (order % 2))
+
+
 def shuffled(height: Tensor, generator: torch.Generator) -> Tensor:
     """(..., rows, columns) with the sign of each standing wave drawn anew: the same spectrum, and nothing else."""
     down, across = (nn.functional.normalize(_standing_waves(side, side)).to(height) for side in height.shape[-2:])
@@ -55,13 +71,30 @@ def shuffled(height: Tensor, generator: torch.Generator) -> Tensor:
     return down.T @ (signs * (down @ height @ across.T)) @ across
 
 
-def steepness(height: Tensor) -> Tensor:
-    """The slope at each cell of (..., rows, columns): the greater of central and one-sided differences."""
-    central = torch.stack(torch.gradient(height, dim=(-2, -1))).square().sum(0)
-    onward = (
-        height.diff(dim=-2, append=height[..., -1:, :]).square() + height.diff(dim=-1, append=height[..., -1:]).square()
+@func
+def _rises(height: Static, b: Value, i: Value, j: Value, down: Static, across: Static) -> Value:
+    """Along one axis: of the smooth surface, and by central and one-sided differences."""
+    rows, columns = height.shape[1], height.shape[2]
+    near = ti.Vector(
+        [height[b, mirrored(i + k * down, rows), mirrored(j + k * across, columns)] for k in ti.static(range(-4, 5))]
     )
-    return (torch.maximum(central, onward) + 1e-12).sqrt()
+    place, size = (i, rows) if ti.static(down) else (j, columns)
+    central = (near[5] - near[3]) * (1.0 if place == 0 or place == size - 1 else 0.5)
+    smooth = near.dot(ti.Vector(_EIGHTH_ORDER)) if 4 <= place < size - 4 else central
+    return ti.Vector([smooth, central, near[5] - near[4]])
+
+
+@dl.op(outputs={"slope": "height"}, check_indices=False)
+def _steepness(height: Array, slope: Array) -> None:
+    for b, i, j in ti.ndrange(*height.shape):
+        squares = _rises(height, b, i, j, 1, 0) ** 2 + _rises(height, b, i, j, 0, 1) ** 2
+        slope[b, i, j] = ti.sqrt(squares.max() + 1e-12)
+
+
+def steepness(height: Tensor) -> Tensor:
+    """The slope at each cell of (..., rows, columns): the greatest by three kinds of differences."""
+    slope: Tensor = _steepness(height.reshape(-1, *height.shape[-2:]))
+    return slope.view(height.shape)
 
 
 def long_wave_share(height: Tensor, wavelength: float = SHORTEST_WAVELENGTH) -> Tensor:
