@@ -8,25 +8,23 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
 import difflab as dl
-from difflab import cli, storage
+from difflab import cli
 from difflab.drawing import panels
 from difflab.errors import RangeError
-from difflab.experiments import experiment, run_folder
+from difflab.experiments import clips, experiment
 from difflab.optimisation import held_out
 from difflab.simulators import MPM
 from difflab.vision import ParticleRenderer
-from difflab.vision.photo import to_levels, to_picture
-from difflab.vision.video import load_video
+from difflab.vision.photo import to_picture
 
 _COLUMNS, _FRAMES, _RATE, _NOISE = 96, 24, 30, 0.05
-_CLIP, _COPY = "target.mp4", "clip.npz"
+_CLIP = "target.mp4"
 # A fit to a user's clip must explain this share of its motion, and be this much worse at a modulus so far off.
 _EXPLAINED, _WORSE, _OFF = 0.9, 1.2, 1.25
 
@@ -59,7 +57,7 @@ class Identify(experiment.Experiment):
         scene, self.is_given = MPM.from_scene(options.scene), options.video is not None
         if scene.default_x.shape[1] != 2:
             raise ValueError(f"{options.scene} is 3-D. Give a 2-D scene, as the camera sees it from the side.")
-        clip, rate = read_clip(options.video) if options.video else (None, _RATE)
+        clip, rate = clips.read_clip(options.video, _COLUMNS) if options.video else (None, _RATE)
         interval = 1 / (options.frame_rate or rate)
         self.every = math.ceil(interval / scene.dt - 1e-6)
         self.body = MPM.from_scene(options.scene, dt=interval / self.every)
@@ -74,13 +72,9 @@ class Identify(experiment.Experiment):
 
     @classmethod
     def copy_input(cls, option: str, source: Path, folder: Path) -> Path:
-        """Of a video, the frames that are fitted. Its metadata may say where it was taken, and it may have sound."""
         if option != "video":
             return super().copy_input(option, source, folder)
-        frames, rate = read_clip(source)
-        with storage.atomically(folder / _COPY) as partial:
-            np.savez_compressed(partial, format=run_folder.FORMAT, frames=to_levels(frames).byte().numpy(), rate=rate)
-        return folder / _COPY
+        return clips.copy_clip(source, folder, _COLUMNS)
 
     def silhouettes(self, scale: Tensor | float, x: Tensor) -> Tensor:
         parameters = {"youngs_modulus": scale * self.body.get_buffer("youngs_modulus")[None]}
@@ -165,15 +159,6 @@ class Identify(experiment.Experiment):
 def misfit(guess: Tensor, seen: Tensor) -> Tensor:
     """Blurred a little, so that how the particles happen to lie counts for less than where the body is."""
     return avg_pool2d(guess - seen, 5, 1, 2).square().mean()
-
-
-def read_clip(path: Path) -> tuple[Tensor, float]:
-    """The frames and the rate of a video, or of a run folder's copy of one."""
-    if path.name != _COPY:
-        return load_video(path, _COLUMNS)
-    with np.load(storage.expanded(path)) as copy:
-        storage.check_format(int(copy["format"]), run_folder.FORMAT, path)
-        return torch.from_numpy(copy["frames"]).contiguous(memory_format=torch.channels_last) / 255, float(copy["rate"])
 
 
 if __name__ == "__main__":

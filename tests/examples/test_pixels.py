@@ -11,7 +11,8 @@ from PIL import Image
 from difflab import cli
 from difflab.drawing import panels
 from difflab.examples import CAT
-from difflab.examples.identify import Identify, Options, read_clip
+from difflab.examples.identify import Identify, Options
+from difflab.experiments.clips import read_clip
 from difflab.vision.photo import to_picture
 
 
@@ -64,7 +65,7 @@ def test_a_run_keeps_a_clips_frames_and_not_its_position(tmp_path):
     subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", *source, tmp_path / "a.mov"], check=True)
     copy = Identify.copy_input("video", tmp_path / "a.mov", tmp_path)
     assert set(np.load(copy)) == {"format", "frames", "rate"}
-    (frames, rate), (copied, copied_rate) = read_clip(tmp_path / "a.mov"), read_clip(copy)
+    (frames, rate), (copied, copied_rate) = read_clip(tmp_path / "a.mov", 96), read_clip(copy)
     assert torch.equal(frames, copied)
     assert (frames.stride(), rate) == (copied.stride(), copied_rate)
 

@@ -4,9 +4,15 @@ import timm
 import torch
 from PIL import Image
 
+import difflab as dl
 from difflab import cli
+from difflab.drawing.panels import save_video
 from difflab.examples import CAT
-from difflab.vision import Classifier, WaterRenderer, load_photo
+from difflab.simulators import Tank
+from difflab.vision import Classifier, WaterRenderer, load_photo, load_video
+from difflab.vision.photo import to_picture
+from difflab.vision.ripples import Ripples
+from tests.vision import path_tracer
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +39,35 @@ def check_attack(result, model, target, confidence):
 
 
 def test_the_attack_makes_a_goldfish(run, resnet):
-    check_attack(run("water-attack", "--no-video"), resnet, 1, 0.999)
+    result, photo = run("water-attack", "--no-video"), load_photo(CAT, size=256)
+    check_attack(result, resnet, 1, 0.999)
+    height = torch.tensor(np.load(result["folder"] / "height.npy"))
+    assert path_tracer.psnr(load_photo(result["folder"] / "adversarial.png"), photo, height) > 45
+
+
+@pytest.mark.slow
+def test_a_tanks_waves_fool_timm_through_a_path_tracer(run, resnet):
+    result = run("tank-attack", "--duration", 0.1, "--iterations", 200, "--unseen-model", "none")
+    assert result["reached_target"]
+    heights, photo = 1000 * torch.tensor(np.load(result["folder"] / "heights.npy")), load_photo(CAT, size=256)
+    assert heights.shape == (11, 256, 256)
+    assert np.hypot(*np.gradient(heights.numpy(), axis=(1, 2))).max() <= 0.4
+    stock = timm.data.create_transform(**timm.data.resolve_model_data_config(resnet))
+    for frame, tilt in ((0, 0), (10, 0), (5, 5)):
+        assert resnet(stock(to_picture(path_tracer.photograph(photo, heights[frame], tilt)))[None]).argmax() == 1
+
+
+@pytest.mark.parametrize("paddles", [[], pytest.param(["--paddles"], marks=pytest.mark.slow)], ids=str)
+def test_a_tank_attack_writes_its_clip(run, tmp_path, device, paddles):
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet", num_classes=3), tmp_path / "m", safe_serialization=True
+    )
+    options = "--target", 1, "--iterations", 1, "--duration", 0.02, "--tilt", 0, "--device", device, "--no-video"
+    result = run("tank-attack", "--model", tmp_path / "m", *options, *paddles)
+    assert np.load(result["folder"] / "heights.npy").shape == (3, 256, 256)
+    assert result["metrics"]["max_slope"] != result["initial_metrics"]["max_slope"]
+    frames, rate = load_video(result["folder"] / "clip.mp4")
+    assert (frames.shape, rate) == ((3, 3, 256, 256), 100)
 
 
 @pytest.mark.slow
@@ -116,3 +150,28 @@ def test_a_target_that_is_likely_enough_but_not_on_top_is_missed(run, tmp_path):
     result = run("water-attack", "--model", tmp_path / "model", *options)
     assert result["metrics"]["confidence"] == pytest.approx(1 / (1 + np.e))
     assert not result["reached_target"]
+
+
+def film_waves(path, frames):
+    """The middle of a larger tank. It returns what the camera sees there through flat water."""
+    tank, floor = Tank(96, cell=0.004, dt=0.02), load_photo(CAT, size=96)
+    camera = WaterRenderer.of(tank, floor, caustics=False, glints=False)
+    start = tank.initial_state(height=0.004 * Ripples(96, 24).random(1, 0.4, torch.Generator().manual_seed(0)))
+    seen = camera(torch.cat([0 * start.height, dl.rollout(tank, start, frames - 1).height[:, 0]]))[..., 16:-16, 8:-16]
+    save_video(map(to_picture, seen[1:]), path, 50, hold=False)
+    return seen[0]
+
+
+def test_the_floor_is_seen_through_waves(run, tmp_path):
+    truth = film_waves(tmp_path / "waves.mp4", 40)
+    result = run("see-through", tmp_path / "waves.mp4", "--iterations", 80, "--no-video")
+    found, mean = load_photo(result["folder"] / "floor.png"), load_video(tmp_path / "waves.mp4")[0].mean(0)
+    assert result["reached_target"]
+    assert (found - truth).square().mean() < (mean - truth).square().mean() / 3
+
+
+@pytest.mark.slow
+def test_waves_do_not_explain_noise(run, tmp_path):
+    save_video(map(to_picture, torch.rand(20, 3, 48, 48)), tmp_path / "noise.mp4", 30, hold=False)
+    assert not run("see-through", tmp_path / "noise.mp4", "--iterations", 40)["reached_target"]
+    cli.main(["replay", str(next(tmp_path.rglob("run.json")).parent)])

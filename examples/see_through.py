@@ -1,0 +1,184 @@
+"""Recover the floor of a pool, and its moving surface, from a clip that looks down through waves.
+
+The floor and every frame's surface are fitted through the renderer, from coarse pictures to fine. The surfaces should
+also obey the waves of a `Tank`, whose scale and depth are fitted too.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import tyro
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, pad
+
+import difflab as dl
+from difflab import cli, storage
+from difflab.drawing import panels
+from difflab.experiments import clips, experiment
+from difflab.experiments.experiment import Experiment, Metrics
+from difflab.simulators import Tank
+from difflab.vision import WaterRenderer
+from difflab.vision.photo import to_picture
+from difflab.vision.ripples import Ripples
+
+# Lengths are in cells of the surface. The pool goes on beyond the picture, whose edges are no walls.
+CELLS, MARGIN, SHORTEST, DEPTH = 72, 4, 6, 40.0
+LEVEL_ENDS = 0.45, 0.9  # of the run: until when a cell has one pixel, and then two. After that it has all.
+SMOOTHNESS, WAVE_WEIGHT = (60.0, 18.0, 5.4), 3.0  # the first for each level
+MOST_PIXELS, PIXELS_AT_ONCE, EXPLAINED = 2**25, 2**20, 0.8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(experiment.Options):
+    video: tyro.conf.Positional[Path]
+    """From a fixed camera, of a second or more."""
+    iterations: int = 330
+    learning_rate: float = 0.03
+    wave_physics: bool = True
+    """Hold the surfaces to the waves of a tank."""
+
+
+class Progress:
+    """How far the run has got, from 0 to 1. It is saved with the weights."""
+
+    share = 0.0
+
+    def update(self, progress: float) -> None:
+        self.share = progress
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"share": self.share}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.share = state["share"]
+
+
+def resized(images: Tensor, size: list[int]) -> Tensor:
+    return interpolate(images, size, mode="bilinear", antialias=True)
+
+
+class Level(nn.Module):
+    """The clip at one `size`, and a camera for it and its margin."""
+
+    clip: Tensor
+
+    def __init__(self, frames: Tensor, size: list[int], grid: list[int]) -> None:
+        super().__init__()
+        self.register_buffer("clip", resized(frames, size).contiguous(), persistent=False)
+        self.margins = [round(MARGIN * pixels / cells) for pixels, cells in zip(size, grid, strict=True)]
+        self.padded = [pixels + 2 * margin for pixels, margin in zip(size, self.margins, strict=True)]
+        unlit: dict[str, Any] = dict.fromkeys(("caustics", "absorption", "reflection", "glints"), False)
+        self.camera = WaterRenderer(torch.zeros(3, *self.padded), pixel_size=grid[1] / size[1], depth=DEPTH, **unlit)
+
+    def forward(self, floor: Tensor, heights: Tensor) -> Tensor:
+        images: Tensor = self.camera(heights, parameters={"floor": resized(floor[None], self.padded)})
+        return images[..., self.margins[0] : -self.margins[0], self.margins[1] : -self.margins[1]]
+
+    def parts(self) -> Iterator[slice]:
+        at_once = max(PIXELS_AT_ONCE // math.prod(self.padded), 1)
+        return (slice(first, first + at_once) for first in range(0, len(self.clip), at_once))
+
+
+class SeeThrough(Experiment):
+    inputs, outputs = ("video",), ("floor.png", "heights.npy")
+    decay = 0.15
+    window: Tensor
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        frames, rate = clips.read_clip(options.video)
+        count, size = len(frames), list(frames.shape[2:])
+        if count < 8 or min(size) < 32 or count * math.prod(size) > MOST_PIXELS:
+            raise ValueError(
+                f"The clip has {count} frames of {size[1]} x {size[0]} pixels. It needs at least 8 of 32 x 32, and at "
+                f"most {MOST_PIXELS:,} pixels in all. Cut it or scale it, to about 100 frames of 400 x 300."
+            )
+        cell = max(max(size) / CELLS, 3)
+        grid = [max(round(pixels / cell), 1) for pixels in size]
+        self.levels = [Level(frames, own, grid).to(self.device) for own in (grid, [2 * n for n in grid], size)]
+        down, across = self.levels[-1].margins
+        self.floor = nn.Parameter(pad(frames.mean(0), (across, across, down, down), "replicate").contiguous())
+        self.tank = Tank([cells + 2 * MARGIN for cells in grid], dt=1 / rate, gauges=0)
+        self.ripples = Ripples(self.tank.size, SHORTEST)
+        self.amplitudes = nn.Parameter(torch.zeros(count, *self.ripples.shape))
+        self.log_lengths = nn.Parameter(torch.tensor([0.003, 0.1]).log())  # of a cell and of the depth, in metres
+        window = torch.sin(math.pi * (torch.arange(count) + 1) / (count + 1))
+        self.register_buffer("window", window / window.sum())
+        self.has_physics, self.progress, self.frame_rate = options.wave_physics, Progress(), min(round(rate), 30) or 1
+
+    @classmethod
+    def copy_input(cls, option: str, source: Path, folder: Path) -> Path:
+        return clips.copy_clip(source, folder)
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        groups: list[dict[str, Any]] = [{"params": [self.amplitudes, self.log_lengths]}]
+        groups.append({"params": [self.floor], "lr": self.learning_rate / 12})
+        return torch.optim.Adam(groups, self.learning_rate, betas=(0.9, 0.99))
+
+    def companion(self) -> Progress:
+        return self.progress
+
+    def centred(self) -> Tensor:
+        """Water is flat on average. A window that fades out keeps the waves that the clip cuts short from the mean."""
+        return self.amplitudes - torch.tensordot(self.window, self.amplitudes, 1)
+
+    def heights(self, part: slice = slice(None)) -> Tensor:
+        heights: Tensor = self.ripples(self.centred()[part])
+        return heights
+
+    def wave_error(self) -> Tensor:
+        """Of any free waves, the frames before and after sum to twice what a step from rest gives."""
+        heights, (cell, depth) = self.heights(), self.log_lengths.exp()
+        start = self.tank.initial_state(height=heights[1:-1])
+        from_rest = dl.rollout(self.tank, start, 1, parameters={"cell": cell, "depth": depth}).height[-1]
+        error = (heights[2:] + heights[:-2] - 2 * from_rest)[:, MARGIN - 1 : 1 - MARGIN, MARGIN - 1 : 1 - MARGIN]
+        return error.diff(dim=1).square().mean() + error.diff(dim=2).square().mean()
+
+    def loss(self, generator: torch.Generator) -> Iterator[Tensor]:
+        number = sum(self.progress.share >= end for end in LEVEL_ENDS)
+        level = self.levels[number]
+        for part in level.parts():
+            error = level(self.floor, self.heights(part)) - level.clip[part]
+            yield (error.square() + 0.05**2).sqrt().sum() / level.clip.numel()  # a glint counts for little
+        yield SMOOTHNESS[number] * (self.centred() * self.ripples.wavenumber).square().mean()
+        if self.has_physics:
+            yield WAVE_WEIGHT * self.wave_error()
+
+    def fitted(self) -> Tensor:
+        level = self.levels[-1]
+        return torch.cat([level(self.floor, self.heights(part)) for part in level.parts()])
+
+    def still_floor(self) -> Image.Image:
+        """As the camera would see it through flat water."""
+        return to_picture(self.levels[-1](self.floor, torch.zeros_like(self.heights(slice(1))))[0])
+
+    def measure(self) -> Metrics:
+        clip = self.levels[-1].clip
+        unexplained = (self.fitted() - clip).square().mean() / (clip.var(0, correction=0).mean() + 1e-12)
+        return {"explained": max(1 - float(unexplained), 0.0)}
+
+    def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:
+        sentence = f"The waves explain {after['explained']:.1%} of what changes in the clip (target: {EXPLAINED:.0%})."
+        return after["explained"] >= EXPLAINED, sentence
+
+    def picture(self) -> Image.Image:
+        return panels.captioned(self.still_floor(), "The floor")
+
+    def frames(self) -> Iterator[Image.Image]:
+        for given, fitted in zip(self.levels[-1].clip, self.fitted(), strict=True):
+            yield panels.captioned(to_picture(torch.cat([given, fitted], 1)), "The clip, and below it the fit")
+
+    def save(self, folder: Path) -> None:
+        panels.save(self.still_floor(), folder / "floor.png")
+        with storage.atomically(folder / "heights.npy") as partial:
+            np.save(partial, self.heights()[:, MARGIN:-MARGIN, MARGIN:-MARGIN].cpu().numpy())
+
+
+if __name__ == "__main__":
+    cli.run_script(SeeThrough)
