@@ -25,7 +25,9 @@ def simulator(name="is_coarse"):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"checkpoint": 2}, {"policy": lambda seen: torch.zeros(len(seen), 1)}], ids=str
+    "options",
+    [{}, {"checkpoint": 2}, {"policy": lambda seen: torch.zeros(len(seen), 1)}],
+    ids=lambda options: " ".join(options),
 )
 def test_values_and_gradients_are_those_of_float64_in_float32(options):
     sim = simulator()
