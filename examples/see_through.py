@@ -30,7 +30,7 @@ from difflab.vision.ripples import Ripples
 # Lengths are in cells of the surface. The pool goes on beyond the picture, whose edges are no walls.
 CELLS, MARGIN, SHORTEST, DEPTH = 72, 4, 6, 40.0
 LEVEL_ENDS = 0.45, 0.9  # of the run: until when a cell has one pixel, and then two. After that it has all.
-SMOOTHNESS, WAVE_WEIGHT = (60.0, 18.0, 5.4), 3.0  # the first for each level
+SMOOTHNESS, WAVE_WEIGHT = (500.0, 150.0, 45.0), 25.0  # the first for each level
 MOST_PIXELS, PIXELS_AT_ONCE, EXPLAINED = 2**25, 2**20, 0.8
 
 
@@ -99,6 +99,9 @@ class SeeThrough(Experiment):
                 f"The clip has {count} frames of {size[1]} x {size[0]} pixels. It needs at least 8 of 32 x 32, and at "
                 f"most {MOST_PIXELS:,} pixels in all. Cut it or scale it, to about 100 frames of 400 x 300."
             )
+        self.change = float(frames.var(0, correction=0).mean().sqrt())  # the unit of errors, whatever the contrast
+        if self.change < 1e-4:
+            raise ValueError("Nothing moves in the clip, so any of its frames shows the floor.")
         cell = max(max(size) / CELLS, 3)
         grid = [max(round(pixels / cell), 1) for pixels in size]
         self.levels = [Level(frames, own, grid).to(self.device) for own in (grid, [2 * n for n in grid], size)]
@@ -145,7 +148,7 @@ class SeeThrough(Experiment):
         level = self.levels[number]
         for part in level.parts():
             error = level(self.floor, self.heights(part)) - level.clip[part]
-            yield (error.square() + 0.05**2).sqrt().sum() / level.clip.numel()  # a glint counts for little
+            yield ((error / self.change).square() + 0.2).sqrt().sum() / level.clip.numel()  # a glint counts for little
         yield SMOOTHNESS[number] * (self.centred() * self.ripples.wavenumber).square().mean()
         if self.has_physics:
             yield WAVE_WEIGHT * self.wave_error()
@@ -159,8 +162,7 @@ class SeeThrough(Experiment):
         return to_picture(self.levels[-1](self.floor, torch.zeros_like(self.heights(slice(1))))[0])
 
     def measure(self) -> Metrics:
-        clip = self.levels[-1].clip
-        unexplained = (self.fitted() - clip).square().mean() / (clip.var(0, correction=0).mean() + 1e-12)
+        unexplained = (self.fitted() - self.levels[-1].clip).square().mean() / self.change**2
         return {"explained": max(1 - float(unexplained), 0.0)}
 
     def verdict(self, before: Metrics, after: Metrics) -> tuple[bool, str]:

@@ -158,14 +158,15 @@ def film_waves(path, frames):
     camera = WaterRenderer.of(tank, floor, caustics=False, glints=False)
     start = tank.initial_state(height=0.004 * Ripples(96, 24).random(1, 0.4, torch.Generator().manual_seed(0)))
     seen = camera(torch.cat([0 * start.height, dl.rollout(tank, start, frames - 1).height[:, 0]]))[..., 16:-16, 8:-16]
-    save_video(map(to_picture, seen[1:]), path, 50, hold=False)
+    first, *rest = map(to_picture, seen[1:])
+    first.save(path, save_all=True, append_images=rest, duration=20)  # without loss
     return seen[0]
 
 
 def test_the_floor_is_seen_through_waves(run, tmp_path):
-    truth = film_waves(tmp_path / "waves.mp4", 40)
-    result = run("see-through", tmp_path / "waves.mp4", "--iterations", 80, "--no-video")
-    found, mean = load_photo(result["folder"] / "floor.png"), load_video(tmp_path / "waves.mp4")[0].mean(0)
+    truth = film_waves(tmp_path / "waves.apng", 40)
+    result = run("see-through", tmp_path / "waves.apng", "--iterations", 160, "--no-video")
+    found, mean = load_photo(result["folder"] / "floor.png"), load_video(tmp_path / "waves.apng")[0].mean(0)
     assert result["reached_target"]
     assert (found - truth).square().mean() < (mean - truth).square().mean() / 3
 
