@@ -12,7 +12,7 @@ from difflab.simulators import Tank
 from difflab.vision import Classifier, WaterRenderer, load_photo, load_video
 from difflab.vision.photo import to_picture
 from difflab.vision.ripples import Ripples
-from tests.vision import path_tracer
+from tests import path_tracer
 
 
 @pytest.fixture(scope="module")

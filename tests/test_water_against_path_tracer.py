@@ -6,7 +6,7 @@ import torch
 from difflab.examples import CAT
 from difflab.vision import WaterRenderer, load_photo
 from difflab.vision.ripples import Ripples, steepness
-from tests.vision import path_tracer
+from tests import path_tracer
 
 
 @pytest.mark.parametrize(
