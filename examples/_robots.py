@@ -55,7 +55,7 @@ class Walking(policy_experiment.PolicyExperiment):
         whole, late = after["body_lengths"], after["body_lengths_in_second_half"]
         untrained, early = before["body_lengths"], after.get("after_20_iterations")
         sentence = (
-            f"Walked {whole:.2f} body lengths (target: {self.target:g}, and twice the untrained {untrained:.2f}), "
+            f"Walked {whole:.2f} body lengths (target: {self.target:g}, and twice the untrained {untrained:z.2f}), "
             f"{late:.2f} of them in the second half (target: a third)."
             + (f" After 20 iterations: {early['body_lengths']:.2f}." if early else "")
         )

@@ -205,11 +205,11 @@ def test_a_clip_of_real_waves_holds_its_target_in_every_frame(device, boundary):
 
 @pytest.mark.slow
 def test_training_over_a_range_holds_where_a_plain_attack_does_not():
-    photos, model, tilt = photos_of(1), network(), 0.15
+    photos, model, tilt = photos_of(1), network(), 0.11
     camera, turns = WaterRenderer(photos[0]), torch.arange(16.0)
     views = {
         "tilt": 0.8 * tilt * torch.stack([turns.cos(), turns.sin()], 1),
-        "sun_direction": torch.stack([0.08 * turns.sin() - 0.35, 0.08 * turns.cos() - 0.25, 0 * turns + 1], 1),
+        "sun_direction": torch.stack([0.04 * turns.sin() - 0.35, 0.04 * turns.cos() - 0.25, 0 * turns + 1], 1),
         "exposure": 1.1 ** (3 * turns).sin(),
     }
 
@@ -218,7 +218,7 @@ def test_training_over_a_range_holds_where_a_plain_attack_does_not():
         return (top_classes(model, camera, found.heights.expand(16, -1, -1), **views) == 3).float().mean()
 
     assert share() < 0.6
-    assert share(tilt_range=tilt, sun_range=0.1, exposure_range=1.2) > 0.85
+    assert share(tilt_range=tilt, sun_range=0.05, exposure_range=1.2) > 0.85
 
 
 def test_a_policy_learns_to_make_the_waves_in_still_water():

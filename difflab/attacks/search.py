@@ -16,6 +16,7 @@ from difflab.vision.ripples import shuffled
 
 Loss = Callable[[Tensor], Tensor]
 _PIXELS_AT_ONCE = 4 * 256**2  # more would only leave the cache
+_FURTHER_DRAWS = 8  # of views, before a photo is done: among hundreds of iterations, some draws are lucky
 _SATED = 2.0  # log odds beyond the confidence, past which a view leaves the gradient to the others
 
 
@@ -112,11 +113,9 @@ class Search:
         runs = [objective.surfaces(self._waves, own) for own in (start, *self._waves.other_starts(generator))]
         scale = self._scale(runs[0])
         views = torch.cat([objective.views(scale * surfaces, self._photos[some], generator) for surfaces in runs])
-        losses = (
-            torch.stack([self._own(view) for view in views]) if self._own_loss else objective.odds_against(views, some)
-        )
+        losses = self._losses(views, some)
         with torch.no_grad():
-            self._keep(some, self._scaled(start, scale), scale * objective.clips(runs[0]), losses.amax(0))
+            self._keep(some, self._scaled(start, scale), scale * objective.clips(runs[0]), losses.amax(0), generator)
         if not self._tries.max() > 1 and not losses.isfinite().all():
             raise ValueError("The loss is not finite on the first, almost flat water. Check it on the photos.")
         if torch.is_grad_enabled() and not losses.requires_grad and self._tries.max() == 1 and not self.is_solved():
@@ -129,6 +128,11 @@ class Search:
             losses = torch.nn.functional.softplus(losses + enough) - enough
         return losses.mean(0) + torch.stack([objective.limits.penalty(surfaces) for surfaces in runs]).mean(0)
 
+    def _losses(self, views: Tensor, some: Tensor) -> Tensor:
+        if self._own_loss:
+            return torch.stack([self._own(view) for view in views])
+        return self._objective.odds_against(views, some)
+
     def _own(self, images: Tensor) -> Tensor:
         assert self._own_loss is not None
         if not isinstance(found := self._own_loss(images), Tensor) or found.shape != images.shape[:1]:
@@ -136,13 +140,18 @@ class Search:
             raise ValueError(f"loss must return one number for each photo, of shape ({len(images)},), not {what}.")
         return found.to(images)
 
-    def _keep(self, some: Tensor, start: dl.State, clips: Tensor, losses: Tensor) -> None:
+    def _keep(self, some: Tensor, start: dl.State, clips: Tensor, losses: Tensor, generator: torch.Generator) -> None:
         """`losses` are each photo's worst. Where views are drawn, a low one may be luck, and the latest try is kept."""
         limits, victims = self._objective.limits, self._objective.victims
         counts = ~self._is_done[some] & limits.hold(limits.measure(clips))
         is_done = counts.clone()
         if not (self._own_loss and victims):  # only then does the loss say nothing of being fooled
             is_done &= is_convincing(torch.sigmoid(-losses), self._confidence) if victims else losses < 0
+            for _ in range(_FURTHER_DRAWS * self._objective.conditions.vary):
+                if is_done.any():
+                    is_done &= (
+                        self._losses(self._objective.views(clips, self._photos[some], generator), some) < 0
+                    ).all(0)
         for frame in clips.flip(0):  # waves fade, so the last is the likeliest to fail
             if not is_done.any():
                 break
