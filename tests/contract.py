@@ -66,6 +66,7 @@ class ImageContract:
     """For a renderer or an operator on images."""
 
     single_tolerance = 1e-3
+    atomic_tolerance = 1e-5  # between two runs in float32, where the order of sums varies
 
     def make(self, **placement):
         raise NotImplementedError
@@ -133,12 +134,13 @@ class ImageContract:
         image = module(*(tensor.float() for tensor in given))
         return image, *torch.autograd.grad(self.loss(image), [*given, *module.parameters()])
 
-    def test_autocast_changes_nothing(self, given, device):
+    def test_autocast_changes_nothing(self, given, device, request):
+        tolerance = 1e-5 if request.config.getoption("--device") == "cpu" else self.atomic_tolerance
         expected = self.single_outcome(self.make(dtype=torch.float32, device=device), given)
         with torch.autocast(device.type):
             module = self.make(dtype=torch.float32, device=device)
             for pair in zip(self.single_outcome(module, given), expected, strict=True):
-                close(*pair, 1e-5)
+                close(*pair, tolerance)
             narrow = [tensor.detach().to(torch.get_autocast_dtype(device.type)) for tensor in given]
             close(module(*narrow), module(*(tensor.float() for tensor in narrow)), 1e-5)
 

@@ -44,6 +44,7 @@ def shift_seen(image):
 
 class TestWaterRenderer(ImageContract):
     test_values_and_gradients_match_plain_torch = None  # each effect has a closed form below
+    atomic_tolerance = 5e-4  # a parameter's gradient is what is left of thousands of terms
 
     def make(self, **placement):
         floor = 0.5 + 0.4 * (ROWS + COLUMNS**2).sin().expand(3, -1, -1)

@@ -86,5 +86,5 @@ def sunlight(height: Tensor, size: tuple[int, int], beams: int, water: Tensor, s
         edges = torch.arange((pixels + 2 * MARGIN) * beams + 1, dtype=height.dtype, device=height.device) / beams
         places.append((edges - MARGIN + slant[:, axis, None]) * scale[axis] - 0.5)
     landing = _refract(*water_surface.sample(height, *places), height.new_tensor(scale), water, sun)
-    light: Tensor = _mark_boxes(landing, beams)[:, :-1, :-1].cumsum(2).cumsum(1)
-    return light
+    table: Tensor = _mark_boxes(landing.double(), beams)  # a running sum gathers the rounding of all before it
+    return table[:, :-1, :-1].cumsum(2).cumsum(1).to(height.dtype)
