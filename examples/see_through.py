@@ -129,7 +129,7 @@ class SeeThrough(Experiment):
 
     def centred(self) -> Tensor:
         """Water is flat on average. A window that fades out keeps the waves that the clip cuts short from the mean."""
-        return self.amplitudes - torch.tensordot(self.window, self.amplitudes, 1)
+        return self.amplitudes - torch.einsum("t,tij->ij", self.window, self.amplitudes)
 
     def heights(self, part: slice = slice(None)) -> Tensor:
         heights: Tensor = self.ripples(self.centred()[part])

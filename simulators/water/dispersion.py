@@ -21,7 +21,8 @@ _LAUNCH_CELLS = 2**24
 
 
 def squared_frequency(k: Tensor, p: Mapping[str, Tensor]) -> Tensor:
-    return (p["gravity"] + p["tension"] / p["density"] * k.square()) * k * torch.tanh(k * p["depth"])
+    restoring: Tensor = p["gravity"] + p["tension"] / p["density"] * k.square()
+    return restoring * k * torch.tanh(k * p["depth"])
 
 
 def propagator(values: Mapping[str, Tensor], size: Sequence[int], is_walled: bool, dt: float) -> Tensor:
