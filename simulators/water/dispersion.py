@@ -21,7 +21,7 @@ _LAUNCH_CELLS = 2**24
 
 
 def squared_frequency(k: Tensor, p: Mapping[str, Tensor]) -> Tensor:
-    restoring: Tensor = p["gravity"] + p["tension"] / p["density"] * k.square()
+    restoring = p["gravity"] + p["tension"] / p["density"] * k.square()
     return restoring * k * torch.tanh(k * p["depth"])
 
 
@@ -33,7 +33,8 @@ def propagator(values: Mapping[str, Tensor], size: Sequence[int], is_walled: boo
     frequency_squared, decay = squared_frequency(k, p), 2 * p["viscosity"] * k**2
     even, odd = _damped_cosine_and_sinc(dt * decay, dt**2 * frequency_squared)
     entries = [even + dt * decay * odd, dt * odd, -frequency_squared * dt * odd, even - dt * decay * odd]
-    return torch.stack(entries, 1).unflatten(1, (2, 2)).to(values["cell"].dtype)
+    matrices: Tensor = torch.stack(entries, 1).unflatten(1, (2, 2))
+    return matrices.to(values["cell"].dtype)
 
 
 def _damped_cosine_and_sinc(decay: Tensor, phase_squared: Tensor) -> tuple[Tensor, Tensor]:
