@@ -96,26 +96,24 @@ class Search:
     def present_start(self) -> dl.State:
         """That of the weights as they are, scaled into the limits where the water allows."""
         start = self._waves.start(self._waves.weights_of(self._everyone))
-        return self._scaled(start, self._scale(self._objective.surfaces(self._waves, start)))
+        return self._within_limits(start, self._objective.surfaces(self._waves, start))[0]
 
-    def _scale(self, surfaces: Tensor) -> Tensor | float:
-        return self._objective.limits.scale(self._objective.clips(surfaces)) if self._waves.is_linear else 1.0
-
-    def _scaled(self, start: dl.State, scale: Tensor | float) -> dl.State:
-        return (
-            start.replace(**{name: scale * own for name, own in fields_of(start).items()})
-            if self._waves.is_linear
-            else start
-        )
+    @torch.no_grad()
+    def _within_limits(self, start: dl.State, surfaces: Tensor) -> tuple[dl.State, Tensor | float]:
+        """The start that makes these surfaces, scaled into the limits if the water is linear; and that scale."""
+        if not self._waves.is_linear:
+            return start, 1.0
+        scale = self._objective.limits.scale(self._objective.clips(surfaces))
+        return start.replace(**{name: scale * own for name, own in fields_of(start).items()}), scale
 
     def _try(self, some: Tensor, weights: Sequence[Tensor], generator: torch.Generator) -> Tensor:
         objective, start = self._objective, self._waves.start(weights)
         runs = [objective.surfaces(self._waves, own) for own in (start, *self._waves.other_starts(generator))]
-        scale = self._scale(runs[0])
+        start, scale = self._within_limits(start, runs[0])
         views = torch.cat([objective.views(scale * surfaces, self._photos[some], generator) for surfaces in runs])
         losses = self._losses(views, some)
         with torch.no_grad():
-            self._keep(some, self._scaled(start, scale), scale * objective.clips(runs[0]), losses.amax(0), generator)
+            self._keep(some, start, scale * objective.clips(runs[0]), losses.amax(0), generator)
         if not self._tries.max() > 1 and not losses.isfinite().all():
             raise ValueError("The loss is not finite on the first, almost flat water. Check it on the photos.")
         if torch.is_grad_enabled() and not losses.requires_grad and self._tries.max() == 1 and not self.is_solved():

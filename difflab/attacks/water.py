@@ -108,8 +108,9 @@ def water_attack(
         steps = 0 if isinstance(sim, Tank) and policy is None else _STEPS
     steps = arguments.count("steps", steps, least=int(policy is not None))
     conditions = _conditions(tilt_range, sun_range, exposure_range)
-    waves: Waves = FreeWaves(sim, limits, len(photos), seed)
-    if policy is not None:
+    if policy is None:
+        waves: Waves = FreeWaves(sim, limits, len(photos), seed)
+    else:
         waves = DrivenWaves(sim, limits, _checked_policy(policy, sim, photos))
     flat = under_flat_water(camera, photos)
     victims = [Victim(as_classifier(model, photos), target, photos, flat) for model in models]

@@ -25,8 +25,8 @@ class Waves:
         self.sim, self._cell = sim, limits.cell
         is_periodic = getattr(sim, "boundary", None) == "periodic"
         # Their amplitudes are on one scale for any limit on the slope, so one learning rate serves all.
-        slope = min(limits.slope / MAX_SLOPE, 1)
-        ripples = Ripples(limits.size, _MARGIN * limits.wavelength / limits.cell, slope, is_periodic)
+        self._unit_slope = min(limits.slope / MAX_SLOPE, 1)
+        ripples = Ripples(limits.size, _MARGIN * limits.wavelength / limits.cell, self._unit_slope, is_periodic)
         self._ripples = ripples.to(sim.device, sim.dtype)
 
     def trained(self) -> list[nn.Parameter]:
@@ -81,7 +81,7 @@ class DrivenWaves(Waves):
 
     def __init__(self, sim: dl.Simulator, limits: Limits, policy: nn.Module, faint_slope: float = 0.0) -> None:
         super().__init__(sim, limits)
-        self.policy, self._faint_slope = policy, faint_slope / min(limits.slope / MAX_SLOPE, 1)
+        self.policy, self._faint_slope = policy, faint_slope / self._unit_slope
 
     def trained(self) -> list[nn.Parameter]:
         return [weight for weight in self.policy.parameters() if weight.requires_grad]
