@@ -5,6 +5,7 @@ import taichi as ti
 import torch
 
 import difflab as dl
+from difflab.runtime.kernels.kernel import Kernel
 from tests.helpers import assert_matches, close, leaf
 
 Array = ti.types.ndarray()
@@ -153,3 +154,40 @@ def test_taichis_own_types_take_the_tensors_precision(device):
     x = leaf([1 / 3, 0.7], device)
     assert_matches(momentum, lambda x: x * (x + 0.1) + x * x - 1, x, tolerance=1e-14)
     close(momentum(x.detach().float()), x * (x + 0.1) + x * x - 1, 1e-6)
+
+
+@ti.kernel
+def count_into(bins: ti.types.ndarray(), terms: ti.types.ndarray(), counts: ti.types.ndarray(), y: ti.types.ndarray()):
+    for i in bins:
+        y[i] = terms[i] ** 2
+        if terms[i] != 0:
+            counts[bins[i]] += int(terms[i])
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_sum_into_signed_integers_reaches_their_limit_and_raises_beyond(device, dtype, sign, shared_by_threads):
+    limit = torch.iinfo(dtype).max if sign > 0 else torch.iinfo(dtype).min
+    bins, terms = torch.arange(70, device=device).int() % 3, sign * (torch.arange(70.0, device=device) % 2)
+    added, kernel = [int(terms[bins == k].sum()) for k in range(3)], Kernel(count_into).run
+    counts = torch.tensor([limit - count for count in added], dtype=dtype, device=device)
+    kernel(bins, terms, counts, torch.empty_like(terms))
+    assert counts.tolist() == [limit] * 3
+    counts = torch.tensor([0, limit - added[1] + sign, 0], dtype=dtype, device=device)
+    with pytest.raises(OverflowError, match=r"counts\[bins\[i\]\] \+= .*a sum in 'counts' that does not fit"):
+        kernel(bins, terms, counts, torch.empty_like(terms))
+
+
+@pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.parametrize("in_any_order", [False, True])
+def test_a_count_in_a_stage_is_checked(device, batch, in_any_order):
+    @dl.bookkeeping(in_any_order=in_any_order)
+    def count(now, next, p, i):
+        next.count[0] += now.count[0] if i == 0 else 2**20
+
+    state = {"count": torch.zeros(1, dtype=torch.int32)}
+    sim = dl.Simulator(state=state, stages=[count.over(33)]).to(device)
+    start = sim.initial_state(batch=batch)
+    assert dl.rollout(sim, start, 63).count[-1].flatten().tolist() == [63 * 2**25] * batch
+    with pytest.raises(OverflowError, match="does not fit in 32 bits"):
+        dl.rollout(sim, start, 64)

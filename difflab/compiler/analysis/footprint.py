@@ -13,7 +13,7 @@ from difflab.compiler.ir.nodes import ACCESSES, MAX_VALUES, Array, Block, Branch
 Kind = Literal["load", "store", "accumulate"]
 
 _KINDS: dict[str, tuple[Kind, ...]] = {"load": ("load",), "store": ("store",), "accumulate": ("accumulate",)}
-_KINDS["atomic_add"] = "load", "accumulate"
+_KINDS |= {"checked_add": ("accumulate",), "atomic_add": ("load", "accumulate")}
 _UNKNOWN_ITERATIONS = 16  # a guess, for a loop that ends where its data say
 _SKEW = 64  # a guess at how much oftener than the mean one entry is read at computed indices
 

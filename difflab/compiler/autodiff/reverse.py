@@ -73,6 +73,8 @@ class _ForwardSweep(Copier):
 
     def value(self, old: Value) -> Value | None:
         is_replayed = old.op in ACCESSES and old.detail.array.memory in self._replayed
+        if old.op == "checked_add" and (self._is_recomputing or not is_replayed):
+            return self.builder.constant(0, old.type)  # for its check, which is dropped
         if is_replayed:
             return None if self._is_recomputing else super().value(old)
         if old.op == "adjoint_only":

@@ -93,6 +93,16 @@ class Lanes:
                     pointers = self.code.pointer(self.memory, self.type, self._indices(offset))
                     self._masked("scatter", pointers, self.mask or constant(1, BOOL, self.width), values[offset])
 
+    def add_in_turn(self, offset: int, terms: Operand) -> Operand:
+        """Returns what each lane found there, after the lanes before it had added theirs."""
+        code, (indices, (terms,)) = self.code, self._without_idle_lanes(offset, [terms])
+        found = constant(0, self.type, self.width)
+        for lane, pointer in enumerate(self._pointers(indices)):
+            held = code.load(pointer, self.type)
+            code.store(code.op("add", held, code.lane(terms, lane)), pointer)
+            found = code.value(self.type, self.width, f"insertelement {found}, {held}, i32 {lane}")
+        return found
+
     @property
     def _is_dense(self) -> bool:
         return self.stride is not None and 0 < self.stride <= _LONGEST_STRIDE
@@ -158,14 +168,20 @@ class Lanes:
             return code.store(new, pointer)
         self._masked("store", pointer, self._dense_mask(piece, places), new)
 
+    def _without_idle_lanes(self, offset: int, terms: list[Operand]) -> tuple[Operand, list[Operand]]:
+        """The indices and terms of a sum, in which idle lanes add zero to a busy one's place."""
+        code, indices = self.code, self._indices(offset)
+        if self.mask is None:
+            return indices, terms
+        on = code.as_bits(self.mask)
+        busy = code.lane(indices, code.intrinsic("cttz", on.type, 0, on, constant(1, BOOL)))
+        indices = code.select(self.mask, indices, code.splat(busy, self.width))
+        return indices, [code.select(self.mask, term, 0) for term in terms]
+
     def _add_by_lane(self, piece: Sequence[int], values: Mapping[int, Operand]) -> None:
-        """One lane after another, since several may add to one place. Idle ones add zero to a busy one's."""
-        code, indices, columns = self.code, self._indices(piece[0]), [values[offset] for offset in piece]
-        if self.mask is not None:
-            on = code.as_bits(self.mask)
-            busy = code.lane(indices, code.intrinsic("cttz", on.type, 0, on, constant(1, BOOL)))
-            indices = code.select(self.mask, indices, code.splat(busy, self.width))
-            columns = [code.select(self.mask, column, 0) for column in columns]
+        """One lane after another, since several may add to one place."""
+        code = self.code
+        indices, columns = self._without_idle_lanes(piece[0], [values[offset] for offset in piece])
         count = len(piece) if len(piece) != 3 else 4
         order = [min(k, len(piece) - 1) * self.width + lane for lane in range(self.width) for k in range(count)]
         rows = code.shuffle(code.joined(columns), None, order)

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from difflab.compiler.analysis.parallel import LoopJudge, divisible_nest
-from difflab.compiler.ir.nodes import Block, Loop, loops_of
+from difflab.compiler.ir.nodes import Block, Loop, loops_of, values_of
 
 
 class Placement(NamedTuple):
@@ -36,18 +36,27 @@ def place(code: Block, depths: Sequence[int], short: Container[int], split_depth
     if not nest:
         return placed._replace(thread_obstacle="it is not one loop")
     for depth in reversed(range(min(split_depth + 1, len(nest)))):
-        obstacle, shared = judge.thread_obstacle(nest[: depth + 1], is_vouched=False)
+        obstacle, shared = _thread_obstacle(judge, nest[: depth + 1], is_vouched=False)
         if obstacle is None:
             return placed._replace(on_threads=frozenset([nest[depth]]), shared=shared, thread_depth=depth)
     vouched = [loop for loop in nest[: split_depth + 1] if loop.is_parallel and is_parallel]
     if vouched:
-        obstacle, shared = judge.thread_obstacle(vouched, is_vouched=True)
+        obstacle, shared = _thread_obstacle(judge, vouched, is_vouched=True)
     return placed._replace(
         on_threads=frozenset(() if obstacle else vouched[-1:]),
         thread_obstacle=obstacle,
         shared=shared,
         thread_depth=nest.index(vouched[-1]) if vouched else 0,
     )
+
+
+def _thread_obstacle(judge: LoopJudge, nest: Sequence[Loop], is_vouched: bool) -> tuple[str | None, Sequence[str]]:
+    """Each thread adds to a copy of a shared array, so none sees whether the whole sum overflows."""
+    obstacle, shared = judge.thread_obstacle(nest, is_vouched)
+    checked = {write.detail.array.memory for write in values_of(nest[0].body, "checked_add")}.intersection(shared)
+    if checked:
+        return f"several elements add to one signed integer in {min(checked)}, whose sum is checked", ()
+    return obstacle, shared
 
 
 def _is_nested_with(loop: Loop, others: Sequence[Loop]) -> bool:

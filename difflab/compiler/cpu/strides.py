@@ -87,7 +87,7 @@ class Strides:
             self._pushed[value.detail] = value.args[0]
         if op == "pop":
             return 0 if self[self._pushed[value.detail]] == 0 else None
-        if op == "sum" or (op == "load" and value.detail.array.is_wide):
+        if op in ("sum", "checked_add") or (op == "load" and value.detail.array.is_wide):
             return None
         if all(stride == 0 for stride in strides):
             return 0

@@ -155,6 +155,11 @@ class Emitter:
                 self._assign(value, f"load_relaxed(&{element})" if is_changing else element)
             case op if op in ATOMICS:
                 self._assign(value, f"{op}(&{self._element(value)}, {operands[-1]})")
+            case "checked_add" if self._is_shared(value):
+                self._assign(value, f"atomic_add(&{self._element(value)}, {operands[-1]})")
+            case "checked_add":
+                self._assign(value, self._element(value))
+                self._write(value, operands[-1])
             case "store" | "accumulate":
                 self._write(value, operands[-1])
             case "fault":
@@ -175,16 +180,19 @@ class Emitter:
                 self._assign(value, spelling.expression(value, operands, self._may_fuse))
 
     def _write(self, write: Value, value: str) -> None:
-        element, memory = self._element(write), write.detail.array.memory
+        element = self._element(write)
         if write.op == "store":
             is_flag = self._placed.loops and write.args[0].block is self._code and write.block.loop is not None
             self._line(f"store_relaxed(&{element}, {value});" if is_flag else f"{element} = {value};")
-        elif memory not in self._placed.atomic or write.block.loop is None:
+        elif not self._is_shared(write):
             self._line(f"{element} += {value};")
         elif _place_of(write) in self._sums:
             self._line(f"{self._sums[_place_of(write)][0]}.total += {value};")
         else:
             self._line(f"atomic_add(&{element}, {value});")
+
+    def _is_shared(self, write: Value) -> bool:
+        return write.detail.array.memory in self._placed.atomic and write.block.loop is not None
 
     def _print(self, statement: Value, operands: Sequence[str]) -> None:
         words = [f"{template_key(statement.detail)}ll"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from difflab.compiler.analysis.parallel import LoopJudge, divisible_nest
-from difflab.compiler.ir.nodes import Block, Loop, bits, values_of
+from difflab.compiler.ir.nodes import SUMS, Block, Loop, bits, values_of
 
 
 class Placement(NamedTuple):
@@ -26,7 +26,7 @@ def place(code: Block, is_vouched: bool) -> Placement:
     if not nest:
         return Placement(obstacle="it is not one loop")
     judge, depths, atomic, obstacles = LoopJudge(code), list[int](), set[str](), list[str]()
-    narrow = {write.detail.array.memory for write in values_of(code, "accumulate") if bits(write.type) < 32}
+    narrow = {write.detail.array.memory for write in values_of(code, *SUMS) if bits(write.type) < 32}
     for depth, loop in enumerate(nest):
         if is_vouched and loop.is_parallel:
             obstacle, shared = judge.shared_sums(nest[: depth + 1])

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from difflab.compiler.ir.nodes import (
-    ATOMICS,
     BOOL,
     COMPARISONS,
     INDEX,
+    STATEMENTS,
     Array,
     Block,
     Branch,
@@ -169,13 +169,13 @@ class Builder:
         return self._value("load", array.type, address, place, self.root if may_leave else self.current, key=key)
 
     def write(self, op: str, array: Array, indices: Sequence[Value], value: Value) -> Value | None:
-        """One of `WRITES`. An atomic one gives the old value."""
+        """One of `WRITES`. One that is checked or atomic gives the old value."""
         if op == "accumulate" and value.equals(0) and self._level > Level.LITERAL:
             return None
         address, place = self._address(array, indices)
         written = self.append(op, array.type, (*address, self.cast(value, array.type)), place)
         self._versions[array.memory] = next(self._numbers)
-        return written if op in ATOMICS else None
+        return None if op in STATEMENTS else written
 
     def fault(self, condition: Value, fault: Fault) -> None:
         if not condition.equals(0):

@@ -10,6 +10,7 @@ branch that computes it. A variable that a loop changes is `Carried`, and is aft
 | final | A carried value | |
 | load | The address | A `Place` |
 | store, accumulate | The address, then the value | A `Place` |
+| checked_add | The same, to a signed integer, in any order. It gives what was there, for a check alone | A `Place` |
 | atomic_add, ... | The same. It gives the integer that was there. Only code without an adjoint has any | A `Place` |
 | fault | The condition on which it is reported | A `Fault` |
 | print | The numbers | Their template, as JSON |
@@ -28,7 +29,8 @@ from typing import Any, NamedTuple
 BOOL, INDEX = "u1", "i32"  # types have Taichi's names
 COMPARISONS = ("lt", "le", "eq", "ne")
 ATOMICS = tuple(f"atomic_{op}" for op in ("add", "min", "max", "and", "or", "xor"))
-WRITES = ("store", "accumulate", *ATOMICS)
+SUMS = ("accumulate", "checked_add")
+WRITES = ("store", *SUMS, *ATOMICS)
 ACCESSES = ("load", *WRITES)
 REPORTS = ("fault", "factors")
 EFFECTS = (*WRITES, *REPORTS, "print")  # needed even though nothing uses their values

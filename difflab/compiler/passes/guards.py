@@ -66,6 +66,8 @@ class _Guards(Copier):
         ]
 
     def value(self, old: Value) -> Value | None:
+        if old.op in ("accumulate", "atomic_add") and is_signed(old.type) and old.position is not None:
+            return self._add_checked(old)
         result = super().value(old)
         if result is None or old.position is None or is_float(old.type):
             return result
@@ -78,8 +80,17 @@ class _Guards(Copier):
             self._check_float_fits(old, args[0])
         elif is_signed(old.type) and old in self._exact and not self._is_sure_to_fit(old):
             fault = Fault(OverflowError, f"{old.position} does not fit in {bits(old.type)} bits. {_OVERFLOW}")
-            self.builder.fault(self._has_overflowed(old, args, result), fault)
+            self.builder.fault(self._has_overflowed(old.op, args, result), fault)
         return result
+
+    def _add_checked(self, old: Value) -> Value | None:
+        b, array, term = self.builder, old.detail.array, self.new[old.args[-1]]
+        held = b.write("checked_add" if old.op == "accumulate" else old.op, array, self.indices(old), term)
+        assert held is not None
+        message = f"{old.position} makes a sum in '{array.memory}' that does not fit in {bits(old.type)} bits."
+        has_overflowed = self._has_overflowed("add", [held, term], b.op("add", held, term))
+        b.fault(has_overflowed, Fault(OverflowError, f"{message} Give the array a wider type, or make it float."))
+        return held
 
     def _check_divisor(self, old: Value, dividend: Value, divisor: Value) -> None:
         b = self.builder
@@ -115,19 +126,19 @@ class _Guards(Copier):
         lowest, highest = integer_range(old.type)
         return lowest <= low and high <= highest
 
-    def _has_overflowed(self, old: Value, args: list[Value], result: Value) -> Value:
+    def _has_overflowed(self, op: str, args: list[Value], result: Value) -> Value:
         b = self.builder
-        if old.op == "cast":
+        if op == "cast":
             return b.op("ne", b.cast(result, args[0].type), args[0])
-        if old.op == "shl":
+        if op == "shl":
             return b.op("ne", b.op("shr", result, args[1]), args[0])
-        if old.op == "pow" or bits(old.type) > bits(INDEX):  # a wrapped result is off by more than any rounding
-            estimate = b.op(old.op, *(b.cast(arg, "f64") for arg in args))
+        if op == "pow" or bits(result.type) > bits(INDEX):  # a wrapped result is off by more than any rounding
+            estimate = b.op(op, *(b.cast(arg, "f64") for arg in args))
             error = b.op("abs", b.op("sub", estimate, b.cast(result, "f64")))
-            return b.op("lt", 2.0 ** (bits(old.type) - 1), error)
-        exact = b.op(old.op, *(b.cast(arg, "i64") for arg in args))
-        above_lowest = b.cast(b.op("add", exact, 2 ** (bits(old.type) - 1)), "u64")
-        return b.negation(b.op("lt", above_lowest, 2 ** bits(old.type)))
+            return b.op("lt", 2.0 ** (bits(result.type) - 1), error)
+        exact = b.op(op, *(b.cast(arg, "i64") for arg in args))
+        above_lowest = b.cast(b.op("add", exact, 2 ** (bits(result.type) - 1)), "u64")
+        return b.negation(b.op("lt", above_lowest, 2 ** bits(result.type)))
 
 
 def _accesses_by_index_term(code: Block) -> dict[Value, Value]:

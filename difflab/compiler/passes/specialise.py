@@ -43,7 +43,9 @@ class _Specialiser(Copier):
             return b.constant(0, old.type) if array is None else b.cast(b.load(array, self.indices(old)), old.type)
         if old.op in WRITES:
             array = self._arrays[old.detail.array]
-            return None if array is None else b.write(old.op, array, self.indices(old), self.new[old.args[-1]])
+            if array is None:
+                return b.constant(0, old.type)
+            return b.write(old.op, array, self.indices(old), self.new[old.args[-1]])
         return super().value(old)
 
     def loop(self, old: Loop) -> None:

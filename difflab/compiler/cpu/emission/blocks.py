@@ -34,6 +34,8 @@ def emit_block(context: Context, block: Block, done: Container[Value] = ()) -> N
         elif node.op == "load":
             if node is runs[node].members[0]:
                 memory.emit_loads(context, runs[node].members)
+        elif node.op == "checked_add":
+            memory.emit_checked_add(context, node)
         elif node.op in ACCESSES:
             if node is runs[node].members[-1]:
                 memory.emit_writes(context, runs[node].members)

@@ -42,6 +42,18 @@ def emit_writes(context: Context, writes: Sequence[Value]) -> None:
         _lanes(context, first).write(op, values)
 
 
+def emit_checked_add(context: Context, write: Value) -> None:
+    code, offset = context.code, write.detail.offset
+    if context.strides is not None:
+        is_wide = write.detail.array.is_wide
+        lanes = _lanes(context, write, offset * is_wide)
+        context.operands[write] = lanes.add_in_turn(0 if is_wide else offset, context.vector(write.args[-1]))
+        return
+    pointer = _pointer(context, write, offset)
+    held = context.operands[write] = code.load(pointer, write.type)
+    code.store(code.op("add", held, context.operands[write.args[-1]]), pointer)
+
+
 @contextlib.contextmanager
 def sums_in_registers(context: Context, loop: Loop) -> Iterator[None]:
     """Keep in registers the sums whose place the loop does not change, and add them to memory after it."""
@@ -76,7 +88,9 @@ def _lanes(context: Context, access: Value, offset: int = 0) -> Lanes:
     code, width, array, base = context.code, context.width, access.detail.array, access.args[0]
     index = context.operands[base]
     if array.is_wide:
-        index = code.op("add", code.op("mul", code.op("add", index, offset), width), integers(range(width)))
+        index = code.op(
+            "add", code.op("mul", code.op("add", context.vector(base), offset), width), integers(range(width))
+        )
     index = context.long_indices.get(base, index)
     return Lanes(code, width, context.inputs[array.memory], array.type, index, context.stride(base), context.mask)
 
