@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from difflab.simulators import elements, grids
-from difflab.simulators.fluid import hierarchy, solids
+from difflab.simulators.fluid import hierarchy, solids, wind
 from difflab.simulators.fluid.grid import Grid
-from difflab.simulators.fluid.inflows import balanced_inflows, wind
+from difflab.simulators.fluid.inflows import balanced_inflows, inflow_wind
 from difflab.simulators.fluid.sides import Side, density_ghosts, open_faces, velocity_ghosts
 from difflab.simulators.fluid.step import TWELFTHS
 
@@ -28,7 +28,8 @@ def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float)
         "buoyancy": values["buoyancy"],
         "source": grid.flat(values["source"]),
         "force": _on_faces(grid, values["force"]),
-        "wind": _on_faces(grid, wind(grid, sides, values)),
+        "wind": grid.flat_extended(inflow_wind(grid, sides, values).movedim(-1, 1)),
+        **({"side_weights": wind.side_weights(grid, sides, values["solid"])} if wind.follows_first_flow(sides) else {}),
         "has_even_source": ((source == source[:, :1]).all(1) & (source[:, 0] != 0)).int(),
         "cells": like.new_tensor([math.prod(grid.shape)]),
         "lengths": like.new_tensor([grid.shape]),

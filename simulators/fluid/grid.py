@@ -76,6 +76,14 @@ class Grid:
         widths = [(self.ghosts, padded - self.ghosts - size) for size, padded in sizes]
         return pad(values, [width for pair in reversed(widths) for width in pair]).flatten(-self.dimension)
 
+    def flat_extended(self, values: Tensor) -> Tensor:
+        """As `flat`, but the ghosts have the values of the far end if that is periodic, and else the nearest."""
+        for axis, side in enumerate(self.shape):
+            index = torch.arange(-self.ghosts, side + self.ghosts, device=values.device)
+            index = index % side if self.is_periodic[axis] else index.clamp(0, side - 1)
+            values = values.index_select(axis - self.dimension, index)
+        return values.flatten(-self.dimension)
+
     def flat_faces(self, components: Sequence[Tensor]) -> Tensor:
         return torch.stack([self.flat(component) for component in components], dim=-2)
 

@@ -13,7 +13,7 @@ from difflab.simulators.fluid.solids import wetted
 _BALANCED = 1e-3  # what enters less what leaves, over their sum
 
 
-def wind(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> Tensor:
+def inflow_wind(grid: Grid, sides: tuple[Side, ...], values: Mapping[str, Tensor]) -> Tensor:
     """The velocity outside the open sides, (batch, ..., axes): each inflow's, straight across the box.
 
     Several inflows are weighted by their mean squares.

@@ -10,6 +10,7 @@ from difflab.simulators.fluid.transport import LAST_SHARE
 
 # The last stage has 2/3 of a substep's weight. With 3/4 of the density's change, buoyancy acts as at the middle.
 _BUOYANT_SHARE = 0.75 * LAST_SHARE
+_MOST_ENTERING = 0.75  # cells in a substep. With the highest viscosity, the pull of more would be unstable.
 
 
 @func
@@ -52,12 +53,19 @@ def accelerate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 @dl.stage(check_indices=False)
 def resist_backflow(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    """What enters by an open side comes from the wind outside. Else it brings its own energy, and a run blows up."""
-    component, i = p.open_faces[k, 0], p.open_faces[k, 1]
-    out = p.open_faces[k, 4] * (now.latest.flat[p.open_faces[k, 2]] + now.latest.flat[p.open_faces[k, 3]]) / 2
-    wind = now.drift[component] if ti.static(p.drifts) else p.wind[component, i]
-    rate = dl.minimum(out, 0.0) * (now.latest[component, i] - wind) / 2
-    now.free[component, i] += p.mobility[p.stage, component, i] * (p.twelfths / 12 * p.dt) * rate
+    """What enters by an open side comes from the wind outside. Else it brings its own energy, and a run blows up.
+
+    Across the side this is Bernoulli's law: the pressure there is half the wind's square, less half the flow's.
+    """
+    component, i, outward = p.open_faces[k, 0], p.open_faces[k, 1], p.open_faces[k, 4]
+    first, second = p.open_faces[k, 2], p.open_faces[k, 3]
+    wind, wind_across = p.wind[component, i], (p.wind.flat[first] + p.wind.flat[second]) / 2
+    if ti.static(p.has_deficit):
+        wind, wind_across = now.outside[component], now.outside[p.open_faces[k, 5]]
+    across = (now.latest.flat[first] + now.latest.flat[second]) / 2
+    entering = -(dl.minimum(outward * across, 0.0) + dl.minimum(outward * wind_across, 0.0)) / 2
+    change = dl.minimum(p.dt * entering, _MOST_ENTERING) * (wind - now.latest[component, i])
+    now.free[component, i] += p.mobility[p.stage, component, i] * (p.twelfths / 12) * change
 
 
 @dl.stage(check_indices=False)

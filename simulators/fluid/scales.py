@@ -3,29 +3,21 @@
 A typical size is a mean of squares that is weighted by those squares, so that calm or clear cells do not lower it.
 """
 
-from typing import Any
-
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.fluid.grid import Grid, stride
-from difflab.simulators.fluid.momentum import body_force
 
 _TINY = 1e-30  # keeps 0 / 0 at 0
 _BY_SPEED = 0.0125  # cells: the viscosity with which solids stop an inviscid fluid, over its typical speed
 # A difference in density is flat below these shares of the typical difference, and of the density itself.
 _FLAT_BY_DIFFERENCE, _FLAT_BY_DENSITY = 1e-4, 1e-7
 _MIXED = 1e-3  # the share of the density that must cancel, for it to have both signs
-_BY_FORCE = 8  # times a force and the box's length: the square of a speed that the force may have caused
 
 
-def flow_scales(grid: Grid, drifts: bool) -> dl.Step:
-    """Writes `solid_viscosity`, and for a fluid that `drifts`, `drift`."""
-    stages: list[Any] = [grid.over_cells(sum_speeds), find_solid_viscosity]
-    scratch: dict[str, Any] = dict.fromkeys(["speed_squares", "speed_fourths", "solid_viscosity"], ())
-    if drifts:
-        stages += [grid.over_cells(sum_momentum, is_last=False), find_drift.over(grid.dimension)]
-        scratch |= dict.fromkeys(["total_flow", "total_force", "drift"], grid.dimension)
-    return dl.Step(stages, scratch=scratch)
+def flow_scales(grid: Grid) -> dl.Step:
+    """Writes `solid_viscosity`."""
+    stages = [grid.over_cells(sum_speeds), find_solid_viscosity]
+    return dl.Step(stages, scratch=dict.fromkeys(["speed_squares", "speed_fourths", "solid_viscosity"], ()))
 
 
 def density_scales(grid: Grid) -> dl.Step:
@@ -53,22 +45,6 @@ def sum_speeds(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 def find_solid_viscosity(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     typical_square = now.speed_fourths / (now.speed_squares + _TINY)
     now.solid_viscosity = ti.sqrt(p.viscosity**2 + _BY_SPEED**2 * typical_square + _TINY)
-
-
-@dl.stage(check_indices=False)
-def sum_momentum(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    i = p.start + k
-    for axis in ti.static(range(p.dimension)):
-        now.total_flow[axis] += of_cell(p, i, now.flow_0[axis, i])
-        now.total_force[axis] += of_cell(p, i, body_force(now, p, axis, i))
-
-
-@dl.stage(check_indices=False)
-def find_drift(now: dl.Frame, next: dl.Frame, p: dl.Frame, axis: int) -> None:
-    """The mean flow is the wind outside too, unless a force inside explains it. That would speed it up without end."""
-    mean, forced = now.total_flow[axis] / p.cells, abs(_BY_FORCE * p.lengths[axis] * now.total_force[axis] / p.cells)
-    share = mean**2 / (mean**2 + forced + _TINY)
-    now.drift[axis] = mean * share**2 / (share**2 + (1 - share) ** 2)
 
 
 @dl.bookkeeping(check_indices=False)

@@ -134,8 +134,8 @@ def density_ghosts(grid: Grid, sides: tuple[Side, ...]) -> Indices:
 
 @functools.lru_cache(maxsize=16)
 def open_faces(grid: Grid, sides: tuple[Side, ...]) -> Indices:
-    """For each velocity at an open side: its component and cell, two places of the flow across, and the way out."""
-    numbers, rows = grid.numbers(), [np.empty((0, 5), np.int64)]
+    """For each velocity at an open side: component, cell, two places of the flow across, the way out and its axis."""
+    numbers, rows = grid.numbers(), [np.empty((0, 6), np.int64)]
     for side in (side for side in sides if side.kind == "open"):
         for component, step in enumerate(grid.strides):
             is_along = component != side.axis
@@ -144,9 +144,8 @@ def open_faces(grid: Grid, sides: tuple[Side, ...]) -> Indices:
                 across - grid.strides[side.axis] * (is_along and side.is_upper),
                 across + side.axis * grid.size,
             )
-            rows.append(
-                np.stack(np.broadcast_arrays(component, cells, across, across - step * is_along, side.outward), 1)
-            )
+            columns = component, cells, across, across - step * is_along, side.outward, side.axis
+            rows.append(np.stack(np.broadcast_arrays(*columns), 1))
     return np.concatenate(rows)
 
 

@@ -6,10 +6,11 @@ In this package `p.stage` is the number of the Runge-Kutta stage, from 0.
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import difflab as dl
-from difflab.simulators.fluid import fields, momentum, multigrid, scales, transport
+from difflab.simulators.fluid import fields, momentum, multigrid, scales, transport, wind
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.projection import projection
 from difflab.simulators.fluid.sides import Side, density_ghosts, fill_ghosts, open_faces, velocity_ghosts
@@ -18,13 +19,19 @@ from difflab.simulators.fluid.solids import most_regions
 TWELFTHS = 12, 3, 8  # of each stage's Euler step in its mix
 
 
-def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, substeps: int) -> dl.Step:
+def substep(
+    grid: Grid,
+    sides: tuple[Side, ...],
+    shapes: Mapping[str, tuple[int, ...]],
+    fans: int,
+    is_actuated: bool,
+    substeps: int,
+) -> dl.Step:
     dimension, ghosts, is_driven = grid.dimension, velocity_ghosts(grid, sides), bool(fans or is_actuated)
     (slabs, rows, columns), vector = (1, *grid.shape)[-3:], (dimension, grid.size)
     densities = [*(f"density_{number}" for number in range(transport.PASSES)), "carried"]
 
-    kinds, regions = {side.kind for side in sides}, most_regions(grid)
-    drifts = "open" in kinds and "inflow" not in kinds  # so that only its own mean flow tells of a wind
+    regions, has_deficit = most_regions(grid), wind.DEFICIT in shapes
 
     def velocity_sides(field: str, count: int = len(ghosts.places)) -> Any:
         return fill_ghosts.over(count).bind(field=field, ghosts="velocity_ghosts", is_velocity=True)
@@ -44,7 +51,7 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
         return [
             velocity_sides(f"flow_{stage}"),
             grid.over_faces(momentum.accelerate, **own, is_last=is_last),
-            *[momentum.resist_backflow.over(backflow).bind(**own, drifts=drifts)] * bool(backflow),
+            *[momentum.resist_backflow.over(backflow).bind(**own, has_deficit=has_deficit)] * bool(backflow),
             velocity_sides("free", ghosts.on_sides),
             *projection(grid, stage, guess, growth, f"impulse_{stage + 1}", f"flow_{stage + 1}", is_shown=is_last),
         ]
@@ -67,13 +74,14 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
         grid.over_cells(fields.average),
         grid.over_box(fields.store, twelfths=TWELFTHS[2]),
         *on_outlets(fields.store_side),
+        *wind.storing(grid) * has_deficit,
     ]
     too_fast = (
         f"the fluid crossed more than {transport.MOST_COURANT} cells in a substep, which is too far for the scheme. "
         f"Give Fluid more substeps than its {substeps}, or use lower speeds and forces."
     )
     first, last = runge_kutta(0), runge_kutta(2)
-    measure = [scales.flow_scales(grid, drifts), scales.density_scales(grid)]
+    measure = [scales.flow_scales(grid), scales.density_scales(grid), *[wind.measuring(grid)] * has_deficit]
     return dl.Step(
         [*load, *drive, first[0], *measure, *first[1:], *runge_kutta(1), last[0], *carry, *last[1:], *store],
         scratch={
@@ -90,4 +98,5 @@ def substep(grid: Grid, sides: tuple[Side, ...], fans: int, is_actuated: bool, s
         options={"dimension": dimension, "is_driven": is_driven},
         alarms={"is_too_fast": (too_fast, "velocity")},
         action_size=dimension * (fans + is_actuated * math.prod(grid.shape)),
+        observation=wind.observation(shapes) if has_deficit else None,
     )

@@ -74,15 +74,25 @@ class Reference:
         assert opening.min() > 0.01
         return (viscosity - own_viscosity) * resistance
 
-    def wind(self, first, forces, c):
-        """Outside the open sides."""
+    def mean_at_open_sides(self, flow):
+        fluid = torch.zeros_like(self.solid)
+        for a, end in ((a, end) for a in self.axes for end in (0, 1) if self.kinds[a][end] == "open"):
+            fluid.select(a, -end).fill_(1)
+        fluid = fluid * (1 - self.solid)
+        means = [(fluid * cut(flow[c], c, None, -1)).sum() / fluid.sum() for c in self.axes]
+        return torch.stack([means[c] * (set(self.kinds[c]) <= {"open", "periodic"}) for c in self.axes])
+
+    def wind(self, state, flow):
+        """Outside the open sides, on all faces."""
         inflows = [self.side_velocity(a, end) for a in self.axes for end in (0, 1) if self.kinds[a][end] == "inflow"]
         if inflows:
             weights = [velocity.square().mean() for velocity in inflows]
             blend = sum(weight * velocity for weight, velocity in zip(weights, inflows, strict=True)) / sum(weights)
-            return self.all_faces(blend[..., c].expand(self.shape), c)
-        speed, force = (cut(faces[c], c, None, -1).mean() for faces in (first, forces))
-        return speed**5 / (speed**4 + (8 * self.shape[c] * force) ** 2 + 1e-300)
+        else:
+            blend = (
+                flow[0].new_zeros(len(flow)) if self.is_sealed else state.wind_deficit + self.mean_at_open_sides(flow)
+            )
+        return [self.all_faces(blend[..., c].expand(self.shape), c) for c in self.axes]
 
     def solver(self, duration):
         mobility, viscosity = [], self.p.viscosity
@@ -122,8 +132,11 @@ class Reference:
             total = total - (carrier * mean(own, a) - self.p.viscosity * own.diff(dim=a)).diff(dim=a)
             for end in (end for end, kind in enumerate(self.kinds[a]) if kind == "open"):
                 inward = ((1 - 2 * end) * carrier.narrow(a, -end, 1)).relu()
+                blowing = wind[a] if a == c else mean(self.around(wind[a], c), c)
+                blowing = (1 - 2 * end) * blowing.narrow(a, -end, 1)
+                inward = (inward / 2 + (blowing + blowing.abs()) / 4).clamp(max=0.75 / self.h)
                 at_side = torch.zeros_like(flow[c]).index_fill(a, torch.tensor([-end], device=inward.device), 1)
-                resisted = resisted - at_side * inward * (flow[c] - wind) / 2
+                resisted = resisted - at_side * inward * (flow[c] - wind[c])
         return total, resisted
 
     def carried(self, density, flow):
@@ -168,6 +181,7 @@ class Reference:
                 faces = torch.cat([state.velocity[..., c], getattr(state, outlets[c]).unsqueeze(c)], c)
             flow.append(self.closed(faces, c))
         given = [self.acceleration(action, c) for c in self.axes]
+        wind, start = self.wind(state, flow), flow
         for _ in range(self.substeps):
             first, buoyant = flow, density
             for number, (share, mobility, inverse) in enumerate(self.stages):
@@ -176,9 +190,7 @@ class Reference:
                     buoyant = buoyant / 4 + 0.75 * density
                 lift = self.p.buoyancy * mean(self.around(buoyant, up, zero_at=["open", "inflow"]), up)
                 forces = [given[c] - (lift if c == up else 0) for c in self.axes]
-                if number == 0:
-                    winds = [self.wind(first, forces, c) for c in self.axes]
-                rates = [self.rate(flow, c, winds[c]) for c in self.axes]
+                rates = [self.rate(flow, c, wind) for c in self.axes]
                 drags = [self.explicit_drag(first, c) * flow[c] for c in self.axes]
                 pushed = [
                     (1 - share) * first[c] + share * (flow[c] + self.h * (rates[c][0] + forces[c] - drags[c]))
@@ -194,10 +206,14 @@ class Reference:
             on_solid.append(cut(faces, c, int(self.kinds[c][0] == "periodic"), None).sum())
             for end in (end for end, kind in enumerate(self.kinds[c]) if kind not in ("open", "periodic")):
                 on_solid[c] = on_solid[c] + (2 * end - 1) * (self.solid * pressure).select(c, -end).sum()  # the side's
+        kept = {}
+        if not self.is_sealed and not any("inflow" in pair for pair in self.kinds):
+            kept["wind_deficit"] = state.wind_deficit + self.mean_at_open_sides(start) - self.mean_at_open_sides(flow)
         return {
             "velocity": torch.stack([cut(flow[c], c, None, -1) for c in self.axes], -1),
             "density": density,
             "pressure": pressure,
             "solid_force": torch.stack(on_solid),
             **{name: flow[c].select(c, -1) for c, name in outlets.items()},
+            **kept,
         }

@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import difflab as dl
+from difflab.controllers import MLP
+from difflab.program.state import fields_of, make_state
 from difflab.simulators import Fluid
 from tests.helpers import close
 from tests.simulators.fluid_reference import NAMES
-from tests.simulators.test_fluid import CHANNEL, ball
+from tests.simulators.test_fluid import CHANNEL, assert_equals_the_reference, ball
 from tests.simulators.test_fluid_physics import divergence, last, places
 
 SHAPE = 20, 22
@@ -99,6 +101,65 @@ def test_a_wind_that_an_eddy_has_left_blows_on():
     eddy = torch.stack([stream.roll(-1, 1) - stream, stream - stream.roll(-1, 0)], dim=-1)
     end = last(Fluid(SHAPE, viscosity=0.02, boundary="open"), 600, velocity=wind + eddy)
     close(end.velocity, wind.expand(1, *SHAPE, 2), 0.05)
+
+
+@pytest.mark.parametrize("wind", [(0, 0.3), (-0.15, 0.2)])
+def test_a_wind_past_a_solid_blows_on_with_the_drag_of_the_open_air(wind):
+    def drag(shape, boundary, steps):
+        sim = Fluid(shape, viscosity=0.06, boundary=boundary, solid=ball(shape, 2, 1).float())
+        return last(sim, steps, velocity=torch.tensor(wind).expand(*shape, 2)).solid_force
+
+    close(drag((42, 42), "open", 1500), drag((147, 147), "periodic", 300), 0.1)
+
+
+def test_a_wind_blows_on_through_a_plume_and_against_a_force():
+    source = 0.01 * blob(torch.float32)
+    sim = Fluid(SHAPE, viscosity=0.04, boundary="open", source=source, buoyancy=0.005, force=(0, -1e-4))
+    end = last(sim, 1000, velocity=torch.tensor([0, 0.3]).expand(*SHAPE, 2))
+    assert end.velocity[0, :, 0, 1].mean() == pytest.approx(0.3, rel=0.05)
+
+
+def test_a_duct_in_a_wind_has_bernoullis_speed():
+    """The wind's surplus of pressure balances the force."""
+    sim = Fluid(SHAPE, boundary={"left": "open", "right": "open"}, force=(0, -0.001))
+    end = last(sim, 1000, velocity=torch.tensor([0, 0.3]).expand(*SHAPE, 2))
+    assert end.velocity[0, ..., 1].mean() == pytest.approx((0.3**2 - 2 * 0.001 * 23) ** 0.5, rel=1e-3)
+
+
+def test_the_wind_is_the_same_however_the_state_was_made_and_stepped():
+    sim = Fluid(SHAPE, viscosity=0.04, boundary="open", solid=ball(SHAPE, 4, 1).float())
+    velocity = torch.tensor([0.1, 0.3]).expand(1, *SHAPE, 2)
+    outflows = {"right_outflow": velocity[:, :, -1, 1], "bottom_outflow": velocity[:, -1, :, 0]}
+    state = sim.initial_state().replace(velocity=velocity, **outflows)
+    for _ in range(20):
+        state = sim(sim.initial_state(**fields_of(state)))
+    assert torch.equal(state.velocity, last(sim, 20, velocity=velocity).velocity)
+
+
+def test_a_deficit_sets_a_wind_that_the_first_flow_lacks():
+    end = last(Fluid(SHAPE, viscosity=0.04, boundary="open"), 1000, wind_deficit=[-0.1, 0.3])
+    close(end.velocity, torch.tensor([-0.1, 0.3]).expand(1, *SHAPE, 2), 0.01)
+
+
+def test_a_state_without_a_deficit_has_still_air_outside_and_fits_the_same_policy():
+    sim = Fluid(SHAPE, viscosity=0.04, boundary="open", fans=1, dtype=torch.float64)
+    policy, wind = MLP(sim.observation_size, 2, hidden=2).double(), torch.tensor([0.125, 0.25])
+    start = sim.initial_state(velocity=wind.expand(*SHAPE, 2), wind_deficit=-wind)
+    without = make_state({name: field for name, field in fields_of(start).items() if name != "wind_deficit"}, 0)
+    close(*(dl.rollout(sim, state, 5, policy=policy).velocity for state in (start, without)), 1e-9)
+    assert "default_wind_deficit" not in sim.state_dict()
+
+
+def test_open_sides_without_an_inflow_equal_the_reference():
+    assert_equals_the_reference((7, 9), {"left": "open", "right": "open", "top": "open", "bottom": "no-slip"}, steps=3)
+
+
+@pytest.mark.parametrize("wind", [(0, 1.45), (-0.72, 0.72), pytest.param((0.48, -0.48, 0.48), marks=pytest.mark.slow)])
+def test_open_sides_bear_the_highest_speed_with_the_highest_viscosity(wind):
+    shape = (12,) * len(wind)
+    velocity = torch.tensor(wind) + 0.003 * torch.randn(*shape, len(wind))
+    end = last(Fluid(shape, viscosity=0.6 / len(wind), boundary="open"), 200, velocity=velocity)
+    close(end.velocity[0], torch.tensor(wind).expand_as(velocity), 0.01)
 
 
 def test_a_force_drives_a_pipe_with_open_ends_at_about_torricellis_speed():
