@@ -74,7 +74,7 @@ class Identify(experiment.Experiment):
     def copy_input(cls, option: str, source: Path, folder: Path) -> Path:
         if option != "video":
             return super().copy_input(option, source, folder)
-        return clips.copy_clip(source, folder, _COLUMNS)
+        return clips.save_clip(*clips.read_clip(source, _COLUMNS), folder)
 
     def silhouettes(self, scale: Tensor | float, x: Tensor) -> Tensor:
         parameters = {"youngs_modulus": scale * self.body.get_buffer("youngs_modulus")[None]}

@@ -63,6 +63,21 @@ def resized(images: Tensor, size: list[int]) -> Tensor:
     return interpolate(images, size, mode="bilinear", antialias=True)
 
 
+def check_size(frames: Tensor) -> None:
+    count, _, rows, columns = frames.shape
+    if count < 8 or min(rows, columns) < 32 or count * rows * columns > MOST_PIXELS:
+        raise ValueError(
+            f"The clip has {count} frames of {columns} x {rows} pixels. It needs at least 8 of 32 x 32, and at "
+            f"most {MOST_PIXELS:,} pixels in all. Cut it or scale it, to about 100 frames of 400 x 300."
+        )
+
+
+def grid_of(size: list[int]) -> list[int]:
+    """The cells of the surface in a picture of this size. Each has three pixels or more along a side."""
+    along_longer = min(CELLS, max(size) // 3)
+    return [max(round(pixels * along_longer / max(size)), 1) for pixels in size]
+
+
 class Level(nn.Module):
     """The clip at one `size`, and a camera for it and its margin."""
 
@@ -71,14 +86,16 @@ class Level(nn.Module):
     def __init__(self, frames: Tensor, size: list[int], grid: list[int]) -> None:
         super().__init__()
         self.register_buffer("clip", resized(frames, size).contiguous(), persistent=False)
-        self.margins = [round(MARGIN * pixels / cells) for pixels, cells in zip(size, grid, strict=True)]
-        self.padded = [pixels + 2 * margin for pixels, margin in zip(size, self.margins, strict=True)]
+        self.margin = round(MARGIN * max(size) / max(grid))
+        self.padded = [pixels + 2 * self.margin for pixels in size]
         unlit: dict[str, Any] = dict.fromkeys(("caustics", "absorption", "reflection", "glints"), False)
-        self.camera = WaterRenderer(torch.zeros(3, *self.padded), pixel_size=grid[1] / size[1], depth=DEPTH, **unlit)
+        self.camera = WaterRenderer(
+            torch.zeros(3, *self.padded), pixel_size=max(grid) / max(size), depth=DEPTH, **unlit
+        )
 
     def forward(self, floor: Tensor, heights: Tensor) -> Tensor:
         images: Tensor = self.camera(heights, parameters={"floor": resized(floor[None], self.padded)})
-        return images[..., self.margins[0] : -self.margins[0], self.margins[1] : -self.margins[1]]
+        return images[..., self.margin : -self.margin, self.margin : -self.margin]
 
     def parts(self) -> Iterator[slice]:
         at_once = max(PIXELS_AT_ONCE // math.prod(self.padded), 1)
@@ -93,20 +110,14 @@ class SeeThrough(Experiment):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         frames, rate = clips.read_clip(options.video)
+        check_size(frames)
         count, size = len(frames), list(frames.shape[2:])
-        if count < 8 or min(size) < 32 or count * math.prod(size) > MOST_PIXELS:
-            raise ValueError(
-                f"The clip has {count} frames of {size[1]} x {size[0]} pixels. It needs at least 8 of 32 x 32, and at "
-                f"most {MOST_PIXELS:,} pixels in all. Cut it or scale it, to about 100 frames of 400 x 300."
-            )
         self.change = float(frames.var(0, correction=0).mean().sqrt())  # the unit of errors, whatever the contrast
         if self.change < 1e-4:
             raise ValueError("Nothing moves in the clip, so any of its frames shows the floor.")
-        cell = max(max(size) / CELLS, 3)
-        grid = [max(round(pixels / cell), 1) for pixels in size]
+        grid = grid_of(size)
         self.levels = [Level(frames, own, grid).to(self.device) for own in (grid, [2 * n for n in grid], size)]
-        down, across = self.levels[-1].margins
-        self.floor = nn.Parameter(pad(frames.mean(0), (across, across, down, down), "replicate").contiguous())
+        self.floor = nn.Parameter(pad(frames.mean(0), [self.levels[-1].margin] * 4, "replicate").contiguous())
         self.tank = Tank([cells + 2 * MARGIN for cells in grid], dt=1 / rate, gauges=0)
         self.ripples = Ripples(self.tank.size, SHORTEST)
         self.amplitudes = nn.Parameter(torch.zeros(count, *self.ripples.shape))
@@ -117,7 +128,9 @@ class SeeThrough(Experiment):
 
     @classmethod
     def copy_input(cls, option: str, source: Path, folder: Path) -> Path:
-        return clips.copy_clip(source, folder)
+        frames, rate = clips.read_clip(source)
+        check_size(frames)
+        return clips.save_clip(frames, rate, folder)
 
     def optimiser(self) -> torch.optim.Optimizer:
         groups: list[dict[str, Any]] = [{"params": [self.amplitudes, self.log_lengths]}]

@@ -227,3 +227,51 @@ def test_a_policy_learns_to_make_the_waves_in_still_water():
     found = water_attack(photos, model, 3, simulator=tank, policy=policy, steps=6, duration=0.01, learning_rate=0.03)
     assert found.fooled.all()
     close(dl.rollout(tank, tank.initial_state(), 7, policy=policy).height[6:], found.clips, 1e-4)
+
+
+def departure(photos):
+    return lambda images: 500 - 1e4 * (images - photos).square().mean((1, 2, 3))
+
+
+def test_shuffled_periodic_waves_keep_their_spectrum():
+    height = torch.randn(2, *SHAPE, dtype=torch.float64)
+    other = shuffled(height, torch.Generator().manual_seed(0), is_periodic=True)
+    close(torch.fft.fft2(other).abs(), torch.fft.fft2(height).abs())
+    assert torch.cosine_similarity(height.flatten(), other.flatten(), dim=0).abs() < 0.1
+
+
+def test_a_pool_with_fixed_edges_gets_waves():
+    photos, pool = photos_of(1), Water(SHAPE, boundary="fixed")
+    found = water_attack(photos, None, loss=departure(photos), simulator=pool, iterations=10, seed=1, **BRIEF)
+    assert found.heights.abs().max() > 0.02
+
+
+def test_a_policy_whose_first_waves_are_too_steep_is_calmed():
+    photos, tank = photos_of(1), Tank(SHAPE, paddles=16)
+    policy = Periodic(16, 20)
+    assert dl.rollout(tank, tank.initial_state(), 24, policy=policy).height[-1].diff().abs().max() > 1e-3
+    found = water_attack(photos, None, loss=departure(photos), simulator=tank, policy=policy, iterations=2, **BRIEF)
+    assert 1e-5 < found.heights.diff().abs().max() < 0.4e-3
+
+
+def test_the_slope_is_limited_between_coarse_cells_too():
+    from scipy.fft import dctn, idctn
+
+    photos, tank = photos_of(1), Tank((10, 14), cell=0.004, depth=0.01)
+    options = {"simulator": tank, "shortest_wavelength": 0.014, "iterations": 12, "learning_rate": 1.0}
+    height = water_attack(photos, None, loss=departure(photos), **options).heights[0].numpy()
+    smooth = 64 * idctn(dctn(height), s=(80, 112))
+    assert 0.3 < np.hypot(*np.gradient(smooth, 0.0005)).max() < 0.42
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"duration": 0.3}, "less than one step"),
+        ({"simulator": Tank(SHAPE), "depth": 0.03}, "give the Tank its cell and depth"),
+        ({"renderer": WaterRenderer(torch.zeros(3, *SHAPE), tilt=(0.5, 0)), "tilt_range": 0.9}, "add up to over"),
+    ],
+)
+def test_a_scene_that_cannot_be_meant_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        water_attack(photos_of(1), network(), 0, **options)

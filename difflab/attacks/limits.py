@@ -1,12 +1,14 @@
 """How gentle the waves must be, so that it is water that fools the network, and not noise."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from difflab import quantities
+from difflab.vision.render import water_surface
 from difflab.vision.render.water_renderer import WaterRenderer
 from difflab.vision.ripples import long_wave_share, steepness
 
@@ -25,7 +27,10 @@ class Roughness(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """For clips of heights, (frames, batch, rows, columns). Lengths are in the camera's unit."""
+    """For clips of heights, (frames, batch, rows, columns). Lengths are in the camera's unit.
+
+    Their `slopes` take time, so a caller finds them once.
+    """
 
     camera: WaterRenderer
     size: tuple[int, int]  # of the heights' grid
@@ -34,8 +39,16 @@ class Limits:
     wavelength: float
     displacement: float
 
-    def measure(self, clips: Tensor) -> Roughness:
-        slopes = self._slopes(clips)
+    def slopes(self, clips: Tensor) -> Tensor:
+        """At each cell, or at each pixel if those are finer."""
+        finer = math.ceil(self.camera.floor.shape[2] / self.size[1])
+        if finer == 1:
+            return steepness(clips / self.cell)
+        rows, columns = ((torch.arange(cells * finer)[None].to(clips) + 0.5) / finer - 0.5 for cells in self.size)
+        _, down, across = water_surface.sample(clips.flatten(0, 1) / self.cell, rows, columns, self.camera.periodic)
+        return (down.square() + across.square() + 1e-12).sqrt().unflatten(0, clips.shape[:2])
+
+    def measure(self, clips: Tensor, slopes: Tensor) -> Roughness:
         roughest = _roughest(clips, slopes)
         return Roughness(slopes.amax((0, 2, 3)), self._displacement(roughest), self._long_wave_share(roughest))
 
@@ -43,9 +56,8 @@ class Limits:
         is_gentle = (found.max_slope <= self.slope) & (found.mean_displacement <= self.displacement)
         return is_gentle & (found.long_wave_share >= MIN_LONG_WAVE_SHARE)
 
-    def penalty(self, clips: Tensor) -> Tensor:
+    def penalty(self, clips: Tensor, slopes: Tensor) -> Tensor:
         """It grows near each limit, and is the same for the same share of any limit."""
-        slopes = self._slopes(clips)
         roughest = _roughest(clips, slopes)
         return (
             4.8 * (slopes / self.slope - _FREE).relu().square().sum((2, 3)).mean(0)
@@ -53,17 +65,18 @@ class Limits:
             + 3000 * (MIN_LONG_WAVE_SHARE + 0.04 - self._long_wave_share(roughest)).relu().square()
         )
 
+    def excess(self, clips: Tensor) -> float:
+        """The greatest share of the limits on slope and displacement that any of them takes."""
+        found = self.measure(clips, self.slopes(clips))
+        return float(torch.maximum(found.max_slope / self.slope, found.mean_displacement / self.displacement).max())
+
     @torch.no_grad()
-    def scale(self, clips: Tensor) -> Tensor:
+    def scale(self, clips: Tensor, slopes: Tensor) -> Tensor:
         """(batch, 1, 1), at most 1: what brings each within the limits on slope and displacement."""
-        slopes = self._slopes(clips)
         by_slope = (_INSIDE * self.slope / slopes.amax((0, 2, 3))).clamp(max=1)[:, None, None]
         # Refraction is not quite linear in the slope, so the second limit gets more room.
         by_displacement = 0.99 * self.displacement / self._displacement(by_slope * _roughest(clips, slopes))
         return by_slope * by_displacement.clamp(max=1)[:, None, None]
-
-    def _slopes(self, clips: Tensor) -> Tensor:
-        return steepness(clips / self.cell)
 
     def _long_wave_share(self, surfaces: Tensor) -> Tensor:
         return long_wave_share(surfaces / self.cell, self.wavelength / self.cell)

@@ -1,7 +1,9 @@
 """The simulator and the renderer of an attack, from those that were given and their lengths."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import torch
 from torch import Tensor
 
 import difflab as dl
@@ -27,16 +29,25 @@ def scene_of(
         courant = quantities.size("courant", 0.5 if courant is None else courant, most=0.707)
         sim = Water(tuple(photos.shape[2:]), courant=courant, dtype=photos.dtype, device=photos.device)
     _check_simulator(sim, photos)
-    lengths = {"pixel_size": 1.0}
-    if isinstance(sim, Tank):
-        matched = WaterRenderer.of(sim, photos[0])
-        lengths = {"pixel_size": float(matched.pixel_size), "depth": float(matched.depth)}
+    given = {name: own for name, own in (("pixel_size", pixel_size), ("depth", depth)) if own is not None}
+    lengths: dict[str, Any] = {name: quantities.size(name, own, may_be_zero=False) for name, own in given.items()}
+    if camera is not None:
+        _check_renderer(camera, photos)
+    if not isinstance(sim, Tank):
+        return sim, camera or WaterRenderer(photos[0], **lengths)
+    matched = WaterRenderer.of(sim, photos[0])
     if camera is None:
-        given = {name: own for name, own in (("pixel_size", pixel_size), ("depth", depth)) if own is not None}
-        chosen = lengths | {name: quantities.size(name, own, may_be_zero=False) for name, own in given.items()}
-        camera = WaterRenderer(photos[0], pixel_size=chosen["pixel_size"], depth=chosen.get("depth"))
-    _check_renderer(camera, photos, lengths if isinstance(sim, Tank) else {})
+        _check_lengths(lengths, matched, "Leave it out, and give the Tank its cell and depth.")
+        return sim, matched
+    _check_lengths({"pixel_size": camera.pixel_size, "depth": camera.depth}, matched, "Use WaterRenderer.of.")
     return sim, camera
+
+
+def _check_lengths(lengths: Mapping[str, Any], matched: WaterRenderer, cure: str) -> None:
+    for name, length in lengths.items():
+        given, own = float(torch.as_tensor(length).detach()), float(getattr(matched, name))
+        if abs(given - own) > 1e-4 * own:
+            raise ValueError(f"The {name} is {given:g}, but over this Tank it must be {own:g} metres. {cure}")
 
 
 def _check_simulator(sim: dl.Simulator, photos: Tensor) -> None:
@@ -46,7 +57,7 @@ def _check_simulator(sim: dl.Simulator, photos: Tensor) -> None:
     _check_placement("simulator", sim, photos)
 
 
-def _check_renderer(camera: WaterRenderer, photos: Tensor, lengths: Mapping[str, float]) -> None:
+def _check_renderer(camera: WaterRenderer, photos: Tensor) -> None:
     if not isinstance(camera, WaterRenderer):
         raise TypeError(f"renderer must be a WaterRenderer, not a {type(camera).__name__}.")
     _check_placement("renderer", camera, photos)
@@ -55,11 +66,6 @@ def _check_renderer(camera: WaterRenderer, photos: Tensor, lengths: Mapping[str,
             f"The renderer's floor has shape {tuple(camera.floor.shape)}, and a photo {tuple(photos.shape[1:])}. "
             "Build it on one of the photos."
         )
-    for name, own in lengths.items():
-        if abs((given := float(getattr(camera, name).detach())) - own) > 1e-4 * own:
-            raise ValueError(
-                f"The {name} is {given:g}, but over this Tank it must be {own:g} metres. Use WaterRenderer.of."
-            )
 
 
 def _check_placement(name: str, module: dl.Simulator | WaterRenderer, photos: Tensor) -> None:

@@ -22,9 +22,10 @@ _SATED = 2.0  # log odds beyond the confidence, past which a view leaves the gra
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class AttackResult:
-    """What `water_attack` found. A photo that was never fooled with confidence has its best try.
+    """What `water_attack` found. A photo that was never fooled with confidence has its best try within the limits.
 
-    A clip is judged as the renderer itself shows it. Without a `duration`, it has one frame.
+    If no try was within them, that is flat water. A clip is judged as the renderer itself shows it. Without a
+    `duration`, it has one frame.
 
     Attributes:
         images: (batch, 3, rows, columns) in 0..1, rounded to 8 bits: each clip's first frame.
@@ -96,24 +97,28 @@ class Search:
     def present_start(self) -> dl.State:
         """That of the weights as they are, scaled into the limits where the water allows."""
         start = self._waves.start(self._waves.weights_of(self._everyone))
-        return self._within_limits(start, self._objective.surfaces(self._waves, start))[0]
+        surfaces = self._objective.surfaces(self._waves, start)
+        return self._within_limits(start, surfaces, self._objective.limits.slopes(surfaces))[0]
 
     @torch.no_grad()
-    def _within_limits(self, start: dl.State, surfaces: Tensor) -> tuple[dl.State, Tensor | float]:
+    def _within_limits(self, start: dl.State, surfaces: Tensor, slopes: Tensor) -> tuple[dl.State, Tensor | float]:
         """The start that makes these surfaces, scaled into the limits if the water is linear; and that scale."""
         if not self._waves.is_linear:
             return start, 1.0
-        scale = self._objective.limits.scale(self._objective.clips(surfaces))
+        scale = self._objective.limits.scale(*map(self._objective.clips, (surfaces, slopes)))
         return start.replace(**{name: scale * own for name, own in fields_of(start).items()}), scale
 
     def _try(self, some: Tensor, weights: Sequence[Tensor], generator: torch.Generator) -> Tensor:
         objective, start = self._objective, self._waves.start(weights)
         runs = [objective.surfaces(self._waves, own) for own in (start, *self._waves.other_starts(generator))]
-        start, scale = self._within_limits(start, runs[0])
+        slopes = [objective.limits.slopes(surfaces) for surfaces in runs]
+        start, scale = self._within_limits(start, runs[0], slopes[0])
         views = torch.cat([objective.views(scale * surfaces, self._photos[some], generator) for surfaces in runs])
         losses = self._losses(views, some)
         with torch.no_grad():
-            self._keep(some, start, scale * objective.clips(runs[0]), losses.amax(0), generator)
+            clips = scale * objective.clips(runs[0])
+            are_gentle = objective.limits.hold(objective.limits.measure(clips, scale * objective.clips(slopes[0])))
+            self._keep(some, start, clips, are_gentle, losses.amax(0), generator)
         if not self._tries.max() > 1 and not losses.isfinite().all():
             raise ValueError("The loss is not finite on the first, almost flat water. Check it on the photos.")
         if torch.is_grad_enabled() and not losses.requires_grad and self._tries.max() == 1 and not self.is_solved():
@@ -124,7 +129,7 @@ class Search:
         if not self._own_loss:
             enough = math.log(max(self._confidence, 0.5) / (1 - max(self._confidence, 0.5))) + _SATED
             losses = torch.nn.functional.softplus(losses + enough) - enough
-        return losses.mean(0) + torch.stack([objective.limits.penalty(surfaces) for surfaces in runs]).mean(0)
+        return losses.mean(0) + torch.stack(list(map(objective.limits.penalty, runs, slopes))).mean(0)
 
     def _losses(self, views: Tensor, some: Tensor) -> Tensor:
         if self._own_loss:
@@ -138,10 +143,17 @@ class Search:
             raise ValueError(f"loss must return one number for each photo, of shape ({len(images)},), not {what}.")
         return found.to(images)
 
-    def _keep(self, some: Tensor, start: dl.State, clips: Tensor, losses: Tensor, generator: torch.Generator) -> None:
+    def _keep(
+        self,
+        some: Tensor,
+        start: dl.State,
+        clips: Tensor,
+        are_gentle: Tensor,
+        losses: Tensor,
+        generator: torch.Generator,
+    ) -> None:
         """`losses` are each photo's worst. Where views are drawn, a low one may be luck, and the latest try is kept."""
-        limits, victims = self._objective.limits, self._objective.victims
-        counts = ~self._is_done[some] & limits.hold(limits.measure(clips))
+        victims, counts = self._objective.victims, ~self._is_done[some] & are_gentle
         is_done = counts.clone()
         if not (self._own_loss and victims):  # only then does the loss say nothing of being fooled
             is_done &= is_convincing(torch.sigmoid(-losses), self._confidence) if victims else losses < 0
@@ -194,7 +206,11 @@ class Search:
             weight.copy_(kept)
         verdict, by_chance = self.judge(self._clips), torch.zeros_like(self._lowest)
         for _ in range(trials):
-            by_chance += self.judge(shuffled(self._clips, generator)).fooled.to(by_chance).mean(0)
+            by_chance += (
+                self.judge(shuffled(self._clips, generator, self._waves.boundary == "periodic"))
+                .fooled.to(by_chance)
+                .mean(0)
+            )
         return AttackResult(
             images=self._images(self._clips[0], self._everyone),
             heights=self._clips[0],

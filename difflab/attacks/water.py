@@ -19,6 +19,7 @@ from difflab.optimisation import Optimisation, held_out
 from difflab.simulators import Tank
 from difflab.torch_modes import outside_inference
 from difflab.vision import WaterRenderer
+from difflab.vision.render.water_renderer import MOST_TILT
 from difflab.vision.ripples import SHORTEST_WAVELENGTH
 
 _STEPS, _RATE, _NOISY_RATE = 256, 0.015, 0.008
@@ -75,9 +76,10 @@ def water_attack(
         loss: To minimise in place of the classifier's: from images shaped like `photos` to one number for each.
             Without a classifier, a photo is fooled, and stops, once its number is below zero.
         max_slope: The steepest that the surface may be, as rise over run.
-        shortest_wavelength: No wave is shorter. By default 8 pixels.
+        shortest_wavelength: No free wave is shorter, and 90% of the slope's energy is at longer ones.
+            By default 8 pixels.
         max_displacement: How far refraction may move the photo, on average. By default 2.5 pixels.
-        depth: Of the water. By default 60 pixels, or a `Tank`'s.
+        depth: Of the water. By default 60 pixels. A `Tank` has its own.
         pixel_size: A pixel's side on the pool's floor. The three lengths above, and the heights, are in its unit.
             By default 1, or in metres over a `Tank`.
         iterations: The most steps of Adam.
@@ -108,6 +110,8 @@ def water_attack(
         steps = 0 if isinstance(sim, Tank) and policy is None else _STEPS
     steps = arguments.count("steps", steps, least=int(policy is not None))
     conditions = _conditions(tilt_range, sun_range, exposure_range)
+    if float(camera.tilt.detach().abs().max()) + conditions.tilt > MOST_TILT:
+        raise ValueError(f"The renderer's tilt and tilt_range add up to over {MOST_TILT:.2f} radians. Lower one.")
     if policy is None:
         waves: Waves = FreeWaves(sim, limits, len(photos), seed)
     else:
@@ -115,6 +119,8 @@ def water_attack(
     flat = under_flat_water(camera, photos)
     victims = [Victim(as_classifier(model, photos), target, photos, flat) for model in models]
     objective = Objective(limits, victims, steps, frames_in(duration, sim, len(photos)), robust, conditions)
+    if isinstance(waves, DrivenWaves):
+        waves.calm(lambda: limits.excess(objective.surfaces(waves, sim.initial_state())))
     search, weights = Search(waves, objective, photos, confidence, loss), nn.ParameterList(waves.trained())
     rate = _NOISY_RATE if objective.decay < 1 else _RATE
     rate = quantities.size("learning_rate", rate if learning_rate is None else learning_rate, may_be_zero=False)
@@ -132,6 +138,10 @@ def water_attack(
 
 def frames_in(duration: float, sim: dl.Simulator, photos: int) -> int:
     frames = math.floor(quantities.size("duration", duration) / sim.dt + 0.5) + 1
+    if duration and frames == 1:
+        raise ValueError(
+            f"A duration of {duration:g} is less than one step, of {sim.dt:g}. For seconds, pass simulator=Tank()."
+        )
     arguments.count("The clips' frames times their cells", frames * photos * sim.initial_state().height.numel())
     return frames
 

@@ -1,6 +1,6 @@
 """What an attack learns: the water's first state, or a policy that works its paddles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from difflab.simulators import Tank, Water
 from difflab.vision.ripples import Ripples
 
 _START = 0.01  # of the amplitudes. The classifier's gradient is a poor guide on water that is quite flat.
+_GENTLE, _MOST_HALVINGS = 0.25, 16  # the first is a share of the limits
 _MARGIN = 9 / 8  # of the shortest standing wave over the limit, since a pool's edges spread its spectrum
 
 
@@ -23,10 +24,10 @@ class Waves:
 
     def __init__(self, sim: dl.Simulator, limits: Limits) -> None:
         self.sim, self._cell = sim, limits.cell
-        is_periodic = getattr(sim, "boundary", None) == "periodic"
+        self.boundary = getattr(sim, "boundary", "reflect")
         # Their amplitudes are on one scale for any limit on the slope, so one learning rate serves all.
         self._unit_slope = min(limits.slope / MAX_SLOPE, 1)
-        ripples = Ripples(limits.size, _MARGIN * limits.wavelength / limits.cell, self._unit_slope, is_periodic)
+        ripples = Ripples(limits.size, _MARGIN * limits.wavelength / limits.cell, self._unit_slope, self.boundary)
         self._ripples = ripples.to(sim.device, sim.dtype)
 
     def trained(self) -> list[nn.Parameter]:
@@ -91,6 +92,23 @@ class DrivenWaves(Waves):
 
     def start(self, weights: Sequence[Tensor]) -> dl.State:
         return self.sim.initial_state()
+
+    @torch.no_grad()
+    def calm(self, excess: Callable[[], float]) -> None:
+        """Halves the policy's last layer, if the first waves have an `excess` over the limits, to gentle ones."""
+        layers = [part for part in self.policy.modules() if isinstance(part, nn.Linear) and part.weight.requires_grad]
+        if excess() <= 1:
+            return
+        for _ in range(_MOST_HALVINGS if layers else 0):
+            for weight in layers[-1].parameters():
+                weight.mul_(0.5)
+            if excess() <= _GENTLE:
+                return
+        if excess() > 1:
+            raise ValueError(
+                f"The policy's first waves are {excess():.3g} times as steep as the limits allow. "
+                "Start it with smaller actions, or widen the paddles."
+            )
 
     def other_starts(self, generator: torch.Generator) -> list[dl.State]:
         if not self._faint_slope:

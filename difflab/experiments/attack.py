@@ -146,7 +146,8 @@ class Attack(Experiment):
 
     def describe(self, clip: Tensor) -> Metrics:
         """What the classifiers make of it, and how rough it is."""
-        verdict, roughness, first = self.search.judge(clip), self.limits.measure(clip), self.victims[0]
+        verdict, first = self.search.judge(clip), self.victims[0]
+        roughness = self.limits.measure(clip, self.limits.slopes(clip))
         chances, name = first.classifier.judge(self.picture_of(clip[0])), first.classifier.class_name
         return {
             "target": name(int((chances * first.counts[0]).argmax())),

@@ -14,8 +14,7 @@ from difflab.vision.photo import to_levels
 _COPY = "clip.npz"
 
 
-def copy_clip(source: Path, folder: Path, columns: int | None = None) -> Path:
-    frames, rate = read_clip(source, columns)
+def save_clip(frames: Tensor, rate: float, folder: Path) -> Path:
     with storage.atomically(folder / _COPY) as partial:
         np.savez_compressed(partial, format=run_folder.FORMAT, frames=to_levels(frames).byte().numpy(), rate=rate)
     return folder / _COPY

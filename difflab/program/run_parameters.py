@@ -18,7 +18,7 @@ class RunParameters:
         self, values: Mapping[str, Tensor], given: Collection[str] | None = None, simulator: object = None
     ) -> None:
         self.given = {name: values[name] for name in (values if given is None else given)}
-        self._values = values
+        self.values = values
         self._simulator = None if simulator is None else weakref.ref(simulator)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -28,7 +28,7 @@ class RunParameters:
         """Those that were not given, if this is the simulator that ran."""
         if self._simulator is None or self._simulator() is not simulator:
             return {}
-        return {name: value for name, value in self._values.items() if name not in self.given}
+        return {name: value for name, value in self.values.items() if name not in self.given}
 
     def only_given(self, convert: Callable[[Tensor], Tensor] | None = None) -> "RunParameters | None":
         """For a state that is made from one of the run's, and so meets the simulator as it is then."""

@@ -26,15 +26,17 @@ class Ripples(nn.Module):
     wavenumber: Tensor  # of each amplitude, in radians a pixel
 
     def __init__(
-        self, size: int | Sequence[int], shortest: float, slope: float = 1.0, is_periodic: bool = False
+        self, size: int | Sequence[int], shortest: float, slope: float = 1.0, boundary: str = "reflect"
     ) -> None:
         super().__init__()
         wavenumbers = []
         for name, side in zip(("down", "across"), (size, size) if isinstance(size, int) else size, strict=True):
             order = torch.arange(min(int(2 * side / shortest) + 1, side))
-            waves = _periodic_waves(side, len(order)) if is_periodic else _standing_waves(side, len(order))
+            waves = {"periodic": _periodic_waves, "fixed": _pinned_waves}.get(boundary, _standing_waves)(
+                side, len(order)
+            )
             self.register_buffer(name, waves.to(torch.get_default_dtype()), persistent=False)
-            wavenumbers.append(math.pi / side * (order + order % 2 * is_periodic))
+            wavenumbers.append(math.pi / side * (order + order % 2 * (boundary == "periodic")))
         length = torch.hypot(wavenumbers[0][:, None], wavenumbers[1])
         self.register_buffer("wavenumber", length, persistent=False)
         kept = (length > 0) & (length <= 2 * math.pi / shortest)
@@ -58,14 +60,23 @@ def _standing_waves(side: int, count: int) -> Tensor:
     return torch.cos(math.pi / side * torch.arange(count).double()[:, None] * (torch.arange(side) + 0.5))
 
 
+def _pinned_waves(side: int, count: int) -> Tensor:
+    """(count, side): those of a pool whose height is 0 just outside."""
+    return torch.sin(math.pi / (side + 1) * torch.arange(count).double()[:, None] * (torch.arange(side) + 1))
+
+
 def _periodic_waves(side: int, count: int) -> Tensor:
     """(count, side): a constant, and then the sine and the cosine of each whole number of waves."""
     order = torch.arange(count).double()[:, None]
     return torch.cos(math.pi / side * (order + order % 2) * torch.arange(side) - math.pi / 2 * (order % 2))
 
 
-def shuffled(height: Tensor, generator: torch.Generator) -> Tensor:
-    """(..., rows, columns) with the sign of each standing wave drawn anew: the same spectrum, and nothing else."""
+def shuffled(height: Tensor, generator: torch.Generator, is_periodic: bool = False) -> Tensor:
+    """(..., rows, columns) with the sign or the phase of each wave drawn anew: the same spectrum, and nothing else."""
+    if is_periodic:
+        noise = torch.randn(height.shape[-2:], generator=generator, device="cpu").to(height)
+        turned: Tensor = torch.fft.irfft2(torch.fft.rfft2(height) * torch.fft.rfft2(noise).sgn(), height.shape[-2:])
+        return turned
     down, across = (nn.functional.normalize(_standing_waves(side, side)).to(height) for side in height.shape[-2:])
     signs = 2 * torch.randint(2, height.shape[-2:], generator=generator, device="cpu").to(height) - 1
     return down.T @ (signs * (down @ height @ across.T)) @ across

@@ -68,11 +68,15 @@ class Tank(Basin):
         physical |= {"tension": tension, "density": density, "viscosity": viscosity}
         clock = dl.Clock(clock_period, clock_harmonics)
         super().__init__(size, physical, boundary, paddles, paddle_radius, gauges, clock, dtype, device, dt=dt)
+        places, sides = self.paddles.detach().cpu(), torch.tensor(self.size, device="cpu")
+        if not ((places >= -1) & (places <= sides)).all():
+            raise ValueError(f"paddles must lie in the tank: each (row, column) is in cells, from 0 to {self.size}.")
 
     def frequency(self, wavenumber: Quantity) -> Tensor:
         """The radians a second of waves with so many radians a metre, viscosity aside."""
         k = torch.as_tensor(wavenumber, dtype=self.dtype, device=self.device).abs()
-        return dispersion.squared_frequency(k, {name: getattr(self, name) for name in dispersion.PROPERTIES}).sqrt()
+        square = dispersion.squared_frequency(k, {name: getattr(self, name) for name in dispersion.PROPERTIES})
+        return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())  # whose slope at 0 is infinite
 
     @dl.hook
     def action_range(self) -> tuple[float, float]:
@@ -95,6 +99,7 @@ class Tank(Basin):
         return {
             **super().declare(shapes),
             **dict.fromkeys(("cell", "depth", "density"), dl.Allowed(above=0)),
+            **({"paddle_radius": dl.Allowed(least=0.25)} if len(self.paddles) else {}),  # or it falls between cells
             **dict.fromkeys(("gravity", "tension", "viscosity"), dl.Allowed(least=0)),
         }
 

@@ -7,7 +7,7 @@ from PIL import Image
 import difflab as dl
 from difflab import cli
 from difflab.drawing.panels import save_video
-from difflab.examples import CAT
+from difflab.examples import CAT, see_through
 from difflab.simulators import Tank
 from difflab.vision import Classifier, WaterRenderer, load_photo, load_video
 from difflab.vision.photo import to_picture
@@ -176,3 +176,10 @@ def test_waves_do_not_explain_noise(run, tmp_path):
     save_video(map(to_picture, torch.rand(20, 3, 48, 48)), tmp_path / "noise.mp4", 30, hold=False)
     assert not run("see-through", tmp_path / "noise.mp4", "--iterations", 40)["reached_target"]
     cli.main(["replay", str(next(tmp_path.rglob("run.json")).parent)])
+
+
+@pytest.mark.parametrize("size", [[222, 224], [37, 253], [260, 258], [32, 700], [33, 32]])
+def test_a_clip_of_odd_proportions_fits_its_surface(size):
+    grid = see_through.grid_of(size)
+    level, heights = see_through.Level(torch.zeros(1, 3, *size), size, grid), torch.zeros(1, *(n + 8 for n in grid))
+    assert list(level(torch.zeros(3, 8, 8), heights).shape[2:]) == size

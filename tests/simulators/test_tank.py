@@ -140,3 +140,18 @@ def test_its_renderer_follows_each_runs_lengths_with_their_gradients():
     expected = WaterRenderer(floor, pixel_size=0.001)(end.height, parameters={"depth": depth})
     close(found, expected)
     close(*(torch.autograd.grad(image.sum(), depth, retain_graph=True)[0] for image in (found, expected)))
+
+
+def test_the_frequency_of_no_wave_spoils_no_gradient():
+    tank = Tank(8, depth=torch.nn.Parameter(torch.tensor(0.06)))
+    with_zero, without = (torch.autograd.grad(tank.frequency(k).sum(), tank.depth)[0] for k in ([0.0, 20], [20.0]))
+    assert with_zero == without > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"paddles": [(100, 100)]}, "must lie in the tank"), ({"paddles": 4, "paddle_radius": 0.003}, "paddle_radius")],
+)
+def test_paddles_that_would_move_no_water_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        Tank(32, **options)

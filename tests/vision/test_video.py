@@ -135,3 +135,30 @@ def test_a_written_video_keeps_its_times(tmp_path, rate, hold):
     frames, found = load_video(tmp_path / "a.mp4", 8)
     assert found == pytest.approx(rate)
     assert numbers(frames) == list(range(20)) + [19] * round(rate * hold)
+
+
+@pytest.mark.parametrize(("space", "is_hdr"), [("t=smpte2084:p=bt2020", True), ("t=iec61966-2-1:p=smpte432", False)])
+def test_wide_colours_and_hdr_are_read_as_srgb(tmp_path, space, is_hdr, recwarn):
+    source = (
+        "color=0xC03020:s=16x16:d=0.3:r=10,format=gbrp,setparams=range=pc:color_primaries=bt709:color_trc=iec61966-2-1"
+    )
+    conversion = f"zscale=min=gbr:{space}:m=bt2020nc:r=tv:npl=203:agamma=0,format=yuv444p10le"
+    ffmpeg("-f", "lavfi", "-i", source, "-vf", conversion, "-c:v", "ffv1", tmp_path / "wide.mkv")
+    colour = load_video(tmp_path / "wide.mkv")[0][0, :, 8, 8] * 255
+    assert (colour - torch.tensor([192, 48, 32])).abs().max() < 4
+    assert any("HDR" in str(warning.message) for warning in recwarn) == is_hdr
+
+
+def test_hybrid_log_gamma_has_its_white_at_three_quarters(tmp_path):
+    source = "color=0x808080:s=16x16:d=0.3:r=10,format=gbrp,setparams=color_primaries=bt2020:color_trc=arib-std-b67"
+    ffmpeg("-f", "lavfi", "-i", source, "-c:v", "ffv1", tmp_path / "phone.mkv")
+    with pytest.warns(UserWarning, match="HDR"):
+        frames, _ = load_video(tmp_path / "phone.mkv")
+    light = (128 / 255) ** 2 / 3 / 0.265  # by BT.2100, over that of 0.75
+    assert (frames - (1.055 * light ** (1 / 2.4) - 0.055)).abs().max() < 2 / 255
+
+
+def test_a_transparent_clip_is_on_white(tmp_path):
+    first, *rest = (Image.new("RGBA", (8, 8), (0, 0, 0, opacity)) for opacity in (0, 51, 255))
+    first.save(tmp_path / "clear.apng", save_all=True, append_images=rest, duration=100)
+    assert (load_video(tmp_path / "clear.apng")[0][:, 0, 0, 0] * 255).round().tolist() == [255, 204, 0]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import difflab as dl
+from difflab.simulators import Tank
 from difflab.vision import WaterRenderer
 from tests.contract import ImageContract
 from tests.helpers import close
@@ -210,3 +211,36 @@ def test_a_floor_of_another_size_may_be_assigned():
     assert torch.equal(camera(height), WaterRenderer(floor)(height))
     with pytest.raises(ValueError, match="floor"):
         camera(height, parameters={"floor": torch.rand(1, 3, 8, 8)})
+
+
+def ripple(tank):
+    diagonal = torch.arange(tank.size[0])[:, None] + torch.arange(tank.size[1])
+    return tank.initial_state(height=4e-4 * torch.sin(math.tau / 16 * diagonal + 0.7))
+
+
+def test_a_tanks_water_has_one_colour_at_any_resolution_and_is_darker_when_deep():
+    def colour(pixels, **lengths):
+        tank = Tank(16, **lengths)
+        return WaterRenderer.of(tank, torch.full((3, pixels, pixels), 0.8))(tank.initial_state()).mean((0, 2, 3))
+
+    close(colour(16), colour(64), 1e-5)
+    assert colour(16, cell=0.01, depth=0.6)[0] < 0.5 * colour(16)[0]
+
+
+def test_a_tanks_run_is_drawn_with_its_own_lengths_or_refused():
+    tank, other, floor = Tank(32), Tank(32, depth=0.02, cell=0.002), torch.rand(3, 32, 32)
+    state, camera = dl.rollout(other, ripple(other), 2)[-1], WaterRenderer.of(tank, floor)
+    close(camera(state), WaterRenderer.of(other, floor)(state), 1e-6)
+    with pytest.raises(ValueError, match=r"in metres.*WaterRenderer\.of"):
+        WaterRenderer(floor)(state)
+    with pytest.raises(AttributeError, match="follows from the tank"):
+        camera.depth = 0.01
+    with pytest.raises(ValueError, match="those proportions"):
+        WaterRenderer.of(Tank((32, 48)), floor)
+
+
+@pytest.mark.parametrize("tilt", [0.0, 0.2])
+def test_a_periodic_tank_has_no_walls(tilt):
+    tank = Tank(32, boundary="periodic", depth=0.02)
+    camera, height = WaterRenderer.of(tank, torch.full((3, 32, 32), 0.5), tilt=(tilt, 0)), ripple(tank).height
+    close(camera(height.roll(5, 1)), camera(height).roll(5, 2), 2e-3)

@@ -74,7 +74,9 @@ def _mark_boxes(landing: Array, beams: Static, table: Array) -> None:
             table[b, rows[m], columns[n]] += light * by_row[m] * by_column[n]
 
 
-def sunlight(height: Tensor, size: tuple[int, int], beams: int, water: Tensor, sun: Tensor) -> Tensor:
+def sunlight(
+    height: Tensor, size: tuple[int, int], beams: int, water: Tensor, sun: Tensor, is_periodic: bool
+) -> Tensor:
     """(batch, rows, columns) for a floor of this `size` and its `MARGIN`, with `beams` along a pixel's side.
 
     `water` has each environment's depth and refractive index, and `sun` its direction.
@@ -85,6 +87,8 @@ def sunlight(height: Tensor, size: tuple[int, int], beams: int, water: Tensor, s
     for axis, pixels in enumerate(size):
         edges = torch.arange((pixels + 2 * MARGIN) * beams + 1, dtype=height.dtype, device=height.device) / beams
         places.append((edges - MARGIN + slant[:, axis, None]) * scale[axis] - 0.5)
-    landing = _refract(*water_surface.sample(height, *places), height.new_tensor(scale), water, sun)
+    landing = _refract(
+        *water_surface.sample(height, places[0], places[1], is_periodic), height.new_tensor(scale), water, sun
+    )
     table: Tensor = _mark_boxes(landing.double(), beams)  # a running sum gathers the rounding of all before it
     return table[:, :-1, :-1].cumsum(2).cumsum(1).to(height.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 import difflab as dl
 from difflab import quantities
 from difflab.errors import RangeError
+from difflab.interfaces.states import run_parameters
 from difflab.language import Device, Quantity
 from difflab.migration import water as migration
 from difflab.vision.render import caustics
@@ -18,7 +19,9 @@ from difflab.vision.render.renderer import Renderer
 from difflab.vision.render.water_view import View
 
 _DEPTH, _ATTENUATION = 60.0, (0.0022, 0.0005, 0.0001)  # in pixels
-_MOST_TILT = math.radians(70)
+_ATTENUATION_IN_METRES = 2.2, 0.5, 0.1
+_FOLLOWED = "pixel_size", "depth", "periodic"
+MOST_TILT = math.radians(70)
 _FEWEST_RAYS, _MOST_RAYS = 2, 4  # along a pixel's side
 
 
@@ -37,7 +40,8 @@ class WaterRenderer(Renderer):
         absorption: Dim each colour along its way down and up.
         reflection: Mirror the `sky` by Fresnel's equations.
         glints: Mirror the sun.
-        attenuation: Of each colour, per unit of length. By default (0.0022, 0.0005, 0.0001) a pixel.
+        attenuation: Of each colour, per unit of length. By default (0.0022, 0.0005, 0.0001) a pixel, or over a
+            `Tank` so much a millimetre.
         sunlit: The share of the floor's light that comes straight from the sun, and so forms caustics.
         sky: Its colour in linear light, where a white floor is 1.
         sun_direction: (row, column, up), of any length.
@@ -46,10 +50,12 @@ class WaterRenderer(Renderer):
         tilt: The radians by which the camera leans toward the last row, and toward the last column.
         distance: From the camera to the surface. If it is finite, the picture has perspective.
         exposure: A factor on all light.
+        periodic: The surface and the floor go on past each side from the opposite one. Otherwise walls mirror them.
     """
 
     _inputs = ("height",)
     _tanks: tuple[dl.Simulator, ...] = ()  # the one that `of` follows, which is no submodule
+    periodic = False
     floor: Tensor
 
     def __init__(
@@ -73,6 +79,7 @@ class WaterRenderer(Renderer):
         tilt: Quantity = (0.0, 0.0),
         distance: Quantity = math.inf,
         exposure: Quantity = 1.0,
+        periodic: bool = False,
         dtype: torch.dtype | None = None,
         device: Device = None,
     ) -> None:
@@ -94,7 +101,7 @@ class WaterRenderer(Renderer):
         }
         super().__init__(parameters, dtype, device)
         self.refraction, self.caustics, self.absorption = refraction, caustics, absorption
-        self.reflection, self.glints = reflection, glints
+        self.reflection, self.glints, self.periodic = reflection, glints, periodic
         if self.floor.dim() != 3 or len(self.floor) != 3 or not self.floor.numel():
             raise ValueError(
                 f"floor must have shape (3, rows, columns), not {tuple(self.floor.shape)}. Use load_photo."
@@ -107,15 +114,23 @@ class WaterRenderer(Renderer):
         """For the heights of a `Tank`, in metres. Its `cell` and `depth` are followed: those of a state's own run."""
         if not isinstance(tank, dl.Simulator) or not {"cell", "depth"} <= tank.parameter_values().keys():
             raise TypeError(f"WaterRenderer.of takes a Tank, not a {type(tank).__name__}. Use WaterRenderer(floor).")
-        if taken := {"pixel_size", "depth"} & keywords.keys():
+        if taken := keywords.keys() & _FOLLOWED:
             raise ValueError(f"{min(taken)} follows from the tank. Leave it out.")
         keywords.setdefault("dtype", tank.dtype)
         keywords.setdefault("device", tank.device)
-        lengths = _lengths(tank, tank.parameter_values(), cls(floor, **keywords).floor.shape[2])
-        keywords.update({name: float(length.detach()) for name, length in lengths.items()})
-        renderer = cls(floor, **keywords)
+        keywords.setdefault("attenuation", _ATTENUATION_IN_METRES)
+        renderer = cls(floor, periodic=getattr(tank, "boundary", None) == "periodic", **keywords)
+        flat = tank.initial_state().height
+        renderer._check_proportions(flat)
+        for name, length in renderer._lengths(tank.parameter_values(), flat).items():
+            setattr(renderer, name, float(length.detach()))
         renderer._tanks = (tank,)
         return renderer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._tanks and name in _FOLLOWED:
+            raise AttributeError(f"{name} follows from the tank. Change that, or pass parameters= to a call.")
+        super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -134,11 +149,15 @@ class WaterRenderer(Renderer):
         height, p = _in_pixels(inputs[0], p)
         water = torch.stack([p["depth"], p["refractive_index"]], 1)
         toward_sun, finer = torch.nn.functional.normalize(p["sun_direction"]), self._cells_in_pixel(height)
-        sunlight = caustics.sunlight(height, size, finer, water, toward_sun) if self.caustics else height
+        sunlight = (
+            caustics.sunlight(height, size, finer, water, toward_sun, bool(self.periodic)) if self.caustics else height
+        )
         lit = shading.light_floor(floor, sunlight, p["sunlit"], bool(self.caustics))
         count = max(finer, _FEWEST_RAYS)
         sun = torch.cat([toward_sun, p["sun_brightness"][:, None], p["sun_width"][:, None]], 1)
-        effects = shading.Effects(*map(bool, (self.refraction, self.absorption, self.reflection, self.glints)))
+        effects = shading.Effects(
+            *map(bool, (self.refraction, self.absorption, self.reflection, self.glints, self.periodic))
+        )
         rays = self._view(p).rays(height, count)
         light = shading.shade(lit, *rays, water, p["attenuation"], p["sky"], sun, count, effects)
         has_highlights = bool(self.caustics or self.reflection or self.glints)
@@ -174,42 +193,56 @@ class WaterRenderer(Renderer):
         super().check_parameters(values)
         if (values["sun_direction"][:, 2] <= 0).any():
             raise RangeError("sun_direction is (row, column, up), and up must be positive: the sun has set.")
-        if (values["tilt"].abs() > _MOST_TILT).any():
-            raise RangeError(f"tilt is in radians, and at most {_MOST_TILT:.2f}. Convert degrees with math.radians.")
+        if (values["tilt"].abs() > MOST_TILT).any():
+            raise RangeError(f"tilt is in radians, and at most {MOST_TILT:.2f}. Convert degrees with math.radians.")
+        if (values["distance"] < values["pixel_size"]).any():
+            raise RangeError("distance is less than a pixel. It is in the unit of pixel_size, which is 1 by default.")
 
     def _with_tank(
         self, height: Tensor | dl.State, parameters: Mapping[str, Quantity] | None
     ) -> Mapping[str, Quantity] | None:
+        """A state that a tank's rollout made has that run's lengths."""
+        run, heights = run_parameters(height), self._field("height", height)
+        run = run if run is not None and {"cell", "depth", "tension"} <= run.values.keys() else None
         for tank in self._tanks:
             values = dl.parameters_of(tank, height) if isinstance(height, dl.State) else tank.parameter_values()
-            return {**_lengths(tank, values, self.floor.shape[2]), **(parameters or {})}
+            is_another_tanks = run is not None and not run.own_values(tank)
+            return {**self._lengths(run.values if run and is_another_tanks else values, heights), **(parameters or {})}
+        counts_pixels = run and "pixel_size" not in (parameters or {}) and self.pixel_size == 1
+        if run and counts_pixels and (self._lengths(run.values, heights)["pixel_size"] != 1).any():
+            raise ValueError(
+                "This state is a Tank's, in metres, and the renderer counts in pixels. "
+                "Build it with WaterRenderer.of(tank, floor)."
+            )
         return parameters
+
+    def _lengths(self, tank: Mapping[str, Tensor], heights: Tensor) -> dict[str, Tensor]:
+        return {"pixel_size": tank["cell"] * (heights.shape[2] / self.floor.shape[2]), "depth": tank["depth"]}
 
     def _size(self) -> tuple[int, int]:
         return self.floor.shape[1], self.floor.shape[2]
 
     def _view(self, p: Mapping[str, Tensor]) -> View:
-        return View(self._size(), p["tilt"], p["nearness"], p["depth"], p["refractive_index"])
+        return View(self._size(), p["tilt"], p["nearness"], p["depth"], p["refractive_index"], bool(self.periodic))
 
     def _cells_in_pixel(self, height: Tensor) -> int:
         return min(math.ceil(height.shape[2] / self.floor.shape[2]), _MOST_RAYS)
 
     def _fitting(self, height: Tensor | dl.State) -> Tensor:
         height = self._given("height", height, ("rows", "columns"))
+        self._check_proportions(height)
+        rays = max(self._cells_in_pixel(height), _FEWEST_RAYS) ** 2
+        padded = (side + 2 * caustics.MARGIN + 1 for side in self._size())
+        self._check_size("batch x pixels x rays x channels", len(height), *padded, rays, 3)
+        return height
+
+    def _check_proportions(self, height: Tensor) -> None:
         (rows, columns), (_, down, across) = self._size(), height.shape
         if not down * across or abs(down * columns - across * rows) >= max(rows, columns):
             raise ValueError(
                 f"height must have shape (batch, {rows}, {columns}), or those proportions, not {tuple(height.shape)}. "
                 "Crop the floor to the shape of the pool."
             )
-        rays = max(self._cells_in_pixel(height), _FEWEST_RAYS) ** 2
-        padded = (side + 2 * caustics.MARGIN + 1 for side in (rows, columns))
-        self._check_size("batch x pixels x rays x channels", len(height), *padded, rays, 3)
-        return height
-
-
-def _lengths(tank: Any, values: Mapping[str, Tensor], pixels: int) -> dict[str, Tensor]:
-    return {"pixel_size": values["cell"] * (tank.size[1] / pixels), "depth": values["depth"]}
 
 
 def _detached(value: Quantity) -> Any:

@@ -9,7 +9,7 @@ import difflab as dl
 from difflab.language import Array, Static, Value, func, ti
 from difflab.vision.render import water_optics as optics
 from difflab.vision.render.caustics import MARGIN
-from difflab.vision.render.water_surface import mirrored, split
+from difflab.vision.render.water_surface import inside, split
 
 _KNEE = 0.95  # light beyond this is compressed
 _LEAST_STRETCH = 0.2
@@ -22,6 +22,7 @@ class Effects(NamedTuple):
     absorption: bool
     reflection: bool
     glints: bool
+    periodic: bool
 
 
 @func
@@ -69,11 +70,11 @@ def _entries(array: Static, count: Static, b: Value) -> Value:
 
 
 @func
-def _colour_at(lit: Static, b: Value, place: Value) -> Value:
+def _colour_at(lit: Static, b: Value, place: Value, is_periodic: Static) -> Value:
     (row, down), (column, across) = split(place[0] - 0.5, lit.shape[1]), split(place[1] - 0.5, lit.shape[2])
     colour = ti.Vector.zero(float, 3)
     for m, n in ti.static(ti.ndrange(2, 2)):
-        i, j = mirrored(row + m, lit.shape[1]), mirrored(column + n, lit.shape[2])
+        i, j = inside(row + m, lit.shape[1], is_periodic), inside(column + n, lit.shape[2], is_periodic)
         weight = (down if ti.static(m) else 1 - down) * (across if ti.static(n) else 1 - across)
         colour += weight * ti.Vector([lit[b, i, j, channel] for channel in ti.static(range(3))])
     return colour
@@ -124,7 +125,7 @@ def shade(
             colour = ti.Vector([lit[b, k // count, j, channel] for channel in ti.static(range(3))])
             if ti.static(effects.refraction):
                 drift = optics.drift(toward_eye, normal, index)
-                colour = _colour_at(lit, b, place + sinking * drift)
+                colour = _colour_at(lit, b, place + sinking * drift, effects.periodic)
             if ti.static(effects.absorption):
                 colour *= ti.exp(-_entries(attenuation, 3, b) * sinking * (1 + ti.sqrt(1 + drift.norm_sqr())))
             cosine = optics.cos_incidence(toward_eye, normal)

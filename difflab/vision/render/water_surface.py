@@ -1,4 +1,4 @@
-"""The smooth surface through a grid of heights, mirrored at the pool's walls.
+"""The smooth surface through a grid of heights, mirrored at the pool's walls, or else periodic.
 
 Heights are (batch, rows, columns). A place on the grid is in cells, and is 0 at the first cell's centre.
 """
@@ -31,6 +31,11 @@ def mirrored(cell: Value, size: Value) -> Value:
 
 
 @func
+def inside(cell: Value, size: Value, is_periodic: Static) -> Value:
+    return cell % size if ti.static(is_periodic) else mirrored(cell, size)
+
+
+@func
 def _lagrange(t: Value, tap: Static, is_slope: Static) -> Value:
     """The weight of one tap, for the value or the slope at `t` beyond the last tap of the first half."""
     weight, slope = 1.0, 0.0
@@ -42,24 +47,29 @@ def _lagrange(t: Value, tap: Static, is_slope: Static) -> Value:
 
 
 @dl.op(
-    outputs={"found": lambda values, places, _: (len(values), places.shape[1], values.shape[2])}, check_indices=False
+    outputs={"found": lambda values, places, *_: (len(values), places.shape[1], values.shape[2])}, check_indices=False
 )
-def _interpolate_rows(values: Array, places: Array, is_slope: Static, found: Array) -> None:
+def _interpolate_rows(values: Array, places: Array, is_slope: Static, is_periodic: Static, found: Array) -> None:
     for b, i, j in ti.ndrange(*found.shape):
         row, t = split(places[b, i], values.shape[1])
         total = 0.0
         for tap in ti.static(range(TAPS)):
-            total += _lagrange(t, tap, is_slope) * values[b, mirrored(row + tap + 1 - TAPS // 2, values.shape[1]), j]
+            near = inside(row + tap + 1 - TAPS // 2, values.shape[1], is_periodic)
+            total += _lagrange(t, tap, is_slope) * values[b, near, j]
         found[b, i, j] = total
 
 
-def sample(height: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def sample(height: Tensor, rows: Tensor, columns: Tensor, is_periodic: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The height, and its rise per cell down and across, at these (batch, count) places along each axis."""
     rows, columns = (places.expand(len(height), -1) for places in (rows, columns))
     by_columns = height.mT.contiguous()
-    level, across = (_interpolate_rows(by_columns, columns, is_slope).mT.contiguous() for is_slope in (False, True))
-    down = _interpolate_rows(level, rows, True)
-    return _interpolate_rows(level, rows, False), down, _interpolate_rows(across, rows, False)
+
+    def interpolate(values: Tensor, places: Tensor, is_slope: bool) -> Tensor:
+        found: Tensor = _interpolate_rows(values, places, is_slope, is_periodic)
+        return found
+
+    level, across = (interpolate(by_columns, columns, is_slope).mT.contiguous() for is_slope in (False, True))
+    return interpolate(level, rows, False), interpolate(level, rows, True), interpolate(across, rows, False)
 
 
 @func
@@ -72,9 +82,10 @@ def _catmull_rom(t: Value) -> Value:
 
 
 @dl.op(
-    outputs={"met": lambda height, rows, columns: (len(height), rows.shape[1], columns.shape[1])}, check_indices=False
+    outputs={"met": lambda height, rows, columns, _: (len(height), rows.shape[1], columns.shape[1])},
+    check_indices=False,
 )
-def _meet(height: Array, rows: Array, columns: Array, met: Array) -> None:
+def _meet(height: Array, rows: Array, columns: Array, is_periodic: Static, met: Array) -> None:
     for b, i, j in ti.ndrange(*met.shape):
         level = 0.0
         for _ in ti.static(range(_NEWTON_STEPS)):
@@ -83,16 +94,15 @@ def _meet(height: Array, rows: Array, columns: Array, met: Array) -> None:
             (by_row, by_row_slope), (by_column, by_column_slope) = _catmull_rom(down), _catmull_rom(across)
             near = ti.Matrix.zero(float, 4, 4)
             for m, n in ti.static(ti.ndrange(4, 4)):
-                near[m, n] = height[
-                    b, mirrored(row + m - 1, height.shape[1]), mirrored(column + n - 1, height.shape[2])
-                ]
+                own_row = inside(row + m - 1, height.shape[1], is_periodic)
+                near[m, n] = height[b, own_row, inside(column + n - 1, height.shape[2], is_periodic)]
             line = near @ by_column
             rise = rows[b, i, 1] * by_row_slope.dot(line) + columns[b, j, 1] * by_row.dot(near @ by_column_slope)
             level += (by_row.dot(line) - level) / ti.max(1 - rise, _LEAST_GRAZE)
         met[b, i, j] = level
 
 
-def meet_rays(height: Tensor, places: list[Tensor], leans: list[Tensor]) -> Tensor:
+def meet_rays(height: Tensor, places: list[Tensor], leans: list[Tensor], is_periodic: bool) -> Tensor:
     """The height at which each ray of a grid meets the surface.
 
     For the rows and then the columns, (batch, count): the `places` at which rays pass the level of still water, and
@@ -101,5 +111,5 @@ def meet_rays(height: Tensor, places: list[Tensor], leans: list[Tensor]) -> Tens
     rays = [
         torch.stack([place, lean], 2).expand(len(height), -1, -1) for place, lean in zip(places, leans, strict=True)
     ]
-    met: Tensor = _meet(height, *rays)
+    met: Tensor = _meet(height, *rays, is_periodic)
     return met

@@ -28,8 +28,10 @@ class Rays(NamedTuple):
 class View:
     """`tilt` is (batch, 2). The rest are (batch,), and `nearness` is 1 over the distance."""
 
-    def __init__(self, size: tuple[int, int], tilt: Tensor, nearness: Tensor, depth: Tensor, index: Tensor) -> None:
-        self._size, self._lean = size, tilt.tan()
+    def __init__(
+        self, size: tuple[int, int], tilt: Tensor, nearness: Tensor, depth: Tensor, index: Tensor, is_periodic: bool
+    ) -> None:
+        self._size, self._lean, self._is_periodic = size, tilt.tan(), is_periodic
         toward_eye = torch.nn.functional.normalize(torch.cat([self._lean, torch.ones_like(tilt[:, :1])], 1))
         self._offset = optics.still_offset(depth, index, toward_eye)
         self._convergence = (nearness / toward_eye[:, 2])[:, None]
@@ -44,7 +46,8 @@ class View:
         if not self._is_overhead:
             height = self._as_seen(height, scale)
         centres = [(_counted(pixels * count, height) + 0.5) / count for pixels in self._size]
-        surface = water_surface.sample(height, *(centres[axis] * scale[axis] + (margin - 0.5) for axis in range(2)))
+        down, across = (centres[axis] * scale[axis] + (margin - 0.5) for axis in range(2))
+        surface = water_surface.sample(height, down, across, self._is_periodic)
         rows, columns = (torch.stack(self._place_and_lean(centres[axis], axis), 2) for axis in range(2))
         lens = torch.cat([height.new_tensor(scale) / self._zoom, self._convergence], 1)
         return Rays(*surface, rows, columns, lens)
@@ -57,7 +60,7 @@ class View:
             place, lean = self._place_and_lean(centres, axis)
             places.append(place * scale[axis] - 0.5)
             leans.append(lean * scale[axis])
-        return water_surface.meet_rays(height, places, leans)
+        return water_surface.meet_rays(height, places, leans, self._is_periodic)
 
     def _place_and_lean(self, in_picture: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """A lean is how far a ray moves along this axis for each unit that it rises."""
