@@ -3,7 +3,7 @@
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.contact import time_of_impact
-from difflab.simulators.rigid import elimination, events
+from difflab.simulators.rigid import alignment, elimination, events
 from difflab.simulators.rigid.geometry import (
     CORNER,
     IS_IMPACT,
@@ -24,6 +24,7 @@ from difflab.simulators.rigid.geometry import (
     rounding_speed,
     size,
     thickness,
+    unless_fixed,
 )
 
 REFINEMENTS = 3  # Newton steps toward each time of impact
@@ -140,6 +141,9 @@ def _find_islands(now: dl.Frame, p: dl.Frame) -> None:
             now.island[ti.max(one, other)] = ti.min(one, other)
     for i in range(world):
         now.island[i] = now.island[now.island[i]]
+        if ti.static(p.may_pile):
+            mass = unless_fixed(1 / p.inverse_mass[i, 0], p, i)
+            now.heaviest[now.island[i]] = ti.max(now.heaviest[now.island[i]], mass)
     for k in range(p.joints.shape[0], now.link_count):
         island = now.island[now.links[k, A]]
         now.is_struck[island] |= now.links[k, IS_IMPACT]
@@ -175,7 +179,9 @@ def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         _find_islands(now, p)
     if has_impact:
         now.balanced_bodies, now.balanced_contacts = world, links - joints
-    if ti.static(p.may_pile):  # noqa: SIM102
+    if ti.static(p.may_pile):
+        if has_pile:
+            alignment.find_references(now, p)
         if has_pile and elimination.plan(now):
             now.piled_bodies, now.piled_links, now.piled_ends = world, links, 2 * links
             now.elimination_count = 2 * now.operation_count

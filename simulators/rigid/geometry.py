@@ -17,6 +17,7 @@ A, B, FACE, CORNER, OTHER_CORNER, IS_IMPACT, LINK_SIZE = 0, 1, 2, 4, 6, 8, 9
 SINCE = 6  # where a leg has its time
 FREE, JOINED, FIXED = range(3)  # a body's mobility. The world is fixed, and so is what has two pins in it.
 MARGIN = 1e-3  # of the thinner body's size: what is nearer counts as touching
+PARALLEL = 1e-4  # radians, within which two faces count as that
 _NOISE, _LEAST_NOISE = 2e-6, 1e-8  # a contact's speed is rounding: below this share of its bodies', or of a size a step
 
 
@@ -167,7 +168,7 @@ def nearest_features(pose_first: Value, pose_second: Value, p: dl.Frame, first: 
         else:
             face_of_a, gap_from_a = _nearest_face(pose_b, pose_a, p, b, a)
             gap = outside
-            if gap_from_a > gap + 1e-4 * size(p, a):  # parallel faces must not swap roles by rounding
+            if gap_from_a > gap + PARALLEL * size(p, a):  # parallel faces must not swap roles by rounding
                 a, b, face, gap, pose_a, pose_b = second, first, face_of_a, gap_from_a, pose_second, pose_first
     if not p.radius[a] > 0:
         # The edge of a that looks most toward that face, if any of it lies over the face.

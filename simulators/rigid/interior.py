@@ -17,11 +17,11 @@ from difflab.simulators.rigid.elimination import SOLUTION, own_block
 from difflab.simulators.rigid.newton import (
     KEPT,
     OPEN,
-    PENALTY,
     SLIDING,
     STUCK,
     island_of,
     link_error,
+    penalties,
     set_law,
     solve_trial,
     swept_change,
@@ -92,13 +92,14 @@ def _edge_laws(now: dl.Frame, k: Value) -> Value:
 def _set_interior_law(now: dl.Frame, p: dl.Frame, k: Value, column: Value) -> None:
     """Like the modes' laws, it is no stiffer than the penalty."""
     load, slack, friction = now.point[k, 0] + now.point[k, 1], now.point[k, 4], _friction(p)
-    softened = slack + load * now.give[k, 0, 0] / PENALTY
+    penalty = penalties(now, k)
+    softened = slack + load / penalty[0]
     normal, normal_slope = (load * slack + now.path[island_of(now, k), AIM]) / softened, load / softened
     intercepts, slopes = _edge_laws(now, k)
     lean = (slopes[0] - slopes[1]) / slopes.sum()
     tangent = intercepts[0] - intercepts[1] + lean * (normal - intercepts.sum())
     tangent_slope = 4 * friction * slopes[0] * slopes[1] / slopes.sum()
-    grip = friction / (1 + friction * tangent_slope * now.give[k, 1, 1] / PENALTY)
+    grip = friction / (1 + friction * tangent_slope / penalty[1])
     now.law_offset[k, column] = ti.Vector([normal, grip * tangent]) - swept_impulse(now, k, column)
     now.law_slope[k, column] = ti.Matrix([[normal_slope, 0], [grip * lean * normal_slope, grip * tangent_slope]])
 
@@ -108,7 +109,7 @@ def _propose(now: dl.Frame, p: dl.Frame, k: Value, column: Value) -> None:
     """Contact k's point after a whole step, and the stride that keeps it inside the bounds."""
     error, island = link_error(now, now.interior_change, k, column), island_of(now, k)
     impulse = swept_impulse(now, k, column) + now.law_offset[k, column] + now.law_slope[k, column] @ error
-    slack, slip = ti.Vector([now.give[k, 0, 0], now.give[k, 1, 1]]) * impulse / PENALTY - error
+    slack, slip = impulse / penalties(now, k) - error
     intercepts, slopes = _edge_laws(now, k)
     leaning = _friction(p) * slip * ti.Vector([1, -1])
     z = (intercepts.sum() - impulse[0] - slopes.dot(leaning)) / slopes.sum() + leaning

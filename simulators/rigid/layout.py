@@ -145,6 +145,8 @@ class Layout(NamedTuple):
         return {
             **dict.fromkeys(("piled_bodies", "piled_links", "piled_ends", "elimination_count"), dl.integers()),
             **dict.fromkeys(("is_piled", "degree", "rank", "order"), dl.integers(bodies)),
+            "heaviest": (bodies,),  # the greatest mass in each island
+            "to_reference": dl.integers(bodies + 1),  # from each body to the one that gives its normals
             "block_of": dl.integers(bodies + 1, bodies + 1),
             "operations": dl.integers(elimination.operation_room(expected), 4),
             "modes": dl.integers(links, 2, 2),  # in each column: the mode, and the sign of a sliding friction

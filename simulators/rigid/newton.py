@@ -21,7 +21,8 @@ from difflab.simulators.rigid.elimination import DIAGONAL, IDENTITY, MASS, RIGHT
 from difflab.simulators.rigid.geometry import A, B, response
 
 KEPT, OPEN, STUCK, SLIDING = range(4)  # a link's modes. The first leaves it as the sequential impulses did.
-PENALTY = 1e7  # K, in a row's own effective masses. A float32 gradient's noise at redundant contacts grows as K^2.
+_PENALTY = 1e7  # K, in a row's own effective masses. A float32 gradient's noise at redundant contacts grows as K^2.
+_LEAST_PENALTY = 1e5  # in the mass of the island's heaviest body, which the row may have to bear
 TRIED = "law_offset", "law_slope", "blocks", "mode_change", "extra_change", "extra_impulse"
 
 
@@ -91,11 +92,22 @@ def _to_mode(now: dl.Frame, p: dl.Frame, k: Value, column: Value) -> Value:
 
 
 @func
+def island_of(now: dl.Frame, k: Value) -> Value:
+    return now.island[ti.min(now.links[k, A], now.links[k, B])]
+
+
+@func
+def penalties(now: dl.Frame, k: Value) -> Value:
+    """K, along link k's normal and tangent."""
+    give = ti.cast(ti.Vector([now.give[k, 0, 0], now.give[k, 1, 1]]), ti.f64)
+    return ti.max(_PENALTY / give, _LEAST_PENALTY * now.heaviest[island_of(now, k)])
+
+
+@func
 def _stiffness(now: dl.Frame, p: dl.Frame, k: Value, column: Value) -> Value:
     """From link k's error to its impulse: K for the rows that its mode constrains, along their directions."""
-    mode, penalty = now.modes[k, column, 0], ti.cast(PENALTY, ti.f64)
-    normal = ti.select(mode >= STUCK, penalty / now.give[k, 0, 0], 0)
-    tangent = ti.select(mode == STUCK, penalty / now.give[k, 1, 1], 0)
+    mode, penalty = now.modes[k, column, 0], penalties(now, k)
+    normal, tangent = ti.select(mode >= STUCK, penalty[0], 0), ti.select(mode == STUCK, penalty[1], 0)
     return ti.Matrix([[normal, 0], [_lean(now, p, k, column) * normal, tangent]])
 
 
@@ -170,11 +182,6 @@ def solve_trial(now: dl.Frame, next: dl.Frame, p: dl.Frame, column: Value) -> No
         elimination.eliminate(now, next, p, 2 * operation + column)
     for k in range(now.link_count):
         apply_solution(now, next, p, k, column)
-
-
-@func
-def island_of(now: dl.Frame, k: Value) -> Value:
-    return now.island[ti.min(now.links[k, A], now.links[k, B])]
 
 
 @dl.stage(check_indices=False)

@@ -13,6 +13,7 @@ import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.body_sense import GAIN
 from difflab.simulators.contact import FAR, REWIND, time_of_impact
+from difflab.simulators.rigid.alignment import aligned
 from difflab.simulators.rigid.contacts import REFINEMENTS
 from difflab.simulators.rigid.coulomb import within_cone
 from difflab.simulators.rigid.energy import FORGOTTEN, applied_change
@@ -100,6 +101,8 @@ def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> Non
     link = now.links[k]
     t = ti.select(link[IS_IMPACT], now.times[k, REFINEMENTS], common_start(now, link[A], link[B]))
     normal, gap, arm_a, arm_b, velocity, falling = approach(now, p, link, t)
+    if ti.static(p.may_pile):
+        normal = aligned(normal, now, p, link[B], t)
     rows_a, rows_b = contact_rows(normal, arm_a), contact_rows(normal, arm_b)
     set_rows(now, p, k, unless_fixed(rows_a, p, link[A]), unless_fixed(rows_b, p, link[B]))
     left, tangent = p.dt - t, ti.Vector([normal.y, -normal.x])

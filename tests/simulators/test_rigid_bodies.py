@@ -60,6 +60,28 @@ def test_a_stack_of_three_boxes_rests(device):
     assert max(end.v.abs().max(), end.spin.abs().max()) < 1e-9
 
 
+def under_load(mass, drop=0.0, turns=0, **keywords):
+    """A heavy box, off the centre of a light one."""
+    places, angles = [[0, 0.05], [0.01, 0.15 + drop]], [turns * math.pi / 2, turns * math.pi]
+    return RigidBodies(places, mass=[1, mass], angle=angles, **STANDING | {"friction": 0.0} | keywords)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.float32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("mass", "drop", "turns"), [(1e3, 0, 0), (1e5, 0, 1), (1e5, 0.05, 0), (1e8, 0, 0)])
+def test_a_frictionless_box_rests_under_a_great_load(mass, drop, turns, dtype, device):
+    stack = under_load(mass, drop, turns, dtype=dtype, device=device)
+    end = dl.rollout(stack, stack.initial_state(), 2500, every=2500)[-1]
+    close(end.x, [[[0, 0.05], [0.01, 0.15]]], 1e-6)
+
+
+@pytest.mark.parametrize(("friction", "by_speed", "by_angle"), [(0.0, 0.5, 0), (0.5, 0, 0.05)])
+def test_a_box_under_a_great_load_has_the_gradients_of_a_free_one(friction, by_speed, by_angle):
+    """It glides for 0.5 s, or it is gripped, and rolls back flat by half its height for each radian."""
+    stack, v, angle = under_load(1e5, friction=friction), leaf([[0, 0], [0, 0]]), leaf([0, 0])
+    dl.rollout(stack, stack.initial_state(v=v, angle=angle), 250).x[-1, 0, 0, 0].backward()
+    close(torch.cat([v.grad.flatten(), angle.grad]), [by_speed, 0, 0, 0, by_angle, 0], 1e-3)
+
+
 @pytest.mark.parametrize("gap", [0, 1e-9, -1e-9])
 def test_a_resting_box_has_the_gradient_of_staying_put(gap):
     box, x = RigidBodies([[0, 0]], **STANDING), leaf([[0, 0.05 + gap]])
