@@ -11,30 +11,36 @@ from torch import Tensor, nn
 _LOANS = threading.RLock()  # so that no thread takes another's changes for the network's own state
 
 
-def evaluate(network: nn.Module, images: Tensor, like: Tensor | None) -> Any:
-    """With its floats in the type of `like`, and all its tensors on that one's device. Gradients reach its own."""
+def evaluate(network: nn.Module, images: Tensor, like: Tensor | None, is_frozen: bool) -> Any:
+    """With its floats in the type of `like`, and all its tensors on that one's device.
+
+    Gradients reach its own, unless it `is_frozen`.
+    """
     if torch.compiler.is_compiling():
-        with _lent(network, like):
+        with _lent(network, like, is_frozen):
             return network(images)
     with _LOANS:
-        if like is not None or any(part.training for part in network.modules()):
-            with _lent(network, like):
+        if like is not None or is_frozen or any(part.training for part in network.modules()):
+            with _lent(network, like, is_frozen):
                 return _snapshot(network)(images)
     return network(images)
 
 
 @contextlib.contextmanager
-def _lent(network: nn.Module, like: Tensor | None) -> Iterator[None]:
+def _lent(network: nn.Module, like: Tensor | None, is_frozen: bool) -> Iterator[None]:
     """It sets flags and does not call `train`, which may be overridden to do more."""
     training = [part for part in network.modules() if part.training]
     tables: list[Any] = [table for part in network.modules() for table in (part._parameters, part._buffers)]
-    tensors = [(table, name, own) for table in tables if like is not None for name, own in table.items()]
+    is_replaced = is_frozen or like is not None
+    tensors = [(table, name, own) for table in tables if is_replaced for name, own in table.items() if own is not None]
     try:
         for part in training:
             part.training = False
         for table, name, own in tensors:
-            if own is not None and like is not None:
-                table[name] = own.to(like.device, like.dtype if own.is_floating_point() else None)
+            lent = own.detach() if is_frozen else own
+            table[name] = (
+                lent if like is None else lent.to(like.device, like.dtype if own.is_floating_point() else None)
+            )
         yield
     finally:
         for part in training:

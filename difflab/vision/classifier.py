@@ -23,7 +23,8 @@ _RED, _BLUE = 0.299, 0.114  # their shares of a grey, by ITU-R BT.601 and in Pil
 class Classifier(nn.Module):
     """From images (batch, 1 or 3, rows, columns) in 0..1 to logits, by a model that always runs in evaluation mode.
 
-    A module that is given stays as it is, also under `.to()`. One that takes only grey, or only colour, gets that.
+    A module that is given stays as it is, also under `.to()` and `.requires_grad_()`. One that takes only grey, or
+    only colour, gets that.
 
     Args:
         model: A timm model's name or a folder that timm saved, whose weights are frozen; or any `nn.Module`.
@@ -33,6 +34,7 @@ class Classifier(nn.Module):
     """
 
     _is_borrowed = False  # whether the model is the user's
+    _is_frozen = False  # whether no gradient passes through it to the weights of such a model
     _like: Tensor | None = None  # empty, with the type and the device that `to` gave, if the model has others
 
     def __init__(
@@ -59,6 +61,13 @@ class Classifier(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         self.training = False
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """For a module that was given, this says only whether gradients reach its weights through this classifier."""
+        if not self._is_borrowed:
+            super().requires_grad_(requires_grad)
+        self._is_frozen = self._is_borrowed and not requires_grad
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -164,7 +173,7 @@ class Classifier(nn.Module):
     def _evaluate(self, images: Tensor, resize: Transform) -> Tensor:
         # Normalising first makes the mean colour, with which some models pad, zero.
         mean, std = (self._per_channel(name, images)[:, None, None] for name in ("mean", "std"))
-        logits: Tensor = evaluate(self.model, resize((images - mean) / std), self._like)
+        logits: Tensor = evaluate(self.model, resize((images - mean) / std), self._like, self._is_frozen)
         return logits
 
     def _per_channel(self, name: str, images: Tensor) -> Tensor:

@@ -184,3 +184,16 @@ def test_a_grey_timm_model_has_the_mean_of_its_normalisation():
     expected = model((grey - 0.5) / 0.5)
     torch.testing.assert_close(classifier(grey), expected)
     torch.testing.assert_close(classifier.judge(picture.convert("L")), expected[0].softmax(0))
+
+
+@pytest.mark.parametrize("make", [Network, Checkpointed, Aliased, scripted])
+def test_freezing_a_classifier_stops_its_gradients_and_leaves_the_network(make):
+    network, images = make(), torch.rand(2, 3, 6, 6, requires_grad=True)
+    before, classifier = condition(network), Classifier(network).requires_grad_(False)
+    classifier(images).square().sum().backward()
+    assert condition(network) == before
+    assert all(weight.grad is None for weight in network.parameters())
+    logits = classifier.requires_grad_()(images)
+    slope, _ = torch.autograd.grad(logits.square().sum(), [images, next(network.parameters())])
+    torch.testing.assert_close(images.grad, slope)
+    assert condition(network) == before
