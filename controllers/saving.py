@@ -30,8 +30,8 @@ def save_policy(policy: nn.Module, path: storage.PathLike) -> None:
     content = {
         "class": type(policy).__name__,
         "arguments": _arguments(policy),
-        "weights": {name: value for name, value in state.items() if _is_plain(value)},
-        "others": {name: _encoded(name, value) for name, value in state.items() if not _is_plain(value)},
+        "weights": {name: value for name, value in state.items() if storage.is_plain(value)},
+        "others": {name: _encoded(name, value) for name, value in state.items() if not storage.is_plain(value)},
         "metadata": getattr(state, "_metadata", {}),
         "ties": _ties(policy),
     }
@@ -118,13 +118,6 @@ def _fits(state: Mapping[str, Any], policy: nn.Module) -> bool:
         return False
     sized = (name for name in own.keys() - ranges if isinstance(own[name], Tensor) and not name.endswith(_EXTRA_STATE))
     return all(nn.parameter.is_lazy(own[name]) or own[name].shape == state[name].shape for name in sized)
-
-
-def _is_plain(value: object) -> bool:
-    """Whether safetensors can hold it."""
-    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
-        return False
-    return value.layout == torch.strided and not (value.is_complex() or value.is_quantized)
 
 
 def _encoded(name: str, value: object) -> Tensor:

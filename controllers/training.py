@@ -1,5 +1,6 @@
 """What the trainers share: their arguments, their way into the optimisation loop, and their evaluation."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from difflab.checkpoints import Checkpoint
 from difflab.controllers import draws
 from difflab.controllers.episodes import Episodes
 from difflab.controllers.setting import Setting
-from difflab.interfaces.policies import offer_range
+from difflab.interfaces.policies import StagedPolicy, offer_range
 from difflab.interfaces.states import check_batch
 from difflab.optimisation import Companion, Optimisation, held_out, seeded
 from difflab.quantities import number
@@ -82,8 +83,23 @@ class Training:
         """All that decides the training, but for what a checkpoint restores."""
         constants = set(self.sim.buffers())
         learned = [tensor for tensor in optimisation.changing_tensors().values() if tensor not in constants]
+        fixed = self._fixed_tensors(optimisation)
+        drawn = [tensor for tensor in fixed.values() if not descriptions.is_typed_in(tensor)]
+        shapes = {f"policy.{name}.shape": str(tuple(own.shape)) for name, own in fixed.items()}
         objects = {"trainer": type(self).__name__, "optimiser": type(optimiser).__name__, "policy": self.policy}
-        return descriptions.describe(objects | self._setting()._asdict() | self._options(), left_out=learned)
+        return descriptions.describe(objects | self._setting()._asdict() | self._options(), learned + drawn) | shapes
+
+    def _fixed_tensors(self, optimisation: Optimisation) -> dict[str, Tensor]:
+        """The policy's frozen weights and buffers. They may be random, so a checkpoint keeps them as well."""
+        if not isinstance(self.policy, nn.Module):
+            return {}
+        kept = {*optimisation.changing_tensors().values(), *self.sim.parameters(), *self.sim.buffers()}
+        kept |= {
+            getattr(part, "action_range", None) for part in self.policy.modules() if isinstance(part, StagedPolicy)
+        }
+        stored = self.policy.state_dict(keep_vars=True)
+        own = itertools.chain(self.policy.named_parameters(), self.policy.named_buffers())
+        return {name: one for name, one in own if name in stored and one not in kept and storage.is_plain(one)}
 
     def _default_weights(self) -> list[nn.Parameter]:
         if callable(self._parameters) and not isinstance(self._parameters, nn.Module):
@@ -133,14 +149,17 @@ class Training:
             rates = [float(group["lr"]) for group in optimiser.param_groups]
             tuning = descriptions.describe({"learning rates": rates, "clip": clip, "decay": decay})
             file = Checkpoint(checkpoint, optimisation, lambda: self._description(optimisation, optimiser), tuning)
-            file.resume(iterations=iterations, batch=self._batch, seed=self._seed, trainings=self._trainings)
+            found = file.resume(iterations=iterations, batch=self._batch, seed=self._seed, trainings=self._trainings)
+            fixed = self._fixed_tensors(optimisation)
+            for name in fixed.keys() & found.get("fixed", {}).keys():
+                fixed[name].detach().copy_(found["fixed"][name])
         self._trainings += 1
 
         def after_step() -> None:
             if callback is not None and optimisation.ending is None:
                 optimisation.intervene(lambda: callback(len(optimisation.losses), optimisation.losses[-1]))
             if file is not None:
-                file.save_if_due()
+                file.save_if_due(fixed={name: own.detach() for name, own in self._fixed_tensors(optimisation).items()})
 
         optimisation.run(after_step=after_step, progress=progress)
         if optimisation.ending == "interrupted":

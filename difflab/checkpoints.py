@@ -53,8 +53,7 @@ class Checkpoint:
         """In `after_step`."""
         if self._path is not None and (self._optimisation.ending or time.perf_counter() >= self._due):
             now = time.perf_counter()
-            for path in descriptions.differences(self._description, self._describe()):
-                del self._description[path]
+            self._description = descriptions.unchanged(self._description, self._describe())
             content = {"optimisation": self._optimisation.state_dict(), "settings": self._settings, **others}
             content |= {"description": self._description, "tuning": self._tuning}
             storage.save_tree(self._path, "checkpoint", self.FORMAT, content)

@@ -2,8 +2,8 @@
 
 import argparse
 import bisect
-import dataclasses
 import dis
+import enum
 import functools
 import hashlib
 import inspect
@@ -11,8 +11,10 @@ import itertools
 import math
 import numbers
 import os
+import re
 import sys
 import sysconfig
+import time
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -25,25 +27,49 @@ from torch import Tensor, nn
 Description = dict[str, str | list[float]]
 
 _MOST_NUMBERS, _MOST_ITEMS, _DEEPEST = 256, 256, 12  # kept of an array, kept of a container, and levels of parts
+_MOST_TYPED = 8  # numbers
 _ROUNDING = 1e-6  # relative: another machine may build a scene with other last digits
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"  # each has its own bytecode
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CACHES = "_allowed_values", "_assembled_steps", "_checked", "_exact", "traces"  # of simulators and stages
-_BOOKKEEPING = {*vars(nn.Module()), *_CACHES, "_fixed_shapes", "_parameter_names"}
+_BOOKKEEPING = {*vars(nn.Module()), *_CACHES, "_fixed_shapes", "_parameter_names", "_first_weights"}
+_RECORDING = "append", "extend", "add", "insert", "update", "setdefault"  # methods that fill a log or a cache
+_YEAR, _LONGEST_START = 365 * 86400, 60  # seconds: the second from a program's first line to this import
+_IMPORTED = time.monotonic()
+_OF_THE_OCCASION = re.compile(  # a device, or a name with a date, a time of day, Unix time or a UUID in it
+    r"^(cpu|cuda|mps)(:\d+)?$|20\d\d[-_./]?[01]\d[-_./]?[0-3]\d|\d\d:\d\d:\d\d|(?<![\d.])[12]\d{9}"
+    r"|[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}"
+)
 
 
 def describe(objects: Mapping[str, object], left_out: Collection[Tensor] = ()) -> Description:
-    """Their classes, attributes and tensors, and the user's code in them with the numbers that it reads from outside.
+    """Their classes, attributes and tensors, and the user's code in them with the values that it reads from outside.
 
-    Paths and the insides of other libraries' objects, such as loggers, are not part of it.
+    What tells only where and when a program ran is not part of it: paths, devices, readings of a clock and dated names.
+    Nor are the insides of other libraries' objects, such as loggers.
     """
     describer = _Describer({id(tensor) for tensor in left_out})
-    return dict(entry for name, one in objects.items() for entry in describer.entries(name, one, ()))
+    found = dict(entry for name, one in objects.items() for entry in describer.entries(name, one, ()))
+    return found | dict(describer.named_options())
+
+
+def is_typed_in(tensor: Tensor) -> bool:
+    """Whether it looks like a setting, and not like a draw: a few numbers, with few digits."""
+    if not tensor.is_floating_point() or tensor.numel() > _MOST_TYPED:
+        return False
+    return all(math.isclose(x, float(f"{x:.3g}"), rel_tol=_ROUNDING / 10) for x in tensor.flatten().tolist())
 
 
 def differences(one: Description, other: Description) -> list[str]:
     """The paths that both have, with other values."""
     return [path for path, value in one.items() if not _are_alike(value, other.get(path, value))]
+
+
+def unchanged(before: Description, now: Description) -> Description:
+    """What is left of `before` without what differs `now`, and without the items of a container that does."""
+    changed = set(differences(before, now))
+    containers = tuple(f"{path}[" for path in changed)
+    return {path: value for path, value in before.items() if path not in changed and not path.startswith(containers)}
 
 
 def in_words(path: str, before: Description, now: Description) -> str:
@@ -68,56 +94,67 @@ class _Describer:
     def __init__(self, left_out: set[int]) -> None:
         self._left_out = left_out
         self._functions = set[object]()  # that are described already
+        self._names = set[str]()  # that their code mentions
+        self._options: list[tuple[str, dict[str, object], tuple[int, ...]]] = []  # which count only if it does
 
-    def entries(self, path: str, value: Any, owners: tuple[int, ...]) -> _Entries:
-        if id(value) in self._left_out or id(value) in owners or len(owners) > _DEEPEST or _is_path(value):
+    def entries(self, path: str, value: Any, owners: tuple[int, ...], is_outside: bool = False) -> _Entries:
+        if id(value) in self._left_out or id(value) in owners or len(owners) > _DEEPEST or _is_incidental(value):
             return
-        if value is None or isinstance(value, bool | str):
-            yield path, repr(value)
+        if value is None or isinstance(value, bool | str | enum.Enum | range | torch.dtype):
+            yield path, repr(value) if isinstance(value, str) else str(value)
         elif isinstance(value, numbers.Real):
             yield path, [float(value)] if math.isfinite(value) and abs(float(value)) < 1 / _ROUNDING else str(value)
         elif isinstance(value, Tensor | np.ndarray):
             yield from _array_entries(path, value)
+        elif isinstance(value, argparse.Namespace) or (is_outside and _is_record(value)):
+            self._options.append((path, _attributes(value), (*owners, id(value))))
         elif not isinstance(value, types.ModuleType):
             value = _undecorated(value)
             yield path, _kind(value)
             if isinstance(value, types.FunctionType) and _is_users(value):
                 yield f"{path}'s code in {_PYTHON}", _digest(value.__code__)
-            for step, part in self._parts(value):
+                yield from self._outside_entries(path, value, (*owners, id(value)))
+            for step, part in _parts(value):
                 yield from self.entries(path + step, part, (*owners, id(value)))
 
-    def _parts(self, value: Any) -> Iterator[tuple[str, object]]:
-        if isinstance(value, Mapping):
-            items = ((f"[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int))
-            yield from itertools.islice(items, _MOST_ITEMS)
-        elif isinstance(value, list | tuple):
-            yield from ((f"[{number}]", item) for number, item in enumerate(value[:_MOST_ITEMS]))
-        elif isinstance(value, functools.partial):
-            yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
-        elif isinstance(value, types.MethodType):
-            yield from (("", value.__func__), (".__self__", value.__self__))
-        elif isinstance(value, types.FunctionType):
-            yield from self._outside_values(value)
-        elif isinstance(value, nn.Module | types.SimpleNamespace) or _is_users(type(value)) or _is_own(type(value)):
-            yield from ((f".{name}", part) for name, part in _attributes(value).items())
+    def named_options(self) -> _Entries:
+        """After all else. A program's options also say how it runs, as `resume` does, which its task never reads."""
+        while named := [(one, name) for one in self._options for name in one[1] if name in self._names]:
+            for (path, attributes, owners), name in named:
+                yield from self.entries(f"{path}.{name}", attributes.pop(name), owners, is_outside=True)
 
-    def _outside_values(self, function: Any) -> Iterator[tuple[str, object]]:
-        """Only numbers and functions: any other global is more likely a log than a setting."""
-        if function in self._functions or not _is_users(function):
+    def _outside_entries(self, path: str, function: Any, owners: tuple[int, ...]) -> _Entries:
+        if function in self._functions:
             return
         self._functions.add(function)
-        outside = dict(function.__globals__)
+        self._names.update(_mentioned_names(function.__code__))
+        outside = {name: value for name, value in function.__globals__.items() if not name.startswith("__")}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            outside[name] = cell.cell_contents if cell != types.CellType() else None
-        found = dict(_named_values(function.__code__, outside))
-        read = numbers.Real, Tensor, np.ndarray, tuple, types.FunctionType
-        yield from ((f"'s {name}", value) for name, value in found.items() if isinstance(value, read))
-        yield from ((f".{name}", getattr(function, name)) for name in ("__defaults__", "__kwdefaults__"))
+            outside[name] = cell.cell_contents if cell != types.CellType() and name != "__class__" else None
+        for name, value in dict(_named_values(function.__code__, outside)).items():
+            yield from self.entries(f"{path}'s {name}", value, owners, is_outside=True)
+        for name in ("__defaults__", "__kwdefaults__"):
+            yield from self.entries(f"{path}.{name}", getattr(function, name), owners)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping):
+        items = ((f"[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int))
+        yield from itertools.islice(items, _MOST_ITEMS)
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{number}]", item) for number, item in enumerate(value[:_MOST_ITEMS]))
+    elif isinstance(value, functools.partial):
+        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(value, types.MethodType):
+        yield from (("", value.__func__), (".__self__", value.__self__))
+    elif isinstance(value, nn.Module | types.SimpleNamespace) or _is_users(type(value)) or _is_own(type(value)):
+        yield from ((f".{name}", part) for name, part in _attributes(value).items())
 
 
 def _attributes(value: object) -> dict[str, object]:
     """With those that the user's classes give it, which include methods."""
-    inherited = (vars(kind) for kind in reversed(type(value).__mro__) if _is_users(kind))
+    kinds = (value if isinstance(value, type) else type(value)).__mro__
+    inherited = (vars(kind) for kind in reversed(kinds) if _is_users(kind))
     found = {name: part for own in inherited for name, part in own.items()}
     found |= getattr(value, "__dict__", {})
     found = {name: part for name, part in found.items() if name == "__call__" or not name.startswith("__")}
@@ -152,18 +189,39 @@ def _kind(value: Any) -> str:
         return f"a dict of {sorted(key for key in value if isinstance(key, str))[:_MOST_ITEMS]}"
     if isinstance(value, list | tuple):
         return f"{len(value)} items"
-    return str(value.__name__) if inspect.isroutine(value) and hasattr(value, "__name__") else type(value).__name__
+    if isinstance(value, set | frozenset):
+        return f"a set of {sorted(repr(item) for item in value if isinstance(item, str | int))[:_MOST_ITEMS]}"
+    has_name = isinstance(value, type) or (inspect.isroutine(value) and hasattr(value, "__name__"))
+    return str(value.__name__) if has_name else type(value).__name__
 
 
-def _is_own(kind: type) -> bool:
-    return kind.__module__.startswith("difflab.")
+def _module_of(definition: Any) -> str:
+    return (definition.__name__ if isinstance(definition, types.ModuleType) else definition.__module__) or ""
+
+
+def _is_own(definition: Any) -> bool:
+    return _module_of(definition).partition(".")[0] == "difflab"
 
 
 def _is_users(definition: Any) -> bool:
     """A library's code changes with its releases, and stands for the same thing."""
-    name = definition.__module__ or ""
+    name = _module_of(definition)
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return not (_is_own(definition) or name in sys.builtin_module_names or file.startswith(_INSTALLED))
+
+
+def _is_incidental(value: object) -> bool:
+    return _is_path(value) or _is_moment(value) or (isinstance(value, str) and bool(_OF_THE_OCCASION.search(value)))
+
+
+def _is_moment(value: object) -> bool:
+    """Unix time within a year of now, or a past reading of a clock that counts from boot. Nobody types such digits."""
+    if type(value) is int:
+        return value % 1000 != 0 and any(abs(value - time.time() * unit) < _YEAR * unit for unit in (1, 10**3, 10**9))
+    if not isinstance(value, float):
+        return False
+    is_since_start = _IMPORTED - _LONGEST_START <= value <= time.monotonic()
+    return abs(value - time.time()) < _YEAR or (is_since_start and value != round(value, 4))
 
 
 def _is_path(value: object) -> bool:
@@ -178,29 +236,51 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     return [one for one in dis.get_instructions(code) if one.opname not in ("NOP", "EXTENDED_ARG")]
 
 
-def _named_values(code: types.CodeType, outside: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    """What the code reads from `outside`, as far as it spells that out, as in `options.weights["effort"]`."""
-    instructions = _instructions(code)
-    for place, first in enumerate(instructions):
-        if first.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and first.argval in outside:
-            name, value = first.argval, outside[first.argval]
-            yield name, value
-            for step in (one for one in instructions[place + 1 :] if one.opname != "BINARY_SUBSCR"):
-                key = step.argval
-                if step.opname == "LOAD_CONST" and isinstance(value, dict) and isinstance(key, str):
-                    name, value = f"{name}[{key!r}]", value.get(key)
-                elif step.opname == "LOAD_ATTR" and _is_record(value):
-                    name, value = f"{name}.{key}", inspect.getattr_static(value, key, None)
-                else:
-                    break
-                yield name, value
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _named_values(constant, outside)
+            yield from _with_inner(constant)
+
+
+def _mentioned_names(code: types.CodeType) -> Iterator[str]:
+    """Also as strings, which `getattr` may get."""
+    for one in (one for part in _with_inner(code) for one in _instructions(part)):
+        if one.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and isinstance(one.argval, str):
+            yield one.argval
+
+
+def _named_values(code: types.CodeType, outside: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """What the code reads from `outside`, as far as it spells that out, as in `options.weights["effort"]`."""
+    for instructions in map(_instructions, _with_inner(code)):
+        for place, first in enumerate(instructions):
+            if first.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and first.argval in outside:
+                yield from _followed(first.argval, outside[first.argval], instructions[place + 1 :])
+
+
+def _followed(name: str, value: object, later: list[dis.Instruction]) -> Iterator[tuple[str, object]]:
+    """Where the next instructions lead from `value`. Nothing, if they write to it."""
+    (step, key), after = (later[0].opname, later[0].argval), later[1].opname if later[1:] else ""
+    is_attribute, is_item = step in ("LOAD_ATTR", "LOAD_METHOD"), step == "LOAD_CONST" and after == "BINARY_SUBSCR"
+    is_container = isinstance(value, dict | list | set)
+    if isinstance(value, dict) and is_item and isinstance(key, str):
+        yield from _followed(f"{name}[{key!r}]", value.get(key), later[2:])
+    elif isinstance(value, dict) and is_attribute and key == "get" and after == "LOAD_CONST":
+        yield f"{name}[{later[1].argval!r}]", value.get(later[1].argval)
+    elif is_attribute and _is_record(value) and key in vars(value):
+        yield from _followed(f"{name}.{key}", vars(value)[key], later[1:])
+    elif not (is_container and (after == "STORE_SUBSCR" or (is_attribute and key in _RECORDING))):
+        yield name, value
 
 
 def _is_record(value: object) -> bool:
-    return isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value)
+    """A namespace, or the user's module, class or plain object."""
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return True
+    if isinstance(value, types.ModuleType | type):
+        return _is_users(value)
+    is_plain = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Mapping | enum.Enum)
+    return is_plain and _is_users(type(value))
 
 
 def _digest(code: types.CodeType) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 PathLike = str | os.PathLike[str]
@@ -167,3 +168,10 @@ def load_tree(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
 
     tree: dict[str, Any] = unpack(json.loads(metadata["tree"]))
     return tree
+
+
+def is_plain(value: object) -> bool:
+    """Whether safetensors can hold it."""
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    return value.layout == torch.strided and not (value.is_complex() or value.is_quantized)

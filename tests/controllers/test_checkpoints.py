@@ -1,7 +1,10 @@
 """A checkpoint goes on only with the training that wrote it."""
 
 import argparse
+import copy
 import logging
+import time
+import uuid
 
 import numpy as np
 import pytest
@@ -125,6 +128,75 @@ def test_an_option_that_the_task_does_not_read_and_the_name_of_its_log_may_chang
     file, first, second = tmp_path / "kept.safetensors", configured(1), configured(1, resume=True)
     first.log, second.log = str(tmp_path / "one.log"), str(tmp_path / "two.log")
     assert train(file, task=first) == train(file, task=second)
+
+
+def reading(setup, expression):
+    """A task whose cost has a factor that it takes from its program's globals."""
+    source = f"""{setup}
+class Reading(Stay):
+    def cost(self, sim, path, goal):
+        return ({expression}) * super().cost(sim, path, goal)
+"""
+    exec(f"import argparse, enum, time\n{source}", names := {"__name__": __name__, "Stay": Stay})
+    task = names["Reading"](6, [0.2, 0.6])
+    task.given = names.get("given")
+    return task
+
+
+@pytest.mark.parametrize(
+    ("setup", "expression"),
+    [
+        ("MODE = 'mode {w}'", "1 + (MODE == 'mode 1')"),
+        ("given = argparse.Namespace(w={w}, resume={r})", "self.given.w"),
+        ("given = argparse.Namespace(w={w}, resume={r})", "getattr(self.given, 'w')"),
+        ("o = argparse.Namespace(w={w}, resume={r})\ndef weight(of): return of.w", "weight(o)"),
+        ("class Options: w, resume = {w}, {r}", "Options.w"),
+        ("class Options:\n w, resume = {w}, {r}\n def weight(self): return self.w\no = Options()", "o.weight()"),
+        ("o = dict(w={w}, resume={r})", "o.get('w', 0)"),
+        ("o, key = dict(w={w}), 'w'", "o[key]"),
+        ("o = [1, {w}]", "sum(o)"),
+        ("o = {{0, {w}}}", "max(o)"),
+        ("o = enum.Enum('Mode', 'a b')({w})", "o.value"),
+        ("w, log = {w}, [{r}]", "log.append(1) or w"),
+        ("w, start, device = {w}, time.time(), 'cuda:{r}'", "w * (time.time() >= start) * bool(device)"),
+    ],
+)
+def test_what_a_task_reads_from_its_program_counts_and_nothing_else(tmp_path, setup, expression):
+    file = tmp_path / "kept.safetensors"
+    losses = train(file, task=reading(setup.format(w=1, r=0), expression))
+    assert train(file, task=reading(setup.format(w=1, r=1), expression)) == losses
+    with pytest.raises(ValueError, match="another training"):
+        train(file, task=reading(setup.format(w=2, r=0), expression))
+
+
+class Projecting(nn.Module):
+    def __init__(self, scale=0.5, width=3):
+        super().__init__()
+        self.register_buffer("projection", torch.randn(2, width).double())
+        self.register_buffer("scale", torch.tensor(scale))
+        self.frozen, self.last = nn.Linear(3, 3).double().requires_grad_(False), nn.Linear(3, 1).double()
+
+    def forward(self, seen):
+        return self.scale * self.last(self.frozen((seen @ self.projection)[:, :3]))
+
+
+def timed():
+    task = weighted(1)
+    task.times = time.time(), time.time() + 3600, time.time_ns(), time.perf_counter(), time.monotonic()
+    task.names = f"run {time.time()}", str(uuid.uuid4()), uuid.uuid4().hex
+    return task
+
+
+def test_a_training_goes_on_exactly_with_other_start_times_and_random_buffers(tmp_path):
+    file, first, second = tmp_path / "kept.safetensors", Projecting(), Projecting()
+    expected = train(None, policy=(whole := copy.deepcopy(first)))
+    with pytest.raises(ZeroDivisionError):
+        train(file, policy=first, task=timed(), callback=lambda step, _: 1 / (step - 2) is None)
+    for other, message in ((Projecting(scale=2.0), r"scale was 0\.5"), (Projecting(width=4), r"projection\.shape")):
+        with pytest.raises(ValueError, match=message):
+            train(file, policy=other)
+    assert train(file, policy=second, task=timed()) == expected
+    torch.testing.assert_close(second.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 COST = "def cost(x):\n    if x is None: pass\n    return x.sum(dim=0) if x else 2\n"
