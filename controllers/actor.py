@@ -98,7 +98,7 @@ class Actor(BoundedPolicy):
 
     def forward(self, observation: Tensor) -> Tensor:
         """`observation` may be an array, and of any precision, as Gymnasium's are."""
-        return self._limit * self._bounded(self._drive(observation))
+        return self._limited(self._bounded(self._drive(observation)))
 
     def explore(self, observation: Tensor, noise: float) -> tuple[Tensor, Tensor]:
         """An action with normal noise before its tanh, and a small penalty that keeps the tanh from going flat."""
@@ -106,7 +106,10 @@ class Actor(BoundedPolicy):
         action = self._bounded(drive.add(torch.randn_like(drive), alpha=noise))
         if self._is_open:  # towards an infinite bound, nothing goes flat
             drive = drive - drive.relu() * self._open_above + (-drive).relu() * self._open_below
-        return self._limit * action, _SATURATION_COST * drive.square().mean(-1)
+        return self._limited(action), _SATURATION_COST * drive.square().mean(-1)
+
+    def _limited(self, action: Tensor) -> Tensor:
+        return action if self._limit == 1 else self._limit * action
 
     def _drive(self, observation: Tensor) -> Tensor:
         mean = self.normaliser.mean

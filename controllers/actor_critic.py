@@ -18,7 +18,7 @@ from difflab.controllers.setting import OnDivergence, Setting
 from difflab.controllers.tasks import Task
 from difflab.controllers.training import Callback, Training
 from difflab.controllers.window import Window
-from difflab.interfaces.policies import StagedPolicy, action_range_of, offer_range
+from difflab.interfaces.policies import StagedPolicy, offer_range
 from difflab.optimisation import half_cosine, own_random_numbers, seeded
 from difflab.quantities import size
 from difflab.torch_internals import pytree
@@ -144,8 +144,7 @@ class ActorCritic(Training):
             del self._episodes
         (first, last), episodes, critic = self._noises, self._episodes, self._critic
         offer_range(self.sim, self.policy)
-        bounds = action_range_of(self.sim).to(self.sim.device, self.sim.dtype)
-        policy, before = Exploring(self.policy, first + (last - first) * self._progress, bounds), episodes.diverged
+        policy, before = Exploring(self.policy, first + (last - first) * self._progress, self.sim), episodes.diverged
         stream = seeded(
             int(torch.randint(2**62, (), generator=generator, device="cpu")), (self._part or slice(0, 0)).start
         )

@@ -1,14 +1,15 @@
 """The last operation of every built-in policy, which maps its outputs onto the range of the actions."""
 
+import hashlib
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from difflab.interfaces.policies import StagedPolicy, checked_range
+from difflab.interfaces.policies import StagedPolicy, checked_range, forget_output, note_output
 from difflab.language import Quantity
-from difflab.torch_modes import outside_inference
+from difflab.torch_modes import is_traced, outside_inference
 
 ActionRange = tuple[Quantity, Quantity]
 
@@ -16,13 +17,15 @@ _TERMS = "_offset", "_half_width", "_open_above", "_open_below"
 
 
 class BoundedPolicy(StagedPolicy):
-    """Its range is given, or is that of the first simulator that it is run with. If it is called before, it is -1..1.
+    """Its range is given, or is that of the first simulator whose action is its output. Until then it is -1..1.
 
-    So it never changes how it acts. Any other range than -1..1 is the buffer `action_range`, (2, action_size).
+    That stays if it is trained before, so what it has learned holds. Any other range is the buffer `action_range`,
+    (2, action_size).
     """
 
     _is_scaled = _is_open = False  # whether the range is not -1..1, and whether some of it is infinite
     _given_range: list[list[float]] | None = None
+    _first_weights: str | None = None  # their digest at its first call, while it awaits a range
     _offset: Tensor
     _half_width: Tensor
     _open_above: Tensor
@@ -42,7 +45,7 @@ class BoundedPolicy(StagedPolicy):
     def _bounded(self, drive: Tensor) -> Tensor:
         """By tanh between two bounds, by softplus beyond one, and unchanged where there is none."""
         if self._awaits_range:
-            self._keep_range()
+            return self._bounded_for_now(drive)
         if not self._is_scaled:
             return drive.tanh()
         action = drive.tanh() * self._half_width + self._offset
@@ -50,14 +53,37 @@ class BoundedPolicy(StagedPolicy):
             return action
         return action + (functional.softplus(drive) * self._open_above - functional.softplus(-drive) * self._open_below)
 
+    def _bounded_for_now(self, drive: Tensor) -> Tensor:
+        action = drive.tanh()
+        if is_traced():  # where its weights cannot be watched
+            self._awaits_range = False
+        elif self._has_learned():
+            self._set_range(None)
+            return action
+        else:
+            self._first_weights = self._first_weights or self._digest()
+        note_output(self, drive, action)
+        return action
+
+    def _has_learned(self) -> bool:
+        return self._first_weights is not None and self._first_weights != self._digest()
+
+    def _digest(self) -> str:
+        """Of its weights, in single or double precision and on any device."""
+        weights = [weight.detach().flatten().float().cpu() for weight in self.parameters() if not weight.is_meta]
+        return hashlib.sha256(b"".join(weight.numpy().tobytes() for weight in weights)).hexdigest()
+
+    def _has_built_in_forward(self) -> bool:
+        return type(self).forward.__module__.startswith(f"{__package__}.")
+
     def _adopt_range(self, bounds: Tensor) -> None:
-        """Not if a subclass has its own `forward`, which may scale what it takes to lie in -1..1."""
-        is_built_in = type(self).forward.__module__.startswith(f"{__package__}.")
-        fits = is_built_in and bounds.shape[1] == self._action_size()
+        fits = bounds.shape[1] == self._action_size() and not self._has_learned()
         self._set_range(bounds if fits else None)
 
     @outside_inference()
     def _set_range(self, bounds: Tensor | None) -> None:
+        forget_output(self)
+        self._first_weights = None
         for name in ("action_range", *_TERMS):
             self._buffers.pop(name, None)
         self._awaits_range = self._is_scaled = self._is_open = False
@@ -72,7 +98,7 @@ class BoundedPolicy(StagedPolicy):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._awaits_range and hasattr(destination, "_metadata"):
+        if self._awaits_range and hasattr(destination, "_metadata") and not self._has_learned():
             destination._metadata[prefix[:-1]]["awaits_range"] = True
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
@@ -81,6 +107,7 @@ class BoundedPolicy(StagedPolicy):
         has_weights = any(name.startswith(prefix) for name in state_dict)
         if has_weights and not metadata.get("awaits_range") and (bounds is None or bounds.shape == (2, size)):
             self._set_range(bounds)
+        self._first_weights = None
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
 

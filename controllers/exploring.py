@@ -1,13 +1,16 @@
 """A policy as `ActorCritic` runs it: with noise, and telling what its normalisers received."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+import difflab as dl
 from difflab.controllers.actor import Normaliser
+from difflab.interfaces.policies import action_range_of, answer_in_range
 
 
 class Exploring(nn.Module):
@@ -15,10 +18,11 @@ class Exploring(nn.Module):
 
     OWN_EXTRAS = 2
 
-    def __init__(self, policy: nn.Module, noise: float, bounds: Tensor) -> None:
-        """`noise` is in halves of the range from `bounds[0]` to `bounds[1]`, and absolute where that is infinite."""
+    def __init__(self, policy: nn.Module, noise: float, sim: dl.Simulator) -> None:
+        """`noise` is in halves of the simulator's range of actions, and absolute where that is infinite."""
         super().__init__()
-        self._low, self._high = bounds
+        self._low, self._high = action_range_of(sim).to(sim.device, sim.dtype)
+        self._answer = functools.partial(answer_in_range, sim)
         self._deviation = noise * (self._high / 2 - self._low / 2).nan_to_num(posinf=1)
         self.policy, self._noise, self._received = policy, noise, dict[str, Tensor]()
 
@@ -27,7 +31,7 @@ class Exploring(nn.Module):
         if explore is not None:
             action, *later, penalty = explore(seen, *memory, noise=self._noise)
             return action, *later, penalty, self._received
-        answer = self.policy(seen, *memory)
+        answer = self._answer(self.policy, seen, *memory)
         action, *later = answer if isinstance(answer, tuple | list) else [answer]
         if len(later) < len(memory):
             raise TypeError("With memory=, the policy must return (action, memory).")

@@ -29,7 +29,7 @@ from difflab.controllers.setting import OnDivergence, Setting
 from difflab.controllers.tasks import Task
 from difflab.drawing import film
 from difflab.interfaces import states
-from difflab.interfaces.policies import action_range_of
+from difflab.interfaces.policies import action_range_of, in_own_range
 from difflab.optimisation import seeded
 from difflab.quantities import as_tensor
 
@@ -90,6 +90,7 @@ class _Batch:
             raise ValueError(
                 f"Each environment takes {setting.sim.action_size} numbers. Got shape {tuple(action.shape)}."
             )
+        action = in_own_range(setting.sim, action, is_copy=True)
         action = action.clamp(*action.new_tensor(np.stack([self.action_space.low, self.action_space.high])))
         diverged = episodes.step(action)
         self._given.append((action, before.next_goals(1)))

@@ -36,6 +36,11 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def was_edited(tensor: Tensor) -> bool:
+    """In place, since it was made. In inference mode, torch does not know."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
 def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 

@@ -1,7 +1,15 @@
 """What a built-in policy and `rollout` tell each other."""
 
 from difflab.program.control import Plant, Sensors, StagedPolicy
-from difflab.simulation.action_ranges import action_range_of, checked_range, offer_range
+from difflab.simulation.action_ranges import (
+    action_range_of,
+    answer_in_range,
+    checked_range,
+    forget_output,
+    in_own_range,
+    note_output,
+    offer_range,
+)
 from difflab.simulation.calls import Method, is_intercepted
 
 __all__ = [
@@ -10,7 +18,11 @@ __all__ = [
     "Sensors",
     "StagedPolicy",
     "action_range_of",
+    "answer_in_range",
     "checked_range",
+    "forget_output",
+    "in_own_range",
     "is_intercepted",
+    "note_output",
     "offer_range",
 ]

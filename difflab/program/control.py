@@ -38,6 +38,7 @@ class Plant(NamedTuple):
     action_size: int
     sensors: Sensors | None  # None if its observation is not stages
     memo: Memo  # for what should last as long as the simulator
+    offer_range: Callable[["StagedPolicy"], None]  # of its actions
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,7 +95,7 @@ def _as_control(sweep: Sweep) -> Sweep:
 class StagedPolicy(nn.Module):
     """A built-in policy. It may see something else than the observation, and says what is wrong with its layers."""
 
-    _awaits_range = False  # of its actions, from the first simulator that it is run with
+    _awaits_range = False  # of its actions, from the first simulator that takes its output as an action
 
     def _adopt_range(self, bounds: Tensor) -> None:
         """Take a simulator's least and greatest actions, (2, action_size), if they suit it."""
@@ -104,9 +105,13 @@ class StagedPolicy(nn.Module):
         """None is -1..1. Any other becomes the buffer `action_range`."""
         raise NotImplementedError
 
-    def _keep_range(self) -> None:
-        """It is about to act, so no simulator may change its range later."""
-        self._awaits_range = False
+    def _bounded(self, drive: Tensor) -> Tensor:
+        """Its last operation, which maps onto its range."""
+        raise NotImplementedError
+
+    def _has_built_in_forward(self) -> bool:
+        """Whose result is that of `_bounded`."""
+        raise NotImplementedError
 
     def _observer(self) -> Callable[[State], Tensor] | None:
         """What the policy is called with, when it is called, if not the simulator's observation."""

@@ -16,6 +16,7 @@ from difflab.program.state import State, batch_of, fields_of, make_state
 from difflab.runtime.divergence import check_finite
 from difflab.runtime.memory import budget_scale, check_memory, first_kept, segment_length
 from difflab.simulation import sorting
+from difflab.simulation.action_ranges import answer_in_range
 from difflab.simulation.ages import observed
 from difflab.simulation.job import Executor, Fields, Job, Stepper
 from difflab.simulation.observation import observer_for
@@ -198,7 +199,8 @@ class TimeLoop:
                     f"A goal joins a (batch, n) observation, not one of shape {tuple(seen.shape)}. Flatten it."
                 )
             seen = torch.cat([seen, self._goals[step]], dim=1)
-        answer = policy(seen) if piece.memory is None else policy(seen, piece.memory)
+        arguments = (seen,) if piece.memory is None else (seen, piece.memory)
+        answer = answer_in_range(self._job.sim, policy, *arguments)
         action, *extras = answer if isinstance(answer, tuple | list) and answer else [answer]
         if piece.memory is not None:
             if not extras:

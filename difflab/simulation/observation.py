@@ -9,6 +9,7 @@ from torch import Tensor
 from difflab.program.control import Plant, Sensors, flat_sensors, observing
 from difflab.program.program import Program
 from difflab.program.state import State, batch_of, fields_of, make_state, recordable_state, run_parameters
+from difflab.simulation.action_ranges import offer_range
 from difflab.simulation.ages import observed
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Settings
@@ -52,7 +53,8 @@ def plant_of(sim: Dynamics, state: State) -> Plant:
     sensors = None if kind == "torch" else step.sensors
     if kind == "fields":
         sensors = step.program.memo.call(_flat_sensors, shapes)
-    return Plant(sim._example, batch_of(state), step.program.action_size, sensors, step.program.memo)
+    offer = functools.partial(offer_range, sim)
+    return Plant(sim._example, batch_of(state), step.program.action_size, sensors, step.program.memo, offer)
 
 
 def _flat_sensors(shapes: Sequence[tuple[str, Sequence[int]]]) -> Sensors:

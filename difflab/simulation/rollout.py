@@ -13,7 +13,7 @@ from difflab.program.state import State, batch_of, make_state, recordable_state
 from difflab.quantities import as_tensor, number
 from difflab.runtime.divergence import check_finite
 from difflab.simulation import calls, eager, opaque
-from difflab.simulation.action_ranges import offer_range
+from difflab.simulation.action_ranges import in_own_range, offer_range
 from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import ExecutorName, Job, Settings, Stepper
@@ -163,6 +163,7 @@ def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, ...], cl
     name, axes = ("actions", "steps, ") if len(shape) == 3 else ("action", "")
     if actions is None:
         return example.new_zeros(()).expand(shape)
+    actions = in_own_range(sim, actions)
     if type(actions) is Tensor and actions.dtype == example.dtype and actions.device == example.device:
         actions = recordable(actions)
     else:

@@ -54,6 +54,10 @@ def acted(policy, sim=None):
     return dl.rollout(sim, sim.initial_state(2), 3, policy=policy).actions
 
 
+def ones_for(policy):
+    return torch.ones(1, 6 if isinstance(policy, Periodic) else 5).double()
+
+
 def is_within(actions):
     return bool(((actions >= actions.new_tensor(LOW)) & (actions <= actions.new_tensor(HIGH))).all())
 
@@ -96,11 +100,11 @@ def test_training_reaches_what_lies_outside_of_minus_one_to_one(kind):
 
 
 def test_noise_is_in_proportion_to_the_range_and_stays_inside():
-    bounds, middle = torch.tensor([LOW, HIGH]), torch.tensor([-1.5, 200.0, 0.0, 9.0, -9.0]).expand(4000, -1)
-    close(Exploring(nn.Identity(), 0.1, bounds)(middle)[0].std(0) / torch.tensor([1.45, 200, 1, 1, 1]), [0.1] * 5, 0.1)
-    assert is_within(Exploring(nn.Identity(), 9, bounds)(middle)[0])
+    sim, middle = Servos().float(), torch.tensor([-1.5, 200.0, 0.0, 9.0, -9.0]).expand(4000, -1)
+    close(Exploring(nn.Identity(), 0.1, sim)(middle)[0].std(0) / torch.tensor([1.45, 200, 1, 1, 1]), [0.1] * 5, 0.1)
+    assert is_within(Exploring(nn.Identity(), 9, sim)(middle)[0])
     assert is_within(Actor(5, 5, action_range=(LOW, HIGH)).explore(middle, 9)[0])
-    close(Exploring(nn.Identity(), 0, bounds)(middle * 9)[0], middle * 9)
+    close(Exploring(nn.Identity(), 0, sim)(middle * 9)[0], middle * 9)
 
 
 @every_policy
@@ -120,16 +124,110 @@ def test_a_stored_policy_acts_as_it_did_in_any_simulator(tmp_path, build, bounds
 
 
 @every_policy
-def test_weights_of_a_release_and_a_policy_that_has_acted_stay_within_one(build):
+def test_weights_of_a_release_and_a_policy_that_is_trained_or_scaled_stay_within_one(build):
     filled, wrapped, called = build(), build(), build()
     Trainer(Servos(), filled, Reach(1))
     filled.load_state_dict(dict(build().state_dict()))
-    called(torch.zeros(1, 6 if isinstance(called, Periodic) else 5).double())
+    called(ones_for(called)).sum().backward()
+    torch.optim.SGD(called.parameters(), 0.1).step()
+    stored = build()
+    stored.load_state_dict(called.state_dict())
     if not isinstance(wrapped, Periodic):
         with bridge.logged_calls() as calls:
             close(acted(lambda seen: 3 * wrapped(seen))[0], 3 * acted(wrapped)[0])
         assert len(calls) == 2
-    assert max(acted(policy).abs().max() for policy in (filled, called)) < 1
+    assert max(acted(policy).abs().max() for policy in (filled, called, stored)) < 1
+
+
+def through_gymnasium(policy):
+    env = Env(Servos(), Reach(3))
+    seen, _ = env.reset(seed=0)
+    return torch.tensor(np.array([seen := env.step(policy(torch.tensor(seen)).tolist())[0] for _ in range(3)]))
+
+
+def by_calls(policy):
+    sim = Servos()
+    state = sim.initial_state()
+    return torch.cat([(state := sim(state, policy(state.x))).x for _ in range(3)])
+
+
+def under_a_transform(policy):
+    return torch.func.vjp(lambda _: acted(lambda seen: policy(seen))[:, 0], torch.ones(()))[0]
+
+
+def compiled(policy, is_whole=False):
+    sim = Servos()
+    start = sim.initial_state()
+    run = lambda: dl.rollout(sim, start, 3, policy=lambda seen: policy(seen)).actions[:, 0]  # noqa: E731
+    return torch.compile(run, fullgraph=is_whole, backend="aot_eager")()
+
+
+def after_a_trial(policy):
+    policy(ones_for(policy))
+    return acted(policy)[:, 0]
+
+
+def traced_in_a_function(policy):
+    return acted(lambda seen: policy(seen))[:, 0]
+
+
+def called_in_a_function(policy):
+    return acted(lambda seen: (policy(seen.flip(0)).view(-1, 5), seen))[:, 0]
+
+
+def compiled_alone(policy):
+    return acted(torch.compile(policy, backend="aot_eager"))[:, 0]
+
+
+WAYS = [through_gymnasium, by_calls, under_a_transform, traced_in_a_function, called_in_a_function]
+SLOW_WAYS = [pytest.param(way, marks=pytest.mark.slow) for way in (compiled, compiled_alone)]
+
+
+@pytest.mark.parametrize("name", ["MLP", "Actor"])
+@pytest.mark.parametrize("way", [*WAYS, after_a_trial, *SLOW_WAYS])
+def test_a_policy_takes_the_range_however_its_output_becomes_the_action(name, way):
+    policy = BUILT_IN[name]()
+    direct = copy.deepcopy(policy)
+    found, expected = way(policy), acted(direct)[:, 0]
+    close(found, expected)
+    close(acted(policy, Servos((7, 8)))[:, 0], expected)
+    if found.requires_grad and way is not under_a_transform:
+        weights = policy.layers[0].weight, direct.layers[0].weight
+        close(*torch.autograd.grad(found.sum() + expected.sum(), weights))
+
+
+@pytest.mark.slow
+def test_a_whole_graph_in_which_a_policy_would_take_its_range_names_the_cure():
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"action_range=sim\.action_range"):
+        compiled(BUILT_IN["MLP"](), is_whole=True)
+    assert is_within(compiled(BUILT_IN["MLP"](action_range=Servos().action_range()), is_whole=True))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("scale", [lambda action: action / 2 - 0.5, lambda action: action.mul_(0.5)])
+def test_an_output_that_is_changed_on_its_way_stays_within_one(way, scale):
+    policy = BUILT_IN["MLP"]()
+    given = BUILT_IN["MLP"](action_range=(-1, 1))
+    given.load_state_dict(dict(policy.state_dict()))
+    with torch.no_grad():
+        close(way(lambda seen: scale(policy(seen))), way(lambda seen: scale(given(seen))))
+
+
+@pytest.mark.parametrize("kind", [Trainer, ActorCritic])
+@pytest.mark.parametrize("has_gain", [False, True])
+def test_a_policy_within_a_module_takes_the_range_unless_a_gain_follows(kind, has_gain):
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.gain = BUILT_IN["MLP"](), nn.Parameter(torch.ones(()).double())
+
+        def forward(self, seen):
+            return self.gain * self.inner(seen) if has_gain else self.inner(seen)
+
+    trainer = kind(Servos(), Outer(), Reach(2), batch=2)
+    trainer.train(1, progress=False)
+    assert is_within(trainer.task.actions) != has_gain
 
 
 def test_a_given_range_or_an_own_forward_is_left_alone():

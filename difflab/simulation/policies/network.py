@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from difflab.program.control import Control, Sensors, Wiring, act, with_goal
+from difflab.program.control import Control, Sensors, StagedPolicy, Wiring, act, with_goal
 from difflab.program.memo import Memo
 from difflab.program.program import OBSERVATION, POLICY, Scratch
 from difflab.program.stages import Stage
@@ -55,6 +55,7 @@ class Network:
         """`example` has the simulator's precision and device."""
         self.example, self._sensors, self._goal_size = example, sensors, goal_size
         self.parameters: dict[str, Tensor] = {}
+        self.awaiting: dict[StagedPolicy, object] = {}  # the parts that have no range yet, and what each gave
         self._layers: list[_Layer] = []
         self._signals = {_INPUT: sensors.size + goal_size} if goal_size else {}
         self.observation = Signal(self, _INPUT if goal_size else OBSERVATION, sensors.size + goal_size)

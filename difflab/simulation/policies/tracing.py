@@ -238,9 +238,15 @@ class _Module(_StandIn):
         has_hooks = torch_internals.has_forward_hooks(module) or torch_internals.has_backward_hooks(module)
         if has_hooks or torch_internals.has_global_backward_hooks() or type(module).__call__ is not nn.Module.__call__:
             raise UntraceableError(f"a {type(module).__name__} has hooks, or a call of its own")
-        if isinstance(module, StagedPolicy) and module._awaits_range:  # as the call itself would
-            module._keep_range()
-        return self.forward(*arguments, **keywords)
+        if not (isinstance(module, StagedPolicy) and module._awaits_range and module._has_built_in_forward()):
+            return self.forward(*arguments, **keywords)
+        module._awaits_range = False  # until it is known whether its output is the action
+        try:
+            output = self.forward(*arguments, **keywords)
+        finally:
+            module._awaits_range = True
+        output._network.awaiting[module] = output
+        return output
 
     def __container(self, method: str) -> Any:
         if not any(getattr(type(self.__module), method, None) is getattr(kind, method) for kind in _CONTAINERS):

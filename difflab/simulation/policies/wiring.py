@@ -49,6 +49,13 @@ def _trace_policy(policy: Callable[..., Any], plant: Plant, sensors: Sensors | N
         raise UntraceableError("it returns something else than a function of its observation")
     if action._width != plant.action_size:
         raise UntraceableError(f"it gives {action._width} numbers, and not {plant.action_size}")
+    if network.awaiting:
+        for part, output in network.awaiting.items():
+            if output is action:
+                plant.offer_range(part)
+            else:
+                part._set_range(None)
+        return _trace_policy(policy, plant, sensors, goal_size)
     if plant.batch * sum(map(torch.numel, network.parameters.values())) > _MOST_PRODUCTS:
         raise UntraceableError("torch is faster for a network and a batch this large")
     if not divergence.within(network.parameters.values()):
