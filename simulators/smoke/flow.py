@@ -13,6 +13,7 @@ from difflab import arguments
 from difflab.language import Device, Quantity
 from difflab.simulators import grids
 from difflab.simulators.smoke import physics, pressure
+from difflab.simulators.smoke.early_passes import SETTLED
 from difflab.simulators.smoke.transport import transport
 
 Boundary = Literal["periodic", "walled"]
@@ -122,6 +123,7 @@ class Smoke(dl.Simulator):
             "buoyancy": values["buoyancy"],
             "source": values["source"],
             "response": self._response[None],
+            "settled": values["buoyancy"].new_tensor([SETTLED[self.dtype]]),
             "fan_rows": rows,
             "fan_columns": columns,
         }

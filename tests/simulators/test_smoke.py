@@ -190,6 +190,48 @@ def test_a_flow_that_needs_several_passes_carries_smoke_the_whole_way(speed):
     assert centre == pytest.approx(10 + speed / 3, abs=0.1)
 
 
+@pytest.mark.parametrize("violence", [30, 1e4, pytest.param(1e5, marks=pytest.mark.slow)])
+def test_a_calm_stream_carries_smoke_the_whole_way_however_violent_a_distant_fan_is(violence):
+    """In a narrow channel, the fan's eddies fade within a few widths."""
+    sim = Smoke((160, 16), fans=[[120, 7.5]], fan_radius=1.0, dtype=torch.float64)
+    smoke, push = torch.zeros(160, 16).double(), torch.tensor([[0, violence]]).double()
+    smoke[40, 1] = 1
+    end = sim(sim.initial_state(velocity=torch.tensor([0, 2]).expand(160, 16, 2), density=smoke), push)
+    assert end.velocity[..., 1].diff(dim=2).abs().max() > 0.1 * violence
+    assert end.density[0].sum(0) @ torch.arange(16.0).double() == pytest.approx(3, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_strain_of_millions_is_refused_if_the_smoke_does_not_settle():
+    sim, smoke = Smoke((64, 4), fans=[[48, 1.5]], fan_radius=1.0, dtype=torch.float64), torch.zeros(64, 4)
+    smoke[16, 1] = 1
+    start = sim.initial_state(velocity=torch.tensor([0, 2]).expand(64, 4, 2), density=smoke)
+    with pytest.raises(dl.SimulationError, match="has not settled"):
+        sim(start, torch.tensor([[0, 1e9]]).double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_eddies_of_any_violence_mix_the_smoke_evenly(dtype):
+    sim, smoke = Smoke(16, dtype=dtype), puff(4, 4, 3, size=16)
+    end = sim(sim.initial_state(velocity=1e9 * torch.randn(16, 16, 2), density=smoke))
+    close(end.density, smoke.mean().expand(1, 16, 16), 1e-4)
+
+
+@pytest.mark.parametrize("boundary", ["periodic", "walled"])
+@pytest.mark.parametrize("speed", [2, 3, 5, 8, 40])
+def test_any_number_of_passes_has_the_values_and_gradients_of_plain_torch(boundary, speed):
+    sim, weights = Smoke((7, 10), boundary=boundary, dtype=torch.float64), torch.randn(7, 10).double()
+    velocity, smoke = leaf(speed * torch.randn(7, 10, 2)), leaf(torch.rand(7, 10))
+    end = sim(sim.initial_state(velocity=velocity, density=smoke))
+    found, expected = end.density[0], carried(smoke, end.velocity[0], 1)
+    close(found, expected)
+    gradients = (
+        torch.autograd.grad(result, [velocity, smoke], weights, retain_graph=True) for result in (found, expected)
+    )
+    for pair in zip(*gradients, strict=True):
+        close(*pair, 1e-8)
+
+
 def test_the_result_has_no_jump_where_another_pass_begins():
     sim, velocity, smoke = Smoke((7, 10), dtype=torch.float64), torch.randn(7, 10, 2), torch.rand(7, 10)
     speeds = torch.linspace(0.1, 2, 4000).view(-1, 1, 1, 1)
@@ -199,7 +241,7 @@ def test_the_result_has_no_jump_where_another_pass_begins():
 
 @pytest.mark.parametrize("boundary", ["periodic", "walled"])
 @pytest.mark.parametrize("speed", [0, 4, 100])
-def test_gradients_at_rest_and_past_the_last_pass(boundary, speed):
+def test_gradients_at_rest_and_over_many_passes(boundary, speed):
     sim = Smoke((7, 10), boundary=boundary, dtype=torch.float64)
     dl.gradcheck(sim, sim.initial_state(velocity=speed * torch.randn(7, 10, 2), density=torch.rand(7, 10)), 1)
 
