@@ -33,6 +33,16 @@ def own_block(i: Value, which: Value) -> Value:
 
 
 @func
+def _body_of(block: Value) -> Value:
+    return (block - own_block(0, 0)) // _OWN_BLOCKS
+
+
+@func
+def _is_vector(now: dl.Frame, block: Value) -> Value:
+    return _body_of(block) < now.x.shape[0] and block >= own_block(_body_of(block), RIGHT_SIDE)
+
+
+@func
 def _couple(now: dl.Frame, i: Value, j: Value) -> None:
     if now.block_of[i, j] == 0:
         now.block_of[i, j] = own_block(now.x.shape[0] + 1, now.coupling_count)
@@ -90,13 +100,13 @@ def plan(now: dl.Frame) -> Value:
             if now.block_of[i, j] and now.rank[j] > now.rank[i]:
                 _list(now, own_block(i, REDUCED), now.block_of[i, j], own_block(j, DIAGONAL), own_block(j, REDUCED))
         _list(now, own_block(i, SOLUTION), IDENTITY, own_block(i, DIAGONAL), own_block(i, REDUCED))
-    first_count = ti.min(now.operation_count, now.operations.shape[0])
+    now.first_count = ti.min(now.operation_count, now.operations.shape[0])
     for turn in range(done):
         i = now.order[turn]
         _list(now, own_block(i, _SECOND_RIGHT_SIDE), own_block(i, MASS), IDENTITY, own_block(i, SOLUTION))
-    for turn in range(first_count):  # the operations on vectors again
+    for turn in range(now.first_count):  # the operations on vectors again
         target, left, pivot, right = now.operations[turn]
-        if target < own_block(world, 0) and (target - own_block(0, 0)) % _OWN_BLOCKS >= RIGHT_SIDE:
+        if _is_vector(now, target):
             shift = _SECOND_RIGHT_SIDE - RIGHT_SIDE
             _list(now, target + shift, left, pivot, right + shift)
     has_blocks = own_block(world + 1, now.coupling_count) <= now.blocks.shape[0]
@@ -104,26 +114,47 @@ def plan(now: dl.Frame) -> Value:
 
 
 @func
-def _solved(matrix: Value, right: Value) -> Value:
-    """inverse(matrix) @ right, by L U. Cofactors would cancel to nothing."""
+def _factored(matrix: Value) -> Value:
+    """L below the diagonal, and U above it and inverted on it. Cofactors would cancel to nothing."""
     first = 1 / matrix[0, 0]
     l10, l20 = first * matrix[1, 0], first * matrix[2, 0]
     second, u12 = 1 / (matrix[1, 1] - l10 * matrix[0, 1]), matrix[1, 2] - l10 * matrix[0, 2]
     l21 = second * (matrix[2, 1] - l20 * matrix[0, 1])
-    y1 = right[1, :] - l10 * right[0, :]
-    x2 = (right[2, :] - l20 * right[0, :] - l21 * y1) * (1 / (matrix[2, 2] - l20 * matrix[0, 2] - l21 * u12))
-    x1 = second * (y1 - u12 * x2)
-    return ti.Matrix.rows([first * (right[0, :] - matrix[0, 1] * x1 - matrix[0, 2] * x2), x1, x2])
+    third = 1 / (matrix[2, 2] - l20 * matrix[0, 2] - l21 * u12)
+    return ti.Matrix([[first, matrix[0, 1], matrix[0, 2]], [l10, second, u12], [l20, l21, third]])
 
 
 @func
-def eliminate(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: Value) -> None:
+def _solved(factors: Value, right: Value) -> Value:
+    """inverse(matrix) @ right."""
+    y1 = right[1, :] - factors[1, 0] * right[0, :]
+    x2 = factors[2, 2] * (right[2, :] - factors[2, 0] * right[0, :] - factors[2, 1] * y1)
+    x1 = factors[1, 1] * (y1 - factors[1, 2] * x2)
+    return ti.Matrix.rows([factors[0, 0] * (right[0, :] - factors[0, 1] * x1 - factors[0, 2] * x2), x1, x2])
+
+
+@dl.stage(check_indices=False, check_order=False)  # no block changes once it was read
+def eliminate(now: dl.Frame, next: dl.Frame, p: dl.Frame, turn: int) -> None:
     """One operation, for one of two matrices with the same pattern."""
     target, left, pivot, right = now.operations[turn >> 1]
     column = turn & 1
-    now.blocks[target, column] -= now.blocks[left, column] @ _solved(
-        now.blocks[pivot, column], now.blocks[right, column]
-    )
+    solved = _solved(_factored(now.blocks[pivot, column]), now.blocks[right, column])
+    now.blocks[target, column] -= now.blocks[left, column] @ solved
 
 
-ELIMINATE = dl.stage(eliminate, check_indices=False, check_order=False)  # no block changes once it was read
+@func
+def eliminate_in_place(now: dl.Frame, column: Value, count: Value) -> None:
+    """So many of the operations, faster and with no gradient. A pivot's factors take its place."""
+    for i in range(now.x.shape[0]):
+        now.is_factored[i] = 0
+    for operation in range(count):
+        target, left, pivot, right = now.operations[operation]
+        if pivot != IDENTITY and not now.is_factored[_body_of(pivot)]:
+            now.blocks[pivot, column], now.is_factored[_body_of(pivot)] = _factored(now.blocks[pivot, column]), 1
+        factors = now.blocks[pivot, column]
+        if _is_vector(now, target):
+            change = now.blocks[left, column] @ _solved(factors, now.blocks[right, column][:, 0:1])
+            for axis in ti.static(range(3)):
+                now.blocks[target, column, axis, 0] -= change[axis, 0]
+        else:
+            now.blocks[target, column] -= now.blocks[left, column] @ _solved(factors, now.blocks[right, column])

@@ -186,7 +186,7 @@ def settle_modes(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
                         _set_interior_law(now, p, k, column)
                     else:
                         set_law(now, p, k, column)
-                solve_trial(now, next, p, column)
+                solve_trial(now, next, p, column, is_last)
                 if is_last:
                     break
                 is_last = _advance(now, p, column) or step == _MOST_STEPS - 1

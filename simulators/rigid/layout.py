@@ -68,7 +68,7 @@ class Layout(NamedTuple):
             newton.adopt_mode.over(links, 2, count="piled_links"),
             newton.ASSEMBLE_MASS.over(bodies, 2, count="piled_bodies"),
             newton.ASSEMBLE_LINK.over(2 * links, 2, count="piled_ends"),
-            elimination.ELIMINATE.over(2 * operations, count="elimination_count", in_order=True),
+            elimination.eliminate.over(2 * operations, count="elimination_count", in_order=True),
             newton.APPLY_SOLUTION.over(links, 2, count="piled_links"),
         )
         stages: tuple[Any, ...] = (
@@ -147,6 +147,8 @@ class Layout(NamedTuple):
             **dict.fromkeys(("is_piled", "degree", "rank", "order"), dl.integers(bodies)),
             "heaviest": (bodies,),  # the greatest mass in each island
             "to_reference": dl.integers(bodies + 1),  # from each body to the one that gives its normals
+            "first_count": dl.integers(),  # of the operations, those of the first system
+            "is_factored": dl.transient(dl.integers(bodies)),
             "block_of": dl.integers(bodies + 1, bodies + 1),
             "operations": dl.integers(elimination.operation_room(expected), 4),
             "modes": dl.integers(links, 2, 2),  # in each column: the mode, and the sign of a sliding friction

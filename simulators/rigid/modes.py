@@ -68,7 +68,7 @@ def find_modes(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             if trial > 0:
                 for k in range(now.link_count):
                     set_law(now, p, k, column)
-                solve_trial(now, next, p, column)
+                solve_trial(now, next, p, column, True)
             switches = 0
             for k in range(now.link_count):
                 island = island_of(now, k)

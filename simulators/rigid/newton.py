@@ -169,7 +169,7 @@ def _clear(now: dl.Frame, column: Value) -> None:
 
 
 @func
-def solve_trial(now: dl.Frame, next: dl.Frame, p: dl.Frame, column: Value) -> None:
+def solve_trial(now: dl.Frame, next: dl.Frame, p: dl.Frame, column: Value, needs_impulses: Value) -> None:
     """What the stages do with each link's law, for bookkeeping whose `TRIED` fields are bound to copies."""
     _clear(now, column)
     for k in range(now.link_count):
@@ -178,9 +178,8 @@ def solve_trial(now: dl.Frame, next: dl.Frame, p: dl.Frame, column: Value) -> No
         assemble_mass(now, next, p, i, column)
     for end in range(2 * now.link_count):
         assemble_link(now, next, p, end, column)
-    for operation in range(now.operation_count):
-        elimination.eliminate(now, next, p, 2 * operation + column)
-    for k in range(now.link_count):
+    elimination.eliminate_in_place(now, column, now.operation_count if needs_impulses else now.first_count)
+    for k in range(now.link_count if needs_impulses else 0):
         apply_solution(now, next, p, k, column)
 
 
