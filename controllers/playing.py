@@ -74,9 +74,8 @@ class Player:
         return Pace(slots, int(self._ledger.stops(slots).min()), stops_at_ends=True)
 
     def _may_restart_in_launch(self) -> bool:
-        """Which changes an environment's state and goal, but not its parameters."""
         is_regular = self._has_no_limits and not self._steps % self._interval
-        return self._setting.can_end and is_regular and not self._first.values and self._traced_ending is not None
+        return self._setting.can_end and is_regular and self._traced_ending is not None
 
     def _play_in_turn(self, earlier_steps: int) -> None:
         """The whole window, unless the launch cannot hold the policy or the simulator."""
@@ -90,9 +89,11 @@ class Player:
         while ledger.remaining > 0:
             ends, seen = earlier_ends + int(ledger.is_over.sum()), earlier_intervals + int(ledger.lengths.sum())
             intervals, count = stride_in_turn(ledger, ends, seen)
-            restarts, values, self.has_run_on = self._restarts(progress, count), self._shared.values or None, True
+            restarts, are_drawn, self.has_run_on = self._restarts(progress, count), bool(self._first.values), True
+            values = (self._physics(self._starts) if are_drawn else self._shared).values or None
+            steps, policy = intervals * self._interval, self._keywords["policy"]
             found = rollouts.rollout_with_restarts(
-                sim, state, intervals * self._interval, restarts, self._keywords["policy"], values, self._interval
+                sim, state, steps, restarts, policy, values, self._interval, are_drawn
             )
             if found is None:
                 return

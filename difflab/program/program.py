@@ -89,6 +89,8 @@ class Program:
     action_size: int
     alarms: tuple[Alarm, ...] = ()
     signals: tuple[Scratch, ...] = ()
+    varying: tuple[Scratch, ...] = ()  # parameters that a control stage sets at each step, as it does the action
+    without_gradient: tuple[str, ...] = ()  # of those
     is_closed: bool = False  # with a policy among the stages, goals come in and actions go out
     is_observation: bool = False  # it takes no step, and its one action is the observation
 
@@ -147,6 +149,7 @@ class Program:
             *(Slot("scratch", field.name) for field in self.scratch),
             *(Slot("signal", signal.name) for signal in self.signals),
             *([_ACTIONS] if self.is_closed else []),
+            *(Slot("action", parameter.name) for parameter in self.varying),
         )
 
     @functools.cached_property
@@ -237,7 +240,7 @@ def missing_field(slots: Sequence[Slot], frame: str, name: str) -> str:
 
 def forbidden_write(sweep: Sweep, slot: Slot, frame: str) -> str | None:
     """Why a stage may not write to this array, if it may not."""
-    if frame == "p" and not (sweep.is_control and slot.name == ACTION):
+    if frame == "p" and not (sweep.is_control and slot.role == "action" and slot.name != GOAL):
         return "writes to a parameter. Write to a scratch field."
     if frame == "now" and slot.role in ("state", "observed"):
         return f"overwrites the current state. Write to next.{slot.name}."

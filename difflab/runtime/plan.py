@@ -54,6 +54,7 @@ def frame_types(program: Program, inputs: Sequence[FrameType]) -> dict[Slot, Fra
     precision = inputs[len(program.state)].dtype
     fields = {Slot("scratch", field.name): field for field in program.scratch}
     fields |= {Slot("signal", signal.name): signal for signal in program.signals}
+    fields |= {Slot("action", parameter.name): parameter for parameter in program.varying}
     for slot, field in fields.items():
         floats = torch.float64 if field.is_double else precision
         types[slot] = FrameType(torch.int32 if field.is_integer else floats, field.shape)
@@ -140,6 +141,7 @@ class BackwardPlan:
         self.asked, self.is_checked = request.asked, False
         self.finishes = [entry for entry in program.finishes if entry[0] in self.asked]
         differentiated = {*program.history_slots, *_differentiated_inputs(layout, self.asked)}
+        differentiated -= {Slot("action", name) for name in program.without_gradient}
         whole = differentiated if self.keeps_history else self._written_for_finishes()
         self.gradients = GradientLayout(plan.traced, layout, differentiated, whole, self.asked)
         self.found = [slot for slot in self.asked if slot in self.gradients.arrays]

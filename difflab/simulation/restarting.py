@@ -5,6 +5,7 @@ interval between kept states, in which its state is replaced by its next start. 
 """
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from torch.nn import functional
 from difflab.compiler.frontend import internals
 from difflab.language import ti
 from difflab.program.control import Control, Wiring, sense_goal
-from difflab.program.program import Program
+from difflab.program.program import Program, Scratch
 from difflab.program.stages import Frame, Sweep, bookkeeping, stage
 from difflab.program.state import STARTED, State, batch_of, make_state, recordable_state
 from difflab.runtime.predicate import Predicate, Term
@@ -30,7 +31,7 @@ from difflab.simulation.observation import plant_of
 from difflab.simulation.policies.predicates import TracedPredicate
 from difflab.simulation.policies.wiring import control_of
 from difflab.simulation.stage_executor import StageExecutor
-from difflab.simulation.step_inputs import derive_inputs
+from difflab.simulation.step_inputs import StepInputs, derive_inputs
 from difflab.simulation.trajectory import Trajectory
 from difflab.torch_modes import full_precision, is_traced
 
@@ -38,6 +39,7 @@ _PROGRESS = "_progress"  # a state field of three integers, at these places:
 _EPISODE, _IS_IDLE, _SUBSTEPS_DONE = range(3)
 _GOALS, _MOMENTS = "goals of episodes", "goals in an episode"
 _START, _AGES, _COUNT, _NUMBERS = "start of ", "ages of starts", "count of starts", "numbers of the ending"
+_VALUES = "values of "
 _FIELD = "field_"  # before the name of a state field, so that it is none of a stage's other names
 _LEAST_ROOM = 8  # episodes
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -72,14 +74,22 @@ def rollout_with_restarts(
     policy: Callable[..., Any],
     parameters: Mapping[str, Tensor] | None,
     every: int,
+    are_drawn: bool = False,
 ) -> tuple[Trajectory, Progress] | None:
-    """None, unless one launch can hold the simulator and the policy. The steps are a multiple of `every`."""
+    """None, unless one launch can hold the simulator and the policy. The steps are a multiple of `every`.
+
+    The `parameters` have one row, or one for each environment, or if they `are_drawn` one for each environment of each
+    episode in turn.
+    """
     if sim._is_intercepted() or is_traced() or torch.is_autocast_enabled(sim.device.type):
         return None
     offer_range(sim, policy)
-    values, fields = sim._values_for_run(parameters, batch_of(state)), own_fields(state)
+    fields, batch = own_fields(state), batch_of(state)
+    rows = (len(restarts.ages) + 1) * batch if are_drawn else batch
+    values = sim._values_for_run(parameters, rows)
     with full_precision(sim.device):
-        inputs = derive_inputs(sim, values, state)
+        widened = make_state({name: field[:1].expand(rows, *field.shape[1:]) for name, field in fields.items()}, 0)
+        inputs = derive_inputs(sim, values, widened if are_drawn else state)
         control = control_of(policy, plant_of(sim, state), 0 if restarts.goals is None else restarts.goals.shape[3])
         if control is None or control.joined_to(inputs.program).is_seen_by_torch or inputs.program.finishes:
             return None
@@ -89,22 +99,29 @@ def rollout_with_restarts(
         shapes = tuple((name, tuple(field.shape[1:])) for name, field in fields.items())
         program = inputs.program.memo.call(_with_restarts, inputs.program, shapes, restarts.ending.predicate, every)
         wiring = program.memo.call(_with_own_goals, control.wiring, program.substeps)
-        control = Control(wiring, {**control.parameters, **_arrays_of(restarts, sim)})
-        executor = StageExecutor(sim, inputs.for_program(program, state), state, Settings(), control)
+        arrays = {**control.parameters, **_arrays_of(restarts, sim)}
+        if are_drawn:
+            drawn = {name: array for name, array in inputs.arrays.items() if len(array) > 1}
+            program, wiring = program.memo.call(_with_own_values, program, wiring, _varying(drawn))
+            arrays |= {_VALUES + name: _row(array.unflatten(0, (-1, batch)), restarts) for name, array in drawn.items()}
+            inputs = StepInputs(inputs.step, program, state, {name: inputs.arrays[name] for name in program.parameters})
+        else:
+            inputs = inputs.for_program(program, state)
+        executor = StageExecutor(sim, inputs, state, Settings(), Control(wiring, arrays))
     path = TimeLoop(Job(sim, state, steps, values, Settings(), every, "auto", None, policy), executor).run()
     episode, is_idle, substeps = getattr(path, _PROGRESS).cpu().long().unbind(2)
     return path, Progress(episode, is_idle.bool(), substeps)
 
 
+def _row(table: Tensor, restarts: Restarts) -> Tensor:
+    """From (episodes, batch, ...) to one row for each environment, of one of few lengths, since each needs a plan."""
+    room = max(1 << len(restarts.ages).bit_length(), _LEAST_ROOM)
+    rows = table.reshape(*table.shape[:2], math.prod(table.shape[2:])).transpose(0, 1)
+    return functional.pad(rows, (0, 0, 0, room - len(table))).flatten(1)
+
+
 def _arrays_of(restarts: Restarts, sim: Dynamics) -> dict[str, Tensor]:
-    """Each environment's starts are one row, of one of few lengths, since each length needs a plan."""
-    count, goals = len(restarts.ages), restarts.goals
-    room = max(1 << count.bit_length(), _LEAST_ROOM)
-
-    def row(table: Tensor) -> Tensor:
-        rows = table.reshape(*table.shape[:2], -1).transpose(0, 1)
-        return functional.pad(rows, (0, 0, 0, room - len(table))).flatten(1)
-
+    count, goals, row = len(restarts.ages), restarts.goals, functools.partial(_row, restarts=restarts)
     arrays = {_START + name: row(field) for name, field in restarts.starts.items()}
     integers = {_AGES: row(restarts.ages), _COUNT: torch.tensor([count], device="cpu")}
     if goals is not None:
@@ -119,6 +136,32 @@ def _with_own_goals(wiring: Wiring, substeps: int) -> Wiring:
         return dataclasses.replace(sweep, stage=sense_own_goal).bind(size=sweep.extent[0], substeps=substeps, **names)
 
     return Wiring([replaced(sweep) if sweep.stage is sense_goal else sweep for sweep in wiring.sweeps], wiring.signals)
+
+
+def _varying(arrays: Mapping[str, Tensor]) -> tuple[tuple[Scratch, bool], ...]:
+    """One environment's frame of each, and whether it needs a gradient."""
+    return tuple((Scratch.of(name, array[0]), array.requires_grad) for name, array in arrays.items())
+
+
+def _with_own_values(
+    program: Program, wiring: Wiring, varying: tuple[tuple[Scratch, bool], ...]
+) -> tuple[Program, Wiring]:
+    """These parameters are set at the start of each step, from a table of each episode's."""
+
+    def setting(parameter: Scratch, has_gradient: bool) -> Sweep:
+        sweep = (take_value if has_gradient else take_constant).over(size := math.prod(parameter.shape))
+        names = {"value": parameter.name, "values": _VALUES + parameter.name, "progress": _PROGRESS}
+        return sweep.bind(size=size, is_number=not parameter.shape, **names)
+
+    names = {parameter.name for parameter, _ in varying}
+    program = dataclasses.replace(
+        program,
+        parameters=tuple(name for name in program.parameters if name not in names),
+        varying=tuple(parameter for parameter, _ in varying),
+        without_gradient=tuple(parameter.name for parameter, has_gradient in varying if not has_gradient),
+    )
+    settings = [setting(*one) for one in varying if math.prod(one[0].shape)]
+    return program, Wiring([*settings, *wiring.sweeps], wiring.signals)
 
 
 def _with_restarts(
@@ -140,6 +183,17 @@ def _with_restarts(
 def sense_own_goal(now: Frame, next: Frame, p: Frame, i: int) -> None:
     moment = ti.min(now.progress[_SUBSTEPS_DONE] // p.substeps, p.moments - 1)
     now.observation[p.offset + i] = p.goals[(now.progress[_EPISODE] * p.moments + moment) * p.size + i]
+
+
+def _take_value(now: Frame, next: Frame, p: Frame, i: int) -> None:
+    value = p.values[now.progress[_EPISODE] * p.size + i]
+    if ti.static(p.is_number):
+        p.value = value
+    else:
+        p.value.flat[i] = value
+
+
+take_value, take_constant = (kind(check_indices=False)(_take_value) for kind in (stage, bookkeeping))
 
 
 @stage(check_indices=False)

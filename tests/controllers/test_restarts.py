@@ -85,6 +85,55 @@ def test_a_simulator_of_ones_own(launches, device, interval, truncate, batch):
     check_against_calls(launches, sim, task, learned, batch=batch, truncate=truncate)
 
 
+@dl.stage
+def lean(now, next, p):
+    next.count = now.count + p.stride
+    next.x[0] = p.growth * now.x[0] + 0.1 * p.action[0] + p.wind[0]
+    next.x[1] = now.x[1] + p.lag * now.x[0] + p.wind[1]
+
+
+class Leaning(dl.Simulator):
+    def __init__(self):
+        state, parameters = {"x": [0.0, 0.0], "count": torch.tensor(0)}, {"rate": 0.05, "wind": [0.0, 0.0], "lag": 0.1}
+        super().__init__(state=state, parameters=parameters, stages=[lean], action_size=1, substeps=2)
+
+    def derive(self, values, shapes):
+        return {**values, "growth": values["rate"].exp(), "stride": 1 + (values["rate"] > 0.05).int()}
+
+
+class Weather(nn.Module):
+    """One parameter is drawn, one is drawn and learned, and one is only learned."""
+
+    def __init__(self):
+        super().__init__()
+        self.gust, self.lag = (nn.Parameter(torch.tensor(size).double()) for size in (0.02, 0.1))
+
+    def forward(self, batch, generator):
+        drawn = torch.rand(batch, 3, generator=generator).to(self.gust)
+        return {"rate": drawn[:, 0] / 10, "wind": self.gust * drawn[:, 1:], "lag": self.lag}
+
+
+@pytest.mark.parametrize(
+    ("interval", "truncate", "batch"), [(1, 41, 19), pytest.param(2, 8, 3, marks=pytest.mark.slow)]
+)
+def test_each_episode_has_its_own_parameters(launches, device, interval, truncate, batch):
+    sim, weather = Leaning().double().to(device), Weather().to(device)
+    task, learned = Scatter(41, interval, sim.default_x + 0.1), list(weather.parameters())
+    check_against_calls(launches, sim, task, learned, batch=batch, truncate=truncate, parameters=weather)
+
+
+class Scaled(nn.Module):
+    """Draws a parameter between its value and a learned multiple of that."""
+
+    def __init__(self, sim, name):
+        super().__init__()
+        self.name, self.value, self.spread = name, getattr(sim, name), nn.Parameter(torch.tensor(0.2).to(sim.dtype))
+
+    def forward(self, batch, generator):
+        factors = 1 + self.spread * torch.rand(batch, *[1] * self.value.dim(), generator=generator)
+        return {self.name: factors * self.value}
+
+
 class Stumbling(Steer):
     def start(self, sim, batch, generator):
         start = super().start(sim, batch, generator)
@@ -100,6 +149,8 @@ class Stumbling(Steer):
 def test_robots_of_points(launches, kind, scene):
     sim, task = kind.from_scene(scene, dtype=torch.float64), Stumbling(40, speed=1, interval=2)
     check_against_calls(launches, sim, task, tolerance=1e-6, batch=3, truncate=20)
+    drawn = Scaled(sim, "density" if kind is MPM else "mass")
+    check_against_calls(launches, sim, task, [drawn.spread], 1e-6, batch=3, parameters=drawn)
 
 
 class Balancing(Task):
@@ -122,3 +173,5 @@ def test_a_pole_on_a_cart(launches, tmp_path, dtype, tolerance):
         </body></body></worldbody><actuator><motor joint="rail" gear="10"/></actuator></mujoco>""")
     sim = Articulated(file, substeps=2, dtype=dtype)
     check_against_calls(launches, sim, Balancing(80), tolerance=tolerance, batch=16)
+    drawn = Scaled(sim, "body_mass")
+    check_against_calls(launches, sim, Balancing(80), [drawn.spread], tolerance, batch=16, parameters=drawn)
