@@ -49,7 +49,7 @@ class Excerpt(NamedTuple):
     memory: Any = None
 
     def path(self, physics: Physics) -> dl.Trajectory:
-        return _Path(self, physics.remembered())
+        return Path(self, physics.remembered())
 
     def of_environment(self, row: int) -> "Excerpt":
         def column(series: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class Excerpt(NamedTuple):
         return Excerpt(series, self.clocks, column(self.ages), self.action_before[row : row + 1], extras)
 
 
-class _Path(dl.Trajectory):
+class Path(dl.Trajectory):
     def __init__(self, excerpt: Excerpt, remembered: states.RunParameters | None) -> None:
         before = excerpt.action_before
         hidden = states.age_fields(excerpt.clocks, excerpt.ages, before.device)

@@ -31,7 +31,7 @@ class Physics(NamedTuple):
         """For a state or a path that is put together from those of rollouts."""
         if not self.values:
             return None
-        if type(self.sim).parameter_values is dl.Simulator.parameter_values:
+        if _has_plain_parameters(self.sim):
             return states.RunParameters(self.values)
         return states.RunParameters(self.sim.parameter_values(self.values, self.batch), self.values)
 
@@ -68,10 +68,16 @@ class Physics(NamedTuple):
         view = holding(self.sim, shared)
 
         def parameter_values(overrides: Mapping[str, Tensor] | None = None, batch: int = 1) -> dict[str, Tensor]:
+            if not overrides and _has_plain_parameters(self.sim):  # a rollout checks these, which takes long
+                return self.sim._overridden(self.values, max(batch, self.batch))
             return self.sim.parameter_values({**self.values, **(overrides or {})}, max(batch, self.batch))
 
         vars(view)["parameter_values"] = parameter_values
         return view
+
+
+def _has_plain_parameters(sim: dl.Simulator) -> bool:
+    return type(sim).parameter_values is dl.Simulator.parameter_values
 
 
 def body_masses(sim: dl.Simulator, run: dl.State | dl.Trajectory | None) -> Tensor | None:
@@ -82,7 +88,11 @@ def body_masses(sim: dl.Simulator, run: dl.State | dl.Trajectory | None) -> Tens
         mass = view.body_mass() if has_hook else getattr(view, "mass", None)
         return mass[None] if isinstance(mass, Tensor) else None
 
-    if run is None or states.run_parameters(run) is None:
+    remembered = states.run_parameters(run)
+    if run is None or remembered is None:
+        return mass_in(sim)
+    is_plain = isinstance(sim, dl.Simulator) and _has_plain_parameters(sim) and not sim._has_hook("body_mass")
+    if is_plain and "mass" not in remembered.given and not remembered.own_values(sim):
         return mass_in(sim)
     values = dl.parameters_of(sim, run)
     if "mass" in values and not sim._has_hook("body_mass"):

@@ -142,7 +142,7 @@ def centre_of_mass(sim: dl.Simulator, x: Tensor, run: dl.State | dl.Trajectory |
     With the `run` that they are from, the masses are that one's, and the positions (..., batch, n, 2 or 3).
     """
     mass = body_masses(sim, run)
-    if mass is None or mass.shape[1:] != x.shape[-2:-1]:
+    if mass is None or x.dim() < 2 or mass.shape[1:] != (x.size(-2),):
         return x.mean(-2)
     return (x * (mass / mass.sum(1, keepdim=True)).squeeze(0)[..., None]).sum(-2)
 

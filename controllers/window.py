@@ -12,6 +12,7 @@ import difflab as dl
 from difflab.controllers.cohort import Cohort, Rows
 from difflab.controllers.excerpts import ACTIONS, Excerpt, Lazy
 from difflab.controllers.ledger import Counts, Ledger, Timeline
+from difflab.controllers.locality import local_cost
 from difflab.controllers.physics import Physics
 from difflab.controllers.setting import Setting
 from difflab.interfaces import states
@@ -61,6 +62,8 @@ class Window:
             excerpt = Excerpt(series, path.steps.tolist(), ages, starts.last_action, path.extras[shown], path.memory)
             goals = starts.as_given(starts.next_goals(len(path.actions)))
             return self._setting.cost(excerpt, goals, self._physics(None))
+        if (cost := self._cost_in_one_call()) is not None:
+            return cost
         lengths = self._ledger.pieces()[1]
         order = np.argsort(-lengths, 0, kind="stable")
         calls = order[: (lengths > 0).sum(0).max()]
@@ -132,6 +135,35 @@ class Window:
             return self._shared._replace(values={**self._shared.values, **self._starts.values})
         shared = self._shared.of_rows(rows % self._batch)
         return shared._replace(values={**shared.values, **states.rows_of(self._starts.values, rows)})
+
+    def _cost_in_one_call(self) -> Tensor | None:
+        """On a path with each environment's episodes in turn, and one more interval from an end to the next start."""
+        line, starts, batch, interval = self._timeline, self._starts, self._batch, self._interval
+        if starts.values and batch == 1:  # whose one row passes for a shared value
+            return None
+        times = np.arange(len(line.done))[:, None] + np.cumsum(line.done == 0, 0) - 1
+        places = times * batch + self._columns
+        is_own = np.zeros((int(times[-1].max()) + 2, batch), bool)
+        is_own.flat[places] = True
+        intervals = is_own.cumsum(0) - is_own  # of the window: at each frame, the next that starts
+        intervals = np.minimum(intervals, len(times) - 1) * batch + self._columns
+
+        def gathered(name: str) -> Tensor:
+            if name == ACTIONS:  # so before an episode's first action comes that action
+                return _by_step(self._actions, line.source.take(intervals[:-1]))
+            frames = line.after.take(intervals)
+            frames.flat[places + batch], frames.flat[places] = line.after, line.before
+            return _rows(self._frames[name], frames)
+
+        rows = torch.from_numpy(line.episodes.take(intervals) * batch + self._columns)
+        moments, goals = torch.from_numpy(line.done.take(intervals) * interval), starts.goals
+        if goals is not None:
+            goals = goals[:batch] if goals.dim() == 2 else starts.goals_at(rows[:-1], moments[:-1])
+        clocks = list(range(0, len(intervals) * interval, interval))
+        series, ages = Lazy([*starts.fields, ACTIONS], gathered), starts.clocks[rows] + moments
+        excerpt = Excerpt(series, clocks, ages, starts.last_action[rows[0]])
+        cost = local_cost(self._setting.task, excerpt, goals, self._physics(rows[0]), starts.values)
+        return None if cost is None else _rows(cost.flatten(), places)
 
     def _padded_costs(self, calls: Counts, shown: slice, padding: _Padding) -> list[Tensor]:
         """Nothing, if the cost has no finite gradient at rest, as the root or the direction of a motion has none."""

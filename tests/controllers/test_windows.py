@@ -126,3 +126,97 @@ def test_stretching_does_not_move_the_centre_of_drawn_masses(task):
 
     pair = MassSpring([[0.0, 1.0], [1.0, 1.0]], [[0, 1]], actuation=0.5, stiffness=100.0, dashpot=10.0, gravity=[0, 0])
     assert abs(Trainer(pair, lambda seen: torch.ones(len(seen), 1), task, parameters=masses).evaluate(3)) < 1e-5
+
+
+class Scored(Stay):
+    """If it is `apart`, its cost counts the frames, and so is called for each episode."""
+
+    def __init__(self, score, interval=1, is_apart=False):
+        super().__init__(24, [0.9, -0.6, 0.3, 0.0], interval)
+        self.score, self.is_apart, self.calls = score, is_apart, 0
+
+    def cost(self, sim, path, goal):
+        assert not self.is_apart or len(path) > 1
+        cost = self.score(sim, path, goal)
+        self.calls += 1
+        return cost
+
+
+def scored_both_ways(score, interval=1, truncate=12, **keywords):
+    """Checks the loss and its gradient, and gives the calls of the cost that were not stopped."""
+    policy, tasks = MLP(2, 1).double(), [Scored(score, interval, is_apart) for is_apart in (False, True)]
+    trainers = (Trainer(drifter(), policy, task, batch=4, truncate=truncate, **keywords) for task in tasks)
+    close(*(differentiated(trainer.losses(seeded(0)), list(policy.parameters())) for trainer in trainers))
+    assert tasks[1].calls > 24 // truncate
+    return tasks[0].calls
+
+
+def swallowing(sim, path, goal):
+    try:
+        return path.x[1:, :, 0] / len(path)
+    except Exception:
+        return path.x[1:, :, 0]
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda sim, path, goal: (1 - 2 * path.x[1:, :, 0] ** 2 / sim.k).abs() * torch.arange(4),
+        lambda sim, path, goal: path.x.diff(dim=0).norm(dim=-1) + path.x[:-1].sum(2).tanh(),
+        lambda sim, path, goal: (path.actions - path.previous_actions).square().mean(-1),
+        lambda sim, path, goal: torch.where(goal > 0.1, path.x[1:] - goal, path.actions)[..., [0]].clamp(0).sum(-1),
+    ],
+)
+def test_a_cost_of_each_interval_alone_is_called_once_a_window(score):
+    assert scored_both_ways(score) == 2
+
+
+def drawn_k(batch, generator):
+    return {"k": 1.05 + torch.rand(batch, generator=generator).double() / 5}
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda sim, path, goal: (path.x[1:] - path.x[0]).square()[..., 0],
+        lambda sim, path, goal: (path.x[1:] - path.x[:1]).square()[..., 0],
+        lambda sim, path, goal: (path.x[1:] - path[0].x).square()[..., 0],
+        lambda sim, path, goal: path.x[1:, :, 0].cumsum(0),
+        lambda sim, path, goal: path.x[1:, :, 0] / path.x.shape[0],
+        lambda sim, path, goal: path.x[1:, :, 0] / path.x.size(-3),
+        lambda sim, path, goal: path.x[1:, :, 0] * path.x[1:].mean(1),
+        lambda sim, path, goal: path.x[1:, :, 0] * path.x[1:, [1, 0, 3, 2], 0],
+        lambda sim, path, goal: path.x[1:, :, 0] * dl.age(path)[1:],
+        lambda sim, path, goal: path.x[1:, :, 0] * path.steps[1:, None],
+        lambda sim, path, goal: path.x[1:, :, 0] * sim.k,
+        lambda sim, path, goal: path.x[1:, :, 0] * sim.parameter_values()["k"],
+        lambda sim, path, goal: path.x[1:, :, 0] * dl.parameters_of(sim, path)["k"],
+        lambda sim, path, goal: (path.x[1:, :, 0].abs() + 1).sqrt(),
+        swallowing,
+    ],
+)
+def test_a_cost_that_looks_beyond_its_interval_gets_each_episode_apart(score):
+    assert scored_both_ways(score, parameters=drawn_k) > 2
+
+
+SERIES = st.sampled_from(["path.x[1:]", "path.x[:-1]", "path.x.diff(dim=0)", "path.x[-1]", "sim.k * path.x[1:]"])
+FORMULAS = st.recursive(
+    SERIES,
+    lambda parts: (
+        st.builds("({} {} {})".format, parts, st.sampled_from("+-*"), parts)
+        | st.builds("({}).{}".format, parts, st.sampled_from(["sin()", "flip(0)", "mean(0)", "mean(-1, True)"]))
+    ),
+    max_leaves=4,
+)
+
+
+@given(FORMULAS, st.integers(1, 2))
+@settings(max_examples=15)
+def test_any_cost_gives_what_it_gives_for_each_episode_apart(formula, interval):
+    scored_both_ways(eval(f"lambda sim, path, goal: (path.x[1:] + {formula})[..., 0]"), interval, truncate=24)
+
+
+@pytest.mark.slow
+def test_a_compiled_cost_is_followed_too():
+    compiled = torch.compile(lambda x: (x[1:] - x[0])[..., 0].square(), backend="aot_eager", dynamic=True)
+    assert scored_both_ways(lambda sim, path, goal: compiled(path.x)) > 2
