@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from difflab.simulators import elements, grids
-from difflab.simulators.fluid import hierarchy, solids, wind
+from difflab.simulators.fluid import hierarchy, partitions, solids, wind
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.inflows import balanced_inflows, inflow_wind
 from difflab.simulators.fluid.sides import Side, density_ghosts, open_faces, velocity_ghosts
@@ -36,6 +36,8 @@ def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float)
         "is_cell": grid.flat(like.new_ones(1, *grid.shape, dtype=torch.int32)),
         **fans,
         **_of_sides(grid, sides, values, regions),
+        **partitions.tables(grid, values["solid"], regions),
+        "has_leaks": solids.has_leaks(grid, values["solid"], regions).int(),
         **solids.gauge(grid, values["solid"], regions),
         **_of_solids(grid, sides, values["solid"], regions, values["viscosity"], substep),
     }

@@ -15,7 +15,7 @@ from difflab.simulators.fluid import derived, limits, solids, step, wind
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.sides import Side, sides_of
 
-_TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-11}
+_TOLERANCES = {torch.float32: 1e-6, torch.float64: 1e-11}
 _FINEST = {torch.float32: 1e-6, torch.float64: 1e-14}  # below these, rounding keeps a solve from converging
 _TINY = {torch.float32: 1e-36, torch.float64: 1e-300}  # the least sizes whose inverses are safe
 _LINEAR_BELOW = {torch.float32: 0.0, torch.float64: 1e-11}  # well above the shortest step of `dl.gradcheck`
@@ -51,7 +51,7 @@ class Fluid(dl.Simulator):
         fan_radius: The standard deviation of a fan's Gaussian footprint.
         actuated: Whether the action has an acceleration for every face, as a network inside the solver gives.
         tolerance: The pressure solve's error in the velocity, over the velocity, each as a root mean square.
-            By default 1e-5 in float32, and 1e-11 in float64.
+            By default 1e-6 in float32, and 1e-11 in float64.
         substeps: By default, enough for the viscosity and for the speeds that the sides and the buoyancy suggest.
             A flow that is too fast for them raises `SimulationError`.
     """

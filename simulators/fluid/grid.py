@@ -54,7 +54,7 @@ class Grid:
     def over_cells(self, stage: Any, margin: int = 0, /, **names: Hashable) -> Any:
         """For a stage of one index k, whose cell is `p.start + k`: from the first cell to the last, ghosts included."""
         start = self.ghosts * sum(self.strides) - margin
-        return stage.over(self.size - 2 * start).bind(start=start, **self._strides, **names)
+        return stage.over(self.size - 2 * start).bind(start=start, **self.named_strides, **names)
 
     def over_faces(self, stage: Any, /, **names: Hashable) -> Any:
         """The same with one more layer, which has the upper sides' faces."""
@@ -64,10 +64,10 @@ class Grid:
         """For a stage of (slab, row, column), which finds its cell by `place`. There may be `copies` of each slab."""
         slabs, rows, columns = (1, *self.shape)[-3:]
         origin = self.ghosts * sum(self.strides)
-        return stage.over(copies * slabs, rows, columns).bind(origin=origin, **self._strides, **names)
+        return stage.over(copies * slabs, rows, columns).bind(origin=origin, **self.named_strides, **names)
 
     @property
-    def _strides(self) -> dict[str, int]:
+    def named_strides(self) -> dict[str, int]:
         return {"row_stride": self.strides[-2], "slab_stride": self.box[1] * self.box[2]}
 
     def flat(self, values: Tensor) -> Tensor:

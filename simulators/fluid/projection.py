@@ -8,7 +8,7 @@ from typing import Any
 
 import difflab as dl
 from difflab.language import Static, Value, func, ti
-from difflab.simulators.fluid import multigrid
+from difflab.simulators.fluid import multigrid, partitions
 from difflab.simulators.fluid.grid import Grid, stride
 from difflab.simulators.fluid.multigrid import is_live, prime
 from difflab.simulators.fluid.solids import most_regions
@@ -35,8 +35,8 @@ def projection(
         grid.over_cells(begin_adjoint, **own, **seed, is_shown=is_shown),
         multigrid.iteration(grid, stage, "solution"),
     ]
-    residual = grid.over_faces(diverge, **unknown)
-    solve = dl.Solve(impulse, "divergence", find=find, stages=[residual], tolerance=None, substitute=substitute)
+    residual = [partitions.balance.bind(**unknown, **grid.named_strides), grid.over_faces(diverge, **unknown)]
+    solve = dl.Solve(impulse, "divergence", find=find, stages=residual, tolerance=None, substitute=substitute)
     return [solve, grid.over_faces(project, **unknown, flow=flow)]
 
 
@@ -101,6 +101,12 @@ def begin(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     now.direction.flat[i] = 0
     prime(now, p, i, -inverse_scale(now, p) * (outflow(p, now.free, i) + growth * multigrid.product(p, now.guess, i)))
     add_energy(now, p, now.free, i, True)
+
+
+@dl.bookkeeping(check_indices=False)
+def ask_for_float64(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    """In float32, rounding may keep the pressure of a region that is all but sealed from being found."""
+    now.needs_float64 = p.has_leaks
 
 
 @dl.bookkeeping(check_indices=False, in_any_order=True)

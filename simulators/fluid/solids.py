@@ -16,10 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from difflab.simulators.fluid.grid import Grid, Indices
 from difflab.simulators.fluid.sides import Side
+
+Mask = NDArray[np.bool_]
 
 # The matrix's least ν times the substep, on a face that is less open than `_STIFF`. It keeps the difference stable.
 _LEAST_DIFFUSION, _STIFF = 0.01, 0.05
@@ -63,12 +66,17 @@ def drag(grid: Grid, solid: Tensor, regions: Tensor, axis: int, viscosity: Tenso
         lower, upper = grid.pairs(grid.extended(wall, other), other)
         beside = beside + grid.pairs(lower, other)[0] + grid.pairs(upper, other)[1]
     least = _LEAST_DIFFUSION / durations[0] / (1 + (opening / _STIFF) ** 2)
-    own_viscosity, blocking = torch.hypot(viscosity, least), mean * (4 - 3 * mean)
+    own_viscosity, blocked = torch.hypot(viscosity, least), blocking(mean)
     total = (
-        durations.view(-1, *[1] * grid.dimension) * (own_viscosity * blocking + viscosity * beside * opening)[:, None]
+        durations.view(-1, *[1] * grid.dimension) * (own_viscosity * blocked + viscosity * beside * opening)[:, None]
     )
-    resistance = _ramp(opening, _SHUT, _AJAR) * blocking / opening.clamp(min=_SHUT)
+    resistance = _ramp(opening, _SHUT, _AJAR) * blocked / opening.clamp(min=_SHUT)
     return Drag(opening[:, None] / (opening[:, None] + total), resistance, own_viscosity * resistance)
+
+
+def blocking(mean: Tensor) -> Tensor:
+    """The numerator of the drag's first term."""
+    return mean * (4 - 3 * mean)
 
 
 def _ramp(values: Tensor, start: float, end: float) -> Tensor:
@@ -103,8 +111,17 @@ def most_regions(grid: Grid) -> int:
 
 def sealed_regions(sides: tuple[Side, ...], solid: Tensor) -> Tensor:
     """Each cell's region, or for a solid the nearest: 0 if an open side reaches it, else from 1, largest first."""
-    regions = [_regions(is_fluid, sides) for is_fluid in (1 - solid > _HIDDEN).cpu().numpy()]
+    regions = [_regions(fluid > _HIDDEN, fluid > 0, sides) for fluid in (1 - solid.detach()).cpu().numpy()]
     return torch.tensor(np.array(regions, np.int64).reshape(solid.shape), device=solid.device)
+
+
+def has_leaks(grid: Grid, solid: Tensor, regions: Tensor) -> Tensor:
+    """For each environment, whether cells that are all but solid join two regions."""
+    leaks = [
+        (torch.maximum(*on_both_sides(grid, solid, axis)) < 1) & torch.ne(*on_both_sides(grid, regions, axis))
+        for axis in range(grid.dimension)
+    ]
+    return torch.cat([faces.flatten(1) for faces in leaks], dim=1).any(1)
 
 
 def gauge(grid: Grid, solid: Tensor, regions: Tensor) -> dict[str, Tensor]:
@@ -117,7 +134,34 @@ def gauge(grid: Grid, solid: Tensor, regions: Tensor) -> dict[str, Tensor]:
     return {"shown": shown, "region": regions.int(), "share_of_region": shares}
 
 
-def _regions(is_fluid: Indices, sides: tuple[Side, ...]) -> Indices:
+def _regions(is_fluid: Mask, is_ajar: Mask, sides: tuple[Side, ...]) -> Indices:
+    """A cell that is only ajar must be in a region that it reaches: another's pressure has another constant."""
+    regions = _connected_parts(is_fluid, sides)
+    if not regions.any() or is_fluid.all():
+        return regions
+    regions = _of_nearest_fluid(regions, is_fluid, sides)
+    if (is_ajar == is_fluid).all():
+        return regions
+    parts = _connected_parts(is_ajar, sides)
+    part_of, region_of = np.zeros(regions.max() + 1, np.int64), np.zeros(parts.max() + 1, np.int64)
+    part_of[regions[is_fluid]] = parts[is_fluid]
+    for cells in (is_ajar, is_fluid):
+        region_of[parts[cells]] = regions[cells]
+    region_of[0] = 0
+    return np.where(is_ajar & (part_of[regions] != parts), region_of[parts], regions)
+
+
+def _of_nearest_fluid(values: Indices, is_fluid: Mask, sides: tuple[Side, ...]) -> Indices:
+    from scipy import ndimage
+
+    margins = [(int(side.kind == "periodic"),) * 2 for side in sides[::2]]
+    is_solid, wrapped = np.pad(~is_fluid, margins, "wrap"), np.pad(values, margins, "wrap")
+    nearest = wrapped[tuple(ndimage.distance_transform_edt(is_solid, return_distances=False, return_indices=True))]
+    return nearest[tuple(slice(by, by + side) for (by, _), side in zip(margins, values.shape, strict=True))]
+
+
+def _connected_parts(is_fluid: Mask, sides: tuple[Side, ...]) -> Indices:
+    """0 for solids and for what an open side reaches, and else from 1, largest first."""
     from scipy import ndimage, sparse  # here, since it takes as long to import as all the simulators
 
     labels, count = ndimage.label(is_fluid)
@@ -134,6 +178,4 @@ def _regions(is_fluid: Indices, sides: tuple[Side, ...]) -> Indices:
     sizes = np.bincount(merged, np.bincount(labels.ravel(), minlength=count + 1))
     sizes[merged[0]] = np.inf
     ranks: Indices = np.argsort(-sizes, kind="stable").argsort()[merged][labels]
-    if ranks.any() and not is_fluid.all():
-        ranks = ranks[tuple(ndimage.distance_transform_edt(~is_fluid, return_distances=False, return_indices=True))]
     return ranks

@@ -12,7 +12,7 @@ from typing import Any
 import difflab as dl
 from difflab.simulators.fluid import fields, momentum, multigrid, scales, transport, wind
 from difflab.simulators.fluid.grid import Grid
-from difflab.simulators.fluid.projection import projection
+from difflab.simulators.fluid.projection import ask_for_float64, projection
 from difflab.simulators.fluid.sides import Side, density_ghosts, fill_ghosts, open_faces, velocity_ghosts
 from difflab.simulators.fluid.solids import most_regions
 
@@ -57,6 +57,7 @@ def substep(
         ]
 
     load = [
+        ask_for_float64,
         grid.over_box(fields.load),
         *on_outlets(fields.load_side),
         density_sides(densities[0]),
@@ -93,10 +94,11 @@ def substep(
             "free": dl.transient(vector),
             "mean_impulse": regions,
             "seed_totals": dl.transient(regions),
-            "is_too_fast": dl.integers(),
+            **dict.fromkeys(["is_too_fast", "needs_float64"], dl.integers()),
         },
         options={"dimension": dimension, "is_driven": is_driven},
         alarms={"is_too_fast": (too_fast, "velocity")},
+        float64_if="needs_float64",
         action_size=dimension * (fans + is_actuated * math.prod(grid.shape)),
         observation=wind.observation(shapes) if has_deficit else None,
     )

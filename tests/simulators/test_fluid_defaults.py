@@ -191,6 +191,61 @@ def test_rock_of_random_pockets_has_one_flow_and_gradient_in_both_precisions(sha
         torch.testing.assert_close(single.double(), double.double(), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("opening", [0.005, pytest.param(1e-5, marks=pytest.mark.slow)])
+def test_rock_with_cells_that_are_ajar_has_one_force_and_gradient_in_both_precisions(opening):
+    solid = (torch.rand(16, 24, 24) < 0.44) * (1 - opening * (torch.rand(16, 24, 24) < 0.3))
+    velocity, found = (0.05 * torch.randn(24, 24, 2)).requires_grad_(), []
+    for dtype in (torch.float32, torch.float64):
+        sim = Fluid(24, viscosity=0.05, boundary="walled", force=(0.01, 0.01), dtype=dtype)
+        force = dl.rollout(sim, sim.initial_state(16, velocity=velocity), 2, parameters={"solid": solid}).solid_force[
+            -1
+        ]
+        found.append([force, *torch.autograd.grad(force.sum(), velocity)])
+    for single, double in zip(*found, strict=True):
+        close(single, double, 1e-3)
+
+
+def slopes_to_solid_cells(is_solid, boundary, dtype, by_differences=False):
+    """Of the velocity, the force and the pressure. A cell that is all solid can only open."""
+    generator, shape = torch.Generator().manual_seed(0), is_solid.shape
+    velocity, weights = torch.randn(2, *shape, len(shape), generator=generator)
+    options = {"force": [0.01] * len(shape), "tolerance": 1e-12 if dtype == torch.float64 else None}
+    sim = Fluid(shape, viscosity=0.05, boundary=boundary, dtype=dtype, **options)
+
+    def losses(solid):
+        start = sim.initial_state(len(solid), velocity=0.05 * velocity)
+        end = dl.rollout(sim, start, 3, parameters={"solid": solid})[-1]
+        return [
+            part.flatten(1).sum(1) for part in (end.velocity * weights, end.solid_force, end.pressure * weights[..., 0])
+        ]
+
+    solid = is_solid.to(dtype)[None]
+    if by_differences:
+        openings = 1e-6 * torch.eye(solid.numel(), dtype=dtype).view(-1, *shape)[is_solid.flatten()]
+        shut, near, far = losses(solid), losses(solid - openings), losses(solid - 2 * openings)
+        return [(3 * a - 4 * b + c) / 2e-6 for a, b, c in zip(shut, near, far, strict=True)]
+    found = losses(solid.requires_grad_())
+    return [torch.autograd.grad(loss, solid, retain_graph=True)[0][0, is_solid] for loss in found]
+
+
+@pytest.mark.parametrize(
+    ("shape", "boundary"),
+    [
+        ((11, 13), "periodic"),
+        pytest.param((15, 17), "periodic", marks=pytest.mark.slow),
+        pytest.param((15, 17), "walled", marks=pytest.mark.slow),
+        pytest.param((15, 17), "open", marks=pytest.mark.slow),
+        pytest.param((5, 6, 7), "periodic", marks=pytest.mark.slow),
+    ],
+)
+def test_a_wall_between_pockets_has_the_gradient_of_opening_each_cell(shape, boundary):
+    is_solid = torch.rand(shape) < 0.22 * len(shape)
+    expected = slopes_to_solid_cells(is_solid, boundary, torch.float64, by_differences=True)
+    for dtype in (torch.float64, torch.float32):
+        for found, slopes in zip(slopes_to_solid_cells(is_solid, boundary, dtype), expected, strict=True):
+            close(found.double(), slopes, 2e-3)
+
+
 def test_vorticity_beside_an_inflow_has_the_velocity_of_the_run():
     sim = Fluid((7, 18), boundary={"left": "open", "right": "inflow"}, wall_velocity={"right": (0, -0.1)})
     profile = torch.stack([torch.zeros(7), -0.05 * torch.arange(7.0)], dim=-1)
