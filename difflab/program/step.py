@@ -46,7 +46,7 @@ class Step:
         float64_if: An integer scratch field of shape (), which a stage sets where float32 is too coarse. That launch is
             then made again in float64, as is the rest of the rollout. Results and gradients stay float32.
         finer_if: One of `alarms`. An environment that raises it takes that step again with 8 times the substeps, and
-            so on up to 4,096 times. Stages must then take a substep's length from `p.dt` alone.
+            so on up to 4,096 times. For such a step, `derive` is called again with that many `substeps`.
     """
 
     stages: "Sequence[Sweep | Stage | Step | Block]" = ()

@@ -130,6 +130,10 @@ class Dynamics(PhysicalModule):
     def sort(self, state: State) -> tuple[Tensor, Collection[str]] | None:
         return None
 
+    @hooks.default
+    def smooth_below(self, size: float) -> None:
+        pass
+
     def initial_state(self, batch: int = 1, **fields: Quantity) -> State:
         """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch.
 

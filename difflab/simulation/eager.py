@@ -1,5 +1,7 @@
 """Runs a rollout on real tensors: moves its policy and `until` into the launch where it can, and starts the loop."""
 
+import functools
+
 import torch
 
 from difflab.program.control import Control, Lookahead
@@ -28,7 +30,7 @@ def run(job: Job) -> Trajectory:
         sees_order = job.until is not None or calls_policy or (job.policy is not None and inputs.step.sensors is None)
         orders = {} if sees_order else sorting.orders_for(sim, state, job.steps)
         if orders:
-            inputs = inputs.with_arrays(state, sorting.sorted_by(orders, inputs.arrays))
+            inputs = inputs.rearranged(state, functools.partial(sorting.sorted_by, orders))
         stepper = stepper_for(sim, inputs, state, job.settings, extension, goal_size, until)
     return TimeLoop(job, stepper).run(orders)
 

@@ -20,6 +20,7 @@ _ARGUMENTS = {
     "action_range": (),
     "sort": ("state",),
     "observe": ("state",),
+    "smooth_below": ("size",),
 }
 
 
@@ -49,6 +50,8 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
       elements. A long rollout then runs with those sorted by key. You vouch that no stage minds their order.
     - `observe(self, state)` replaces the step's `observation`. With the mark, you vouch that it equals those stages,
       which so stay in use.
+    - `smooth_below(self, size)` is called by `gradcheck`, on its copy. Physics that has no derivative at 0, as a
+      limiter has not, may then be linear below `size`, which is far above the shortest finite difference.
 
     Args:
         cache: For `derive`: you vouch that it reads nothing that changes but `values` and registered constants.

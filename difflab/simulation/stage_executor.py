@@ -107,7 +107,7 @@ class StageExecutor(Executor):
         """As `for_rows`, with any policy and without `until`. It divides each substep into so many `parts`."""
         step, program = self._inputs.step, self._inputs.program
         program = program.memo.call(_with_substeps, program, parts * program.substeps) if parts > 1 else program
-        inputs = StepInputs(step, program, group, rows_of(self._inputs.arrays, rows))
+        inputs = StepInputs(step, program, group, rows_of(self._inputs.finer_arrays(sim, parts), rows))
         key = None if self._random_key is None else self._random_key[rows]
         return StageExecutor(sim, inputs, group, self._settings, self._extension, self._goal_size, random_key=key)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -63,9 +63,31 @@ class StepInputs:
         self._bound = Recent[Hashable, BoundProgram](_MOST_BINDINGS)
         self._in_float64: StepInputs | None = None
         self._variant: StepInputs | None = None
+        self._values: Values | None = None  # from which the arrays were derived
+        self._arrange: Callable[[Values], Values] = dict
+        self._finer: dict[int, Values] = {}
 
     def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
         return StepInputs(self.step, self.program, state, arrays)
+
+    def rearranged(self, state: State, arrange: Callable[[Values], Values]) -> "StepInputs":
+        """With each element's values in another order."""
+        made = self.with_arrays(state, arrange(self.arrays))
+        made._values, made._arrange = self._values, arrange
+        return made
+
+    def finer_arrays(self, sim: Dynamics, parts: int) -> Values:
+        """As `derive` makes them for `parts` times the substeps."""
+        if parts == 1 or self._values is None:
+            return self.arrays
+        if parts in self._finer:
+            return self._finer[parts]
+        finer = object.__new__(type(sim))
+        vars(finer).update(vars(sim), _step_substeps=parts * sim.substeps)
+        arrays = self._arrange(_arrays_and_options(finer, self._values, self.step.shapes, self.batch)[0])
+        if not self.variables:  # a checkpointed segment must make their graph again
+            self._finer[parts] = arrays
+        return arrays
 
     def for_program(self, program: Program, state: State) -> "StepInputs":
         """For a variant of the program that has more state fields."""
@@ -128,13 +150,11 @@ def derive_inputs(sim: Dynamics, values: Values, state: State) -> StepInputs:
     derive = vars(sim).get("derive") or type(sim).derive
     if kept and kept.inputs.step is step and kept.derive is derive:
         return kept.inputs
-    like = sim._example
-    with full_precision(usable_device(like.device)):
-        derived = _derive(sim, values, step.shapes)
-    arrays = {name: _as_input(name, value, like, batch) for name, value in derived.items() if isinstance(value, Tensor)}
-    options = Constants((name, value) for name, value in derived.items() if name not in arrays)
+    arrays, options = _arrays_and_options(sim, values, step.shapes, batch)
     check_options(dict(options), ())
     inputs = StepInputs(step, step.program.memo.call(_with_inputs, step.program, options, tuple(arrays)), state, arrays)
+    if step.finer_if:
+        inputs._values = dict(values)
     if isinstance(values, Checked) and sim._may_cache_derived():
         values.derived = values.derived or Recent[int, _Kept](_MOST_BATCHES)
         values.derived.put(batch, _Kept(inputs, derive))
@@ -144,6 +164,14 @@ def derive_inputs(sim: Dynamics, values: Values, state: State) -> StepInputs:
 def converted(arrays: Values, dtype: torch.dtype) -> dict[str, Tensor]:
     """Integers stay as they are."""
     return {name: array.to(dtype) if array.is_floating_point() else array for name, array in arrays.items()}
+
+
+def _arrays_and_options(sim: Dynamics, values: Values, shapes: Shapes, batch: int) -> tuple[Values, Constants]:
+    like = sim._example
+    with full_precision(usable_device(like.device)):
+        derived = _derive(sim, values, shapes)
+    arrays = {name: _as_input(name, value, like, batch) for name, value in derived.items() if isinstance(value, Tensor)}
+    return arrays, Constants((name, value) for name, value in derived.items() if name not in arrays)
 
 
 def _derive(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:

@@ -18,7 +18,6 @@ Values = Mapping[str, Tensor]
 
 def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float) -> dict[str, Tensor]:
     like, regions = values["viscosity"], solids.sealed_regions(sides, values["solid"])
-    source = values["source"].flatten(1)
     fans = {
         name: grids.footprints(values["fans"], values["fan_radius"], grid.shape, axis, grid.is_periodic[axis])
         for axis, name in enumerate(("fan_slabs", "fan_rows", "fan_columns")[-grid.dimension :])
@@ -30,9 +29,7 @@ def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float)
         "force": _on_faces(grid, values["force"]),
         "wind": grid.flat_extended(inflow_wind(grid, sides, values).movedim(-1, 1)),
         **({"side_weights": wind.side_weights(grid, sides, values["solid"])} if wind.follows_first_flow(sides) else {}),
-        "has_even_source": ((source == source[:, :1]).all(1) & (source[:, 0] != 0)).int(),
         "cells": like.new_tensor([math.prod(grid.shape)]),
-        "lengths": like.new_tensor([grid.shape]),
         "is_cell": grid.flat(like.new_ones(1, *grid.shape, dtype=torch.int32)),
         **fans,
         **_of_sides(grid, sides, values, regions),

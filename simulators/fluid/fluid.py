@@ -18,7 +18,6 @@ from difflab.simulators.fluid.sides import Side, sides_of
 _TOLERANCES = {torch.float32: 1e-6, torch.float64: 1e-11}
 _FINEST = {torch.float32: 1e-6, torch.float64: 1e-14}  # below these, rounding keeps a solve from converging
 _TINY = {torch.float32: 1e-36, torch.float64: 1e-300}  # the least sizes whose inverses are safe
-_LINEAR_BELOW = {torch.float32: 0.0, torch.float64: 1e-11}  # well above the shortest step of `dl.gradcheck`
 _BLOW_UP = 1e29  # a density may be in any units, and a speed has an alarm of its own
 
 
@@ -52,14 +51,15 @@ class Fluid(dl.Simulator):
         actuated: Whether the action has an acceleration for every face, as a network inside the solver gives.
         tolerance: The pressure solve's error in the velocity, over the velocity, each as a root mean square.
             By default 1e-6 in float32, and 1e-11 in float64.
-        substeps: By default, enough for the viscosity and for the speeds that the sides and the buoyancy suggest.
-            A flow that is too fast for them raises `SimulationError`.
+        substeps: By default, enough for the viscosity and for the speeds that the sides and a buoyant source
+            suggest. A step that is too fast for them is taken again with more.
     """
 
     viscosity: Tensor
     solid: Tensor
     fans: Tensor
     default_wind_deficit: Tensor
+    _linear_below = 0.0
 
     def __init__(
         self,
@@ -172,8 +172,13 @@ class Fluid(dl.Simulator):
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         tolerance = max(self._tolerance or _TOLERANCES[self.dtype], _FINEST[self.dtype])
         found = derived.derived(self._grid, self._sides, values, self.dt / self.substeps)
-        numbers = {"tolerance": tolerance, "tiny": _TINY[self.dtype], "linear_below": _LINEAR_BELOW[self.dtype]}
+        numbers = {"tolerance": tolerance, "tiny": _TINY[self.dtype], "linear_below": self._linear_below}
         return {**found, **{name: values["viscosity"].new_tensor([number]) for name, number in numbers.items()}}
+
+    @dl.hook
+    def smooth_below(self, size: float) -> None:
+        """A limiter that is the same in all units has no derivative where the fluid is clear."""
+        self._linear_below = size
 
     @dl.hook
     def action_range(self) -> tuple[float, float]:

@@ -17,10 +17,9 @@ from difflab.simulators.fluid.transport import MOST_COURANT
 MOST_CELLS = 2**25  # with the ghosts
 _MOST_DIFFUSION = 0.6  # viscosity times substep times dimension. The Runge-Kutta steps are stable to 0.628.
 _MOST_SUBSTEPS = 1000  # to take unasked
-# The largest Courant number to expect: over a sliding wall's speed, an inflow's, and a unit density's in free fall.
-_BY_WALL, _BY_INFLOW, _BY_FALL = 1.3, 2.5, 1.5
-# A greater buoyancy is meant for a density far below 1. Their product is then taken to be the usual acceleration.
-_MOST_BUOYANCY, _USUAL_LIFT = 10.0, 0.1
+# The largest Courant number to expect: over a sliding wall's speed, an inflow's, and the cube root of a plume's
+# buoyancy flux for each cell of depth.
+_BY_WALL, _BY_INFLOW, _BY_PLUME = 1.3, 2.5, 5.0
 
 
 def shape_of(size: int | Sequence[int]) -> tuple[int, ...]:
@@ -50,11 +49,9 @@ def substeps_for(grid: Grid, sides: Sequence[Side], values: Mapping[str, Tensor]
     def largest(value: Tensor) -> float:
         return float(value.nan_to_num(0, 0, 0).abs().max()) if value.numel() else 0.0
 
-    def by_fall(acceleration: float) -> float:
-        return _BY_FALL * math.sqrt(2 * acceleration * grid.shape[-2])
-
-    buoyancy = largest(values["buoyancy"])
-    speeds = [by_fall(buoyancy if buoyancy <= _MOST_BUOYANCY else _USUAL_LIFT)]
+    source = torch.atleast_2d(values["source"].double())
+    uneven = (source - source.mean((-2, -1), keepdim=True)).relu()  # an even source lifts nothing
+    speeds = [_BY_PLUME * (largest(values["buoyancy"]) * largest(uneven.sum((-2, -1)))) ** (1 / 3)]
     for side in (side for side in sides if side.has_velocity):
         speed = largest(torch.atleast_1d(values[f"{side.name}_velocity"]).abs().sum(-1))
         speeds.append(speed * (_BY_INFLOW if side.kind == "inflow" else _BY_WALL))

@@ -11,7 +11,6 @@ _TINY = 1e-30  # keeps 0 / 0 at 0
 _BY_SPEED = 0.0125  # cells: the viscosity with which solids stop an inviscid fluid, over its typical speed
 # A difference in density is flat below these shares of the typical difference, and of the density itself.
 _FLAT_BY_DIFFERENCE, _FLAT_BY_DENSITY = 1e-4, 1e-7
-_MIXED = 1e-3  # the share of the density that must cancel, for it to have both signs
 
 
 def flow_scales(grid: Grid) -> dl.Step:
@@ -23,7 +22,7 @@ def flow_scales(grid: Grid) -> dl.Step:
 def density_scales(grid: Grid) -> dl.Step:
     """Writes `per_density`, over which densities are near 1, and in that unit `flat_square`."""
     stages = [grid.over_cells(sum_density), find_unit, grid.over_cells(sum_differences), find_flat]
-    sums = "gross_density", "net_density", "density_squares", "difference_squares", "difference_fourths"
+    sums = "gross_density", "density_squares", "difference_squares", "difference_fourths"
     return dl.Step(stages, scratch=dict.fromkeys([*sums, "per_density", "least_flat", "flat_square"], ()))
 
 
@@ -50,23 +49,15 @@ def find_solid_viscosity(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
 @dl.bookkeeping(check_indices=False)
 def sum_density(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     i = p.start + k
-    density, added = of_cell(p, i, now.density_0.flat[i]), p.dt * p.source[i]
-    now.gross_density += abs(density) + abs(added)
-    now.net_density += density + added
+    now.gross_density += abs(of_cell(p, i, now.density_0.flat[i])) + abs(p.dt * p.source[i])
 
 
 @dl.bookkeeping(check_indices=False)
 def find_unit(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    """The unit only keeps squares from underflowing, and no result depends on it.
-
-    A limiter that is the same in all units has no derivative where the fluid is clear. So what finite differences add
-    to a clear fluid, which is noise of both signs or an even source, is flat below `p.linear_below`.
-    """
+    """The unit only keeps squares from underflowing, and no result depends on it."""
     mean = now.gross_density / p.cells
-    per_density = ti.select(mean > p.tiny, 1 / mean, 0)
-    may_be_noise = (abs(now.net_density) < (1 - _MIXED) * now.gross_density) | (p.has_even_source != 0)
-    now.per_density = per_density
-    now.least_flat = ti.select(may_be_noise, ti.min(p.linear_below * per_density, 1e15), 0)
+    now.per_density = ti.select(mean > p.tiny, 1 / mean, 0)
+    now.least_flat = ti.min(p.linear_below * now.per_density, 1e15)
 
 
 @dl.stage(check_indices=False)

@@ -78,8 +78,8 @@ def substep(
         *wind.storing(grid) * has_deficit,
     ]
     too_fast = (
-        f"the fluid crossed more than {transport.MOST_COURANT} cells in a substep, which is too far for the scheme. "
-        f"Give Fluid more substeps than its {substeps}, or use lower speeds and forces."
+        f"the fluid crossed more than {transport.MOST_COURANT} cells in a substep, even in much shorter ones than "
+        f"Fluid's {substeps} to a step. Speeds are in cells a step: use lower speeds and forces, or more substeps."
     )
     first, last = runge_kutta(0), runge_kutta(2)
     measure = [scales.flow_scales(grid), scales.density_scales(grid), *[wind.measuring(grid)] * has_deficit]
@@ -99,6 +99,7 @@ def substep(
         options={"dimension": dimension, "is_driven": is_driven},
         alarms={"is_too_fast": (too_fast, "velocity")},
         float64_if="needs_float64",
+        finer_if="is_too_fast",
         action_size=dimension * (fans + is_actuated * math.prod(grid.shape)),
         observation=wind.observation(shapes) if has_deficit else None,
     )

@@ -18,11 +18,11 @@ def judge(now, next, p):
     now.is_coarse = int(p.dt * abs(now.rate[0]) > 0.52)
 
 
-def simulator(name="is_coarse"):
+def simulator(name="is_coarse", kind=dl.Simulator):
     alarm = {"scratch": {"is_coarse": dl.integers()}, "alarms": {"is_coarse": "it is too stiff."}}
     step = dl.Step([decay, judge], **alarm, finer_if=name, action_size=1)
     fields = {"state": {"x": [1.0], "rate": [0.0]}, "parameters": {"scale": 0.1}}
-    return dl.Simulator(**fields, stages=[step], dt=0.1, dtype=torch.float64)
+    return kind(**fields, stages=[step], dt=0.1, dtype=torch.float64)
 
 
 def by_hand(x, rate, scale, policy, steps):
@@ -57,6 +57,22 @@ def test_a_run_ends_where_it_should_before_or_in_such_steps(limit, steps):
     sim = simulator()
     path = dl.rollout(sim, sim.initial_state(rate=[4.75]), 20, until=lambda state: state.rate[:, 0] > limit)
     assert len(path) == 1 + steps
+
+
+def test_what_derive_makes_of_the_substeps_follows_them():
+    class Derived(dl.Simulator):
+        def derive(self, values, shapes):
+            return {"scale": values["scale"] * self.substeps}
+
+    sim, scale = simulator(kind=Derived), leaf([0.1, 0.1])
+    for given in (scale, scale.detach(), scale.detach()):
+        start = sim.initial_state(rate=[[1.0], [6.0]])
+        found = dl.rollout(sim, start, 4, actions=torch.zeros(4, 2, 1), parameters={"scale": given}, checkpoint=2).x
+        own = zip((1.0, 6.0), (scale[0], 8 * scale[1]), strict=True)
+        expected = torch.stack([by_hand(scale.new_ones(()), *one, torch.zeros_like, 4) for one in own])
+        close(found[-1, :, 0], expected)
+        if given is scale:
+            close(*(torch.autograd.grad(total.sum(), scale)[0] for total in (found[-1], expected)))
 
 
 def test_the_alarm_is_raised_if_no_number_of_substeps_helps():

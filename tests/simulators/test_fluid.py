@@ -215,12 +215,21 @@ def test_an_outlet_starts_with_the_stream():
     assert not sim.initial_state(velocity=start.velocity, right_outflow=torch.zeros(7)).right_outflow.any()
 
 
-def test_a_step_too_long_is_refused_and_substeps_cure_it():
-    wind = torch.tensor([1.0, 1.5]).expand(7, 18, 2)
-    with pytest.raises(dl.SimulationError, match=r"step 1, in environment 1, .* more substeps than its 1"):
-        Fluid((7, 18))(Fluid((7, 18)).initial_state(velocity=torch.stack([0 * wind, wind])))
-    sim = Fluid((7, 18), substeps=2)
-    close(sim(sim.initial_state(velocity=wind)).velocity[0], wind, 1e-6)
+def test_a_step_that_is_too_fast_equals_one_with_more_substeps():
+    wind, found = torch.tensor([1.0, 1.5]).expand(7, 18, 2), []
+    for substeps, velocity in ((None, torch.stack([0.1 * wind, wind])), (8, wind)):
+        solid = torch.nn.Parameter(0.7 * ball((7, 18), 2, 1))
+        sim = Fluid((7, 18), viscosity=0.05, solid=solid, substeps=substeps)
+        end = dl.rollout(sim, sim.initial_state(velocity=velocity), 3, checkpoint=2)[-1]
+        found.append([end.velocity[-1], end.solid_force[-1], *torch.autograd.grad(end.solid_force[-1].sum(), solid)])
+    for refined, expected in zip(*found, strict=True):
+        close(refined, expected, 1e-9)
+
+
+def test_a_speed_beyond_all_substeps_is_refused():
+    sim, wind = Fluid((7, 18)), torch.tensor([0, 1e4]).expand(7, 18, 2)
+    with pytest.raises(dl.SimulationError, match=r"step 1, in environment 1, .* lower speeds"):
+        sim(sim.initial_state(velocity=torch.stack([0 * wind, wind])))
 
 
 def test_substeps_follow_what_is_known_beforehand():

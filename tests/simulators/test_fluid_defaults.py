@@ -43,8 +43,23 @@ def test_a_temperature_is_carried_alike_from_any_zero():
     close(10 * (end.density[1] - 300), end.density[0], 0.01)
 
 
-def test_a_buoyancy_for_a_faint_density_asks_for_no_more_substeps():
-    assert Fluid(64, buoyancy=2e4).substeps == Fluid(64, buoyancy=0.1).substeps
+@pytest.mark.parametrize("origin", ["density", "source"])
+def test_a_fast_plume_with_default_substeps_is_the_same_in_any_unit(origin):
+    ends = []
+    for unit in (1, 1e6, 0.02, 1e-9):
+        amount = unit * blob(torch.float64)
+        sim = Fluid(
+            SHAPE, viscosity=0.1, boundary="walled", buoyancy=0.8 / unit, source=0.3 * amount * (origin == "source")
+        )
+        ends.append(last(sim, 8, density=amount * (origin == "density")))
+        close(ends[-1].density / unit, ends[0].density)
+    assert ends[0].velocity.abs().max() > 1.5
+
+
+def test_a_faint_density_of_both_signs_is_carried_as_a_strong_one():
+    units, wave = torch.tensor([1, 1e-13, 1e-100], dtype=torch.float64).view(-1, 1, 1), blob(torch.float64) - 0.1
+    end = last(Fluid(SHAPE, dtype=torch.float64), 20, velocity=0.5, density=units * wave)
+    close(end.density / units, end.density[:1].expand(3, -1, -1))
 
 
 @pytest.mark.parametrize("viscosity", [0, pytest.param(0.02, marks=pytest.mark.slow)])

@@ -14,6 +14,7 @@ Pullback = Callable[[Sequence[Tensor]], Values]
 
 # Relative steps, tried in turn: chaos and kinks need small ones, rounding large ones.
 _STEPS = (1e-6, 1e-7, 1e-5, 1e-8, 1e-4, 1e-9, 1e-3, 3e-7, 3e-8, 3e-6, 3e-9, 1e-11, 1e-13)
+SMOOTH_BELOW = 100 * min(_STEPS)
 _SHORT_STEPS, _AGREEING = (1e-7, -1e-7, 1e-8, -1e-8), 0.1
 _DIRECTIONS = 2
 _NEGLIGIBLE = 1e-4  # a derivative below this share of the outputs is judged as if it were that large

@@ -13,7 +13,7 @@ from difflab.program.state import State, batch_of, fields_of
 from difflab.quantities import as_tensor, number
 from difflab.runtime.kernels.kernel import is_float_tensor
 from difflab.simulation.checking.blame import culprit
-from difflab.simulation.checking.differences import Evaluate, Values, compare
+from difflab.simulation.checking.differences import SMOOTH_BELOW, Evaluate, Values, compare
 from difflab.simulation.physical import PhysicalModule
 from difflab.simulation.rollout import rollout
 from difflab.simulation.simulator import Simulator
@@ -127,7 +127,11 @@ def _weights(leaves: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
 
 def _in_double(value: Any) -> Any:
     if isinstance(value, nn.Module):
-        return copy.deepcopy(value).double()
+        value = copy.deepcopy(value).double()
+        for part in value.modules():
+            if isinstance(part, Simulator) and part._has_hook("smooth_below"):
+                part.smooth_below(SMOOTH_BELOW)
+        return value
     if is_float_tensor(value):
         value = value.detach().double()
     return recordable(value) if isinstance(value, Tensor) else value
