@@ -156,7 +156,8 @@ def _of_nearest_fluid(values: Indices, is_fluid: Mask, sides: tuple[Side, ...]) 
 
     margins = [(int(side.kind == "periodic"),) * 2 for side in sides[::2]]
     is_solid, wrapped = np.pad(~is_fluid, margins, "wrap"), np.pad(values, margins, "wrap")
-    nearest = wrapped[tuple(ndimage.distance_transform_edt(is_solid, return_distances=False, return_indices=True))]
+    places = ndimage.distance_transform_edt(is_solid, return_distances=False, return_indices=True)
+    nearest: Indices = wrapped[tuple(places)]
     return nearest[tuple(slice(by, by + side) for (by, _), side in zip(margins, values.shape, strict=True))]
 
 
