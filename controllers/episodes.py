@@ -3,8 +3,9 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from difflab import migration
 from difflab.controllers.cohort import Cohort, Rows, each_tensor
 from difflab.controllers.draws import Draws
 from difflab.controllers.exploring import Exploring
+from difflab.controllers.ledger import Counts
 from difflab.controllers.physics import Physics
 from difflab.controllers.playing import Player
 from difflab.controllers.setting import Setting
@@ -68,10 +70,16 @@ class Episodes:
             nonlocal is_careful
             physics = shared.of_rows(rows)
             player = Player(
-                setting, self._mapper, cohort, length, lambda n: self._fresh(key + n, rows), physics, keywords
+                setting,
+                self._mapper,
+                cohort,
+                length,
+                lambda n, count: self._fresh(key + n, rows, count),
+                physics,
+                keywords,
             )
             try:
-                return player.play(key, is_exploring, is_careful)
+                return player.play(key, self._ends[rows.numpy()], is_exploring, is_careful)
             except Exception:
                 if not player.has_run_on:
                     raise
@@ -91,6 +99,8 @@ class Episodes:
         _, played = self._surviving(play, self._rows)
         if played is None:
             raise dl.SimulationError(f"Every environment diverged. {self.cause}")
+        if setting.can_end:
+            self._ends[played.rows.numpy()] += sum(window.ends for window in played.windows)
         return played
 
     def step(self, actions: Tensor) -> Tensor:
@@ -133,6 +143,11 @@ class Episodes:
         self._draw_again()
 
     @functools.cached_property
+    def _ends(self) -> Counts:
+        """Of each environment so far, which only tell how long a launch should be."""
+        return np.zeros(len(self._rows), np.int64)
+
+    @functools.cached_property
     def _mapper(self) -> Rows:
         return Rows(self._setting.memory)
 
@@ -157,15 +172,28 @@ class Episodes:
             return rows, result
         return rows, None
 
-    def _fresh(self, key: int, rows: Tensor | None = None) -> Cohort:
+    def _fresh(self, key: int, rows: Tensor | None = None, count: int = 1) -> Cohort:
+        """The environments of so many draws in turn, from `key` on."""
         with torch.enable_grad():  # so that `_cut` can tell what depends on learned weights
-            start, goals, values = self._draws[key]
-        setting, none = self._setting, torch.zeros_like(self._rows)
-        counters = dl.age(start).cpu().long(), none, none + setting.task.steps, none + key, none.bool()
-        memory = setting.memory and setting.memory(len(none))
-        no_action = setting.sim._example.new_full((len(none), setting.sim._step_sizes(start).action), math.nan)
-        cohort = Cohort(states.own_fields(start), *counters, goals, values, memory, no_action)
-        return cohort if rows is None or len(rows) == len(none) else self._mapper.taken(cohort, rows)
+            draws = [self._draws[key + n] for n in range(count)]
+        setting, batch, first = self._setting, len(self._rows), draws[0]
+        fields = {
+            name: _joined(*(getattr(one.start, name) for one in draws)) for name in states.own_fields(first.start)
+        }
+        goals = None if first.goals is None else _joined(*(one.goals for one in draws))
+        values = {name: _joined(*(one.values[name] for one in draws)) for name in first.values}
+        keys = torch.arange(count * batch, device="cpu") // batch + key
+        clocks, none = _joined(*(dl.age(one.start) for one in draws)).cpu().long(), torch.zeros_like(keys)
+        memory = setting.memory and setting.memory(batch)
+        if setting.memory and count > 1:
+            memory = self._mapper.mapped_memory(_joined, memory, *(setting.memory(batch) for _ in draws[1:]))
+        no_action = setting.sim._example.new_full((len(keys), setting.sim._step_sizes(first.start).action), math.nan)
+        cohort = Cohort(
+            fields, clocks, none, none + setting.task.steps, keys, none.bool(), goals, values, memory, no_action
+        )
+        if rows is None or len(rows) == batch:
+            return cohort
+        return self._mapper.taken(cohort, (rows + batch * torch.arange(count, device="cpu")[:, None]).flatten())
 
     def _restarted(self, cohort: Cohort, mask: Tensor, rows: Tensor, key: int) -> Cohort:
         if not mask.any():
@@ -194,6 +222,10 @@ class Episodes:
                 drawn = found if drawn is None else each_tensor(functools.partial(states.chosen, mask), found, drawn)
         assert drawn is not None
         self.cohort = cohort._replace(goals=drawn[0], values=drawn[1])
+
+
+def _joined(*parts: Any) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else cast(Tensor, parts[0])
 
 
 def _put(rows: Tensor, whole: Tensor, part: Tensor) -> Tensor:

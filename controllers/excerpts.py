@@ -60,6 +60,17 @@ class Excerpt(NamedTuple):
         return Excerpt(series, self.clocks, column(self.ages), self.action_before[row : row + 1], extras)
 
 
+def has_finite_gradient(cost: Tensor, excerpt: Excerpt) -> bool:
+    """Even where the cost is dropped, and so is multiplied by zero."""
+    assert isinstance(excerpt.series, Lazy)
+    read = [*excerpt.series.made.values(), *pytree.tree_leaves(excerpt.extras)]
+    read = [tensor for tensor in read if tensor.requires_grad]
+    if not (cost.requires_grad and read):
+        return True
+    gradients = torch.autograd.grad(cost, read, torch.zeros_like(cost), retain_graph=True, allow_unused=True)
+    return all(gradient is None or bool(gradient.sum().isfinite()) for gradient in gradients)
+
+
 class Path(dl.Trajectory):
     def __init__(self, excerpt: Excerpt, remembered: states.RunParameters | None) -> None:
         before = excerpt.action_before

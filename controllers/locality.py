@@ -2,7 +2,7 @@
 
 Such a cost gives the same on a path in which episodes follow each other as on each episode apart. That is proved as it
 runs: it may only slice off a first or last frame, and otherwise keep times and environments apart. At anything else it
-is stopped. Its operations also have finite slopes, so the dropped costs between two episodes add nothing to a gradient.
+is stopped. The costs between two episodes are dropped, and add nothing to a gradient if their slopes are finite.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import difflab as dl
-from difflab.controllers.excerpts import Excerpt, Path
+from difflab.controllers.excerpts import Excerpt, Path, has_finite_gradient
 from difflab.controllers.physics import Physics
 from difflab.controllers.tasks import Task
 
@@ -27,6 +27,7 @@ _ELEMENTWISE = frozenset(
     )
     for name in names.split()
 )
+_STEEP = frozenset(("div", "truediv", "rdiv", "reciprocal", "pow", "sqrt", "rsqrt", "exp", "log", "log1p", "atan2"))
 _REDUCTIONS = frozenset(("sum", "mean", "amin", "amax", "any", "all", "norm", "linalg_norm", "linalg_vector_norm"))
 _DESCRIPTIONS = Tensor.dim, Tensor.dtype.__get__, Tensor.device.__get__, Tensor.ndim.__get__  # type: ignore[attr-defined]
 _OPAQUE = -1  # in place of a span: it may not be used at all
@@ -56,7 +57,12 @@ def local_cost(
         with contextlib.suppress(Exception):  # if it is the task's own, the calls for each episode raise it again
             cost = physics.call(together, _stop, _stop)
             is_local = watch.span_of(cost) == 1 and cost.shape == excerpt.ages[1:].shape
-            return cost if is_local and cost.detach().sum().isfinite() else None
+            if (
+                is_local
+                and cost.detach().sum().isfinite()
+                and (not watch.is_steep or has_finite_gradient(cost, excerpt))
+            ):
+                return cost
     except _NotLocal:
         pass
     finally:
@@ -80,6 +86,7 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self._spans: dict[int, tuple[int, object]] = {}  # with the tensor, so that its id stays its own
         self._is_resting = False
+        self.is_steep = False  # whether an operation may have had no finite slope
 
     def follow(self, tensor: object, span: int) -> None:
         if isinstance(tensor, Tensor):
@@ -114,7 +121,10 @@ class _Watch(TorchFunctionMode):
         if keywords.get("inplace") or "out" in keywords or not all(_is_timeless(other, rank) for other in others):
             _stop()
         is_alone = len(followed) == 1 and bool(arguments) and followed[0] is arguments[0]
-        span += 0 if name in _ELEMENTWISE else _widening(name, rank, arguments[1:], keywords) if is_alone else _stop()
+        if name in _STEEP:
+            self.is_steep |= not (is_alone and _is_gentle(name, *arguments[1:], *keywords.values()))
+        elif name not in _ELEMENTWISE:
+            span += _widening(name, rank, arguments[1:], keywords) if is_alone else _stop()
         result = function(*arguments, **keywords)
         self.follow(result if isinstance(result, Tensor) else _stop(), span)
         return result
@@ -132,10 +142,12 @@ def _widening(name: str, rank: int, arguments: Sequence[Any], keywords: Mapping[
         order = keywords.get("p", keywords.get("ord", arguments[0] if arguments and is_norm else None))
         if order in (None, "fro", 1, 2) and _are_inner(axes if isinstance(axes, tuple | list) else [axes], rank):
             return 0
-    is_whole_power = name == "pow" and all(type(n) in (int, float) and n in (1, 2, 3, 4) for n in arguments)
-    if (is_whole_power or name in ("div", "truediv")) and len(arguments) == 1 and not keywords:
-        return 0
     _stop()
+
+
+def _is_gentle(name: str, operand: object = None, *_: object) -> bool:
+    """A division by a constant, or a whole power."""
+    return name in ("div", "truediv") or (name == "pow" and type(operand) in (int, float) and operand in (2, 3, 4))
 
 
 def _frames_sliced_off(index: Any, rank: int) -> int:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from difflab.controllers.ledger import Ledger, Slots
+from difflab.controllers.ledger import Counts, Ledger, Slots
 
 _BYTES_PER_ROLLOUT = 2**19  # of history, whose steps take about as long as one more rollout
+_TRACING = 3  # times that, if the rollout traces its policy and is then asked for its ends
 _CALL = 0.5  # of a step that calls its policy
 _COPIES = np.array([1, 2, 4, 8, 16, 32])
 _WIDEST = 256  # environments, beyond which a launch gains nothing from more
@@ -50,7 +51,7 @@ class Pacer(NamedTuple):
 
     @property
     def _work(self) -> float:
-        return self.bytes_per_interval / _BYTES_PER_ROLLOUT
+        return self.bytes_per_interval / _BYTES_PER_ROLLOUT / (1 if self.called_steps else _TRACING)
 
     def _stopping(self, ledger: Ledger, slots: Slots, rate: float) -> float:
         """The time for the rest of the window, if each end cuts a rollout."""
@@ -63,7 +64,9 @@ class Pacer(NamedTuple):
         """The best copies and intervals if episodes end at this `rate`, and the time for the rest of the window."""
         remaining = max(ledger.least_remaining, min(ledger.remaining, math.ceil(1 / rate)))
         batch = ledger.lengths.shape[1]
-        trusted = max(2 / self._work, (2 if ends else 4) * seen / batch, 1)  # as far as what was seen can foretell
+        trusted = max(
+            2 * _BYTES_PER_ROLLOUT / self.bytes_per_interval, (2 if ends else 4) * seen / batch, 1
+        )  # as far as what was seen can foretell
         lengths = 1 << np.arange(min(int(trusted), 2 * remaining).bit_length())
         copies = _COPIES[_COPIES * batch <= max(batch, _WIDEST if self.may_widen and ends else 0), None]
         expected = rate * remaining if ends else 0
@@ -77,18 +80,20 @@ class Pacer(NamedTuple):
         return int(copies[best[0], 0]), int(lengths[best[1]]), float(times[best])
 
 
-def stride_in_turn(ledger: Ledger, ends: int, seen: int) -> tuple[int, int]:
+def stride_in_turn(ledger: Ledger, counts: Counts, lifetime: int) -> tuple[int, int]:
     """The intervals of a rollout that restarts its environments itself, and the most restarts that one will need.
 
-    So far, episodes have had so many `ends` in the intervals `seen`.
+    So far, each environment has had these `counts` of ends, in so many intervals.
     """
-    batch, rate = ledger.lengths.shape[1], min(max(ends, 1) / max(seen, 1), 1)
-    remaining, lifetime = ledger.remaining, max(seen // batch, 1)
+    batch, ends, remaining, lifetime = len(counts), int(counts.sum()), ledger.remaining, max(lifetime, 1)
     if ends < min(batch, _ENOUGH_ENDS):  # then no episode is taken to be much shorter than the time so far
         remaining = min(remaining, max(_MOST_GUESSED * lifetime, _SHORTEST_TRIAL))
         most = remaining / lifetime
     else:
-        most = rate * remaining + math.sqrt(2 * rate * remaining * math.log(batch))
+        expected = ends / batch * remaining / lifetime
+        is_known = ends >= batch >= _ENOUGH_ENDS  # or else they are taken to come at random
+        variance = expected * (min(float(counts.var() / counts.mean()), 1) if is_known else 1)
+        most = expected + math.sqrt(2 * variance * (1 + is_known * remaining / lifetime) * math.log(batch))
     restarts = min(math.ceil(most) + 1, remaining)
     unit = 1 << max((remaining + restarts).bit_length() - 4, 2)  # each length of a launch needs a plan
     return math.ceil((remaining + restarts) / unit) * unit, restarts

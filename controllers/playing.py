@@ -11,7 +11,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab.controllers.cohort import Cohort, Rows
-from difflab.controllers.ledger import Flags, Ledger, Slots
+from difflab.controllers.ledger import Counts, Flags, Ledger, Slots
 from difflab.controllers.pacing import Pace, Pacer, stride_in_turn
 from difflab.controllers.physics import Physics
 from difflab.controllers.setting import Setting
@@ -23,7 +23,7 @@ class Player:
     """For one window, whose `steps` are whole intervals, or only its last one is short and nothing ends before that.
 
     Args:
-        draw: Gives the starts of each environment's first, second and later new episodes.
+        draw: Gives the starts of each environment's new episodes: from the n-th on, so many.
         physics: With the values that all episodes share.
         keywords: For `rollout`.
     """
@@ -34,7 +34,7 @@ class Player:
         rows: Rows,
         cohort: Cohort,
         steps: int,
-        draw: Callable[[int], Cohort],
+        draw: Callable[[int, int], Cohort],
         physics: Physics,
         keywords: Mapping[str, Any],
     ) -> None:
@@ -48,13 +48,18 @@ class Player:
         self._paths: list[dl.Trajectory] = []
         self.has_run_on = False  # past the end of an episode or the window, perhaps
 
-    def play(self, earlier_steps: int, calls_policy: bool, is_careful: bool) -> tuple[Window, Cohort]:
-        """If it `is_careful`, it takes no step that is dropped. The cohort has taken `earlier_steps` before."""
+    def play(
+        self, earlier_steps: int, earlier_ends: Counts, calls_policy: bool, is_careful: bool
+    ) -> tuple[Window, Cohort]:
+        """If it `is_careful`, it takes no step that is dropped.
+
+        Before, the cohort has taken `earlier_steps`, in which each environment had `earlier_ends`.
+        """
         ledger, setting = self._ledger, self._setting
         is_uncut = not setting.can_end and self._has_no_limits
         calls_policy = calls_policy or setting.memory is not None or self._keywords["observe"] is not None
         if not (is_careful or calls_policy) and self._may_restart_in_launch():
-            self._play_in_turn(earlier_steps)
+            self._play_in_turn(earlier_steps // self._interval, earlier_ends)
         is_paced = ledger.remaining > 0 and not (is_careful or is_uncut)
         pacer = self._pacer(earlier_steps, calls_policy) if is_paced else None
         while ledger.remaining > 0:
@@ -77,18 +82,17 @@ class Player:
         is_regular = self._has_no_limits and not self._steps % self._interval
         return self._setting.can_end and is_regular and self._traced_ending is not None
 
-    def _play_in_turn(self, earlier_steps: int) -> None:
+    def _play_in_turn(self, earlier_intervals: int, earlier_ends: Counts) -> None:
         """The whole window, unless the launch cannot hold the policy or the simulator."""
         ledger, sim, none = self._ledger, self._setting.sim, torch.zeros_like(self._first.taken)
-        earlier_ends, earlier_intervals = self._earlier(earlier_steps)
         state, progress = self._first.state(), rollouts.Progress(none, none.bool(), none)
-        if not earlier_ends:  # so that a task whose episodes seldom end pays nothing
+        if not earlier_ends.any():  # so that a task whose episodes seldom end pays nothing
             self._advance(self._to_next_end())
             state, substeps = self._paths[0][-1], len(self._paths[0].actions) * sim.substeps
             progress = rollouts.Progress(none, torch.tensor(ledger.is_over[0], device="cpu"), none + substeps)
         while ledger.remaining > 0:
-            ends, seen = earlier_ends + int(ledger.is_over.sum()), earlier_intervals + int(ledger.lengths.sum())
-            intervals, count = stride_in_turn(ledger, ends, seen)
+            lifetime = earlier_intervals + int(ledger.lengths.sum()) // self._batch
+            intervals, count = stride_in_turn(ledger, earlier_ends + ledger.is_over.sum(0), lifetime)
             restarts, are_drawn, self.has_run_on = self._restarts(progress, count), bool(self._first.values), True
             values = (self._physics(self._starts) if are_drawn else self._shared).values or None
             steps, policy = intervals * self._interval, self._keywords["policy"]
@@ -175,7 +179,8 @@ class Player:
             until=self._until(physics) if pace.stops_at_ends else None,
             **self._keywords,
         )
-        self._ledger.record(pace.slots, self._ended(path, cohort, physics))
+        is_watched = pace.stops_at_ends and self._setting.can_end and self._traced_ending is not None
+        self._ledger.record(pace.slots, self._ended(path, cohort, physics, len(path) - 1 if is_watched else 1))
         self._paths.append(path)
         if self._setting.memory is not None:
             keep = functools.partial(states.chosen, torch.from_numpy(pace.slots.is_active[0]))
@@ -183,9 +188,10 @@ class Player:
             self._memory = path.memory if is_whole else self._rows.mapped_memory(keep, path.memory, self._memory)
 
     def _draw_up_to(self, episode: int) -> None:
-        drawn = [self._draw(n) for n in range(len(self._starts.clocks) // self._batch, episode + 1)]
-        if drawn:
-            self._starts = self._rows.mapped(lambda *parts: torch.cat(parts), self._starts, *drawn)
+        first = len(self._starts.clocks) // self._batch
+        if episode >= first:
+            drawn = self._draw(first, episode + 1 - first)
+            self._starts = self._rows.mapped(lambda *parts: torch.cat(parts), self._starts, drawn)
 
     def _cohort(self, slots: Slots) -> Cohort:
         """The rows of the next rollout."""
@@ -208,18 +214,25 @@ class Player:
         memory = self._rows.mapped_memory(continued, last.memory, cohort.memory)
         return cohort.later(done * self._interval, fields=fields, memory=memory)
 
-    def _ended(self, path: dl.Trajectory, cohort: Cohort, physics: Physics) -> Flags:
-        """(intervals, copies, batch). The task is always asked about the batch's environments, in their order."""
-        setting, batch, shape = self._setting, self._batch, (len(path) - 1, len(cohort.clocks) // self._batch)
+    def _ended(self, path: dl.Trajectory, cohort: Cohort, physics: Physics, first: int) -> Flags:
+        """(intervals, copies, batch), where nothing has ended before the `first` frame.
+
+        The task is always asked about the batch's environments, in their order.
+        """
+        setting, batch, shape = self._setting, self._batch, (len(path) - first, len(cohort.clocks) // self._batch)
+        ended = np.zeros((len(path) - 1, shape[1], batch), bool)
         if not setting.can_end:
-            return np.zeros((*shape, batch), bool)
-        fields = {name: getattr(path, name).detach()[1:].unflatten(1, (-1, batch)) for name in cohort.fields}
-        ages = (cohort.clocks + (path.steps[1:] - path.steps[0])[:, None]).unflatten(1, (-1, batch))
+            return ended
+        fields = {name: getattr(path, name).detach()[first:].unflatten(1, (-1, batch)) for name in cohort.fields}
+        ages = (cohort.clocks + (path.steps[first:] - path.steps[0])[:, None]).unflatten(1, (-1, batch))
         if not cohort.values:
             frames = {name: field.flatten(0, 1) for name, field in fields.items()}
-            return setting.ended(frames, ages.flatten(0, 1), self._shared).reshape(*shape, batch).numpy()
-        found = []
+            ended[first - 1 :] = setting.ended(frames, ages.flatten(0, 1), self._shared).reshape(*shape, batch).numpy()
+            return ended
         for copy in range(shape[1]):
-            frames = {name: field[:, copy] for name, field in fields.items()}
-            found.append(setting.ended(frames, ages[:, copy], physics.of_rows(slice(copy * batch, (copy + 1) * batch))))
-        return torch.stack(found, 1).numpy()
+            frames, rows = (
+                {name: field[:, copy] for name, field in fields.items()},
+                slice(copy * batch, (copy + 1) * batch),
+            )
+            ended[first - 1 :, copy] = setting.ended(frames, ages[:, copy], physics.of_rows(rows)).numpy()
+        return ended

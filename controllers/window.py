@@ -10,7 +10,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab.controllers.cohort import Cohort, Rows
-from difflab.controllers.excerpts import ACTIONS, Excerpt, Lazy
+from difflab.controllers.excerpts import ACTIONS, Excerpt, Lazy, has_finite_gradient
 from difflab.controllers.ledger import Counts, Ledger, Timeline
 from difflab.controllers.locality import local_cost
 from difflab.controllers.physics import Physics
@@ -48,6 +48,11 @@ class Window:
     def is_over(self) -> Tensor:
         """Or by its length."""
         return torch.from_numpy(self._timeline.is_over)
+
+    @property
+    def ends(self) -> Counts:
+        """How many episodes of each environment are over."""
+        return np.asarray(self._ledger.is_over.sum(0))
 
     def cost(self, hidden_extras: int) -> Tensor:
         """The task gets each environment's longest piece of an episode, then the next longest, and so on.
@@ -105,7 +110,7 @@ class Window:
             fields=self._last_fields(line.after),
             is_over=torch.from_numpy(line.is_over),
             memory=memory,
-            last_action=_rows(self._actions, line.source)[:, -1],
+            last_action=self._last_actions(line.source),
         )
 
     @functools.cached_property
@@ -124,6 +129,11 @@ class Window:
         skipped = int(np.searchsorted(firsts, places.min(), "right")) - 1
         tables = {name: [getattr(p, name).flatten(0, 1) for p in self._paths[skipped:]] for name in self._starts.fields}
         return {name: _rows(_joined(parts), places - firsts[skipped]) for name, parts in tables.items()}
+
+    def _last_actions(self, source: Counts) -> Tensor:
+        firsts = np.cumsum([0, *((len(path) - 1) * path.actions.shape[1] for path in self._paths)])
+        skipped = int(np.searchsorted(firsts, source.min(), "right")) - 1
+        return _rows(self._by_interval([p.actions for p in self._paths[skipped:]]), source - firsts[skipped])[:, -1]
 
     @functools.cached_property
     def _actions(self) -> Tensor:
@@ -171,7 +181,7 @@ class Window:
         costs = [self._setting.cost(*one) for one in arguments]
         shortest = self._ledger.pieces()[1][calls, self._columns].min(1)
         padded = [number for number, cost in enumerate(costs) if shortest[number] < len(cost)]
-        if padding is _resting and padded and not _has_finite_gradient(costs[padded[-1]], arguments[padded[-1]][0]):
+        if padding is _resting and padded and not has_finite_gradient(costs[padded[-1]], arguments[padded[-1]][0]):
             return []
         return costs
 
@@ -255,17 +265,6 @@ def _resting(frame: Counts, length: Counts) -> Counts:
 def _back_and_forth(frame: Counts, length: Counts) -> Counts:
     mirrored: Counts = length - np.abs(frame % (2 * length) - length)
     return mirrored
-
-
-def _has_finite_gradient(cost: Tensor, excerpt: Excerpt) -> bool:
-    """Even where the cost is dropped, and so is multiplied by zero."""
-    assert isinstance(excerpt.series, Lazy)
-    read = [*excerpt.series.made.values(), *pytree.tree_leaves(excerpt.extras)]
-    read = [tensor for tensor in read if tensor.requires_grad]
-    if not (cost.requires_grad and read):
-        return True
-    gradients = torch.autograd.grad(cost, read, torch.zeros_like(cost), retain_graph=True, allow_unused=True)
-    return all(gradient is None or bool(gradient.sum().isfinite()) for gradient in gradients)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from difflab.compiler.helper_functions import STOP
 from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import BOOL, INDEX, Array, Block, Value
-from difflab.compiler.tasks import Code, Given, Memory, Options, Task
-from difflab.program.program import Slot
+from difflab.compiler.tasks import STEP, Code, Given, Memory, Options, Task
+from difflab.program.program import START, Slot
 from difflab.runtime.arrays import TYPE_NAMES
 from difflab.runtime.helper_tasks import when_completed
 from difflab.runtime.layout import Layout
@@ -21,7 +21,7 @@ class Term(NamedTuple):
     """One number or truth value.
 
     It is an "entry" of a field, by the field's name and a flat index; a "number" that each launch gives, by its place;
-    or an operation on earlier terms, by their places.
+    the environment's "age"; or an operation on earlier terms, by their places.
     """
 
     op: str
@@ -44,6 +44,9 @@ class Predicate(NamedTuple):
         precision, lanes = TYPE_NAMES[layout.precision], layout.lanes or 1
         slots = {term.field: Slot("state", term.field) for term in self.terms if term.op == "entry"}
         memories = {f"field {name}": layout.arrays[slot].memory("next") for name, slot in slots.items()}
+        reads_age = any(term.op == "age" for term in self.terms)
+        started = layout.arrays.get(START) if reads_age else None
+        memories |= {} if started is None else {"started": started.memory("now")}
         arrays = {name: Array(name, memory.type, (memory.length,)) for name, memory in memories.items()}
 
         def build() -> Block:
@@ -53,14 +56,20 @@ class Predicate(NamedTuple):
                     if term.op == "entry":
                         place = b.op("add", loop.counter, term.operands[0] * lanes)
                         values.append(b.cast(b.load(arrays[f"field {term.field}"], [place]), precision))
+                    elif term.op == "age":
+                        age = b.op("add", b.op("add", b.size("clock"), b.size(STEP)), 1)
+                        if started is not None:
+                            start = b.load(arrays["started"], [loop.counter if started.lanes else b.size(0)])
+                            age = b.op("sub", age, b.cast(start, INDEX))
+                        values.append(age)
                     else:
                         values.append(_value_of(b, term, values, precision))
                 b.fault(values[-1], STOP)
             return b.root
 
         options = Options(precision, depths=(0,) if layout.lanes else ())
-        code = Code(("until", self.terms, arrays, lanes), build, options)
-        arguments: dict[str, float | Given | Memory] = {"lanes": lanes, **memories}
+        code = Code(("until", self.terms, arrays, lanes), build, options, (STEP,) * reads_age)
+        arguments: dict[str, float | Given | Memory] = {"lanes": lanes, "clock": Given("clock"), **memories}
         arguments |= {f"number {place}": Given(key) for place, key in enumerate(self.keys)}
         return Task(code, arguments, 1, *when_completed(layout, layout.results[0]), name=NAME)
 

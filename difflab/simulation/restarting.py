@@ -44,7 +44,7 @@ _FIELD = "field_"  # before the name of a state field, so that it is none of a s
 _LEAST_ROOM = 8  # episodes
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne")},
-    **{name: getattr(ti, name) for name in ("abs", "sqrt", "sin", "cos", "min", "max")},
+    **{name: getattr(ti, name) for name in ("abs", "sqrt", "sin", "cos", "exp", "log", "tanh", "min", "max")},
     **{"div": operator.truediv, "and": operator.and_, "or": operator.or_, "xor": operator.ne},
     "not": lambda truth: truth == 0,
 }
@@ -227,6 +227,8 @@ def _holds(terms: tuple[Term, ...], frame: Any, p: Any) -> Any:
     for op, operands, name in terms:
         if op == "entry":
             values.append(getattr(frame, _FIELD + name).flat.select(operands).load())
+        elif op == "age":
+            values.append(p.clock + 1)
         elif op == "number":
             values.append(p.numbers.select(operands).load())
         else:

@@ -72,7 +72,8 @@ class Scatter(Task):
 
     def ends_episode(self, sim, state):
         is_out = ~(state.x.norm(dim=1) <= 1.5) ^ ((state.x[:, 0].sin() / 2 < -0.4) & (state.x.amax(1) > 0))
-        return is_out | (state.count >= 24)
+        is_late = (dl.age(state) >= 11) & (state.x.max(1).values.exp().clamp(max=2).log().tanh() > 0.1)
+        return is_out | is_late | (state.count >= 24)
 
 
 @pytest.mark.parametrize(("interval", "truncate", "batch"), [(1, 41, 19), (2, 8, 3), (1, 1, 3)])

@@ -163,6 +163,7 @@ def swallowing(sim, path, goal):
     [
         lambda sim, path, goal: (1 - 2 * path.x[1:, :, 0] ** 2 / sim.k).abs() * torch.arange(4),
         lambda sim, path, goal: path.x.diff(dim=0).norm(dim=-1) + path.x[:-1].sum(2).tanh(),
+        lambda sim, path, goal: 1 / (path.x[1:, :, 0].abs() + 1).sqrt() + (path.actions / path.x[:-1].exp())[:, :, 0],
         lambda sim, path, goal: (path.actions - path.previous_actions).square().mean(-1),
         lambda sim, path, goal: torch.where(goal > 0.1, path.x[1:] - goal, path.actions)[..., [0]].clamp(0).sum(-1),
     ],
@@ -191,11 +192,11 @@ def drawn_k(batch, generator):
         lambda sim, path, goal: path.x[1:, :, 0] * sim.k,
         lambda sim, path, goal: path.x[1:, :, 0] * sim.parameter_values()["k"],
         lambda sim, path, goal: path.x[1:, :, 0] * dl.parameters_of(sim, path)["k"],
-        lambda sim, path, goal: (path.x[1:, :, 0].abs() + 1).sqrt(),
+        lambda sim, path, goal: path.x.diff(dim=0).square().sum(-1).sqrt(),
         swallowing,
     ],
 )
-def test_a_cost_that_looks_beyond_its_interval_gets_each_episode_apart(score):
+def test_any_other_cost_gets_each_episode_apart(score):
     assert scored_both_ways(score, parameters=drawn_k) > 2
 
 

@@ -92,6 +92,13 @@ TRACED = {
     "integer": lambda state: state.ticks >= 21,
     "object": functools.partial(Fence((-1, 2.5)).is_crossed, 1),
 }
+MORE_TRACED = [
+    lambda state: (dl.age(state) > 17) & (state.x[:, [0, -1], 0].sum(1) > 0),
+    lambda state: torch.min(state.x[..., [1, 0], :].flatten(1), 1)[0] < -state.x[:, :, 0].max(dim=1).values / 9 - 1,
+    lambda state: torch.linalg.norm(state.x, dim=-1)[:, 1].clamp(0.1, 9).log() > torch.tanh(state.angle).exp() / 2,
+    lambda state: torch.minimum(state.angle, state.rate).maximum(state.rate / 2) > 1.5,
+    lambda state: ~torch.isfinite((2 - state.angle).sqrt()) | (3 - state.rate).log().isnan(),
+]
 OF_THE_BATCH = {
     "one environment": lambda state: state.angle[0] > 2,
     "mean": lambda state: state.angle.mean() > 2,
@@ -107,7 +114,8 @@ CALLED = {
     "branch": lambda state: state.rate > 1 if (state.angle > 2).any() else False,
     "integer arithmetic": lambda state: state.ticks * 2 > 41,
     "no axes": lambda state: state.angle.abs().sum([]) > 6,
-    "list index": lambda state: state.x[:, [0, 2], 0].sum(1) > 3,
+    "two lists": lambda state: state.x[:, [0, 2], [0, 0]].sum(1) > 3,
+    "place of an extreme": lambda state: (state.x[:, :, 0].max(1).indices == 2) & (state.angle > 2),
 }
 
 
@@ -115,6 +123,15 @@ CALLED = {
 @pytest.mark.parametrize("batch", [1, 3, 19])
 def test_a_traced_predicate_stops_one_launch(name, batch):
     steps, launches = compare(batch, until=TRACED[name])
+    assert 1 < steps < 60
+    assert launches == 1
+
+
+@pytest.mark.parametrize("until", MORE_TRACED)
+@pytest.mark.parametrize("batch", [19, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 3))])
+@pytest.mark.parametrize("restarts", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_ages_lists_and_extremes_are_traced(until, batch, restarts):
+    steps, launches = compare(batch, until=until, restarts=restarts)
     assert 1 < steps < 60
     assert launches == 1
 

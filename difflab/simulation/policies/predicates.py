@@ -72,6 +72,9 @@ class _StateStandIn:
     def __init__(self, terms: _Terms, state: State) -> None:
         self.__terms, self.__fields = terms, own_fields(state)
 
+    def _age(self) -> "_Entries":
+        return _Entries(self.__terms, self.__terms.add("age", np.zeros(1, np.intp)), "integer", torch.int32)
+
     def __getattr__(self, name: str) -> "_Entries":
         if name not in self.__fields:
             raise UntraceableError(f"it uses state.{name}")
@@ -94,6 +97,15 @@ def _reduction(op: str) -> Any:
     return method
 
 
+class _Indices:
+    __bool__ = __eq__ = __ne__ = refusal("uses the place of an extreme")
+
+
+class _Extreme(NamedTuple):
+    values: "_Entries"
+    indices: _Indices
+
+
 class _Entries(Traced):
     """Stands for a tensor, by the place of each entry's term. One row stands for all environments.
 
@@ -111,7 +123,10 @@ class _Entries(Traced):
         raise UntraceableError(f"it uses a tensor's .{name}")
 
     def __getitem__(self, index: Any) -> "_Entries":
-        parts = index if isinstance(index, tuple) else (index,)
+        parts = index if type(index) is tuple else (index,)
+        for place, part in enumerate(parts):
+            if isinstance(part, list | tuple) and all(type(n) is int for n in part):
+                return self._listed(parts, place)
         slices = [part for part in parts if isinstance(part, slice)]
         is_basic = all(part is None or part is ... or type(part) in (int, slice) for part in parts)
         if not is_basic or any(part.step is not None and part.step < 1 for part in slices):
@@ -121,6 +136,19 @@ class _Entries(Traced):
         if self._terms.batch > 1 and (self._reduced_by or not keeps_batch):
             raise UntraceableError("it picks environments")
         return _Entries(self._terms, self._places[parts], self._kind, self._dtype, self._field)
+
+    def _listed(self, parts: tuple[Any, ...], place: int) -> "_Entries":
+        """For an index that has a list of integers in this place."""
+        each = [self[*parts[:place], slice(n, n + 1 or None), *parts[place + 1 :]] for n in parts[place]]
+        if any(isinstance(part, list | tuple) for part in parts[place + 1 :]) or not all(
+            one._places.size for one in each
+        ):
+            raise UntraceableError("it indexes with several lists, or beyond an axis")
+        before = sum(type(part) is not int for part in parts[:place])
+        after = sum(type(part) is not int for part in parts[place + 1 :])
+        axis = -1 - after if ... in parts[:place] else before
+        places = np.concatenate([one._places for one in each], axis)
+        return _Entries(self._terms, places, self._kind, self._dtype, self._field)
 
     __bool__ = __float__ = __index__ = refusal("takes a tensor's value into Python")
     __iter__ = __len__ = refusal("counts or loops over a tensor")
@@ -133,6 +161,7 @@ class _Entries(Traced):
     __and__, __or__, __xor__, __invert__ = map(_operation, _LOGIC)
     logical_and, logical_or, logical_xor, logical_not = map(_operation, _LOGIC)
     __neg__, __abs__, abs, sqrt, sin, cos = map(_operation, ("neg", "abs", "abs", "sqrt", "sin", "cos"))
+    exp, log, tanh, minimum, maximum = map(_operation, ("exp", "log", "tanh", "min", "max"))
     sum, amin, amax, any, all = map(_reduction, ("add", "min", "max", "or", "and"))
 
     def square(self) -> "_Entries":
@@ -143,11 +172,31 @@ class _Entries(Traced):
             raise UntraceableError("it takes another power than the square")
         return self.square()
 
-    def min(self) -> "_Entries":
-        return self._reduce("min", None, False)
+    def min(self, dim: int | None = None, keepdim: bool = False) -> "_Entries | _Extreme":
+        least = self._reduce("min", dim, keepdim)
+        return least if dim is None else _Extreme(least, _Indices())
 
-    def max(self) -> "_Entries":
-        return self._reduce("max", None, False)
+    def max(self, dim: int | None = None, keepdim: bool = False) -> "_Entries | _Extreme":
+        greatest = self._reduce("max", dim, keepdim)
+        return greatest if dim is None else _Extreme(greatest, _Indices())
+
+    def clamp(self, min: object = None, max: object = None) -> "_Entries":
+        raised = self if min is None else self._apply("max", [min])
+        return raised if max is None else raised._apply("min", [max])
+
+    clip = clamp
+
+    def isfinite(self) -> "_Entries":
+        return self._apply("abs", [])._apply("le", [torch.finfo(self._dtype).max])
+
+    def isnan(self) -> "_Entries":
+        return self._apply("abs", [])._apply("ge", [0])._apply("not", [])
+
+    def flatten(self, start_dim: int = 0) -> "_Entries":
+        if start_dim < 1 or self._reduced_by:
+            raise UntraceableError("it combines environments")
+        places = self._places.reshape(*self._places.shape[:start_dim], -1)
+        return _Entries(self._terms, places, self._kind, self._dtype, self._field)
 
     def mean(self, dim: _Axes = None, keepdim: bool = False) -> "_Entries":
         total = self._reduce("add", dim, keepdim)

@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from difflab import torch_internals
 from difflab.program.control import StagedPolicy
+from difflab.simulation.ages import age
 from difflab.simulation.policies.network import Constant, Signal, Traced, UntraceableError, concatenated
 
 _SCALAR_TYPES = (bool, int, float, str, type(None))
@@ -31,6 +32,7 @@ _BUILTINS = {
 _METHODS = (  # which torch also has as functions
     *("tanh", "sigmoid", "relu", "sin", "cos", "abs", "clamp", "clip", "exp", "sqrt", "square", "norm"),
     *("sum", "mean", "min", "max", "amin", "amax", "any", "all", "logical_and", "logical_or", "logical_not"),
+    *("log", "minimum", "maximum", "isfinite", "isnan"),
 )
 _HARMLESS_SPECIAL_NAMES = frozenset(  # what classes and dataclasses have, and tracing never calls
     f"__{name}__"
@@ -60,6 +62,12 @@ def _as_tensor(data: object) -> Signal | Constant:
     return data
 
 
+def _vector_norm(x: Any, ord: object = 2, dim: object = None, keepdim: bool = False) -> Any:
+    if type(dim) is not int:
+        raise UntraceableError("it takes a norm over several axes")
+    return x.norm(ord, dim, keepdim)
+
+
 def _method(name: str) -> Callable[..., Any]:
     return lambda x, *arguments, **keywords: getattr(x, name)(*arguments, **keywords)
 
@@ -68,6 +76,8 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
     **{getattr(torch, name): _method(name) for name in _METHODS},
     **dict.fromkeys((torch.cat, torch.concat), concatenated),
     torch.as_tensor: _as_tensor,
+    **dict.fromkeys((torch.linalg.norm, torch.linalg.vector_norm), _vector_norm),
+    age: _method("_age"),
     functional.linear: Signal.linear,
     functional.layer_norm: Signal.layer_norm,
     functional.dropout: _dropout,
