@@ -38,6 +38,7 @@ class Task:
         """(intervals, batch), for any whole number of intervals of an episode and the goals of their steps.
 
         Each environment of `path` has one episode. If that is over before the path is, its later costs are dropped.
+        Only a cost that is seen to look at each interval alone gets several episodes in turn.
         """
         raise NotImplementedError(f"{type(self).__name__} has no cost. Give it a method cost(self, sim, path, goal).")
 

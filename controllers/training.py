@@ -93,7 +93,11 @@ class Training:
         """The policy's frozen weights and buffers. They may be random, so a checkpoint keeps them as well."""
         if not isinstance(self.policy, nn.Module):
             return {}
-        kept = {*optimisation.changing_tensors().values(), *self.sim.parameters(), *self.sim.buffers()}
+        kept: set[Tensor | None] = {
+            *optimisation.changing_tensors().values(),
+            *self.sim.parameters(),
+            *self.sim.buffers(),
+        }
         kept |= {
             getattr(part, "action_range", None) for part in self.policy.modules() if isinstance(part, StagedPolicy)
         }

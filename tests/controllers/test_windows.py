@@ -211,8 +211,9 @@ FORMULAS = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(FORMULAS, st.integers(1, 2))
-@settings(max_examples=15)
+@settings(max_examples=40)
 def test_any_cost_gives_what_it_gives_for_each_episode_apart(formula, interval):
     scored_both_ways(eval(f"lambda sim, path, goal: (path.x[1:] + {formula})[..., 0]"), interval, truncate=24)
 
