@@ -19,7 +19,7 @@ from difflab.simulators.mpm.shapes import Kind
 _ROUNDNESS = 0.1  # a probe's radius over its solid's least half-side. A smaller one trips on a seam between solids.
 _LEAST, _MOST = 0.05, 0.5  # of that radius, in cells. The least is more than solids overlap under a load.
 _RIM = 12  # probes around a cylinder
-_TICK = 0.002  # in cells: along a stretch, the slope of the distance is interpolated between points so far apart
+_TICK = 1e-6  # in cells: along a stretch, the slope of the distance is interpolated between points so far apart
 _CENTRING = 0.005  # the slope that moves a probe to the end of its stretch. Along a flat face, it stays in the middle.
 _SHUNNED = 0.5  # in cells: what a probe adds to its gap, for a slope of 1
 
@@ -72,10 +72,14 @@ def slope_at(now: dl.Frame, p: dl.Frame, probe: Value, k: Value, core: Value, sh
 
 @func
 def nearest_share(now: dl.Frame, p: dl.Frame, probe: Value, k: Value, core: Value) -> Value:
-    """Where the slope is zero. Bisection finds the ticks around that, and the line between them has the gradient."""
+    """Where the slope is zero. Bisection finds the ticks around that, and the line between them has the gradient.
+
+    Centring holds a probe as little as its radius times `_CENTRING` past an edge. Ticks must be far finer than that,
+    or a sliding tool rattles over them, with a gradient that is the rattle's. So this works in float64.
+    """
     share, length = 0.0, dl.norm(p.probe_stretch[probe] * core)
     if length * p.cells > _TICK:
-        tick = _TICK / (length * p.cells)
+        tick = _TICK / ti.cast(length * p.cells, ti.f64)
         high = ti.cast(1 / tick, int) + 1
         low = -high - 1
         while high - low > 1:
@@ -84,7 +88,7 @@ def nearest_share(now: dl.Frame, p: dl.Frame, probe: Value, k: Value, core: Valu
             low, high = ti.select(is_before, middle, low), ti.select(is_before, high, middle)
         before = slope_at(now, p, probe, k, core, (low + 0.5) * tick)
         rise = ti.max(slope_at(now, p, probe, k, core, (high + 0.5) * tick) - before, _CENTRING * tick / 2)
-        share = ti.math.clamp((low + 0.5 - before / rise) * tick, -1, 1)
+        share = ti.cast(ti.math.clamp((low + 0.5 - before / rise) * tick, -1, 1), float)
     return share
 
 

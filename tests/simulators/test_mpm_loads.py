@@ -189,24 +189,38 @@ def test_the_gradient_holds_through_a_stall(density):
     dl.gradcheck(sim, start, 100, actions=actions, every=100)
 
 
-@slow
-@pytest.mark.parametrize("d", [2, 3])
-def test_the_gradient_holds_through_a_heavy_tool_that_slides_over_a_light_one(d):
-    """In 3-D they meet at edges."""
+def heavy_over_light(d, dtype):
+    """In 3-D they meet at edges. The upper one lands by step 55, and slides on."""
     below = Tool(Box([0.3, 0.127, 0.4][:d], [0.7, 0.18, 0.6][:d]), density=1, friction=0.6)
     tilt = 0.03 if d == 2 else (0.002, 0.1, 0.03)
     above = Tool(Box([0.45, 0.19, 0.3][:d], [0.55, 0.25, 0.7][:d]), density=50, friction=0.2, angle=tilt)
-    sim = tools_alone([below, above], d, grid=16, dtype=torch.float64)
-    start = sim.initial_state(tool_v=[[0.01, 0, 0.01][:d], [0.5, 0, 0.1][:d]])
-    assert math.isclose(dl.rollout(sim, start, 150).tool_x[-1, 0, 1, 1], 0.208, abs_tol=0.002)
-    dl.gradcheck(sim, start, 150, every=150, tolerance=1e-5 if d == 2 else 1e-4)  # many probes make dense kinks
+    sim = tools_alone([below, above], d, grid=16, dtype=dtype)
+    return sim, sim.initial_state(tool_v=[[0.01, 0, 0.01][:d], [0.5, 0, 0.1][:d]])
 
-    def slid(more):  # a contact that trips has a gradient that is true only between its trips
-        friction = sim.tool_friction + more
-        return dl.rollout(sim, start, 300, every=300, parameters={"tool_friction": friction}).tool_x[-1, 0, 1, 0]
 
-    slid(more := torch.zeros((), dtype=torch.float64, requires_grad=True)).backward()
-    assert float(more.grad) == pytest.approx(float(slid(0.01) - slid(-0.01)) / 0.02, rel=0.05)
+@slow
+@pytest.mark.parametrize("d", [2, 3])
+def test_the_gradient_holds_through_a_heavy_tool_that_slides_over_a_light_one(d):
+    sim, start = heavy_over_light(d, torch.float64)
+    path = dl.rollout(sim, start, 150)
+    assert math.isclose(path.tool_x[-1, 0, 1, 1], 0.208, abs_tol=0.002)
+    assert path.tool_v[60:, 0, 1, 1].abs().max() < 2e-6  # it does not rattle
+    dl.gradcheck(sim, start, 150, every=150)
+
+
+@slow
+@pytest.mark.parametrize(("d", "dtype"), [(2, torch.float64), (3, torch.float64), (3, torch.float32)])
+def test_a_sliding_tools_gradient_is_the_slope_of_large_changes_too(d, dtype):
+    """A contact that trips or rattles has a gradient that is true only between its trips."""
+    sim, start = heavy_over_light(d, dtype)
+
+    def slid(more):
+        end = dl.rollout(sim, start, 200, every=200, parameters={"tool_friction": sim.tool_friction + more})[-1]
+        return torch.cat([end.tool_x[0, 1], end.tool_v[0, 1]])
+
+    slopes = torch.autograd.functional.jacobian(slid, torch.zeros((), dtype=dtype))
+    expected = ((slid(0.01) - slid(-0.01)) / 0.02).tolist()
+    assert slopes.tolist() == pytest.approx(expected, rel=0.02 if dtype == torch.float64 else 0.05, abs=0.005)
 
 
 @pytest.mark.parametrize("density", [1e-3, 20])
