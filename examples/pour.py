@@ -23,10 +23,7 @@ from difflab.simulators import MPM, Box, Tool
 _STEPS, _SETTLING, _KNOTS, _EVERY = 200, 40, 3, 4
 _CUP, _GLASS = ((0.2, 0.38, 0.4), (0.44, 0.62, 0.6)), ((0.44, 0.1, 0.3), (0.9, 0.27, 0.7))  # their insides
 _GRID = {2: 48, 3: 36}
-_WALL, _DEPTH = (
-    0.05,
-    0.16,
-)  # liquid would cling to the outside of a thinner wall, through the nodes that both sides share
+_WALL, _DEPTH = 0.05, 0.16
 _REACH = 0.05  # how far a weight of 1 moves the cup, where it tilts it by a radian
 _TOLERANCE = 0.03
 

@@ -14,7 +14,8 @@ from difflab.simulators.mpm import boundaries, geometry, tool_motion
 
 # Distances from a plane, in cells. Each measure that follows another asks for less, so as not to undo it.
 MARGIN = 0.05  # far more than rounding
-HELD, PINNED, RECHECKED = MARGIN / 2, MARGIN / 4, MARGIN / 8
+HELD, PINNED = MARGIN / 2, MARGIN / 4
+HELD_HALVINGS, RECHECKED_HALVINGS = 1, 3  # of `MARGIN`. As integers, they let both holds share their code.
 _SQUEEZES = 4
 _RELUCTANCE = 2e-3  # about the square of the narrowest angle out of which one squeeze takes a particle
 
@@ -109,7 +110,7 @@ def hold_back(now: dl.Frame, next: dl.Frame, p: dl.Frame, pair: int) -> None:
     """In a sharp corner, one plane deflects into another. Going only part of the way is then safe for both."""
     i, k = now.crossing[pair, 0], now.crossing[pair, 1]
     distance, normal, fixed = seen_from_solid(now, p, i, k)
-    travel, allowed = next.x[i] - fixed, ti.max(abs(distance) - p.margin / p.cells, 0)
+    travel, allowed = next.x[i] - fixed, ti.max(abs(distance) - MARGIN / (p.cells << p.halvings), 0)
     if -normal.dot(travel) > allowed + 1e-12:
         next.x[i] = boundaries.confined(fixed - allowed / normal.dot(travel) * travel, now.x[i], p)
 

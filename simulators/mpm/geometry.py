@@ -74,13 +74,12 @@ def from_box(y: Value, half: Value) -> Value:
 def from_solid(p: dl.Frame, k: Value, y: Value) -> Value:
     """The same for solid k, in its own axes."""
     distance, normal, half = 0.0, 0 * y, p.solid_half[k]
-    if ti.static(p.has_cylinders):
-        if p.solid_is_cylinder[k] != 0:
-            outward, radius = direction(ti.Vector([y[1], y[2]]))
-            distance, flat = from_box(ti.Vector([y[0], radius]), ti.Vector([half[0], half[1]]))
-            normal = ti.Vector([flat[0], flat[1] * outward[0], flat[1] * outward[1]])
-        else:
-            distance, normal = from_box(y, half)
+    if ti.static(p.has_cylinders):  # a cylinder's section is that of a box which is long in its third axis
+        is_round = p.solid_is_cylinder[k] != 0
+        outward, radius = direction(ti.Vector([y[1], y[2]]))
+        section = ti.select(is_round, ti.Vector([y[0], radius, 0]), y)
+        distance, flat = from_box(section, ti.Vector([half[0], half[1], ti.select(is_round, FAR, half[2])]))
+        normal = ti.select(is_round, ti.Vector([flat[0], flat[1] * outward[0], flat[1] * outward[1]]), flat)
     else:
         distance, normal = from_box(y, half)
     return distance - p.solid_radius[k], normal

@@ -86,8 +86,11 @@ def nearest_share(now: dl.Frame, p: dl.Frame, probe: Value, k: Value, core: Valu
             middle = (low + high) // 2
             is_before = slope_at(now, p, probe, k, core, (middle + 0.5) * tick) < 0
             low, high = ti.select(is_before, middle, low), ti.select(is_before, high, middle)
-        before = slope_at(now, p, probe, k, core, (low + 0.5) * tick)
-        rise = ti.max(slope_at(now, p, probe, k, core, (high + 0.5) * tick) - before, _CENTRING * tick / 2)
+        before, after = 0 * tick, 0 * tick
+        for end in range(high - low + 1):  # two, in a loop, so that the slope is compiled once
+            slope = slope_at(now, p, probe, k, core, (low + end + 0.5) * tick)
+            before, after = before + (1 - end) * slope, after + end * slope
+        rise = ti.max(after - before, _CENTRING * tick / 2)
         share = ti.cast(ti.math.clamp((low + 0.5 - before / rise) * tick, -1, 1), float)
     return share
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from difflab import arguments
 from difflab.simulators import contact, elements
-from difflab.simulators.mpm import mass_properties, probes, shapes, solids
+from difflab.simulators.mpm import mass_properties, partitions, probes, shapes, solids
 from difflab.simulators.mpm.boundaries import FLOOR
 from difflab.simulators.mpm.shapes import Kind
 from difflab.simulators.mpm.tools import Toolkit
@@ -55,8 +55,9 @@ def derive(
     if any(kit.is_free):
         tables |= _probe_tables(kit, kinds, pieces[0].half, cells)
     names = "solid_offset", "solid_turn", "solid_half", "solid_radius"
+    tables |= {name: elements.joined(parts) for name, parts in zip(names, zip(*pieces, strict=True), strict=True)}
     return tables | {
-        **{name: elements.joined(parts) for name, parts in zip(names, zip(*pieces, strict=True), strict=True)},
+        **partitions.derive(tables["solid_half"], tables["solid_radius"], cells),
         "solid_body": _integers(bodies, ends),
         "solid_is_cylinder": (kinds == Kind.CYLINDER).int()[None],
         "solid_friction": contact.finite(elements.joined(friction)),

@@ -14,6 +14,7 @@ from difflab.simulators.mpm import (
     coat,
     crowding,
     geometry,
+    partitions,
     physics,
     sizes,
     sparse_grid,
@@ -105,14 +106,17 @@ def substep(at: Layout, observation: dl.Step) -> dl.Step:
     matrices, wide = (count, at.dimension, at.dimension), (nodes, WIDTH)
     is_rotated = any(material.needs_rotation for material in at.materials)
     contacts = dl.capacity("contact_count", 3 * at.surface)
+    bridges = dl.capacity("bridge_count", at.surface)
     phases: Sequence[tuple[object, Any]] = [
         (True, lambda: sparse_grid.step(count, at.blocks, at.dimension, at.cells)),
         (at.solids, lambda: _place_solids(at)),
+        (at.solids, lambda: _part_sides(at, bridges)),
         (is_rotated and at.dimension == 3, lambda: at.phase(physics.rotate.over(count), R=matrices)),
         (True, lambda: at.phase(physics.respond.over(count), affine=matrices)),
         (True, lambda: at.phase(physics.scatter.over(count), momentum=wide)),
         (at.is_loose, lambda: at.phase(crowding.count.over(count), shortfall=wide)),
         (at.solids, lambda: _touch(at, contacts)),
+        (at.solids, lambda: at.phase(partitions.cross_bridge.over(bridges))),
         (kit, lambda: _plan_tools(at, contacts)),
         (at.solids and at.is_loose, lambda: _cover_nodes(at)),
         (True, lambda: at.phase(physics.accelerate.over(nodes, count="nodes"), velocity=wide)),
@@ -166,6 +170,29 @@ def _place_solids(at: Layout) -> dl.Step:
         solid_axes=(count, dimension, dimension),
         stride=(),
         clearance=dl.transient(at.particles),
+    )
+
+
+def _part_sides(at: Layout, bridges: Any) -> dl.Step:
+    """Its stages are empty unless a solid is thin, which only the parameters tell."""
+    of_blocks = "partition_count", "roughness", "first_copy", "open_to", "resident"
+    return at.phase(
+        partitions.find_sides.over(at.particles),
+        partitions.gather_sides.over(at.particles),
+        partitions.copy_blocks.over(at.blocks, count="blocks"),
+        partitions.rehome.over(at.particles, count="to_rehome"),
+        partitions.relink.over(at.blocks, count="to_relink"),
+        partitions.find_bridged.over(bridges),
+        partitions.weigh_bridge.over(bridges),
+        **dict.fromkeys(("behind_bits", "before_bits"), dl.transient(dl.integers(at.particles))),
+        **dict.fromkeys(("any_behind", "any_before"), dl.integers(at.blocks)),
+        **dict.fromkeys(of_blocks, dl.transient(dl.integers(at.blocks))),
+        **dict.fromkeys(("copies", "to_rehome", "to_relink"), dl.integers()),
+        partitions=dl.transient(dl.integers(at.blocks, partitions.MOST + 1)),
+        bridge=dl.integers(bridges, 5),
+        bridged=dl.integers(bridges, 2),
+        openness=(bridges,),
+        total_openness=(at.blocks,),
     )
 
 
@@ -263,7 +290,7 @@ def _bar_crossings(at: Layout) -> dl.Step:
         barrier.find_stopped.over(at.particles),
         search,
         barrier.deflect.over(room, in_order=True),
-        barrier.hold_back.over(room, in_order=True).bind(margin=barrier.HELD),
+        barrier.hold_back.over(room, in_order=True).bind(halvings=barrier.HELD_HALVINGS),
         is_stopped=dl.transient(dl.integers(at.particles)),
         solid_x_ahead=(at.solids, at.dimension),
         solid_axes_ahead=(at.solids, at.dimension, at.dimension),
@@ -297,7 +324,7 @@ def _move_tools(at: Layout) -> dl.Step:
     return at.phase(
         barrier.place_ahead.over(at.solids).bind(twist=twist, **names),
         listing,
-        barrier.hold_back.over(room, in_order=True).bind(margin=barrier.RECHECKED, **names),
+        barrier.hold_back.over(room, in_order=True).bind(halvings=barrier.RECHECKED_HALVINGS, **names),
         tool_motion.move.over(len(at.kit)).bind(twist=twist),
         tool_motion.report_wrench.over(len(at.kit)),
         solid_x_last=(at.solids, at.dimension),

@@ -133,12 +133,13 @@ def linearise(now: dl.Frame, p: dl.Frame) -> Value:
     for row in range(rows_in_use(now)):
         impulse, slope, zone = row_law(now, p, row, now.miss[row] + precise_rate(now, p, row, now.change))
         zones, (a, b) = (5 * zones + zone) % 1000003, bumps.bodies_of(now, p, row)
-        for side in range(2 * int(impulse.any() or slope.any())):
+        sides = 2 * int(impulse.any() or slope.any())
+        for side in range(sides):
             body = ti.select(side == 0, a, b)
             if twists.is_free(p, body):
                 own = moved_by(now, p, row, side, body).transpose()
                 add_block(now, size, body * width, ti.Matrix.rows([own @ impulse]))
-                for other_side in range(2):
+                for other_side in range(sides):
                     other = ti.select(other_side == 0, a, b)
                     if other <= body:
                         block = own @ slope @ moved_by(now, p, row, other_side, other)
