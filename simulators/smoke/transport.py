@@ -80,14 +80,14 @@ def carry_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, gr
     origin, by_mass, by_down, by_across = carry_cell_adjoint(now, next, p, source, duration, i, j, grad.next.density, 0)
     if source < 0:
         spread(grad.now.density, 0, 1, i, j, origin, p, by_mass)
-    else:
+    else:  # only after early passes does its duration vary
         spread(grad.now.grids, source, 1, i, j, origin, p, by_mass)
+        down, across = face_speeds(next.velocity, 0, i, j, p), face_speeds(next.velocity, 1, i, j, p)
+        grad.now.last_duration += by_down.dot(down) + by_across.dot(across)
     # The compiler cannot know `p.zero`, so it adds whole vectors. One component alone takes a slow, masked store.
     add_vector_beside(grad.next.velocity, i, j, (0, 0), p, duration * ti.Vector([by_down[0], by_across[0]]))
     add_vector_beside(grad.next.velocity, i, j, (1, 0), p, ti.Vector([duration * by_down[1], p.zero]))
     add_vector_beside(grad.next.velocity, i, j, (0, 1), p, ti.Vector([p.zero, duration * by_across[1]]))
-    down, across = face_speeds(next.velocity, 0, i, j, p), face_speeds(next.velocity, 1, i, j, p)
-    grad.now.last_duration += by_down.dot(down) + by_across.dot(across)
     grad.p.source[i, j] += p.dt * grad.next.density[i, j]
 
 
