@@ -21,6 +21,8 @@ Numbers = NDArray[Any]
 _NEIGHBOURS, _NEAREST = 64, 8  # that are looked at; and of those, that must lie on a lattice
 _MOST_PROBES = 2**15  # particles that are measured. Any others are like the nearest of these.
 _OFF_LATTICE = 0.02  # the share of a spacing by which a particle may miss its site
+_DIGITS = 7  # to which the places of particles agree, if they are one place
+_STRAY = 8  # in a body's spacings: a few particles so far from it are like its own
 _BALL = {2: math.pi, 3: 4 / 3 * math.pi}
 _REGION = {2: 12.3, 3: 45.5}  # a convex region's volume, over the root of its covariance's determinant
 _ROUNDING = 1024  # steps in a doubling of a volume
@@ -107,6 +109,14 @@ def _measure(places: Numbers) -> tuple[Numbers, Numbers]:
     """Each particle's volume, and whether it is on a lattice."""
     if spacing := _one_spacing(places):
         return np.full(len(places), spacing ** places.shape[1]), np.ones(len(places), bool)
+    sites, site_of, sharing = np.unique(places.round(_DIGITS), axis=0, return_inverse=True, return_counts=True)
+    if 2 ** places.shape[1] <= len(sites) < len(places):  # as where two fills overlap: those in one place share it
+        measured, is_on_lattice = _measure(sites)
+        return (measured / sharing)[site_of.ravel()], is_on_lattice[site_of.ravel()]
+    return _measure_by_neighbours(places)
+
+
+def _measure_by_neighbours(places: Numbers) -> tuple[Numbers, Numbers]:
     from scipy.spatial import KDTree  # here, since it takes as long to import as all the simulators
 
     probes = places[np.sort(np.random.default_rng(0).permutation(len(places))[:_MOST_PROBES])]
@@ -125,6 +135,9 @@ def _measure(places: Numbers) -> tuple[Numbers, Numbers]:
         measured[rest] = np.where(steps[..., 0] == fewest, measured[near], 0).max(1)
         is_on_lattice[rest] = fewest[:, 0] <= _NEAREST
     measured[~is_on_lattice] = _scatter_volumes(arms[~is_on_lattice], lengths[~is_on_lattice])
+    distance, other = among_probes.query(probes, min(_NEAREST, len(probes) - 1) + 1)
+    is_stray = ~is_on_lattice & (distance[:, -1] > _STRAY * measured[other[:, -1]] ** (1 / places.shape[1]))
+    measured = np.where(is_stray, measured[other[:, -1]], measured)
     source = among_probes.query(places)[1] if len(probes) < len(places) else slice(None)
     return measured[source], is_on_lattice[source]
 

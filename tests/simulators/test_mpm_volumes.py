@@ -89,6 +89,19 @@ def test_a_scatter_has_the_volume_that_it_fills(d, thickness):
     assert float(packing.volumes(sides * torch.rand(3000, d), 32).sum()) == pytest.approx(float(sides.prod()), rel=0.05)
 
 
+@pytest.mark.parametrize("d", [2, 3])
+def test_where_two_fills_overlap_their_particles_share_the_space(d):
+    parts = Box([0.25] * d, [0.5] * d), Sphere([0.5, 0.4, 0.4][:d], 0.12)
+    x = torch.cat([part.fill(1 / 48) for part in parts])
+    assert len(x.unique(dim=0)) < 0.95 * len(x)
+    assert float(MPM(x, grid=32).mass.sum()) == pytest.approx(len(x.unique(dim=0)) / 48**d, rel=1e-3)
+
+
+def test_stray_particles_are_like_those_of_the_nearest_body():
+    x = torch.cat([Box((0.25, 0.25), (0.5, 0.5)).fill(1 / 80), torch.tensor([[0.9, 0.9], [0.8, 0.73]])])
+    assert MPM(x, grid=32).mass[-3:].tolist() == pytest.approx([1 / 80**2] * 3, rel=0.01)
+
+
 def test_particles_that_tell_nothing_of_their_packing_are_half_a_cell_wide():
     for x in (torch.rand(1, 2), torch.rand(3, 2), torch.zeros(50, 2), torch.zeros(50, 3)):
         assert packing.volumes(x, 32).tolist() == [64.0 ** -x.shape[1]] * len(x)
