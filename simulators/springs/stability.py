@@ -1,5 +1,6 @@
 """Whether a step is short enough for a network of springs."""
 
+import contextlib
 import math
 
 import torch
@@ -31,6 +32,11 @@ def check_stability(
     """
     if not len(ends) or not all(map(len, (jacobian, inverse_mass, stiffness, dashpot, damping))):
         return
+    values = inverse_mass, stiffness, dashpot, damping
+    if max(map(len, values)) > 1 and len(jacobian) == 1 and (constraints is None or len(constraints) == 1):
+        worst = [value.amax(0, keepdim=True) for value in values]
+        with contextlib.suppress(ValueError):  # all are stable if one with the worst of each value is
+            return check_stability(jacobian, ends, worst[0], worst[1], worst[2], worst[3], dt, substeps, constraints)
     jacobian = jacobian * inverse_mass.sqrt()[:, ends.long()]
     forbidden = None if constraints is None else _row_space(constraints * inverse_mass.sqrt()[:, None])
 

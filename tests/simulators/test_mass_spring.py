@@ -188,3 +188,10 @@ def test_a_rollout_may_give_each_spring_its_own_value_or_all_the_same():
     close(end(unlike, stiffness=[700, 700]), end(alike))
     with pytest.raises(ValueError, match=r"leading axis of 1 or the batch \(2\)"):
         end(alike, stiffness=each)
+
+
+def test_each_environment_is_stable_or_not_by_its_own_values():
+    pair = MassSpring([[0.0, 1.0], [1.0, 1.0]], [[0, 1]], dashpot=0.0, damping=0.0, stiffness=1.0, dt=0.1)
+    pair.parameter_values({"mass": [[1.0, 1.0], [10.0, 10.0]], "stiffness": torch.tensor([[150.0], [1500.0]])}, 2)
+    with pytest.raises(ValueError, match=r"1\.25 times the limit"):
+        pair.parameter_values({"mass": [[1.0, 1.0], [10.0, 10.0]], "stiffness": torch.tensor([[150.0], [2500.0]])}, 2)
