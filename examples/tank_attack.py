@@ -33,8 +33,8 @@ PADDLES, PADDLE_RADIUS, LEAD_STEPS, HIGHEST_FREQUENCY = 1024, 3.0, 20, 28.0  # t
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(attack.Options):
-    iterations: int = 500
-    learning_rate: float = 0.008
+    iterations: int = 460
+    learning_rate: float = 0.01
     confidence: float = 0.8
     """The probability of the target, in every frame, at which to stop early."""
     duration: float = 0.3

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import difflab as dl
 from difflab.attacks import water_attack
+from difflab.attacks.smoothing import SmoothedRelus
 from difflab.controllers import Periodic
 from difflab.examples import CAT
 from difflab.simulators import Smoke, Tank, Water
@@ -275,3 +277,21 @@ def test_the_slope_is_limited_between_coarse_cells_too():
 def test_a_scene_that_cannot_be_meant_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         water_attack(photos_of(1), network(), 0, **options)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_smoothed_relus_keep_their_values_and_give_the_mean_slope_under_noise(in_place):
+    features = torch.randn(2, 3, 40, 40, dtype=torch.float64, requires_grad=True)
+    with SmoothedRelus():
+        found = nn.ReLU(in_place)(1 * features)
+    assert torch.equal(found, features.relu())
+    width = 0.25 * features.detach().std((2, 3), keepdim=True)
+    noise = width * torch.linspace(0, 1, 1002, dtype=torch.float64)[1:-1].logit().view(-1, 1, 1, 1, 1)
+    close(*(torch.autograd.grad(own.sum(), features)[0] for own in (found, (features + noise).relu().mean(0))), 2e-3)
+
+
+def test_a_checkpointed_layer_keeps_its_own_slope():
+    features = torch.randn(2, 3, 8, 8, requires_grad=True)
+    with SmoothedRelus():
+        found = torch.utils.checkpoint.checkpoint(torch.relu, features, use_reentrant=False)
+    assert torch.equal(torch.autograd.grad(found.sum(), features)[0], (features > 0).float())

@@ -14,7 +14,7 @@ from difflab.vision.ripples import long_wave_share, steepness
 
 MAX_SLOPE, MAX_DISPLACEMENT, MIN_LONG_WAVE_SHARE = 0.4, 2.5, 0.9
 _FINEST = 2.0  # cells
-_FREE, _INSIDE = 0.8, 1 - 1e-4  # of a limit: where its penalty starts, and where a clip that passes it is put
+_INSIDE = 1 - 1e-4  # of a limit: where a clip that passes it is put
 
 
 class Roughness(NamedTuple):
@@ -46,7 +46,8 @@ class Limits:
             return steepness(clips / self.cell)
         rows, columns = ((torch.arange(cells * finer)[None].to(clips) + 0.5) / finer - 0.5 for cells in self.size)
         _, down, across = water_surface.sample(clips.flatten(0, 1) / self.cell, rows, columns, self.camera.periodic)
-        return (down.square() + across.square() + 1e-12).sqrt().unflatten(0, clips.shape[:2])
+        slopes: Tensor = (down.square() + across.square() + 1e-12).sqrt().unflatten(0, clips.shape[:2])
+        return slopes
 
     def measure(self, clips: Tensor, slopes: Tensor) -> Roughness:
         roughest = _roughest(clips, slopes)
@@ -56,12 +57,12 @@ class Limits:
         is_gentle = (found.max_slope <= self.slope) & (found.mean_displacement <= self.displacement)
         return is_gentle & (found.long_wave_share >= MIN_LONG_WAVE_SHARE)
 
-    def penalty(self, clips: Tensor, slopes: Tensor) -> Tensor:
-        """It grows near each limit, and is the same for the same share of any limit."""
+    def penalty(self, clips: Tensor, slopes: Tensor, free: float) -> Tensor:
+        """It grows past the `free` share of each limit, and is the same for the same share of any limit."""
         roughest = _roughest(clips, slopes)
         return (
-            4.8 * (slopes / self.slope - _FREE).relu().square().sum((2, 3)).mean(0)
-            + 312.5 * (self._displacement(roughest) / self.displacement - _FREE).relu().square()
+            4.8 * (slopes / self.slope - free).relu().square().sum((2, 3)).mean(0)
+            + 312.5 * (self._displacement(roughest) / self.displacement - free).relu().square()
             + 3000 * (MIN_LONG_WAVE_SHARE + 0.04 - self._long_wave_share(roughest)).relu().square()
         )
 

@@ -1,5 +1,6 @@
 """From the water's first state to a loss: run it, render some of its frames, and ask the classifiers."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
@@ -9,11 +10,13 @@ from torch import Tensor
 import difflab as dl
 from difflab.attacks.conditions import Conditions
 from difflab.attacks.limits import Limits
+from difflab.attacks.smoothing import SmoothedRelus
 from difflab.attacks.victims import Victim
 from difflab.attacks.waves import Waves
 from difflab.vision import transforms
 
 _VIEWS = 6  # of each iteration, where there is more than one to choose from
+_FREE, _FREE_IF_SCALED = 0.8, 0.93  # of a limit: where its penalty starts
 _SPARE = 0.5  # in log odds
 
 
@@ -32,13 +35,18 @@ class Objective:
     conditions: Conditions = dataclasses.field(default_factory=Conditions)
 
     @property
+    def varies(self) -> bool:
+        """Whether views differ by more than how a picture is handled."""
+        return self.frames > 1 or self.conditions.vary
+
+    @property
     def view_count(self) -> int:
-        return _VIEWS if self.is_robust or self.frames > 1 or self.conditions.vary else 1
+        return _VIEWS if self.is_robust or self.varies else 1
 
     @property
     def decay(self) -> float:
         """The share of the learning rate that is left at the end. The noise of drawn frames would use up the slope."""
-        return 0.1 if self.frames > 1 or self.conditions.vary else 1.0
+        return 0.1 if self.varies else 1.0
 
     def surfaces(self, waves: Waves, start: dl.State) -> Tensor:
         """(frames, batch, rows, columns): the clips, and for a robust attack a step before and after them too."""
@@ -48,6 +56,10 @@ class Objective:
 
     def clips(self, surfaces: Tensor) -> Tensor:
         return surfaces[min(self.is_robust, self.steps) :][: self.frames]
+
+    def penalty(self, waves: Waves, surfaces: Tensor, slopes: Tensor) -> Tensor:
+        """A clip needs all the slope that it can have. Linear waves that pass a limit are only scaled back."""
+        return self.limits.penalty(surfaces, slopes, _FREE_IF_SCALED if self.varies and waves.is_linear else _FREE)
 
     def render(self, surface: Tensor, floors: Tensor, changes: Mapping[str, Tensor] | None = None) -> Tensor:
         images: Tensor = self.limits.camera(surface, parameters={"floor": floors, **(changes or {})})
@@ -68,7 +80,8 @@ class Objective:
     def odds_against(self, views: Tensor, photos: Tensor) -> Tensor:
         """(each view by each classifier, batch)."""
         images, numbers = views.flatten(0, 1), photos.repeat(len(views))
-        return torch.cat([victim.odds_against(images, numbers).view(views.shape[:2]) for victim in self.victims])
+        with SmoothedRelus() if self.varies else contextlib.nullcontext():
+            return torch.cat([victim.odds_against(images, numbers).view(views.shape[:2]) for victim in self.victims])
 
 
 def is_convincing(found: Tensor, confidence: float) -> Tensor:

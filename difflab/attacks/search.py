@@ -129,7 +129,8 @@ class Search:
         if not self._own_loss:
             enough = math.log(max(self._confidence, 0.5) / (1 - max(self._confidence, 0.5))) + _SATED
             losses = torch.nn.functional.softplus(losses + enough) - enough
-        return losses.mean(0) + torch.stack(list(map(objective.limits.penalty, runs, slopes))).mean(0)
+        penalties = [objective.penalty(self._waves, *run) for run in zip(runs, slopes, strict=True)]
+        return losses.mean(0) + torch.stack(penalties).mean(0)
 
     def _losses(self, views: Tensor, some: Tensor) -> Tensor:
         if self._own_loss:

@@ -22,7 +22,7 @@ from difflab.vision import WaterRenderer
 from difflab.vision.render.water_renderer import MOST_TILT
 from difflab.vision.ripples import SHORTEST_WAVELENGTH
 
-_STEPS, _RATE, _NOISY_RATE = 256, 0.015, 0.008
+_STEPS, _RATE, _NOISY_RATE = 256, 0.015, 0.01
 
 
 @outside_inference()
@@ -83,7 +83,7 @@ def water_attack(
         pixel_size: A pixel's side on the pool's floor. The three lengths above, and the heights, are in its unit.
             By default 1, or in metres over a `Tank`.
         iterations: The most steps of Adam.
-        learning_rate: Its step size. By default 0.015, or 0.008 for a clip or a range, where it also falls tenfold.
+        learning_rate: Its step size. By default 0.015, or 0.01 for a clip or a range, where it also falls tenfold.
         steps: How long the water runs before the first frame. By default 256, or 0 for free waves in a `Tank`.
         courant: The waves' speed, in pixels a step, if no simulator is given. By default 0.5.
         baseline_trials: How many random surfaces with the same spectrum to try for each photo.
@@ -122,7 +122,7 @@ def water_attack(
     if isinstance(waves, DrivenWaves):
         waves.calm(lambda: limits.excess(objective.surfaces(waves, sim.initial_state())))
     search, weights = Search(waves, objective, photos, confidence, loss), nn.ParameterList(waves.trained())
-    rate = _NOISY_RATE if objective.decay < 1 else _RATE
+    rate = _NOISY_RATE if objective.varies else _RATE
     rate = quantities.size("learning_rate", rate if learning_rate is None else learning_rate, may_be_zero=False)
     optimiser = torch.optim.Adam(weights, rate)
     optimisation = Optimisation(

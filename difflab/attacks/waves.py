@@ -13,7 +13,8 @@ from difflab.vision.ripples import Ripples
 
 _START = 0.01  # of the amplitudes. The classifier's gradient is a poor guide on water that is quite flat.
 _GENTLE, _MOST_HALVINGS = 0.25, 16  # the first is a share of the limits
-_MARGIN = 9 / 8  # of the shortest standing wave over the limit, since a pool's edges spread its spectrum
+# The shortest standing wave over the limit, at most. A pool's edges spread its spectrum, by one wave in its width.
+_MARGIN = 9 / 8
 
 
 class Waves:
@@ -27,7 +28,9 @@ class Waves:
         self.boundary = getattr(sim, "boundary", "reflect")
         # Their amplitudes are on one scale for any limit on the slope, so one learning rate serves all.
         self._unit_slope = min(limits.slope / MAX_SLOPE, 1)
-        ripples = Ripples(limits.size, _MARGIN * limits.wavelength / limits.cell, self._unit_slope, self.boundary)
+        shortest = limits.wavelength / limits.cell
+        margin = min(1 + shortest / min(limits.size), _MARGIN) if isinstance(sim, Tank) else _MARGIN
+        ripples = Ripples(limits.size, margin * shortest, self._unit_slope, self.boundary)
         self._ripples = ripples.to(sim.device, sim.dtype)
 
     def trained(self) -> list[nn.Parameter]:
