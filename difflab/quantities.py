@@ -11,7 +11,7 @@ from torch import Tensor
 
 from difflab import torch_internals
 from difflab.language import Quantity
-from difflab.torch_modes import recordable
+from difflab.torch_modes import has_tangent, recordable
 
 Index = tuple[int, ...]
 
@@ -74,6 +74,8 @@ def size(
 def refuse_gradient(name: str, value: Quantity, cure: str) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in tensors_in(value)):
         raise ValueError(f"{name} requires a gradient, and would get none. {cure}.")
+    if any(has_tangent(tensor) for _, tensor in tensors_in(value)):
+        raise ValueError(f"{name} has a tangent, which would be lost. {cure}.")
 
 
 def _is_sequence(value: object) -> bool:

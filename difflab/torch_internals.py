@@ -137,6 +137,40 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+@contextlib.contextmanager
+def forward_mode_inside_op() -> Iterator[None]:
+    """Let dual tensors be made and followed, also inside an `autograd.Function`."""
+    level = contextlib.nullcontext() if is_in_forward_mode() else forward_ad.dual_level()
+    with level, forward_ad._set_fwd_grad_enabled(True):
+        yield
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    """None also for torch's zeros that have no memory."""
+    tangent: Tensor | None = forward_ad.unpack_dual(tensor).tangent
+    return None if tangent is None or tangent._is_zerotensor() else tangent
+
+
+def is_innermost_jvp() -> bool:
+    """Whether the innermost of `torch.func`'s transforms is `jvp`."""
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    return innermost is not None and innermost.key() == torch._C._functorch.TransformType.Jvp
+
+
+def is_vectorised(tensor: Tensor) -> bool:
+    """Whether it has the hidden axis of `vectorize=True` or `is_grads_batched=True`."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def unvectorised(tensor: Tensor, size: int = 0) -> Tensor:
+    """With that axis first. One that lacks it is repeated `size` times."""
+    return torch._remove_batch_dim(tensor, 1, size, 0)
+
+
+def vectorised(tensor: Tensor) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, 1)
+
+
 def is_transforming() -> bool:
     """Whether `torch.func.grad`, `vmap` or their like are under way."""
     return torch._C._are_functorch_transforms_active()

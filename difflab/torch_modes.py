@@ -30,6 +30,15 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch_internals.is_transforming()
 
 
+def has_tangent(tensor: Tensor) -> bool:
+    return torch_internals.is_in_forward_mode() and torch_internals.tangent_of(tensor) is not None
+
+
+def has_derivative(tensor: Tensor) -> bool:
+    """In either mode. Work may be left out only for a tensor that has none."""
+    return tensor.requires_grad or has_tangent(tensor)
+
+
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Switches autocast off."""
     is_on = torch.is_autocast_enabled(device.type)

@@ -62,6 +62,27 @@ def assert_nothing_stays_behind(module, dtype, device):
         assert tensor.dtype == dtype or not tensor.is_floating_point(), name
 
 
+def assert_modes_agree(function, given, tolerance=1e-9):
+    """⟨u, J v⟩ equals ⟨Jᵀ u, v⟩, for two tangents v that share one run. `given` is a dict of tensors."""
+    drawn = {name: torch.randn(2, *own.shape, dtype=own.dtype).to(own) for name, own in given.items()}
+    tangents = {
+        name: drawn[name] * own.detach().nan_to_num(0, 0, 0).abs().amax().clamp(min=1e-3)
+        for name, own in given.items()
+        if own.numel()
+    }
+    tangents = drawn | tangents
+    primals = {name: own.detach().contiguous() for name, own in given.items()}
+    pushed = torch.func.vmap(lambda tangent: torch.func.jvp(function, (primals,), (tangent,))[1])(tangents)
+    leaves = {name: own.clone().requires_grad_() for name, own in primals.items()}
+    result = function(leaves)
+    seed = torch.arange(result.numel()).to(result).cos().view(result.shape)
+    gradients = torch.autograd.grad(result, list(leaves.values()), seed, materialize_grads=True)
+    for k in range(2):
+        terms = torch.stack([(own * tangents[name][k]).sum() for name, own in zip(leaves, gradients, strict=True)])
+        assert terms.any()
+        assert abs((seed * pushed[k]).sum() - terms.sum()) <= tolerance * terms.abs().sum()
+
+
 class ImageContract:
     """For a renderer or an operator on images."""
 
@@ -103,6 +124,13 @@ class ImageContract:
         close(*images, 1e-9)
         for pair in zip(*(torch.autograd.grad(self.loss(image), leaves) for image in images), strict=True):
             close(*pair, 1e-8)
+
+    def test_tangents_agree_with_gradients(self, module, given):
+        def image(tensors):
+            weights = {name: tensors[name] for name, _ in module.named_parameters()}
+            return torch.func.functional_call(module, weights, tuple(tensors[str(k)] for k in range(len(given))))
+
+        assert_modes_agree(image, dict(module.named_parameters()) | {str(k): own for k, own in enumerate(given)})
 
     def test_torch_func_equals_autograd(self, module, given):
         def loss(weights, inputs):
@@ -269,6 +297,21 @@ class SimulatorContract:
             return {name: torch.stack([end[name] for end in ends]) for name in fields_of(state)}
 
         self.assert_same(self.outcome(sim, given), self.outcome(sim, given, by_reference), self.reference_tolerance)
+
+    @pytest.mark.recompiles
+    def test_tangents_agree_with_gradients(self, sim, given):
+        self.assert_tangents_agree(sim, given)
+
+    def assert_tangents_agree(self, sim, given):
+        names = fields_of(sim.initial_state())
+
+        def last_state(tensors):
+            state = sim.initial_state(**{name: tensors[name] for name in names})
+            parameters = {name: value for name, value in tensors.items() if name not in (*names, "actions")}
+            last = dl.rollout(sim, state, self.steps, actions=tensors["actions"], parameters=parameters, every=50)[-1]
+            return torch.cat([field.flatten() for field in fields_of(last).values()])
+
+        assert_modes_agree(last_state, given)
 
     @pytest.mark.recompiles
     def test_fused_equals_stepped(self, sim, given):

@@ -85,6 +85,20 @@ def move(way: str, type: str, lanes: int) -> Code:
     return Code((way, lanes, type), build, Options(type, depths=(1,), is_parallel=True), (ENVIRONMENT,))
 
 
+@functools.cache
+def repeat(type: str) -> Code:
+    """Fills the target with so many "copies" of the memory "tensor", which has "count" numbers."""
+
+    def build() -> Block:
+        b, target = Builder(), Array("target", type, ("copies", "count"))
+        with b.loop(b.size(0), b.size("copies")) as copy, b.loop(b.size(0), b.size("count")) as entry:
+            value = b.load(Array("tensor", type, ("count",)), [entry.counter])
+            b.write("store", target, [copy.counter, entry.counter], value)
+        return b.root
+
+    return Code(("repeat", type), build, Options(type, depths=(1,), split_depth=1))
+
+
 def _by_environment(key: object, type: str, lanes: int, body: Callable[[Builder, Array, Value, Value], None]) -> Code:
     """`body` also gets the lane. Here "count" is of one environment's numbers."""
 

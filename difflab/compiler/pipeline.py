@@ -7,9 +7,11 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from difflab.compiler.analysis.footprint import Footprint
+from difflab.compiler.autodiff.forward import tangent_of
 from difflab.compiler.autodiff.reverse import adjoint_of
 from difflab.compiler.ir.nodes import STACK_FAULT, Array, Block, Fault, faults_of, values_of
 from difflab.compiler.ir.printer import format_code
+from difflab.compiler.passes.each_tangent import for_each_tangent
 from difflab.compiler.passes.marks import Marking, add_marks
 from difflab.compiler.passes.specialise import specialise
 from difflab.compiler.tasks import Code, Options
@@ -49,6 +51,8 @@ class Binding(NamedTuple):
     marking: Marking | None = None
     gradients: Mapping[Array, Array] | None = None  # which ask for the adjoint
     replayed: tuple[str, ...] = ()  # see `adjoint_of`
+    tangents: Mapping[Array, Array] | None = None  # which ask for the tangent
+    per_tangent: tuple[str, ...] = ()  # see `for_each_tangent`
 
     @property
     def key(self) -> object:
@@ -70,4 +74,6 @@ def lower(traced: TracedCode, binding: Binding) -> Block:
         code = add_marks(code, by_bound_array(binding.marks), binding.marking)
     if binding.gradients is not None:
         code = adjoint_of(code, by_bound_array(binding.gradients), binding.replayed)
-    return code
+    if binding.tangents is not None:
+        code = tangent_of(code, by_bound_array(binding.tangents), binding.replayed)
+    return for_each_tangent(code, binding.per_tangent) if binding.per_tangent else code

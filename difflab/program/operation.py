@@ -15,7 +15,7 @@ class Operation:
 
     `now` has the state's fields, (batch, ...). `p` has the options, `dt`, the first step's `clock`, each parameter with
     a leading axis of 1 or the batch, and `action`, (steps, batch, action_size). Neither may be edited.
-    The stages still run for `executor="stepped"` and for restarted states, and may run with a policy.
+    The stages still run for `executor="stepped"`, restarted states and forward mode, and may run with a policy.
     """
 
     def longest(self, now: Any) -> int:

@@ -21,6 +21,7 @@ ACTION, GOAL = "action", "goal"
 POLICY = "policy "
 OBSERVATION = f"{POLICY}observation"
 PER_STEP, TIMELESS = ("signal", "action"), ("parameter", "observed")
+TANGENT = "tangent of "  # starts the name of the array with another's tangents
 _ROLES: dict[str, tuple[Role, ...]] = {
     "now": ("state", "observed", "scratch", "signal"),
     "next": ("state",),
@@ -93,6 +94,7 @@ class Program:
     without_gradient: tuple[str, ...] = ()  # of those
     is_closed: bool = False  # with a policy among the stages, goals come in and actions go out
     is_observation: bool = False  # it takes no step, and its one action is the observation
+    has_tangents: bool = False  # among its state, scratch, parameters and signals, and also of its actions
 
     def __hash__(self) -> int:
         return self._hash
@@ -109,7 +111,8 @@ class Program:
     @property
     def reported(self) -> tuple["Slot", ...]:
         """What comes out at every step, besides the state."""
-        return (_ACTIONS,) if self.is_closed else (Slot("signal", OBSERVATION),) if self.signals else ()
+        own = (_ACTIONS,) if self.is_closed else (Slot("signal", OBSERVATION),) if self.signals else ()
+        return (*own, *map(tangent_slot, own * self.has_tangents))
 
     @property
     def advanced(self) -> tuple[str, ...]:
@@ -136,10 +139,12 @@ class Program:
 
     @functools.cached_property
     def input_slots(self) -> tuple["Slot", ...]:
+        given = Slot("action", GOAL if self.is_closed else ACTION)
         return (
             *(Slot("observed" if self.is_observation else "state", name) for name in self.state),
-            Slot("action", GOAL if self.is_closed else ACTION),
+            given,
             *(Slot("parameter", name) for name in self.parameters),
+            *[tangent_slot(given)] * self.has_tangents,
         )
 
     @functools.cached_property
@@ -148,7 +153,7 @@ class Program:
             *(Slot("state", name) for name in self.advanced),
             *(Slot("scratch", field.name) for field in self.scratch),
             *(Slot("signal", signal.name) for signal in self.signals),
-            *([_ACTIONS] if self.is_closed else []),
+            *(self.reported if self.is_closed else ()),
             *(Slot("action", parameter.name) for parameter in self.varying),
         )
 
@@ -222,6 +227,14 @@ class Workspace(NamedTuple):
 def marks_of(label: str) -> str:
     """The scratch field that says which stage last wrote each element of a field such as "next.x"."""
     return f"marks of {label}"
+
+
+def tangent_slot(slot: Slot) -> Slot:
+    return slot._replace(name=TANGENT + slot.name)
+
+
+def is_tangent(slot: Slot) -> bool:
+    return slot.name.startswith(TANGENT)
 
 
 def is_policys(slot: Slot) -> bool:

@@ -37,11 +37,15 @@ class Stage:
         check_order: bool = True,
         finish: Mapping[str, Function] | None = None,
         in_any_order: bool = False,
+        tangent_from_adjoint: bool = False,
     ) -> None:
         function = internals.plain_function(function)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self.kind, self.name, self.check_indices, self.check_order = kind, function.__name__, check_indices, check_order
         self.finish, self.in_any_order = dict(finish or {}), in_any_order
+        self.tangent_from_adjoint = tangent_from_adjoint
+        if tangent_from_adjoint and (adjoint is None or finish):
+            raise ValueError(f"For tangent_from_adjoint, stage {self.name} needs an adjoint=, and no finish=.")
         self.traces: list[Any] = []  # the latest, which the engine keeps here so that they go with the stage
         self.is_generated = kind == "element" and adjoint is None  # whether the compiler makes its adjoint
         self.rank = len(inspect.signature(function).parameters) - 3
@@ -158,6 +162,7 @@ class _Keywords(TypedDict, total=False):
     finish: Mapping[str, Function] | None
     check_indices: bool
     check_order: bool
+    tangent_from_adjoint: bool
 
 
 @overload
@@ -171,6 +176,7 @@ def stage(
     finish: Mapping[str, Function] | None = None,
     check_indices: bool = True,
     check_order: bool = True,
+    tangent_from_adjoint: bool = False,
 ) -> Any:
     """Make an element stage from Taichi code for one element of one environment: `f(now, next, p, *indices)`.
 
@@ -188,9 +194,17 @@ def stage(
             Unchecked, a wrong index can crash Python.
         check_order: Keep the gradient right whatever is overwritten. Without it, you vouch that nothing which the
             stage reads changes afterwards, and that no two of its elements write one place, sums aside.
+        tangent_from_adjoint: In forward mode, take the transpose of `adjoint`, and not the stage's own derivative.
+            It suits an adjoint that differs from that on purpose, as at a kink.
     """
     make = functools.partial(
-        Stage, "element", adjoint=adjoint, finish=finish, check_indices=check_indices, check_order=check_order
+        Stage,
+        "element",
+        adjoint=adjoint,
+        finish=finish,
+        check_indices=check_indices,
+        check_order=check_order,
+        tangent_from_adjoint=tangent_from_adjoint,
     )
     return make if function is None else make(function)
 

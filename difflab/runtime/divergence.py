@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from difflab.errors import SimulationError
-from difflab.program.program import Alarm, Slot, Workspace
+from difflab.program.program import TANGENT, Alarm, Slot, Workspace
 from difflab.torch_modes import is_traced
 
+_CURE = "Use dl.norm for lengths that can be zero, guard roots and divisions, or take a shorter rollout."
 _FEW = 256  # numbers, which Python looks through sooner than torch does
 
 
@@ -88,6 +89,7 @@ def raise_for_substep(run: Workspace, substep: int, limit: float, fault: Excepti
     """
     program = run.program
     histories = {name: run.arrays[Slot("state", name)] for name in program.advanced}
+    tangents = {name: histories.pop(name)[:, : substep + 2] for name in program.advanced if name.startswith(TANGENT)}
     check_history(
         {name: kept[:, : substep + 1] for name, kept in histories.items()}, limit, run.clock, program.substeps
     )
@@ -103,6 +105,10 @@ def raise_for_substep(run: Workspace, substep: int, limit: float, fault: Excepti
         {name: kept[:, : substep + 2] for name, kept in histories.items()}, limit, run.clock, program.substeps
     )
     step = run.clock + substep // program.substeps + 1
+    if fault is None and (place := first_outside(tangents, math.inf)):
+        environment, name = place[1], place[2].removeprefix(TANGENT)
+        message = f"The tangent of '{name}' became {place[3]:g} at step {step}, in environment {environment}. {_CURE}"
+        raise SimulationError(message, step, environment, name)
     raise fault or SimulationError(f"At step {step}, the count of a capacity is negative. Only add to it.", step)
 
 
@@ -128,11 +134,10 @@ def check_backward_alarms(run: Workspace, substep: int) -> None:
 
 def report_gradient(histories: Mapping[str, Tensor], clock: int, substeps: int) -> NoReturn:
     """Say where a backward pass, given the histories of its state gradients, stopped being finite."""
-    cure = "Use dl.norm for lengths that can be zero, guard roots and divisions, or take a shorter rollout."
     place = first_outside({name: history.flip(1) for name, history in histories.items()}, math.inf)
     if place is None:
-        raise SimulationError(f"The gradient of a parameter or action is not finite. {cure}")
+        raise SimulationError(f"The gradient of a parameter or action is not finite. {_CURE}")
     frames_back, environment, name, value = place
     step = clock + (histories[name].shape[1] - 1 - frames_back) // substeps
-    message = f"The gradient of '{name}' became {value:g} at step {step}, in environment {environment}. {cure}"
+    message = f"The gradient of '{name}' became {value:g} at step {step}, in environment {environment}. {_CURE}"
     raise SimulationError(message, step, environment, name)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from difflab.compiler import helper_functions
 from difflab.compiler.tasks import Code, Given, Memory, Task, Window
-from difflab.program.program import ACTION, PER_STEP, TIMELESS, Slot
+from difflab.program.program import ACTION, PER_STEP, TIMELESS, Slot, is_tangent
 from difflab.runtime.arrays import Shaped
 from difflab.runtime.layout import HISTORIES, Layout, padded_bytes
 
@@ -41,9 +41,11 @@ class _Tensor(NamedTuple):
 
 
 def before_forward(layout: Layout) -> Iterator[Task]:
+    reused = {slot: array for slot, array in layout.arrays.items() if slot in layout.transient and is_tangent(slot)}
+    yield from map(_clear, _joined_frames(reused.values()))
     for slot, array in layout.arrays.items():
         is_input, when = slot in layout.program.input_slots, _when_begun(layout, slot)
-        if slot in layout.program.history_slots:
+        if slot in layout.program.history_slots and slot not in reused:
             frame = array.memory(_completed_frame(slot))
             values = frame.length * array.shape[1]
             if frame.length <= _SMALL_FRAME and values <= _SMALL_HISTORY:
@@ -57,8 +59,9 @@ def before_forward(layout: Layout) -> Iterator[Task]:
 def after_forward(layout: Layout) -> Iterator[Task]:
     for slot, array in layout.arrays.items():
         if slot.role == "state" and array.dtype.is_floating_point:
-            yield _check(array.memory("now"), Given("limit"), _FIRST)
-            yield _check(array.memory("next"), Given("limit"))
+            limit = math.inf if is_tangent(slot) else Given("limit")
+            yield _check(array.memory("now"), limit, _FIRST)
+            yield _check(array.memory("next"), limit)
     yield from alarms(layout)
     for slot in layout.results:
         array = layout.arrays[slot]

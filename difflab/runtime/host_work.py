@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from difflab.compiler.tasks import Stop, address
-from difflab.program.program import TIMELESS, Slot, Workspace
+from difflab.program.program import TIMELESS, Slot, Workspace, tangent_slot
 from difflab.runtime import buffers, divergence
 from difflab.runtime.implicit import SolveAdjoint, SolveParts
 from difflab.runtime.layout import GRADIENTS, Views, view_of
 from difflab.runtime.plan import BackwardPlan, Plan
 from difflab.runtime.segments import HostTask, Pass
-from difflab.runtime.torch_stage import TorchStage, touched_in
+from difflab.runtime.tangent_plan import TangentPlan
+from difflab.runtime.tangent_solves import TangentSolve, TangentSolveParts
+from difflab.runtime.torch_stage import TangentOf, TorchStage, touched_in
 
 Host = Callable[[int], None]  # called with the substep
 
@@ -26,8 +28,11 @@ class HostWork:
     def __init__(self, plan: Plan, run: Workspace, words: Sequence[int], arena: Tensor) -> None:
         self._plan, self._run, self._words, self._arena = plan, run, words, arena
         self.stages: dict[int, TorchStage] = {}  # by the numbers of their sweeps
+        self._tangent_solves: dict[int, TangentSolve] = {}
 
-    def of(self, segments: Pass, gradients: Mapping[Slot, Tensor] = {}) -> dict[HostTask, Host]:
+    def of(
+        self, segments: Pass, gradients: Mapping[Slot, Tensor] = {}, tangent_of: TangentOf | None = None
+    ) -> dict[HostTask, Host]:
         hosts: dict[HostTask, Host] = {}
         for task in segments.host_tasks:
             if task.kind == "stage":
@@ -36,7 +41,48 @@ class HostWork:
                 hosts[task] = functools.partial(self._stage(task.number).backward, gradients)
             elif task.kind == "solve":
                 hosts[task] = functools.partial(self._solve(task.number).backward, gradients)
+            elif task.kind == "tangent":
+                hosts[task] = functools.partial(self._stage(task.number).push_forward, tangent_of or self._tangent_of)
+            elif task.kind == "tangent solve":
+                hosts[task] = functools.partial(self._push_through_solve, task.number)
         return hosts
+
+    def _tangent_of(self, label: str, substep: int) -> Tensor | None:
+        run, slot = self._run, tangent_slot(self._run.slot(label))
+        return run.frame_of(run.arrays[slot], slot, label.partition(".")[0], substep) if slot in run.arrays else None
+
+    def _push_through_solve(self, number: int, substep: int) -> None:
+        """What the residual's torch stages write is known only once they have run."""
+        if number not in self._tangent_solves:
+            self._tangent_solves[number] = self._make_tangent_solve(number)
+        self._tangent_solves[number].push_forward(substep)
+
+    def _make_tangent_solve(self, number: int) -> TangentSolve:
+        plan, run, names = self._plan, self._run, self._plan.program.sweeps[number].solve
+        assert names is not None
+        assert isinstance(plan, TangentPlan)
+        residual = [
+            n for n, sweep in enumerate(plan.program.sweeps) if (sweep.solve, sweep.role) == (names, "residual")
+        ]
+        by_torch = touched_in(run)
+        written = {label for n in residual for label in by_torch.get(n, plan.traced.touched_by(n)).writes}
+        own = plan.tangent_solve(names, sorted(label for label in written if self._tangent_of(label, 0) is not None))
+        arena = buffers.zeros([own.arena.words], torch.int32, self._arena)
+        probes = {label: view_of(array, arena)[:, 0] for label, array in own.probes.items()}
+        gradients = {slot: view_of(array, arena) for slot, array in own.gradients.arrays.items()}
+
+        def bound(segments: Pass) -> Callable[[int], None]:
+            hosts = self.of(segments, tangent_of=lambda label, _: probes.get(label))
+            return lambda substep: self._launch(segments, arena, hosts, substep, substep + 1)
+
+        inverse = None if own.transposed_inverse is None else bound(own.transposed_inverse)
+        return TangentSolve(names, run, TangentSolveParts(bound(own.product), probes, inverse, gradients))
+
+    def _launch(self, segments: Pass, arena: Tensor, hosts: Mapping[HostTask, Host], start: int, stop: int) -> None:
+        """A pass of a solve, which has an `arena` of its own."""
+        stopped = segments.run([*self._words, address(self._arena), address(arena)], start, stop, hosts)
+        if stopped is not None:
+            raise_in_backward(self._run, stopped)
 
     def _stage(self, number: int) -> TorchStage:
         if number not in self.stages:
@@ -50,17 +96,9 @@ class HostWork:
         own = plan.solve(names, written)
         arena = buffers.zeros([own.probe.arena.words], torch.int32, self._arena)
         probe = Views(plan.layout, own.probe.arrays, {GRADIENTS: arena}, plan.layout.steps)
-        words = [*self._words, address(self._arena), address(arena)]
 
         def bound(segments: Pass) -> Callable[[int, int], None]:
-            hosts = self.of(segments, probe)
-
-            def launch(start: int, stop: int) -> None:
-                stopped = segments.run(words, start, stop, hosts)
-                if stopped is not None:
-                    raise_in_backward(run, stopped)
-
-            return launch
+            return functools.partial(self._launch, segments, arena, self.of(segments, probe))
 
         inverse = None if own.inverse is None else bound(own.inverse)
         parts = SolveParts(bound(own.residual_adjoint), inverse, probe, not own.residual_adjoint.host_tasks)

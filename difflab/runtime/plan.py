@@ -6,8 +6,8 @@ A plan depends on types and sizes, and on no value or address. Set the logger "d
 import functools
 import logging
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ NUMBERS = "dt", "clock", "limit"  # the first words of every launch. Then come t
 _SMALL_PARAMETER = 1024  # values
 
 _log = logging.getLogger("difflab")
+_Variant = TypeVar("_Variant")
 
 
 class Options(NamedTuple):
@@ -76,6 +77,13 @@ class Planner:
     ) -> None:
         self.traced, self.program, self.inputs, self.options = traced, traced.program, inputs, options
         self.batch, self.shared, self.backend, self._memo = batch, shared, backend, Memo()
+        self.types = frame_types(self.program, inputs)
+        # Torch code works on the arrays themselves, so they need the environment first, and every frame.
+        self.may_have_lanes = not (self.program.is_seen_by_torch or options.is_stepped or traced.prints)
+
+    def variant(self, make: Callable[..., _Variant], *arguments: Hashable) -> _Variant:
+        """`make(self, *arguments)`, which is kept for as long as this is."""
+        return self._memo.call(make, self, *arguments)
 
     def plan(self, steps: int, every: int) -> "Plan":
         return self._memo.call(Plan, self, steps, every, self.backend.thread_count())
@@ -86,13 +94,9 @@ class Plan:
 
     def __init__(self, planner: Planner, steps: int, every: int, threads: int) -> None:
         traced, options, sizes = planner.traced, planner.options, Sizes(planner.batch, steps, every, planner.shared)
-        self.traced, self.program, self.options = traced, traced.program, options
+        self.traced, self.program, self.options = traced, planner.program, options
         self.threads = 1 if traced.prints else threads
-        # Torch code works on the arrays themselves, so they need the environment first, and every frame.
-        may_have_lanes = not (self.program.is_seen_by_torch or options.is_stepped or traced.prints)
-        self.layout = Layout(
-            self.program, frame_types(self.program, planner.inputs), sizes, planner.backend, may_have_lanes
-        )
+        self.layout = Layout(self.program, planner.types, sizes, planner.backend, planner.may_have_lanes)
         self.keys: list[Hashable] = [*NUMBERS, *(("input", slot) for slot in self.program.input_slots)]
         self.results = [(self.layout.result_shape(s), self.layout.arrays[s].dtype) for s in self.layout.results]
         self.frames = [(shape[1:], dtype) for shape, dtype in self.results]  # the same, without time
@@ -106,7 +110,7 @@ class Plan:
             _log.debug("Forward: %s. Without history: %s.", segments.described(self.program, order, False), transient)
         items: list[Item] = [
             *helper_tasks.before_forward(layout),
-            *segments.items_of(self.traced, order, self.arrays_with({}), False, self.options.is_stepped),
+            *self._stage_items(order),
             *helper_tasks.after_forward(layout),
         ]
         keys = [*self.keys, *(("result", slot) for slot in layout.results), HISTORIES]
@@ -114,6 +118,9 @@ class Plan:
             items.append(until.task(layout))
             keys += until.keys
         return Pass(items, keys, layout, self.threads, is_backwards=False)
+
+    def _stage_items(self, order: Sequence[int]) -> Iterator[Item]:
+        return segments.items_of(self.traced, order, self.arrays_with({}), False, self.options.is_stepped)
 
     def check_forward(self, torch_stages: Mapping[int, Touched], wants_gradient: bool) -> None:
         """Refuse a step whose gradient would be wrong, or that leaves a field unwritten."""

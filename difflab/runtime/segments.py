@@ -17,9 +17,9 @@ _log = logging.getLogger("difflab")
 
 
 class HostTask(NamedTuple):
-    """Work that Python does in each substep: a torch stage or its adjoint, a solve's adjoint, or a batch's median."""
+    """Work that Python does in each substep: a torch stage or a derivative of it or of a solve, or a median."""
 
-    kind: Literal["stage", "adjoint", "solve", "median"]
+    kind: Literal["stage", "adjoint", "tangent", "solve", "tangent solve", "median"]
     number: int = 0  # of its sweep
 
 
@@ -93,8 +93,12 @@ def items_of(
     arrays: Mapping[tuple[Slot, bool], Shaped],
     is_backwards: bool,
     is_stepped: bool = False,
+    after: Callable[[int], list[Item]] = lambda _: [],
 ) -> Iterator[Item]:
-    """What runs these sweeps, or their adjoints. If it `is_stepped`, each stage or `Repeat` is a launch of its own."""
+    """What runs these sweeps, or their adjoints. If it `is_stepped`, each stage or `Repeat` is a launch of its own.
+
+    `after` gives what follows a sweep that is not repeated.
+    """
     sweeps = traced.program.sweeps
     for is_repeated, run in itertools.groupby(numbers, lambda number: sweeps[number].is_repeated):
         if is_repeated:
@@ -107,6 +111,7 @@ def items_of(
             host = _host_task(sweeps[number], number, is_backwards)
             is_adjoint = is_backwards and sweeps[number].role != "substitute"
             yield from [host] if host else traced.tasks(number, arrays, is_adjoint)
+            yield from after(number)
             yield from [None] * is_stepped
 
 

@@ -7,17 +7,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from difflab import torch_internals
-from difflab.program.program import START, Slot, Workspace, forbidden_write, locate, missing_field
+from difflab.program.program import START, TIMELESS, Slot, Workspace, forbidden_write, locate, missing_field
 from difflab.program.stages import Sweep
 from difflab.program.state import NoOneClockError
 from difflab.runtime.purity import Origin, Origins, repeats
 from difflab.runtime.stages.traced_step import Touched
+from difflab.torch_modes import has_derivative
 
+_AGREEMENT = 1e-3  # between two sums of random terms, over the terms' norm
 _FRAMES = ("now", "next", "p")
 _Key = tuple[str, str]  # a field's frame and name
 _Fields = dict[_Key, Tensor]
+TangentOf = Callable[[str, int], Tensor | None]  # from a label and a substep to (batch, tangents, ...)
 
 
 @dataclasses.dataclass
@@ -113,7 +117,7 @@ class TorchStage:
         if self._notes.origin is None:
             read, written = self._evaluate_checked(t)
         else:
-            read, written = self._evaluate(t, lambda slot, view: view)
+            read, written = self._evaluate(t, lambda _, view: view)
         self._notes.read.update(read)
         self._notes.written.update(written)
         for (frame, name), value in written.items():
@@ -127,11 +131,13 @@ class TorchStage:
         watch, adjoint = Origins() if t == 0 else None, self._stage.adjoint
         if adjoint is not None:
             if watch is not None:
-                self._check_repeats(t, watch, *self._evaluate(t, lambda slot, view: view, watch))
+                self._check_repeats(t, watch, *self._evaluate(t, lambda _, view: view, watch))
             self._run_adjoint(adjoint, gradients, t)
             return
         with torch_internals.autograd_inside_op():
-            read, written = self._evaluate(t, lambda s, view: view.detach().requires_grad_(s in gradients), watch)
+            read, written = self._evaluate(
+                t, lambda key, view: view.detach().requires_grad_(self._slot(*key) in gradients), watch
+            )
             self._check_repeats(t, watch, read, written)
             sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
             results = {key: value for key, value in written.items() if value.requires_grad}
@@ -143,8 +149,62 @@ class TorchStage:
             if gradient is not None:
                 self._view(gradients, *key, t).add_(gradient)
 
+    def push_forward(self, tangent_of: TangentOf, t: int) -> None:
+        """After `forward`."""
+        sources, targets = (
+            {key: own for key in keys if (own := tangent_of(".".join(key), t)) is not None}
+            for keys in (self._notes.read, self._notes.written)
+        )
+        if t == 0 and self._stage.adjoint is not None:
+            self._check_against_adjoint(self._stage.adjoint, sources)
+        for column in range(max((own.shape[1] for own in targets.values()), default=0)):
+            for key, tangent in self._tangents(t, {key: own[:, column] for key, own in sources.items()}).items():
+                if key in targets:
+                    targets[key][:, column] = tangent
+
+    def _tangents(self, t: int, given: _Fields) -> _Fields:
+        """Of all the floats that it assigns."""
+
+        def dual(key: _Key, view: Tensor) -> Tensor:
+            return forward_ad.make_dual(view.detach().clone(), given[key].clone()) if key in given else view
+
+        with torch_internals.forward_mode_inside_op():
+            written = self._evaluate(t, dual)[1]
+            found = {key: torch_internals.tangent_of(own) for key, own in written.items() if own.is_floating_point()}
+        return {key: torch.zeros_like(written[key].detach()) if own is None else own for key, own in found.items()}
+
+    def _check_against_adjoint(self, adjoint: Callable[..., Any], varied: Iterable[_Key]) -> None:
+        """A stage may have an adjoint of its own since torch cannot follow it. Its tangent would then be wrong."""
+        arrays, batch, generator = self._workspace.arrays, len(self._workspace.actions), torch.Generator()
+        slots = {self._slot(*key) for key in self._notes.read | self._notes.written}
+        gradients = {
+            slot: own.new_zeros(batch, *(own if slot.role in TIMELESS else own[:, :2]).shape[1:])
+            for slot in slots
+            if (own := arrays[slot]).is_floating_point()
+        }
+
+        def drawn(keys: Iterable[_Key]) -> _Fields:
+            views = {key: self._view(arrays, *key, 0) for key in sorted(keys) if self._slot(*key) in gradients}
+            return {
+                key: torch.randn(own.shape, generator=generator, device="cpu").to(own) for key, own in views.items()
+            }
+
+        tangents, seeds = drawn(varied), drawn(self._notes.written)
+        for key, seed in seeds.items():
+            self._view(gradients, *key, 0).copy_(seed)
+        self._run_adjoint(adjoint, gradients, 0)
+        pushed = self._tangents(0, tangents)
+        terms = [pushed[key] * seed for key, seed in seeds.items() if key in pushed]
+        terms += [-self._view(gradients, *key, 0) * tangent for key, tangent in tangents.items()]
+        joined = torch.cat([term.flatten().double() for term in terms])
+        if joined.sum().abs() > _AGREEMENT * joined.norm():
+            raise ValueError(
+                f"Forward mode differentiates stage {self._stage.name} itself, and that disagrees with its adjoint. "
+                "Write the stage in torch alone, with no NumPy or detach(), or use reverse mode."
+            )
+
     def _evaluate(
-        self, t: int, prepare: Callable[[Slot, Tensor], Tensor], watch: Origins | None = None
+        self, t: int, prepare: Callable[[_Key, Tensor], Tensor], watch: Origins | None = None
     ) -> tuple[_Fields, _Fields]:
         """Call the stage, and return the fields that it read and the values that it assigned."""
         workspace, stage = self._workspace, self._stage
@@ -160,7 +220,7 @@ class TorchStage:
             if (frame, name) in written:
                 return written[frame, name]
             if (frame, name) not in read:
-                read[frame, name] = prepare(self._slot(frame, name), self._view(workspace.arrays, frame, name, t))
+                read[frame, name] = prepare((frame, name), self._view(workspace.arrays, frame, name, t))
             return self._in_precision(read[frame, name])
 
         def put(frame: str, name: str, value: Any) -> None:
@@ -213,16 +273,20 @@ class TorchStage:
     def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""
         random_state, problem = self._random_state(), None
-        with torch_internals.autograd_inside_op():
+        sees_tangents = (
+            torch_internals.forward_mode_inside_op if torch_internals.is_in_forward_mode() else contextlib.nullcontext
+        )
+        with torch_internals.autograd_inside_op(), sees_tangents():
             watch = Origins()
             # `data` counts edits from 0, where a copy of an inference tensor starts at 1.
-            read, written = self._evaluate(t, lambda slot, view: view.detach().clone().data, watch)
+            read, written = self._evaluate(t, lambda _, view: view.detach().clone().data, watch)
+            uses_outside_tensor = any(map(has_derivative, written.values()))
         if any(torch_internals.edit_count(tensor) for tensor in read.values()):
             problem = "edits a field in place. Assign a new tensor to a field that it does not read."
-        elif any(value.requires_grad for value in written.values()):
-            problem = "uses an outside tensor that requires a gradient. Make that tensor one of the parameters."
+        elif uses_outside_tensor:
+            problem = "uses an outside tensor that has a gradient or a tangent. Make it one of the parameters."
         elif not torch.equal(random_state, self._random_state()):  # or another thread drew them
-            _, again = self._evaluate(t, lambda slot, view: view.detach().clone())
+            _, again = self._evaluate(t, lambda _, view: view.detach().clone())
             if not all(torch.allclose(again[key], value, 0, 0, equal_nan=True) for key, value in written.items()):
                 problem = "draws random numbers, which its adjoint cannot draw again. Pass them in as actions."
         if problem:

@@ -16,7 +16,7 @@ from difflab import torch_internals
 from difflab.program.control import StagedPolicy
 from difflab.quantities import constant
 from difflab.simulation.dynamics import Dynamics
-from difflab.torch_modes import is_traced
+from difflab.torch_modes import has_derivative, is_traced
 
 
 class _Output(NamedTuple):
@@ -90,7 +90,7 @@ def in_own_range(sim: Dynamics, action: Any, is_copy: bool = False) -> Any:
     policy, drive = made_by
     _hand_over(sim, policy)
     bounded = policy._bounded(drive).reshape(action.shape).to(action)
-    return bounded if action.requires_grad else bounded.detach()
+    return bounded if has_derivative(action) else bounded.detach()
 
 
 def answer_in_range(sim: Dynamics, policy: Callable[..., Any], *arguments: Any) -> Any:

@@ -47,6 +47,11 @@ class _Clip(torch.autograd.Function):
             ctx.mark_non_differentiable(output[0])
 
     @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> Any:
+        """Only gradients are clipped."""
+        return tuple(tangent.view_as(tangent) for tangent in tangents)
+
+    @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         (largest, over_median), batch = ctx.bounds, len(gradients[0])
         joined = torch.cat([g.reshape(batch, math.prod(g.shape[1:])) for g in gradients], 1)

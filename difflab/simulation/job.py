@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     name: ExecutorName = "auto"
     largest_norm: float = math.inf  # `clip`
     over_median: float = math.inf  # `clip_to_median`
+    copies: int = 1  # so many environments in a row are one, with several tangents
 
     @property
     def clipping(self) -> Literal["none", "fixed", "median"]:

@@ -18,7 +18,7 @@ from difflab.simulation.physical import Resolved
 from difflab.simulation.routes import stepper_for
 from difflab.simulation.step_inputs import derive_inputs
 from difflab.simulation.trajectory import Trajectory
-from difflab.torch_ops.compiling import opaquely
+from difflab.torch_ops.compiling import Batching, opaquely
 
 
 def run(job: Job) -> Trajectory:
@@ -35,8 +35,9 @@ def run(job: Job) -> Trajectory:
     if policy is not None:
         examples.append(given.new_empty(job.steps, batch, sim._step_sizes(job.state).action))
         inputs += policy.parameters()
-    constants = sim, tuple(fields), policy, job.checkpoint, *job.settings
-    results = opaquely(_whole_rollout, constants, inputs, examples, (job.state.clock, job.every))
+    constants = sim, tuple(fields), policy, job.checkpoint, *job.settings[:3]
+    batching = Batching((1, *[0] * len(fields)), len(job.values), result_axis=1)
+    results = opaquely(_whole_rollout, constants, inputs, examples, (job.state.clock, job.every, 1), batching)
     actions = given if policy is None else results[-1]
     return Trajectory(dict(zip(fields, results, strict=False)), clocks, actions, None, (), job.remembered)
 
@@ -51,7 +52,11 @@ class OpaqueStepper(Stepper):
         fields = fields_of(state)
         examples = [field.new_empty(field.shape) for field in fields.values()]
         inputs = [action, *fields.values(), *self._values.values()]
-        results = opaquely(_one_step, (self._sim, tuple(fields), *self._settings), inputs, examples, (state.clock,))
+        constants, batching = (
+            (self._sim, tuple(fields), *self._settings[:3]),
+            Batching((0,) * (1 + len(fields)), len(self._values), 0),
+        )
+        results = opaquely(_one_step, constants, inputs, examples, (state.clock, 1), batching)
         return dict(zip(fields, results, strict=True))
 
 
@@ -64,10 +69,11 @@ def _one_step(
     inputs: Sequence[Tensor],
     integers: Sequence[int],
 ) -> list[Tensor]:
-    action, (clock,) = inputs[0], integers
+    action, (clock, copies) = inputs[0], integers
     state, values = _state_and_values(sim, names, iter(inputs[1:]), clock)
     check_finite("action", action, clock)
-    stepper = stepper_for(sim, derive_inputs(sim, values, state), state, Settings(executor, largest_norm, over_median))
+    settings = Settings(executor, largest_norm, over_median, copies)
+    stepper = stepper_for(sim, derive_inputs(sim, values, state), state, settings)
     return list(stepper.step(state, action).values())
 
 
@@ -82,10 +88,11 @@ def _whole_rollout(
     inputs: Sequence[Tensor],
     integers: Sequence[int],
 ) -> list[Tensor]:
-    given, rest, (clock, every) = inputs[0], iter(inputs[1:]), integers
+    given, rest, (clock, every, copies) = inputs[0], iter(inputs[1:]), integers
     state, values = _state_and_values(sim, names, rest, clock)
     check_finite("action" if policy is None else "goal", given, clock)
-    job = Job(sim, state, len(given), values, Settings(executor, largest_norm, over_median), every, checkpoint, given)
+    settings = Settings(executor, largest_norm, over_median, copies)
+    job = Job(sim, state, len(given), values, settings, every, checkpoint, given)
     if policy is None:
         path = eager.run(job)
         return [getattr(path, name) for name in names]

@@ -329,7 +329,7 @@ _PARAMETER_VALUES = PhysicalModule.parameter_values
 
 
 def _may_hide_derivatives() -> bool:
-    """Whether a tensor may have a tangent, or await a tape's gradient. A copy would lose what a run must refuse."""
+    """Whether a tensor may have a tangent, or await a tape's gradient. A copy would lose that."""
     return torch_internals.is_in_forward_mode() or open_tape.get() is not None
 
 

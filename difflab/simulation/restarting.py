@@ -33,7 +33,7 @@ from difflab.simulation.policies.wiring import control_of
 from difflab.simulation.stage_executor import StageExecutor
 from difflab.simulation.step_inputs import StepInputs, derive_inputs
 from difflab.simulation.trajectory import Trajectory
-from difflab.torch_modes import full_precision, is_traced
+from difflab.torch_modes import full_precision, has_derivative, is_traced
 
 _PROGRESS = "_progress"  # a state field of three integers, at these places:
 _EPISODE, _IS_IDLE, _SUBSTEPS_DONE = range(3)
@@ -140,7 +140,7 @@ def _with_own_goals(wiring: Wiring, substeps: int) -> Wiring:
 
 def _varying(arrays: Mapping[str, Tensor]) -> tuple[tuple[Scratch, bool], ...]:
     """One environment's frame of each, and whether it needs a gradient."""
-    return tuple((Scratch.of(name, array[0]), array.requires_grad) for name, array in arrays.items())
+    return tuple((Scratch.of(name, array[0]), has_derivative(array)) for name, array in arrays.items())
 
 
 def _with_own_values(

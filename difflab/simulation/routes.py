@@ -2,6 +2,7 @@
 
 import functools
 
+from difflab import torch_internals
 from difflab.program.state import STARTED, State
 from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
@@ -25,12 +26,12 @@ def stepper_for(
 ) -> Stepper:
     """Where it `may_split_by_age`, the `extension` must not be a policy, and `until` is left to the caller."""
     if may_split_by_age(inputs, state):
-        together = StageExecutor(sim, inputs, state, Settings(settings.name), extension)
+        together = StageExecutor(sim, inputs, state, Settings(settings.name, copies=settings.copies), extension)
         return with_clipping(StaggeredStepper(together, functools.partial(together.for_rows, sim)), settings)
     operation = inputs.step.operation
     if operation is not None:
         needs_stages = settings.name == "stepped" or settings.clipping != "none" or extension or STARTED in vars(state)
-        if not needs_stages:
+        if not needs_stages and not torch_internals.is_in_forward_mode():
             own = OperationExecutor(operation, inputs.program, state, inputs.arrays, (sim.dt / sim.substeps, sim.limit))
             if own.longest_launch(state) > 0:
                 return own

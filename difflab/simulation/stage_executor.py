@@ -101,7 +101,7 @@ class StageExecutor(Executor):
         """For some environments of the batch, whose state is `group`."""
         inputs = self._inputs.with_arrays(group, rows_of(self._inputs.arrays, rows))
         key = None if self._random_key is None else self._random_key[rows]
-        return StageExecutor(sim, inputs, group, self._settings, self._extension, random_key=key)
+        return StageExecutor(sim, inputs, group, self._settings._replace(copies=1), self._extension, random_key=key)
 
     def variant(self, sim: Dynamics, group: State, rows: slice, parts: int) -> "StageExecutor":
         """As `for_rows`, with any policy and without `until`. It divides each substep into so many `parts`."""
@@ -109,7 +109,9 @@ class StageExecutor(Executor):
         program = program.memo.call(_with_substeps, program, parts * program.substeps) if parts > 1 else program
         inputs = StepInputs(step, program, group, rows_of(self._inputs.finer_arrays(sim, parts), rows))
         key = None if self._random_key is None else self._random_key[rows]
-        return StageExecutor(sim, inputs, group, self._settings, self._extension, self._goal_size, random_key=key)
+        return StageExecutor(
+            sim, inputs, group, self._settings._replace(copies=1), self._extension, self._goal_size, random_key=key
+        )
 
     def longest_launch(self, state: State, is_recorded: bool = False) -> int:
         if self._in_float64 and vars(state)["clock"] >= self._in_float64[0]:
@@ -145,7 +147,7 @@ class StageExecutor(Executor):
         bound = self._bound_at.setdefault(clock, self._latest) if self._capacities else self._latest
         inputs = *fields.values(), actions, *self._variables
         try:
-            outputs = bridge.run(bound.advance, inputs, (clock, every), self._reals)
+            outputs = bridge.run(bound.advance, inputs, (clock, every, self._settings.copies), self._reals)
         except OutgrownError as error:
             self._grow(error.needed)
             del self._bound_at[clock]
@@ -183,7 +185,9 @@ class StageExecutor(Executor):
         if name != RANDOM_KEY.name:
             return self._more[name] if name in self._more else self._inputs.variables[name]
         if self._random_key is None:  # it is drawn once, so that a checkpointed segment repeats its random numbers
-            key = torch.randint(-(2**63), 2**63 - 1, (self._inputs.batch,), device="cpu")
+            copies = self._settings.copies
+            key = torch.randint(-(2**63), 2**63 - 1, (self._inputs.batch // copies,), device="cpu")
+            key = key.repeat_interleave(copies)
             self._random_key = key.to(self._device, non_blocking=True)
         return self._random_key
 

@@ -1,5 +1,6 @@
 """What a simulator's stages find in `p`, and the launch plans that are bound to that."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from difflab import torch_internals
 from difflab.compiler.constants import Constants
@@ -24,7 +26,7 @@ from difflab.runtime.stages.traced_step import TracedStep
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Stepper
 from difflab.simulation.physical import Checked
-from difflab.torch_modes import full_precision
+from difflab.torch_modes import full_precision, has_tangent
 from difflab.torch_ops.advance import Advance
 
 Values = Mapping[str, Tensor]
@@ -52,7 +54,7 @@ class StepInputs:
     """
 
     def __init__(self, step: AssembledStep, program: Program, state: State, arrays: Values) -> None:
-        may_have_tangents = torch_internals.is_in_forward_mode()  # which the launch must see, to refuse them
+        may_have_tangents = torch_internals.is_in_forward_mode()  # which a copy would lose
         self.variables = {name: array for name, array in arrays.items() if array.requires_grad or may_have_tangents}
         self.arrays = {name: own if name in self.variables else _copy(own) for name, own in arrays.items()}
         fields = list(fields_of(state).values())
@@ -187,8 +189,28 @@ def _derive(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
                 f"derive() makes {name} from an outside tensor that requires a gradient. Take that tensor from "
                 "`values`, as one of the parameters, or compute a parameter from it and pass parameters= to rollout."
             )
+    if any(map(has_tangent, values.values())):
+        return _derive_with_tangents(sim, values, shapes)
     derived: Mapping[str, Any] = sim.derive(values, shapes)
     return derived
+
+
+def _derive_with_tangents(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
+    """A `derive` may leave out work for what requires no gradient. So here all that has a tangent requires one."""
+    keeps_graph = torch.is_grad_enabled() and any(value.requires_grad for value in values.values())
+
+    def plain(value: Any) -> Any:
+        if keeps_graph or not isinstance(value, Tensor) or not value.requires_grad:
+            return value
+        tangent = torch_internals.tangent_of(value)
+        return value.detach() if tangent is None else forward_ad.make_dual(value.detach(), tangent.detach())
+
+    def marked(value: Tensor) -> Tensor:
+        return value.clone().requires_grad_() if has_tangent(value) and not value.requires_grad else value
+
+    with torch_internals.autograd_inside_op() if not keeps_graph else contextlib.nullcontext():
+        derived = sim.derive({name: marked(value) for name, value in values.items()}, shapes)
+    return {name: plain(value) for name, value in derived.items()}
 
 
 def _as_input(name: str, array: Tensor, like: Tensor, batch: int) -> Tensor:

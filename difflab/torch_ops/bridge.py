@@ -7,15 +7,17 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from difflab import torch_internals
 from difflab.compiler.tasks import StackOutgrownError
 from difflab.torch_modes import full_precision
 from difflab.torch_ops import transforms
+from difflab.torch_ops.transforms import Tangents
 
 
 @dataclasses.dataclass(slots=True)
@@ -64,6 +66,15 @@ class Primitive:
         """New gradients of the `wanted` inputs. `seeds` are the gradients of the results, and read-only."""
         raise NotImplementedError
 
+    def tangents(self, call: Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+        """New ones of the results, from those of the inputs. None stands for zeros, and for integers."""
+        raise NotImplementedError
+
+    def push_forward(self, call: Call, tangents: Tangents) -> tuple[list[Tensor], Tangents]:
+        """The outputs and their `tangents` at once. Here each tangent has a first axis for several."""
+        outputs = _outputs(self, call)
+        return outputs, transforms.one_by_one(lambda own: self.tangents(call, outputs, own), tangents)
+
     def __call__(self, *inputs: Tensor, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> list[Tensor]:
         return run(self, inputs, integers, reals)[: self.result_count]
 
@@ -78,28 +89,92 @@ def run(
         return outputs
     operation = operation if isinstance(operation, Primitive) else _operations[operation]
     if torch_internals.is_transforming():
-        return _run_transformed(operation, tensors, list(integers), list(reals))
+        return _run_transformed(_Rules(operation, list(integers), list(reals), None), tensors)
     wants_gradient = torch.is_grad_enabled() and torch_internals.any_requires_grad(*tensors)
     call, tape = Call(tensors, integers, reals, wants_gradient), open_tape.get()
     if tape is not None:
         return tape.take_over(operation, call)
-    if wants_gradient or operation.is_in_place or torch_internals.is_in_forward_mode():
+    if wants_gradient or operation.is_in_place:
         return run_eagerly(operation, call)
+    if torch_internals.is_in_forward_mode():
+        return _run_with_duals(operation, call)
     outputs = _outputs(operation, call)
     _log(operation, call)  # only now, since a launch that outgrows a capacity cannot be tried again
     return outputs
 
 
-def _run_transformed(
-    operation: Primitive, inputs: list[Tensor], integers: list[int], reals: list[float]
-) -> list[Tensor]:
-    def forward(plain: Sequence[Tensor]) -> list[Tensor]:
-        return _outputs(operation, Call(plain, integers, reals))
+class _Rules(NamedTuple):
+    """An operation with all its arguments but the tensors."""
 
-    def backward(plain: list[Tensor], outputs: list[Tensor], seeds: list[Tensor], wanted: list[bool]) -> list[Tensor]:
-        return _input_gradients(operation, Call(plain, integers, reals), outputs, seeds, wanted)
+    operation: Primitive
+    integers: Sequence[int]
+    reals: Sequence[float]
+    notes: dict[Any, Any] | None  # None where each call has its own
 
-    return transforms.apply(forward, backward, operation.result_count, inputs)
+    @property
+    def result_count(self) -> int:
+        return self.operation.result_count
+
+    def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return _outputs(self.operation, self._call(inputs))
+
+    def gradients(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        return _input_gradients(self.operation, self._call(inputs), outputs, seeds, wanted)
+
+    def tangents(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+        def push_forward(own: Tangents) -> Tangents:
+            with full_precision(inputs[0].device), torch.no_grad():
+                return self.operation.tangents(self._call(inputs), outputs, own)
+
+        return _maybe_vectorised(push_forward, tangents)
+
+    def outputs_and_tangents(self, inputs: Sequence[Tensor], tangents: Tangents) -> tuple[list[Tensor], Tangents]:
+        with full_precision(inputs[0].device), torch.no_grad():
+            return self.operation.push_forward(self._call(inputs), tangents)
+
+    def _call(self, inputs: Sequence[Tensor]) -> Call:
+        return Call(inputs, self.integers, self.reals, notes={} if self.notes is None else self.notes)
+
+
+def _maybe_vectorised(function: Callable[[Sequence[Any]], Sequence[Any]], tensors: Tangents) -> Sequence[Any]:
+    """For tensors that may have the hidden axis of `torch.autograd.functional.jacobian(vectorize=True)`."""
+    first = next((own for own in tensors if own is not None and torch_internals.is_vectorised(own)), None)
+    if first is None:
+        return function(tensors)
+    size = len(torch_internals.unvectorised(first))
+    plain = [None if own is None else torch_internals.unvectorised(own, size).contiguous() for own in tensors]
+    return [None if own is None else torch_internals.vectorised(own) for own in transforms.one_by_one(function, plain)]
+
+
+def _run_transformed(rules: _Rules, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Where tangents are at hand, the operation takes them along, and so need not run again for them."""
+    tangents = [torch_internals.tangent_of(own) for own in inputs] if torch_internals.is_innermost_jvp() else []
+    if all(tangent is None for tangent in tangents):
+        return transforms.apply(rules, inputs)
+    primals = [forward_ad.unpack_dual(own).primal for own in inputs]
+    return _duals(*transforms.apply_with_tangents(rules, primals, tangents))
+
+
+def _run_with_duals(operation: Primitive, call: Call) -> list[Tensor]:
+    """In `forward_ad`, with no gradient wanted of the results."""
+    tangents = [torch_internals.tangent_of(own) for own in call.inputs]
+    given = [own for own in tangents if own is not None]
+    is_special = torch.is_grad_enabled() and torch_internals.any_requires_grad(*given)
+    if not given or is_special or any(map(torch_internals.is_vectorised, given)):
+        return run_eagerly(operation, call)
+    call.inputs = [own.detach() for own in call.inputs]
+    with full_precision(call.inputs[0].device), torch.no_grad():
+        outputs, found = operation.push_forward(
+            call, [own if own is None else own.contiguous()[None] for own in tangents]
+        )
+    return _duals(outputs, [None if own is None else own[0] for own in found])
+
+
+def _duals(outputs: Sequence[Tensor], tangents: Tangents) -> list[Tensor]:
+    pairs = itertools.zip_longest(outputs, tangents)
+    return [output if tangent is None else forward_ad.make_dual(output, tangent) for output, tangent in pairs]
 
 
 def run_eagerly(operation: Primitive, call: Call) -> list[Tensor]:
@@ -175,7 +250,7 @@ def _outputs(operation: Primitive, call: Call) -> list[Tensor]:
 
 
 def _input_gradients(
-    operation: Primitive, call: Call, outputs: list[Tensor], seeds: list[Tensor], wanted: list[bool]
+    operation: Primitive, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor]:
     # Saved tensors may come back from a hook with other strides.
     call = Call([tensor.contiguous() for tensor in call.inputs], call.integers, call.reals, True, call.notes)
@@ -228,12 +303,19 @@ def refuse_second_derivatives() -> None:
         raise RuntimeError(f"{transforms.NO_SECOND_DERIVATIVES} Call backward() without create_graph=True.")
 
 
+def _refuse_tangents(tensors: Tangents) -> None:
+    if any(own is not None and torch_internals.tangent_of(own) is not None for own in tensors):
+        raise RuntimeError(f"{transforms.NO_SECOND_DERIVATIVES} Call backward() after the dual_level block.")
+
+
 def _gradients(
-    ctx: Any, backward: Callable[..., list[Tensor]], wanted: list[bool], seeds: Sequence[Tensor | None]
+    ctx: Any, backward: Callable[..., Sequence[Tensor]], wanted: list[bool], seeds: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """`backward` takes the inputs, the outputs and the seeds."""
     refuse_second_derivatives()
     saved = list(ctx.saved_tensors)
+    if torch_internals.is_in_forward_mode():
+        _refuse_tangents([*saved, *seeds])
     inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
     seeds = seeds[: ctx.result_count]
     if ctx.needs_results:
@@ -264,23 +346,32 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Primitive, call: Call, *inputs: Tensor) -> Any:
         outputs = _outputs(operation, call)
-        ctx.operation, ctx.arguments = operation, (call.integers, call.reals, True, call.notes)
+        ctx.rules = _Rules(operation, call.integers, call.reals, call.notes)
         if operation.is_in_place:
             ctx.mark_dirty(*outputs)
+        elif torch_internals.is_in_forward_mode():
+            ctx.save_for_forward(*inputs, *outputs)
         _save(ctx, operation, inputs, outputs, operation.needs_results)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
-        def backward(inputs: list[Tensor], outputs: list[Tensor], filled: list[Tensor]) -> list[Tensor]:
-            return _input_gradients(ctx.operation, Call(inputs, *ctx.arguments), outputs, filled, wanted)
+        def backward(inputs: list[Tensor], outputs: list[Tensor], filled: list[Tensor]) -> Sequence[Tensor]:
+            def pull_back(own: Sequence[Tensor]) -> Sequence[Tensor]:
+                return ctx.rules.gradients(inputs, outputs, own, wanted)  # type: ignore[no-any-return]
+
+            if torch_internals.is_transforming():  # `vmap` of `torch.autograd.grad`
+                return transforms.derivative(pull_back, filled)
+            return _maybe_vectorised(pull_back, filled)
 
         wanted = list(ctx.needs_input_grad[2:])
         return None, None, *_gradients(ctx, backward, wanted, seeds)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise RuntimeError(transforms.NO_FORWARD_MODE)
+    def jvp(ctx: Any, _: None, __: None, *tangents: Tensor | None) -> Any:
+        if ctx.rules.operation.is_in_place:
+            return tuple(ctx.rules.operation.tangents(Call(()), (), tangents))
+        return tuple(transforms.tangents_from(ctx.rules, ctx.saved_tensors, tangents))
 
 
 _CALL = "int operation, Tensor[] inputs, SymInt[] integers, float[] reals"

@@ -7,19 +7,32 @@ adjoint runs the code again.
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from difflab import torch_internals
 from difflab.runtime.purity import repeats
-from difflab.torch_ops import bridge
+from difflab.torch_ops import bridge, transforms
+from difflab.torch_ops.transforms import Tangents
 
 INEXACT = ["cuda"]  # devices that do not repeat bit for bit
 
 # Called with its constants, then the tensors and the integers. It must be a pure function of them.
 Eager = Callable[..., Sequence[Tensor]]
+
+
+class Batching(NamedTuple):
+    """Where a function's tensors have their batch. Its last integer is then a number of copies (see `Advance`).
+
+    Several tangents go through it at once, each with a copy of every environment.
+    """
+
+    axes: tuple[int, ...]  # of its first inputs
+    parameter_count: int  # of those after them, whose first axis is 1 or the batch. Any further ones have no batch.
+    result_axis: int
 
 
 def opaquely(
@@ -28,10 +41,12 @@ def opaquely(
     inputs: Sequence[Tensor],
     examples: Sequence[Tensor],
     integers: Sequence[int] = (),
+    batching: Batching | None = None,
 ) -> list[Tensor]:
     """What `function` returns, which has the shapes and types of `examples`."""
     if not torch.compiler.is_compiling():
-        return bridge.run(_Opaque(function, constants, len(inputs), len(examples)), [*inputs, *examples], integers)
+        operation = _Opaque(function, constants, len(inputs), len(examples), batching)
+        return bridge.run(operation, [*inputs, *examples], integers)
     # An id makes the compiler guard on which module it is, and not only on what the module holds.
     identities = tuple(id(constant) for constant in constants if isinstance(constant, torch.nn.Module))
     return bridge.run(
@@ -52,6 +67,7 @@ class _Opaque(bridge.Primitive):
     constants: tuple[Hashable, ...]  # in a compiled graph, with a weak reference for each module
     input_count: int
     result_count: int = 0
+    batching: Batching | None = None
 
     def allocate(self, call: bridge.Call) -> list[Tensor]:
         return [example.new_empty(example.shape) for example in call.inputs[self.input_count :]]
@@ -68,12 +84,7 @@ class _Opaque(bridge.Primitive):
         with torch_internals.autograd_inside_op():
             inputs = [tensor.detach().requires_grad_(want) for tensor, want in zip(call.inputs, wanted, strict=True)]
             results = self._evaluate(inputs, call.integers)
-            if results[0].device.type not in INEXACT and not all(map(repeats, results, outputs)):
-                raise RuntimeError(
-                    "A rollout or render under torch.compile or torch.func came out differently when backward() "
-                    "computed it again. Leave its modules, and the Python values that its stages read, alone until "
-                    "after backward()."
-                )
+            _check_repeats(results, outputs)
             sources = [tensor for tensor in inputs if tensor.requires_grad]
             pairs = [(result, seed) for result, seed in zip(results, seeds, strict=True) if result.requires_grad]
             if not pairs:
@@ -82,6 +93,70 @@ class _Opaque(bridge.Primitive):
             found = torch.autograd.grad(reached, sources, weights, materialize_grads=True)
         return [gradient.detach().clone() for gradient in found]
 
+    def tangents(self, call: bridge.Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+        results, found = self._evaluate_with_duals(call.inputs, tangents, call.integers)
+        _check_repeats(results, outputs)
+        return found
+
+    def push_forward(self, call: bridge.Call, tangents: Tangents) -> tuple[list[Tensor], Tangents]:
+        count, batching = max(len(own) for own in tangents if own is not None), self.batching
+        batched = 0 if batching is None else len(batching.axes) + batching.parameter_count
+        if batching is not None and count > 1 and all(own is None for own in tangents[batched : self.input_count]):
+            return self._push_through_copies(call, tangents, count, batching)
+        first, start = list[Tensor](), torch.get_rng_state()
+
+        def push_one(own: Tangents) -> Tangents:
+            torch.set_rng_state(start)  # each tangent must meet the same random numbers
+            first[:], found = self._evaluate_with_duals(call.inputs, own, call.integers)
+            return found
+
+        pushed = transforms.one_by_one(push_one, tangents)
+        return first, pushed
+
+    def _push_through_copies(
+        self, call: bridge.Call, tangents: Tangents, count: int, batching: Batching
+    ) -> tuple[list[Tensor], Tangents]:
+        inputs, copied = list(call.inputs), list(tangents)
+        axis, batch = batching.result_axis, call.inputs[-1].shape[batching.result_axis]
+        for place, own in enumerate([*batching.axes, *[0] * batching.parameter_count]):
+            tensor, tangent = inputs[place], tangents[place]
+            if place < len(batching.axes) or len(tensor) > 1 or tangent is not None:
+                shape = *tensor.shape[:own], batch, count, *tensor.shape[own + 1 :]
+                inputs[place] = tensor.unsqueeze(own + 1).expand(shape).flatten(own, own + 1).contiguous()
+            if tangent is not None:
+                copied[place] = tangent.movedim(0, own + 1).expand(shape).flatten(own, own + 1)
+        results, found = self._evaluate_with_duals(inputs, copied, [*call.integers[:-1], count])
+        outputs = [own.unflatten(axis, (batch, count)).select(axis + 1, 0).clone() for own in results]
+        return outputs, [
+            own if own is None else own.unflatten(axis, (batch, count)).movedim(axis + 1, 0) for own in found
+        ]
+
+    def _evaluate_with_duals(
+        self, inputs: Sequence[Tensor], tangents: Tangents, integers: Sequence[int]
+    ) -> tuple[list[Tensor], Tangents]:
+        with torch_internals.forward_mode_inside_op(), torch.no_grad():
+            pairs = zip(inputs[: self.input_count], tangents, strict=False)
+            duals = [
+                own.detach() if tangent is None else forward_ad.make_dual(own.detach(), tangent)
+                for own, tangent in pairs
+            ]
+            results = self._evaluate(duals, integers)
+            found = [torch_internals.tangent_of(result) for result in results]
+        outputs = [result.detach().contiguous() for result in results]
+        pushed = zip(outputs, found, strict=True)
+        return outputs, [
+            torch.zeros_like(own) if new is None and own.is_floating_point() else new for own, new in pushed
+        ]
+
     def _evaluate(self, inputs: Sequence[Tensor], integers: Sequence[int]) -> Sequence[Tensor]:
         constants = (constant() if isinstance(constant, weakref.ref) else constant for constant in self.constants)
         return self.function(*constants, inputs[: self.input_count], integers)
+
+
+def _check_repeats(results: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    if results[0].device.type not in INEXACT and not all(map(repeats, results, outputs)):
+        raise RuntimeError(
+            "A rollout or render under torch.compile or torch.func came out differently when backward() "
+            "computed it again. Leave its modules, and the Python values that its stages read, alone until "
+            "after backward()."
+        )

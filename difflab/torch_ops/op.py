@@ -18,6 +18,7 @@ from difflab.runtime.kernels.launch import Launch, gradient_type
 from difflab.torch_modes import check_compiler_version, recordable, widened
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call, Primitive
+from difflab.torch_ops.transforms import Tangents
 
 OutputShape = str | Callable[..., Sequence[int]]
 
@@ -134,13 +135,7 @@ class KernelOperation(Primitive):
     def backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
-        launch = self.launch(call, outputs)
-        if self.adjoint is None and launch.plan.replayed:
-            named = zip(self.outputs, outputs, strict=False)
-            fresh = [torch.zeros_like(own) if name in launch.plan.replayed else own for name, own in named]
-            launch = self.launch(call, [*fresh, outputs[-1]])
-        if launch.plan.traced.draws_random_numbers:
-            launch.random_key = int(outputs[-1])
+        launch = self._launch_again(call, outputs, may_replay=self.adjoint is None)
         # Adjoints overwrite their seeds, which torch shares with other branches of the graph.
         copies = (seed.clone(memory_format=torch.contiguous_format) for seed in seeds)
         gradients = dict(zip(self.outputs, copies, strict=True))
@@ -155,6 +150,23 @@ class KernelOperation(Primitive):
             gradients |= {name: torch.zeros_like(own) for name, own in floats.items() if name not in gradients}
             self.adjoint.bind_as_adjoint(launch, [gradients[name] for name in floats]).run()
         return [gradients[name].to(dtype=own.dtype) for name, own in asked.items()]
+
+    def tangents(self, call: Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+        found = {name: torch.zeros_like(own) for name, own in zip(self.outputs, outputs, strict=False)}
+        given = {name: own for name, own in zip(self.input_names, tangents, strict=True) if own is not None}
+        self._launch_again(call, outputs, may_replay=True).run_tangent(given | found)
+        return list(found.values())
+
+    def _launch_again(self, call: Call, outputs: Sequence[Tensor], may_replay: bool) -> Launch:
+        """For a derivative, which may repeat writes to outputs, and so gets new ones."""
+        launch = self.launch(call, outputs)
+        if may_replay and launch.plan.replayed:
+            named = zip(self.outputs, outputs, strict=False)
+            fresh = [torch.zeros_like(own) if name in launch.plan.replayed else own for name, own in named]
+            launch = self.launch(call, [*fresh, outputs[-1]])
+        if launch.plan.traced.draws_random_numbers:
+            launch.random_key = int(outputs[-1])
+        return launch
 
     @functools.cached_property
     def _order(self) -> list[int]:

@@ -15,6 +15,7 @@ from difflab.runtime.kernels.regions import Box, Region
 from difflab.torch_ops import bridge
 from difflab.torch_ops.tape_memory import Memory, Storage
 from difflab.torch_ops.tape_replay import Adjoints, Cut, Entry, Place, Reads, Replay
+from difflab.torch_ops.tape_tangents import run_with_tangents
 
 _KEPT_ROUTINES = 2**8
 
@@ -97,7 +98,10 @@ class Recorder:
         if routine is None or arguments is not given:
             _admit_writes(launch, given)
             routine = self._routines.put(key, self._make_routine(launch, adjoint, reader))
-        self._follow(routine, launch, reader)
+        if torch_internals.is_in_forward_mode():
+            run_with_tangents(launch, lambda: self._follow(routine, launch, reader), self._has_gradient)
+        else:
+            self._follow(routine, launch, reader)
 
     def edit(self, apply: Callable[[], Any], targets: Sequence[Tensor], index: Any, is_assignment: bool) -> Any:
         """Let a torch function write values without a gradient to `index` of each target."""

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from difflab.runtime import buffers
@@ -15,6 +16,7 @@ from difflab.runtime.kernels.regions import Box
 from difflab.runtime.kernels.schedules import GRADIENT
 from difflab.torch_ops.bridge import Call, Primitive
 from difflab.torch_ops.tape_memory import Copy, Needed
+from difflab.torch_ops.transforms import Tangents
 
 _CHANGED = (
     "A tensor that was on a tape has been changed since, and the gradient needs it as it was. "
@@ -158,6 +160,12 @@ class Replay(Primitive):
             else:
                 entry.restore(storages, kept)
         return [gradients[number].view(tensor.shape).to(tensor.dtype) for number, tensor in asked.items()]
+
+    def tangents(self, call: Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+        """The launches have changed them already, which torch must be told."""
+        found = [tangents[number] for number in self.written]
+        torch.autograd.graph.increment_version([own for own in found if own is not None])
+        return found
 
     def _count_terms(self, groups: Sequence[Adjoints]) -> Mapping[int, float]:
         """For each tensor, roughly the most that are added to one entry of its gradient."""

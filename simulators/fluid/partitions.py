@@ -56,6 +56,6 @@ def balance_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, grad: dl.Frame) 
                 grad.p.mobility[p.stage, axis, face] += mean * (now.impulse.flat[beside] - now.impulse.flat[own])
 
 
-@dl.stage(adjoint=balance_adjoint, check_indices=False, check_order=False)
+@dl.stage(adjoint=balance_adjoint, check_indices=False, check_order=False, tangent_from_adjoint=True)
 def balance(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     """The faces are shut, so it changes only their gradient."""

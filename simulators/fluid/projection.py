@@ -36,6 +36,7 @@ def projection(
         multigrid.iteration(grid, stage, "solution"),
     ]
     residual = [partitions.balance.bind(**unknown, **grid.named_strides), grid.over_faces(diverge, **unknown)]
+    residual[:0] = [repeat_in_ghosts.over(pairs).bind(impulse=impulse)] * bool(pairs)
     solve = dl.Solve(impulse, "divergence", find=find, stages=residual, tolerance=None, substitute=substitute)
     return [solve, grid.over_faces(project, **unknown, flow=flow)]
 
@@ -139,6 +140,17 @@ def begin_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     now.solution.flat[i], now.direction.flat[i] = 0, 0
     prime(now, p, i, inverse_scale(now, p) * seed)
     add_energy(now, p, now.flow, i, False)
+
+
+def repeat_in_ghosts_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int, grad: dl.Frame) -> None:
+    ghost, cell = p.wrapping_0[k, 0], p.wrapping_0[k, 1]
+    grad.now.impulse.flat[cell] += grad.now.impulse.flat[ghost]
+    grad.now.impulse.flat[ghost] = 0
+
+
+@dl.stage(adjoint=repeat_in_ghosts_adjoint, check_indices=False, check_order=False, tangent_from_adjoint=True)
+def repeat_in_ghosts(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """The solve has filled the impulse's periodic ghosts. This does the same for its tangent."""
 
 
 def diverge_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int, grad: dl.Frame) -> None:

@@ -75,7 +75,7 @@ def count_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, grad: dl.F
             size_adjoint(grad, p, i, p.shortfall[i] * total[WIDTH - 1])
 
 
-@dl.stage(adjoint=count_adjoint, check_indices=False)
+@dl.stage(adjoint=count_adjoint, check_indices=False, tangent_from_adjoint=True)
 def count(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """A node's mass gives the volume of the particles of the usual density. This adds what the others lack of that."""
     if ti.static(p.has_shortfalls):  # noqa: SIM102

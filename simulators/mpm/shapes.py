@@ -266,7 +266,7 @@ def _radius_of(shape: Sphere | _Rod) -> float:
 
 def _refuse_gradients(shape: Solid | HalfSpace, cure: str) -> None:
     for name, given in vars(shape).items():
-        for tensor in (tensor for tensor in _tensors_in(given) if tensor.requires_grad):
+        for tensor in _tensors_in(given):
             dl.constant(f"The {name} of a {type(shape).__name__}", tensor, cure)
 
 

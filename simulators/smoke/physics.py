@@ -61,7 +61,7 @@ def advect_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, g
         add_beside(grad.now.density, CENTRE, i, j, (-a, 0), p, lift * p.buoyancy / 2)
 
 
-@dl.stage(adjoint=advect_adjoint, check_indices=False)
+@dl.stage(adjoint=advect_adjoint, check_indices=False, tangent_from_adjoint=True)
 def advect(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
     force = -p.buoyancy * smoke_at_face(now, i, j, p), 0.0
     for axis in ti.static(range(2)):

@@ -91,7 +91,7 @@ def carry_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int, gr
     grad.p.source[i, j] += p.dt * grad.next.density[i, j]
 
 
-@dl.stage(adjoint=carry_adjoint, check_indices=False)
+@dl.stage(adjoint=carry_adjoint, check_indices=False, tangent_from_adjoint=True)
 def carry(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
     """The last pass, which is mostly the only one."""
     carry_cell(now, next, p, now.last_source, now.last_duration, i, j, next.density, 0)

@@ -80,9 +80,11 @@ def test_gradients_after_a_run_without_any(robot):
         close(gradient(robot, name), gradient(MassSpring.from_scene("walker", dtype=torch.float64), name))
 
 
-def test_a_tangent_is_refused_and_not_dropped(robot):
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode"):
-        run(robot, parameters={"mass": forward_ad.make_dual(robot.mass, torch.ones_like(robot.mass))})
+def test_a_tangent_is_not_dropped_for_values_that_were_kept(robot):
+    run(robot)
+    with forward_ad.dual_level():
+        found = run(robot, parameters={"mass": forward_ad.make_dual(robot.mass, torch.ones_like(robot.mass))})
+        assert forward_ad.unpack_dual(found).tangent.any()
 
 
 def test_a_step_is_built_again_for_the_indices_of_a_state_dict():

@@ -93,9 +93,9 @@ def test_morphology_has_its_jacobian():
 @pytest.mark.parametrize(
     ("transform", "message"),
     [
-        (lambda f: lambda x: func.jvp(f, (x,), (x,)), "no forward-mode"),
-        (func.jacfwd, "no forward-mode"),
-        (func.hessian, "no forward-mode"),
+        (func.hessian, "no second derivatives"),
+        (lambda f: func.jacfwd(func.jacfwd(f)), "no second derivatives"),
+        (lambda f: func.jacrev(func.jacfwd(f)), "no second derivatives"),
         (lambda f: func.grad(lambda x: func.grad(f)(x).square().sum()), "no second derivatives"),
         (lambda f: func.jacrev(func.jacrev(f)), "no second derivatives"),
         (lambda f: lambda x: func.grad(f)(x.requires_grad_()).sum().backward(), "no second derivatives"),

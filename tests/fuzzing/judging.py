@@ -7,6 +7,7 @@ import types
 import numpy as np
 import taichi as ti
 import torch
+from torch.autograd import forward_ad
 
 import difflab as dl
 from tests.fuzzing.loop_statements import ROW
@@ -38,25 +39,35 @@ def judge(program):
         return "chaotic", ""
     weights = random.normal(size=len(values))
     try:
-        results, gradient = _run(program, inputs, gathers, weights)
+        results, gradient, tangent = _run(program, inputs, gathers, weights, direction)
     except Exception as error:
         return "refused" if _FAIR_REFUSAL in str(error) else "crashed", f"{type(error).__name__}: {error}"
     value_error = np.abs(results - values).max() / (1 + np.abs(values).max())
     gradient_error = abs((gradient * direction).sum() - weights @ slopes) / (1 + np.linalg.norm(slopes))
-    is_right = value_error < 1e-9 and gradient_error < 1e-9
-    return "right" if is_right else "wrong", f"values {value_error:.0e}, gradient {gradient_error:.0e}"
+    tangent_error = np.abs(tangent - slopes).max() / (1 + np.linalg.norm(slopes))
+    tangent_error *= "no_grad" not in program.source  # which, as in torch, stops no tangent
+    is_right = value_error < 1e-9 and gradient_error < 1e-9 and tangent_error < 1e-9
+    errors = f"values {value_error:.0e}, gradient {gradient_error:.0e}, tangent {tangent_error:.0e}"
+    return "right" if is_right else "wrong", errors
 
 
-def _run(program, inputs, gathers, weights):
-    """The results, and the gradient of their weighted sum."""
+def _run(program, inputs, gathers, weights, direction):
+    """The results, the gradient of their weighted sum, and their tangent."""
     checks = {name: functools.partial(getattr(dl, name), check_indices=program.check_indices) for name in _DECORATORS}
     names = defined(program.source, dl=types.SimpleNamespace(**checks), A=ti.types.ndarray(), no_grad=torch.no_grad)
-    inputs = torch.tensor(inputs, requires_grad=True)
+
+    def results_of(given):
+        results = _RUNNERS[program.kind](names, program.settings, *given, torch.tensor(gathers).int())
+        return torch.cat([result.flatten() for result in results])
+
+    leaves = torch.tensor(inputs, requires_grad=True)
     with sharing_by_threads() if program.has_threads else contextlib.nullcontext():
-        results = _RUNNERS[program.kind](names, program.settings, *inputs, torch.tensor(gathers).int())
-        results = torch.cat([result.flatten() for result in results])
-        (gradient,) = torch.autograd.grad(results @ torch.tensor(weights) + 0 * inputs.sum(), inputs)
-    return results.detach().numpy(), gradient.numpy()
+        results = results_of(leaves)
+        (gradient,) = torch.autograd.grad(results @ torch.tensor(weights) + 0 * leaves.sum(), leaves)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(torch.tensor(inputs), torch.tensor(direction))
+            tangent = forward_ad.unpack_dual(results_of(dual) + 0 * dual.sum()).tangent
+    return results.detach().numpy(), gradient.numpy(), tangent.numpy()
 
 
 def _op(names, settings, x, u, gathers):

@@ -70,6 +70,14 @@ class Contract(SimulatorContract):
         camera = VolumeRenderer(12, dtype=sim.dtype, device=sim.device)
         return lambda state: camera(state.density[:, None])
 
+    @pytest.mark.slow
+    @pytest.mark.parametrize("speed", [0, 0.1])
+    def test_tangents_agree_with_gradients(self, sim, given, speed):
+        """At rest they are on a kink."""
+        self.assert_tangents_agree(sim, given | {name: speed * given[name] for name in ("velocity", "actions")})
+        with pytest.raises(dl.SimulationError, match="Use reverse mode"):  # for a substep of several passes
+            self.assert_tangents_agree(sim, given | {"velocity": 10 * given["velocity"]})
+
     def start(self, sim, batch):
         return {"velocity": torch.randn(batch, 7, 10, 2).double(), "density": torch.rand(batch, 7, 10).double()}
 

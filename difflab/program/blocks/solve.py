@@ -147,6 +147,11 @@ class Solve(Block):
         return [Sweep(_substitute, (), aliases=aliases, integers=last.integers, constants=constants)]
 
 
+def is_substitution(sweep: Sweep, solve: Solving | None = None) -> bool:
+    """Whether its adjoint is a substitute that is a `ti.func`: of this solve, or of any."""
+    return sweep.stage is _substitute and (solve is None or sweep.meaning("solve_unknown") == solve.unknown)
+
+
 def _inverse_bindings(names: Solving) -> dict[str, str]:
     return {"right_side": names.right_side, "solution": names.solution}
 
@@ -181,6 +186,6 @@ def _substitute_adjoint(now: Frame, next: Frame, p: Frame, grad: Frame) -> None:
     p.solve_substitute(now, p, grad.now.solve_residual)
 
 
-@stage(adjoint=_substitute_adjoint, check_indices=False)
+@stage(adjoint=_substitute_adjoint, check_indices=False, tangent_from_adjoint=True)
 def _substitute(now: Frame, next: Frame, p: Frame) -> None:
     """Its adjoint gives the residual the gradient -λ, where (dr/dx)ᵀ λ = x̄."""

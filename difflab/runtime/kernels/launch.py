@@ -17,7 +17,7 @@ from difflab.runtime.devices import backend_of
 from difflab.runtime.kernels.aliases import Alias, ArrayType, any_overlap, find_aliases
 from difflab.runtime.kernels.kernel_tracing import TracedKernel
 from difflab.runtime.kernels.plan import Plan, Variant
-from difflab.runtime.kernels.schedules import GRADIENT, MARKS
+from difflab.runtime.kernels.schedules import GRADIENT, MARKS, TANGENT
 
 _LARGEST_INSPECTED = 64  # elements of an integer array, whose range the prover then knows
 _PLAIN = Variant()
@@ -58,10 +58,18 @@ class Launch:
         if not marks:
             run_schedule(self.plan.schedule(_PLAIN), self.words)
             return
-        types = {MARKS + name: self.plan.types[name] for name in marks}
-        addresses = {MARKS + name: address(tensor) for name, tensor in marks.items()}
+        self._run_beside(MARKS, marks, self.may_overlap)
+
+    def run_tangent(self, tangents: Mapping[str, Tensor]) -> None:
+        """After `run`, with any replayed arrays as they were before it. `tangents` are by the names of their arrays."""
+        self._run_beside(TANGENT, tangents, may_overlap=True)
+
+    def _run_beside(self, prefix: str, further: Mapping[str, Tensor], may_overlap: bool) -> None:
+        types = {prefix + name: self.plan.types[name] for name in further}
+        addresses = {prefix + name: address(tensor) for name, tensor in further.items()}
         dtypes = tuple((name, type.dtype) for name, type in types.items())
-        variant = Variant(False, dtypes, find_aliases(types, addresses, types) if self.may_overlap else ())
+        aliases = find_aliases(types, addresses, types) if may_overlap else ()
+        variant = Variant(False, dtypes, aliases, is_tangent=prefix == TANGENT)
         run_schedule(self.plan.schedule(variant), [*self.words, *addresses.values()])
 
     def run_adjoint(self, gradients: Mapping[str, Tensor]) -> None:

@@ -12,15 +12,16 @@ from difflab.runtime.kernels.aliases import Alias, ArrayType
 from difflab.runtime.kernels.analysis import Analysis
 from difflab.runtime.kernels.kernel_tracing import RANDOM_KEY, TracedKernel
 from difflab.runtime.kernels.regions import Move, Region
-from difflab.runtime.kernels.schedules import GRADIENT, MARKS, Request, make_schedule
+from difflab.runtime.kernels.schedules import GRADIENT, MARKS, TANGENT, Request, make_schedule
 
 
 class Variant(NamedTuple):
-    """What to run, and on which further arrays: gradients or marks, whose addresses follow the kernel's own words."""
+    """What to run, and on which further arrays: gradients, tangents or marks, whose addresses follow its words."""
 
     is_adjoint: bool = False
     dtypes: tuple[tuple[str, torch.dtype], ...] = ()  # of those, by name, or new ones for the kernel's own arrays
     aliases: tuple[Alias, ...] = ()  # among the further arrays
+    is_tangent: bool = False
 
 
 class Plan:
@@ -71,9 +72,11 @@ class Plan:
     def _request(self, variant: Variant, threads: int) -> Request:
         analysis, types = self.analysis, dict(self.types)
         for name, dtype in variant.dtypes:
-            types[name] = ArrayType(dtype, types[name.removeprefix(GRADIENT).removeprefix(MARKS)].shape)
+            types[name] = ArrayType(
+                dtype, types[name.removeprefix(GRADIENT).removeprefix(MARKS).removeprefix(TANGENT)].shape
+            )
         threads = 1 if self.traced.code.prints else threads
-        replayed = self.replayed if variant.is_adjoint else None
+        replayed = self.replayed if variant.is_adjoint or variant.is_tangent else None
         is_parallel = not self._check_order or (threads > 1 and not replayed and analysis.is_parallel)
         aliases = self._aliases + variant.aliases
         return Request(
@@ -85,6 +88,7 @@ class Plan:
             analysis.iterations,
             self._backend,
             threads,
+            variant.is_tangent,
         )
 
     def _region(self, name: str, *, is_written: bool) -> Region:

@@ -1,4 +1,4 @@
-"""Compiles a traced kernel, or its generated adjoint, for the arrays of a launch."""
+"""Compiles a traced kernel, or a derivative of it, for the arrays of a launch."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from difflab.compiler.tasks import Given, Memory, Options, Task, Window, split_d
 from difflab.runtime.kernels.aliases import Alias, ArrayType
 from difflab.runtime.kernels.kernel_tracing import ELEMENT_TYPES, RANDOM_KEY, TracedKernel
 
-GRADIENT, MARKS = "grad.", "marks of "  # start the names of a launch's further arrays
+GRADIENT, MARKS, TANGENT = "grad.", "marks of ", "tangent of "  # start the names of a launch's further arrays
 
 _log = logging.getLogger("difflab")
 
@@ -26,26 +26,31 @@ class Request(NamedTuple):
 
     types: tuple[tuple[str, ArrayType], ...]  # of its arrays, by name
     aliases: tuple[Alias, ...]
-    replayed: frozenset[str] | None  # for an adjoint
+    replayed: frozenset[str] | None  # for a derivative
     is_parallel: bool
     extents: tuple[int, ...]
     iterations: int
     backend: Backend
     threads: int
+    is_tangent: bool
 
 
 def make_schedule(kernel: TracedKernel, request: Request) -> Schedule:
-    binder, code = _Binder(request), kernel.code
+    binder, code, role = _Binder(request), kernel.code, "Kernel"
     binding = Binding(binder.bind(code.arrays, ""), binder.constants, binder.bind(code.arrays, MARKS), mark_stores)
     if request.replayed is not None:
         replayed = {own.memory for array, own in binding.arrays.items() if own and array.memory in request.replayed}
-        binding = binding._replace(gradients=binder.bind(code.arrays, GRADIENT), replayed=tuple(sorted(replayed)))
+        binding = binding._replace(replayed=tuple(sorted(replayed)))
+        if request.is_tangent:
+            binding, role = binding._replace(tangents=binder.bind(code.arrays, TANGENT)), "The tangent of kernel"
+        else:
+            binding, role = binding._replace(gradients=binder.bind(code.arrays, GRADIENT)), "The adjoint of kernel"
     numbers = [parameter.name for parameter in kernel.parameters if parameter.kind in ("int", "float")]
     arguments = {name: Given(name) for name in (*numbers, RANDOM_KEY)} | binder.arguments
     innermost_first = tuple(reversed(range(max(len(request.extents), 4))))
     divided, short = split_depth(request.extents), _short_depths(request.extents, kernel.precision)
     options = Options(kernel.precision, False, innermost_first, divided, request.is_parallel, short)
-    name = f"{'Kernel' if request.replayed is None else 'The adjoint of kernel'} {kernel.name}"
+    name = f"{role} {kernel.name}"
     whole = code_of(code, binding, options)
     tasks = [
         Task(whole.with_loop(number), arguments, request.iterations, name=name, extents=request.extents)
@@ -105,5 +110,5 @@ class _Binder:
             return found[1:] if found else own if own in self._types else None
 
         return alias.is_same_view and all(
-            place(start + name) == place(start + alias.memory) for start in (GRADIENT, MARKS)
+            place(start + name) == place(start + alias.memory) for start in (GRADIENT, MARKS, TANGENT)
         )

@@ -1,28 +1,36 @@
 """A traced stage in one sweep: the fields that it touches there, and the launcher's task for it."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from difflab.compiler.analysis.footprint import Footprint
 from difflab.compiler.analysis.linear_forms import Valuation, size_name
 from difflab.compiler.cpu import machine
 from difflab.compiler.cpu.emission.vector_loops import FEWEST_MASKED
 from difflab.compiler.ir.nodes import Array
+from difflab.compiler.passes.each_tangent import TANGENT_COUNT
 from difflab.compiler.passes.specialise import component_axes
 from difflab.compiler.pipeline import Binding, code_of
 from difflab.compiler.tasks import STEP, SUBSTEP, Given, Memory, Options, Task, split_depth
-from difflab.program.program import Slot, forbidden_write, marks_of
+from difflab.program.program import TANGENT, Slot, forbidden_write, marks_of
 from difflab.program.stages import GRADIENT
 from difflab.runtime.arrays import TYPE_NAMES, Shaped
 from difflab.runtime.stages import frames
 from difflab.runtime.stages.marking import MARK, marking_for
-from difflab.runtime.stages.names import Names
+from difflab.runtime.stages.names import Field, Names
 from difflab.runtime.stages.stage_tracing import TracedStage, trace_stage
 
 Arrays = Mapping[tuple[Slot, bool], Shaped]  # by slot, and whether each is a gradient
 
 _LONG_INNER_LOOP = 4  # vectors of iterations
+
+
+class Tangents(NamedTuple):
+    number: int  # of them
+    array_of: Callable[[Field], Shaped | None]
 
 
 class BoundStage:
@@ -74,12 +82,45 @@ class BoundStage:
         binder = _Binder(self, arrays, stand_ins)
         values = binder.values()
         gradients = {array: binder.gradient(array, sums) for array in values}
-        written = self.footprint.writes & stand_ins.keys()
-        replayed = sorted(
-            {own.memory for array, own in values.items() if own and self.fields[array.memory].label in written}
-        )
         wanted = {array: gradient for array, gradient in gradients.items() if gradient is not None}
-        return self._task(binder, Binding(values, self.constants, gradients=wanted, replayed=tuple(replayed)), arrays)
+        binding = Binding(values, self.constants, gradients=wanted, replayed=self._replayed(values, stand_ins))
+        return self._task(binder, binding, arrays)
+
+    def tangent_task(self, arrays: Arrays, stand_ins: Mapping[str, Shaped], tangents: Tangents) -> Task:
+        """As for an adjoint, but those of the `stand_ins` that it writes have a copy for each tangent."""
+        binder = _Binder(self, arrays, stand_ins)
+        values, pushed = binder.values(), binder.tangents(tangents.array_of)
+        binding = Binding(values, self.constants, replayed=self._replayed(values, stand_ins), tangents=pushed)
+        return self._for_each_tangent(binder, binding, arrays, tangents.number)
+
+    def transposed_task(self, arrays: Arrays, tangents: Tangents) -> Task:
+        """Of a hand-written adjoint that is linear in its gradients: its transpose, on their fields' tangents."""
+
+        def in_place_of(field: Field) -> Shaped | None:
+            return tangents.array_of(field._replace(is_gradient=False)) if field.is_gradient else None
+
+        found = {(field.slot, True): in_place_of(field) for field in self.fields.values() if field.is_gradient}
+        binder = _Binder(self, {**arrays, **{key: own for key, own in found.items() if own is not None}})
+        binding = Binding(binder.values(), self.constants, gradients=binder.tangents(in_place_of))
+        return self._for_each_tangent(binder, binding, arrays, tangents.number)
+
+    def _replayed(self, values: Mapping[Array, Array | None], stand_ins: Mapping[str, Shaped]) -> tuple[str, ...]:
+        written = self.footprint.writes & stand_ins.keys()
+        memories = {own.memory for array, own in values.items() if own and self.fields[array.memory].label in written}
+        return tuple(sorted(memories))
+
+    def _for_each_tangent(self, binder: "_Binder", binding: Binding, arrays: Arrays, count: int) -> Task:
+        memories = {own.memory for own in (binding.tangents or binding.gradients or {}).values()}
+        task = self._task(binder, binding._replace(per_tangent=(*sorted(memories), *binding.replayed)), arrays)
+        options = task.code.options
+        options = options._replace(depths=tuple(1 + d for d in options.depths), split_depth=1 + options.split_depth)
+        return task._replace(
+            code=dataclasses.replace(task.code, options=options),
+            arguments={**task.arguments, TANGENT_COUNT: count},
+            elements=count * task.elements,
+            name=f"The tangent of stage {self.sweep.stage.name}",
+            extents=(count, *task.extents),
+        )
 
     def memory(self, array: Shaped, frame: str) -> Memory:
         """What it sees of an array under the name `now`, `next` or `p`."""
@@ -156,6 +197,11 @@ class _Binder:
     def gradient(self, array: Array, sums: Mapping[str, Shaped]) -> Array | None:
         field = self._fields[array.memory]
         return self._bind(array, GRADIENT, sums.get(field.label) or self._arrays.get((field.slot, True)), field.frame)
+
+    def tangents(self, array_of: Callable[[Field], Shaped | None]) -> dict[Array, Array]:
+        fields = {array: self._fields[array.memory] for array in self._bound.stage.traced.arrays}
+        bound = {array: self._bind(array, TANGENT, array_of(field), field.frame) for array, field in fields.items()}
+        return {array: own for array, own in bound.items() if own is not None}
 
     def marks(self, array: Array, label: str) -> Array:
         marks = self._bind(array, marks_of(""), self._arrays[Slot("scratch", marks_of(label)), False], "now")

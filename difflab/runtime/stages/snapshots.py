@@ -3,6 +3,7 @@
 If the stage writes the field too, its adjoint replays those writes. It uses a second copy, so it can run again.
 """
 
+import dataclasses
 from collections.abc import Iterable
 
 import torch
@@ -38,6 +39,32 @@ def bring_back(
             stand_ins[label] = arrays[_work(label), False]
             tasks.append(_copy(stage, stand_ins[label].memory("now"), snapshot.memory("now")))
     return tasks, stand_ins
+
+
+def field_for_tangents(label: str, type: FrameType, count: int) -> Scratch:
+    """On which each of so many tangents replays a stage's writes."""
+    work = fields(0, label, type._replace(shape=(count, *type.shape)), is_replayed=True)[-1]
+    return dataclasses.replace(work, name=_work_of_tangents(label).name)
+
+
+def bring_back_for_tangents(
+    stage: BoundStage, number: int, labels: Iterable[str], arrays: Arrays
+) -> tuple[list[Task], dict[str, Shaped]]:
+    """As `bring_back`."""
+    tasks, stand_ins = [], {}
+    for label in labels:
+        stand_ins[label] = snapshot = arrays[_snapshot(number, label), False]
+        if label in stage.footprint.writes:
+            stand_ins[label] = arrays[_work_of_tangents(label), False]
+            target, source = stand_ins[label].memory("now"), snapshot.memory("now")
+            arguments: dict[str, float | Memory] = {"target": target, "tensor": source, "count": source.length}
+            arguments["copies"] = stand_ins[label].frame[0]
+            tasks.append(Task(helper_functions.repeat(target.type), arguments, target.length, *stage.schedule()))
+    return tasks, stand_ins
+
+
+def _work_of_tangents(label: str) -> Slot:
+    return Slot("scratch", f"replays of {label}")
 
 
 def _snapshot(number: int, label: str) -> Slot:

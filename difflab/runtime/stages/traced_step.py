@@ -1,6 +1,7 @@
 """A program whose stages have been traced: all that a launch plan asks of the compiler."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,14 +10,16 @@ import torch
 from torch import Tensor
 
 from difflab.compiler.analysis.footprint import Access, Footprint
+from difflab.compiler.autodiff.forward import is_linear_in
 from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
 from difflab.compiler.frontend.outside import OutsideValues
 from difflab.compiler.tasks import Task
+from difflab.program.blocks.solve import is_substitution
 from difflab.program.program import ACTION, RANDOM_KEY, TIMELESS, Program, Scratch, Slot, locate, marks_of
-from difflab.program.stages import GRADIENT
+from difflab.program.stages import GRADIENT, Solving
 from difflab.runtime.arrays import TYPE_NAMES, FrameType, Shaped
 from difflab.runtime.stages import declared, long_sums, snapshots, step_order
-from difflab.runtime.stages.bound_stage import Arrays, BoundStage
+from difflab.runtime.stages.bound_stage import Arrays, BoundStage, Tangents
 from difflab.runtime.stages.frames import RANDOM_KEY_LABEL
 from difflab.runtime.stages.names import Names
 from difflab.runtime.stages.step_order import Accesses, Replacement
@@ -147,6 +150,63 @@ class TracedStep:
                 sums[label] = total
         return [*before, stage.generated_adjoint_task(arrays, stand_ins, sums), *after]
 
+    def tangent_tasks(self, number: int, arrays: Arrays, tangents: Tangents) -> list[Task]:
+        """What carries tangents through a sweep of elements, which has just run."""
+        stage = self._stages[number]
+        assert stage is not None
+        if number in self._transposable:
+            return [stage.adjoint.transposed_task(arrays, tangents)]
+        if is_substitution(stage.sweep):  # whose solve iterates instead
+            return []
+        if stage.sweep.stage.tangent_from_adjoint:
+            raise ValueError(
+                f"The adjoint of stage {stage.sweep.stage.name} does more than add and scale gradients, so it has no "
+                "transpose. Leave out tangent_from_adjoint."
+            )
+        if not any(tangents.array_of(stage.fields[label]) for label in stage.stage.traced.footprint.writes):
+            return []
+        labels = self._snapshots.get(number, ())
+        before, stand_ins = snapshots.bring_back_for_tangents(stage, number, labels, arrays)
+        return [*before, stage.tangent_task(arrays, stand_ins, tangents)]
+
+    def scratch_for_tangents(self, count: int) -> list[Scratch]:
+        """What the tasks for so many tangents need, besides the tangents."""
+        fields = []
+        for number, labels in self._snapshots.items():
+            written = self.touched_by(number).writes.intersection(labels)
+            fields += [snapshots.field_for_tangents(label, self._type(label), count) for label in sorted(written)]
+        return list(dict.fromkeys(fields))
+
+    @functools.cached_property
+    def _transposable(self) -> set[int]:
+        """The sweeps whose tangent is to be the transpose of their adjoint, and can be."""
+        found = set()
+        for number, stage in enumerate(self._stages):
+            if stage and stage.sweep.stage.tangent_from_adjoint:
+                self._watch(stage.adjoint)
+                gradients = {label for label in stage.adjoint.fields if label.startswith(GRADIENT)}
+                found |= {number} if is_linear_in(stage.adjoint.stage.traced.code, gradients) else set()
+        return found
+
+    def transposed_inverse(self, solve: Solving) -> list[int]:
+        """The sweeps of a solve's `inverse` or `substitute`."""
+        return [
+            number
+            for number, sweep in enumerate(self.program.sweeps)
+            if is_substitution(sweep, solve) or (sweep.solve == solve and sweep.role in ("inverse", "substitute"))
+        ]
+
+    def has_tangent_in_launch(self, solve: Solving) -> bool:
+        return bool(self._transposable.intersection(self.transposed_inverse(solve)))
+
+    def gradients_touched_by(self, number: int) -> set[str]:
+        """The labels of the fields whose gradients a sweep is bound to."""
+        labels = frozenset.union(*self.touched_by(number))
+        return {label.removeprefix(GRADIENT) for label in labels if label.startswith(GRADIENT)}
+
+    def slot_of(self, label: str) -> Slot:
+        return self._slots[label]
+
     def touched_by(self, number: int) -> Touched:
         """Nothing, for a torch stage."""
         stage = self._stages[number]
@@ -178,6 +238,14 @@ class TracedStep:
         refusal, replacements = self._judged(torch_stages, torch_adjoints)
         if refusal:
             raise ValueError(refusal)
+        self._check_replacements(replacements, arrays)
+
+    def check_tangents(self, arrays: Mapping[Slot, Tensor], torch_stages: Mapping[int, Touched]) -> None:
+        """After a pass with tangents, which bookkeeping leaves as they were."""
+        found, sweeps = self._judged(torch_stages, None).replacements, self.program.sweeps
+        self._check_replacements([own for own in found if sweeps[own.sweep].stage.kind == "bookkeeping"], arrays)
+
+    def _check_replacements(self, replacements: Sequence[Replacement], arrays: Mapping[Slot, Tensor]) -> None:
         for number, store, earlier in replacements:
             stage, before = (self.program.sweeps[place].stage for place in (number, earlier))
             marks = arrays.get(Slot("scratch", marks_of(store.memory)))

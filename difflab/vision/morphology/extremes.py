@@ -55,6 +55,27 @@ def _count(source: Array, least: Array, counts: Array, offsets: Array, heights: 
         ties[n] = total
 
 
+def _push(
+    source: Array,
+    least: Array,
+    rates: Array,
+    offsets: Array,
+    heights: Array,
+    rises: Array,
+    first: int,
+    softness: float,
+    is_smooth: Static,
+    sums: Array,
+) -> None:
+    """Adds up the tangents of the cells that claim each minimum: the source's `rates` less the heights' `rises`."""
+    for n in range(first, sums.shape[0] - first):
+        best, total = least[n], 0.0
+        for k in range(offsets.shape[0]):
+            claim = _claim(source[n + offsets[k]] - heights[k], best, softness, is_smooth)
+            total += claim * (rates[n + offsets[k]] - rises[k])
+        sums[n] = total
+
+
 def _collect(
     source: Array,
     least: Array,
@@ -95,9 +116,9 @@ def _collect_heights(
         sums[group, k, column] = total
 
 
-_MINIMUM, _COUNT, _COLLECT, _COLLECT_HEIGHTS = (
+_MINIMUM, _COUNT, _PUSH, _COLLECT, _COLLECT_HEIGHTS = (
     Kernel(function, check_indices=False, check_order=False)
-    for function in (_minimum, _count, _collect, _collect_heights)
+    for function in (_minimum, _count, _push, _collect, _collect_heights)
 )
 
 
@@ -153,12 +174,7 @@ class SlidingMinimum(Primitive):
         by_structure, layout = torch.zeros_like(structure), _Layout(padded, structure.shape)
         flat = layout.new()
         if padded.numel():
-            passes, levels = self._passes(call, layout), self._levels(call, layout)
-            steps = [(*levels[n : n + 2], *window) for n, window in enumerate(passes)]
-            ties = layout.new(1)
-            for source, least, *window in steps if not softness else ():
-                counts, ties = ties, layout.new()
-                _COUNT.run(source, least, counts, *window, layout.first, ties)
+            steps, ties = self._steps_and_ties(call, layout)
             torch.div(seeds[0], layout.images(ties)[layout.valid], out=layout.images(flat)[layout.valid])
             for source, least, *window in reversed(steps):
                 given = source, least, flat, *window, layout.first, softness, softness > 0
@@ -173,6 +189,29 @@ class SlidingMinimum(Primitive):
                     _COLLECT.run(*given, flat)
         found = layout.images(flat), by_structure
         return [gradient.clone() for gradient, want in zip(found, wanted, strict=False) if want]
+
+    def tangents(self, call: Call, outputs: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Tensor]:
+        (padded, structure, footprint), (softness,), (of_image, of_structure, _) = call.inputs, call.reals, tangents
+        if not padded.numel():
+            return [torch.zeros_like(outputs[0])]
+        layout = _Layout(padded, structure.shape)
+        (steps, ties), rates = self._steps_and_ties(call, layout), layout.new()
+        if of_image is not None:
+            layout.images(rates).copy_(of_image)
+        for source, least, offsets, heights in steps:
+            rises = torch.zeros_like(heights) if self.is_flat or of_structure is None else of_structure[footprint]
+            given, rates = (source, least, rates, offsets, heights, rises), layout.new()
+            _PUSH.run(*given, layout.first, softness, softness > 0, rates)
+        return [layout.images(rates)[layout.valid] / layout.images(ties)[layout.valid]]
+
+    def _steps_and_ties(self, call: Call, layout: _Layout) -> tuple[list[tuple[Tensor, ...]], Tensor]:
+        """The source, result, offsets and heights of each pass; and how many cells share each minimum at the end."""
+        levels, ties = self._levels(call, layout), layout.new(1)
+        steps = [(*levels[n : n + 2], *window) for n, window in enumerate(self._passes(call, layout))]
+        for source, least, *window in steps if not call.reals[0] else ():
+            counts, ties = ties, layout.new()
+            _COUNT.run(source, least, counts, *window, layout.first, ties)
+        return steps, ties
 
     def _passes(self, call: Call, layout: _Layout) -> list[tuple[Tensor, Tensor]]:
         """Offsets and heights. A flat box is a line along each axis in turn."""

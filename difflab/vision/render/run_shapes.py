@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import difflab as dl
 from difflab.interfaces.modules import PhysicalModule, opaquely
 from difflab.quantities import as_tensor
-from difflab.torch_modes import is_traced, outside_inference
+from difflab.torch_modes import has_derivative, has_tangent, is_traced, outside_inference
 from difflab.vision.render.appearance import appearance_of, in_environment
 
 SHAPES = ("radius", "box", "links", "link_anchors", "link_radius")  # the keys of an appearance that are no camera's
@@ -62,7 +62,9 @@ class RunShapes:
         self, renderer: PhysicalModule, values: Mapping[str, Tensor], sizes: Sequence[int]
     ) -> dict[str, Tensor]:
         """Those that differ from the first, or have a gradient. They are kept, since a run has many states."""
-        wants_gradient = [value.requires_grad and torch.is_grad_enabled() for value in values.values()]
+        wants_gradient = [
+            has_tangent(value) or (value.requires_grad and torch.is_grad_enabled()) for value in values.values()
+        ]
         setting, last = (sizes, wants_gradient, renderer.dtype, renderer.device), self._last
         if last is not None and last[0] == setting and all(map(_are_same, last[1], values.values())):
             return last[2]
@@ -70,9 +72,9 @@ class RunShapes:
             shapes = {
                 name: shape
                 for (name, first), shape in zip(self._first.items(), self.compute(renderer, values, sizes), strict=True)
-                if shape.requires_grad or isinstance(first, nn.Parameter) or (shape != first.to(shape)).any()
+                if has_derivative(shape) or isinstance(first, nn.Parameter) or (shape != first.to(shape)).any()
             }
-            if not any(shape.requires_grad for shape in shapes.values()):
+            if not any(has_derivative(shape) for shape in shapes.values()):
                 self._last = setting, [value.detach().clone() for value in values.values()], shapes
         return shapes
 
@@ -100,7 +102,7 @@ def _full_shape(name: str, points: int, links: int, dimension: int) -> tuple[int
 
 
 def _is_like(own: Tensor, first: Tensor) -> bool:
-    return own is first or (own.shape == first.shape and not own.requires_grad)
+    return own is first or (own.shape == first.shape and not has_derivative(own))
 
 
 def _are_same(one: Tensor, other: Tensor) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from difflab.torch_modes import has_derivative
 from difflab.vision.render import water_optics as optics
 from difflab.vision.render import water_surface
 
@@ -36,7 +37,7 @@ class View:
         self._offset = optics.still_offset(depth, index, toward_eye)
         self._convergence = (nearness / toward_eye[:, 2])[:, None]
         self._zoom = 1 / (1 + depth / index * nearness)[:, None]
-        is_learned = tilt.requires_grad or nearness.requires_grad
+        is_learned = has_derivative(tilt) or has_derivative(nearness)
         self._is_overhead = not (is_learned or (tilt.any() | nearness.any()))
 
     def rays(self, height: Tensor, count: int) -> Rays:

@@ -1,0 +1,167 @@
+"""The plan of a launch in forward mode: each stage, and just after it the code that carries tangents through it.
+
+Several tangents share the stages' one run. Each float array has a second, whose frames have an axis for the tangents
+first. That of a scratch field keeps no history.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+
+import torch
+
+from difflab.program.program import ACTION, TANGENT, Program, Scratch, Slot, tangent_slot
+from difflab.program.stages import Solving
+from difflab.runtime import segments
+from difflab.runtime.arrays import FrameType, Shaped
+from difflab.runtime.layout import GRADIENTS, HISTORIES, GradientLayout
+from difflab.runtime.plan import Plan, Planner
+from difflab.runtime.segments import HostTask, Item, Pass
+from difflab.runtime.stages.bound_stage import Tangents
+from difflab.runtime.stages.names import Field
+
+
+class TangentPlanner(Planner):
+    """For `count` tangents of the state, the actions and the `varied` parameters, in each of `batch` environments."""
+
+    def __init__(self, primal: Planner, varied: frozenset[Slot], batch: int, count: int) -> None:
+        program, self.count = primal.program, count
+        parameters = [slot for slot in program.input_slots if slot.role == "parameter"]
+        shared = frozenset(parameters) if batch == 1 else primal.shared
+        shared |= {tangent_slot(slot) for slot in shared & varied}
+        super().__init__(primal.traced, primal.inputs, batch, shared, primal.options, primal.backend)
+        floats = [slot for slot, type in self.types.items() if type.dtype.is_floating_point]
+        pushed = [slot for slot in floats if (slot in varied if slot.role == "parameter" else self._may_vary(slot))]
+        self.tangents = {slot: tangent_slot(slot) for slot in pushed}
+        self.iterated = [names for names in _solves_of(program) if not self.traced.has_tangent_in_launch(names)]
+        self.may_have_lanes &= not self.iterated
+        added = {tangent_slot(slot): self._for_each(self.types[slot]) for slot in pushed}
+        self.program = _with_arrays(program, added, self.traced.scratch_for_tangents(count))
+        self.types = {**self.types, **added}
+        for field in self.program.scratch:
+            dtype = torch.int32 if field.is_integer else torch.float64 if field.is_double else self._precision
+            self.types.setdefault(Slot("scratch", field.name), FrameType(dtype, field.shape))
+
+    @property
+    def _precision(self) -> torch.dtype:
+        return self.types[Slot("action", ACTION)].dtype
+
+    def plan(self, steps: int, every: int) -> "TangentPlan":
+        return self._memo.call(TangentPlan, self, steps, every, self.backend.thread_count())
+
+    def _may_vary(self, slot: Slot) -> bool:
+        """What only bookkeeping writes has no tangent, unless a `Solve` finds it."""
+        program = self.traced.program
+        if slot.role != "scratch" or program.has_torch_stages:
+            return True
+        differentiated = (number for number, sweep in enumerate(program.sweeps) if sweep.is_differentiated)
+        is_written = any(f"now.{slot.name}" in self.traced.touched_by(number).writes for number in differentiated)
+        return is_written or any(slot.name in names[:2] for names in _solves_of(program))
+
+    def _for_each(self, type: FrameType) -> FrameType:
+        return type._replace(shape=(self.count, *type.shape))
+
+
+def _solves_of(program: Program) -> list[Solving]:
+    return list(dict.fromkeys(sweep.solve for sweep in program.sweeps if sweep.solve))
+
+
+def _with_arrays(program: Program, added: Mapping[Slot, FrameType], scratch: Sequence[Scratch]) -> Program:
+    def names(*roles: str) -> list[str]:
+        return [slot.name for slot in added if slot.role in roles]
+
+    def fields(role: str) -> Iterator[Scratch]:
+        for slot, (dtype, shape) in added.items():
+            if slot.role == role:
+                yield Scratch(slot.name, shape, False, is_transient=role == "scratch", is_double=dtype == torch.float64)
+
+    of_varying = {TANGENT + parameter.name for parameter in program.varying}
+    return dataclasses.replace(
+        program,
+        state=(*program.state, *names("state", "observed")),
+        scratch=(*program.scratch, *scratch, *fields("scratch")),
+        parameters=(*program.parameters, *names("parameter")),
+        signals=(*program.signals, *fields("signal")),
+        varying=(*program.varying, *(field for field in fields("action") if field.name in of_varying)),
+        has_tangents=True,
+    )
+
+
+class TangentPlan(Plan):
+    def __init__(self, planner: TangentPlanner, steps: int, every: int, threads: int) -> None:
+        super().__init__(planner, steps, every, threads)
+        self.count, self._tangents, self._iterated = planner.count, planner.tangents, planner.iterated
+
+    def tangent_solve(self, names: Solving, written: Collection[str]) -> "TangentSolvePlan":
+        return self._memo.call(TangentSolvePlan, self, names, tuple(written))
+
+    def items_for(self, number: int, tangents: Tangents) -> list[Item]:
+        """What carries tangents through a sweep that has run."""
+        sweep = self.program.sweeps[number]
+        if not sweep.is_differentiated:
+            return []
+        if sweep.stage.kind == "array":
+            return [HostTask("tangent", number)]
+        return [*self.traced.tangent_tasks(number, self.arrays_with({}), tangents)]
+
+    def _stage_items(self, order: Sequence[int]) -> Iterator[Item]:
+        arrays, sweeps = self.arrays_with({}), self.program.sweeps
+        tangents = Tangents(self.count, self._tangent_of)
+        last_of_solves = {sweep.solve: number for number, sweep in enumerate(sweeps) if sweep.role == "residual"}
+
+        def after(number: int) -> list[Item]:
+            is_solved = any(last_of_solves[names] == number for names in self._iterated)
+            return self.items_for(number, tangents) + [HostTask("tangent solve", number)] * is_solved
+
+        return segments.items_of(self.traced, order, arrays, False, self.options.is_stepped, after)
+
+    def _tangent_of(self, field: Field) -> Shaped | None:
+        slot = self._tangents.get(field.slot)
+        return None if slot is None else self.layout.arrays[slot]
+
+
+class TangentSolvePlan:
+    """The passes of a solve whose tangent is found by iteration. Their own arrays lie in a second arena.
+
+    `product` takes the *probe* of the unknown, which is a trial tangent, to those of what the residual's stages write.
+    `transposed_inverse` is the solve's `inverse` or `substitute`, on gradients and work fields of its own.
+    """
+
+    def __init__(self, plan: TangentPlan, names: Solving, written: tuple[str, ...]) -> None:
+        self._plan, self._names, layout = plan, names, plan.layout
+        self._keys: list[Hashable] = [*plan.keys, HISTORIES, GRADIENTS]
+        self._inverting = plan.traced.transposed_inverse(names)
+        labels = [label for number in self._inverting for label in plan.traced.gradients_touched_by(number)]
+        slots = {plan.traced.slot_of(label) for label in (*labels, f"now.{names.unknown}", f"now.{names.residual}")}
+        self.gradients = GradientLayout(plan.traced, layout, slots, whole=())
+        self.arena = self.gradients.arena
+        self.probes = {
+            label: self._own_array(layout.arrays[tangent_slot(plan.traced.slot_of(label))])
+            for label in dict.fromkeys([f"now.{names.unknown}", f"now.{names.residual}", *written])
+        }
+        changed = {label for number in self._inverting for label in plan.traced.touched_by(number).writes}
+        work = (slot for slot in layout.transient if f"now.{slot.name}" in changed)
+        self._work = {(slot, False): self._own_array(layout.arrays[slot]) for slot in sorted(work)}
+
+    @functools.cached_property
+    def product(self) -> Pass:
+        plan, tangents = self._plan, Tangents(self._plan.count, lambda field: self.probes.get(field.label))
+        own = [
+            n for n, sweep in enumerate(plan.program.sweeps) if (sweep.solve, sweep.role) == (self._names, "residual")
+        ]
+        items = [item for number in own for item in plan.items_for(number, tangents)]
+        return Pass(items, self._keys, plan.layout, plan.threads, is_backwards=False)
+
+    @functools.cached_property
+    def transposed_inverse(self) -> Pass | None:
+        plan = self._plan
+        if not self._inverting:
+            return None
+        arrays = plan.arrays_with(self.gradients.arrays) | self._work
+        is_an_adjoint = plan.program.sweeps[self._inverting[0]].role is None
+        items = segments.items_of(plan.traced, self._inverting, arrays, is_an_adjoint)
+        return Pass(items, self._keys, plan.layout, plan.threads, is_backwards=False)
+
+    def _own_array(self, like: Shaped) -> Shaped:
+        shape = self._plan.layout.rows, 1, *like.frame
+        return self.arena.part(Slot("scratch", like.slot.name), False, like.dtype, shape, lanes=0)

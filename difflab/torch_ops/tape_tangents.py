@@ -1,0 +1,40 @@
+"""Forward mode on a tape: each launch changes the tangents of the tensors that it writes, in place."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from difflab.runtime.kernels.launch import Launch
+from difflab.torch_internals import tangent_of
+from difflab.torch_ops import transforms
+
+
+def run_with_tangents(launch: Launch, run: Callable[[], None], has_gradient: Callable[[Tensor], bool]) -> None:
+    """`run` runs the launch."""
+    floats = {name: tensor for name, tensor in launch.tensors.items() if tensor.is_floating_point()}
+    written = [tensor for name, tensor in floats.items() if name in launch.plan.footprint.writes]
+    if not written or all(tangent_of(tensor) is None for tensor in floats.values()):
+        return run()
+    with torch.no_grad():
+        for tensor in (tensor for tensor in written if tangent_of(tensor) is None):
+            tensor.add_(forward_ad.make_dual(torch.zeros_like(tensor.detach()), torch.zeros_like(tensor.detach())))
+    tangents = {name: own.contiguous() for name, tensor in floats.items() if (own := tangent_of(tensor)) is not None}
+    replayed = [launch.tensors[name].data for name in launch.plan.replayed]
+    before = [tensor.clone() for tensor in replayed]
+    run()
+    for tensor, copy in zip(replayed, before, strict=True):
+        tensor.copy_(copy)
+    launch.run_tangent(tangents)
+    if torch.is_grad_enabled() and any(map(has_gradient, [*floats.values(), *tangents.values()])):
+        for name in launch.plan.footprint.writes & tangents.keys():
+            _refuse_gradient(tangents[name])
+    return None
+
+
+def _refuse_gradient(tangent: Tensor) -> None:
+    """It depends on something with a gradient, in a way that torch does not know."""
+    if not tangent.requires_grad:
+        zero = tangent.new_zeros((), requires_grad=True)
+        tangent.add_(transforms.derivative(lambda given: [given[0].clone()], [zero])[0])
