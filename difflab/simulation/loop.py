@@ -110,8 +110,9 @@ class TimeLoop:
         length = segment_length(job.checkpoint, job.steps, bytes_per_step, state_bytes, scale)
         check_memory(job.steps, job.every, length, bytes_per_step * self._is_recorded, state_bytes, self._given.device)
         kept = 0 if length is None else first_kept(job.checkpoint, job.steps, bytes_per_step, scale)
-        bounds = itertools.pairwise([*range(0, kept, length or 1), kept, job.steps])
-        return [(start, stop, start < kept and torch.is_grad_enabled()) for start, stop in bounds]
+        first = int(self._policy is not None and kept > 0)  # that call may give a built-in policy its range
+        bounds = itertools.pairwise([*range(first), *range(first, kept, length or 1), kept, job.steps])
+        return [(start, stop, first <= start < kept and torch.is_grad_enabled()) for start, stop in bounds]
 
     def _checkpointed(self, segment: Callable[[], Piece], last: Piece) -> Piece:
         job, calls_simulator = self._job, self._stepper.calls_simulator

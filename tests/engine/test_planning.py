@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,7 +34,9 @@ def smoke():
 
 def test_fields_without_history(smoke, monkeypatch):
     expected = smoke()
-    monkeypatch.setattr(dl, "transient", lambda shape: shape)
+    monkeypatch.setattr(
+        "difflab.simulators.smoke.flow.dl", SimpleNamespace(**vars(dl) | {"transient": lambda shape: shape})
+    )
     close(smoke(), expected)
 
 
@@ -69,7 +73,7 @@ def test_the_plan_is_logged(smoke, caplog):
     with caplog.at_level(logging.DEBUG, "difflab"):
         smoke()
     assert "Forward: advect, diverge" in caplog.text
-    assert "Without history: divergence" in caplog.text
+    assert re.search(r"Without history: [^.]*divergence", caplog.text)
     assert "leave out: buoyancy" in caplog.text
 
 
