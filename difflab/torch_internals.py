@@ -157,6 +157,16 @@ def is_innermost_jvp() -> bool:
     return innermost is not None and innermost.key() == torch._C._functorch.TransformType.Jvp
 
 
+def is_transformed(value: object) -> bool:
+    """Whether it is one of `torch.func`'s wrappers."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def detached(tangent: Tensor) -> Tensor:
+    """Also for one that `is_vectorised`."""
+    return vectorised(unvectorised(tangent).detach()) if is_vectorised(tangent) else tangent.detach()
+
+
 def is_vectorised(tensor: Tensor) -> bool:
     """Whether it has the hidden axis of `vectorize=True` or `is_grads_batched=True`."""
     return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))

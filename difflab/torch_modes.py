@@ -3,26 +3,31 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from difflab import torch_internals
 
 
 def check_compiler_version() -> None:
-    """Comes early in each public call, before the code on which an older compiler would fail without saying why."""
-    if not torch_internals.CAN_COMPILE and torch.compiler.is_compiling():
-        _refuse_compiler()
+    """Comes early in each public call, before the code on which the compiler would fail without saying why."""
+    if torch.compiler.is_compiling():
+        _check_compiler()
 
 
 @torch_internals.constant_when_compiled
-def _refuse_compiler() -> None:
+def _check_compiler() -> None:
     """The compiler runs this, where it would take a plain `raise` for a reason to break the graph."""
-    raise RuntimeError(
-        f"difflab needs torch 2.13 or later under torch.compile, and this is {torch.__version__}. "
-        "Upgrade torch, or call difflab outside the compiled function."
-    )
+    if not torch_internals.CAN_COMPILE:
+        raise RuntimeError(
+            f"difflab needs torch 2.13 or later under torch.compile, and this is {torch.__version__}. "
+            "Upgrade torch, or call difflab outside the compiled function."
+        )
+    if torch_internals.is_in_forward_mode():
+        raise RuntimeError("difflab has no forward mode under torch.compile. Call it outside the compiled function.")
 
 
 def is_traced() -> bool:
@@ -37,6 +42,22 @@ def has_tangent(tensor: Tensor) -> bool:
 def has_derivative(tensor: Tensor) -> bool:
     """In either mode. Work may be left out only for a tensor that has none."""
     return tensor.requires_grad or has_tangent(tensor)
+
+
+class OutsideTangents(TorchFunctionMode):
+    """Notes whether the torch calls under it take a tensor of `torch.func`'s, whose tangent no op's inside sees."""
+
+    are_used = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.note(args, kwargs)
+        return function(*args, **(kwargs or {}))
+
+    def note(self, *things: object) -> None:
+        self.are_used |= any(map(torch_internals.is_transformed, torch_internals.pytree.tree_leaves(things)))
+
+    def if_in_forward_mode(self) -> AbstractContextManager[object]:
+        return self if torch_internals.is_in_forward_mode() else contextlib.nullcontext()
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:

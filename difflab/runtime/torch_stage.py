@@ -15,7 +15,7 @@ from difflab.program.stages import Sweep
 from difflab.program.state import NoOneClockError
 from difflab.runtime.purity import Origin, Origins, repeats
 from difflab.runtime.stages.traced_step import Touched
-from difflab.torch_modes import has_derivative
+from difflab.torch_modes import OutsideTangents, has_derivative
 
 _AGREEMENT = 1e-3  # between two sums of random terms, over the terms' norm
 _FRAMES = ("now", "next", "p")
@@ -276,11 +276,12 @@ class TorchStage:
         sees_tangents = (
             torch_internals.forward_mode_inside_op if torch_internals.is_in_forward_mode() else contextlib.nullcontext
         )
-        with torch_internals.autograd_inside_op(), sees_tangents():
+        outside = OutsideTangents()
+        with torch_internals.autograd_inside_op(), sees_tangents(), outside.if_in_forward_mode():
             watch = Origins()
             # `data` counts edits from 0, where a copy of an inference tensor starts at 1.
             read, written = self._evaluate(t, lambda _, view: view.detach().clone().data, watch)
-            uses_outside_tensor = any(map(has_derivative, written.values()))
+            uses_outside_tensor = outside.are_used or any(map(has_derivative, written.values()))
         if any(torch_internals.edit_count(tensor) for tensor in read.values()):
             problem = "edits a field in place. Assign a new tensor to a field that it does not read."
         elif uses_outside_tensor:

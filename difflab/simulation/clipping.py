@@ -8,6 +8,7 @@ from torch import Tensor
 
 from difflab.program.state import State, fields_of, make_state
 from difflab.simulation.job import Fields, Settings, Stepper
+from difflab.torch_internals import is_in_forward_mode
 
 
 def with_clipping(stepper: Stepper, settings: Settings) -> Stepper:
@@ -43,7 +44,7 @@ class _Clip(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.bounds, action = inputs[:2]
-        if not action.requires_grad:  # or the step would compute a gradient for it
+        if not action.requires_grad and not is_in_forward_mode():  # or the step would compute a gradient for it
             ctx.mark_non_differentiable(output[0])
 
     @staticmethod

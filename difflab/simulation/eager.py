@@ -22,7 +22,7 @@ def run(job: Job) -> Trajectory:
     goal_size = 0 if job.goals is None else job.goals.shape[2]
     may_trace = job.has_plain_policy and (not torch.is_autocast_enabled(sim.device.type) or job.has_built_in_policy)
     with full_precision(sim.device):
-        inputs = derive_inputs(sim, job.values, state)
+        inputs = derive_inputs(sim, job.values, state, job.settings.copies)
         extension = _policy_stages(job, inputs, goal_size, may_trace)
         calls_policy = job.policy is not None and not isinstance(extension, Control)
         until = None if job.until is None or calls_policy else trace_predicate(job.until, state)

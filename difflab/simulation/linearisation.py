@@ -1,6 +1,7 @@
 """`dl.linearise`: the Jacobians of one step, in pieces, by whichever of forward and reverse mode is cheaper."""
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from difflab.program.state import State, batch_of, fields_of, flattened
 from difflab.quantities import as_tensor
 from difflab.simulation.rollout import bytes_per_step, rollout
 from difflab.simulation.simulator import Simulator
+from difflab.torch_internals import is_in_forward_mode
 from difflab.torch_modes import is_traced, recordable
 
 _PIECE_BYTES = 2**26  # of the histories of the copies that run at once
@@ -49,6 +51,8 @@ def linearise(
         )
     values = sim._overridden(parameters, batch)  # as given: the rollout checks them
     by_parameters = [by_parameters] if isinstance(by_parameters, str) else by_parameters
+    if len(set(by_parameters)) < len(by_parameters):
+        raise ValueError(f"by_parameters names one twice: {list(by_parameters)}. Name each once.")
     for name in by_parameters:
         arguments.one_of("float parameter", name, [name for name in values if values[name].is_floating_point()])
     with torch.inference_mode(False):
@@ -123,7 +127,12 @@ def _jacobian(point: _Point) -> Tensor:
 
 
 def _suits_forward_mode(point: _Point) -> bool:
-    """Not if torch code may lack it, a hand-written derivative is to be believed, or a solve would iterate."""
+    """Not if torch code may lack it, a hand-written derivative is to be believed, or a solve would iterate.
+
+    Nor beside other threads or tangents, since torch has one level of forward mode for the whole process.
+    """
+    if threading.active_count() > 1 or is_in_forward_mode() or (point.varied and point.sim._has_hook("derive")):
+        return False
     step = point.sim._assembled_step(point.state)
     if step.operation or point.sim._is_intercepted() or is_traced():
         return False

@@ -73,7 +73,7 @@ def _one_step(
     state, values = _state_and_values(sim, names, iter(inputs[1:]), clock)
     check_finite("action", action, clock)
     settings = Settings(executor, largest_norm, over_median, copies)
-    stepper = stepper_for(sim, derive_inputs(sim, values, state), state, settings)
+    stepper = stepper_for(sim, derive_inputs(sim, values, state, copies), state, settings)
     return list(stepper.step(state, action).values())
 
 

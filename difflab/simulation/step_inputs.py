@@ -22,12 +22,14 @@ from difflab.runtime.devices import backend_of, usable_device
 from difflab.runtime.launch import Binding
 from difflab.runtime.memory import budget_scale
 from difflab.runtime.plan import Options, Planner, frame_types
+from difflab.runtime.purity import repeats
 from difflab.runtime.stages.traced_step import TracedStep
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Stepper
 from difflab.simulation.physical import Checked
-from difflab.torch_modes import full_precision, has_tangent
+from difflab.torch_modes import OutsideTangents, full_precision, has_tangent
 from difflab.torch_ops.advance import Advance
+from difflab.torch_ops.compiling import NoCopiesError
 
 Values = Mapping[str, Tensor]
 
@@ -145,14 +147,14 @@ class _Kept(NamedTuple):
     derive: object  # the class's hook then
 
 
-def derive_inputs(sim: Dynamics, values: Values, state: State) -> StepInputs:
-    """They are kept for as long as the parameters are."""
+def derive_inputs(sim: Dynamics, values: Values, state: State, copies: int = 1) -> StepInputs:
+    """They are kept for as long as the parameters are. See `Settings` for `copies`."""
     step, batch = sim._assembled_step(state), batch_of(state)
     kept: _Kept | None = values.derived.get(batch) if isinstance(values, Checked) and values.derived else None
     derive = vars(sim).get("derive") or type(sim).derive
     if kept and kept.inputs.step is step and kept.derive is derive:
         return kept.inputs
-    arrays, options = _arrays_and_options(sim, values, step.shapes, batch)
+    arrays, options = _arrays_of_copies(sim, values, step.shapes, batch, copies)
     check_options(dict(options), ())
     inputs = StepInputs(step, step.program.memo.call(_with_inputs, step.program, options, tuple(arrays)), state, arrays)
     if step.finer_if:
@@ -176,14 +178,37 @@ def _arrays_and_options(sim: Dynamics, values: Values, shapes: Shapes, batch: in
     return arrays, Constants((name, value) for name, value in derived.items() if name not in arrays)
 
 
+def _arrays_of_copies(
+    sim: Dynamics, values: Values, shapes: Shapes, batch: int, copies: int
+) -> tuple[Values, Constants]:
+    """A `derive` may join environments, or know their number. It then does not serve copies of them."""
+    if copies == 1 or not sim._has_hook("derive"):
+        return _arrays_and_options(sim, values, shapes, batch)
+    originals = {name: value.detach()[::copies] for name, value in values.items()}
+    expected, _ = _arrays_and_options(sim, originals, shapes, batch // copies)
+    try:
+        arrays, options = _arrays_and_options(sim, values, shapes, batch)
+    except (ValueError, RuntimeError) as error:
+        raise NoCopiesError from error
+    for name, own in expected.items():
+        found = arrays.get(name, own).detach()[::copies]
+        if found.shape[1:] != own.shape[1:] or not repeats(*torch.broadcast_tensors(found, own)):
+            raise NoCopiesError
+    return arrays, options
+
+
 def _derive(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
     spread = {name: allowed._spread(values[name]) for name, allowed in sim._declarations().items() if allowed.each}
     values = {**values, **spread}
     if not sim._has_hook("derive"):
         return values
     if not sim._may_cache_derived():
-        with torch_internals.autograd_inside_op():
+        outside = OutsideTangents()
+        with torch_internals.autograd_inside_op(), outside.if_in_forward_mode():
             alone = sim.derive({name: value.detach().clone() for name, value in values.items()}, shapes)
+        outside.note(dict(alone))
+        if outside.are_used:
+            raise ValueError("derive() uses an outside tensor that has a tangent. Make it one of the parameters.")
         for name in (name for name, value in alone.items() if isinstance(value, Tensor) and value.requires_grad):
             raise ValueError(
                 f"derive() makes {name} from an outside tensor that requires a gradient. Take that tensor from "
@@ -197,13 +222,20 @@ def _derive(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
 
 def _derive_with_tangents(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:
     """A `derive` may leave out work for what requires no gradient. So here all that has a tangent requires one."""
-    keeps_graph = torch.is_grad_enabled() and any(value.requires_grad for value in values.values())
+    tangents = [torch_internals.tangent_of(value) for value in values.values()]
+    keeps_graph = torch.is_grad_enabled() and any(
+        own is not None and own.requires_grad for own in (*values.values(), *tangents)
+    )
 
     def plain(value: Any) -> Any:
         if keeps_graph or not isinstance(value, Tensor) or not value.requires_grad:
             return value
         tangent = torch_internals.tangent_of(value)
-        return value.detach() if tangent is None else forward_ad.make_dual(value.detach(), tangent.detach())
+        return (
+            value.detach()
+            if tangent is None
+            else forward_ad.make_dual(value.detach(), torch_internals.detached(tangent))
+        )
 
     def marked(value: Tensor) -> Tensor:
         return value.clone().requires_grad_() if has_tangent(value) and not value.requires_grad else value

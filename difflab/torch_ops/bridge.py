@@ -126,16 +126,22 @@ class _Rules(NamedTuple):
     def tangents(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
         def push_forward(own: Tangents) -> Tangents:
             with full_precision(inputs[0].device), torch.no_grad():
-                return self.operation.tangents(self._call(inputs), outputs, own)
+                return self.operation.tangents(self._call(inputs), outputs, _like(inputs, own))
 
         return _maybe_vectorised(push_forward, tangents)
 
     def outputs_and_tangents(self, inputs: Sequence[Tensor], tangents: Tangents) -> tuple[list[Tensor], Tangents]:
         with full_precision(inputs[0].device), torch.no_grad():
-            return self.operation.push_forward(self._call(inputs), tangents)
+            return self.operation.push_forward(self._call(inputs), _like(inputs, tangents))
 
     def _call(self, inputs: Sequence[Tensor]) -> Call:
         return Call(inputs, self.integers, self.reals, notes={} if self.notes is None else self.notes)
+
+
+def _like(inputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+    """torch lets a tangent have another type than its value."""
+    pairs = zip(inputs, tangents, strict=True)
+    return [None if tangent is None else tangent.to(own.device, own.dtype).contiguous() for own, tangent in pairs]
 
 
 def _maybe_vectorised(function: Callable[[Sequence[Any]], Sequence[Any]], tensors: Tangents) -> Sequence[Any]:
@@ -164,11 +170,8 @@ def _run_with_duals(operation: Primitive, call: Call) -> list[Tensor]:
     is_special = torch.is_grad_enabled() and torch_internals.any_requires_grad(*given)
     if not given or is_special or any(map(torch_internals.is_vectorised, given)):
         return run_eagerly(operation, call)
-    call.inputs = [own.detach() for own in call.inputs]
-    with full_precision(call.inputs[0].device), torch.no_grad():
-        outputs, found = operation.push_forward(
-            call, [own if own is None else own.contiguous()[None] for own in tangents]
-        )
+    rules, inputs = _Rules(operation, call.integers, call.reals, None), [own.detach() for own in call.inputs]
+    outputs, found = rules.outputs_and_tangents(inputs, [None if own is None else own[None] for own in tangents])
     return _duals(outputs, [None if own is None else own[0] for own in found])
 
 

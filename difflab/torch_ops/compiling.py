@@ -4,9 +4,10 @@ That code checks values and sizes its arrays by them, which no graph can hold. T
 adjoint runs the code again.
 """
 
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.autograd import forward_ad
 
 from difflab import torch_internals
 from difflab.runtime.purity import repeats
+from difflab.torch_modes import recordable
 from difflab.torch_ops import bridge, transforms
 from difflab.torch_ops.transforms import Tangents
 
@@ -33,6 +35,10 @@ class Batching(NamedTuple):
     axes: tuple[int, ...]  # of its first inputs
     parameter_count: int  # of those after them, whose first axis is 1 or the batch. Any further ones have no batch.
     result_axis: int
+
+
+class NoCopiesError(Exception):
+    """Copies of the environments would not have their results. So each tangent takes a run of its own."""
 
 
 def opaquely(
@@ -102,7 +108,8 @@ class _Opaque(bridge.Primitive):
         count, batching = max(len(own) for own in tangents if own is not None), self.batching
         batched = 0 if batching is None else len(batching.axes) + batching.parameter_count
         if batching is not None and count > 1 and all(own is None for own in tangents[batched : self.input_count]):
-            return self._push_through_copies(call, tangents, count, batching)
+            with contextlib.suppress(NoCopiesError):
+                return self._push_through_copies(call, tangents, count, batching)
         first, start = list[Tensor](), torch.get_rng_state()
 
         def push_one(own: Tangents) -> Tangents:
@@ -134,8 +141,12 @@ class _Opaque(bridge.Primitive):
     def _evaluate_with_duals(
         self, inputs: Sequence[Tensor], tangents: Tangents, integers: Sequence[int]
     ) -> tuple[list[Tensor], Tangents]:
-        with torch_internals.forward_mode_inside_op(), torch.no_grad():
-            pairs = zip(inputs[: self.input_count], tangents, strict=False)
+        with torch.inference_mode(False), torch_internals.forward_mode_inside_op(), torch.no_grad():
+            plain = (
+                [None if own is None else recordable(own) for own in given]
+                for given in (inputs[: self.input_count], tangents)
+            )
+            pairs: Iterable[tuple[Any, Any]] = zip(*plain, strict=False)
             duals = [
                 own.detach() if tangent is None else forward_ad.make_dual(own.detach(), tangent)
                 for own, tangent in pairs

@@ -37,6 +37,7 @@ def op(
             Each maps to the name of an input of the same shape, or to a function from the inputs to a shape.
         adjoint: A kernel to use instead of the generated adjoint. It takes the same arguments, then the
             gradient of each float array in the same order, and adds to the gradients of the inputs.
+            Forward mode differentiates the kernel itself.
         check_indices: Raise for an index out of range, or for integers that overflow or are divided by zero.
             Unchecked, a wrong index can crash Python.
         check_order: Keep the gradient right whatever is overwritten. Without it, you vouch that nothing which the

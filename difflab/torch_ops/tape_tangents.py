@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from difflab.runtime.kernels.launch import Launch
-from difflab.torch_internals import tangent_of
+from difflab.torch_internals import is_vectorised, tangent_of
 from difflab.torch_ops import transforms
 
 
@@ -20,7 +20,7 @@ def run_with_tangents(launch: Launch, run: Callable[[], None], has_gradient: Cal
     with torch.no_grad():
         for tensor in (tensor for tensor in written if tangent_of(tensor) is None):
             tensor.add_(forward_ad.make_dual(torch.zeros_like(tensor.detach()), torch.zeros_like(tensor.detach())))
-    tangents = {name: own.contiguous() for name, tensor in floats.items() if (own := tangent_of(tensor)) is not None}
+    tangents = {name: _packed(launch, name, own) for name in floats if (own := tangent_of(floats[name])) is not None}
     replayed = [launch.tensors[name].data for name in launch.plan.replayed]
     before = [tensor.clone() for tensor in replayed]
     run()
@@ -31,6 +31,15 @@ def run_with_tangents(launch: Launch, run: Callable[[], None], has_gradient: Cal
         for name in launch.plan.footprint.writes & tangents.keys():
             _refuse_gradient(tangents[name])
     return None
+
+
+def _packed(launch: Launch, name: str, tangent: Tensor) -> Tensor:
+    if is_vectorised(tangent):
+        raise RuntimeError("A Tape carries one tangent at a time. Leave out vectorize=True, or use dl.op.")
+    packed = tangent.to(launch.tensors[name].dtype).contiguous()
+    if packed is not tangent and name in launch.plan.footprint.writes:
+        raise TypeError(f"A kernel writes '{name}', so its tangent must be {packed.dtype} too. Convert the tangent.")
+    return packed
 
 
 def _refuse_gradient(tangent: Tensor) -> None:

@@ -1,5 +1,7 @@
 """Forward mode, by each of torch's ways to ask for it. Each contract also sets it beside reverse mode."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import taichi as ti
 import torch
@@ -214,6 +216,7 @@ def test_morphology_shares_a_tangent_between_ties(softness):
 def test_linearise_gives_jacobians_to_parameters_in_any_pieces(monkeypatch, piece, ratio):
     monkeypatch.setattr("difflab.simulation.linearisation._PIECE_BYTES", piece)
     monkeypatch.setattr("difflab.simulation.linearisation._ROW_OVER_COLUMN", ratio)
+    monkeypatch.setattr("threading.active_count", lambda: 1)
     sim, x, rate = logistic(), torch.rand(50, 3, **DOUBLE), torch.rand(50, **DOUBLE)
     found = dl.linearise(sim, sim.initial_state(x=x), parameters={"rate": rate}, by_parameters=["rate"])
     close(found[0], (1 + 0.01 * rate[:, None] * (1 - 2 * x)).diag_embed(), 1e-12)
@@ -239,3 +242,60 @@ def test_a_tangent_that_would_be_lost_is_refused():
 
         with pytest.raises(ValueError, match="uses an outside tensor"):
             end_of(logistic([scale]), steps=1)(*point())
+
+
+def deriving(derive):
+    sim = logistic()
+    sim.__class__ = type("Deriving", (dl.Simulator,), {"derive": lambda self, values, shapes: derive(values)})
+    return sim
+
+
+@pytest.mark.parametrize("push", [func.jvp, by_duals])
+def test_a_tangent_may_have_another_type(push):
+    primals, tangents = point(), (torch.ones(3), torch.ones(()))
+    expected = func.jvp(by_torch, primals, tuple(own.double() for own in tangents))[1]
+    close(push(end_of(logistic()), primals, tangents)[1], expected, 1e-12)
+    close(push(op_with("y[i] = x[i] ** 2"), primals[:1], tangents[:1])[1], 2 * primals[0])
+
+
+@pytest.mark.parametrize("derive", [lambda p: {"rate": p["rate"].sum()[None]}, lambda p: {"rate": 1 * p["rate"]}])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_derive_may_join_environments(derive, mode):
+    primals = point()
+    expected = func.jacrev(by_torch, (0, 1))(*primals)
+    with mode():
+        for pair in zip(func.jacfwd(end_of(deriving(derive)), (0, 1))(*primals), expected, strict=True):
+            close(*pair, 1e-12)
+    close(jacobian(end_of(deriving(derive)), primals, vectorize=True, strategy="forward-mode")[1], expected[1], 1e-12)
+
+
+@pytest.mark.parametrize("place", ["derive", "stage"])
+def test_an_outside_tensor_with_a_tangent_is_refused_under_jacfwd(place):
+    primals = point()
+
+    def end(gain):
+        @dl.array_stage
+        def scale(now, next, p):
+            next.x = gain * now.x
+
+        sim = logistic([scale]) if place == "stage" else deriving(lambda p: {"rate": gain * p["rate"]})
+        return end_of(sim, steps=2)(*primals)
+
+    with pytest.raises(ValueError, match="uses an outside tensor"):
+        func.jacfwd(end)(point()[1])
+
+
+def test_forward_mode_is_refused_under_torch_compile():
+    with pytest.raises(Exception, match=r"no forward mode under torch\.compile"):
+        torch.compile(func.jacfwd(op_with("y[i] = x[i] ** 2")), backend="eager")(point()[0])
+
+
+def test_linearise_works_in_threads_and_among_tangents():
+    sim = logistic()
+    state = sim.initial_state(x=point()[0])
+    expected = (1 + 0.02 * (1 - 2 * state.x)).diag_embed()
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(lambda _: dl.linearise(sim, state)[0], range(40)):
+            close(found, expected, 1e-12)
+    with forward_ad.dual_level():
+        close(dl.linearise(sim, state)[0], expected, 1e-12)
