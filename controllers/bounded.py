@@ -1,6 +1,8 @@
 """The last operation of every built-in policy, which maps its outputs onto the range of the actions."""
 
+import functools
 import hashlib
+import weakref
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ class BoundedPolicy(StagedPolicy):
     _is_scaled = _is_open = False  # whether the range is not -1..1, and whether some of it is infinite
     _given_range: list[list[float]] | None = None
     _first_weights: str | None = None  # their digest at its first call, while it awaits a range
+    _has_had_gradient = False  # without which new weights are only a new start
     _offset: Tensor
     _half_width: Tensor
     _open_above: Tensor
@@ -62,11 +65,13 @@ class BoundedPolicy(StagedPolicy):
             return action
         else:
             self._first_weights = self._first_weights or self._digest()
+            if action.requires_grad:
+                action.register_hook(functools.partial(_note_gradient, weakref.ref(self)))  # type: ignore[no-untyped-call]
         note_output(self, drive, action)
         return action
 
     def _has_learned(self) -> bool:
-        return self._first_weights is not None and self._first_weights != self._digest()
+        return self._has_had_gradient and self._first_weights is not None and self._first_weights != self._digest()
 
     def _digest(self) -> str:
         """Of its weights, in single or double precision and on any device."""
@@ -109,6 +114,11 @@ class BoundedPolicy(StagedPolicy):
             self._set_range(bounds)
         self._first_weights = None
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+
+def _note_gradient(policy: "weakref.ref[BoundedPolicy]", _: Tensor) -> None:
+    if (alive := policy()) is not None:
+        alive._has_had_gradient = True
 
 
 def _terms(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

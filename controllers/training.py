@@ -84,7 +84,7 @@ class Training:
         constants = set(self.sim.buffers())
         learned = [tensor for tensor in optimisation.changing_tensors().values() if tensor not in constants]
         fixed = self._fixed_tensors(optimisation)
-        drawn = [tensor for tensor in fixed.values() if not descriptions.is_typed_in(tensor)]
+        drawn = [tensor for tensor in fixed.values() if descriptions.looks_drawn(tensor)]
         shapes = {f"policy.{name}.shape": str(tuple(own.shape)) for name, own in fixed.items()}
         objects = {"trainer": type(self).__name__, "optimiser": type(optimiser).__name__, "policy": self.policy}
         return descriptions.describe(objects | self._setting()._asdict() | self._options(), learned + drawn) | shapes

@@ -33,6 +33,7 @@ _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"  # each ha
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CACHES = "_allowed_values", "_assembled_steps", "_checked", "_exact", "traces"  # of simulators and stages
 _BOOKKEEPING = {*vars(nn.Module()), *_CACHES, "_fixed_shapes", "_parameter_names", "_awaits_range", "_first_weights"}
+_BOOKKEEPING |= {"_has_had_gradient"}
 _RECORDING = "append", "extend", "add", "insert", "update", "setdefault"  # methods that fill a log or a cache
 _YEAR, _LONGEST_START = 365 * 86400, 60  # seconds: the second from a program's first line to this import
 _IMPORTED = time.monotonic()
@@ -53,11 +54,16 @@ def describe(objects: Mapping[str, object], left_out: Collection[Tensor] = ()) -
     return found | dict(describer.named_options())
 
 
-def is_typed_in(tensor: Tensor) -> bool:
-    """Whether it looks like a setting, and not like a draw: a few numbers, with few digits."""
-    if not tensor.is_floating_point() or tensor.numel() > _MOST_TYPED:
+def looks_drawn(tensor: Tensor) -> bool:
+    """Whether it may be random, and so differ each time a program starts. A setting has a pattern, or few digits."""
+    values = tensor.detach().flatten()[:_MOST_NUMBERS].cpu().double()
+    steps = values.diff()
+    if len(values) < 2 or (len(values) > 2 and ((steps >= 0).all() or (steps <= 0).all())):
         return False
-    return all(math.isclose(x, float(f"{x:.3g}"), rel_tol=_ROUNDING / 10) for x in tensor.flatten().tolist())
+    is_typed = [math.isclose(x, float(f"{x:.3g}"), rel_tol=_ROUNDING / 10) for x in values.tolist()]
+    if all(is_typed):  # as a mask or a permutation is too
+        return len(values) > _MOST_TYPED and bool((values % 1 == 0).all())
+    return 2 * len(values.abs().unique()) > len(values)
 
 
 def differences(one: Description, other: Description) -> list[str]:
@@ -114,8 +120,10 @@ class _Describer:
             if isinstance(value, types.FunctionType) and _is_users(value):
                 yield f"{path}'s code in {_PYTHON}", _digest(value.__code__)
                 yield from self._outside_entries(path, value, (*owners, id(value)))
-            for step, part in _parts(value):
-                yield from self.entries(path + step, part, (*owners, id(value)))
+            parts = (self.entries(path + step, part, (*owners, id(value))) for step, part in _parts(value))
+            is_container = isinstance(value, Mapping | list | tuple)
+            yield from itertools.chain.from_iterable(itertools.islice(parts, _MOST_ITEMS if is_container else None))
+            yield from _folded(f"{path}[{_MOST_ITEMS}:]", itertools.chain.from_iterable(parts))
 
     def named_options(self) -> _Entries:
         """After all else. A program's options also say how it runs, as `resume` does, which its task never reads."""
@@ -139,10 +147,9 @@ class _Describer:
 
 def _parts(value: Any) -> Iterator[tuple[str, object]]:
     if isinstance(value, Mapping):
-        items = ((f"[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int))
-        yield from itertools.islice(items, _MOST_ITEMS)
+        yield from ((f"[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int))
     elif isinstance(value, list | tuple):
-        yield from ((f"[{number}]", item) for number, item in enumerate(value[:_MOST_ITEMS]))
+        yield from ((f"[{number}]", item) for number, item in enumerate(value))
     elif isinstance(value, functools.partial):
         yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     elif isinstance(value, types.MethodType):
@@ -156,11 +163,23 @@ def _attributes(value: object) -> dict[str, object]:
     kinds = (value if isinstance(value, type) else type(value)).__mro__
     inherited = (vars(kind) for kind in reversed(kinds) if _is_users(kind))
     found = {name: part for own in inherited for name, part in own.items()}
-    found |= getattr(value, "__dict__", {})
+    slots = [name for name, part in found.items() if isinstance(part, types.MemberDescriptorType)]
+    found |= {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
     found = {name: part for name, part in found.items() if name == "__call__" or not name.startswith("__")}
     if isinstance(value, nn.Module):
         found |= value._buffers | value._parameters | value._modules | {"children": list(value._modules)}
     return {name: part for name, part in found.items() if name not in _BOOKKEEPING}
+
+
+def _folded(path: str, entries: _Entries) -> _Entries:
+    """Very many as few."""
+    values = [value for _, value in entries]
+    if values:
+        yield (
+            f"{path}'s words",
+            hashlib.sha256(repr([own for own in values if isinstance(own, str)]).encode()).hexdigest(),
+        )
+        yield from _array_entries(path, np.array([x for own in values if not isinstance(own, str) for x in own]))
 
 
 def _array_entries(path: str, array: Tensor | np.ndarray[Any, Any]) -> _Entries:

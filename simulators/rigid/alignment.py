@@ -6,12 +6,20 @@ friction: at 1e-7 radians and 100,000 times its own mass, by 0.1 m/s² on earth.
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.rigid.geometry import PARALLEL, A, B, common_start, flight, turned
+from difflab.simulators.rigid.geometry import A, B, common_start, flight, turned
+
+_ROUNDING = 2e-6  # radians, which float32 or the solver may leave
 
 
 @func
 def _is_along_axis(direction: Value) -> Value:
-    return abs(direction.x * direction.y) < PARALLEL
+    """But for rounding. A true tilt must still make things slide."""
+    return abs(direction.x * direction.y) < _ROUNDING
+
+
+@func
+def _without_slope(direction: Value) -> Value:
+    return ti.floor(direction * 2.0**80) * 2.0**-80
 
 
 @func
@@ -41,11 +49,11 @@ def find_references(now: dl.Frame, p: dl.Frame) -> None:
 
 @func
 def aligned(normal: Value, now: dl.Frame, p: dl.Frame, b: Value, t: Value) -> Value:
-    """A normal of body b at time t, along an axis of its reference if it is nearly so."""
+    """A normal of body b at time t, along an axis of its reference if it is nearly so. It keeps its own gradient."""
     result = normal
     if now.to_reference[b]:
         pose, _ = flight(now, p, b + now.to_reference[b], t)
         local = turned(normal, -pose.z)
         if _is_along_axis(local):
-            result = turned(ti.round(local), pose.z)
+            result = turned(ti.round(local) + (local - _without_slope(local)), pose.z)
     return result

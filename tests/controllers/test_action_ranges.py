@@ -268,3 +268,11 @@ def test_gymnasium_has_the_range_and_clips_to_it():
 def test_a_wrong_range_is_named(bounds):
     with pytest.raises((TypeError, ValueError), match=r"Servos.action_range\(\) must give the least"):
         Env(Servos(bounds), Reach(1))
+
+
+def test_new_weights_after_a_trial_call_are_no_training():
+    policy = MLP(Servos().observation_size, Servos().action_size).double()
+    policy(ones_for(policy))
+    for weight in policy.parameters():
+        torch.nn.init.normal_(weight)
+    assert acted(policy).abs().max() > 1

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import logging
 import time
 import uuid
@@ -253,3 +254,21 @@ def test_rounding_is_no_difference_but_an_order_is():
     before = descriptions.describe({"values": values})
     assert not descriptions.differences(before, descriptions.describe({"values": values.astype(np.float32)}))
     assert descriptions.differences(before, descriptions.describe({"values": np.roll(values, 256)}))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    weight: float
+
+
+@pytest.mark.parametrize("make", [Slotted, lambda x: [0.0] * 299 + [x], lambda x: ["a"] * 299 + [str(x)]])
+def test_slots_and_the_end_of_a_long_list_count(make):
+    first, same, other = (descriptions.describe({"task": make(x)}) for x in (1.0, 1.0, -1.0))
+    assert not descriptions.differences(first, same)
+    assert descriptions.differences(first, other)
+
+
+def test_settings_are_told_from_draws():
+    settings = torch.tensor(torch.pi / 4), torch.full((46,), 0.1), torch.tensor(3), torch.linspace(0, 1, 30)
+    assert not any(map(descriptions.looks_drawn, (*settings, torch.tensor([0.3, 2.5, 0.7] * 9))))
+    assert all(map(descriptions.looks_drawn, (torch.randn(4, 5), torch.randperm(20), torch.rand(30) < 0.5)))

@@ -6,11 +6,12 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from difflab import storage
+from difflab.simulators.articulated.model.comments import carry_comments
 
 _PATHS = {"mesh": "mesh_pathadr", "hfield": "hfield_pathadr", "skin": "skin_pathadr", "texture": "tex_pathadr"}
 
@@ -81,6 +82,8 @@ def write(document: Document, path: storage.PathLike) -> None:
             with storage.atomically(target.parent / place) as partial:
                 partial.write_bytes(content)
         element.attrib[attribute] = place
+    with contextlib.suppress(FileNotFoundError, ElementTree.ParseError):
+        carry_comments(_parsed_whole(target.read_bytes()), root)
     with storage.atomically(path) as partial:
         partial.write_bytes(_printed(root).encode())
 
@@ -96,8 +99,20 @@ def _references(root: Element) -> Iterator[tuple[str, int, Element, str]]:
             yield from ((tag, number, element, name) for name in list(element.attrib) if name.startswith("file"))
 
 
-def _parsed(text: str) -> Element:
+def _parsed(text: str | bytes) -> Element:
     return ElementTree.fromstring(text, ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True)))
+
+
+def _parsed_whole(content: bytes) -> Element:
+    """With any comments that stand before or after its root, such as a licence, as the first within it."""
+    parser = ElementTree.XMLPullParser(["start", "end", "comment"])
+    parser.feed(content)
+    root, depth, outside = _parsed(content), 0, list[Element]()
+    for event, element in cast(Iterator[tuple[str, Element]], parser.read_events()):
+        depth += {"start": 1, "end": -1}.get(event, 0)
+        outside += [element] * (event == "comment" and not depth)
+    root[:0] = outside
+    return root
 
 
 def _printed(root: Element) -> str:

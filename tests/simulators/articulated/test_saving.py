@@ -162,3 +162,16 @@ def test_a_robot_that_the_second_release_pickled_is_saved(tmp_path):
     robot = of_second_release()["saved"]["robot"][1][0]
     saved = compiled(robot.save(tmp_path / "leg.xml"))
     assert differences(mujoco.MjModel.from_xml_string(LEG), saved) == set()
+
+
+def test_a_file_that_is_saved_over_keeps_its_comments(tmp_path):
+    file = tmp_path / "arm.xml"
+    file.write_text("""<!-- licence --><mujoco><!-- one --><worldbody><!-- two --><body name="arm"><joint/>
+        <!-- three --><geom size=".1"/><!-- four --></body></worldbody></mujoco>""")
+    for _ in range(2):
+        Articulated(file).save(file, {"dof_damping": [0.5]})
+        text = file.read_text()
+        assert [text.count(f" {word} ") for word in ("licence", "one", "two", "three", "four")] == [1] * 5
+        places = [text.index(part) for part in ("two", "<body", "three", "<geom", "four", "</body")]
+        assert places == sorted(places)
+    assert mujoco.MjModel.from_xml_path(str(file)).dof_damping[0] == 0.5
