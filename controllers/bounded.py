@@ -66,7 +66,7 @@ class BoundedPolicy(StagedPolicy):
         else:
             self._first_weights = self._first_weights or self._digest()
             if action.requires_grad:
-                action.register_hook(functools.partial(_note_gradient, weakref.ref(self)))  # type: ignore[no-untyped-call]
+                action.register_hook(functools.partial(_note_gradient, weakref.ref(self)))
         note_output(self, drive, action)
         return action
 

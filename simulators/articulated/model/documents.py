@@ -105,7 +105,7 @@ def _parsed(text: str | bytes) -> Element:
 
 def _parsed_whole(content: bytes) -> Element:
     """With any comments that stand before or after its root, such as a licence, as the first within it."""
-    parser = ElementTree.XMLPullParser(["start", "end", "comment"])
+    parser: ElementTree.XMLPullParser[Element] = ElementTree.XMLPullParser(["start", "end", "comment"])
     parser.feed(content)
     root, depth, outside = _parsed(content), 0, list[Element]()
     for event, element in cast(Iterator[tuple[str, Element]], parser.read_events()):
