@@ -23,6 +23,7 @@ from difflab.simulators.rigid.newton import (
     link_error,
     penalties,
     set_law,
+    sliding_friction,
     solve_trial,
     swept_change,
     swept_impulse,
@@ -33,7 +34,6 @@ SPEED, MASS, CONTACTS, PRODUCTS, AIM, LAST_AIM, STRIDE, MISS, MOTION, _ISLAND_SI
 _MOST_STEPS = 50
 _CENTRING, _FALL = 0.1, 1e-11  # of the products: in a whole step, and in all
 _TO_BOUNDARY = 0.99
-_MOST_FRICTION = 100
 _MOST_MOTION = 10  # in an island's speeds. More is a wedge that an overlap would shoot out.
 
 
@@ -52,11 +52,6 @@ def _is_unsettled(now: dl.Frame, p: dl.Frame, k: Value, column: Value) -> Value:
 
 
 @func
-def _friction(p: dl.Frame) -> Value:
-    return ti.cast(ti.min(p.friction, _MOST_FRICTION), ti.f64)
-
-
-@func
 def _start(now: dl.Frame, p: dl.Frame, column: Value) -> Value:
     """Well inside the bounds, at the scale of each island's problem. Returns whether there is any."""
     for i in range(now.x.shape[0]):
@@ -71,7 +66,7 @@ def _start(now: dl.Frame, p: dl.Frame, column: Value) -> Value:
     for k in range(now.link_count):
         island = island_of(now, k)
         if _is_unsettled(now, p, k, column):
-            speed, slip = now.path[island, SPEED], -2 * _friction(p) * now.target[k, 1, column]
+            speed, slip = now.path[island, SPEED], -2 * sliding_friction(p) * now.target[k, 1, column]
             product, slack = now.path[island, MASS] * speed * speed, speed - ti.min(now.target[k, 0, column], 0)
             half = product / slack / 2
             now.point[k] = ti.Vector([half, half, slack + ti.max(slip, 0), slack + ti.max(-slip, 0), slack])
@@ -91,7 +86,7 @@ def _edge_laws(now: dl.Frame, k: Value) -> Value:
 @func
 def _set_interior_law(now: dl.Frame, p: dl.Frame, k: Value, column: Value) -> None:
     """Like the modes' laws, it is no stiffer than the penalty."""
-    load, slack, friction = now.point[k, 0] + now.point[k, 1], now.point[k, 4], _friction(p)
+    load, slack, friction = now.point[k, 0] + now.point[k, 1], now.point[k, 4], sliding_friction(p)
     penalty = penalties(now, k)
     softened = slack + load / penalty[0]
     normal, normal_slope = (load * slack + now.path[island_of(now, k), AIM]) / softened, load / softened
@@ -111,7 +106,7 @@ def _propose(now: dl.Frame, p: dl.Frame, k: Value, column: Value) -> None:
     impulse = swept_impulse(now, k, column) + now.law_offset[k, column] + now.law_slope[k, column] @ error
     slack, slip = impulse / penalties(now, k) - error
     intercepts, slopes = _edge_laws(now, k)
-    leaning = _friction(p) * slip * ti.Vector([1, -1])
+    leaning = sliding_friction(p) * slip * ti.Vector([1, -1])
     z = (intercepts.sum() - impulse[0] - slopes.dot(leaning)) / slopes.sum() + leaning
     b = intercepts - slopes * z
     now.next_point[k] = ti.Vector([b[0], b[1], z[0], z[1], slack])

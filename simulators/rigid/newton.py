@@ -23,6 +23,7 @@ from difflab.simulators.rigid.geometry import A, B, response
 KEPT, OPEN, STUCK, SLIDING = range(4)  # a link's modes. The first leaves it as the sequential impulses did.
 _PENALTY = 1e7  # K, in a row's own effective masses. A float32 gradient's noise at redundant contacts grows as K^2.
 _LEAST_PENALTY = 1e5  # in the mass of the island's heaviest body, which the row may have to bear
+_MOST_FRICTION = 100  # of a contact that slides. It multiplies K, and without a bound the solve has no digits left.
 TRIED = "law_offset", "law_slope", "blocks", "mode_change", "extra_change", "extra_impulse"
 
 
@@ -78,9 +79,14 @@ def _apply(now: dl.Frame, p: dl.Frame, changes: dl.Frame, k: Value, column: Valu
 
 
 @func
+def sliding_friction(p: dl.Frame) -> Value:
+    return ti.cast(ti.min(p.friction, _MOST_FRICTION), ti.f64)
+
+
+@func
 def _lean(now: dl.Frame, p: dl.Frame, k: Value, column: Value) -> Value:
     """A sliding contact's tangential impulse, for each unit of its normal one."""
-    return ti.cast(now.modes[k, column, 1] * p.friction, ti.f64)
+    return now.modes[k, column, 1] * sliding_friction(p)
 
 
 @func

@@ -172,3 +172,14 @@ def test_a_parameter_at_the_edge_of_its_range_has_its_one_sided_slope(build, see
                 wrong.append((seed, name, inward, slope, estimates))
     assert tried
     assert not wrong, "\n".join(map(str, wrong))
+
+
+@pytest.mark.slow
+def test_rounding_changes_nothing_in_a_pile_with_infinite_friction(device):
+    sim, start, actions = run(rigid, 16, device)  # in which contacts slide as they let go
+    zero, rough = torch.zeros_like(sim.parameter_values()["rest_length"]), {"friction": float("inf")}
+    first, *others = (
+        dl.rollout(sim, start, len(actions), actions=actions, parameters={"rest_length": zero + k * 1e-11, **rough}).v
+        for k in range(60)
+    )
+    assert max(float((other - first).abs().max()) for other in others) < 1e-6
