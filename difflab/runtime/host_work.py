@@ -61,9 +61,7 @@ class HostWork:
         plan, run, names = self._plan, self._run, self._plan.program.sweeps[number].solve
         assert names is not None
         assert isinstance(plan, TangentPlan)
-        residual = [
-            n for n, sweep in enumerate(plan.program.sweeps) if (sweep.solve, sweep.role) == (names, "residual")
-        ]
+        residual = plan.residual_sweeps(names)
         by_torch = touched_in(run)
         written = {label for n in residual for label in by_torch.get(n, plan.traced.touched_by(n)).writes}
         own = plan.tangent_solve(names, sorted(label for label in written if self._tangent_of(label, 0) is not None))

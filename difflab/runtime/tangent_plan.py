@@ -95,6 +95,9 @@ class TangentPlan(Plan):
     def tangent_solve(self, names: Solving, written: Collection[str]) -> "TangentSolvePlan":
         return self._memo.call(TangentSolvePlan, self, names, tuple(written))
 
+    def residual_sweeps(self, names: Solving) -> list[int]:
+        return [n for n, sweep in enumerate(self.program.sweeps) if (sweep.solve, sweep.role) == (names, "residual")]
+
     def items_for(self, number: int, tangents: Tangents) -> list[Item]:
         """What carries tangents through a sweep that has run."""
         sweep = self.program.sweeps[number]
@@ -105,12 +108,12 @@ class TangentPlan(Plan):
         return [*self.traced.tangent_tasks(number, self.arrays_with({}), tangents)]
 
     def _stage_items(self, order: Sequence[int]) -> Iterator[Item]:
-        arrays, sweeps = self.arrays_with({}), self.program.sweeps
+        arrays = self.arrays_with({})
         tangents = Tangents(self.count, self._tangent_of)
-        last_of_solves = {sweep.solve: number for number, sweep in enumerate(sweeps) if sweep.role == "residual"}
+        last_of_solves = {self.residual_sweeps(names)[-1] for names in self._iterated}
 
         def after(number: int) -> list[Item]:
-            is_solved = any(last_of_solves[names] == number for names in self._iterated)
+            is_solved = number in last_of_solves
             return self.items_for(number, tangents) + [HostTask("tangent solve", number)] * is_solved
 
         return segments.items_of(self.traced, order, arrays, False, self.options.is_stepped, after)
@@ -146,10 +149,7 @@ class TangentSolvePlan:
     @functools.cached_property
     def product(self) -> Pass:
         plan, tangents = self._plan, Tangents(self._plan.count, lambda field: self.probes.get(field.label))
-        own = [
-            n for n, sweep in enumerate(plan.program.sweeps) if (sweep.solve, sweep.role) == (self._names, "residual")
-        ]
-        items = [item for number in own for item in plan.items_for(number, tangents)]
+        items = [item for number in plan.residual_sweeps(self._names) for item in plan.items_for(number, tangents)]
         return Pass(items, self._keys, plan.layout, plan.threads, is_backwards=False)
 
     @functools.cached_property

@@ -4,7 +4,7 @@ If the stage writes the field too, its adjoint replays those writes. It uses a s
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -25,20 +25,14 @@ def fields(number: int, label: str, type: FrameType, is_replayed: bool) -> list[
 
 def take(stage: BoundStage, number: int, label: str, slot: Slot, arrays: Arrays) -> Task:
     source = arrays[slot, False].memory("next" if label.startswith("next.") else "now")
-    return _copy(stage, arrays[_snapshot(number, label), False].memory("now"), source)
+    return _copy(stage, arrays[_snapshot(number, label), False], source)
 
 
 def bring_back(
     stage: BoundStage, number: int, labels: Iterable[str], arrays: Arrays
 ) -> tuple[list[Task], dict[str, Shaped]]:
     """The tasks that come before the adjoint, and the array that it then takes for each field."""
-    tasks, stand_ins = [], {}
-    for label in labels:
-        stand_ins[label] = snapshot = arrays[_snapshot(number, label), False]
-        if label in stage.footprint.writes:
-            stand_ins[label] = arrays[_work(label), False]
-            tasks.append(_copy(stage, stand_ins[label].memory("now"), snapshot.memory("now")))
-    return tasks, stand_ins
+    return _bring_back(stage, number, labels, arrays, _work, _copy)
 
 
 def field_for_tangents(label: str, type: FrameType, count: int) -> Scratch:
@@ -51,15 +45,23 @@ def bring_back_for_tangents(
     stage: BoundStage, number: int, labels: Iterable[str], arrays: Arrays
 ) -> tuple[list[Task], dict[str, Shaped]]:
     """As `bring_back`."""
+    return _bring_back(stage, number, labels, arrays, _work_of_tangents, _repeat)
+
+
+def _bring_back(
+    stage: BoundStage,
+    number: int,
+    labels: Iterable[str],
+    arrays: Arrays,
+    work_slot: Callable[[str], Slot],
+    fill: Callable[[BoundStage, Shaped, Memory], Task],
+) -> tuple[list[Task], dict[str, Shaped]]:
     tasks, stand_ins = [], {}
     for label in labels:
         stand_ins[label] = snapshot = arrays[_snapshot(number, label), False]
         if label in stage.footprint.writes:
-            stand_ins[label] = arrays[_work_of_tangents(label), False]
-            target, source = stand_ins[label].memory("now"), snapshot.memory("now")
-            arguments: dict[str, float | Memory] = {"target": target, "tensor": source, "count": source.length}
-            arguments["copies"] = stand_ins[label].frame[0]
-            tasks.append(Task(helper_functions.repeat(target.type), arguments, target.length, *stage.schedule()))
+            stand_ins[label] = arrays[work_slot(label), False]
+            tasks.append(fill(stage, stand_ins[label], snapshot.memory("now")))
     return tasks, stand_ins
 
 
@@ -75,8 +77,16 @@ def _work(label: str) -> Slot:
     return Slot("scratch", f"replay of {label}")
 
 
-def _copy(stage: BoundStage, target: Memory, source: Memory) -> Task:
+def _copy(stage: BoundStage, array: Shaped, source: Memory) -> Task:
+    target = array.memory("now")
     arguments: dict[str, float | Memory] = {"target": target, "tensor": source, "count": target.length}
     return Task(
         helper_functions.move("in", target.type, 0), arguments, target.length, *stage.schedule(), name="A snapshot"
     )
+
+
+def _repeat(stage: BoundStage, array: Shaped, source: Memory) -> Task:
+    target = array.memory("now")
+    arguments: dict[str, float | Memory] = {"target": target, "tensor": source, "count": source.length}
+    arguments["copies"] = array.frame[0]
+    return Task(helper_functions.repeat(target.type), arguments, target.length, *stage.schedule())
