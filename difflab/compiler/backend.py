@@ -21,6 +21,10 @@ class Backend(Hashable, Protocol):
     def wants_prefetching(self) -> bool:
         """Whether it pays to read a frame into the cache before stages index it indirectly."""
 
+    @property
+    def has_vectors(self) -> bool:
+        """Whether lanes are one thread's, so that they may be tangents, and threads may have memory of their own."""
+
     def thread_count(self) -> int:
         """How many may run at once, as things are now."""
 

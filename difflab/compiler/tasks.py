@@ -70,6 +70,7 @@ class Window(NamedTuple):
     by_substep: int = 0
     by_step: int = 0
     by_parity: int = 0  # of the substep
+    by_thread: int = 0  # of a CPU's, which must each take whole environments
     copies: int = 0
     copy_size: int = 0
 

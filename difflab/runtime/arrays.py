@@ -32,6 +32,7 @@ class Shaped(NamedTuple):
     key: Hashable = None
     offset: int = 0  # in bytes
     is_time_first: bool = False  # in memory, though not in `shape`
+    by_thread: int = 0  # bytes, if each thread has its own
 
     @property
     def frame(self) -> tuple[int, ...]:
@@ -43,7 +44,7 @@ class Shaped(NamedTuple):
         size, is_next = count * self.dtype.itemsize, frame == "next"
         rows, frames = self.shape[0], 1 if self.slot.role in TIMELESS else self.shape[1]
         by_row, by_frame = (size, size * rows) if self.is_time_first else (size * frames, size)
-        window = Window(self.offset + size * is_next, by_row if rows > 1 else 0)
+        window = Window(self.offset + size * is_next, by_row if rows > 1 else 0, by_thread=self.by_thread)
         if self.slot.role == "state" and frames == 2:
             window = window._replace(by_parity=-size if is_next else size)
         elif frames > 1 and self.slot.role in PER_STEP:

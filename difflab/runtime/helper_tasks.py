@@ -42,18 +42,20 @@ class _Tensor(NamedTuple):
 
 def before_forward(layout: Layout) -> Iterator[Task]:
     reused = {slot: array for slot, array in layout.arrays.items() if slot in layout.transient and is_tangent(slot)}
-    yield from map(_clear, _joined_frames(reused.values()))
+    yield from map(clear, _joined_frames(reused.values()))
     for slot, array in layout.arrays.items():
         is_input, when = slot in layout.program.input_slots, _when_begun(layout, slot)
         if slot in layout.program.history_slots and slot not in reused:
             frame = array.memory(_completed_frame(slot))
             values = frame.length * array.shape[1]
             if frame.length <= _SMALL_FRAME and values <= _SMALL_HISTORY:
-                yield _clear(array.memory("now")._replace(length=values), _FIRST)
+                yield clear(array.memory("now")._replace(length=values), _FIRST)
             else:
-                yield _clear(frame, _ALWAYS if slot.role == "state" else when)
+                yield clear(frame, _ALWAYS if slot.role == "state" else when)
         if is_input and array.key == HISTORIES:
-            yield _move("in", layout, array, "now", _time_first(("input", slot), layout, array), when)
+            given = _time_first(("input", slot), layout, array)
+            given = given._replace(by_environment=0) if slot in layout.sizes.shared else given
+            yield _move("in", layout, array, "now", given, when)
 
 
 def after_forward(layout: Layout) -> Iterator[Task]:
@@ -79,7 +81,7 @@ def before_backward(layout: Layout, gradients: Mapping[Slot, Shaped]) -> Iterato
     timed = [array for slot, array in gradients.items() if slot.role not in TIMELESS and slot not in layout.transient]
     for is_per_step, arrays in itertools.groupby(timed, lambda array: array.slot.role in PER_STEP):
         for frame in _joined_frames(arrays):
-            yield _clear(frame, When(substeps, substeps - 1) if is_per_step else _ALWAYS)
+            yield clear(frame, When(substeps, substeps - 1) if is_per_step else _ALWAYS)
     if layout.program.may_grow and layout.backend.wants_prefetching:  # such steps index indirectly
         scratch = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
         for frame in (frame for frame in scratch if frame.length in _WORTH_PREFETCHING):
@@ -125,7 +127,7 @@ def clipping(
     lanes, when = layout.lanes, When(layout.program.substeps, 0)
     sums, has_action = squares.memory("now"), layout.program.is_closed or Slot("action", ACTION) in asked
     states = [slot for slot in gradients if slot.role == "state"]
-    measuring = [_clear(sums, when), *(_clear(gradients[s].memory("now"), _FIRST) for s in states if s not in asked)]
+    measuring = [clear(sums, when), *(clear(gradients[s].memory("now"), _FIRST) for s in states if s not in asked)]
     scaling = []
     for slot in [*states, Slot("action", ACTION)] if has_action else states:
         target, count = gradients[slot].memory("now"), math.prod(gradients[slot].frame)
@@ -173,7 +175,7 @@ def _move(way: str, layout: Layout, array: Shaped, frame: str, tensor: _Tensor, 
     return Task(code, arguments, count, *when, is_helper=not layout.lanes, extents=extents)
 
 
-def _clear(target: Memory, when: When = _ALWAYS) -> Task:
+def clear(target: Memory, when: When = _ALWAYS) -> Task:
     return _helper(helper_functions.clear(target.type), target, when)
 
 

@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
     batch: int
     steps: int
     every: int  # so many steps lie between two states that come out
-    shared: frozenset[Slot]  # the parameters that have one row for all environments
+    shared: frozenset[Slot]  # the inputs that have one row for all environments
 
 
 class Arena:

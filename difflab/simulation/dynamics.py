@@ -131,6 +131,10 @@ class Dynamics(PhysicalModule):
         return None
 
     @hooks.default
+    def tangent_basis(self, state: State) -> Mapping[str, Tensor]:
+        return {}
+
+    @hooks.default
     def smooth_below(self, size: float) -> None:
         pass
 

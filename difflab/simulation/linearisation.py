@@ -1,22 +1,30 @@
 """`dl.linearise`: the Jacobians of one step, in pieces, by whichever of forward and reverse mode is cheaper."""
 
+import functools
 import math
-import threading
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from difflab import arguments
+from difflab.errors import SimulationError
 from difflab.language import Quantity
 from difflab.program.blocks.solve import is_substitution
-from difflab.program.state import State, batch_of, fields_of, flattened
+from difflab.program.program import ACTION, Slot
+from difflab.program.state import State, batch_of, fields_of, flattened, make_state
 from difflab.quantities import as_tensor
+from difflab.runtime.divergence import check_finite
+from difflab.runtime.jacobian_plan import lanes_for
+from difflab.simulation.ages import rows_of
+from difflab.simulation.job import Settings
 from difflab.simulation.rollout import bytes_per_step, rollout
 from difflab.simulation.simulator import Simulator
-from difflab.torch_internals import is_in_forward_mode
+from difflab.simulation.stage_executor import StageExecutor
+from difflab.simulation.step_inputs import derive_inputs
+from difflab.simulation.tangent_space import TangentSpace
 from difflab.torch_modes import is_traced, recordable
+from difflab.torch_ops.columns import Columns
 
 _PIECE_BYTES = 2**26  # of the histories of the copies that run at once
 _ROW_OVER_COLUMN = 3  # in cost. A row needs a run of the step and its adjoint, and columns share one run.
@@ -29,6 +37,7 @@ def linearise(
     *,
     parameters: Mapping[str, Quantity] | None = None,
     by_parameters: Sequence[str] = (),
+    tangent_space: bool = False,
 ) -> tuple[Tensor, ...]:
     """A and B, such that one step turns small changes ds and da into A ds + B da.
 
@@ -38,6 +47,8 @@ def linearise(
         action: (batch, action_size). Zero if omitted.
         parameters: As for `rollout`.
         by_parameters: The names of physical parameters, for each of which one more Jacobian follows.
+        tangent_space: Whether ds has the coordinates of the simulator's `tangent_basis`, before and after the step.
+            For a robot those are MuJoCo's, as in `mjd_transitionFD`, and n is 2 nv.
 
     Returns:
         A, (batch, n, n), B, (batch, n, action_size), and for each of those parameters (batch, n, its size).
@@ -49,7 +60,9 @@ def linearise(
         raise ValueError(
             f"action must have shape (batch, action_size) = {batch, action_size}, not {tuple(given.shape)}."
         )
-    values = sim._overridden(parameters, batch)  # as given: the rollout checks them
+    check_finite("action", given, state.clock)
+    is_plain = parameters is None and not by_parameters
+    values = {} if is_plain else sim._overridden(parameters, batch)  # as given: the rollout checks them
     by_parameters = [by_parameters] if isinstance(by_parameters, str) else by_parameters
     if len(set(by_parameters)) < len(by_parameters):
         raise ValueError(f"by_parameters names one twice: {list(by_parameters)}. Name each once.")
@@ -58,50 +71,54 @@ def linearise(
     with torch.inference_mode(False):
         values = {name: values[name] for name in (*(parameters or ()), *by_parameters)}
         actions = recordable(given.detach()).expand(batch, -1)
-        point = _Point(sim, state, _detached(fields_of(state)), _detached(values), actions, by_parameters)
-        return tuple(_jacobian(point).split([point.size, *point.widths[len(point.floats) :]], dim=2))
+        point = _Point(
+            sim, make_state(_detached(fields_of(state)), state.clock), _detached(values), actions, by_parameters
+        )
+        space = TangentSpace(sim, point.state) if tangent_space else None
+        try:
+            found = _jacobian(point)
+        except SimulationError:
+            point.step(*point.inputs)  # whose error has the environment's number in the whole batch
+            raise
+        if space and not space.is_flat:
+            found = TangentSpace(sim, point.next_state).to_coordinates(found)
+        by_state, *others = found.split([point.size, *point.widths[len(point.floats) :]], dim=2)
+        return space.times_basis(by_state) if space else by_state, *others
 
 
-class _Point(NamedTuple):
-    """Where the step is linearised."""
+class _Point:
+    """Where the step is linearised. The `values` have a leading axis of 1 or the batch, and some are `varied`."""
 
-    sim: Simulator
-    state: State
-    fields: dict[str, Tensor]
-    values: dict[str, Tensor]  # with a leading axis of 1 or the batch
-    action: Tensor
-    varied: Sequence[str]  # among the values
+    def __init__(
+        self, sim: Simulator, state: State, values: dict[str, Tensor], action: Tensor, varied: Sequence[str]
+    ) -> None:
+        self.sim, self.state, self.values, self.action, self.varied = sim, state, values, action, varied
+        floats = {name: field for name, field in fields_of(state).items() if field.is_floating_point()}
+        each = (values[name].expand(len(action), *values[name].shape[1:]) for name in varied)
+        self.floats, self.inputs = list(floats), [*floats.values(), action, *each]  # by which it is differentiated
+        self.widths = [math.prod(tensor.shape[1:]) for tensor in self.inputs]
+        self.size = sum(self.widths[: len(floats)])
 
-    @property
-    def floats(self) -> list[str]:
-        return [name for name, field in self.fields.items() if field.is_floating_point()]
+    def of_environments(self, rows: Tensor | slice) -> "_Point":
+        fields = {name: field[rows] for name, field in fields_of(self.state).items()}
+        state = make_state(fields, self.state.clock)
+        return _Point(self.sim, state, rows_of(self.values, rows), self.action[rows], self.varied)
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        """Those by which it is differentiated, for each environment."""
-        values = (self.values[name].expand(len(self.action), *self.values[name].shape[1:]) for name in self.varied)
-        return [*(self.fields[name] for name in self.floats), self.action, *values]
+    @functools.cached_property
+    def executor(self) -> StageExecutor:
+        values = self.sim._values_for_run(self.values or None, len(self.action))
+        return StageExecutor(self.sim, derive_inputs(self.sim, values, self.state), self.state, Settings())
 
-    @property
-    def widths(self) -> list[int]:
-        return [math.prod(tensor.shape[1:]) for tensor in self.inputs]
+    @functools.cached_property
+    def next_state(self) -> State:
+        with torch.no_grad():
+            return self.step(*self.inputs)
 
-    @property
-    def size(self) -> int:
-        return sum(self.widths[: len(self.floats)])
-
-    def of_environments(self, rows: Tensor) -> "_Point":
-        values = {name: value if len(value) == 1 else value[rows] for name, value in self.values.items()}
-        fields = {name: field[rows] for name, field in self.fields.items()}
-        return self._replace(fields=fields, values=values, action=self.action[rows])
-
-    def step(self, *inputs: Tensor) -> Tensor:
-        """The next state, flattened."""
+    def step(self, *inputs: Tensor) -> State:
         count = len(self.floats)
-        state = self.state.replace(**self.fields | dict(zip(self.floats, inputs, strict=False)))
+        state = self.state.replace(**dict(zip(self.floats, inputs, strict=False)))
         values = self.values | dict(zip(self.varied, inputs[count + 1 :], strict=True))
-        after = rollout(self.sim, state, 1, actions=inputs[count][None], parameters=values)[-1]
-        return flattened([getattr(after, name) for name in self.floats])
+        return rollout(self.sim, state, 1, actions=inputs[count][None], parameters=values or None)[-1]
 
 
 def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -112,56 +129,88 @@ def _jacobian(point: _Point) -> Tensor:
     """(batch, n, all the inputs' entries)."""
     batch, size, width = len(point.action), point.size, sum(point.widths)
     arguments.count(f"The size of the Jacobians of {batch} states of {size:,} values", batch * size * width, least=0)
-    found = point.action.new_empty(batch, size, width)
-    if not found.numel():
-        return found
-    is_forward = width < _ROW_OVER_COLUMN * size and _suits_forward_mode(point)
-    lines, target = (width, found.mT) if is_forward else (size, found)
+    if not batch * size:
+        return point.action.new_empty(batch, size, width)
+    if width < _ROW_OVER_COLUMN * size and _suits_forward_mode(point):
+        try:
+            return _by_columns(point)
+        except SimulationError as error:  # only a rollout takes a step again in finer parts
+            if error.field not in point.sim._assembled_step(point.state).finer_if:
+                raise
     with torch.no_grad():
         copies = max(_PIECE_BYTES * batch // bytes_per_step(point.sim, point.state, point.values), 1)
-    for rows in torch.arange(batch, device=found.device).split(max(copies // lines, 1)):
-        for some in torch.arange(lines, device=found.device).split(copies):
-            part = point if len(rows) == batch else point.of_environments(rows)
-            target[rows[:, None], some] = (_columns if is_forward else _rows)(part, some)
-    return found
+    return _in_pieces(point, _rows, size, max(copies // size, 1), copies, axis=1)
 
 
 def _suits_forward_mode(point: _Point) -> bool:
-    """Not if torch code may lack it, a hand-written derivative is to be believed, or a solve would iterate.
-
-    Nor beside other threads or tangents, since torch has one level of forward mode for the whole process.
-    """
-    if threading.active_count() > 1 or is_in_forward_mode() or (point.varied and point.sim._has_hook("derive")):
+    """Not through torch code, nor where a hand-written derivative is to be believed or a solve would iterate."""
+    sim = point.sim
+    if is_traced() or sim._is_intercepted() or (point.varied and (sim._has_hook("derive") or sim._has_own_values())):
         return False
-    step = point.sim._assembled_step(point.state)
-    if step.operation or point.sim._is_intercepted() or is_traced():
-        return False
+    step = sim._assembled_step(point.state)
     sweeps = step.program.sweeps
     is_generated = all(own.stage.is_generated or is_substitution(own) for own in sweeps if own.is_differentiated)
-    return is_generated and not any(own.is_iterated or own.role == "substitute" for own in sweeps)
+    is_native = not step.program.is_seen_by_torch and not step.program.has_substitution
+    return is_generated and is_native and not step.operation
 
 
-@torch.no_grad()
-def _columns(point: _Point, columns: Tensor) -> Tensor:
-    """(batch, those columns, n)."""
-    inputs = [tensor.contiguous() for tensor in point.inputs]
-    units = torch.nn.functional.one_hot(columns, sum(point.widths)).to(point.action).split(point.widths, dim=1)
-    tangents = [unit.reshape(len(columns), 1, *own.shape[1:]) for unit, own in zip(units, inputs, strict=True)]
-
-    def push_forward(*given: Tensor) -> Tensor:
-        expanded = tuple(tangent.expand_as(own) for tangent, own in zip(given, inputs, strict=True))
-        tangent: Tensor = torch.func.jvp(point.step, tuple(inputs), expanded)[1]
-        return tangent
-
-    found: Tensor = torch.func.vmap(push_forward, out_dims=1)(*tangents)
+def _in_pieces(
+    point: _Point,
+    find: Callable[[_Point, range], Tensor],
+    lines: int,
+    most_environments: int,
+    most_lines: int,
+    axis: int,
+) -> Tensor:
+    """Joins what `find` gives for some of the rows, whose `axis` is 1, or of the columns."""
+    batch = len(point.action)
+    if most_environments >= batch and most_lines >= lines:
+        return find(point, range(lines))
+    found = point.action.new_empty(batch, point.size, sum(point.widths))
+    for first in range(0, batch, most_environments):
+        rows = slice(first, first + most_environments)
+        part = point.of_environments(rows)
+        for line in range(0, lines, most_lines):
+            some = range(lines)[line : line + most_lines]
+            found[rows].narrow(axis, line, len(some)).copy_(find(part, some))
     return found
 
 
+@torch.no_grad()
+def _by_columns(point: _Point) -> Tensor:
+    """Where tangents are lanes, only those of the state take memory in each environment."""
+    executor, batch, width = point.executor, len(point.action), sum(point.widths)
+    history = max(executor.bytes_per_step // batch, 1)
+    columns = min(max(_PIECE_BYTES // history, 1), width)
+    frames = point.size * point.action.element_size() * (point.sim.substeps + 3)
+    each = history + columns * (frames if executor.planner.variant(lanes_for, columns) else history)
+    return _in_pieces(point, _columns, width, max(_PIECE_BYTES // each, 1), columns, axis=2)
+
+
+def _columns(point: _Point, columns: range) -> Tensor:
+    """(batch, n, those columns), from one launch."""
+    units = point.action.new_zeros(len(columns), sum(point.widths))
+    units.diagonal(columns.start).fill_(1)
+    slots = [*(Slot("state", name) for name in point.floats), Slot("action", ACTION)]
+    slots += [Slot("parameter", name) for name in point.varied]
+    parts = zip(slots, units.split(point.widths, dim=1), point.inputs, strict=True)
+    tangents = {slot: part.reshape(len(columns), *own.shape[1:]) for slot, part, own in parts}
+    for name, allowed in point.sim._declarations().items() if point.varied else ():
+        if name in point.varied:
+            tangents[Slot("parameter", name)] = allowed._spread(tangents[Slot("parameter", name)])
+    launch = Columns(tangents)
+    point.next_state = make_state(point.executor.step(point.state, point.action, launch), point.state.clock + 1)
+    return launch.found.to(point.action.dtype)
+
+
 @torch.enable_grad()
-def _rows(point: _Point, rows: Tensor) -> Tensor:
+def _rows(point: _Point, rows: range) -> Tensor:
     """(batch, those rows, all the inputs' entries), from one backward pass over a copy of each environment for each."""
-    batch = len(point.action)
-    copies = point.of_environments(torch.arange(batch, device=rows.device).repeat_interleave(len(rows)))
+    batch, device = len(point.action), point.action.device
+    copies = point.of_environments(torch.arange(batch, device=device).repeat_interleave(len(rows)))
     leaves = [tensor.clone().requires_grad_() for tensor in copies.inputs]
-    chosen = copies.step(*leaves).gather(1, rows.repeat(batch)[:, None])
+    after = copies.step(*leaves)
+    chosen = flattened([getattr(after, name) for name in point.floats]).gather(
+        1, torch.tensor(rows, device=device).repeat(batch)[:, None]
+    )
     return flattened(torch.autograd.grad(chosen.sum(), leaves, materialize_grads=True)).view(batch, len(rows), -1)

@@ -222,8 +222,7 @@ class PhysicalModule(nn.Module):
 
     def _values_for_run(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
         """`parameter_values`, as one and the same `Checked` for as long as they stay equal and need no gradient."""
-        is_replaced = "parameter_values" in vars(self) or type(self).parameter_values is not _PARAMETER_VALUES
-        if is_replaced and not isinstance(overrides, Resolved):
+        if self._has_own_values() and not isinstance(overrides, Resolved):
             overrides = self.parameter_values(overrides, batch)
         if is_traced():
             return self._overridden(overrides, batch)
@@ -238,6 +237,9 @@ class PhysicalModule(nn.Module):
         if overrides is None:
             checked.snapshot = Snapshot.of(self, [*self._parameter_names, *self._fixed_shapes])
         return checked
+
+    def _has_own_values(self) -> bool:
+        return "parameter_values" in vars(self) or type(self).parameter_values is not _PARAMETER_VALUES
 
     def _overridden(self, overrides: Mapping[str, Quantity] | None, batch: int) -> dict[str, Tensor]:
         self._check_precision()

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,13 +18,14 @@ from difflab.program.state import STARTED, State, fields_of, make_state
 from difflab.runtime.arrays import FrameType
 from difflab.runtime.divergence import OutgrownError, RoundingError
 from difflab.runtime.layout import STEPS_TAKEN
-from difflab.runtime.plan import Options
+from difflab.runtime.plan import Options, Planner
 from difflab.simulation.ages import rows_of
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Executor, Fields, Settings
 from difflab.simulation.policies.predicates import TracedPredicate
 from difflab.simulation.step_inputs import BoundProgram, StepInputs, converted
 from difflab.torch_ops import bridge
+from difflab.torch_ops.advance import Advance
 
 _GROWTH = 1.2  # from one size of a capacity to the next. There are few, since each has plans of its own.
 _SPARE = 8  # all of a capacity is cleared at every substep
@@ -32,6 +33,7 @@ _SPARE = 8  # all of a capacity is cleared at every substep
 _LONGER_IF_RECORDED = 4
 
 _log = logging.getLogger("difflab")
+_Run = Callable[[Advance, Sequence[Tensor], Sequence[int], Sequence[float]], Sequence[Tensor]]
 
 
 class Extension(Protocol):
@@ -91,6 +93,10 @@ class StageExecutor(Executor):
         """Whether it holds nothing that belongs to one run."""
         return not (self._variables or self._capacities or self._inputs.step.operation)
 
+    @property
+    def planner(self) -> Planner:
+        return self._latest.advance.binding.planner
+
     def serves(self, sim: Dynamics, state: State, settings: Settings) -> bool:
         """Whether a new one for the same inputs would be equal to this one."""
         is_same_run = settings == self._settings and (sim.dt, sim.limit) == self._reals[:2]
@@ -121,10 +127,11 @@ class StageExecutor(Executor):
         may_be_longer = is_recorded and not (self.holds_until or self._program.is_seen_by_torch)
         return self._latest.longest_launch * (_LONGER_IF_RECORDED if may_be_longer else 1)
 
-    def step(self, state: State, action: Tensor) -> Fields:
+    def step(self, state: State, action: Tensor, run: _Run = bridge.run) -> Fields:
+        """`run` makes the launch, and gives something for each of its results."""
         fields: Fields = {}
         while not fields:
-            fields = self._launch(state, action, 1)
+            fields = self._launch(state, action, 1, run)
         if OBSERVATION in fields:
             fields[OBSERVATION] = fields[OBSERVATION].clone()  # a policy may edit it
         if STARTED in self._more:
@@ -137,17 +144,18 @@ class StageExecutor(Executor):
             frames[STARTED] = self._more[STARTED].expand(len(next(iter(frames.values()))), -1)
         return frames
 
-    def _launch(self, state: State, actions: Tensor, every: int) -> Fields:
+    def _launch(self, state: State, actions: Tensor, every: int, run: _Run = bridge.run) -> Fields:
         """Nothing, if a capacity or the precision had to grow."""
         fields, clock = fields_of(state), int(vars(state)["clock"])
         if self._in_float64 and clock >= self._in_float64[0]:
-            return converted(self._in_float64[1]._launch(_in_float64(state), actions.double(), every), self._precision)
+            found = self._in_float64[1]._launch(_in_float64(state), actions.double(), every, run)
+            return converted(found, self._precision)
         if STARTED not in self._program.state:
             fields.pop(STARTED, None)
         bound = self._bound_at.setdefault(clock, self._latest) if self._capacities else self._latest
         inputs = *fields.values(), actions, *self._variables
         try:
-            outputs = bridge.run(bound.advance, inputs, (clock, every, self._settings.copies), self._reals)
+            outputs = run(bound.advance, inputs, (clock, every, self._settings.copies), self._reals)
         except OutgrownError as error:
             self._grow(error.needed)
             del self._bound_at[clock]

@@ -157,6 +157,11 @@ class Articulated(dl.Simulator):
         return poses.like(self.gravity, least), poses.like(self.gravity, most)
 
     @dl.hook
+    def tangent_basis(self, state: dl.State) -> Mapping[str, Tensor]:
+        """MuJoCo's: `qpos` changes as it would with each entry of `qvel`."""
+        return {"qpos": poses.rates(self._tables, state.qpos)} if len(self._tables["quaternion_dof"]) else {}
+
+    @dl.hook
     def appearance(self) -> dict[str, Any]:
         m, t = self._model, self._tables
         values = {name: value.detach().double().cpu() for name, value in self.parameter_values().items()}

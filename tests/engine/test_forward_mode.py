@@ -216,7 +216,6 @@ def test_morphology_shares_a_tangent_between_ties(softness):
 def test_linearise_gives_jacobians_to_parameters_in_any_pieces(monkeypatch, piece, ratio):
     monkeypatch.setattr("difflab.simulation.linearisation._PIECE_BYTES", piece)
     monkeypatch.setattr("difflab.simulation.linearisation._ROW_OVER_COLUMN", ratio)
-    monkeypatch.setattr("threading.active_count", lambda: 1)
     sim, x, rate = logistic(), torch.rand(50, 3, **DOUBLE), torch.rand(50, **DOUBLE)
     found = dl.linearise(sim, sim.initial_state(x=x), parameters={"rate": rate}, by_parameters=["rate"])
     close(found[0], (1 + 0.01 * rate[:, None] * (1 - 2 * x)).diag_embed(), 1e-12)

@@ -6,7 +6,7 @@ from difflab.compiler.tasks import Code
 
 
 class CpuBackend:
-    wants_prefetching = True
+    wants_prefetching = has_vectors = True
     thread_count = staticmethod(launcher.thread_count)
     schedule = staticmethod(Schedule)
 

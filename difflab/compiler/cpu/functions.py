@@ -1,6 +1,7 @@
 """Compiles IR to a function that the launcher can call.
 
 A function takes (slots, environment, substep, step, part, low, high). It returns a fault's code, or 0.
+Where threads take whole environments, `part` is the thread's number.
 `slots` are 64-bit words: one that is the launcher's own, one for each number that it reads, then a `Window`
 for each memory. It runs its outermost loop from `low` to `high`, which are in 65,536ths.
 """
@@ -121,11 +122,12 @@ def _module(body: Assembly, inputs: Mapping[str, Operand], shared: Sequence[str]
             given.append(code.cast(slot("f64" if is_float(parameter.type) else "i64"), parameter.type))
         else:
             address, *strides, copies, copy_size = (slot() for _ in Window._fields)
-            for stride, count in zip(strides, (environment, substep, step, code.op("and", substep, 1)), strict=True):
+            parity = code.op("and", substep, 1)
+            for stride, count in zip(strides, (environment, substep, step, parity, _PART), strict=True):
                 address = code.op("add", address, code.op("mul", stride, count))
             if name in shared:
                 copy = code.op("add", copies, code.op("mul", copy_size, code.op("sub", _PART, 1)))
-                address = code.select(code.op("eq", _PART, 0), address, copy)
+                address = code.select(code.op("eq", code.op("mul", _PART, copy_size), 0), address, copy)
             given.append(code.value("ptr", 0, f"inttoptr {address} to ptr"))
     parameters = [f"{kind(p.type)} {'noalias ' * (p.type == 'ptr')}{p.name}" for p in (*inputs.values(), FAULT_SLOT)]
     counts = ", ".join(map(str, (environment, substep, step, _PART, *SHARE)))

@@ -25,7 +25,8 @@ define internal i1 @is_past_stop(ptr %sync, i64 %taken) alwaysinline {
 }
 
 define internal void @tasks(
-  ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %end, i64 %env, i64 %t, i64 %taken, i64 %part, i64 %parts
+  ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %end, i64 %env, i64 %t, i64 %taken, i64 %part, i64 %parts,
+  i64 %number
 ) alwaysinline {
 start:
   %scaled = shl i64 %part, 16
@@ -61,7 +62,7 @@ call:
   %function = load ptr, ptr %row
   %slot = call i64 @word(ptr %row, i64 3)
   %own = getelementptr i64, ptr %slots, i64 %slot
-  %code = call i64 %function(ptr %own, i64 %env, i64 %t, i64 %long_step, i64 %part, i64 %low, i64 %high)
+  %code = call i64 %function(ptr %own, i64 %env, i64 %t, i64 %long_step, i64 %number, i64 %low, i64 %high)
   %is_fault = icmp ne i64 %code, 0
   br i1 %is_fault, label %report, label %next
 report:
@@ -174,7 +175,9 @@ work:
   %row = getelementptr [6 x i64], ptr %table, i64 %phase
   %first = call i64 @word(ptr %row, i64 0)
   %end = call i64 @word(ptr %row, i64 1)
-  call void @tasks(ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %end, i64 %env, i64 %t, i64 %n, i64 0, i64 1)
+  call void @tasks(
+    ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %end, i64 %env, i64 %t, i64 %n, i64 0, i64 1, i64 %me
+  )
   %move = call i64 @move(ptr %row, ptr %slots, i64 %env)
   %next_phase = add i64 %phase, %move
   br label %look
@@ -243,7 +246,8 @@ work:
   %has_work = icmp slt i64 %part, %shares
   %last = select i1 %has_work, i64 %end, i64 %first
   call void @tasks(
-    ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %last, i64 %env, i64 %t, i64 %n, i64 %part, i64 %shares
+    ptr %plan, ptr %slots, ptr %sync, i64 %first, i64 %last, i64 %env, i64 %t, i64 %n, i64 %part, i64 %shares,
+    i64 %part
   )
   %leads = icmp eq i64 %part, 0
   br i1 %leads, label %lead, label %report

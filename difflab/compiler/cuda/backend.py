@@ -12,7 +12,7 @@ _ENVIRONMENTS_PER_MULTIPROCESSOR = 4  # up to so many, each is better off with a
 
 
 class CudaBackend:
-    wants_prefetching = False
+    wants_prefetching = has_vectors = False
 
     def __init__(self, driver: Driver) -> None:
         self._loader, self._device = Loader(driver), driver.properties

@@ -133,6 +133,7 @@ class BoundStage:
 
     def _task(self, binder: "_Binder", binding: Binding, arrays: Arrays) -> Task:
         traced, is_across = self.stage.traced, any(shaped.lanes for shaped in arrays.values())
+        is_across |= any(own.is_wide for own in (binding.tangents or binding.gradients or {}).values())  # tangents
         extents = traced.footprint.extents(self.valuation)
         depths = () if is_across else self._lane_depths(extents)
         outer = self.sweep.extent if math.prod(self.sweep.extent) > 1 else extents

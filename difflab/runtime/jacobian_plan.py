@@ -1,0 +1,138 @@
+"""The plan for columns of a step's Jacobian: many tangents, which start the same in every environment.
+
+On a CPU the tangents are the lanes. The stages then run once for an environment, and the code for its tangents computes
+their values again once for a whole vector. It needs no masks and no gathers, since all lanes take the same branches.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from difflab.program.program import Slot, tangent_slot
+from difflab.runtime import buffers, helper_tasks, segments
+from difflab.runtime.arrays import TYPE_NAMES, FrameType, Shaped
+from difflab.runtime.layout import HISTORIES, padded_bytes
+from difflab.runtime.plan import Planner
+from difflab.runtime.segments import Item
+from difflab.runtime.stages.bound_stage import Tangents
+from difflab.runtime.stages.names import Field
+from difflab.runtime.tangent_plan import TangentPlan, TangentPlanner
+
+
+class JacobianPlanner(TangentPlanner):
+    """A frame of tangents is (`count`, the field's shape, `lanes`), so `count` is that of the vectors."""
+
+    def __init__(self, primal: Planner, varied: frozenset[Slot], columns: int) -> None:
+        self.lanes, self._columns = lanes_for(primal, columns), columns
+        super().__init__(primal, varied, primal.batch, -(-columns // (self.lanes or 1)))
+        self.shared |= {self.tangents[slot] for slot in primal.program.input_slots if slot in self.tangents}
+        self.may_have_lanes &= not self.lanes
+        self.work: dict[Slot, FrameType] = {}  # of the scratch fields' tangents, which the plan places by itself
+        if self.lanes:
+            self.work = {own: self.types[own] for own in self.tangents.values() if own.role == "scratch"}
+            kept = (field for field in self.program.scratch if Slot("scratch", field.name) not in self.work)
+            self.program = dataclasses.replace(self.program, scratch=tuple(kept))
+
+    def plan(self, steps: int, every: int) -> TangentPlan:
+        threads = self.backend.thread_count()
+        if not self.lanes:
+            return super().plan(steps, every)
+        return self._memo.call(
+            _PlanWithLanes, self, steps, every, min(threads, self.batch) if self.batch > 1 else threads
+        )
+
+    def packed(self, slot: Slot, tangents: Tensor) -> Tensor:
+        """One frame, from (columns, the field's shape)."""
+        lanes, (dtype, shape) = self.lanes or 1, self.types[slot]
+        whole = tangents.new_zeros(self.count * lanes, *shape, dtype=dtype)
+        whole[: self._columns] = tangents
+        return whole.view(self.count, lanes, math.prod(shape)).transpose(1, 2).contiguous()
+
+    def joined(self, fields: Sequence[Tensor]) -> Tensor:
+        """(batch, the fields' values, columns), from a frame of each for each environment."""
+        lanes = self.lanes or 1
+        sizes = [math.prod(field.shape[2:]) // lanes for field in fields]
+        found = buffers.empty((self.batch, sum(sizes), self.count, lanes), fields[0].dtype, fields[0])
+        for field, size, rows in zip(fields, sizes, found.split(sizes, dim=1), strict=True):
+            rows.copy_(field.view(self.batch, self.count, size, lanes).transpose(1, 2))
+        return found.flatten(2)[..., : self._columns]
+
+    def _for_each(self, type: FrameType) -> FrameType:
+        return type._replace(shape=(self.count, *type.shape, self.lanes)) if self.lanes else super()._for_each(type)
+
+
+def lanes_for(primal: Planner, columns: int) -> int:
+    """Or 0, as where Python works within a substep, or a tangent has to repeat its stage's writes."""
+    if not primal.backend.has_vectors or not primal.may_have_lanes or primal.traced.scratch_for_tangents(1):
+        return 0
+    if not all(primal.traced.has_tangent_in_launch(sweep.solve) for sweep in primal.program.sweeps if sweep.solve):
+        return 0
+    return primal.backend.lanes(TYPE_NAMES[primal.inputs[len(primal.program.state)].dtype], columns)
+
+
+class _PlanWithLanes(TangentPlan):
+    """The tangents of scratch fields stay in the cache.
+
+    A thread uses the same memory for all its environments, and a field takes the place of any that is done with.
+    """
+
+    def __init__(self, planner: JacobianPlanner, steps: int, every: int, threads: int) -> None:
+        super().__init__(planner, steps, every, threads)
+        self._lanes, self._work = planner.lanes, dict[Slot, Shaped]()
+        for slot, (dtype, shape) in planner.work.items():
+            self._work[slot] = Shaped(slot, False, dtype, (1, 1, *shape), key=HISTORIES)
+        self._lives = self._find_lives()
+        sizes = {slot: padded_bytes(self._work[slot].shape, self._work[slot].dtype) for slot in self._lives}
+        offsets = _overlaid(sizes, self._lives)
+        size = max((offsets[slot] + sizes[slot] for slot in sizes), default=0)
+        copies = threads if planner.batch > 1 else 1  # threads share the work of a single environment
+        for slot, offset in offsets.items():
+            place = 4 * self.layout.words + offset
+            self._work[slot] = self._work[slot]._replace(offset=place, by_thread=size * (copies > 1))
+        self.layout.words += copies * size // 4
+
+    def _find_lives(self) -> dict[Slot, range]:
+        """For each scratch field's tangents, the sweeps from the first that touches them to the last."""
+        lives: dict[Slot, range] = {}
+        for number in segments.forward_order(self.program):
+            for slot in self._touched_by(number):
+                lives[slot] = range(lives[slot].start if slot in lives else number, number + 1)
+        return lives
+
+    def _touched_by(self, number: int) -> list[Slot]:
+        asked = []
+
+        def noted(field: Field) -> Shaped | None:
+            asked.append(tangent_slot(field.slot))
+            return self._tangent_of(field)
+
+        has_tasks = bool(self.items_for(number, Tangents(self.count, noted)))
+        return [slot for slot in asked if slot in self._work and has_tasks]
+
+    def _stage_items(self, order: Sequence[int]) -> Iterator[Item]:
+        tangents = Tangents(self.count, self._tangent_of)
+
+        def after(number: int) -> list[Item]:
+            fresh = (self._work[slot].memory("now") for slot, life in self._lives.items() if life.start == number)
+            return [*map(helper_tasks.clear, fresh), *self.items_for(number, tangents)]
+
+        return segments.items_of(self.traced, order, self.arrays_with({}), False, after=after)
+
+    def _tangent_of(self, field: Field) -> Shaped | None:
+        array = self._work.get(tangent_slot(field.slot)) or super()._tangent_of(field)
+        return array and array._replace(lanes=self._lanes)
+
+
+def _overlaid(sizes: Mapping[Slot, int], lives: Mapping[Slot, range]) -> dict[Slot, int]:
+    """The lowest offset for each, the largest first, at which it meets none whose life meets its own."""
+    offsets: dict[Slot, int] = {}
+    for slot in sorted(sizes, key=lambda slot: -sizes[slot]):
+        life, offset = lives[slot], 0
+        others = (other for other in offsets if lives[other].start < life.stop and life.start < lives[other].stop)
+        for other in sorted(others, key=offsets.__getitem__):
+            if offsets[other] < offset + sizes[slot]:
+                offset = max(offset, offsets[other] + sizes[other])
+        offsets[slot] = offset
+    return offsets
