@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from difflab.compiler.library.safe_math import clamp, maximum, minimum, norm
     from difflab.drawing.film import film
     from difflab.drawing.paraview import export
+    from difflab.estimation.fit import least_squares
     from difflab.program.blocks.neighbours import Neighbours
     from difflab.program.blocks.repeat import Repeat
     from difflab.program.blocks.solve import Solve
@@ -43,6 +44,7 @@ else:
     _HOMES = {
         "drawing.film": ["film"],
         "drawing.paraview": ["export"],
+        "estimation.fit": ["least_squares"],
         "simulation.checking.gradcheck": ["gradcheck"],
         "torch_ops.op": ["op"],
         "simulation.linearisation": ["linearise"],
@@ -106,6 +108,7 @@ __all__ = [
     "gradcheck",
     "hook",
     "integers",
+    "least_squares",
     "linearise",
     "maximum",
     "minimum",

@@ -190,7 +190,7 @@ class Optimisation:
     def _iterate(self, is_solved: Callable[[], bool]) -> None:
         step = len(self.losses)
         is_last = step >= self._iterations
-        loss = self._evaluate(step, with_gradient=not is_last)
+        loss = self._evaluate(step, with_gradient=not is_last and getattr(self._optimiser, "needs_gradient", True))
         solved = is_solved()
         is_better = loss < self.best_loss or (is_last and self._is_noisy) or self._companion is not None
         if solved or (is_better and self._best_score is None):

@@ -1,6 +1,7 @@
 """torch's modes: physics and geometry ignore autocast, and what is made in inference mode can be trained later."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -58,6 +59,14 @@ class OutsideTangents(TorchFunctionMode):
 
     def if_in_forward_mode(self) -> AbstractContextManager[object]:
         return self if torch_internals.is_in_forward_mode() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def quiet_forward_mode() -> Iterator[None]:
+    """For tangents that the user did not ask for. At its first, torch warns of its own use of `torch.jit.script`."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*torch\.jit\.script")
+        yield
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:

@@ -8,7 +8,6 @@ pose q = (x, y, angle). A step of implicit Euler solves, for the pose at its end
 where s is an element's stretch and the bend at each of its ends, B = ds/dq, and D is its stiffness.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -164,17 +163,12 @@ class Beam(dl.Simulator):
         return {"box": [LENGTH / len(self.get_buffer("mass")), THICKNESS], "walls": [0.03, -0.25, math.inf, math.inf]}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(fitting.Options):
-    iterations: int = 40
-
-
 class FitBeam(fitting.Fit):
     """Starts from twice the true modulus, and sees only the height of the tip."""
 
     frame_rate = 30
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: fitting.Options) -> None:
         super().__init__(options, Beam(), guess={"modulus": 2 * MODULUS})
 
     def swing(self, parameters: dict[str, Tensor], steps: int = STEPS) -> dl.Trajectory:
@@ -182,9 +176,6 @@ class FitBeam(fitting.Fit):
 
     def motion(self, parameters: dict[str, Tensor]) -> Tensor:
         return self.swing(parameters).x[:, 0, -1, 1:]
-
-    def optimiser(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), self.learning_rate, betas=(0.5, 0.9))
 
     def measure(self) -> experiment.Metrics:
         """Implicit Euler damps the swing, so the beam comes to rest. Theory has its tip sag by w L^4 / (8 E I)."""

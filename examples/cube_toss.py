@@ -1,6 +1,7 @@
 """Fit the contact between a cube and a table to recordings of real tosses.
 
 The tosses are by Pfrommer, Halm and Posa (2020): see data/CREDITS.txt. Each is simulated from its first sample alone.
+Impacts make the loss rough, and least squares stops in a poor minimum. So Adam fits it, from disturbed starts.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 import difflab as dl
 from difflab import cli
 from difflab.drawing import film, plots
-from difflab.experiments import experiment
+from difflab.experiments import experiment, fitting
 from difflab.simulators import Articulated
 
 DATA = Path(__file__).parent / "data"
@@ -69,14 +70,44 @@ class FitCube(experiment.Experiment):
         start = self.robot.initial_state(qpos=first[:, :7], qvel=first[:, 7:] + noise)
         return dl.rollout(self.robot, start, len(self.tosses) - 1, parameters=self.estimates(unknowns))
 
+    def misses(self, chosen: slice, unknowns: Tensor, noise: Tensor | float = 0) -> tuple[Tensor, Tensor]:
+        """At each sample, of the place in per cent of a side, and between the unit quaternions."""
+        simulated, recorded = self.toss(chosen, unknowns, noise).qpos, self.tosses[:, chosen, :7]
+        ours, theirs = (nn.functional.normalize(qpos[..., 3:], dim=2) for qpos in (simulated, recorded))
+        chord = torch.where((ours * theirs).sum(2, keepdim=True) < 0, ours + theirs, ours - theirs)
+        return 100 / SIDE * (simulated - recorded)[..., :3], chord
+
     def errors(self, chosen: slice, unknowns: Tensor, noise: Tensor | float = 0) -> tuple[Tensor, Tensor]:
         """The mean over each toss and then over tosses, of the place and of the rotation."""
-        simulated, recorded = self.toss(chosen, unknowns, noise).qpos, self.tosses[:, chosen, :7]
-        place = 100 / SIDE * (simulated - recorded)[..., :3].norm(dim=2)
-        ours, theirs = (nn.functional.normalize(qpos[..., 3:], dim=2) for qpos in (simulated, recorded))
-        chord = torch.minimum((ours - theirs).norm(dim=2), (ours + theirs).norm(dim=2))
+        place, chord = (miss.norm(dim=2) for miss in self.misses(chosen, unknowns, noise))
         angle = 4 * (chord / 2).asin().rad2deg()
         return (self.weights[:, chosen] * place).sum(0).mean(), (self.weights[:, chosen] * angle).sum(0).mean()
+
+    def residuals(self, values: fitting.Values) -> Tensor:
+        """(samples, fitted tosses, 7), in per cent and about in degrees."""
+        place, chord = self.misses(slice(0, None, 2), values["unknowns"][None])
+        return torch.cat([place, 2 * chord.rad2deg()], 2)
+
+    def reported(self, values: fitting.Values) -> fitting.Values:
+        found = {name: value[0] for name, value in self.estimates(values["unknowns"][None]).items()}
+        names = "friction", "torsional_friction", "rolling_friction", "time_constant", "damping_ratio"
+        return dict(zip(names, [*found["geom_friction"][1], *found["geom_solref"][1]], strict=True)) | {
+            "impedance": found["geom_solimp"][1, 1],
+            "impedance_width": found["geom_solimp"][1, 2],
+            "inertia": found["body_inertia"][1, 0],
+            "side": 2 * (found["geom_size"][1, 0] + found["geom_margin"][1]),
+            "corner_radius": found["geom_margin"][1],
+            "gravity": -found["gravity"][2],
+        }
+
+    def fitted_parameters(self) -> experiment.Estimates:
+        """With these weights the squares sum to about the loss, in which a wild toss counts for less."""
+        values: fitting.Values = {"unknowns": self.unknowns}
+        shares = self.weights[:, 0::2, None]
+        parts = self.residuals(values).split([3, 4], 2)
+        means = [(shares * part.norm(dim=2, keepdim=True)).sum(0).expand_as(part) for part in parts]
+        weights = (shares / (1 + torch.cat(means, 2))).sqrt()
+        return fitting.estimates_at(lambda moved: weights * self.residuals(moved), values, self.reported)
 
     def loss(self, generator: torch.Generator) -> Tensor:
         """A toss that just tips over an edge has a huge gradient. So each has its own copy, where that is clipped."""
@@ -88,14 +119,11 @@ class FitCube(experiment.Experiment):
         return place + angle
 
     def measure(self) -> experiment.Metrics:
-        metrics, values = dict[str, float](), self.estimates(self.unknowns[None])
+        metrics, found = dict[str, float](), self.reported({"unknowns": self.unknowns})
         for first, kind in enumerate(("fitted", "unseen")):
             place, angle = self.errors(slice(first, None, 2), self.unknowns[None])
             metrics |= {f"{kind}_percent": float(place), f"{kind}_degrees": float(angle)}
-        return metrics | {
-            "friction": float(values["geom_friction"][0, 1, 0]),
-            "side": 2 * float(values["geom_size"][0, 1, 0] + values["geom_margin"][0, 1]),
-        }
+        return metrics | {name: float(found[name]) for name in ("friction", "side")}
 
     def verdict(self, before: experiment.Metrics, after: experiment.Metrics) -> tuple[bool, str]:
         place, angle = after["unseen_percent"], after["unseen_degrees"]

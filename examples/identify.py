@@ -1,6 +1,6 @@
 """Recover a soft body's Young's modulus from a video of it.
 
-The gradient runs from the pixels, through the renderer and every step of the body, to its stiffness.
+A tangent runs from its stiffness, through every step of the body and the renderer, to the pixels.
 """
 
 import dataclasses
@@ -17,22 +17,20 @@ import difflab as dl
 from difflab import cli
 from difflab.drawing import panels
 from difflab.errors import RangeError
-from difflab.experiments import clips, experiment
+from difflab.experiments import clips, experiment, fitting
 from difflab.optimisation import held_out
 from difflab.simulators import MPM
 from difflab.vision import ParticleRenderer
 from difflab.vision.photo import to_picture
 
 _COLUMNS, _FRAMES, _RATE, _NOISE = 96, 24, 30, 0.05
-_CLIP = "target.mp4"
+_CLIP, _BOUNDS = "target.mp4", {"scale": (0, math.inf)}
 # A fit to a user's clip must explain this share of its motion, and be this much worse at a modulus so far off.
 _EXPLAINED, _WORSE, _OFF = 0.9, 1.2, 1.25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(experiment.Options):
-    iterations: int = 60
-    learning_rate: float = 0.1
+class Options(fitting.Options):
     scene: str = "jelly"
     """jelly, or a TOML file. Its modulus is the truth, or with --video the first guess."""
     video: Path | None = None
@@ -48,8 +46,8 @@ class Options(experiment.Options):
             raise ValueError(f"--frame-rate must be a positive number, not {self.frame_rate}.")
 
 
-class Identify(experiment.Experiment):
-    inputs, outputs, decay, frame_rate = ("scene", "video"), (_CLIP,), 0.02, 12
+class Identify(fitting.LeastSquares):
+    inputs, outputs, frame_rate = ("scene", "video"), (_CLIP,), 12
     recorded: Tensor
 
     def __init__(self, options: Options) -> None:
@@ -94,9 +92,9 @@ class Identify(experiment.Experiment):
         clean: Tensor = ground + self.silhouettes(1, x.clamp(0, 1)) * (figure - ground)
         return (clean + _NOISE * torch.randn(clean.shape, generator=generator)).clamp(0, 1)
 
-    def predicted(self, factor: float = 1) -> Tensor:
+    def predicted(self, scale: Tensor | None = None) -> Tensor:
         """The colours of the body and the ground are not known. They are those that best explain the first frame."""
-        masks = self.silhouettes(factor * self.log_scale.exp(), self.body.default_x)
+        masks = self.silhouettes(self.log_scale.exp() if scale is None else scale, self.body.default_x)
         basis = torch.stack([1 - masks[0].detach().flatten(), masks[0].detach().flatten()], dim=1)
         if not basis.amax(0).gt(0.5).all():
             raise ValueError("The first frame must show both the body and some ground. Check --view.")
@@ -106,11 +104,22 @@ class Identify(experiment.Experiment):
     def loss(self, generator: torch.Generator) -> Tensor:
         return misfit(self.predicted(), self.recorded).log()
 
-    def optimiser(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam([self.log_scale], self.learning_rate, betas=(0.5, 0.9))
+    def residuals(self, values: fitting.Values) -> Tensor:
+        return blurred(self.predicted(values["scale"]) - self.recorded)[:, None]  # one recording
+
+    def improve(self) -> bool:
+        found, has_converged = self.solve(self.residuals, {"scale": self.log_scale.exp()}, bounds=_BOUNDS)
+        self.log_scale.copy_(found["scale"].log())
+        return has_converged
+
+    def reported(self, values: fitting.Values) -> fitting.Values:
+        return {"youngs_modulus": values["scale"] * self.body.get_buffer("youngs_modulus").mean()}
+
+    def fitted_parameters(self) -> experiment.Estimates:
+        return fitting.estimates_at(self.residuals, {"scale": self.log_scale.exp()}, self.reported)
 
     def modulus(self) -> float:
-        return float(self.log_scale.exp()) * float(self.body.get_buffer("youngs_modulus").mean())
+        return float(self.reported({"scale": self.log_scale.exp()})["youngs_modulus"])
 
     def measure(self) -> experiment.Metrics:
         found, predicted = {"youngs_modulus": self.modulus()}, self.predicted()
@@ -124,7 +133,7 @@ class Identify(experiment.Experiment):
     def misfit_at(self, factor: float) -> float:
         """With the modulus so many times as large. One that the scene's steps cannot take rules nothing out."""
         try:
-            return float(misfit(self.predicted(factor), self.recorded))
+            return float(misfit(self.predicted(factor * self.log_scale.exp()), self.recorded))
         except (dl.SimulationError, RangeError):
             return 0.0
 
@@ -156,9 +165,13 @@ class Identify(experiment.Experiment):
             yield panels.in_a_row(*(panels.enlarged(image, 256, words) for words, image in shown.items()))
 
 
+def blurred(difference: Tensor) -> Tensor:
+    """So that how the particles happen to lie counts for less than where the body is."""
+    return avg_pool2d(difference, 5, 1, 2)
+
+
 def misfit(guess: Tensor, seen: Tensor) -> Tensor:
-    """Blurred a little, so that how the particles happen to lie counts for less than where the body is."""
-    return avg_pool2d(guess - seen, 5, 1, 2).square().mean()
+    return blurred(guess - seen).square().mean()
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ from difflab import arguments
 from difflab.drawing import plots
 from difflab.experiments import run_folder
 from difflab.interfaces.kernels import usable_device
-from difflab.optimisation import Companion
+from difflab.optimisation import Companion, Ending
 
 Metrics = Mapping[str, Any]
+Estimates = Mapping[str, tuple[float, float]]  # values and their standard errors
 Loss = Tensor | Iterable[Tensor]
 
 
@@ -80,6 +81,7 @@ class Experiment(Example, nn.Module):
 
     milestones: tuple[int, ...] = ()  # the iterations after which to measure as well
     chosen_by: str | None = None  # a metric of those, and of the end: the weights with the highest are the result
+    full_ending: Ending = "finished"  # after any other, a fit may be far from its optimum, and reports no errors
     # As for `Optimisation`:
     clip: float | None = None
     decay = 1.0
@@ -110,6 +112,10 @@ class Experiment(Example, nn.Module):
     def measure_on_the_way(self) -> Metrics:
         """At each of `milestones`."""
         return self.measure()
+
+    def fitted_parameters(self) -> Estimates:
+        """What a fit has found. An error is infinite where the data do not determine the value."""
+        return {}
 
     def plot(self, losses: Sequence[float], before: Metrics, after: Metrics) -> Image:
         return plots.loss_plot(losses, self.name())

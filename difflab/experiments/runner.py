@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import shlex
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from difflab import processes, storage
 from difflab.checkpoints import Checkpoint
 from difflab.drawing import panels
 from difflab.experiments import run_folder
-from difflab.experiments.experiment import Example, Experiment, Metrics, Options
+from difflab.experiments.experiment import Estimates, Example, Experiment, Metrics, Options
 from difflab.experiments.survey import Survey
 from difflab.optimisation import Optimisation
 
@@ -70,6 +71,12 @@ def _say_how_to_resume(folder: Path) -> None:
     print(f"To go on: difflab resume {shlex.quote(str(folder))}")
 
 
+def _print_estimates(fitted: Estimates) -> None:
+    for name, (value, error) in fitted.items():
+        precision = f"± {error:.2g}" if math.isfinite(error) else "(the data do not determine it)"
+        print(f"{name:{max(map(len, fitted))}}  {value:.5g} {precision}")
+
+
 class Run:
     """An experiment and its optimisation, as far as the folder's checkpoint has got. Only one process has a folder."""
 
@@ -113,6 +120,7 @@ class Run:
         reached, sentence = experiment.verdict(before, after)
         with torch.no_grad():
             experiment.save(folder)
+            fitted = experiment.fitted_parameters() if optimisation.ending == experiment.full_ending else {}
         result: dict[str, Any] = {
             "example": experiment.name(),
             "config": run_folder.recorded_config(folder),
@@ -126,6 +134,10 @@ class Run:
             "verdict": sentence,
             "metrics": after,
             "initial_metrics": before,
+            "parameters": {
+                name: {"value": value, "standard_error": error if math.isfinite(error) else None}
+                for name, (value, error) in fitted.items()
+            },
             "losses": optimisation.losses,
         }
         run_folder.write_json(folder / run_folder.RESULT, result)
@@ -135,6 +147,7 @@ class Run:
             self.draw_video(folder)
         if optimisation.ending in ("diverged", "interrupted"):
             print(f"{optimisation.ending.capitalize()}: the best result so far is kept. {optimisation.cause}".strip())
+        _print_estimates(fitted)
         print(f"Target {'reached' if reached else 'missed'} after {optimisation.steps} iterations. {sentence}")
         print(f"Results are in {folder}")
         if optimisation.ending == "interrupted":

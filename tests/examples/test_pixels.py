@@ -22,6 +22,8 @@ def test_the_modulus_is_found_from_video(run, seed, device):
     result = run("identify", "--seed", seed, "--iterations", 30, "--no-video", "--device", device)
     assert result["initial_metrics"]["youngs_modulus"] == pytest.approx(4 if seed % 2 else 36)
     assert result["metrics"]["youngs_modulus"] == pytest.approx(12, rel=0.02)
+    found = result["parameters"]["youngs_modulus"]
+    assert abs(found["value"] - 12) < 2 * found["standard_error"] < 1
 
 
 @pytest.mark.slow

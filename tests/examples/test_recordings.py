@@ -3,8 +3,11 @@
 import mujoco
 import numpy as np
 import pytest
+import torch
 
-from difflab.examples import cube_toss
+import difflab as dl
+from difflab.examples import cube_toss, pendulum
+from difflab.experiments import fitting
 from tests.simulators.articulated.oracle import Run, converged
 
 
@@ -29,6 +32,32 @@ def test_the_pendulum(run, options, most):
     assert np.degrees(np.sqrt(np.square(errors).mean())) == pytest.approx(result["metrics"]["unseen_degrees"], rel=1e-4)
     assert result["metrics"]["unseen_degrees"] < most
     assert options or m.body_pos[2, 2] == pytest.approx(0.1727, rel=0.01)
+    assert result["reached_target"] == (not options)
+    assert bool(result["parameters"]) == (not options)
+    if not options:
+        length, mass = (result["parameters"][f"first_{name}"] for name in ("length", "mass"))
+        assert abs(length["value"] - 0.1727) < 2 * length["standard_error"] < 0.001
+        assert mass["standard_error"] is None
+
+
+@pytest.mark.slow
+def test_the_pendulums_errors_hold_a_known_truth():
+    """The true pendulum is a little different in each clip, and its recorded rates are noisy."""
+    fit, holds = pendulum.FitPendulum(fitting.Options()).requires_grad_(False), []
+    fit.improve()
+    truth, weights = fit.reported(fit.unknowns()), fit.logarithms.clone()
+    true_values, starts = fit.estimates(), fit.clips[0].clone()
+    for _ in range(12):
+        each = {name: value.expand(len(starts), *value.shape) for name, value in true_values.items()}
+        each["body_inertia"] = each["body_inertia"] * (1 + 0.003 * torch.randn(len(starts), 3, 1))
+        start = fit.robot.initial_state(qpos=starts[:, :2], qvel=starts[:, 2:])
+        path = dl.rollout(fit.robot, start, len(fit.clips) - 1, parameters=each)
+        fit.clips = torch.cat([path.qpos, path.qvel + 0.05 * torch.randn_like(path.qvel)], 2)
+        fit.logarithms.copy_(weights)
+        fit.improve()
+        found = {name: pair for name, pair in fit.fitted_parameters().items() if name.endswith(("length", "moment"))}
+        holds += [abs(value - truth[name]) < 2 * error < 0.1 for name, (value, error) in found.items()]
+    assert np.mean(holds) > 0.9
 
 
 @pytest.mark.parametrize(
@@ -46,3 +75,4 @@ def test_the_cube(run, options, most):
         [result["metrics"][f"unseen_{k}"] for k in ("percent", "degrees")], rel=0.03
     )
     assert (np.mean(errors, 0) < most).all()
+    assert options or result["parameters"]["friction"]["standard_error"] < 0.01

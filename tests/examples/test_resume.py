@@ -1,13 +1,16 @@
 import json
 import random
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from difflab import cli
+from difflab.checkpoints import Checkpoint
 from difflab.controllers import load_policy
 
 
@@ -43,3 +46,27 @@ def test_a_run_keeps_its_scene_and_refuses_a_damaged_checkpoint(run, tmp_path):
     checkpoint.write_bytes(checkpoint.read_bytes()[:-100])
     with pytest.raises(SystemExit, match="damaged or cut short"):
         cli.main(["resume", str(folder)])
+
+
+def test_a_fit_that_a_release_began_with_adam_is_finished_by_least_squares(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "second-release-fit", tmp_path / "run")
+    cli.main(["resume", str(folder)])
+    result = json.loads((folder / "result.json").read_text())
+    assert (result["reached_target"], result["ending"]) == (True, "solved")
+    assert result["parameters"]["drag"]["value"] == pytest.approx(0.5, rel=1e-4)
+
+
+def test_a_fit_that_stops_after_it_has_converged_resumes_to_the_same_result(run, tmp_path, monkeypatch):
+    whole, save = run("custom-simulator", "--no-video"), Checkpoint.save_if_due
+
+    def save_and_stop(*arguments, **keywords):
+        save(*arguments, **keywords)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "save_if_due", save_and_stop)
+        with pytest.raises((KeyboardInterrupt, SystemExit)):
+            run("custom-simulator", "--no-video", out="stopped")
+    cli.main(["resume", str(tmp_path / "stopped")])
+    resumed = json.loads((tmp_path / "stopped" / "result.json").read_text())
+    assert (resumed["losses"], resumed["parameters"]) == (whole["losses"], whole["parameters"])

@@ -1,0 +1,1 @@
+"""Least squares on forward mode, with standard errors that allow for correlated residuals."""
