@@ -16,6 +16,7 @@ nav:
       - fluids.md
       - scenes.md
       - training.md
+      - planning.md
       - vision.md
       - attacks.md
       - your-own-physics.md

@@ -44,7 +44,7 @@ def resume(kind: type[Example], options: Options, folder: Path | None) -> None:
 
 def replay(kind: type[Example], options: Options, folder: Path | None) -> None:
     if not issubclass(kind, Experiment):
-        raise ValueError(f"{kind.name()} has no video. `difflab resume` writes its results again.")
+        raise ValueError(f"{kind.name()} has no weights to replay. `difflab resume` writes its results again.")
     options.check()
     run = Run(kind, options, folder)
     if folder is not None:

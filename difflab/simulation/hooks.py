@@ -52,7 +52,7 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     - `observe(self, state)` replaces the step's `observation`. With the mark, you vouch that it equals those stages,
       which so stay in use.
     - `tangent_basis(self, state)` returns a tensor (batch, size, freedoms) for each field that has fewer freedoms than
-      numbers, as a quaternion has. Its columns are the flattened field's rates along each.
+      numbers, as a quaternion has. Its columns are the flattened field's rates along each, in torch.
     - `smooth_below(self, size)` is called by `gradcheck`, on its copy. Physics that has no derivative at 0, as a
       limiter has not, may then be linear below `size`, which is far above the shortest finite difference.
 

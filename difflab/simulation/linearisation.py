@@ -68,7 +68,7 @@ def linearise(
         raise ValueError(f"by_parameters names one twice: {list(by_parameters)}. Name each once.")
     for name in by_parameters:
         arguments.one_of("float parameter", name, [name for name in values if values[name].is_floating_point()])
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.no_grad():
         values = {name: values[name] for name in (*(parameters or ()), *by_parameters)}
         actions = recordable(given.detach()).expand(batch, -1)
         point = _Point(
@@ -81,9 +81,9 @@ def linearise(
             point.step(*point.inputs)  # whose error has the environment's number in the whole batch
             raise
         if space and not space.is_flat:
-            found = TangentSpace(sim, point.next_state).to_coordinates(found)
+            found = TangentSpace(sim, point.next_state).narrow_rows(found)
         by_state, *others = found.split([point.size, *point.widths[len(point.floats) :]], dim=2)
-        return space.times_basis(by_state) if space else by_state, *others
+        return space.narrow_columns(by_state) if space else by_state, *others
 
 
 class _Point:
@@ -111,8 +111,7 @@ class _Point:
 
     @functools.cached_property
     def next_state(self) -> State:
-        with torch.no_grad():
-            return self.step(*self.inputs)
+        return self.step(*self.inputs)
 
     def step(self, *inputs: Tensor) -> State:
         count = len(self.floats)
@@ -137,8 +136,7 @@ def _jacobian(point: _Point) -> Tensor:
         except SimulationError as error:  # only a rollout takes a step again in finer parts
             if error.field not in point.sim._assembled_step(point.state).finer_if:
                 raise
-    with torch.no_grad():
-        copies = max(_PIECE_BYTES * batch // bytes_per_step(point.sim, point.state, point.values), 1)
+    copies = max(_PIECE_BYTES * batch // bytes_per_step(point.sim, point.state, point.values), 1)
     return _in_pieces(point, _rows, size, max(copies // size, 1), copies, axis=1)
 
 
@@ -176,7 +174,6 @@ def _in_pieces(
     return found
 
 
-@torch.no_grad()
 def _by_columns(point: _Point) -> Tensor:
     """Where tangents are lanes, only those of the state take memory in each environment."""
     executor, batch, width = point.executor, len(point.action), sum(point.widths)

@@ -22,8 +22,7 @@ class TangentSpace:
         floats = {name: field for name, field in fields_of(state).items() if field.is_floating_point()}
         self._sizes = {name: math.prod(field.shape[1:]) for name, field in floats.items()}
         self._caller = f"{type(sim).__name__}.tangent_basis()"
-        with torch.no_grad():
-            given = sim.tangent_basis(state) if sim._has_hook("tangent_basis") else {}
+        given = sim.tangent_basis(state) if sim._has_hook("tangent_basis") else {}
         if not isinstance(given, Mapping):
             raise TypeError(f"{self._caller} must return a dict with a basis for each field that needs one.")
         self._bases = {name: self._checked(name, basis, floats) for name, basis in given.items()}
@@ -34,18 +33,26 @@ class TangentSpace:
         """Whether E is the identity."""
         return not self._bases
 
-    def times_basis(self, matrix: Tensor) -> Tensor:
-        """M E, for a matrix (batch, k, n). The result takes its memory."""
-        return self._narrowed(matrix, 2, lambda name, part: part @ self._bases[name])
+    @property
+    def size(self) -> int:
+        """The number of freedoms."""
+        return sum(self._freedoms.values())
 
-    def to_coordinates(self, changes: Tensor) -> Tensor:
-        """E⁺ M, for a matrix (batch, n, k). The result takes its memory."""
-        return self._narrowed(changes, 1, lambda name, part: self._inverses[name] @ part)
+    def times_basis(self, matrix: Tensor) -> Tensor:
+        """M E, for a matrix (batch, k, n)."""
+        return _by_blocks(matrix, self._sizes, self._bases)
 
     def times_inverse(self, matrix: Tensor) -> Tensor:
         """M E⁺, for a matrix (batch, k, freedoms)."""
-        parts = zip(self._sizes, matrix.split(list(self._freedoms.values()), 2), strict=True)
-        return torch.cat([part @ self._inverses[name] if name in self._bases else part for name, part in parts], 2)
+        return _by_blocks(matrix, self._freedoms, self._inverses)
+
+    def narrow_columns(self, matrix: Tensor) -> Tensor:
+        """M E, in the memory of M."""
+        return self._narrowed(matrix, 2, lambda name, part: part @ self._bases[name])
+
+    def narrow_rows(self, matrix: Tensor) -> Tensor:
+        """E⁺ M, in the memory of a matrix (batch, n, k)."""
+        return self._narrowed(matrix, 1, lambda name, part: self._inverses[name] @ part)
 
     def _narrowed(self, matrix: Tensor, axis: int, convert: Callable[[str, Tensor], Tensor]) -> Tensor:
         """From the last field to the first, so that those after all that have a basis stay where they are."""
@@ -85,4 +92,12 @@ class TangentSpace:
             )
         if basis.shape[2] > size:
             raise ValueError(f"{self._caller} gives '{name}' {basis.shape[2]} freedoms, and it has {size} numbers.")
-        return basis.detach().to(floats[name])
+        return basis.to(floats[name])
+
+
+def _by_blocks(matrix: Tensor, sizes: Mapping[str, int], factors: Mapping[str, Tensor]) -> Tensor:
+    """Each field's columns times its factor, if it has one."""
+    if not factors:
+        return matrix
+    parts = zip(sizes, matrix.split(list(sizes.values()), 2), strict=True)
+    return torch.cat([part @ factors[name] if name in factors else part for name, part in parts], 2)
