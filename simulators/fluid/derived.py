@@ -28,7 +28,7 @@ def derived(grid: Grid, sides: tuple[Side, ...], values: Values, substep: float)
         "source": grid.flat(values["source"]),
         "force": _on_faces(grid, values["force"]),
         "wind": grid.flat_extended(inflow_wind(grid, sides, values).movedim(-1, 1)),
-        **({"side_weights": wind.side_weights(grid, sides, values["solid"])} if wind.follows_first_flow(sides) else {}),
+        **(wind.tables(grid, sides, values["solid"]) if wind.follows_first_flow(sides) else {}),
         "cells": like.new_tensor([math.prod(grid.shape)]),
         "is_cell": grid.flat(like.new_ones(1, *grid.shape, dtype=torch.int32)),
         **fans,

@@ -11,9 +11,10 @@ import difflab as dl
 from difflab import arguments
 from difflab.language import Device, Quantity
 from difflab.simulators import elements, grids
-from difflab.simulators.fluid import derived, limits, solids, step, wind
+from difflab.simulators.fluid import derived, limits, solids, step
 from difflab.simulators.fluid.grid import Grid
 from difflab.simulators.fluid.sides import Side, sides_of
+from difflab.simulators.fluid.wind import DEFICIT, deficit_for, follows_first_flow, side_cells
 
 _TOLERANCES = {torch.float32: 1e-6, torch.float64: 1e-11}
 _FINEST = {torch.float32: 1e-6, torch.float64: 1e-14}  # below these, rounding keeps a solve from converging
@@ -30,7 +31,7 @@ class Fluid(dl.Simulator):
     State: `velocity`, (batch, ..., axes), whose component k lies on its cell's lower face along axis k; `density` and
         `pressure`, (batch, ...), at the centres; `solid_force`, (batch, axes), the fluid's force on all solids; and for
         an open back, bottom or right, such as `right_outflow`, the velocity through that side's faces. With open
-        sides and no inflow, `wind_deficit`, (batch, axes), is the wind outside less the mean velocity at those sides.
+        sides and no inflow, `wind_deficit`, (batch, cells, axes), is the wind outside less each velocity at them.
     Action: each fan's acceleration at its centre. Then, if `actuated`, one shaped like `velocity`, and flattened.
         It has no bounds.
     Observation: every field but `wind_deficit`, flattened.
@@ -101,23 +102,37 @@ class Fluid(dl.Simulator):
             "pressure": zero.expand(shape),
             "solid_force": zero.expand(len(shape)),
             **{f"{side.name}_outflow": zero.expand(side.shape(self._grid)) for side in self._sides if side.has_field},
-            **({wind.DEFICIT: zero.expand(len(shape))} if wind.follows_first_flow(self._sides) else {}),
         }
+        if follows_first_flow(self._sides):
+            state[DEFICIT] = zero.expand(len(side_cells(self._grid, self._sides)), len(shape))
         if substeps is None:
             plain = {name: elements.plain(name, value) for name, value in parameters.items()}
             substeps = limits.substeps_for(self._grid, self._sides, plain)
         super().__init__(
             state=state, parameters=parameters, stages=(), substeps=substeps, limit=_BLOW_UP, dtype=dtype, device=device
         )
-        if wind.DEFICIT in state:  # it is always 0, so a `state_dict` has no need of it
-            self.register_buffer(f"default_{wind.DEFICIT}", self.default_wind_deficit, persistent=False)
+        if DEFICIT in state:  # it is always 0, so a `state_dict` has no need of it
+            self.register_buffer(f"default_{DEFICIT}", self.default_wind_deficit, persistent=False)
         limits.check_walls(self._sides, values := self.parameter_values())
         limits.check_inflows(self._grid, self._sides, values)
 
-    def initial_state(self, batch: int = 1, **fields: Quantity) -> dl.State:
-        """As for any simulator. An open side's outflow is by default the velocity through the faces before it."""
-        deficit = {wind.DEFICIT: 0.0} if hasattr(self, "default_wind_deficit") else {}
+    def initial_state(self, batch: int = 1, *, wind: Quantity = None, **fields: Quantity) -> dl.State:
+        """As for any simulator. An open side's outflow is by default the velocity through the faces before it.
+
+        Args:
+            wind: The velocity outside the open sides, (axes,) or (batch, axes). By default, the first velocity that
+                most of those sides share.
+        """
+        deficit = {DEFICIT: 0.0} if hasattr(self, "default_wind_deficit") else {}
         state = super().initial_state(batch, **deficit | fields)
+        if wind is not None:
+            if not deficit or DEFICIT in fields:
+                raise ValueError(
+                    "wind= needs an open side, an axis without walls, and no inflow, whose wall_velocity would be the "
+                    f"wind. It sets {DEFICIT}, so that cannot be given too."
+                )
+            deficit_field = deficit_for(wind, self._grid, self._sides, state.velocity)
+            state = super().initial_state(batch, **fields, wind_deficit=deficit_field)
         outlets = {f"{side.name}_outflow": side.axis for side in self._sides if side.has_field}
         last = {name: state.velocity[..., axis].select(1 + axis, -1) for name, axis in outlets.items()}
         return state.replace(**{name: faces.clone() for name, faces in last.items() if name not in fields})
@@ -161,8 +176,8 @@ class Fluid(dl.Simulator):
     @dl.hook
     def defaults(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Tensor | None]:
         """A state without `wind_deficit` has still air outside."""
-        is_without = hasattr(self, "default_wind_deficit") and "velocity" in shapes and wind.DEFICIT not in shapes
-        return {wind.DEFICIT: None} if is_without else {}
+        is_without = hasattr(self, "default_wind_deficit") and "velocity" in shapes and DEFICIT not in shapes
+        return {DEFICIT: None} if is_without else {}
 
     @dl.hook
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:

@@ -75,14 +75,15 @@ def substep(
         grid.over_cells(fields.average),
         grid.over_box(fields.store, twelfths=TWELFTHS[2]),
         *on_outlets(fields.store_side),
-        *wind.storing(grid) * has_deficit,
+        *([wind.store_deficit.over(shapes[wind.DEFICIT][0])] if has_deficit else []),
     ]
     too_fast = (
         f"the fluid crossed more than {transport.MOST_COURANT} cells in a substep, even in much shorter ones than "
         f"Fluid's {substeps} to a step. Speeds are in cells a step: use lower speeds and forces, or more substeps."
     )
     first, last = runge_kutta(0), runge_kutta(2)
-    measure = [scales.flow_scales(grid), scales.density_scales(grid), *[wind.measuring(grid)] * has_deficit]
+    measure = [scales.flow_scales(grid), scales.density_scales(grid)]
+    measure += [wind.measuring(*shapes[wind.DEFICIT])] if has_deficit else []
     return dl.Step(
         [*load, *drive, first[0], *measure, *first[1:], *runge_kutta(1), last[0], *carry, *last[1:], *store],
         scratch={

@@ -74,13 +74,37 @@ class Reference:
         assert opening.min() > 0.01
         return (viscosity - own_viscosity) * resistance
 
-    def mean_at_open_sides(self, flow):
-        fluid = torch.zeros_like(self.solid)
+    def at_open_sides(self, cells):
+        is_at_side = torch.zeros_like(self.solid, dtype=torch.bool)
         for a, end in ((a, end) for a in self.axes for end in (0, 1) if self.kinds[a][end] == "open"):
-            fluid.select(a, -end).fill_(1)
-        fluid = fluid * (1 - self.solid)
-        means = [(fluid * cut(flow[c], c, None, -1)).sum() / fluid.sum() for c in self.axes]
-        return torch.stack([means[c] * (set(self.kinds[c]) <= {"open", "periodic"}) for c in self.axes])
+            is_at_side.select(a, -end).fill_(True)
+        return cells.flatten(0, len(self.shape) - 1)[is_at_side.flatten().nonzero()[:, 0]]
+
+    def velocity_at_open_sides(self, flow):
+        return self.at_open_sides(torch.stack([cut(flow[c], c, None, -1) for c in self.axes], -1))
+
+    def first_wind(self, state, flow):
+        """Without an inflow."""
+        if not hasattr(state, "wind_deficit"):
+            return flow[0].new_zeros(len(flow))
+        passes = flow[0].new_tensor([set(pair) <= {"open", "periodic"} for pair in self.kinds])
+        samples, fluid = passes * (state.wind_deficit + self.velocity_at_open_sides(flow)), 1 - self.solid
+        shares, least = self.at_open_sides(fluid) / self.at_open_sides(fluid).sum(), (1e-4 / self.h) ** 2
+        average, weights = shares @ samples, shares
+        mode = average / 2
+        for _ in range(5):
+            squares = (samples - mode).square().sum(1)
+            weights = shares / (2 * weights @ squares + 9e-4 * mode @ mode + least + squares) ** 2
+            weights = weights / weights.sum()
+            mode = weights @ samples
+
+        def clear(difference, uncertain):
+            return 1 / (1 + (uncertain / (difference @ difference + least)) ** 2)
+
+        limit = average @ average / 2
+        calm = shares @ ((limit - samples.square().sum(1)).relu() / (limit + least)) ** 3
+        blowing = clear(average, shares @ (samples - average).square().sum(1) / 20) / (1 + (4 * calm) ** 8)
+        return (blowing * average).lerp(mode, clear(mode - average, 8 * weights @ (samples - mode).square().sum(1)))
 
     def wind(self, state, flow):
         """Outside the open sides, on all faces."""
@@ -89,9 +113,7 @@ class Reference:
             weights = [velocity.square().mean() for velocity in inflows]
             blend = sum(weight * velocity for weight, velocity in zip(weights, inflows, strict=True)) / sum(weights)
         else:
-            blend = (
-                flow[0].new_zeros(len(flow)) if self.is_sealed else state.wind_deficit + self.mean_at_open_sides(flow)
-            )
+            blend = self.first_wind(state, flow)
         return [self.all_faces(blend[..., c].expand(self.shape), c) for c in self.axes]
 
     def solver(self, duration):
@@ -207,8 +229,8 @@ class Reference:
             for end in (end for end, kind in enumerate(self.kinds[c]) if kind not in ("open", "periodic")):
                 on_solid[c] = on_solid[c] + (2 * end - 1) * (self.solid * pressure).select(c, -end).sum()  # the side's
         kept = {}
-        if not self.is_sealed and not any("inflow" in pair for pair in self.kinds):
-            kept["wind_deficit"] = state.wind_deficit + self.mean_at_open_sides(start) - self.mean_at_open_sides(flow)
+        if hasattr(state, "wind_deficit"):
+            kept["wind_deficit"] = self.first_wind(state, start) - self.velocity_at_open_sides(flow)
         return {
             "velocity": torch.stack([cut(flow[c], c, None, -1) for c in self.axes], -1),
             "density": density,

@@ -1,5 +1,8 @@
 """`Fluid` in any units, with any number of pockets, and in a wind."""
 
+import functools
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -151,15 +154,123 @@ def test_the_wind_is_the_same_however_the_state_was_made_and_stepped():
     assert torch.equal(state.velocity, last(sim, 20, velocity=velocity).velocity)
 
 
-def test_a_deficit_sets_a_wind_that_the_first_flow_lacks():
-    end = last(Fluid(SHAPE, viscosity=0.04, boundary="open"), 1000, wind_deficit=[-0.1, 0.3])
-    close(end.velocity, torch.tensor([-0.1, 0.3]).expand(1, *SHAPE, 2), 0.01)
+def test_a_given_wind_blows_whatever_the_first_flow():
+    sim, winds = open_box(), torch.tensor([[-0.1, 0.3], [0.2, 0.1]])
+    end = last(sim, 1000, velocity=0.05 + disturbances()[0], wind=winds.requires_grad_())
+    close(end.velocity, winds[:, None, None].expand(2, *SHAPE, 2), 0.01)
+    close(torch.autograd.grad(end.velocity.mean((1, 2)).sum(), winds)[0], torch.ones(2, 2), 0.05)
+    assert not wind_of(last(sim, 3, velocity=0.3, wind=0)).any()
+
+
+@pytest.mark.parametrize(
+    ("boundary", "fields", "message"),
+    [
+        ("walled", {"wind": 0}, "needs an open side"),
+        ("open", {"wind": 0, "wind_deficit": 0}, "cannot be given too"),
+        ("open", {"wind": [1, 2, 3]}, r"wind must have shape \(2,\)"),
+        ("open", {"wind": torch.zeros(3, 2), "batch": 2}, r"or \(2, 2\), not \(3, 2\)"),
+        ({"left": "open", "right": "open"}, {"wind": [0.1, 0.2]}, r"through a wall. Make wind\[0\] 0"),
+    ],
+)
+def test_a_wind_that_cannot_blow_is_refused(boundary, fields, message):
+    with pytest.raises(ValueError, match=message):
+        Fluid(SHAPE, boundary=boundary).initial_state(**fields)
+
+
+@functools.cache
+def open_box():
+    return Fluid(SHAPE, viscosity=0.04, boundary="open")
+
+
+def wind_of(state):
+    """After a step. The first cell is at an open side."""
+    return state.velocity[:, 0, 0] + state.wind_deficit[:, 0]
+
+
+def disturbances(margin=0):
+    """In the box, with more cells around it: puffs at a side and in a corner, a jet across it, and a slab."""
+    row, column = (place - margin for place in places(*(side + 2 * margin for side in SHAPE)))
+    is_inside = (row >= 0) & (row < SHAPE[0]) & (column >= 0) & (column < SHAPE[1])
+    puffs = [torch.exp(-((row - at) ** 2 + (column - 1) ** 2) / 24) for at in (10, 1)]
+    shapes = torch.stack([*puffs, is_inside & ((row - 9.5).abs() < 3), is_inside & (column < 4)])
+    return shapes[..., None].float() * torch.tensor([0.05, 0.3])
+
+
+@given(st.floats(-0.2, 0.2), st.floats(-0.2, 0.2), st.floats(0, 1), st.floats(1, 3), st.floats(0, 6.3))
+def test_a_puff_at_a_side_leaves_the_wind_as_it_was(down, across, place, radius, angle):
+    (row, column), wind = places(*SHAPE), torch.tensor([down, across])
+    puff = 0.3 * torch.exp(-((row - place * SHAPE[0]) ** 2 + column**2) / (2 * radius**2)).float()
+    velocity = wind + puff[..., None] * torch.tensor([math.sin(angle), math.cos(angle)])
+    assert (wind_of(last(open_box(), 1, velocity=velocity)) - wind).norm() < 3e-4 + 0.005 * wind.norm()
+
+
+def test_puffs_jets_eddies_and_noise_in_still_air_die_away_and_in_a_wind_blow_away():
+    sim, wind = Fluid(SHAPE, viscosity=0.1, boundary="open"), torch.tensor([0.1, 0.2])
+    row, column = places(*SHAPE)
+    swirl = torch.stack([6 - column, row - 8], -1) / (9 + (row - 8) ** 2 + (column - 6) ** 2)[..., None]
+    others = torch.stack([swirl.float(), 0.1 * torch.randn(*SHAPE, 2)])
+    velocity = torch.cat([disturbances(), others])
+    still = last(sim, 2000, velocity=velocity)
+    assert wind_of(still).abs().max() < 0.002
+    assert still.velocity.abs().max() < 0.015
+    close(last(sim, 400, velocity=wind + velocity[:5]).velocity, wind.expand(5, *SHAPE, 2), 0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("wind", "tolerance"), [((0, 0), 0.012), ((0.05, 0.1), 0.002)])
+def test_puffs_and_jets_at_open_sides_end_as_in_a_much_larger_box(wind, tolerance):
+    """Still air stops a flow through the box only as 1 / time, also if it is given."""
+
+    def end(margin, boundary, **given):
+        velocity = torch.tensor(wind) + disturbances(margin)
+        sim = Fluid(velocity.shape[1:3], viscosity=0.1, boundary=boundary)
+        return last(sim, 1000, velocity=velocity, **given).velocity[:, margin:, margin:][:, : SHAPE[0], : SHAPE[1]]
+
+    found = end(0, "open")
+    assert (found - end(90, "periodic")).square().sum(-1).mean((1, 2)).sqrt().max() < tolerance
+    assert (found - end(0, "open", wind=wind)).abs().max() < 0.001
+
+
+def test_a_plug_that_fills_one_end_of_a_duct_is_no_wind():
+    sim, winds = Fluid(SHAPE, boundary={"left": "open", "right": "open"}), torch.tensor([[0, 0], [0, 0.2]])
+    assert (wind_of(last(sim, 1, velocity=winds[:, None, None] + disturbances()[3])) - winds).abs().max() < 0.003
+
+
+def test_a_jet_that_is_written_into_every_state_is_no_wind_but_a_gust_is():
+    sim, nozzle = open_box(), disturbances()[0]
+    state = sim.initial_state()
+    for _ in range(50):
+        state = sim(state.replace(velocity=torch.where(nozzle[..., 1:] > 0.2, nozzle, state.velocity)))
+    assert wind_of(state).abs().max() < 1e-4
+    close(wind_of(sim(state.replace(velocity=state.velocity + 0.1))), [[0.1, 0.1]], 1e-3)
+
+
+def test_rounding_does_not_move_the_wind():
+    sim = Fluid(SHAPE, viscosity=0.04, boundary="open", solid=ball(SHAPE, 4, 1).float())
+    wind = torch.tensor([0.07, 0.23])
+    close(wind_of(last(sim, 3000, velocity=wind.expand(*SHAPE, 2))), wind[None], 1e-6)
+
+
+@pytest.mark.parametrize(("speed", "puff"), [(0, 0), (0.1, 0), (0, 0.5), (0.1, 0.5)])
+def test_the_gradient_to_the_first_velocity_has_no_kink_at_rest_or_in_a_wind(speed, puff):
+    """The plume makes the wind matter to first order, even at rest."""
+    sim = Fluid(SHAPE, viscosity=0.04, boundary="open", source=blob(torch.float64) / 20, buoyancy=0.02).double()
+    start, weights = (speed + puff * disturbances()[:1].double()).requires_grad_(), torch.randn(*SHAPE, 2).double()
+    directions = torch.stack([torch.randn_like(weights), torch.ones_like(weights), disturbances()[1].double()])
+
+    def losses(velocity):
+        return (last(sim, 30, velocity=velocity).velocity * weights).sum((1, 2, 3))
+
+    slopes = (torch.autograd.grad(losses(start), start)[0] * directions).sum((1, 2, 3))
+    with torch.no_grad():
+        differences = (losses(start + 1e-8 * directions) - losses(start - 1e-8 * directions)) / 2e-8
+    torch.testing.assert_close(slopes, differences, rtol=1e-5, atol=1e-6)
 
 
 def test_a_state_without_a_deficit_has_still_air_outside_and_fits_the_same_policy():
     sim = Fluid(SHAPE, viscosity=0.04, boundary="open", fans=1, dtype=torch.float64)
     policy, wind = MLP(sim.observation_size, 2, hidden=2).double(), torch.tensor([0.125, 0.25])
-    start = sim.initial_state(velocity=wind.expand(*SHAPE, 2), wind_deficit=-wind)
+    start = sim.initial_state(velocity=wind.expand(*SHAPE, 2), wind=0)
     without = make_state({name: field for name, field in fields_of(start).items() if name != "wind_deficit"}, 0)
     close(*(dl.rollout(sim, state, 5, policy=policy).velocity for state in (start, without)), 1e-9)
     assert "default_wind_deficit" not in sim.state_dict()
