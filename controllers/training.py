@@ -79,18 +79,14 @@ class Training:
         """The arguments of this kind of trainer."""
         raise NotImplementedError
 
-    def _description(self, optimisation: Optimisation, optimiser: torch.optim.Optimizer) -> descriptions.Description:
-        """All that decides the training, but for what a checkpoint restores."""
-        constants = set(self.sim.buffers())
-        learned = [tensor for tensor in optimisation.changing_tensors().values() if tensor not in constants]
-        fixed = self._fixed_tensors(optimisation)
-        drawn = [tensor for tensor in fixed.values() if descriptions.looks_drawn(tensor)]
-        shapes = {f"policy.{name}.shape": str(tuple(own.shape)) for name, own in fixed.items()}
+    def _description(self, optimiser: torch.optim.Optimizer) -> descriptions.Description:
+        """All that decides the training, but for the optimiser's weights."""
+        trained = [weight for group in optimiser.param_groups for weight in group["params"]]
         objects = {"trainer": type(self).__name__, "optimiser": type(optimiser).__name__, "policy": self.policy}
-        return descriptions.describe(objects | self._setting()._asdict() | self._options(), learned + drawn) | shapes
+        return descriptions.describe(objects | self._setting()._asdict() | self._options(), trained)
 
     def _fixed_tensors(self, optimisation: Optimisation) -> dict[str, Tensor]:
-        """The policy's frozen weights and buffers. They may be random, so a checkpoint keeps them as well."""
+        """The policy's frozen weights and buffers. A checkpoint keeps them, since running may change them."""
         if not isinstance(self.policy, nn.Module):
             return {}
         kept: set[Tensor | None] = {
@@ -152,7 +148,7 @@ class Training:
         if checkpoint is not None:
             rates = [float(group["lr"]) for group in optimiser.param_groups]
             tuning = descriptions.describe({"learning rates": rates, "clip": clip, "decay": decay})
-            file = Checkpoint(checkpoint, optimisation, lambda: self._description(optimisation, optimiser), tuning)
+            file = Checkpoint(checkpoint, optimisation, lambda: self._description(optimiser), tuning)
             found = file.resume(iterations=iterations, batch=self._batch, seed=self._seed, trainings=self._trainings)
             fixed = self._fixed_tensors(optimisation)
             for name in fixed.keys() & found.get("fixed", {}).keys():

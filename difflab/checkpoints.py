@@ -73,5 +73,9 @@ class Checkpoint:
             raise ValueError(f"{self._path} is of another kind of run. Name another file.")
         if changed := descriptions.differences(before, now):
             named = "; ".join(descriptions.in_words(path, before, now) for path in changed[: self._MOST_NAMED])
-            raise ValueError(f"{self._path} is of another training: {named}. Restore that, or name another file.")
+            raise ValueError(
+                f"{self._path} is of another training: {named}. Restore that, or name another file. If it differs at "
+                "every start, call torch.manual_seed before building what is drawn at random and not trained, and "
+                "move start times and the names of logs from the task and the policy to a callback."
+            )
         return content

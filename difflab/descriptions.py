@@ -2,6 +2,7 @@
 
 import argparse
 import bisect
+import datetime
 import dis
 import enum
 import functools
@@ -14,7 +15,6 @@ import os
 import re
 import sys
 import sysconfig
-import time
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -27,43 +27,24 @@ from torch import Tensor, nn
 Description = dict[str, str | list[float]]
 
 _MOST_NUMBERS, _MOST_ITEMS, _DEEPEST = 256, 256, 12  # kept of an array, kept of a container, and levels of parts
-_MOST_TYPED = 8  # numbers
 _ROUNDING = 1e-6  # relative: another machine may build a scene with other last digits
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"  # each has its own bytecode
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CACHES = "_allowed_values", "_assembled_steps", "_checked", "_exact", "traces"  # of simulators and stages
 _BOOKKEEPING = {*vars(nn.Module()), *_CACHES, "_fixed_shapes", "_parameter_names", "_awaits_range", "_first_weights"}
 _BOOKKEEPING |= {"_has_had_gradient"}
-_RECORDING = "append", "extend", "add", "insert", "update", "setdefault"  # methods that fill a log or a cache
-_YEAR, _LONGEST_START = 365 * 86400, 60  # seconds: the second from a program's first line to this import
-_IMPORTED = time.monotonic()
-_OF_THE_OCCASION = re.compile(  # a device, or a name with a date, a time of day, Unix time or a UUID in it
-    r"^(cpu|cuda|mps)(:\d+)?$|20\d\d[-_./]?[01]\d[-_./]?[0-3]\d|\d\d:\d\d:\d\d|(?<![\d.])[12]\d{9}"
-    r"|[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}"
-)
+_RECORDING = "append", "extend", "add", "insert", "update"  # methods that fill a log
+_DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")
 
 
 def describe(objects: Mapping[str, object], left_out: Collection[Tensor] = ()) -> Description:
     """Their classes, attributes and tensors, and the user's code in them with the values that it reads from outside.
 
-    What tells only where and when a program ran is not part of it: paths, devices, readings of a clock and dated names.
-    Nor are the insides of other libraries' objects, such as loggers.
+    All devices are alike. The insides of other libraries' objects, such as loggers, are not part of it.
     """
     describer = _Describer({id(tensor) for tensor in left_out})
     found = dict(entry for name, one in objects.items() for entry in describer.entries(name, one, ()))
     return found | dict(describer.named_options())
-
-
-def looks_drawn(tensor: Tensor) -> bool:
-    """Whether it may be random, and so differ each time a program starts. A setting has a pattern, or few digits."""
-    values = tensor.detach().flatten()[:_MOST_NUMBERS].cpu().double()
-    steps = values.diff()
-    if len(values) < 2 or (len(values) > 2 and ((steps >= 0).all() or (steps <= 0).all())):
-        return False
-    is_typed = [math.isclose(x, float(f"{x:.3g}"), rel_tol=_ROUNDING / 10) for x in values.tolist()]
-    if all(is_typed):  # as a mask or a permutation is too
-        return len(values) > _MOST_TYPED and bool((values % 1 == 0).all())
-    return 2 * len(values.abs().unique()) > len(values)
 
 
 def differences(one: Description, other: Description) -> list[str]:
@@ -104,10 +85,15 @@ class _Describer:
         self._options: list[tuple[str, dict[str, object], tuple[int, ...]]] = []  # which count only if it does
 
     def entries(self, path: str, value: Any, owners: tuple[int, ...], is_outside: bool = False) -> _Entries:
-        if id(value) in self._left_out or id(value) in owners or len(owners) > _DEEPEST or _is_incidental(value):
+        is_too_deep = len(owners) > _DEEPEST and not isinstance(value, nn.Module | Tensor)
+        if id(value) in self._left_out or id(value) in owners or is_too_deep:
             return
-        if value is None or isinstance(value, bool | str | enum.Enum | range | torch.dtype):
-            yield path, repr(value) if isinstance(value, str) else str(value)
+        if isinstance(value, torch.device) or (isinstance(value, str) and _DEVICE.fullmatch(value)):
+            yield path, "a device"
+        elif isinstance(value, str | os.PathLike):
+            yield path, repr(os.fspath(value))
+        elif value is None or isinstance(value, bool | complex | enum.Enum | range | torch.dtype | datetime.date):
+            yield path, str(value)
         elif isinstance(value, numbers.Real):
             yield path, [float(value)] if math.isfinite(value) and abs(float(value)) < 1 / _ROUNDING else str(value)
         elif isinstance(value, Tensor | np.ndarray):
@@ -187,9 +173,10 @@ def _array_entries(path: str, array: Tensor | np.ndarray[Any, Any]) -> _Entries:
         if array.dtype.kind not in "biuf":
             return
         array = torch.from_numpy(array.astype(np.float64))
-    elif nn.parameter.is_lazy(array) or array.is_complex() or array.is_quantized or array.layout != torch.strided:
+    elif nn.parameter.is_lazy(array) or array.is_quantized or array.layout != torch.strided:
         return
     yield f"{path}.shape", str(tuple(array.shape))
+    array = torch.stack([array.real, array.imag]) if array.is_complex() else array
     flat = array.detach().cpu().double().flatten().nan_to_num(math.pi, 1e300, -1e300)
     if len(flat) > _MOST_NUMBERS:  # sums, with weights that tell their terms apart
         rows = nn.functional.pad(flat, (0, -len(flat) % _MOST_NUMBERS)).view(-1, _MOST_NUMBERS)
@@ -227,27 +214,6 @@ def _is_users(definition: Any) -> bool:
     name = _module_of(definition)
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return not (_is_own(definition) or name in sys.builtin_module_names or file.startswith(_INSTALLED))
-
-
-def _is_incidental(value: object) -> bool:
-    return _is_path(value) or _is_moment(value) or (isinstance(value, str) and bool(_OF_THE_OCCASION.search(value)))
-
-
-def _is_moment(value: object) -> bool:
-    """Unix time within a year of now, or a past reading of a clock that counts from boot. Nobody types such digits."""
-    if type(value) is int:
-        return value % 1000 != 0 and any(abs(value - time.time() * unit) < _YEAR * unit for unit in (1, 10**3, 10**9))
-    if not isinstance(value, float):
-        return False
-    is_since_start = _IMPORTED - _LONGEST_START <= value <= time.monotonic()
-    return abs(value - time.time()) < _YEAR or (is_since_start and value != round(value, 4))
-
-
-def _is_path(value: object) -> bool:
-    """Also a string that leads into a folder of this machine."""
-    if isinstance(value, str):
-        return os.sep in value and os.path.isdir(os.path.dirname(value))  # noqa: PTH112, PTH120 - never raises
-    return isinstance(value, os.PathLike)
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:

@@ -3,9 +3,11 @@
 import argparse
 import copy
 import dataclasses
+import datetime
 import logging
 import time
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,6 +89,7 @@ def train(file, sim=None, policy=None, task=None, kind=Trainer, rate=0.01, callb
         ({}, {"sim": drifter(dt=0.2)}, r"dt was 0\.1, and is 0\.2"),
         ({}, {"sim": other_physics()}, "code has changed"),
         ({"sim": learning_k()}, {"sim": learning_k(x=1.0)}, "default_x was 0, and is 1"),
+        ({"sim": learning_k()}, {"sim": with_k(nn.Parameter(torch.tensor(1.2).double()))}, r"sim\.k was 1\.1"),
         ({"parameters": {"k": 1.0}}, {"parameters": {"k": 0.9}}, r"parameters\['k'\] was 1"),
         ({}, {"truncate": 3}, "truncate was 6, and is 3"),
         ({}, {"kind": ActorCritic}, "trainer was 'Trainer', and is 'ActorCritic'"),
@@ -104,9 +107,9 @@ def test_a_checkpoint_of_another_training_is_refused_and_kept(tmp_path, before, 
 class Logging(Stay):
     calls = 0
 
-    def __init__(self, folder):
+    def __init__(self, name):
         super().__init__(6, [0.2, 0.6])
-        self.folder, self.log, self.costs = folder, logging.getLogger(folder.name), []
+        self.log, self.costs = logging.getLogger(name), []
 
     def cost(self, sim, path, goal):
         self.calls += 1
@@ -116,19 +119,18 @@ class Logging(Stay):
 
 @pytest.mark.parametrize("is_rebuilt", [False, True])
 def test_a_task_may_keep_notes_and_a_stopped_training_may_take_another_rate(tmp_path, is_rebuilt):
-    file, task, sim = tmp_path / "kept.safetensors", Logging(tmp_path / "one"), learning_k()
+    file, task, sim = tmp_path / "kept.safetensors", Logging("one"), learning_k()
     with pytest.raises(ZeroDivisionError):
         train(file, sim, task=task, callback=lambda step, _: 1 / (step - 2) is None)
     first = task.costs[0].sum().item() / 2
-    sim, task = (learning_k(), Logging(tmp_path / "two")) if is_rebuilt else (sim, task)
+    sim, task = (learning_k(), Logging("two")) if is_rebuilt else (sim, task)
     losses = train(file, sim, task=task, rate=0.001)
     assert (len(losses), losses[0]) == (4, pytest.approx(first))
 
 
-def test_an_option_that_the_task_does_not_read_and_the_name_of_its_log_may_change(tmp_path):
-    file, first, second = tmp_path / "kept.safetensors", configured(1), configured(1, resume=True)
-    first.log, second.log = str(tmp_path / "one.log"), str(tmp_path / "two.log")
-    assert train(file, task=first) == train(file, task=second)
+def test_an_option_that_the_task_does_not_read_may_change(tmp_path):
+    file = tmp_path / "kept.safetensors"
+    assert train(file, task=configured(1)) == train(file, task=configured(1, resume=True))
 
 
 def reading(setup, expression):
@@ -138,7 +140,7 @@ class Reading(Stay):
     def cost(self, sim, path, goal):
         return ({expression}) * super().cost(sim, path, goal)
 """
-    exec(f"import argparse, enum, time\n{source}", names := {"__name__": __name__, "Stay": Stay})
+    exec(f"import argparse, enum\n{source}", names := {"__name__": __name__, "Stay": Stay})
     task = names["Reading"](6, [0.2, 0.6])
     task.given = names.get("given")
     return task
@@ -159,7 +161,8 @@ class Reading(Stay):
         ("o = {{0, {w}}}", "max(o)"),
         ("o = enum.Enum('Mode', 'a b')({w})", "o.value"),
         ("w, log = {w}, [{r}]", "log.append(1) or w"),
-        ("w, start, device = {w}, time.time(), 'cuda:{r}'", "w * (time.time() >= start) * bool(device)"),
+        ("o = dict(w={w})", "o.setdefault('w', 0)"),
+        ("w, device = {w}, 'cuda:{r}'", "w * bool(device)"),
     ],
 )
 def test_what_a_task_reads_from_its_program_counts_and_nothing_else(tmp_path, setup, expression):
@@ -170,34 +173,81 @@ def test_what_a_task_reads_from_its_program_counts_and_nothing_else(tmp_path, se
         train(file, task=reading(setup.format(w=2, r=0), expression))
 
 
-class Projecting(nn.Module):
-    def __init__(self, scale=0.5, width=3):
+class RunningMean(nn.Module):
+    def __init__(self):
         super().__init__()
-        self.register_buffer("projection", torch.randn(2, width).double())
-        self.register_buffer("scale", torch.tensor(scale))
-        self.frozen, self.last = nn.Linear(3, 3).double().requires_grad_(False), nn.Linear(3, 1).double()
+        self.register_buffer("mean", torch.zeros(2))
 
     def forward(self, seen):
-        return self.scale * self.last(self.frozen((seen @ self.projection)[:, :3]))
+        self.mean = 0.9 * self.mean + 0.1 * seen.detach().mean(0)
+        return seen - self.mean
 
 
-def timed():
-    task = weighted(1)
-    task.times = time.time(), time.time() + 3600, time.time_ns(), time.perf_counter(), time.monotonic()
-    task.names = f"run {time.time()}", str(uuid.uuid4()), uuid.uuid4().hex
-    return task
+class Projecting(nn.Module):
+    """All but `gain` and `last` are drawn from the seed."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.gain, self.last, self.centre = nn.Parameter(torch.rand(())), nn.Linear(3, 1), RunningMean()
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            self.register_buffer("projection", torch.randn(2, 3))
+            self.register_buffer("phases", torch.randn(3, dtype=torch.complex64))
+            self.frozen, self.left_out = nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 3)
+            self.deep = nn.Linear(3, 3).requires_grad_(False)
+        for _ in range(14):
+            self.deep = nn.Sequential(self.deep)
+        self.double()
+
+    def forward(self, seen):
+        features = self.centre(seen) @ self.projection + self.phases.imag
+        return self.gain * self.last(self.left_out(self.deep(self.frozen(features))))
 
 
-def test_a_training_goes_on_exactly_with_other_start_times_and_random_buffers(tmp_path):
+def train_last(file, policy, callback=None):
+    optimiser = torch.optim.Adam([policy.gain, *policy.last.parameters()], 0.01)
+    trainer = Trainer(drifter(), policy, weighted(1), batch=2)
+    return trainer.train(3, optimiser, progress=False, checkpoint=file, callback=callback)
+
+
+def test_a_training_goes_on_exactly_with_the_same_frozen_weights_and_its_running_mean(tmp_path):
     file, first, second = tmp_path / "kept.safetensors", Projecting(), Projecting()
-    expected = train(None, policy=(whole := copy.deepcopy(first)))
+    expected = train_last(None, whole := copy.deepcopy(first))
     with pytest.raises(ZeroDivisionError):
-        train(file, policy=first, task=timed(), callback=lambda step, _: 1 / (step - 2) is None)
-    for other, message in ((Projecting(scale=2.0), r"scale was 0\.5"), (Projecting(width=4), r"projection\.shape")):
-        with pytest.raises(ValueError, match=message):
-            train(file, policy=other)
-    assert train(file, policy=second, task=timed()) == expected
+        train_last(file, first, callback=lambda step, _: 1 / (step - 2) is None)
+    assert train_last(file, second) == expected
     torch.testing.assert_close(second.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["projection", "phases", "frozen", "left_out", "deep"])
+def test_other_untrained_weights_are_refused_and_left_as_they_are(tmp_path, name):
+    train_last(file := tmp_path / "kept.safetensors", Projecting())
+    setattr(other := Projecting(), name, getattr(Projecting(seed=1), name))
+    before = copy.deepcopy(other.state_dict())
+    with pytest.raises(ValueError, match=rf"another training: policy\.{name}.* has changed.*torch\.manual_seed"):
+        train_last(file, other)
+    torch.testing.assert_close(other.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: f"prices-2026-03-0{n}.csv",
+        lambda n: f"./data{n}.npy",
+        lambda n: Path(f"data{n}.npy"),
+        lambda n: str(uuid.UUID(int=n)),
+        lambda n: datetime.date(2026, 3, n),
+        lambda n: int(time.time()) + 10 * n,
+        lambda n: time.time() + 10 * n,
+        lambda n: ["mps", "kph"][n - 1],
+    ],
+)
+def test_a_setting_counts_though_it_looks_like_a_time_a_place_or_a_device(tmp_path, make):
+    file, first, second = tmp_path / "kept.safetensors", weighted(1), weighted(1)
+    first.setting, second.setting = make(1), make(2)
+    train(file, task=first)
+    with pytest.raises(ValueError, match=r"task\.setting was .*, and is .*to a callback"):
+        train(file, task=second)
 
 
 COST = "def cost(x):\n    if x is None: pass\n    return x.sum(dim=0) if x else 2\n"
@@ -235,7 +285,7 @@ def test_a_checkpoint_may_be_in_the_home_and_a_missing_folder_is_named_before_an
     assert train("~/kept.safetensors") == train("~/kept.safetensors")
     assert (tmp_path / "kept.safetensors").is_file()
     with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
-        train("~/absent/kept.safetensors", task=(task := Logging(tmp_path)))
+        train("~/absent/kept.safetensors", task=(task := Logging("one")))
     assert not task.calls
 
 
@@ -266,9 +316,3 @@ def test_slots_and_the_end_of_a_long_list_count(make):
     first, same, other = (descriptions.describe({"task": make(x)}) for x in (1.0, 1.0, -1.0))
     assert not descriptions.differences(first, same)
     assert descriptions.differences(first, other)
-
-
-def test_settings_are_told_from_draws():
-    settings = torch.tensor(torch.pi / 4), torch.full((46,), 0.1), torch.tensor(3), torch.linspace(0, 1, 30)
-    assert not any(map(descriptions.looks_drawn, (*settings, torch.tensor([0.3, 2.5, 0.7] * 9))))
-    assert all(map(descriptions.looks_drawn, (torch.randn(4, 5), torch.randperm(20), torch.rand(30) < 0.5)))
