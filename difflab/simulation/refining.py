@@ -12,6 +12,7 @@ from difflab.program.state import State, fields_of, make_state
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Executor, Fields
 from difflab.simulation.stage_executor import StageExecutor
+from difflab.torch_ops.checkpoint import recomputed
 
 _FACTOR, _MOST_PARTS = 8, 8**4  # into which a substep is divided: at each attempt, and in all
 _MOST_BYTES = 2**30  # of one environment's history of such a step
@@ -75,8 +76,11 @@ class RefiningExecutor(Executor):
         rows = slice(start, stop)
         group = make_state({name: field[rows] for name, field in fields_of(state).items()}, _clock(state))
         executor = self._variant(group, rows, parts)
+        step = functools.partial(executor.step, group, action[rows])
         try:
-            return executor.step(group, action[rows])
+            if parts > 1 and torch.is_grad_enabled():  # a rollout's checkpoints do not allow for so long a history
+                return recomputed(step, [*fields_of(group).values(), action], [])
+            return step()
         except SimulationError as error:
             is_finest = parts == _MOST_PARTS or _FACTOR * executor.bytes_per_step > _MOST_BYTES
             if error.field not in self._alarms or (is_finest and stop - start == 1):

@@ -75,6 +75,20 @@ def test_what_derive_makes_of_the_substeps_follows_them():
             close(*(torch.autograd.grad(total.sum(), scale)[0] for total in (found[-1], expected)))
 
 
+def test_such_steps_keep_no_history():
+    sim, sizes = simulator(), []
+    start = sim.initial_state(x=leaf([[1.0]]), rate=[[1000.0]])  # which needs 512 substeps
+
+    def note_size(tensor):
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note_size, lambda tensor: tensor):
+        path = dl.rollout(sim, start, 3)
+    assert path.x.requires_grad
+    assert sum(sizes) < 8 * 512
+
+
 def test_the_alarm_is_raised_if_no_number_of_substeps_helps():
     sim = simulator()
     with pytest.raises(dl.SimulationError, match="environment 2, it is too stiff") as caught:
