@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -102,3 +102,8 @@ class Rows:
 
 def each_tensor(function: Callable[..., Any], *trees: Any) -> Any:
     return pytree.tree_map(lambda *leaves: None if leaves[0] is None else function(*leaves), *trees)
+
+
+def joined(*parts: Any) -> Tensor:
+    """Along the first axis. One part is not copied."""
+    return torch.cat(parts) if len(parts) > 1 else cast(Tensor, parts[0])

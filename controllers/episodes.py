@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import migration
-from difflab.controllers.cohort import Cohort, Rows, each_tensor
+from difflab.controllers.cohort import Cohort, Rows, each_tensor, joined
 from difflab.controllers.draws import Draws
 from difflab.controllers.exploring import Exploring
 from difflab.controllers.ledger import Counts
@@ -177,16 +177,14 @@ class Episodes:
         with torch.enable_grad():  # so that `_cut` can tell what depends on learned weights
             draws = [self._draws[key + n] for n in range(count)]
         setting, batch, first = self._setting, len(self._rows), draws[0]
-        fields = {
-            name: _joined(*(getattr(one.start, name) for one in draws)) for name in states.own_fields(first.start)
-        }
-        goals = None if first.goals is None else _joined(*(one.goals for one in draws))
-        values = {name: _joined(*(one.values[name] for one in draws)) for name in first.values}
+        fields = {name: joined(*(getattr(one.start, name) for one in draws)) for name in states.own_fields(first.start)}
+        goals = None if first.goals is None else joined(*(one.goals for one in draws))
+        values = {name: joined(*(one.values[name] for one in draws)) for name in first.values}
         keys = torch.arange(count * batch, device="cpu") // batch + key
-        clocks, none = _joined(*(dl.age(one.start) for one in draws)).cpu().long(), torch.zeros_like(keys)
+        clocks, none = joined(*(dl.age(one.start) for one in draws)).cpu().long(), torch.zeros_like(keys)
         memory = setting.memory and setting.memory(batch)
         if setting.memory and count > 1:
-            memory = self._mapper.mapped_memory(_joined, memory, *(setting.memory(batch) for _ in draws[1:]))
+            memory = self._mapper.mapped_memory(joined, memory, *(setting.memory(batch) for _ in draws[1:]))
         no_action = setting.sim._example.new_full((len(keys), setting.sim._step_sizes(first.start).action), math.nan)
         cohort = Cohort(
             fields, clocks, none, none + setting.task.steps, keys, none.bool(), goals, values, memory, no_action
@@ -222,10 +220,6 @@ class Episodes:
                 drawn = found if drawn is None else each_tensor(functools.partial(states.chosen, mask), found, drawn)
         assert drawn is not None
         self.cohort = cohort._replace(goals=drawn[0], values=drawn[1])
-
-
-def _joined(*parts: Any) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else cast(Tensor, parts[0])
 
 
 def _put(rows: Tensor, whole: Tensor, part: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.controllers.cohort import Cohort, Rows
+from difflab.controllers.cohort import Cohort, Rows, joined
 from difflab.controllers.excerpts import ACTIONS, Excerpt, Lazy, has_finite_gradient
 from difflab.controllers.ledger import Counts, Ledger, Timeline
 from difflab.controllers.locality import local_cost
@@ -121,14 +121,14 @@ class Window:
     def _frames(self) -> Lazy[Tensor]:
         """Of all rollouts, each flattened as (time, rows)."""
         paths = self._paths
-        return Lazy(self._starts.fields, lambda name: _joined([getattr(path, name).flatten(0, 1) for path in paths]))
+        return Lazy(self._starts.fields, lambda name: joined(*(getattr(path, name).flatten(0, 1) for path in paths)))
 
     def _last_fields(self, places: Counts) -> dict[str, Tensor]:
         """Most lie in the last rollout, so the frames of earlier ones need no copy."""
         firsts = np.cumsum([0, *(len(path) * path.actions.shape[1] for path in self._paths)])
         skipped = int(np.searchsorted(firsts, places.min(), "right")) - 1
         tables = {name: [getattr(p, name).flatten(0, 1) for p in self._paths[skipped:]] for name in self._starts.fields}
-        return {name: _rows(_joined(parts), places - firsts[skipped]) for name, parts in tables.items()}
+        return {name: _rows(joined(*parts), places - firsts[skipped]) for name, parts in tables.items()}
 
     def _last_actions(self, source: Counts) -> Tensor:
         firsts = np.cumsum([0, *((len(path) - 1) * path.actions.shape[1] for path in self._paths)])
@@ -254,7 +254,7 @@ class Window:
 
     def _by_interval(self, series: Sequence[Tensor]) -> Tensor:
         """From each rollout's (steps, rows, ...) to (all their intervals and rows, steps of an interval, ...)."""
-        return _joined([one.unflatten(0, (-1, self._interval)).transpose(1, 2).flatten(0, 1) for one in series])
+        return joined(*(one.unflatten(0, (-1, self._interval)).transpose(1, 2).flatten(0, 1) for one in series))
 
 
 def _resting(frame: Counts, length: Counts) -> Counts:
@@ -265,10 +265,6 @@ def _resting(frame: Counts, length: Counts) -> Counts:
 def _back_and_forth(frame: Counts, length: Counts) -> Counts:
     mirrored: Counts = length - np.abs(frame % (2 * length) - length)
     return mirrored
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _rows(table: Tensor, places: Counts) -> Tensor:

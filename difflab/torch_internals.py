@@ -18,6 +18,7 @@ without_transforms = torch._C._DisableFuncTorch
 CAN_COMPILE = torch.__version__ >= "2.13"  # a `TorchVersion`, which compares as a version
 _SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 
+_Module = TypeVar("_Module", bound=nn.Module)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _is_inside_op = contextvars.ContextVar("is inside an op", default=False)
@@ -116,6 +117,13 @@ def base_of(view: Tensor) -> Tensor | None:
 
 def edit_count(tensor: Tensor) -> int:
     return tensor._version
+
+
+def shallow_copy(module: _Module, **attributes: object) -> _Module:
+    """With other `attributes`. `copy.copy` would pickle it, which a parametrised module refuses."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **attributes)
+    return copy
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

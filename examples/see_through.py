@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import tyro
 from PIL import Image
@@ -18,9 +17,9 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 
 import difflab as dl
-from difflab import cli, storage
+from difflab import cli
 from difflab.drawing import panels
-from difflab.experiments import clips, experiment
+from difflab.experiments import clips, experiment, run_folder
 from difflab.experiments.experiment import Experiment, Metrics
 from difflab.simulators import Tank
 from difflab.vision import WaterRenderer
@@ -191,8 +190,7 @@ class SeeThrough(Experiment):
 
     def save(self, folder: Path) -> None:
         panels.save(self.still_floor(), folder / "floor.png")
-        with storage.atomically(folder / "heights.npy") as partial:
-            np.save(partial, self.heights()[:, MARGIN:-MARGIN, MARGIN:-MARGIN].cpu().numpy())
+        run_folder.write_array(folder / "heights.npy", self.heights()[:, MARGIN:-MARGIN, MARGIN:-MARGIN])
 
 
 if __name__ == "__main__":

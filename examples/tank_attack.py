@@ -21,7 +21,7 @@ from difflab.attacks.waves import DrivenWaves, FreeWaves
 from difflab.controllers import Periodic
 from difflab.drawing import panels
 from difflab.examples import CAT
-from difflab.experiments import attack
+from difflab.experiments import attack, run_folder
 from difflab.experiments.experiment import Metrics
 from difflab.optimisation import held_out
 from difflab.simulators import Tank
@@ -111,7 +111,7 @@ class TankAttack(attack.Attack):
 
     def save(self, folder: Path) -> None:
         clip = self.clip_from()
-        self.save_heights(clip[:, 0], folder / "heights.npy")
+        run_folder.write_array(folder / "heights.npy", clip[:, 0])
         panels.save_video(map(self.picture_of, clip), folder / "clip.mp4", round(1 / self.waves.sim.dt), hold=False)
 
 

@@ -5,14 +5,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 import tyro
 from PIL import Image
 from torch import Tensor
 
 import difflab as dl
-from difflab import arguments, storage
+from difflab import arguments
 from difflab.attacks.conditions import Conditions
 from difflab.attacks.limits import MAX_DISPLACEMENT, MAX_SLOPE, checked_limits
 from difflab.attacks.objective import Objective
@@ -21,7 +20,7 @@ from difflab.attacks.search import Search
 from difflab.attacks.victims import Victim, under_flat_water
 from difflab.attacks.waves import Waves
 from difflab.drawing import panels
-from difflab.experiments import experiment
+from difflab.experiments import experiment, run_folder
 from difflab.experiments.experiment import Experiment, Metrics
 from difflab.optimisation import held_out
 from difflab.vision import transforms
@@ -176,10 +175,6 @@ class Attack(Experiment):
     def panel(self, picture: Image.Image, caption: str) -> Image.Image:
         return panels.captioned(picture.resize((SIZE * 3 // 2,) * 2, Image.Resampling.BICUBIC), caption)
 
-    def save_heights(self, heights: Tensor, path: Path) -> None:
-        with storage.atomically(path) as partial:
-            np.save(partial, heights.cpu().numpy())
-
 
 class StillAttack(Attack):
     """One picture must fool, and may have to survive handling."""
@@ -235,4 +230,4 @@ class StillAttack(Attack):
     def save(self, folder: Path) -> None:
         (surface,) = self.clip_from()
         panels.save(self.picture_of(surface), folder / "adversarial.png")
-        self.save_heights(surface[0], folder / "height.npy")
+        run_folder.write_array(folder / "height.npy", surface[0])

@@ -103,6 +103,11 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         partial.write_text(json.dumps({"format": FORMAT, **content}, indent=2, default=str) + "\n")
 
 
+def write_array(path: Path, values: Tensor) -> None:
+    with storage.atomically(path) as partial:
+        np.save(partial, values.detach().cpu().numpy())
+
+
 def write_trajectory(folder: Path, dt: float, **fields: Tensor) -> None:
     """Fields of one environment, time first, whose frames are `dt` apart."""
     arrays: dict[str, Any] = {name: field.detach().cpu().numpy() for name, field in fields.items()}

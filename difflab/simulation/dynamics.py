@@ -204,6 +204,10 @@ class Dynamics(PhysicalModule):
             self._assembled_steps[key] = assemble(whole, shapes, self._parameter_names, self.substeps)
         return self._assembled_steps[key]
 
+    def _with_substeps(self, substeps: int) -> "Dynamics":
+        """A view of it, for `derive`."""
+        return torch_internals.shallow_copy(self, _step_substeps=substeps, _assembled_steps={})
+
     def _may_cache_derived(self) -> bool:
         """Whether what `derive` gives may be kept. Whoever overrides it must vouch for that anew."""
         return not self._has_hook("derive") or ("derive" not in vars(self) and hooks.is_cached(type(self).derive))

@@ -10,6 +10,7 @@ from difflab.program.run_parameters import RunParameters
 from difflab.program.state import State, batch_of, run_parameters
 from difflab.simulation.physical import Checked, PhysicalModule
 from difflab.simulation.trajectory import Trajectory
+from difflab.torch_internals import shallow_copy
 from difflab.torch_modes import is_traced
 
 _Module = TypeVar("_Module", bound=PhysicalModule)
@@ -52,11 +53,9 @@ def parameters_of(sim: PhysicalModule, run: State | Trajectory) -> dict[str, Ten
 
 def holding(sim: _Module, values: Mapping[str, Tensor]) -> _Module:
     """A shallow copy whose attributes are these `values` of one environment, for hooks that read attributes."""
-    view = object.__new__(type(sim))
     learned = {name: value for name, value in sim._parameters.items() if name not in values}
     entries = {name: places for name, places in sim._entries.items() if name not in values}
-    vars(view).update(vars(sim), _buffers={**sim._buffers, **values}, _parameters=learned, _entries=entries)
-    vars(view).update(_checked=None)
+    view = shallow_copy(sim, _buffers={**sim._buffers, **values}, _parameters=learned, _entries=entries, _checked=None)
     if type(sim).parameter_values is not PhysicalModule.parameter_values:  # whose work the values have been through
         vars(view)["parameter_values"] = PhysicalModule.parameter_values.__get__(view)
     return view
@@ -64,9 +63,8 @@ def holding(sim: _Module, values: Mapping[str, Tensor]) -> _Module:
 
 def noting_reads(sim: _Module) -> tuple[_Module, set[str]]:
     """A shallow copy, and a set that gathers the names of the tensors which are read as its attributes."""
-    view, read = object.__new__(type(sim)), set[str]()
-    vars(view).update(vars(sim), _buffers=_Noting(sim._buffers, read), _parameters=_Noting(sim._parameters, read))
-    return view, read
+    read = set[str]()
+    return shallow_copy(sim, _buffers=_Noting(sim._buffers, read), _parameters=_Noting(sim._parameters, read)), read
 
 
 class _Noting(dict[str, Any]):

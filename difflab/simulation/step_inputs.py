@@ -86,8 +86,7 @@ class StepInputs:
             return self.arrays
         if parts in self._finer:
             return self._finer[parts]
-        finer = object.__new__(type(sim))
-        vars(finer).update(vars(sim), _step_substeps=parts * sim.substeps)
+        finer = sim._with_substeps(parts * sim.substeps)
         arrays = self._arrange(_arrays_and_options(finer, self._values, self.step.shapes, self.batch)[0])
         if not self.variables:  # a checkpointed segment must make their graph again
             self._finer[parts] = arrays

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from difflab.torch_internals import shallow_copy
+
 _LOANS = threading.RLock()  # so that no thread takes another's changes for the network's own state
 
 
@@ -53,7 +55,5 @@ def _snapshot(part: nn.Module) -> nn.Module:
     """A copy with the same tensors, which is still as it was lent when backward() runs a checkpointed layer again."""
     if isinstance(part, torch.jit.ScriptModule):
         return part
-    copy = object.__new__(type(part))
     parts = {name: None if own is None else _snapshot(own) for name, own in part._modules.items()}
-    vars(copy).update(vars(part), _modules=parts, _parameters=dict(part._parameters), _buffers=dict(part._buffers))
-    return copy
+    return shallow_copy(part, _modules=parts, _parameters=dict(part._parameters), _buffers=dict(part._buffers))
