@@ -83,6 +83,34 @@ def assert_modes_agree(function, given, tolerance=1e-9):
         assert abs((seed * pushed[k]).sum() - terms.sum()) <= tolerance * terms.abs().sum()
 
 
+def assert_curvature_is_right(function, given, tolerance=1e-5, step=1e-6):
+    """A Hessian-vector product equals central differences of gradients. `given` is a dict of float64 tensors.
+
+    Entries that are 0 or not finite stay as they are, since such a parameter is often at the end of its range.
+    """
+    given = {name: own.detach().clone() for name, own in given.items() if own.numel()}
+    direction = [torch.randn(own.shape, dtype=own.dtype).to(own) * own.nan_to_num(0, 0, 0) for own in given.values()]
+
+    def gradients(by, **keywords):
+        leaves = [(own + by * change).requires_grad_() for own, change in zip(given.values(), direction, strict=True)]
+        result = function(dict(zip(given, leaves, strict=True))).flatten()
+        loss = (result + torch.arange(len(result)).to(result)).sin().sum()
+        return leaves, torch.autograd.grad(loss, leaves, materialize_grads=True, **keywords)
+
+    leaves, first = gradients(0, create_graph=True)
+    slope = sum((own * change).sum() for own, change in zip(first, direction, strict=True))
+    products = torch.autograd.grad(slope, leaves, materialize_grads=True)
+    assert any(own.any() for own in products)
+    for name, product, own, after, before in zip(
+        given, products, first, gradients(step)[1], gradients(-step)[1], strict=True
+    ):
+        expected = (after - before) / (2 * step)
+        error, rounding = (product - expected).abs().max(), 1e-13 / step * (1 + own.detach().abs().max())
+        assert error <= tolerance * expected.abs().max() + rounding, (
+            f"{name}: {error:.1e} of {expected.abs().max():.1e}"
+        )
+
+
 class ImageContract:
     """For a renderer or an operator on images."""
 
@@ -125,12 +153,21 @@ class ImageContract:
         for pair in zip(*(torch.autograd.grad(self.loss(image), leaves) for image in images), strict=True):
             close(*pair, 1e-8)
 
-    def test_tangents_agree_with_gradients(self, module, given):
+    @staticmethod
+    def as_function(module, given):
+        """Of one dict with its parameters and inputs; and that dict."""
+
         def image(tensors):
             weights = {name: tensors[name] for name, _ in module.named_parameters()}
             return torch.func.functional_call(module, weights, tuple(tensors[str(k)] for k in range(len(given))))
 
-        assert_modes_agree(image, dict(module.named_parameters()) | {str(k): own for k, own in enumerate(given)})
+        return image, dict(module.named_parameters()) | {str(k): own for k, own in enumerate(given)}
+
+    def test_tangents_agree_with_gradients(self, module, given):
+        assert_modes_agree(*self.as_function(module, given))
+
+    def test_second_derivatives_match_differences_of_gradients(self, module, given):
+        assert_curvature_is_right(*self.as_function(module, given))
 
     def test_torch_func_equals_autograd(self, module, given):
         def loss(weights, inputs):
@@ -219,6 +256,7 @@ class SimulatorContract:
     steps = 200
     reference_tolerance = 1e-9
     single_tolerance = 1e-3
+    curvature_step = 1e-8  # of differences of gradients, relative. No contact may begin or end a step sooner for it.
     compiles_slowly = False  # if so, the tests that need kernels of their own are slow ones
 
     def make(self, **placement):
@@ -303,6 +341,14 @@ class SimulatorContract:
         self.assert_tangents_agree(sim, given)
 
     def assert_tangents_agree(self, sim, given):
+        assert_modes_agree(self.as_function(sim), given)
+
+    @pytest.mark.recompiles
+    def test_second_derivatives_match_differences_of_gradients(self, sim, given):
+        assert_curvature_is_right(self.as_function(sim), given, step=self.curvature_step)
+
+    def as_function(self, sim):
+        """From what is `given` to the last state."""
         names = fields_of(sim.initial_state())
 
         def last_state(tensors):
@@ -311,7 +357,7 @@ class SimulatorContract:
             last = dl.rollout(sim, state, self.steps, actions=tensors["actions"], parameters=parameters, every=50)[-1]
             return torch.cat([field.flatten() for field in fields_of(last).values()])
 
-        assert_modes_agree(last_state, given)
+        return last_state
 
     @pytest.mark.recompiles
     def test_fused_equals_stepped(self, sim, given):

@@ -4,5 +4,17 @@ from difflab.runtime.arrays import PRECISIONS
 from difflab.runtime.devices import usable_device
 from difflab.runtime.kernels.kernel import Kernel
 from difflab.torch_ops.bridge import Call, Primitive, handle, run
+from difflab.torch_ops.second_order import gradient_tangents_of
+from difflab.torch_ops.transforms import Direction
 
-__all__ = ["PRECISIONS", "Call", "Kernel", "Primitive", "handle", "run", "usable_device"]
+__all__ = [
+    "PRECISIONS",
+    "Call",
+    "Direction",
+    "Kernel",
+    "Primitive",
+    "gradient_tangents_of",
+    "handle",
+    "run",
+    "usable_device",
+]

@@ -38,12 +38,13 @@ class Stage:
         finish: Mapping[str, Function] | None = None,
         in_any_order: bool = False,
         tangent_from_adjoint: bool = False,
+        second_order: bool = False,
     ) -> None:
         function = internals.plain_function(function)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self.kind, self.name, self.check_indices, self.check_order = kind, function.__name__, check_indices, check_order
         self.finish, self.in_any_order = dict(finish or {}), in_any_order
-        self.tangent_from_adjoint = tangent_from_adjoint
+        self.tangent_from_adjoint, self.second_order = tangent_from_adjoint, second_order
         if tangent_from_adjoint and (adjoint is None or finish):
             raise ValueError(f"For tangent_from_adjoint, stage {self.name} needs an adjoint=, and no finish=.")
         self.traces: list[Any] = []  # the latest, which the engine keeps here so that they go with the stage
@@ -229,6 +230,7 @@ class _BookkeepingKeywords(TypedDict, total=False):
     check_indices: bool
     check_order: bool
     in_any_order: bool
+    second_order: bool
 
 
 @overload
@@ -241,6 +243,7 @@ def bookkeeping(
     check_indices: bool = True,
     check_order: bool = True,
     in_any_order: bool = False,
+    second_order: bool = False,
 ) -> Any:
     """Make a stage with no gradient, written like an element stage.
 
@@ -250,8 +253,15 @@ def bookkeeping(
         check_order: Refuse to assign over a float that has a gradient. Without it, the gradient ignores that.
         in_any_order: You vouch that its elements may run at once: they share only sums, and integers that they
             change with `ti.atomic_*`. Otherwise elements that may meet run one after another, which is slow on a GPU.
+        second_order: You vouch that stages may take the floats that it writes as constants in second derivatives too.
+            Otherwise those are refused. A root that it finds needs two Newton steps: see `second_order_term`.
     """
     make = functools.partial(
-        Stage, "bookkeeping", check_indices=check_indices, check_order=check_order, in_any_order=in_any_order
+        Stage,
+        "bookkeeping",
+        check_indices=check_indices,
+        check_order=check_order,
+        in_any_order=in_any_order,
+        second_order=second_order,
     )
     return make if function is None else make(function)

@@ -175,6 +175,12 @@ def _move(way: str, layout: Layout, array: Shaped, frame: str, tensor: _Tensor, 
     return Task(code, arguments, count, *when, is_helper=not layout.lanes, extents=extents)
 
 
+def copy(target: Memory, source: Memory, way: Literal["in", "add"] = "in") -> Task:
+    """In every substep. Both frames have one layout."""
+    arguments: dict[str, float | Memory] = {"target": target, "tensor": source, "count": target.length}
+    return Task(helper_functions.move(way, target.type, 0), arguments, target.length, is_helper=True)
+
+
 def clear(target: Memory, when: When = _ALWAYS) -> Task:
     return _helper(helper_functions.clear(target.type), target, when)
 

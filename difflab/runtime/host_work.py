@@ -12,7 +12,7 @@ from difflab.compiler.tasks import Stop, address
 from difflab.program.program import TIMELESS, Slot, Workspace, tangent_slot
 from difflab.runtime import buffers, divergence
 from difflab.runtime.implicit import SolveAdjoint, SolveParts
-from difflab.runtime.layout import GRADIENTS, Views, view_of
+from difflab.runtime.layout import GRADIENTS, OfTangents, Views, view_of
 from difflab.runtime.plan import BackwardPlan, Plan
 from difflab.runtime.segments import HostTask, Pass
 from difflab.runtime.tangent_plan import TangentPlan
@@ -40,7 +40,10 @@ class HostWork:
             elif task.kind == "adjoint":
                 hosts[task] = functools.partial(self._stage(task.number).backward, gradients)
             elif task.kind == "solve":
-                hosts[task] = functools.partial(self._solve(task.number).backward, gradients)
+                own = OfTangents(gradients) if task.is_for_tangents else gradients
+                hosts[task] = functools.partial(self._solve(task.number).backward, own)
+            elif task.kind == "adjoint's tangent":
+                hosts[task] = functools.partial(self._stage(task.number).backward_with_tangents, gradients)
             elif task.kind == "tangent":
                 hosts[task] = functools.partial(self._stage(task.number).push_forward, tangent_of or self._tangent_of)
             elif task.kind == "tangent solve":

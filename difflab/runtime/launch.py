@@ -10,12 +10,13 @@ from torch import Tensor
 from difflab.compiler.tasks import address, word
 from difflab.program.program import TIMELESS, Slot, Workspace
 from difflab.runtime import buffers, divergence, predicate
+from difflab.runtime.finishing import finished_gradients
 from difflab.runtime.helper_tasks import Seed
 from difflab.runtime.host_work import HostWork, median_bound, raise_in_backward, with_own_rows
 from difflab.runtime.layout import GRADIENTS, HISTORIES, STEPS_TAKEN, NoHistoryError, Views, environment_first, view_of
 from difflab.runtime.plan import NUMBERS, BackwardPlan, Plan, Planner, Request
 from difflab.runtime.segments import HostTask
-from difflab.runtime.torch_stage import TorchStage, finished_gradient, touched_in
+from difflab.runtime.torch_stage import TorchStage, touched_in
 
 
 class Numbers(NamedTuple):
@@ -147,10 +148,10 @@ class Launch:
             if found[slot].dtype != layout.precision:
                 found[slot] = found[slot].to(layout.precision)
         for slot, sweep, finish in back.finishes:
-            part = finished_gradient(finish, sweep, slot, self.workspace(steps), gradients).to(layout.precision)
-            found[slot] = found[slot] + part if slot in found else part
-            if not back.keeps_history and not divergence.is_finite(part):
-                raise NoHistoryError
+            for own, part in finished_gradients(finish, sweep, slot, self.workspace(steps), gradients).items():
+                found[own] = found.get(own, 0) + part.to(layout.precision)
+                if not back.keeps_history and not divergence.is_finite(found[own]):
+                    raise NoHistoryError
         return [found[slot] for slot in back.asked]
 
     def _inputs(self) -> dict[Slot, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from difflab.compiler.backend import Backend
-from difflab.program.program import ACTION, PER_STEP, TIMELESS, Program, Slot
+from difflab.program.program import ACTION, PER_STEP, TIMELESS, Program, Slot, tangent_slot
 from difflab.runtime.arrays import MAX_VALUES, TYPE_NAMES, FrameType, Shaped
 from difflab.runtime.stages.traced_step import TracedStep
 
@@ -167,6 +167,25 @@ class Views(Mapping[Slot, Tensor]):
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+
+class OfTangents(Mapping[Slot, Tensor]):
+    """Under each array's slot, what `arrays` has for its only tangent."""
+
+    def __init__(self, arrays: Mapping[Slot, Tensor]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, slot: Slot) -> Tensor:
+        return self._arrays[tangent_slot(slot)].squeeze(1 if slot.role in TIMELESS else 2)
+
+    def __contains__(self, slot: object) -> bool:
+        return isinstance(slot, tuple) and tangent_slot(Slot(*slot)) in self._arrays
+
+    def __iter__(self) -> Iterator[Slot]:
+        return (slot for slot in self._arrays if slot in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def view_of(array: Shaped, memory: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from difflab.compiler.backend import Backend
 from difflab.program.memo import Memo
-from difflab.program.program import ACTION, RANDOM_KEY, TIMELESS, Program, Slot, is_policys
+from difflab.program.program import ACTION, RANDOM_KEY, TANGENT, TIMELESS, Program, Slot, is_policys
 from difflab.program.stages import Solving
 from difflab.runtime import helper_tasks, segments
 from difflab.runtime.arrays import FrameType, Shaped
@@ -131,6 +131,16 @@ class Plan:
     def backward(self, request: Request) -> "BackwardPlan":
         return self._memo.call(BackwardPlan, self, request)
 
+    def differentiated(self, asked: Sequence[Slot]) -> set[Slot]:
+        """The arrays that have gradients in a backward pass."""
+        slots = {*self.program.history_slots, *_differentiated_inputs(self.layout, asked)}
+        return slots - {Slot("action", name) for name in self.program.without_gradient}
+
+    def adjoint_items(
+        self, order: Sequence[int], gradients: Mapping[Slot, Shaped], asked: Collection[Slot]
+    ) -> Iterator[Item]:
+        return segments.items_of(self.traced, order, self.arrays_with(gradients), True, self.options.is_stepped)
+
     def solve(self, names: Solving, written: Collection[str]) -> "SolvePlan":
         """`written` has the labels of the float fields that the residual's stages write."""
         return self._memo.call(SolvePlan, self, names, tuple(written))
@@ -147,8 +157,7 @@ class BackwardPlan:
         self.keeps_history = request.keeps_history or program.is_seen_by_torch or plan.options.is_stepped
         self.asked, self.is_checked = request.asked, False
         self.finishes = [entry for entry in program.finishes if entry[0] in self.asked]
-        differentiated = {*program.history_slots, *_differentiated_inputs(layout, self.asked)}
-        differentiated -= {Slot("action", name) for name in program.without_gradient}
+        differentiated = plan.differentiated(self.asked)
         whole = differentiated if self.keeps_history else self._written_for_finishes()
         self.gradients = GradientLayout(plan.traced, layout, differentiated, whole, self.asked)
         self.found = [slot for slot in self.asked if slot in self.gradients.arrays]
@@ -170,24 +179,23 @@ class BackwardPlan:
 
     def _items(self, seeds: Mapping[Slot, Seed]) -> list[Item]:
         plan, gradients = self._plan, self.gradients.arrays
-        program, layout, action = plan.program, plan.layout, Slot("action", ACTION)
-        order, arrays = segments.backward_order(program), plan.arrays_with(gradients)
+        program, layout, order = plan.program, plan.layout, segments.backward_order(plan.program)
         if _log.isEnabledFor(logging.DEBUG):
             _log.debug("Backward: %s.", segments.described(program, order, True))
         of_policy = [n for n in order if program.sweeps[n].is_control and not program.sweeps[n].looks_ahead]
         of_step = [number for number in order if number not in of_policy]
         items: list[Item] = [*helper_tasks.before_backward(layout, gradients)]
-        for slot in (slot for slot in seeds if slot in gradients and slot != action):
+        for slot in (slot for slot in seeds if slot in gradients and slot.role != "action"):
             when = helper_tasks.when_completed(layout, slot)
             items.append(helper_tasks.add_seed(layout, gradients[slot], seeds[slot], when))
-        items += segments.items_of(plan.traced, of_step, arrays, True, plan.options.is_stepped)
+        items += plan.adjoint_items(of_step, gradients, self.asked)
         if plan.options.clipping != "none":
             measuring, scaling = helper_tasks.clipping(layout, gradients, self.asked, self.squares, self.bound)
             median = [HostTask("median")] if plan.options.clipping == "median" else []
             items += [*measuring, *median, *scaling]
-        if action in seeds:  # which is not of what the step passes back, and so is not clipped
-            items.append(helper_tasks.add_seed(layout, gradients[action], seeds[action], When(program.substeps, 0)))
-        items += segments.items_of(plan.traced, of_policy, arrays, True, plan.options.is_stepped)
+        for slot in (slot for slot in seeds if slot.role == "action"):  # not what the step passes back, so not clipped
+            items.append(helper_tasks.add_seed(layout, gradients[slot], seeds[slot], When(program.substeps, 0)))
+        items += plan.adjoint_items(of_policy, gradients, self.asked)
         if program.has_substitution:
             items += helper_tasks.alarms(layout)
         for slot in self.found:
@@ -199,7 +207,7 @@ class BackwardPlan:
         program, traced = self._plan.program, self._plan.traced
         numbers = (program.sweeps.index(sweep) for _, sweep, _ in self.finishes)
         names = {label.partition(".")[2] for number in numbers for label in traced.touched_by(number).writes}
-        return {slot for slot in program.history_slots if slot.name in names}
+        return {slot for slot in program.history_slots if slot.name.removeprefix(TANGENT) in names}
 
 
 class SolvePlan:

@@ -19,8 +19,9 @@ _log = logging.getLogger("difflab")
 class HostTask(NamedTuple):
     """Work that Python does in each substep: a torch stage or a derivative of it or of a solve, or a median."""
 
-    kind: Literal["stage", "adjoint", "tangent", "solve", "tangent solve", "median"]
+    kind: Literal["stage", "adjoint", "tangent", "solve", "tangent solve", "adjoint's tangent", "median"]
     number: int = 0  # of its sweep
+    is_for_tangents: bool = False  # it works on the gradients of the arrays' tangents
 
 
 Hosts = Mapping[HostTask, Callable[[int], None]]  # each is called with the substep

@@ -33,10 +33,10 @@ class TangentPlanner(Planner):
         floats = [slot for slot, type in self.types.items() if type.dtype.is_floating_point]
         pushed = [slot for slot in floats if (slot in varied if slot.role == "parameter" else self._may_vary(slot))]
         self.tangents = {slot: tangent_slot(slot) for slot in pushed}
-        self.iterated = [names for names in _solves_of(program) if not self.traced.has_tangent_in_launch(names)]
+        self.iterated = [names for names in solves_of(program) if not self.traced.has_tangent_in_launch(names)]
         self.may_have_lanes &= not self.iterated
         added = {tangent_slot(slot): self._for_each(self.types[slot]) for slot in pushed}
-        self.program = _with_arrays(program, added, self.traced.scratch_for_tangents(count))
+        self.program = _with_arrays(program, added, self._work_fields(), self._with_history())
         self.types = {**self.types, **added}
         for field in self.program.scratch:
             dtype = torch.int32 if field.is_integer else torch.float64 if field.is_double else self._precision
@@ -49,6 +49,13 @@ class TangentPlanner(Planner):
     def plan(self, steps: int, every: int) -> "TangentPlan":
         return self._memo.call(TangentPlan, self, steps, every, self.backend.thread_count())
 
+    def _work_fields(self) -> list[Scratch]:
+        return self.traced.scratch_for_tangents(self.count)
+
+    def _with_history(self) -> set[str]:
+        """The names of those tangents of scratch fields that keep one."""
+        return set()
+
     def _may_vary(self, slot: Slot) -> bool:
         """What only bookkeeping writes has no tangent, unless a `Solve` finds it."""
         program = self.traced.program
@@ -56,24 +63,27 @@ class TangentPlanner(Planner):
             return True
         differentiated = (number for number, sweep in enumerate(program.sweeps) if sweep.is_differentiated)
         is_written = any(f"now.{slot.name}" in self.traced.touched_by(number).writes for number in differentiated)
-        return is_written or any(slot.name in names[:2] for names in _solves_of(program))
+        return is_written or any(slot.name in names[:2] for names in solves_of(program))
 
     def _for_each(self, type: FrameType) -> FrameType:
         return type._replace(shape=(self.count, *type.shape))
 
 
-def _solves_of(program: Program) -> list[Solving]:
+def solves_of(program: Program) -> list[Solving]:
     return list(dict.fromkeys(sweep.solve for sweep in program.sweeps if sweep.solve))
 
 
-def _with_arrays(program: Program, added: Mapping[Slot, FrameType], scratch: Sequence[Scratch]) -> Program:
+def _with_arrays(
+    program: Program, added: Mapping[Slot, FrameType], scratch: Sequence[Scratch], with_history: Collection[str]
+) -> Program:
     def names(*roles: str) -> list[str]:
         return [slot.name for slot in added if slot.role in roles]
 
     def fields(role: str) -> Iterator[Scratch]:
         for slot, (dtype, shape) in added.items():
             if slot.role == role:
-                yield Scratch(slot.name, shape, False, is_transient=role == "scratch", is_double=dtype == torch.float64)
+                is_transient = role == "scratch" and slot.name not in with_history
+                yield Scratch(slot.name, shape, False, is_transient, is_double=dtype == torch.float64)
 
     of_varying = {TANGENT + parameter.name for parameter in program.varying}
     return dataclasses.replace(
@@ -109,14 +119,14 @@ class TangentPlan(Plan):
 
     def _stage_items(self, order: Sequence[int]) -> Iterator[Item]:
         arrays = self.arrays_with({})
-        tangents = Tangents(self.count, self._tangent_of)
-        last_of_solves = {self.residual_sweeps(names)[-1] for names in self._iterated}
+        return segments.items_of(self.traced, order, arrays, False, self.options.is_stepped, self._items_after)
 
-        def after(number: int) -> list[Item]:
-            is_solved = number in last_of_solves
-            return self.items_for(number, tangents) + [HostTask("tangent solve", number)] * is_solved
+    def _items_after(self, number: int) -> list[Item]:
+        is_solved = any(number == self.residual_sweeps(names)[-1] for names in self._iterated)
+        return [*self._tangent_items(number), *[HostTask("tangent solve", number)] * is_solved]
 
-        return segments.items_of(self.traced, order, arrays, False, self.options.is_stepped, after)
+    def _tangent_items(self, number: int) -> list[Item]:
+        return self.items_for(number, Tangents(self.count, self._tangent_of))
 
     def _tangent_of(self, field: Field) -> Shaped | None:
         slot = self._tangents.get(field.slot)

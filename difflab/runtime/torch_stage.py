@@ -13,6 +13,7 @@ from difflab import torch_internals
 from difflab.program.program import START, TIMELESS, Slot, Workspace, forbidden_write, locate, missing_field
 from difflab.program.stages import Sweep
 from difflab.program.state import NoOneClockError
+from difflab.runtime.layout import OfTangents
 from difflab.runtime.purity import Origin, Origins, repeats
 from difflab.runtime.stages.traced_step import Touched
 from difflab.torch_modes import OutsideTangents, has_derivative
@@ -52,7 +53,7 @@ def touched_in(run: Workspace) -> dict[int, Touched]:
     return {number: Touched(_labels(own.read), _labels(own.written)) for number, own in notes.items()}
 
 
-class _TensorSet:
+class TensorSet:
     """`now`, `next` or `p`: maps attribute access to calls."""
 
     def __init__(
@@ -67,40 +68,18 @@ class _TensorSet:
         self._put(self._name, self._meaning(field), value)
 
 
-def _frames(sweep: Sweep, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]) -> list[_TensorSet]:
-    return [_TensorSet(frame, sweep.meaning, get, put) for frame in _FRAMES]
+def frames_of(sweep: Sweep, get: Callable[[str, str], Any], put: Callable[[str, str, Any], None]) -> list[TensorSet]:
+    return [TensorSet(frame, sweep.meaning, get, put) for frame in _FRAMES]
 
 
-def finished_gradient(
-    finish: Callable[..., Tensor], sweep: Sweep, slot: Slot, run: Workspace, gradients: Mapping[Slot, Tensor]
-) -> Tensor:
-    """What a stage's finishing step gives the parameter `slot`, from whole histories."""
-
-    def frames(arrays: Mapping[Slot, Tensor], constants: Mapping[str, object]) -> list[_TensorSet]:
-        def get(frame: str, name: str) -> Any:
-            if frame == "p" and name in constants:
-                return constants[name]
-            found = locate(arrays, frame, name)
-            if found is None:
-                raise ValueError(f"finish= of stage {sweep.stage.name} {missing_field(list(arrays), frame, name)}")
-            if any(field.is_transient and field.name == name for field in run.program.scratch) and frame == "now":
-                raise ValueError(
-                    f"finish= of stage {sweep.stage.name} needs the history of {name}, which is transient."
-                )
-            if found.role == "state":
-                return arrays[found][:, 1:] if frame == "next" else arrays[found][:, :-1]
-            return arrays[found]
-
-        def refuse(frame: str, name: str, _: Any) -> None:
-            raise ValueError(f"finish= of stage {sweep.stage.name} assigns {frame}.{name}. Return the gradient.")
-
-        return _frames(sweep, get, refuse)
-
-    named = dict(run.program.options + sweep.integers + sweep.constants, dt=run.dt)
-    found, own = finish(*frames(run.arrays, named), Gradients(*frames(gradients, {}))), run.arrays[slot].shape
-    if not isinstance(found, Tensor) or found.shape not in (own, (run.actions.shape[0], *own[1:])):
-        raise ValueError(f"finish= of stage {sweep.stage.name} must return a tensor of shape {tuple(own)}.")
-    return found if found.shape == own else found.sum(0, keepdim=True)
+def _pulled_back(results: _Fields, sources: _Fields, seeds: _Fields, create_graph: bool = False) -> _Fields:
+    """The gradients of those `sources` that have any."""
+    keys = [key for key in seeds if results[key].requires_grad]
+    if not keys:
+        return {}
+    outputs, weights = [results[key] for key in keys], [seeds[key] for key in keys]
+    found = torch.autograd.grad(outputs, [*sources.values()], weights, create_graph=create_graph, allow_unused=True)
+    return {key: gradient for key, gradient in zip(sources, found, strict=True) if gradient is not None}
 
 
 class TorchStage:
@@ -140,14 +119,29 @@ class TorchStage:
             )
             self._check_repeats(t, watch, read, written)
             sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
-            results = {key: value for key, value in written.items() if value.requires_grad}
-            if not results:
-                return
-            seeds = [self._view(gradients, *key, t) for key in results]
-            found = torch.autograd.grad(list(results.values()), list(sources.values()), seeds, allow_unused=True)
-        for key, gradient in zip(sources, found, strict=True):
-            if gradient is not None:
-                self._view(gradients, *key, t).add_(gradient)
+            seeds = {key: self._view(gradients, *key, t) for key, value in written.items() if value.requires_grad}
+            found = _pulled_back(written, sources, seeds)
+        for key, gradient in found.items():
+            self._view(gradients, *key, t).add_(gradient)
+
+    def backward_with_tangents(self, gradients: Mapping[Slot, Tensor], t: int) -> None:
+        """The adjoint of this stage and of its tangent. See `second_order_plan.py` for the two sets of gradients."""
+        of_tangents, tangents = OfTangents(gradients), OfTangents(self._workspace.arrays)
+        with torch_internals.autograd_inside_op():
+            read, written = self._evaluate(
+                t, lambda key, view: view.detach().requires_grad_(self._slot(*key) in tangents)
+            )
+            sources = {key: leaf for key, leaf in read.items() if leaf.requires_grad}
+            seeds = {key: self._view(of_tangents, *key, t) for key in written if self._slot(*key) in gradients}
+            pulled = _pulled_back(written, sources, seeds, create_graph=True)
+            curvature = _pulled_back(pulled, sources, {key: self._view(tangents, *key, t) for key in pulled})
+        for own in (of_tangents, gradients):
+            self.backward(own, t)
+        for key, term in curvature.items():
+            if self._slot(*key) in gradients:
+                self._view(gradients, *key, t).add_(term)
+        for key in seeds:  # a solve runs the adjoints of its residual again
+            self._view(gradients, *key, t).zero_()
 
     def push_forward(self, tangent_of: TangentOf, t: int) -> None:
         """After `forward`."""
@@ -241,7 +235,7 @@ class TorchStage:
             written[frame, name] = value.to(target.dtype).expand(target.shape)  # its values are no input
 
         with watch or contextlib.nullcontext():
-            stage.function(*_frames(self._sweep, watch.exempt(get) if watch else get, put))
+            stage.function(*frames_of(self._sweep, watch.exempt(get) if watch else get, put))
         return read, written
 
     def _run_adjoint(self, adjoint: Callable[..., Any], gradients: Mapping[Slot, Tensor], t: int) -> None:
@@ -268,7 +262,7 @@ class TorchStage:
         def store(frame: str, name: str, new: Tensor) -> None:
             gradient(frame, name).copy_(new)
 
-        adjoint(*_frames(self._sweep, value, refuse), Gradients(*_frames(self._sweep, gradient, store)))
+        adjoint(*frames_of(self._sweep, value, refuse), Gradients(*frames_of(self._sweep, gradient, store)))
 
     def _evaluate_checked(self, t: int) -> tuple[_Fields, _Fields]:
         """`_evaluate` on copies, which shows whether the stage is a pure function of its fields."""

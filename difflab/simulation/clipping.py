@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from difflab.program.state import State, fields_of, make_state
+from difflab.runtime.second_order_plan import CLIPPED
 from difflab.simulation.job import Fields, Settings, Stepper
 from difflab.torch_internals import is_in_forward_mode
+from difflab.torch_ops.transforms import without_derivative
 
 
 def with_clipping(stepper: Stepper, settings: Settings) -> Stepper:
@@ -60,4 +62,4 @@ class _Clip(torch.autograd.Function):
         norms = norms.masked_fill(norms == 0, math.nan)
         bound = largest if over_median == math.inf else (over_median * norms.nanmedian()).clamp(max=largest)
         scale = (bound / norms).clamp(max=1).nan_to_num(1).to(joined.dtype)
-        return None, *(g * scale.view(-1, *[1] * (g.dim() - 1)) for g in gradients)
+        return None, *without_derivative([g * scale.view(-1, *[1] * (g.dim() - 1)) for g in gradients], CLIPPED)

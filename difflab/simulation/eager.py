@@ -3,10 +3,13 @@
 import functools
 
 import torch
+from torch import Tensor
 
 from difflab.program.control import Control, Lookahead
+from difflab.program.state import State, fields_of
 from difflab.simulation import sorting
-from difflab.simulation.job import Job
+from difflab.simulation.dynamics import Dynamics
+from difflab.simulation.job import Executor, Fields, Job, Settings
 from difflab.simulation.loop import TimeLoop
 from difflab.simulation.observation import plant_of
 from difflab.simulation.policies.predicates import trace_predicate
@@ -31,8 +34,15 @@ def run(job: Job) -> Trajectory:
         orders = {} if sees_order else sorting.orders_for(sim, state, job.steps)
         if orders:
             inputs = inputs.rearranged(state, functools.partial(sorting.sorted_by, orders))
-        stepper = stepper_for(sim, inputs, state, job.settings, extension, goal_size, until)
+        take_steps = functools.partial(_take_steps, sim)
+        stepper = stepper_for(sim, inputs, state, job.settings, extension, goal_size, until, take_steps)
     return TimeLoop(job, stepper).run(orders)
+
+
+def _take_steps(sim: Dynamics, executor: Executor, state: State, actions: Tensor, every: int) -> Fields:
+    """As `executor.advance`, in as many launches and checkpoints as its memory needs."""
+    path = TimeLoop(Job(sim, state, len(actions), {}, Settings(), every, "auto", actions), executor).run()
+    return {name: getattr(path, name)[1:] for name in fields_of(state)}
 
 
 def _policy_stages(job: Job, inputs: StepInputs, goal_size: int, may_trace: bool) -> Control | Lookahead | None:

@@ -1,7 +1,7 @@
 """Advances a state by a simulator's own `Operation`, with the checks that stages get."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -10,11 +10,16 @@ from torch import Tensor
 
 from difflab.program.operation import Operation
 from difflab.program.program import ACTION, Program
-from difflab.program.state import State, fields_of
+from difflab.program.state import State, fields_of, make_state
 from difflab.runtime import divergence
 from difflab.simulation.job import Executor, Fields
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call
+from difflab.torch_ops.second_order import gradient_tangents_of
+from difflab.torch_ops.transforms import Direction, Tangents
+
+# As `Executor.advance`, but with the arrays of `p` first, and for any number of steps. It gives second derivatives.
+ByStages = Callable[[Mapping[str, Tensor], State, Tensor, int], Fields]
 
 
 class OperationExecutor(Executor):
@@ -25,10 +30,11 @@ class OperationExecutor(Executor):
         state: State,
         parameters: Mapping[str, Tensor],
         reals: tuple[float, float],
+        by_stages: ByStages,
     ) -> None:
         """`reals` are the length of a substep, and the magnitude that counts as a blow-up."""
         labels = [f"now.{name}" for name in program.state] + [f"p.{name}" for name in (ACTION, *parameters)]
-        self._node = _Node(operation, program.options, tuple(labels), len(program.state))
+        self._node = _Node(operation, program.options, tuple(labels), len(program.state), by_stages)
         self._parameters, self._reals, self._longest = parameters, reals, operation.longest(state)
         kept = 3 * sum(field.nbytes for field in fields_of(state).values())  # its start and end, and a working copy
         self.bytes_per_step = max(1, kept // 2 // max(self._longest, 1))
@@ -51,6 +57,7 @@ class _Node(bridge.Primitive):
     options: tuple[tuple[str, Hashable], ...]
     input_names: tuple[str, ...] = ()
     result_count: int = 0
+    by_stages: ByStages | None = dataclasses.field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -82,10 +89,27 @@ class _Node(bridge.Primitive):
             for name, given in asked.items()
         ]
 
+    def gradient_tangents(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool], along: Direction
+    ) -> tuple[Tangents, list[Tensor]]:
+        (clock, every), by_stages = call.integers, self.by_stages
+        assert by_stages is not None
+
+        def advance(inputs: Sequence[Tensor]) -> list[Tensor]:
+            fields, parameters = self._named(inputs)
+            actions = parameters.pop(ACTION)
+            return list(by_stages(parameters, make_state(fields, clock), actions, every).values())
+
+        return gradient_tangents_of(advance, call.inputs, seeds, wanted, along)
+
+    def _named(self, inputs: Sequence[Tensor]) -> tuple[Fields, Fields]:
+        """The state's fields, and the arrays of `p`."""
+        named = [(label.partition(".")[2], given) for label, given in zip(self.input_names, inputs, strict=True)]
+        return dict(named[: self.result_count]), dict(named[self.result_count :])
+
     def _frames(self, call: Call) -> tuple[SimpleNamespace, SimpleNamespace]:
-        named = [(label.partition(".")[2], given) for label, given in zip(self.input_names, call.inputs, strict=True)]
         constants = {**dict(self.options), "dt": call.reals[0], "clock": call.integers[0]}
-        fields, parameters = dict(named[: self.result_count]), dict(named[self.result_count :])
+        fields, parameters = self._named(call.inputs)
         return SimpleNamespace(**fields), SimpleNamespace(**parameters, **constants)
 
     def _taken(self, found: Mapping[str, Tensor], name: str, shapes: Sequence[Sequence[int]], method: str) -> Tensor:

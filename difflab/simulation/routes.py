@@ -1,18 +1,21 @@
 """Chooses what takes a simulator's steps: launches of its stages, unless it has an `Operation` that serves."""
 
 import functools
+from collections.abc import Callable
+
+from torch import Tensor
 
 from difflab import torch_internals
 from difflab.program.state import STARTED, State
 from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
-from difflab.simulation.job import Settings, Stepper
+from difflab.simulation.job import Fields, Settings, Stepper
 from difflab.simulation.operation_executor import OperationExecutor
 from difflab.simulation.policies.predicates import TracedPredicate
 from difflab.simulation.refining import RefiningExecutor
 from difflab.simulation.stage_executor import Extension, StageExecutor
 from difflab.simulation.staggered import StaggeredStepper
-from difflab.simulation.step_inputs import StepInputs
+from difflab.simulation.step_inputs import StepInputs, Values
 
 
 def stepper_for(
@@ -23,8 +26,16 @@ def stepper_for(
     extension: Extension | None = None,
     goal_size: int = 0,
     until: TracedPredicate | None = None,
+    take_steps: Callable[[StageExecutor, State, Tensor, int], Fields] = StageExecutor.advance,
 ) -> Stepper:
-    """Where it `may_split_by_age`, the `extension` must not be a policy, and `until` is left to the caller."""
+    """Where it `may_split_by_age`, the `extension` must not be a policy, and `until` is left to the caller.
+
+    `take_steps` runs the stages in place of one call of an operation.
+    """
+
+    def by_stages(arrays: Values, start: State, actions: Tensor, every: int) -> Fields:
+        return take_steps(StageExecutor(sim, inputs.with_arrays(start, arrays), start, settings), start, actions, every)
+
     if may_split_by_age(inputs, state):
         together = StageExecutor(sim, inputs, state, Settings(settings.name, copies=settings.copies), extension)
         return with_clipping(StaggeredStepper(together, functools.partial(together.for_rows, sim)), settings)
@@ -32,7 +43,8 @@ def stepper_for(
     if operation is not None:
         needs_stages = settings.name == "stepped" or settings.clipping != "none" or extension or STARTED in vars(state)
         if not needs_stages and not torch_internals.is_in_forward_mode():
-            own = OperationExecutor(operation, inputs.program, state, inputs.arrays, (sim.dt / sim.substeps, sim.limit))
+            reals = sim.dt / sim.substeps, sim.limit
+            own = OperationExecutor(operation, inputs.program, state, inputs.arrays, reals, by_stages)
             if own.longest_launch(state) > 0:
                 return own
     plain = StageExecutor(sim, inputs, state, settings, extension, goal_size, until)

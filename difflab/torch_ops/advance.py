@@ -1,5 +1,6 @@
 """One launch of a plan, and its derivatives, as a node of torch's graph."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,13 +8,15 @@ import torch
 from torch import Tensor
 
 from difflab.errors import SimulationError
-from difflab.program.program import Slot, tangent_slot
+from difflab.program.program import Slot, is_tangent, tangent_slot
 from difflab.runtime import buffers
 from difflab.runtime.launch import Binding, Launch, Numbers
+from difflab.runtime.layout import STEPS_TAKEN
 from difflab.runtime.plan import Plan
+from difflab.runtime.second_order_plan import SecondOrderPlanner
 from difflab.runtime.tangent_plan import TangentPlanner
 from difflab.torch_ops.bridge import Call, Primitive
-from difflab.torch_ops.transforms import Tangents
+from difflab.torch_ops.transforms import Direction, Tangents
 
 
 class Advance(Primitive):
@@ -97,6 +100,16 @@ class Advance(Primitive):
             own if own is None else own.flatten(time_axes, time_axes + 1)[None] for own in of_results
         ]
 
+    def gradient_tangents(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Tangents, wanted: Sequence[bool], along: Direction
+    ) -> tuple[Tangents, list[Tensor]]:
+        dual, call = self.with_tangents(along.inputs, wanted), Call(call.inputs, call.integers, call.reals)
+        _, tangents, kept = dual.push_forward(call)
+        return tangents, dual.pull_back(call, kept, seeds, along.seeds, wants_values=False)[1] if any(wanted) else []
+
+    def with_tangents(self, tangents: Tangents, wanted: Sequence[bool]) -> "_DualAdvance":
+        return _DualAdvance(self, tangents, wanted)
+
     def plan(self, call: Call) -> Plan:
         shape = call.inputs[self._actions].shape
         return self.binding.planner.plan(int(shape[0]) if len(shape) == 3 else 1, int(call.integers[1]))
@@ -105,6 +118,57 @@ class Advance(Primitive):
         dt, limit, largest_norm, over_median, *of_until = call.reals
         numbers = Numbers(dt, limit, largest_norm, over_median, of_until)
         return Launch(self.binding, self.plan(call), call.inputs, call.integers[0], numbers, arena, call.notes)
+
+
+class _DualAdvance:
+    """A launch of the second-order plan. Its arrays for tangents have an axis of length 1 for them."""
+
+    def __init__(self, primal: Advance, tangents: Tangents, wanted: Sequence[bool]) -> None:
+        self._primal, self._slots = primal, primal.binding.variables
+        self._asked = [slot for slot, want in zip(self._slots, wanted, strict=True) if want]
+        self._tangents = {slot: own for slot, own in zip(self._slots, tangents, strict=True) if own is not None}
+
+    @functools.cached_property
+    def _advance(self) -> Advance:
+        binding = self._primal.binding
+        varied = frozenset(slot for slot in (*self._asked, *self._tangents) if slot.role == "parameter")
+        return Advance(Binding(binding.planner.variant(SecondOrderPlanner, varied), binding.constants))
+
+    def push_forward(self, call: Call) -> tuple[list[Tensor], Tangents, list[Tensor]]:
+        advance, given = self._advance, dict(zip(self._slots, call.inputs, strict=True))
+        time_axes = call.inputs[len(self._primal.binding.planner.program.state)].dim() - 2
+        for slot in (slot for slot in self._slots if tangent_slot(slot) in advance.binding.variables):
+            tangent = self._tangents[slot] if slot in self._tangents else torch.zeros_like(given[slot])
+            axis = 1 + time_axes * (slot.role == "action")
+            given[tangent_slot(slot)] = tangent.detach().to(given[slot].dtype).unsqueeze(axis).contiguous()
+        self._tangents = {}
+        own = Call([given[slot] for slot in advance.binding.variables], call.integers, call.reals, True, call.notes)
+        outputs = advance.allocate(own)
+        advance.forward(own, outputs)
+        found = dict(zip(advance.plan(own).layout.results, outputs, strict=False))
+        slots = self._primal.plan(call).layout.results
+        tangents = [found[own].squeeze(1 + time_axes) if own in found else None for own in map(tangent_slot, slots)]
+        steps_taken = outputs[-1][: STEPS_TAKEN + 1].clone()
+        kept = [given[slot] for slot in advance.binding.variables if is_tangent(slot)]
+        return [*(found[slot] for slot in slots), steps_taken], tangents, [*kept, outputs[-1]]
+
+    def pull_back(
+        self, call: Call, kept: Sequence[Tensor], seeds: Tangents, seed_tangents: Tangents, wants_values: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The seeds are those of the results' tangents, and the gradients come out as those of the inputs' tangents."""
+        advance, slots = self._advance, self._primal.plan(call).layout.results
+        variables, given = advance.binding.variables, dict(zip(self._slots, call.inputs, strict=True))
+        given |= zip(filter(is_tangent, variables), kept, strict=False)
+        own = Call([given[slot].contiguous() for slot in variables], call.integers, call.reals, True, call.notes)
+        seeded = dict(zip(slots, seed_tangents, strict=True)) | dict(zip(map(tangent_slot, slots), seeds, strict=True))
+        precision, results = advance.plan(own).layout.precision, advance.plan(own).layout.results
+        ordered = [None if seed is None else seed.to(precision) for seed in map(seeded.get, results)]
+        of_tangents = list(map(tangent_slot, self._asked)) * wants_values
+        asked = [slot for slot in variables if slot in self._asked or slot in of_tangents]
+        pulled = advance.backward(own, kept[-1:], ordered, [slot in asked for slot in variables])
+        found = dict(zip(asked, pulled, strict=True))
+        values = [found[own].reshape(found[slot].shape) for own, slot in zip(of_tangents, self._asked, strict=False)]
+        return values, [found[slot] for slot in self._asked]
 
 
 def _best_sharing(batch: int, copies: int, lanes: int) -> int:

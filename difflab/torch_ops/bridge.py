@@ -7,7 +7,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +15,12 @@ from torch.autograd import forward_ad
 
 from difflab import torch_internals
 from difflab.compiler.tasks import StackOutgrownError
-from difflab.torch_modes import full_precision
+from difflab.torch_modes import full_precision, has_tangent
 from difflab.torch_ops import transforms
-from difflab.torch_ops.transforms import Tangents
+from difflab.torch_ops.transforms import Direction, Tangents
+
+_Result = TypeVar("_Result")
+_records_tangents = contextvars.ContextVar("records tangents", default=False)
 
 
 @dataclasses.dataclass(slots=True)
@@ -75,8 +78,30 @@ class Primitive:
         outputs = _outputs(self, call)
         return outputs, transforms.one_by_one(lambda own: self.tangents(call, outputs, own), tangents)
 
+    def gradient_tangents(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool], along: Direction
+    ) -> tuple[Tangents, list[Tensor]]:
+        """New tangents of the results, and of what `backward` gives. There are `outputs` only if it `needs_results`."""
+        raise NotImplementedError
+
+    def with_tangents(self, tangents: Tangents, wanted: Sequence[bool]) -> "DualPrimitive | None":
+        """If it is quicker to keep what `gradient_tangents` needs of the forward pass."""
+        return None
+
     def __call__(self, *inputs: Tensor, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> list[Tensor]:
         return run(self, inputs, integers, reals)[: self.result_count]
+
+
+class DualPrimitive(Protocol):
+    """An operation on inputs with certain tangents, in two halves."""
+
+    def push_forward(self, call: Call) -> tuple[list[Tensor], Tangents, list[Tensor]]:
+        """The outputs, of which one is no result; the results' tangents; and what it keeps for `pull_back`."""
+
+    def pull_back(
+        self, call: Call, kept: Sequence[Tensor], seeds: Tangents, seed_tangents: Tangents, wants_values: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The wanted gradients, if it `wants_values`, and their tangents."""
 
 
 def run(
@@ -94,6 +119,10 @@ def run(
     call, tape = Call(tensors, integers, reals, wants_gradient), open_tape.get()
     if tape is not None:
         return tape.take_over(operation, call)
+    if wants_gradient and _records_tangents.get():
+        dual = operation.with_tangents([*map(torch_internals.tangent_of, tensors)], [t.requires_grad for t in tensors])
+        if dual is not None and any(map(has_tangent, tensors)):
+            return list(_EagerDual.apply(dual, call, *tensors))
     if wants_gradient or operation.is_in_place:
         return run_eagerly(operation, call)
     if torch_internals.is_in_forward_mode():
@@ -115,13 +144,44 @@ class _Rules(NamedTuple):
     def result_count(self) -> int:
         return self.operation.result_count
 
+    @property
+    def needs_results(self) -> bool:
+        return self.operation.needs_results
+
     def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return _outputs(self.operation, self._call(inputs))
 
     def gradients(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
-    ) -> list[Tensor]:
-        return _input_gradients(self.operation, self._call(inputs), outputs, seeds, wanted)
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], seeds: Tangents, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        def pull_back(own: Tangents) -> list[Tensor]:
+            return _input_gradients(self.operation, self._call(inputs), outputs, self._filled(own, outputs), wanted)
+
+        return _maybe_vectorised(pull_back, seeds)
+
+    def gradient_tangents(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        seeds: Tangents,
+        wanted: Sequence[bool],
+        direction: Direction,
+    ) -> Tangents:
+        call, count = self._call([own.contiguous() for own in inputs]), len(seeds)
+        outputs = [own.contiguous() for own in outputs]
+
+        def differentiate(given: Tangents) -> Tangents:
+            along = Direction(_like(inputs, given[2 * count :]), given[count : 2 * count])
+            with full_precision(inputs[0].device), torch.no_grad():
+                pushed, pulled = _with_enough_stack(
+                    self.operation.gradient_tangents, call, outputs, self._filled(given[:count], outputs), wanted, along
+                )
+            return [*pushed, *pulled]
+
+        return _maybe_vectorised(differentiate, [*seeds, *direction.seeds, *direction.inputs])
+
+    def _filled(self, seeds: Tangents, outputs: Sequence[Tensor]) -> Sequence[Any]:
+        return _with_zeros(seeds, outputs) if self.needs_results else seeds
 
     def tangents(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
         def push_forward(own: Tangents) -> Tangents:
@@ -136,6 +196,11 @@ class _Rules(NamedTuple):
 
     def _call(self, inputs: Sequence[Tensor]) -> Call:
         return Call(inputs, self.integers, self.reals, notes={} if self.notes is None else self.notes)
+
+
+def _with_zeros(seeds: Tangents, results: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(seeds, results, strict=False)
+    return [result.new_zeros(()).expand_as(result) if seed is None else seed for seed, result in pairs]
 
 
 def _like(inputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
@@ -257,13 +322,17 @@ def _input_gradients(
 ) -> list[Tensor]:
     # Saved tensors may come back from a hook with other strides.
     call = Call([tensor.contiguous() for tensor in call.inputs], call.integers, call.reals, True, call.notes)
+    with full_precision(call.inputs[0].device):
+        gradients = _with_enough_stack(operation.backward, call, [own.contiguous() for own in outputs], seeds, wanted)
+    return [gradient.contiguous() for gradient in gradients]
+
+
+def _with_enough_stack(backward: Callable[..., _Result], *arguments: object) -> _Result:
     while True:
         try:
-            with full_precision(call.inputs[0].device):
-                gradients = operation.backward(call, [tensor.contiguous() for tensor in outputs], seeds, wanted)
+            return backward(*arguments)
         except StackOutgrownError:
             continue
-        return [gradient.contiguous() for gradient in gradients]
 
 
 def _forward(operation: int, inputs: list[Tensor], integers: list[int], reals: list[float]) -> list[Tensor]:
@@ -294,38 +363,11 @@ def _allocate_gradients(operation: int, inputs: list[Tensor], *rest: Any) -> lis
 def _save(
     ctx: Any, operation: Primitive, inputs: Sequence[Tensor], outputs: Sequence[Tensor], needs_results: bool
 ) -> None:
-    ctx.result_count, ctx.needs_results = operation.result_count, needs_results
+    ctx.result_count = operation.result_count
     others = outputs[ctx.result_count :]
-    ctx.save_for_backward(*inputs, *(outputs if ctx.needs_results else others))
+    ctx.save_for_backward(*inputs, *(outputs if needs_results else others))
     ctx.mark_non_differentiable(*others)
     ctx.set_materialize_grads(False)
-
-
-def refuse_second_derivatives() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{transforms.NO_SECOND_DERIVATIVES} Call backward() without create_graph=True.")
-
-
-def _refuse_tangents(tensors: Tangents) -> None:
-    if any(own is not None and torch_internals.tangent_of(own) is not None for own in tensors):
-        raise RuntimeError(f"{transforms.NO_SECOND_DERIVATIVES} Call backward() after the dual_level block.")
-
-
-def _gradients(
-    ctx: Any, backward: Callable[..., Sequence[Tensor]], wanted: list[bool], seeds: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """`backward` takes the inputs, the outputs and the seeds."""
-    refuse_second_derivatives()
-    saved = list(ctx.saved_tensors)
-    if torch_internals.is_in_forward_mode():
-        _refuse_tangents([*saved, *seeds])
-    inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
-    seeds = seeds[: ctx.result_count]
-    if ctx.needs_results:
-        pairs = zip(outputs, seeds, strict=False)
-        seeds = [result.new_zeros(()).expand_as(result) if seed is None else seed for result, seed in pairs]
-    found = iter(backward(inputs, outputs, seeds))
-    return [next(found) if want else None for want in wanted]
 
 
 def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -334,13 +376,17 @@ def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
-    def backward(inputs: list[Tensor], *rest: list[Tensor]) -> Any:
-        return torch.ops.difflab.backward(ctx.operation, inputs, ctx.integers, ctx.reals, *rest, wanted)
-
-    wanted = list(ctx.needs_input_grad[1])
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "difflab has no second derivatives under torch.compile. Call it outside the compiled function."
+        )
+    wanted, saved = list(ctx.needs_input_grad[1]), list(ctx.saved_tensors)
+    inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
+    filled = _with_zeros(seeds[: ctx.result_count], outputs)
+    found = iter(torch.ops.difflab.backward(ctx.operation, inputs, ctx.integers, ctx.reals, outputs, filled, wanted))
     # Torch takes an empty list for a list of tensors, and wants its shape back.
     nothing: list[Any] = [None if numbers else [] for numbers in (ctx.integers, ctx.reals)]
-    return None, _gradients(ctx, backward, wanted, seeds), *nothing
+    return None, [next(found) if want else None for want in wanted], *nothing
 
 
 class _Eager(torch.autograd.Function):
@@ -359,22 +405,58 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
-        def backward(inputs: list[Tensor], outputs: list[Tensor], filled: list[Tensor]) -> Sequence[Tensor]:
-            def pull_back(own: Sequence[Tensor]) -> Sequence[Tensor]:
-                return ctx.rules.gradients(inputs, outputs, own, wanted)  # type: ignore[no-any-return]
-
-            if torch_internals.is_transforming():  # `vmap` of `torch.autograd.grad`
-                return transforms.derivative(pull_back, filled)
-            return _maybe_vectorised(pull_back, filled)
-
-        wanted = list(ctx.needs_input_grad[2:])
-        return None, None, *_gradients(ctx, backward, wanted, seeds)
+        wanted, saved, seeds = ctx.needs_input_grad[2:], ctx.saved_tensors, seeds[: ctx.result_count]
+        inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
+        if torch.is_grad_enabled() or torch_internals.is_in_forward_mode() or torch_internals.is_transforming():
+            return None, None, *transforms.gradients(ctx.rules, inputs, outputs, seeds, wanted)
+        found = iter(ctx.rules.gradients(inputs, outputs, seeds, wanted))
+        return None, None, *[next(found) if want else None for want in wanted]
 
     @staticmethod
     def jvp(ctx: Any, _: None, __: None, *tangents: Tensor | None) -> Any:
         if ctx.rules.operation.is_in_place:
             return tuple(ctx.rules.operation.tangents(Call(()), (), tangents))
         return tuple(transforms.tangents_from(ctx.rules, ctx.saved_tensors, tangents))
+
+
+class _EagerDual(torch.autograd.Function):
+    """One pass forward and one backward, each with tangents. Only within `tangents_recorded`."""
+
+    @staticmethod
+    def forward(ctx: Any, dual: DualPrimitive, call: Call, *inputs: Tensor) -> Any:
+        with full_precision(inputs[0].device):
+            results, ctx.tangents, kept = dual.push_forward(call)
+        ctx.dual, ctx.call = dual, dataclasses.replace(call, inputs=())
+        ctx.save_for_backward(*inputs, *kept)
+        ctx.mark_non_differentiable(*results[len(ctx.tangents) :])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: object) -> Any:
+        tangents, ctx.tangents = ctx.tangents, None
+        return *tangents, None
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> Any:
+        wanted, saved = ctx.needs_input_grad[2:], [own.detach() for own in ctx.saved_tensors]
+        call, seeds = dataclasses.replace(ctx.call, inputs=saved[: len(wanted)]), seeds[:-1]
+        values = [None if seed is None else seed.detach() for seed in seeds]
+        tangents = [None if seed is None else torch_internals.tangent_of(seed) for seed in seeds]
+        with full_precision(call.inputs[0].device):
+            pulled = _with_enough_stack(ctx.dual.pull_back, call, saved[len(wanted) :], values, tangents, True)
+        found = iter(_duals(*pulled))
+        return None, None, *[next(found) if want else None for want in wanted]
+
+
+@contextlib.contextmanager
+def tangents_recorded() -> Iterator[None]:
+    """For a forward pass on dual tensors whose backward pass follows within the same `dual_level`."""
+    token = _records_tangents.set(True)
+    try:
+        yield
+    finally:
+        _records_tangents.reset(token)
 
 
 _CALL = "int operation, Tensor[] inputs, SymInt[] integers, float[] reals"

@@ -18,7 +18,8 @@ from difflab import torch_internals
 from difflab.runtime.purity import repeats
 from difflab.torch_modes import recordable
 from difflab.torch_ops import bridge, transforms
-from difflab.torch_ops.transforms import Tangents
+from difflab.torch_ops.second_order import gradient_tangents_of
+from difflab.torch_ops.transforms import Direction, Tangents
 
 INEXACT = ["cuda"]  # devices that do not repeat bit for bit
 
@@ -103,6 +104,21 @@ class _Opaque(bridge.Primitive):
         results, found = self._evaluate_with_duals(call.inputs, tangents, call.integers)
         _check_repeats(results, outputs)
         return found
+
+    def gradient_tangents(
+        self,
+        call: bridge.Call,
+        outputs: Sequence[Tensor],
+        seeds: Sequence[Tensor],
+        wanted: Sequence[bool],
+        along: Direction,
+    ) -> tuple[Tangents, list[Tensor]]:
+        def evaluate(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            results = self._evaluate(inputs, call.integers)
+            _check_repeats([result.detach() for result in results], outputs)
+            return results
+
+        return gradient_tangents_of(evaluate, call.inputs, seeds, wanted, along)
 
     def push_forward(self, call: bridge.Call, tangents: Tangents) -> tuple[list[Tensor], Tangents]:
         count, batching = max(len(own) for own in tangents if own is not None), self.batching

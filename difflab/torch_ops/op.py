@@ -11,6 +11,7 @@ from torch import Tensor
 
 from difflab import arguments, torch_internals
 from difflab.compiler.constants import Constants
+from difflab.compiler.pipeline import FIRST_ORDER
 from difflab.runtime import buffers
 from difflab.runtime.kernels.kernel import Kernel, common_type
 from difflab.runtime.kernels.kernel_tracing import RANDOM_KEY
@@ -18,9 +19,10 @@ from difflab.runtime.kernels.launch import Launch, gradient_type
 from difflab.torch_modes import check_compiler_version, recordable, widened
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call, Primitive
-from difflab.torch_ops.transforms import Tangents
+from difflab.torch_ops.transforms import Direction, Tangents
 
 OutputShape = str | Callable[..., Sequence[int]]
+_AGREEMENT = 1e-3  # between a hand-written adjoint and the generated one
 
 
 def op(
@@ -137,26 +139,55 @@ class KernelOperation(Primitive):
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
         launch = self._launch_again(call, outputs, may_replay=self.adjoint is None)
-        # Adjoints overwrite their seeds, which torch shares with other branches of the graph.
-        copies = (seed.clone(memory_format=torch.contiguous_format) for seed in seeds)
-        gradients = dict(zip(self.outputs, copies, strict=True))
         asked = {name: own for name, own, want in zip(self.input_names, call.inputs, wanted, strict=True) if want}
         if self.adjoint is None:
-            terms = launch.plan.analysis.reads_per_entry
-            for name, own in asked.items():
-                gradients[name] = torch.zeros_like(own, dtype=gradient_type(own.dtype, terms.get(name, 0)))
+            gradients = self._first_gradients(launch, seeds, asked)
             launch.run_adjoint(gradients)
         else:
+            gradients = self._first_gradients(launch, seeds, {})
             floats = {name: own for name, own in launch.tensors.items() if own.is_floating_point()}
             gradients |= {name: torch.zeros_like(own) for name, own in floats.items() if name not in gradients}
             self.adjoint.bind_as_adjoint(launch, [gradients[name] for name in floats]).run()
         return [gradients[name].to(dtype=own.dtype) for name, own in asked.items()]
 
-    def tangents(self, call: Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+    def tangents(self, call: Call, outputs: Sequence[Tensor], tangents: Tangents) -> list[Tensor]:
         found = {name: torch.zeros_like(own) for name, own in zip(self.outputs, outputs, strict=False)}
         given = {name: own for name, own in zip(self.input_names, tangents, strict=True) if own is not None}
         self._launch_again(call, outputs, may_replay=True).run_tangent(given | found)
         return list(found.values())
+
+    def gradient_tangents(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool], along: Direction
+    ) -> tuple[Tangents, list[Tensor]]:
+        """Of the generated adjoint. A hand-written one must agree with that."""
+        pushed, launch = self.tangents(call, outputs, along.inputs), self._launch_again(call, outputs, may_replay=True)
+        if position := launch.plan.traced.code.first_order_decomposition:
+            raise RuntimeError(f"Kernel {self.kernel.name} has no exact second derivative: {position} {FIRST_ORDER}")
+        tangents = {name: own for name, own in zip(self.input_names, along.inputs, strict=True) if own is not None}
+        for name, own in zip(self.outputs, pushed, strict=True):
+            tangents[name] = torch.zeros_like(own) if name in launch.plan.replayed else own
+        asked = {name: own for name, own, want in zip(self.input_names, call.inputs, wanted, strict=True) if want}
+        gradients, found = (self._first_gradients(launch, own, asked) for own in (seeds, along.seeds))
+        launch.run_adjoint_with_tangents(tangents, gradients, found)
+        if self.adjoint is not None:
+            for name, written in zip(asked, self.backward(call, outputs, seeds, wanted), strict=True):
+                if (gradients[name] - written).norm() > _AGREEMENT * written.norm():
+                    raise RuntimeError(
+                        f"Kernel {self.kernel.name} has no exact second derivative: its adjoint gives '{name}' another "
+                        "gradient than its own code has. Check it with dl.gradcheck."
+                    )
+        return pushed, [found[name].to(dtype=own.dtype) for name, own in asked.items()]
+
+    def _first_gradients(self, launch: Launch, seeds: Tangents, asked: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Adjoints overwrite their seeds, which torch shares with other branches of the graph."""
+        tensors, terms, gradients = launch.tensors, launch.plan.analysis.reads_per_entry, {}
+        for name, seed in zip(self.outputs, seeds, strict=True):
+            gradients[name] = (
+                torch.zeros_like(tensors[name]) if seed is None else torch.empty_like(tensors[name]).copy_(seed)
+            )
+        for name, own in asked.items():
+            gradients[name] = torch.zeros_like(own, dtype=gradient_type(own.dtype, terms.get(name, 0)))
+        return gradients
 
     def _launch_again(self, call: Call, outputs: Sequence[Tensor], may_replay: bool) -> Launch:
         """For a derivative, which may repeat writes to outputs, and so gets new ones."""

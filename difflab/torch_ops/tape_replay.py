@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from difflab.torch_ops.bridge import Call, Primitive
 from difflab.torch_ops.tape_memory import Copy, Needed
 from difflab.torch_ops.transforms import Tangents
 
+NO_SECOND_DERIVATIVES = "A Tape has no second derivatives. Make each of its kernels a dl.op, or a stage."
 _CHANGED = (
     "A tensor that was on a tape has been changed since, and the gradient needs it as it was. "
     "Call backward() before you run more kernels on it, or give those a clone."
@@ -166,6 +167,9 @@ class Replay(Primitive):
         found = [tangents[number] for number in self.written]
         torch.autograd.graph.increment_version([own for own in found if own is not None])
         return found
+
+    def gradient_tangents(self, *_: object) -> NoReturn:
+        raise RuntimeError(NO_SECOND_DERIVATIVES)
 
     def _count_terms(self, groups: Sequence[Adjoints]) -> Mapping[int, float]:
         """For each tensor, roughly the most that are added to one entry of its gradient."""

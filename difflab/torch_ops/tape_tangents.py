@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from difflab.runtime.kernels.launch import Launch
 from difflab.torch_internals import is_vectorised, tangent_of
 from difflab.torch_ops import transforms
+from difflab.torch_ops.tape_replay import NO_SECOND_DERIVATIVES
 
 
 def run_with_tangents(launch: Launch, run: Callable[[], None], has_gradient: Callable[[Tensor], bool]) -> None:
@@ -46,4 +47,4 @@ def _refuse_gradient(tangent: Tensor) -> None:
     """It depends on something with a gradient, in a way that torch does not know."""
     if not tangent.requires_grad:
         zero = tangent.new_zeros((), requires_grad=True)
-        tangent.add_(transforms.derivative(lambda given: [given[0].clone()], [zero])[0])
+        tangent.add_(transforms.without_derivative([zero], NO_SECOND_DERIVATIVES)[0])

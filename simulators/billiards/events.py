@@ -92,7 +92,7 @@ def _play_off(now: dl.Frame, node: Value) -> None:
     now.tree[node] = a if is_first else b
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, second_order=True)
 def find_impacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     balls = now.x.shape[0]
     for i in range(balls + WALLS):

@@ -35,13 +35,19 @@ def meeting(first: Value, second: Value, t: Value, p: dl.Frame, i: Value, j: Val
 
 
 @func
+def _newton_step(first: Value, second: Value, t: Value, event: Value, p: dl.Frame) -> Value:
+    _, miss, rate, _ = meeting(first, second, t, p, event[FIRST], event[SECOND])
+    return -ti.select(event[IS_TIMED], miss, 0) / ti.select(event[IS_TIMED], rate, 1)
+
+
+@func
 def impact(first: Value, second: Value, event: Value, delay: Value, now: dl.Frame, p: dl.Frame) -> Value:
     """The legs that follow two legs whose bodies touch `delay` after the later one began."""
     i, j = event[FIRST], event[SECOND]
     found = ti.max(first[6], second[6]) + delay
-    _, miss, rate, _ = meeting(first, second, found, p, i, j)
-    # A Newton step from the root moves nothing, but has the root's derivative.
-    t = found - ti.select(event[IS_TIMED], miss, 0) / ti.select(event[IS_TIMED], rate, 1)
+    # A Newton step from the root moves nothing, but has the root's derivative. Two have its second too.
+    t = found + _newton_step(first, second, found, event, p)
+    t += dl.second_order_term(_newton_step(first, second, t, event, p))
     normal, gap, speed, pull = meeting(first, second, t, p, i, j)
     shift = ti.select(event[IS_TIMED], 0, ti.max(-gap, 0))
     impulse = (1 + ti.select(event[BOUNCES], p.restitution, 0)) * ti.max(-speed, 0)

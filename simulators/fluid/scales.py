@@ -52,7 +52,7 @@ def sum_density(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     now.gross_density += abs(of_cell(p, i, now.density_0.flat[i])) + abs(p.dt * p.source[i])
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, second_order=True)
 def find_unit(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     """The unit only keeps squares from underflowing, and no result depends on it."""
     mean = now.gross_density / p.cells

@@ -284,7 +284,7 @@ def _carry_out(now: dl.Frame, p: dl.Frame, owner: Value) -> None:
                 now.is_stale[i] |= ((body == a) | (body == b)) & (p.mobility[body] == moving)
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, second_order=True)
 def find_impacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     world = now.x.shape[0]
     for i in range(world + 1):

@@ -105,18 +105,27 @@ def _impulse(give: Value, speeds: Value, p: dl.Frame) -> Value:
 
 
 @func
+def _newton_step(leg_a: Value, leg_b: Value, event: Value, depth: Value, t: Value, p: dl.Frame) -> Value:
+    """From t toward the time at which the bodies overlap by `depth`."""
+    place_a, rate_a = motion(leg_a, p, event[A], t)
+    place_b, rate_b = motion(leg_b, p, event[B], t)
+    miss, rate = _gap_and_rate(place_a, place_b, rate_a, rate_b, p, event)
+    if event[TIMED_POINTS] > 1:
+        other_miss, other_rate = _gap_and_rate(place_a, place_b, rate_a, rate_b, p, other_end(event))
+        miss, rate = (miss + other_miss) / 2, (rate + other_rate) / 2
+    return -(miss + depth) / rate
+
+
+@func
 def impact(leg_a: Value, leg_b: Value, event: Value, delay: Value, p: dl.Frame) -> Value:
     """The legs that follow two legs whose bodies touch `delay` after the later one began."""
     a, b, start = event[A], event[B], ti.max(leg_a[SINCE], leg_b[SINCE])
     depth, t = event[DEPTH] * skin(p, a, b), start + delay
-    if event[TIMED_POINTS]:  # a Newton step from the root moves nothing, but has the root's derivative
-        place_a, rate_a = motion(leg_a, p, a, t)
-        place_b, rate_b = motion(leg_b, p, b, t)
-        miss, rate = _gap_and_rate(place_a, place_b, rate_a, rate_b, p, event)
-        if event[TIMED_POINTS] > 1:
-            other_miss, other_rate = _gap_and_rate(place_a, place_b, rate_a, rate_b, p, other_end(event))
-            miss, rate = (miss + other_miss) / 2, (rate + other_rate) / 2
-        t -= ti.math.clamp((miss + depth) / rate, -REWIND * p.dt, REWIND * p.dt)
+    if event[TIMED_POINTS]:  # a Newton step from the root moves nothing, but has its derivative, and two its second
+        step = _newton_step(leg_a, leg_b, event, depth, t, p)
+        t += ti.math.clamp(step, -REWIND * p.dt, REWIND * p.dt)
+        if abs(step) < REWIND * p.dt:
+            t += dl.second_order_term(_newton_step(leg_a, leg_b, event, depth, t, p))
     pose_a, velocity_a = motion(leg_a, p, a, t)
     pose_b, velocity_b = motion(leg_b, p, b, t)
     if not event[IS_HANDED_OVER]:

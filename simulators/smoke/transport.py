@@ -45,7 +45,7 @@ def excess_strain(velocity: dl.Frame, i: Value, j: Value, p: dl.Frame) -> Value:
     return ti.max(p.dt / MOST_STRAIN * abs(ti.Vector([down[1] - down[0], across[1] - across[0]])) - 1, 0)
 
 
-@dl.bookkeeping(check_indices=False)
+@dl.bookkeeping(check_indices=False, second_order=True)
 def sum_squares(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int, j: int) -> None:
     """It only scales the powers, so that they do not overflow. The norm does not depend on it."""
     now.squares += excess_strain(next.velocity, i, j, p).norm_sqr()

@@ -121,19 +121,12 @@ def test_a_run_that_stops_early_has_its_tangent():
 
 
 @pytest.mark.parametrize("push", [func.jvp, by_duals])
-def test_a_result_keeps_its_gradient_and_its_tangent_refuses_one(push):
+def test_a_result_and_its_tangent_have_gradients(push):
     (x, rate), tangents = point(), point()
     result, tangent = push(end_of(logistic()), (x.requires_grad_(), rate), tangents)
-    close(tangent, func.jvp(by_torch, (x, rate), tangents)[1], 1e-12)
-    close(*(torch.autograd.grad(own.sum(), x, retain_graph=True)[0] for own in (result, by_torch(x, rate))), 1e-12)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        tangent.sum().backward()
-
-
-def test_the_tangent_of_a_gradient_is_refused():
-    x, rate = point()
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no second derivatives"):
-        end_of(logistic())(forward_ad.make_dual(x.requires_grad_(), x.detach()), rate).sum().backward()
+    for pair in zip((result, tangent), func.jvp(by_torch, (x, rate), tangents), strict=True):
+        close(*pair, 1e-12)
+        close(*(torch.autograd.grad(own.sum(), x, retain_graph=True)[0] for own in pair), 1e-12)
 
 
 def test_an_infinite_tangent_is_named_and_a_large_one_is_no_blow_up():
@@ -197,7 +190,7 @@ def test_a_tape_carries_tangents_through_slices_and_overwrites(wants_gradient):
     close(tangent, expected[1], 1e-12)
     if wants_gradient:
         close(*(torch.autograd.grad(own.sum(), x)[0] for own in (result, expected[0])), 1e-12)
-        with pytest.raises(RuntimeError, match="no second derivatives"):
+        with pytest.raises(RuntimeError, match="A Tape has no second derivatives"):
             tangent.sum().backward()
 
 

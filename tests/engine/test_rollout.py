@@ -158,12 +158,6 @@ def test_bad_arguments_name_the_cure(keywords, error, message):
         dl.rollout(sim, **{"state": sim.initial_state(), "steps": 3, **keywords})
 
 
-def test_second_derivatives_are_refused():
-    sim = trainable()
-    with pytest.raises(RuntimeError, match="second derivatives"):
-        torch.autograd.grad(sim(sim.initial_state()).v.square().sum(), sim.stiffness, create_graph=True)
-
-
 def test_a_state_is_a_frozen_pytree():
     state = chain().initial_state(batch=2).replace(clock=5)
     doubled = pickle.loads(pickle.dumps(pytree.tree_map(lambda field: 2 * field, state)))

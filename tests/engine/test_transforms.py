@@ -89,23 +89,6 @@ def test_morphology_has_its_jacobian():
     close(func.jacrev(erode)(image), torch.autograd.functional.jacobian(erode, image))
 
 
-@pytest.mark.parametrize("function", [travel, lambda x: rolled(x, torch.arange(N).int())], ids=["rollout", "op"])
-@pytest.mark.parametrize(
-    ("transform", "message"),
-    [
-        (func.hessian, "no second derivatives"),
-        (lambda f: func.jacfwd(func.jacfwd(f)), "no second derivatives"),
-        (lambda f: func.jacrev(func.jacfwd(f)), "no second derivatives"),
-        (lambda f: func.grad(lambda x: func.grad(f)(x).square().sum()), "no second derivatives"),
-        (lambda f: func.jacrev(func.jacrev(f)), "no second derivatives"),
-        (lambda f: lambda x: func.grad(f)(x.requires_grad_()).sum().backward(), "no second derivatives"),
-    ],
-)
-def test_other_derivatives_are_refused_in_one_line(function, transform, message):
-    with pytest.raises(RuntimeError, match=rf"^difflab has {message}.*$"):
-        transform(lambda x: function(x).square().sum())(torch.rand(N, **DOUBLE))
-
-
 def test_a_bad_value_is_named_under_a_transform():
     with pytest.raises(dl.SimulationError, match="'x'"):
         func.vmap(travel)(torch.tensor([[0.0] * N, [torch.nan] * N], **DOUBLE))

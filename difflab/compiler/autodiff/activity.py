@@ -1,4 +1,4 @@
-"""Which floats an adjoint has to carry."""
+"""Which floats a derivative has to carry."""
 
 from collections.abc import Container, Iterable
 
@@ -21,23 +21,27 @@ def written_floats(code: Block, differentiated: Container[Array]) -> list[Value]
 
 def users_on_the_way_to(code: Block, results: Iterable[Value]) -> Users:
     """Each value that passes a gradient on to the `results`, with its users that do so too."""
-    carried = {entry.current: entry for loop in loops_of(code) for entry in loop.carried}
-
-    def sources(value: Value) -> list[Value]:
-        if value.op == "carried":
-            return [carried[value].initial, carried[value].updated]
-        return differentiable_operands(value)
-
+    stored = stored_values(code)
     users: Users = {value: [] for value in results}
     pending = list(users)
     while pending:
         value = pending.pop()
-        for source in sources(value):
+        for source in stored.get(value) or differentiable_operands(value):
             if source not in users:
                 users[source] = []
                 pending.append(source)
             users[source].append(value)
     return users
+
+
+def stored_values(code: Block) -> dict[Value, list[Value]]:
+    """What each carried value, pop and sum gets its value from."""
+    stored = {entry.current: [entry.initial, entry.updated] for loop in loops_of(code) for entry in loop.carried}
+    pushed = {push.detail: push.args[0] for push in values_of(code, "push")}
+    stored |= {pop: [pushed[pop.detail]] for pop in values_of(code, "pop")}
+    for addition in values_of(code, "add_to_sum"):
+        stored.setdefault(addition.args[0], []).append(addition.args[1])
+    return stored
 
 
 def dependants(roots: Iterable[Value], users: Users) -> set[Value]:

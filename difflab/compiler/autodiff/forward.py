@@ -2,6 +2,8 @@
 
 That code runs just after its kernel. Like an adjoint, it computes the kernel's values again from memory, and repeats
 the writes to memories that are *replayed*. Beside each load, operation and write of a float, it has its tangent's.
+
+Second derivatives are the tangent of an adjoint. That code replays the adjoint's writes, and so runs in its place.
 """
 
 import functools
@@ -14,12 +16,14 @@ from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.copying import Copier
 from difflab.compiler.ir.nodes import (
     ACCESSES,
+    BOOL,
     EFFECTS,
     WRITES,
     Array,
     Block,
     Carried,
     Loop,
+    StackEntry,
     Value,
     loops_of,
     values_of,
@@ -28,6 +32,7 @@ from difflab.compiler.ir.nodes import (
 from difflab.compiler.passes.dead_code import remove_dead_code
 
 _LINEAR = ("add", "sub", "neg", "select", "final", "store", "accumulate")
+_STORAGE = ("push", "pop", "sum", "add_to_sum", "total")
 
 
 def tangent_of(code: Block, tangents: Mapping[Array, Array], replayed: Collection[str] = ()) -> Block:
@@ -41,6 +46,7 @@ class _Pusher(Copier):
         super().__init__(builder)
         self._code, self._arrays, self._replayed = code, arrays, replayed
         self._active = active_values(code, arrays)
+        self._active_entries = {value.detail for value in self._active if value.op == "pop"}
         self._tangents: dict[Value, Value] = {}
 
     def value(self, old: Value) -> Value | None:
@@ -50,7 +56,11 @@ class _Pusher(Copier):
             factors.refuse_where_values_meet(self.builder, old, self.new[old.args[0]], self._tangents)
         if old.op in EFFECTS:
             return None
+        if old.op in _STORAGE:
+            return self._store(old)
         result = self.new[old.args[0]] if old.op == "adjoint_only" else super().value(old)
+        if result is not None and old.op == "is_zero":  # a seed is unused only if its tangent is zero too
+            return self.builder.op("and", result, self._is_zero(self._tangent(old.args[0])))
         if result is not None and old in self._active:
             self._tangents[old] = self._differentiate(old, result)
         return result
@@ -68,6 +78,23 @@ class _Pusher(Copier):
         if array in self._arrays:
             self.builder.write(old.op, self._arrays[array], self.indices(old), self._tangent(old.args[-1]))
         return super().value(old) if array.memory in self._replayed else self.builder.constant(0, old.type)
+
+    def _store(self, old: Value) -> Value | None:
+        """For an adjoint's stacks and sums. A tangent lies on its value's stack, just above it."""
+        b = self.builder
+        if old.op == "pop" and old in self._active:
+            self._tangents[old] = b.append("pop", old.type, (), _entry_of_tangent(old.detail))
+        result = super().value(old)
+        if old.op == "push" and old.detail in self._active_entries:
+            b.append("push", old.type, (self._tangent(old.args[0]),), _entry_of_tangent(old.detail))
+        elif old.op in ("sum", "total") and old in self._active:
+            self._tangents[old] = b.append(old.op, old.type, tuple(map(self._tangent, old.args)))
+        elif old.op == "add_to_sum" and old.args[0] in self._active:
+            b.append(old.op, old.type, tuple(map(self._tangent, old.args)))
+        return result
+
+    def _is_zero(self, value: Value) -> Value:
+        return self.builder.constant(1, BOOL) if value.equals(0) else self.builder.op("is_zero", value)
 
     def _tangent(self, old: Value) -> Value:
         return self._tangents.get(old) or self.builder.constant(0, old.type)
@@ -88,6 +115,10 @@ class _Pusher(Copier):
         shares = (RULES[old.op](b, tangent, result, *operands)[place] for place, tangent in varied)
         terms = [share for share in shares if share is not None]
         return functools.reduce(functools.partial(b.op, "add"), terms) if terms else b.constant(0, old.type)
+
+
+def _entry_of_tangent(entry: StackEntry) -> StackEntry:
+    return entry._replace(number=-1 - entry.number)
 
 
 def is_linear_in(code: Block, memories: Container[str]) -> bool:

@@ -6,9 +6,10 @@ matrix that is zero, and has the matrix's gradient (Papadopoulo and Lourakis, 20
 The change of U and V divides by the gaps between singular values, and has no limit where two meet. A function such as
 U f(Σ) Vᵀ has one, which depends on the slope of f. So the adjoint alone moves equal values apart, by the square root of
 the rounding error, and finds that slope as a difference. The polar rotation needs no gaps, and its gradient is exact.
+It alone has second derivatives.
 """
 
-from difflab.compiler.frontend.internals import adjoint_only, declare_factors, detach
+from difflab.compiler.frontend.internals import adjoint_only, declare_factors, detach, second_order_term
 from difflab.language import Static, Value, func, ti
 
 _SMALLEST_GAP = {ti.f32: 2.0**-11, ti.f64: 2.0**-26}  # relative to the largest value
@@ -121,7 +122,11 @@ def _polar_decompose(given: Value, dtype: Static) -> Value:
     fixed = detach(matrix)
     left, values, right = _singular_factors(fixed, dtype)
     change = left.transpose() @ (matrix - fixed) @ right
-    spin = _spin(change, values, _SMALLEST_GAP[dtype] * _magnitude(fixed))
+    least = _SMALLEST_GAP[dtype] * _magnitude(fixed)
+    spin = _spin(change, values, least)
+    turn = spin + spin @ spin / 2
+    rest = change + turn.transpose() @ left.transpose() @ matrix @ right  # whose skew part is of second order
+    spin += second_order_term(spin @ spin / 2 + _spin(rest, values, least))
     rotation = (left + left @ spin) @ right.transpose()
     stretch = rotation.transpose() @ matrix
     return rotation, (stretch + stretch.transpose()) / 2

@@ -129,6 +129,15 @@ def adjoint_only(value: Any) -> Any:
 
 
 @inlined
+def second_order_term(value: Any) -> Any:
+    """Zero, with the derivatives of `value`, which is computed only for second derivatives.
+
+    It is for a correction whose value and first derivative are zero, such as a second Newton step from a root.
+    """
+    return impl.get_runtime().prog.apply("second_order_term", value)
+
+
+@inlined
 def declare_factors(do_values_meet: Any, diagonal: Any, left: Any, right: Any) -> None:
     """Show the adjoint a decomposition's results: three matrices of one size."""
     impl.get_runtime().prog.declare_factors(do_values_meet, diagonal, left, right)

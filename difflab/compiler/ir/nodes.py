@@ -17,6 +17,7 @@ branch that computes it. A variable that a loop changes is `Carried`, and is aft
 | select | The condition, and the two values | Whether it is a bounds check |
 | detach | A value, to which no gradient passes | |
 | adjoint_only | A value, which counts as 0 outside an adjoint | |
+| second_order_term | A value. It counts as 0, and has that value's derivatives only in a second derivative | |
 | factors | Whether two singular values meet, then the entries of Σ, U and V | A `Fault`, for an adjoint |
 | push, pop | For a push, the value | A `StackEntry`, which pairs them |
 | sum, add_to_sum, total | None; the sum and a term; the sum | Adds up terms in any order |

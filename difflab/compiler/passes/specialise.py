@@ -12,14 +12,17 @@ _UNROLLED_ITERATIONS, _UNROLLED_DEPTH = 4, 3
 _COMPONENTS = range(2, 5)
 
 
-def specialise(code: Block, arrays: Mapping[Array, Array | None], constants: Mapping[str, int]) -> Block:
+def specialise(
+    code: Block, arrays: Mapping[Array, Array | None], constants: Mapping[str, int], is_second_order: bool = False
+) -> Block:
     """`arrays` has a replacement for each traced one. In place of None, loads give 0 and writes are dropped.
 
     `constants` are integer arguments whose values the code may rely on. Short inner loops are unrolled.
+    Second-order terms are dropped unless it `is_second_order`.
     """
     targets = (arrays[write.detail.array] for write in values_of(code, *WRITES))
     builder = Builder({array.memory for array in targets if array is not None})
-    return remove_dead_code(_Specialiser(builder, arrays, constants).copy(code))
+    return remove_dead_code(_Specialiser(builder, arrays, constants, is_second_order).copy(code))
 
 
 def component_axes(shape: Sequence[int], most: int) -> dict[int, int]:
@@ -29,15 +32,20 @@ def component_axes(shape: Sequence[int], most: int) -> dict[int, int]:
 
 
 class _Specialiser(Copier):
-    def __init__(self, builder: Builder, arrays: Mapping[Array, Array | None], constants: Mapping[str, int]) -> None:
+    def __init__(
+        self, builder: Builder, arrays: Mapping[Array, Array | None], constants: Mapping[str, int], keeps_terms: bool
+    ) -> None:
         super().__init__(builder)
-        self._arrays, self._constants = arrays, constants
+        self._arrays, self._constants, self._keeps_terms = arrays, constants, keeps_terms
         self._unrolled_depth = 0
 
     def value(self, old: Value) -> Value | None:
         b = self.builder
         if old.op == "argument" and old.detail in self._constants:
             return b.constant(self._constants[old.detail], old.type)
+        if old.op == "second_order_term":
+            term = self.new[old.args[0]]
+            return b.op("sub", term, b.op("detach", term)) if self._keeps_terms else b.constant(0, old.type)
         if old.op == "load":
             array = self._arrays[old.detail.array]
             return b.constant(0, old.type) if array is None else b.cast(b.load(array, self.indices(old)), old.type)

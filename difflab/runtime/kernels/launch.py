@@ -77,6 +77,15 @@ class Launch:
         variant = Variant(True, tuple([(GRADIENT + name, tensor.dtype) for name, tensor in gradients.items()]))
         run_schedule(self.plan.schedule(variant), [*self.words, *map(address, gradients.values())])
 
+    def run_adjoint_with_tangents(
+        self, tangents: Mapping[str, Tensor], gradients: Mapping[str, Tensor], gradient_tangents: Mapping[str, Tensor]
+    ) -> None:
+        """As `run_adjoint`, with the tangents of the arrays that it reads, and of all the gradients."""
+        groups = {TANGENT: tangents, GRADIENT: gradients, TANGENT + GRADIENT: gradient_tangents}
+        further = {prefix + name: tensor for prefix, group in groups.items() for name, tensor in group.items()}
+        variant = Variant(True, tuple((name, tensor.dtype) for name, tensor in further.items()), is_tangent=True)
+        run_schedule(self.plan.schedule(variant), [*self.words, *map(address, further.values())])
+
 
 def gradient_type(dtype: torch.dtype, terms: float) -> torch.dtype:
     """In which to sum so many terms in each entry."""

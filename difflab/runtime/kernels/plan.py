@@ -73,7 +73,7 @@ class Plan:
         analysis, types = self.analysis, dict(self.types)
         for name, dtype in variant.dtypes:
             types[name] = ArrayType(
-                dtype, types[name.removeprefix(GRADIENT).removeprefix(MARKS).removeprefix(TANGENT)].shape
+                dtype, types[name.removeprefix(TANGENT).removeprefix(GRADIENT).removeprefix(MARKS)].shape
             )
         threads = 1 if self.traced.code.prints else threads
         replayed = self.replayed if variant.is_adjoint or variant.is_tangent else None
@@ -88,6 +88,7 @@ class Plan:
             analysis.iterations,
             self._backend,
             threads,
+            variant.is_adjoint,
             variant.is_tangent,
         )
 

@@ -32,25 +32,31 @@ class Request(NamedTuple):
     iterations: int
     backend: Backend
     threads: int
-    is_tangent: bool
+    is_adjoint: bool
+    is_tangent: bool  # of the kernel, or of its adjoint
 
 
 def make_schedule(kernel: TracedKernel, request: Request) -> Schedule:
-    binder, code, role = _Binder(request), kernel.code, "Kernel"
+    binder, code, role = _Binder(request), kernel.code, "kernel"
     binding = Binding(binder.bind(code.arrays, ""), binder.constants, binder.bind(code.arrays, MARKS), mark_stores)
     if request.replayed is not None:
         replayed = {own.memory for array, own in binding.arrays.items() if own and array.memory in request.replayed}
         binding = binding._replace(replayed=tuple(sorted(replayed)))
-        if request.is_tangent:
-            binding, role = binding._replace(tangents=binder.bind(code.arrays, TANGENT)), "The tangent of kernel"
-        else:
-            binding, role = binding._replace(gradients=binder.bind(code.arrays, GRADIENT)), "The adjoint of kernel"
+    if request.is_adjoint:
+        binding, role = binding._replace(gradients=binder.bind(code.arrays, GRADIENT)), f"the adjoint of {role}"
+    if request.is_tangent:
+        binding = binding._replace(
+            tangents=binder.bind(code.arrays, TANGENT),
+            gradient_tangents=binder.bind(code.arrays, TANGENT + GRADIENT),
+            updated=tuple(sorted({own.memory for own in (binding.gradients or {}).values()})),
+        )
+        role = f"the tangent of {role}"
     numbers = [parameter.name for parameter in kernel.parameters if parameter.kind in ("int", "float")]
     arguments = {name: Given(name) for name in (*numbers, RANDOM_KEY)} | binder.arguments
     innermost_first = tuple(reversed(range(max(len(request.extents), 4))))
     divided, short = split_depth(request.extents), _short_depths(request.extents, kernel.precision)
     options = Options(kernel.precision, False, innermost_first, divided, request.is_parallel, short)
-    name = f"{role} {kernel.name}"
+    name = f"{role.capitalize()} {kernel.name}"
     whole = code_of(code, binding, options)
     tasks = [
         Task(whole.with_loop(number), arguments, request.iterations, name=name, extents=request.extents)

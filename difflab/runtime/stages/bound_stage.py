@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 from difflab.compiler.analysis.footprint import Footprint
@@ -31,6 +31,14 @@ _LONG_INNER_LOOP = 4  # vectors of iterations
 class Tangents(NamedTuple):
     number: int  # of them
     array_of: Callable[[Field], Shaped | None]
+
+
+class AdjointArrays(NamedTuple):
+    """What an adjoint works on, or the tangents of that."""
+
+    arrays: Arrays
+    stand_ins: Mapping[str, Shaped] = {}  # some fields as they were before the stage, which replays its writes to them
+    sums: Mapping[str, Shaped] = {}  # in place of some fields' gradients
 
 
 class BoundStage:
@@ -72,19 +80,12 @@ class BoundStage:
         marking = marking_for(self.sweep.stage) if marks else None
         return self._task(binder, Binding(binder.values(), self.constants, marks, marking), arrays)
 
-    def generated_adjoint_task(
-        self, arrays: Arrays, stand_ins: Mapping[str, Shaped], sums: Mapping[str, Shaped]
-    ) -> Task:
-        """`stand_ins` hold some fields as they were before the stage. It replays its writes to those.
-
-        `sums` take the place of some fields' gradients.
-        """
-        binder = _Binder(self, arrays, stand_ins)
+    def generated_adjoint_task(self, given: AdjointArrays) -> Task:
+        binder = _Binder(self, given.arrays, given.stand_ins)
         values = binder.values()
-        gradients = {array: binder.gradient(array, sums) for array in values}
-        wanted = {array: gradient for array, gradient in gradients.items() if gradient is not None}
-        binding = Binding(values, self.constants, gradients=wanted, replayed=self._replayed(values, stand_ins))
-        return self._task(binder, binding, arrays)
+        replayed = self._replayed(values, given.stand_ins)
+        binding = Binding(values, self.constants, gradients=binder.gradients(given.sums), replayed=replayed)
+        return self._task(binder, binding, given.arrays)
 
     def tangent_task(self, arrays: Arrays, stand_ins: Mapping[str, Shaped], tangents: Tangents) -> Task:
         """As for an adjoint, but those of the `stand_ins` that it writes have a copy for each tangent."""
@@ -92,6 +93,30 @@ class BoundStage:
         values, pushed = binder.values(), binder.tangents(tangents.array_of)
         binding = Binding(values, self.constants, replayed=self._replayed(values, stand_ins), tangents=pushed)
         return self._for_each_tangent(binder, binding, arrays, tangents.number)
+
+    def adjoint_tangent_task(self, values: AdjointArrays, tangents: AdjointArrays, unwanted: Container[Slot]) -> Task:
+        """An adjoint and its tangent at once: this code if it is a hand-written one, and else the generated one.
+
+        The gradients of `unwanted` parameters are left out, though not their tangents.
+        """
+        binder, of_tangents = _Binder(self, *values[:2]), _Binder(self, *tangents[:2], prefix=TANGENT)
+        bound = binder.values()
+        binding = Binding(bound, self.constants, tangents=_present(of_tangents.values()))
+        if self.stage.signature.is_adjoint:
+            gradients = {array: own for array, own in _present(bound).items() if self.fields[array.memory].is_gradient}
+            needed = {array for array in gradients if self.fields[array.memory].label in self.footprint.reads}
+        else:
+            gradients, needed = binder.gradients(values.sums), set()
+            binding = binding._replace(
+                gradients=gradients,
+                gradient_tangents=of_tangents.gradients(tangents.sums),
+                replayed=self._replayed(bound, values.stand_ins),
+            )
+        needed |= {array for array in gradients if self.fields[array.memory].slot not in unwanted}
+        binding = binding._replace(updated=tuple(sorted({gradients[array].memory for array in needed})))
+        binder.memories |= of_tangents.memories
+        task = self._task(binder, binding, values.arrays)
+        return task._replace(name=f"The tangent of the adjoint of stage {self.sweep.stage.name}")
 
     def transposed_task(self, arrays: Arrays, tangents: Tangents) -> Task:
         """Of a hand-written adjoint that is linear in its gradients: its transpose, on their fields' tangents."""
@@ -187,7 +212,11 @@ class BoundStage:
 class _Binder:
     """Gives each traced array the memory that it has in a launch. Labels that stand for one field get one memory."""
 
-    def __init__(self, bound: BoundStage, arrays: Arrays, stand_ins: Mapping[str, Shaped] = {}) -> None:
+    def __init__(
+        self, bound: BoundStage, arrays: Arrays, stand_ins: Mapping[str, Shaped] = {}, prefix: str = ""
+    ) -> None:
+        """`prefix` starts the name of each memory."""
+        self._prefix = prefix
         self._bound, self._fields, self._arrays, self._stand_ins = bound, bound.fields, arrays, stand_ins
         self._first_labels = {field: label for label, field in reversed(bound.fields.items())}
         self.memories: dict[str, Memory] = {}
@@ -195,14 +224,17 @@ class _Binder:
     def values(self) -> dict[Array, Array | None]:
         return {array: self._value(array) for array in self._bound.stage.traced.arrays}
 
-    def gradient(self, array: Array, sums: Mapping[str, Shaped]) -> Array | None:
+    def gradients(self, sums: Mapping[str, Shaped]) -> dict[Array, Array]:
+        return _present({array: self._gradient(array, sums) for array in self._bound.stage.traced.arrays})
+
+    def _gradient(self, array: Array, sums: Mapping[str, Shaped]) -> Array | None:
         field = self._fields[array.memory]
         return self._bind(array, GRADIENT, sums.get(field.label) or self._arrays.get((field.slot, True)), field.frame)
 
     def tangents(self, array_of: Callable[[Field], Shaped | None]) -> dict[Array, Array]:
         fields = {array: self._fields[array.memory] for array in self._bound.stage.traced.arrays}
         bound = {array: self._bind(array, TANGENT, array_of(field), field.frame) for array, field in fields.items()}
-        return {array: own for array, own in bound.items() if own is not None}
+        return _present(bound)
 
     def marks(self, array: Array, label: str) -> Array:
         marks = self._bind(array, marks_of(""), self._arrays[Slot("scratch", marks_of(label)), False], "now")
@@ -218,9 +250,13 @@ class _Binder:
     def _bind(self, array: Array, prefix: str, shaped: Shaped | None, frame: str) -> Array | None:
         if shaped is None:
             return None
-        label = self._first_labels[self._fields[array.memory]]
+        label, prefix = self._first_labels[self._fields[array.memory]], self._prefix + prefix
         self.memories[prefix + label] = self._bound.memory(shaped, frame)
         constants = self._bound.constants
         names = [label + str(size).removeprefix(array.memory) for size in array.sizes]
         sizes = tuple(constants.get(name, name) for name in names)
         return Array(prefix + label, TYPE_NAMES[shaped.dtype], sizes, shaped.lanes > 0)
+
+
+def _present(bound: Mapping[Array, Array | None]) -> dict[Array, Array]:
+    return {array: own for array, own in bound.items() if own is not None}

@@ -23,6 +23,11 @@ def fields(number: int, label: str, type: FrameType, is_replayed: bool) -> list[
     return [snapshot, work] if is_replayed else [snapshot]
 
 
+def slots(number: int, label: str) -> list[Slot]:
+    """Of all that `fields` may give."""
+    return [_snapshot(number, label), _work(label)]
+
+
 def take(stage: BoundStage, number: int, label: str, slot: Slot, arrays: Arrays) -> Task:
     source = arrays[slot, False].memory("next" if label.startswith("next.") else "now")
     return _copy(stage, arrays[_snapshot(number, label), False], source)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,11 +15,22 @@ from difflab.compiler.autodiff.reverse import MOST_TERMS_IN_FLOAT32
 from difflab.compiler.frontend.outside import OutsideValues
 from difflab.compiler.tasks import Task
 from difflab.program.blocks.solve import is_substitution
-from difflab.program.program import ACTION, RANDOM_KEY, TIMELESS, Program, Scratch, Slot, locate, marks_of
+from difflab.program.program import (
+    ACTION,
+    RANDOM_KEY,
+    TANGENT,
+    TIMELESS,
+    Program,
+    Scratch,
+    Slot,
+    is_tangent,
+    locate,
+    marks_of,
+)
 from difflab.program.stages import GRADIENT, Solving
 from difflab.runtime.arrays import TYPE_NAMES, FrameType, Shaped
 from difflab.runtime.stages import declared, long_sums, snapshots, step_order
-from difflab.runtime.stages.bound_stage import Arrays, BoundStage, Tangents
+from difflab.runtime.stages.bound_stage import AdjointArrays, Arrays, BoundStage, Tangents
 from difflab.runtime.stages.frames import RANDOM_KEY_LABEL
 from difflab.runtime.stages.names import Names
 from difflab.runtime.stages.step_order import Accesses, Replacement
@@ -115,7 +126,8 @@ class TracedStep:
 
     def gradient_dtype(self, array: Shaped, steps: int) -> torch.dtype:
         """float64 where entries each get many terms, and float32 would stop counting."""
-        slot, shape = array.slot, array.frame
+        slot = array.slot._replace(name=array.slot.name.removeprefix(TANGENT))
+        shape = array.frame[is_tangent(array.slot) :]
         if slot.role not in TIMELESS:
             return torch.float64 if long_sums.is_sum(slot) else array.dtype
         label, size = f"{'p' if slot.role == 'parameter' else 'now'}.{slot.name}", math.prod(shape)
@@ -129,16 +141,42 @@ class TracedStep:
 
         A sweep whose role is "substitute" runs as it is in the backward pass: it is asked for with the gradients.
         """
-        sweep, stage, labels = self.program.sweeps[number], self._stages[number], self._snapshots.get(number, ())
+        sweep, stage = self.program.sweeps[number], self._stages[number]
         if stage is None or (is_adjoint and sweep.stage.kind != "element"):
             return []
         if not is_adjoint:
-            copies = [snapshots.take(stage, number, label, self._slots[label], arrays) for label in labels]
-            return [*copies, stage.forward_task(arrays, sweep.marked)]
+            return [*self.snapshot_tasks(number, arrays), stage.forward_task(arrays, sweep.marked)]
         if not sweep.stage.is_generated:
             self._watch(stage.adjoint)
             return [stage.adjoint.forward_task(arrays)]
-        before, stand_ins = snapshots.bring_back(stage, number, labels, arrays)
+        before, given, after = self._around_adjoint(stage, number, arrays)
+        return [*before, stage.generated_adjoint_task(given), *after]
+
+    def snapshot_tasks(self, number: int, arrays: Arrays) -> list[Task]:
+        stage, labels = self._stages[number], self._snapshotted(number, arrays)
+        return [snapshots.take(stage, number, label, self._slots[label], arrays) for label in labels if stage]
+
+    def adjoint_tangent_tasks(
+        self, number: int, arrays: Arrays, tangents: Arrays, unwanted: Container[Slot]
+    ) -> list[Task]:
+        """What runs the adjoint of a sweep of elements, and its tangent. `tangents` has those of the `arrays`."""
+        stage = self._stages[number]
+        assert stage is not None
+        if not stage.sweep.stage.is_generated:
+            self._watch(stage.adjoint)
+            return [stage.adjoint.adjoint_tangent_task(AdjointArrays(arrays), AdjointArrays(tangents), unwanted)]
+        before, given, after = self._around_adjoint(stage, number, arrays)
+        more_before, of_tangents, more_after = self._around_adjoint(stage, number, tangents)
+        return [*before, *more_before, stage.adjoint_tangent_task(given, of_tangents, unwanted), *after, *more_after]
+
+    def _snapshotted(self, number: int, arrays: Arrays) -> list[str]:
+        return [label for label in self._snapshots.get(number, ()) if (self._slots[label], False) in arrays]
+
+    def _around_adjoint(
+        self, stage: BoundStage, number: int, arrays: Arrays
+    ) -> tuple[list[Task], AdjointArrays, list[Task]]:
+        """The tasks before a generated adjoint, its arrays, and the tasks after it."""
+        before, stand_ins = snapshots.bring_back(stage, number, self._snapshotted(number, arrays), arrays)
         after, sums = [], {}
         for label in self._long_sums[number]:
             gradient, total = arrays.get((self._slots[label], True)), arrays.get((long_sums.slot(label), True))
@@ -148,7 +186,18 @@ class TracedStep:
                 before.append(clear)
                 after.append(add)
                 sums[label] = total
-        return [*before, stage.generated_adjoint_task(arrays, stand_ins, sums), *after]
+        return before, AdjointArrays(arrays, stand_ins, sums), after
+
+    def adjoint_work_fields(self) -> Iterator[tuple[Slot, Slot]]:
+        """The scratch that `program` has gained for generated adjoints, each with the field that it stands for."""
+        for number, labels in self._snapshots.items():
+            yield from ((slot, self._slots[label]) for label in labels for slot in snapshots.slots(number, label))
+        for labels in self._long_sums.values():
+            yield from ((long_sums.slot(label), self._slots[label]) for label in labels)
+
+    def stage(self, number: int) -> BoundStage | None:
+        """None for a torch stage."""
+        return self._stages[number]
 
     def tangent_tasks(self, number: int, arrays: Arrays, tangents: Tangents) -> list[Task]:
         """What carries tangents through a sweep of elements, which has just run."""

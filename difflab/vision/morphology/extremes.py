@@ -5,6 +5,7 @@ It also computes the windows that wrap round an edge, and those are cut off afte
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from difflab.errors import RangeError
-from difflab.interfaces.kernels import Call, Kernel, Primitive
+from difflab.interfaces.kernels import Call, Direction, Kernel, Primitive, gradient_tangents_of
 from difflab.language import Array, Static, Value, func, ti
 
 MAX_VALUES = 2**29  # in the padded images
@@ -204,6 +205,16 @@ class SlidingMinimum(Primitive):
             _PUSH.run(*given, layout.first, softness, softness > 0, rates)
         return [layout.images(rates)[layout.valid] / layout.images(ties)[layout.valid]]
 
+    def gradient_tangents(
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool], along: Direction
+    ) -> tuple[Sequence[Tensor | None], list[Tensor]]:
+        if call.reals[0]:
+            return gradient_tangents_of(
+                functools.partial(_soft_minimum, call.reals[0]), call.inputs, seeds, wanted, along
+            )
+        seed = torch.zeros_like(outputs[0]) if along.seeds[0] is None else along.seeds[0]
+        return self.tangents(call, outputs, along.inputs), self.backward(call, outputs, [seed], wanted)  # it is flat
+
     def _steps_and_ties(self, call: Call, layout: _Layout) -> tuple[list[tuple[Tensor, ...]], Tensor]:
         """The source, result, offsets and heights of each pass; and how many cells share each minimum at the end."""
         levels, ties = self._levels(call, layout), layout.new(1)
@@ -234,3 +245,11 @@ class SlidingMinimum(Primitive):
             given = levels[-2], *window, layout.first, softness, softness > 0, levels[-1]
             _MINIMUM.run(*given)
         return levels
+
+
+def _soft_minimum(softness: float, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """In torch, for its second derivatives."""
+    windows, heights, footprint = inputs
+    for axis, size in enumerate(heights.shape, 2):
+        windows = windows.unfold(axis, size, 1)
+    return [-softness * ((heights[footprint] - windows[..., footprint]) / softness).logsumexp(-1)]

@@ -6,19 +6,10 @@ Where a face or two parallel edges meet, there are several contacts, or a stack 
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.faces import clip, facing
-from difflab.simulators.articulated.collision.features import FACE, claim, farthest, settled
+from difflab.simulators.articulated.collision.features import FACE, claim, collider, farthest, settled
 from difflab.simulators.articulated.collision.gjk import farthest_vertex, radius_of, separation, spread
 from difflab.simulators.articulated.collision.primitives import are_near
-from difflab.simulators.articulated.spatial import (
-    bookkeeping,
-    conjugate,
-    epsilon,
-    matrix,
-    product,
-    rotated,
-    stretched,
-    unit,
-)
+from difflab.simulators.articulated.spatial import conjugate, epsilon, matrix, product, rotated, stretched, unit
 
 _FLAT, _PARALLEL = 0.9999, 0.999  # the cosines from which a face is taken to lie flat, and two edges to be parallel
 _POLISHING = 4  # Newton steps
@@ -99,7 +90,7 @@ def meet_features(
     return (best < 0) & (face_gap < ti.min(margin, least - 0.01 * abs(face_gap) - slack))
 
 
-@bookkeeping
+@collider
 def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     pair = p.first + k
     if are_near(now, p, pair):

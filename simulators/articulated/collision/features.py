@@ -5,7 +5,7 @@ a segment swept by a disc, and a box its corners swept by nothing. The hull has 
 
 A contact joins a `tip` geom to a `base` geom, and its normal points to the tip. On each it has a point of the hull, and
 perhaps an edge along which that point may slide. Bookkeeping picks those. `locate` then finds the contact again from
-them, in closed form or by one Newton step from the answer, which has the same first derivatives.
+them, in closed form or by Newton steps from the answer: one has its first derivatives, and two its second.
 """
 
 import difflab as dl
@@ -28,6 +28,9 @@ FLAT_TIP = 2  # the tip's point lies on its surface already, and is not swept
 ACROSS = 4  # the base's point faces a face of the tip, whose normal is given in place of an edge
 ALONG = 8  # the friction pyramid turns with the tip's z axis
 LEFT, RIGHT = 16, 32  # the point is a third of the way round a rim from the deepest
+
+# For a stage that finds contacts. The points and edges that it picks lie in the geoms' own frames.
+collider = dl.bookkeeping(check_indices=False, check_order=False, second_order=True)
 
 
 @stage
@@ -103,6 +106,8 @@ def locate(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
         if not mode & FACE:
             base_round = stretched(base_axes, p.geom_round[base])
             normal, _ = settled(normal, on_tip - on_base, tip_round, base_round, edge, base_edge)
+            again, _ = settled(normal, on_tip - on_base, tip_round, base_round, edge, base_edge)
+            normal += dl.second_order_term(again - normal)
             on_base += farthest(base_round, normal)
         u = on_unit_ball(tip_round, -normal)
         if mode & (LEFT | RIGHT):

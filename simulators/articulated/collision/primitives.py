@@ -8,8 +8,8 @@ import math
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.articulated.collision.features import ALONG, FACE, LEFT, RIGHT, claim
-from difflab.simulators.articulated.spatial import bookkeeping, conjugate, epsilon, quotient, rotated, unit
+from difflab.simulators.articulated.collision.features import ALONG, FACE, LEFT, RIGHT, claim, collider
+from difflab.simulators.articulated.spatial import conjugate, epsilon, quotient, rotated, unit
 
 
 @func
@@ -34,7 +34,7 @@ def over_plane(now: dl.Frame, p: dl.Frame, pair: Value) -> Value:
     return height, rotated(conjugate(now.geom_xquat[tip]), up)
 
 
-@bookkeeping
+@collider
 def meet_plane(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """A sphere, a capsule, an ellipsoid or a box: each vertex that reaches the plane, of a box's lower four."""
     pair = p.first + k
@@ -57,7 +57,7 @@ def meet_plane(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
                 )
 
 
-@bookkeeping
+@collider
 def stand_cylinder(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """The lowest point of each rim, and the two that make a triangle with the lower of those."""
     pair = p.first + k
@@ -70,7 +70,7 @@ def stand_cylinder(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
             claim(now, pair, tip, base, mode, z_axis(ti.select((up[2] > 0) == (point == 1), 1.0, -1.0)), z_axis(1.0))
 
 
-@bookkeeping
+@collider
 def stand_mesh(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """Up to four vertices that reach the plane: the lowest, the farthest from it, and the farthest to either side."""
     pair = p.first + k
@@ -101,7 +101,7 @@ def nearest_on(half: Value, point: Value) -> Value:
     return ti.math.clamp(quotient(half.dot(point), half.norm_sqr()), -1, 1)
 
 
-@bookkeeping
+@collider
 def meet_capsule(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """The nearest points of two segments, either of which may be a point. Parallel ones meet at up to two ends."""
     pair = p.first + k

@@ -1,0 +1,45 @@
+"""The tangent of a gradient, for an operation that is torch code around other operations."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from difflab import torch_internals
+from difflab.torch_modes import recordable
+from difflab.torch_ops import bridge
+from difflab.torch_ops.transforms import Direction, Tangents
+
+
+def gradient_tangents_of(
+    function: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    seeds: Tangents,
+    wanted: Sequence[bool],
+    direction: Direction,
+) -> tuple[Tangents, list[Tensor]]:
+    """As `Primitive.gradient_tangents`, by a backward pass on dual tensors."""
+    with torch_internals.autograd_inside_op(), torch_internals.forward_mode_inside_op(), bridge.tangents_recorded():
+        leaves = [recordable(own).detach().requires_grad_(want) for own, want in zip(inputs, wanted, strict=True)]
+        results = function(list(map(_dual, leaves, direction.inputs)))
+        sources, reached, weights = [leaf for leaf in leaves if leaf.requires_grad], [], []
+        for result, seed, tangent in zip(results, seeds, direction.seeds, strict=True):
+            if result.requires_grad and (seed is not None or tangent is not None):
+                reached.append(result)
+                weights.append(_dual(torch.zeros_like(result.detach()) if seed is None else seed.detach(), tangent))
+        found: Tangents = [None] * len(sources)
+        if reached:
+            with torch.autograd.set_multithreading_enabled(False):  # a checkpoint must still see `tangents_recorded`
+                found = torch.autograd.grad(reached, sources, weights, allow_unused=True)
+        pushed = [_tangent(own, own) if own.is_floating_point() else None for own in results]
+        return pushed, list(map(_tangent, found, sources))
+
+
+def _dual(value: Tensor, tangent: Tensor | None) -> Tensor:
+    return value if tangent is None else forward_ad.make_dual(value.contiguous(), recordable(tangent).detach())
+
+
+def _tangent(dual: Tensor | None, like: Tensor) -> Tensor:
+    tangent = None if dual is None else torch_internals.tangent_of(dual)
+    return torch.zeros_like(like.detach()) if tangent is None else tangent.detach().clone()
