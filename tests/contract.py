@@ -88,7 +88,7 @@ def assert_curvature_is_right(function, given, tolerance=1e-5, step=1e-6):
 
     Entries that are 0 or not finite stay as they are, since such a parameter is often at the end of its range.
     """
-    given = {name: own.detach().clone() for name, own in given.items() if own.numel()}
+    given = {name: own.detach().clone() for name, own in given.items()}
     direction = [torch.randn(own.shape, dtype=own.dtype).to(own) * own.nan_to_num(0, 0, 0) for own in given.values()]
 
     def gradients(by, **keywords):
