@@ -83,7 +83,7 @@ def assert_modes_agree(function, given, tolerance=1e-9):
         assert abs((seed * pushed[k]).sum() - terms.sum()) <= tolerance * terms.abs().sum()
 
 
-def assert_curvature_is_right(function, given, tolerance=1e-5, step=1e-6):
+def assert_curvature_is_right(function, given, tolerance=1e-5, step=1e-7):
     """A Hessian-vector product equals central differences of gradients. `given` is a dict of float64 tensors.
 
     Entries that are 0 or not finite stay as they are, since such a parameter is often at the end of its range.
@@ -104,6 +104,8 @@ def assert_curvature_is_right(function, given, tolerance=1e-5, step=1e-6):
     for name, product, own, after, before in zip(
         given, products, first, gradients(step)[1], gradients(-step)[1], strict=True
     ):
+        if not own.numel():
+            continue
         expected = (after - before) / (2 * step)
         error, rounding = (product - expected).abs().max(), 1e-13 / step * (1 + own.detach().abs().max())
         assert error <= tolerance * expected.abs().max() + rounding, (
@@ -256,7 +258,6 @@ class SimulatorContract:
     steps = 200
     reference_tolerance = 1e-9
     single_tolerance = 1e-3
-    curvature_step = 1e-8  # of differences of gradients, relative. No contact may begin or end a step sooner for it.
     compiles_slowly = False  # if so, the tests that need kernels of their own are slow ones
 
     def make(self, **placement):
@@ -345,7 +346,7 @@ class SimulatorContract:
 
     @pytest.mark.recompiles
     def test_second_derivatives_match_differences_of_gradients(self, sim, given):
-        assert_curvature_is_right(self.as_function(sim), given, step=self.curvature_step)
+        assert_curvature_is_right(self.as_function(sim), given)
 
     def as_function(self, sim):
         """From what is `given` to the last state."""

@@ -111,6 +111,7 @@ class Sweep:
     looks_ahead: bool = False  # or after the last, when its `now` is the state that the step has led to
     solve: Solving | None = None
     role: Role | None = None  # in that solve
+    is_explicit: bool = False  # that solve is
     is_repeated: bool = False  # with its neighbours that are too, for as long as `IS_REPEATING` is set
     voids_substep: bool = False  # if it writes, it replaces the whole next state: no adjoint needs what was there
     marked: frozenset[str] = frozenset()  # the fields in which it marks what it writes. See `marking.py`.

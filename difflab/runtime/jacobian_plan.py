@@ -6,7 +6,7 @@ their values again once for a whole vector. It needs no masks and no gathers, si
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -67,7 +67,8 @@ def lanes_for(primal: Planner, columns: int) -> int:
     """Or 0, as where Python works within a substep, or a tangent has to repeat its stage's writes."""
     if not primal.backend.has_vectors or not primal.may_have_lanes or primal.traced.scratch_for_tangents(1):
         return 0
-    if not all(primal.traced.has_tangent_in_launch(sweep.solve) for sweep in primal.program.sweeps if sweep.solve):
+    solving = [(sweep.solve, sweep.is_explicit) for sweep in primal.program.sweeps if sweep.solve]
+    if any(is_explicit or not primal.traced.has_tangent_in_launch(names) for names, is_explicit in solving):
         return 0
     return primal.backend.lanes(TYPE_NAMES[primal.inputs[len(primal.program.state)].dtype], columns)
 
@@ -111,14 +112,9 @@ class _PlanWithLanes(TangentPlan):
         has_tasks = bool(self.items_for(number, Tangents(self.count, noted)))
         return [slot for slot in asked if slot in self._work and has_tasks]
 
-    def _stage_items(self, order: Sequence[int]) -> Iterator[Item]:
-        tangents = Tangents(self.count, self._tangent_of)
-
-        def after(number: int) -> list[Item]:
-            fresh = (self._work[slot].memory("now") for slot, life in self._lives.items() if life.start == number)
-            return [*map(helper_tasks.clear, fresh), *self.items_for(number, tangents)]
-
-        return segments.items_of(self.traced, order, self.arrays_with({}), False, after=after)
+    def _items_after(self, number: int) -> list[Item]:
+        fresh = (self._work[slot].memory("now") for slot, life in self._lives.items() if life.start == number)
+        return [*map(helper_tasks.clear, fresh), *self._tangent_items(number)]
 
     def _tangent_of(self, field: Field) -> Shaped | None:
         array = self._work.get(tangent_slot(field.slot)) or super()._tangent_of(field)

@@ -4,17 +4,18 @@ Each float array then has two gradients. That of its tangent obeys the ordinary 
 own gradient is the tangent of that one, and gains the curvature of each stage. So the backward pass runs the tangent of
 each adjoint, hand-written ones too.
 
-A `Solve` is not differentiated, so its tangents are found apart. Forward, the tangents of its residual's stages run
-again once the unknown has its own. Backward, they leave a further gradient on the unknown, and a second, ordinary
-backward pass through the solve takes that on to the inputs.
+The search of a `Solve` is not differentiated, so its tangents are found apart. Forward, the tangents of its residual's
+stages run again once the unknown has its own. Backward, they leave a further gradient on the unknown, and a second,
+ordinary backward pass through the solve takes that on to the inputs.
 """
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from difflab.compiler.analysis.footprint import Footprint
 from difflab.compiler.tasks import Memory
 from difflab.program.blocks.solve import is_substitution
 from difflab.program.program import ACTION, TANGENT, TIMELESS, Scratch, Slot, is_tangent, tangent_slot
@@ -48,14 +49,16 @@ class SecondOrderPlanner(TangentPlanner):
         if slot in self._stands_for:
             field = self._stands_for[slot]
             return field in self._varied if field.role == "parameter" else self._may_vary(field)
-        return super()._may_vary(slot) or slot in self._with_written_gradients
+        return super()._may_vary(slot) or slot in self._worked_on_backwards
 
     @functools.cached_property
-    def _with_written_gradients(self) -> set[Slot]:
-        """Hand-written code may work in the gradient of a field that has no tangent."""
-        traced, numbers = self.traced, range(len(self.traced.program.sweeps))
-        labels = {label for number in numbers for label in traced.gradients_touched_by(number)}
-        labels |= {label for number in numbers for label in _gradients_of_adjoint(traced, number, "writes")}
+    def _worked_on_backwards(self) -> set[Slot]:
+        """By hand-written code: the fields whose gradients it touches, and the work fields of an explicit solve."""
+        traced, labels = self.traced, set[str]()
+        for number, sweep in enumerate(traced.program.sweeps):
+            labels |= traced.gradients_touched_by(number) | _gradients_among(_adjoint_footprint(traced, number).writes)
+            if sweep.is_explicit:
+                labels |= {label.removeprefix(GRADIENT) for label in traced.touched_by(number).writes}
         return set(map(traced.slot_of, labels))
 
     def _with_history(self) -> set[str]:
@@ -85,41 +88,36 @@ class SecondOrderPlan(TangentPlan):
         tangents = self._tangent_arrays | {(slot, True): array for slot, array in own.items()}
         unwanted = {slot for slot in own if slot.role in TIMELESS and tangent_slot(slot) not in asked}
 
-        def with_tangents(numbers: Sequence[int]) -> Iterator[Item]:
-            for number in numbers:
-                if self.program.sweeps[number].stage.kind == "array":
-                    yield HostTask("adjoint's tangent", number)
-                else:
-                    yield from self.traced.adjoint_tangent_tasks(number, arrays, tangents, unwanted)
-                yield from [None] * self.options.is_stepped
+        def of_sweep(number: int) -> Sequence[Item]:
+            if self.program.sweeps[number].stage.kind == "array":
+                return [HostTask("adjoint's tangent", number)]
+            return self.traced.adjoint_tangent_tasks(number, arrays, tangents, unwanted)
 
-        for names, group in itertools.groupby(order, self._solve_of):
+        def with_tangents(numbers: Sequence[int]) -> Iterator[Item]:
+            return segments.items_of(self.traced, numbers, arrays, True, self.options.is_stepped, of_sweep)
+
+        for names, group in itertools.groupby(order, self._implicit_solve_of):
             numbers = list(group)
             if names is None:
                 yield from with_tangents(numbers)
                 continue
-            residual = self.residual_sweeps(names)[::-1]
-            inverting = segments.items_of(self.traced, [n for n in numbers if n not in residual], arrays, True)
-            yield from (
-                item._replace(is_for_tangents=True) if isinstance(item, HostTask) else item for item in inverting
-            )
+            residual, reused = self.residual_sweeps(names)[::-1], self._reused(names, own)
+            for item in segments.items_of(self.traced, [n for n in numbers if n not in residual], arrays, True):
+                yield item._replace(is_for_tangents=True) if isinstance(item, HostTask) else item
             if not names.solution:  # a substitute assigns the residual's gradient, which may be transient
                 yield helper_tasks.clear(own[Slot("scratch", names.residual)].memory("now"))
             yield from with_tangents(residual)
-            reused = self._reused(names, own)
             yield from (helper_tasks.copy(aside, frame) for frame, aside in reused)
             yield from (helper_tasks.clear(frame) for frame, _ in reused)
             yield from super().adjoint_items(numbers, own, asked)
             yield from (helper_tasks.copy(frame, aside, "add") for frame, aside in reused)
 
     def _items_after(self, number: int) -> list[Item]:
-        names, items = self._solve_of(number), super()._items_after(number)
+        names, items = self._implicit_solve_of(number), super()._items_after(number)
         if names is None:
             return items
         residual = self.residual_sweeps(names)
-        reused = self._reused(
-            names, {slot: array for (slot, _), array in self._tangent_arrays.items()}, is_forward=True
-        )
+        reused = self._reused(names, {slot: array for (slot, _), array in self._tangent_arrays.items()})
         if number == residual[0]:
             items[:0] = [helper_tasks.copy(aside, frame) for frame, aside in reused]
         is_solved = number == residual[-1] if names in self._iterated else is_substitution(self.program.sweeps[number])
@@ -135,18 +133,16 @@ class SecondOrderPlan(TangentPlan):
     def _tangent_arrays(self) -> dict[tuple[Slot, bool], Shaped]:
         return {(slot, False): self.layout.arrays[own] for slot, own in self._tangents.items()}
 
-    def _solve_of(self, number: int) -> Solving | None:
+    def _implicit_solve_of(self, number: int) -> Solving | None:
         sweep = self.program.sweeps[number]
-        return sweep.solve or next((own for own in solves_of(self.program) if is_substitution(sweep, own)), None)
+        found = sweep.solve or next((own for own in solves_of(self.program) if is_substitution(sweep, own)), None)
+        return None if sweep.is_explicit else found
 
-    def _reused(
-        self, names: Solving, arrays: Mapping[Slot, Shaped], is_forward: bool = False
-    ) -> list[tuple[Memory, Memory]]:
+    def _reused(self, names: Solving, arrays: Mapping[Slot, Shaped]) -> list[tuple[Memory, Memory]]:
         """The frames of `arrays` that a second pass through a residual would spoil, and where each is set aside."""
-        labels = _written_by(self.traced, names) if is_forward else _reused_by(self.traced, names)
         return [
             (arrays[slot].memory(label.partition(".")[0]), self.layout.arrays[_set_aside(label)].memory("now"))
-            for label in sorted(labels)
+            for label in sorted(_reused_by(self.traced, names))
             if (slot := self.traced.slot_of(label)) in arrays
         ]
 
@@ -155,26 +151,22 @@ def _set_aside(label: str) -> Slot:
     return Slot("scratch", f"set aside of {label}")
 
 
-def _residual_numbers(traced: TracedStep, names: Solving) -> list[int]:
-    return [n for n, sweep in enumerate(traced.program.sweeps) if (sweep.solve, sweep.role) == (names, "residual")]
-
-
-def _written_by(traced: TracedStep, names: Solving) -> set[str]:
-    """By the Taichi stages of a solve's residual."""
-    return {label for number in _residual_numbers(traced, names) for label in traced.touched_by(number).writes}
-
-
 def _reused_by(traced: TracedStep, names: Solving) -> set[str]:
-    """Those, the residual, and the fields whose gradients their hand-written adjoints assign. Not the unknown."""
-    numbers = _residual_numbers(traced, names)
-    assigned = {label for number in numbers for label in _gradients_of_adjoint(traced, number, "assigns")}
-    labels = _written_by(traced, names) | {label for label in assigned if not label.startswith("p.")}
-    return (labels | {f"now.{names.residual}"}) - {f"now.{names.unknown}"}
+    """The fields, but for the unknown, whose tangents or gradients a pass through a solve's residual may replace."""
+    labels = {f"now.{names.residual}"}
+    for number, sweep in enumerate(traced.program.sweeps):
+        if (sweep.solve, sweep.role) == (names, "residual"):
+            adjoint = _adjoint_footprint(traced, number)
+            labels |= traced.touched_by(number).writes | _gradients_among(adjoint.reads | adjoint.assigns)
+    return {label for label in labels if not label.startswith("p.")} - {f"now.{names.unknown}"}
 
 
-def _gradients_of_adjoint(traced: TracedStep, number: int, how: str) -> set[str]:
-    """The labels of the fields whose gradients a hand-written adjoint "writes" or "assigns"."""
+def _adjoint_footprint(traced: TracedStep, number: int) -> Footprint:
+    """Of a hand-written one in Taichi."""
     stage = traced.stage(number)
-    if stage is None or stage.sweep.stage.adjoint is None:
-        return set()
-    return {label.removeprefix(GRADIENT) for label in getattr(stage.adjoint.footprint, how)}
+    return Footprint([]) if stage is None or stage.sweep.stage.adjoint is None else stage.adjoint.footprint
+
+
+def _gradients_among(labels: Iterable[str]) -> set[str]:
+    """By the labels of their fields."""
+    return {label.removeprefix(GRADIENT) for label in labels if label.startswith(GRADIENT)}

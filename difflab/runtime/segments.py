@@ -1,5 +1,6 @@
 """One pass over the substeps of a launch, as segments: native schedules, and host tasks between them."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -94,26 +95,35 @@ def items_of(
     arrays: Mapping[tuple[Slot, bool], Shaped],
     is_backwards: bool,
     is_stepped: bool = False,
-    after: Callable[[int], list[Item]] = lambda _: [],
+    of_sweep: Callable[[int], Sequence[Item]] | None = None,
 ) -> Iterator[Item]:
     """What runs these sweeps, or their adjoints. If it `is_stepped`, each stage or `Repeat` is a launch of its own.
 
-    `after` gives what follows a sweep that is not repeated.
+    `of_sweep` takes the place of `items_of_sweep`.
     """
-    sweeps = traced.program.sweeps
+    sweeps, of_sweep = (
+        traced.program.sweeps,
+        of_sweep or functools.partial(items_of_sweep, traced, arrays, is_backwards),
+    )
     for is_repeated, run in itertools.groupby(numbers, lambda number: sweeps[number].is_repeated):
         if is_repeated:
-            *tasks, last = (task for number in run for task in traced.tasks(number, arrays, False))
+            *tasks, last = (task for number in run for task in of_sweep(number) if isinstance(task, Task))
             flag = arrays[Slot("scratch", IS_REPEATING), False].memory("now")
             yield from (*tasks, last._replace(repetition=Repetition(len(tasks) + 1, flag)))
             yield from [None] * is_stepped
             continue
         for number in run:
-            host = _host_task(sweeps[number], number, is_backwards)
-            is_adjoint = is_backwards and sweeps[number].role != "substitute"
-            yield from [host] if host else traced.tasks(number, arrays, is_adjoint)
-            yield from after(number)
+            yield from of_sweep(number)
             yield from [None] * is_stepped
+
+
+def items_of_sweep(
+    traced: TracedStep, arrays: Mapping[tuple[Slot, bool], Shaped], is_backwards: bool, number: int
+) -> list[Item]:
+    sweep = traced.program.sweeps[number]
+    host = _host_task(sweep, number, is_backwards)
+    is_adjoint = is_backwards and sweep.role != "substitute" and not sweep.is_repeated
+    return [host] if host else [*traced.tasks(number, arrays, is_adjoint)]
 
 
 def _host_task(sweep: Sweep, number: int, is_backwards: bool) -> HostTask | None:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 import torch
 
 from difflab.program.program import ACTION, TANGENT, Program, Scratch, Slot, tangent_slot
-from difflab.program.stages import Solving
+from difflab.program.stages import Solving, Sweep
 from difflab.runtime import segments
 from difflab.runtime.arrays import FrameType, Shaped
 from difflab.runtime.layout import GRADIENTS, HISTORIES, GradientLayout
@@ -61,12 +61,16 @@ class TangentPlanner(Planner):
         program = self.traced.program
         if slot.role != "scratch" or program.has_torch_stages:
             return True
-        differentiated = (number for number, sweep in enumerate(program.sweeps) if sweep.is_differentiated)
+        differentiated = (number for number, sweep in enumerate(program.sweeps) if _has_tangents(sweep))
         is_written = any(f"now.{slot.name}" in self.traced.touched_by(number).writes for number in differentiated)
         return is_written or any(slot.name in names[:2] for names in solves_of(program))
 
     def _for_each(self, type: FrameType) -> FrameType:
         return type._replace(shape=(self.count, *type.shape))
+
+
+def _has_tangents(sweep: Sweep) -> bool:
+    return sweep.is_differentiated or (sweep.is_explicit and sweep.role == "find")
 
 
 def solves_of(program: Program) -> list[Solving]:
@@ -111,7 +115,7 @@ class TangentPlan(Plan):
     def items_for(self, number: int, tangents: Tangents) -> list[Item]:
         """What carries tangents through a sweep that has run."""
         sweep = self.program.sweeps[number]
-        if not sweep.is_differentiated:
+        if not _has_tangents(sweep):
             return []
         if sweep.stage.kind == "array":
             return [HostTask("tangent", number)]
@@ -119,7 +123,11 @@ class TangentPlan(Plan):
 
     def _stage_items(self, order: Sequence[int]) -> Iterator[Item]:
         arrays = self.arrays_with({})
-        return segments.items_of(self.traced, order, arrays, False, self.options.is_stepped, self._items_after)
+
+        def with_tangents(number: int) -> list[Item]:
+            return segments.items_of_sweep(self.traced, arrays, False, number) + self._items_after(number)
+
+        return segments.items_of(self.traced, order, arrays, False, self.options.is_stepped, with_tangents)
 
     def _items_after(self, number: int) -> list[Item]:
         is_solved = any(number == self.residual_sweeps(names)[-1] for names in self._iterated)

@@ -30,7 +30,7 @@ def projection(
     substitute = [
         multigrid.reset,
         *[fold.over(pairs)] * bool(pairs),
-        grid.over_faces(measure, **seed),
+        grid.over_faces(measure_seeds, **seed),
         *[clear_totals.over(most_regions(grid)), grid.over_cells(sum_seeds, **own)] * is_shown,
         grid.over_cells(begin_adjoint, **own, **seed, is_shown=is_shown),
         multigrid.iteration(grid, stage, "solution"),
@@ -96,6 +96,14 @@ def measure(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 
 
 @dl.bookkeeping(check_indices=False)
+def measure_seeds(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    total = abs(now.right_side.flat[p.start + k])
+    for axis in ti.static(range(p.dimension)):
+        total += abs(now.flow[axis, p.start + k])
+    now.scale += total
+
+
+@dl.bookkeeping(check_indices=False)
 def begin(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     i, growth = p.start + k, ti.select(inverse_scale(now, p) > 0, p.grows_by / p.grows_over, 0)
     now.impulse.flat[i] = ti.select(is_live(p, i), growth * now.guess.flat[i], 0)
@@ -125,9 +133,7 @@ def clear_totals(now: dl.Frame, next: dl.Frame, p: dl.Frame, region: int) -> Non
 def sum_seeds(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """In a sealed region they sum to 0. The rounding of the pressure's mean spoils that, and leaves no solution."""
     i = p.start + k
-    seed = ti.select(is_live(p, i), now.right_side.flat[i], 0)
-    now.scale += abs(seed)
-    add_to_region(now.seed_totals, p.region[i], seed)
+    add_to_region(now.seed_totals, p.region[i], ti.select(is_live(p, i), now.right_side.flat[i], 0))
 
 
 @dl.bookkeeping(check_indices=False)
@@ -154,12 +160,15 @@ def repeat_in_ghosts(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None
 
 
 def diverge_adjoint(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int, grad: dl.Frame) -> None:
-    """The impulse's gradient is left out: the solve has already used it."""
+    """Only a second derivative needs the impulse's gradient from here. The solve has made the first sum to zero."""
     i = p.start + k
     for axis in ti.static(range(p.dimension)):
         seed = -slope(p, grad.now.divergence, axis, i)
         grad.now.free[axis, i] = grad.now.free[axis, i] + seed
         grad.p.mobility[p.stage, axis, i] -= seed * slope(p, now.impulse, axis, i)
+        through = dl.second_order_term(seed * p.mobility[p.stage, axis, i])
+        grad.now.impulse.flat[i] += -through
+        grad.now.impulse.flat[i - stride(p, axis)] += through
 
 
 @dl.stage(adjoint=diverge_adjoint, check_indices=False, check_order=False)  # each stage uses `free` again

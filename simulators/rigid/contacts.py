@@ -151,7 +151,7 @@ def _find_islands(now: dl.Frame, p: dl.Frame) -> None:
             now.is_piled[island] |= now.links[k, B] < world
 
 
-@dl.bookkeeping
+@dl.bookkeeping(second_order=True)  # its floats are thresholds and penalties
 def find_contacts(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     world, joints = now.x.shape[0], p.joints.shape[0]
     for k in range(joints):

@@ -4,8 +4,8 @@ The smoke after n passes is kept in the slot that is numbered by the zeros at th
 hold it for every number that is n with some of its last ones cleared. From those, the backward pass replays about
 log₂(n) / 2 passes for each that it undoes.
 
-A `dl.Solve` gives this loop its backward pass. The unknown is the slots, one below another. For a residual it has the
-loop's inputs, negated, so that the `solution` is their gradient: three grids, for the smoke and for each axis's shifts.
+An explicit `dl.Solve` gives this loop its backward pass. The unknown is the slots, one below another. The residual is
+the loop's inputs, negated, so that the `solution` is their gradient: three grids, for the smoke and each axis's shifts.
 """
 
 from collections.abc import Callable
@@ -47,6 +47,7 @@ def early_passes(over: Callable[..., Any], rows: int, columns: int) -> dl.Step:
         find=[begin_passes.bind(rows=rows), dl.Repeat(forward, until="is_carried", most=MOST_PASSES, alarm=_UNSETTLED)],
         stages=on_cells(negate_inputs),
         tolerance=None,
+        explicit=True,
         substitute=[
             over(load_slots, room, "slot_rows"),
             *on_cells(load_seeds),

@@ -71,12 +71,10 @@ class Contract(SimulatorContract):
         return lambda state: camera(state.density[:, None])
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("speed", [0, 0.1])
+    @pytest.mark.parametrize("speed", [0, 0.1, 10])
     def test_tangents_agree_with_gradients(self, sim, given, speed):
-        """At rest they are on a kink."""
+        """At rest they are on a kink, and at speed a substep has several passes."""
         self.assert_tangents_agree(sim, given | {name: speed * given[name] for name in ("velocity", "actions")})
-        with pytest.raises(dl.SimulationError, match="Use reverse mode"):  # for a substep of several passes
-            self.assert_tangents_agree(sim, given | {"velocity": 10 * given["velocity"]})
 
     def start(self, sim, batch):
         return {"velocity": torch.randn(batch, 7, 10, 2).double(), "density": torch.rand(batch, 7, 10).double()}

@@ -31,7 +31,7 @@ from difflab.compiler.ir.nodes import (
 )
 from difflab.compiler.passes.dead_code import remove_dead_code
 
-_LINEAR = ("add", "sub", "neg", "select", "final", "store", "accumulate")
+_LINEAR = ("add", "sub", "neg", "select", "final", "second_order_term", "store", "accumulate")
 _STORAGE = ("push", "pop", "sum", "add_to_sum", "total")
 
 

@@ -102,18 +102,21 @@ class BoundStage:
         binder, of_tangents = _Binder(self, *values[:2]), _Binder(self, *tangents[:2], prefix=TANGENT)
         bound = binder.values()
         binding = Binding(bound, self.constants, tangents=_present(of_tangents.values()))
-        if self.stage.signature.is_adjoint:
-            gradients = {array: own for array, own in _present(bound).items() if self.fields[array.memory].is_gradient}
-            needed = {array for array in gradients if self.fields[array.memory].label in self.footprint.reads}
-        else:
-            gradients, needed = binder.gradients(values.sums), set()
+        if self.sweep.stage.is_generated:
+            targets, read = binder.gradients(values.sums), frozenset[str]()
             binding = binding._replace(
-                gradients=gradients,
+                gradients=targets,
                 gradient_tangents=of_tangents.gradients(tangents.sums),
                 replayed=self._replayed(bound, values.stand_ins),
             )
-        needed |= {array for array in gradients if self.fields[array.memory].slot not in unwanted}
-        binding = binding._replace(updated=tuple(sorted({gradients[array].memory for array in needed})))
+        else:
+            written, read = self.footprint.writes, self.footprint.reads
+            targets = {
+                array: own for array, own in _present(bound).items() if self.fields[array.memory].label in written
+            }
+        fields = ((self.fields[array.memory], own.memory) for array, own in targets.items())
+        updated = {memory for field, memory in fields if field.slot not in unwanted or field.label in read}
+        binding = binding._replace(updated=tuple(sorted(updated)))
         binder.memories |= of_tangents.memories
         task = self._task(binder, binding, values.arrays)
         return task._replace(name=f"The tangent of the adjoint of stage {self.sweep.stage.name}")

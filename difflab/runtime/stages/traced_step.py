@@ -163,8 +163,9 @@ class TracedStep:
         stage = self._stages[number]
         assert stage is not None
         if not stage.sweep.stage.is_generated:
-            self._watch(stage.adjoint)
-            return [stage.adjoint.adjoint_tangent_task(AdjointArrays(arrays), AdjointArrays(tangents), unwanted)]
+            written = stage if stage.sweep.role == "substitute" else stage.adjoint
+            self._watch(written)
+            return [written.adjoint_tangent_task(AdjointArrays(arrays), AdjointArrays(tangents), unwanted)]
         before, given, after = self._around_adjoint(stage, number, arrays)
         more_before, of_tangents, more_after = self._around_adjoint(stage, number, tangents)
         return [*before, *more_before, stage.adjoint_tangent_task(given, of_tangents, unwanted), *after, *more_after]
@@ -246,7 +247,8 @@ class TracedStep:
         ]
 
     def has_tangent_in_launch(self, solve: Solving) -> bool:
-        return bool(self._transposable.intersection(self.transposed_inverse(solve)))
+        numbers = self.transposed_inverse(solve)
+        return any(number in self._transposable or self.program.sweeps[number].is_explicit for number in numbers)
 
     def gradients_touched_by(self, number: int) -> set[str]:
         """The labels of the fields whose gradients a sweep is bound to."""

@@ -65,6 +65,12 @@ class Contract(SimulatorContract):
         qpos, qvel = m.qpos0 + 0.005 * draw.normal(size=(batch, m.nq)), 0.3 * draw.normal(size=(batch, m.nv))
         return {"qpos": torch.tensor(qpos), "qvel": torch.tensor(qvel)}
 
+    @pytest.mark.recompiles
+    def test_second_derivatives_match_differences_of_gradients(self, sim, given):
+        """A pair takes the greater of two frictions, so equal ones are on a kink."""
+        friction = given["geom_friction"] * (1 + torch.rand(given["geom_friction"].shape).to(sim.device) / 100)
+        super().test_second_derivatives_match_differences_of_gradients(sim, given | {"geom_friction": friction})
+
     def renderer(self, sim):
         return lambda state: torch.cat(sim.poses(state), 2)[:, None]
 
