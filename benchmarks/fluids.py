@@ -67,6 +67,10 @@ def _ours(shape: Shape, checkpoint: int | Literal["auto"] = "auto") -> tuple[mea
     return measure.GradientJob(loss, [density]), divergence
 
 
+def gradient_job(shape: Shape) -> measure.Job:
+    return _ours(shape)[0]
+
+
 def _phiflow(shape: Shape, backend: str) -> tuple[measure.Job, Callable[[], Tensor]]:
     phi: Any = importlib.import_module(f"phi.{backend}.flow")
     phi.backend.set_global_default_backend(backend)

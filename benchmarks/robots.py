@@ -41,28 +41,33 @@ def _chain(links: int) -> Any:
     return mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{bodies}</worldbody></mujoco>")
 
 
-def _race(name: str, m: Any) -> None:
+def _problem(m: Any) -> tuple[Any, Any, measure.GradientJob]:
+    """The first velocities, the controls, and our job."""
     m.opt.integrator, m.opt.solver = mujoco.mjtIntegrator.mjINT_EULER, mujoco.mjtSolver.mjSOL_NEWTON
-    draw, threads, robot = np.random.default_rng(0), torch.get_num_threads(), Articulated(m, dtype=torch.float32)
-    qvel, ctrl = (
-        0.1 * draw.normal(size=(_BATCH, m.nv)),
-        draw.uniform(-1, 1, (_BATCH, _STEPS, m.nu)) * m.actuator_ctrlrange[:, 1],
-    )
-    starts, data = (
-        np.c_[np.zeros(_BATCH), np.tile(m.qpos0, (_BATCH, 1)), qvel],
-        [mujoco.MjData(m) for _ in range(threads)],
-    )
+    draw, robot = np.random.default_rng(0), Articulated(m, dtype=torch.float32)
+    qvel = 0.1 * draw.normal(size=(_BATCH, m.nv))
+    ctrl = draw.uniform(-1, 1, (_BATCH, _STEPS, m.nu)) * m.actuator_ctrlrange[:, 1]
     leaves = [torch.tensor(given, dtype=torch.float32, requires_grad=True) for given in (qvel, ctrl.swapaxes(0, 1))]
 
     def loss() -> torch.Tensor:
         return dl.rollout(robot, robot.initial_state(qvel=leaves[0]), _STEPS, actions=leaves[1]).qpos[-1].sum()
 
+    return qvel, ctrl, measure.GradientJob(loss, leaves)
+
+
+def gradient_job(path: Path) -> measure.GradientJob:
+    return _problem(mujoco.MjModel.from_xml_path(str(path)))[2]
+
+
+def _race(name: str, m: Any) -> None:
+    (qvel, ctrl, ours), threads = _problem(m), torch.get_num_threads()
+    starts = np.c_[np.zeros(_BATCH), np.tile(m.qpos0, (_BATCH, 1)), qvel]
+    data = [mujoco.MjData(m) for _ in range(threads)]
     with mujoco.rollout.Rollout(nthread=threads) as pool:
 
         def peer() -> measure.Result:
             return [pool.rollout(m, data, starts, ctrl if m.nu else None, nstep=_STEPS)[0][:, -1, 1 : 1 + m.nq].sum()]
 
-        ours = measure.GradientJob(loss, leaves)
         mismatch = measure.mismatch(ours()[:1], peer())
         (_, theirs, forward), (_, _, gradient) = (measure.race(job, peer, _PAIRS) for job in (ours.forward, ours))
     times = f"forward {1 / forward:.2f} and with its gradient {1 / gradient:.2f} times MuJoCo's forward"

@@ -83,7 +83,7 @@ def assert_modes_agree(function, given, tolerance=1e-9):
         assert abs((seed * pushed[k]).sum() - terms.sum()) <= tolerance * terms.abs().sum()
 
 
-def assert_curvature_is_right(function, given, tolerance=1e-5, step=1e-7):
+def assert_curvature_is_right(function, given, tolerance=1e-5):
     """A Hessian-vector product equals central differences of gradients. `given` is a dict of float64 tensors.
 
     Entries that are 0 or not finite stay as they are, since such a parameter is often at the end of its range.
@@ -101,16 +101,21 @@ def assert_curvature_is_right(function, given, tolerance=1e-5, step=1e-7):
     slope = sum((own * change).sum() for own, change in zip(first, direction, strict=True))
     products = torch.autograd.grad(slope, leaves, materialize_grads=True)
     assert any(own.any() for own in products)
-    for name, product, own, after, before in zip(
-        given, products, first, gradients(step)[1], gradients(-step)[1], strict=True
-    ):
-        if not own.numel():
-            continue
-        expected = (after - before) / (2 * step)
-        error, rounding = (product - expected).abs().max(), 1e-13 / step * (1 + own.detach().abs().max())
-        assert error <= tolerance * expected.abs().max() + rounding, (
-            f"{name}: {error:.1e} of {expected.abs().max():.1e}"
-        )
+    left = {name: place for place, name in enumerate(given) if products[place].numel()}
+    errors = {name: [] for name in left}
+    for step in (1e-6, 1e-7, 1e-8):  # a long one may cross a kink, and a short one magnifies rounding
+        after, before = gradients(step)[1], gradients(-step)[1]
+        for name, place in list(left.items()):
+            expected = (after[place] - before[place]) / (2 * step)
+            rounding = 1e-7 * (1 + first[place].detach().abs().max())
+            errors[name].append(
+                float((products[place] - expected).abs().max() / (expected.abs().max() + rounding / tolerance))
+            )
+            if errors[name][-1] <= tolerance:
+                del left[name]
+        if not left:
+            return
+    raise AssertionError({name: errors[name] for name in left})
 
 
 class ImageContract:
