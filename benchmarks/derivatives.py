@@ -1,4 +1,4 @@
-"""`python -m benchmarks.derivatives`: a tangent over the forward run, and a Hessian-vector product over the gradient."""
+"""`python -m benchmarks.derivatives`: a tangent over the forward run, and a second derivative over the gradient."""
 
 import functools
 from collections.abc import Callable

@@ -1,8 +1,5 @@
 """What a policy knows of a walking body: a clock, and each part's place and velocity about their mean."""
 
-import torch
-from torch import Tensor
-
 import difflab as dl
 from difflab.language import ti
 
@@ -18,13 +15,6 @@ def observation(clock: dl.Clock, count: int, dimension: int, *, x: str = "x", v:
     of_parts = (stage.over(count).bind(x=x, v=v, offset=clock.size) for stage in (add_up, sense_part))
     scratch = {"observation": size(clock, count, dimension) + more, "total": dimension}
     return dl.Step([clock.stage(), *of_parts], scratch=scratch)
-
-
-def observe(clock: dl.Clock, state: dl.State, x: Tensor, v: Tensor) -> Tensor:
-    """The same in torch, for `observe`: programs take its second derivatives, and trace it."""
-    centre = x.mean(1, keepdim=True)
-    parts = torch.cat([x - centre, v], dim=2).flatten(1)
-    return torch.cat([clock.read(state), GAIN * centre[:, :, 1], GAIN * v[:, :, :1].mean(1), GAIN * parts], dim=1)
 
 
 def size(clock: dl.Clock, count: int, dimension: int) -> int:

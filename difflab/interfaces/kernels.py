@@ -4,7 +4,7 @@ from difflab.runtime.arrays import PRECISIONS
 from difflab.runtime.devices import usable_device
 from difflab.runtime.kernels.kernel import Kernel
 from difflab.torch_ops.bridge import Call, Primitive, handle, run
-from difflab.torch_ops.second_order import gradient_tangents_of
+from difflab.torch_ops.by_duals import gradient_tangents_of
 from difflab.torch_ops.transforms import Direction
 
 __all__ = [

@@ -15,8 +15,11 @@ class Operation:
 
     `now` has the state's fields, (batch, ...). `p` has the options, `dt`, the first step's `clock`, each parameter with
     a leading axis of 1 or the batch, and `action`, (steps, batch, action_size). Neither may be edited.
-    The stages still run for `executor="stepped"`, restarted states and forward mode, and may run with a policy.
+    The stages still run for `executor="stepped"` and restarted states, and may run with a policy. If it has a
+    `backward` of its own, they also run for tangents, unless it has `tangents`, and for second derivatives.
     """
+
+    is_linear = False  # in the state and the actions. Second derivatives by those alone then need no stages.
 
     def longest(self, now: Any) -> int:
         """The most steps to take in one call. 0 leaves this rollout to the stages."""
@@ -24,6 +27,10 @@ class Operation:
 
     def forward(self, now: Any, p: Any, every: int) -> Mapping[str, Tensor]:
         """Each field after every `every`-th step, (steps // every, batch, ...). `every` divides the steps."""
+        raise NotImplementedError
+
+    def tangents(self, now: Any, p: Any, every: int, tangents: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Of what `forward` gives, from those of some inputs, such as "now.x" or "p.action"."""
         raise NotImplementedError
 
     def backward(

@@ -112,6 +112,7 @@ class Sweep:
     solve: Solving | None = None
     role: Role | None = None  # in that solve
     is_explicit: bool = False  # that solve is
+    is_symmetric: bool = False
     is_repeated: bool = False  # with its neighbours that are too, for as long as `IS_REPEATING` is set
     voids_substep: bool = False  # if it writes, it replaces the whole next state: no adjoint needs what was there
     marked: frozenset[str] = frozenset()  # the fields in which it marks what it writes. See `marking.py`.

@@ -67,8 +67,8 @@ def lanes_for(primal: Planner, columns: int) -> int:
     """Or 0, as where Python works within a substep, or a tangent has to repeat its stage's writes."""
     if not primal.backend.has_vectors or not primal.may_have_lanes or primal.traced.scratch_for_tangents(1):
         return 0
-    solving = [(sweep.solve, sweep.is_explicit) for sweep in primal.program.sweeps if sweep.solve]
-    if any(is_explicit or not primal.traced.has_tangent_in_launch(names) for names, is_explicit in solving):
+    solves = {sweep.solve for sweep in primal.program.sweeps if sweep.solve}
+    if primal.program.has_substitution or not all(map(primal.traced.has_tangent_in_launch, solves)):
         return 0
     return primal.backend.lanes(TYPE_NAMES[primal.inputs[len(primal.program.state)].dtype], columns)
 

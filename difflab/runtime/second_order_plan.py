@@ -11,28 +11,24 @@ ordinary backward pass through the solve takes that on to the inputs.
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import torch
-
-from difflab.compiler.analysis.footprint import Footprint
-from difflab.compiler.tasks import Memory
-from difflab.program.blocks.solve import is_substitution
-from difflab.program.program import ACTION, TANGENT, TIMELESS, Scratch, Slot, is_tangent, tangent_slot
+from difflab.program.program import ACTION, TANGENT, TIMELESS, Slot, is_tangent, tangent_slot
 from difflab.program.stages import GRADIENT, Solving
-from difflab.runtime import helper_tasks, segments
+from difflab.runtime import helper_tasks, segments, solve_fields
 from difflab.runtime.arrays import Shaped
 from difflab.runtime.plan import Planner
 from difflab.runtime.segments import HostTask, Item
 from difflab.runtime.stages.second_order import check_second_order
-from difflab.runtime.stages.traced_step import TracedStep
-from difflab.runtime.tangent_plan import TangentPlan, TangentPlanner, solves_of
+from difflab.runtime.tangent_plan import TangentPlan, TangentPlanner
 
 CLIPPED = "A clipped gradient is the gradient of nothing, so it has no second derivative. Leave out clip= for that."
 
 
 class SecondOrderPlanner(TangentPlanner):
     """The parameters that are to have gradients must be among the `varied`."""
+
+    needs_residual_tangents = True
 
     def __init__(self, primal: Planner, varied: frozenset[Slot]) -> None:
         if primal.options.clipping != "none":
@@ -56,21 +52,15 @@ class SecondOrderPlanner(TangentPlanner):
         """By hand-written code: the fields whose gradients it touches, and the work fields of an explicit solve."""
         traced, labels = self.traced, set[str]()
         for number, sweep in enumerate(traced.program.sweeps):
-            labels |= traced.gradients_touched_by(number) | _gradients_among(_adjoint_footprint(traced, number).writes)
+            labels |= traced.gradients_touched_by(number) | solve_fields.gradients_among(
+                solve_fields.adjoint_footprint(traced, number).writes
+            )
             if sweep.is_explicit:
                 labels |= {label.removeprefix(GRADIENT) for label in traced.touched_by(number).writes}
         return set(map(traced.slot_of, labels))
 
     def _with_history(self) -> set[str]:
         return {TANGENT + field.name for field in self.traced.program.scratch if not field.is_transient}
-
-    def _work_fields(self) -> list[Scratch]:
-        fields = super()._work_fields()
-        for label in sorted({label for names in solves_of(self.program) for label in _reused_by(self.traced, names)}):
-            dtype, shape = self.types[self.traced.slot_of(label)]
-            if dtype.is_floating_point:
-                fields.append(Scratch(_set_aside(label).name, shape, False, True, is_double=dtype == torch.float64))
-        return fields
 
 
 class SecondOrderPlan(TangentPlan):
@@ -101,30 +91,28 @@ class SecondOrderPlan(TangentPlan):
             if names is None:
                 yield from with_tangents(numbers)
                 continue
-            residual, reused = self.residual_sweeps(names)[::-1], self._reused(names, own)
-            for item in segments.items_of(self.traced, [n for n in numbers if n not in residual], arrays, True):
+            residual = self.residual_sweeps(names)[::-1]
+            inverting = [number for number in numbers if number not in residual]
+            for item in segments.items_of(self.traced, inverting, arrays, True):
                 yield item._replace(is_for_tangents=True) if isinstance(item, HostTask) else item
             if not names.solution:  # a substitute assigns the residual's gradient, which may be transient
                 yield helper_tasks.clear(own[Slot("scratch", names.residual)].memory("now"))
             yield from with_tangents(residual)
-            yield from (helper_tasks.copy(aside, frame) for frame, aside in reused)
-            yield from (helper_tasks.clear(frame) for frame, _ in reused)
-            yield from super().adjoint_items(numbers, own, asked)
-            yield from (helper_tasks.copy(frame, aside, "add") for frame, aside in reused)
+            yield from self._second_pass(names, inverting, own)
 
-    def _items_after(self, number: int) -> list[Item]:
-        names, items = self._implicit_solve_of(number), super()._items_after(number)
-        if names is None:
-            return items
-        residual = self.residual_sweeps(names)
-        reused = self._reused(names, {slot: array for (slot, _), array in self._tangent_arrays.items()})
-        if number == residual[0]:
-            items[:0] = [helper_tasks.copy(aside, frame) for frame, aside in reused]
-        is_solved = number == residual[-1] if names in self._iterated else is_substitution(self.program.sweeps[number])
-        if is_solved:
-            items += [helper_tasks.copy(frame, aside) for frame, aside in reused]
-            items += [item for own in residual for item in self._tangent_items(own)]
-        return items
+    def _second_pass(
+        self, names: Solving, inverting: Sequence[int], gradients: Mapping[Slot, Shaped]
+    ) -> Iterator[Item]:
+        """What the first pass has left in the residual's own fields is set aside. A substitute may still look at it."""
+        labels = solve_fields.reused_labels(self.traced, names)
+        reused = solve_fields.frames_and_asides(self.traced, self.layout, labels, gradients)
+        clearing = {label: helper_tasks.clear(frame) for label, (frame, _) in reused.items()}
+        inverse = list(super().adjoint_items(inverting, gradients, ()))
+        yield from (helper_tasks.copy(aside, frame) for frame, aside in reused.values())
+        yield clearing.pop(f"now.{names.residual}")
+        yield from [*clearing.values(), *inverse] if names.solution else [*inverse, *clearing.values()]
+        yield from super().adjoint_items(self.residual_sweeps(names)[::-1], gradients, ())
+        yield from (helper_tasks.copy(frame, aside, "add") for frame, aside in reused.values())
 
     def _tangent_items(self, number: int) -> list[Item]:
         return [*self.traced.snapshot_tasks(number, self._tangent_arrays), *super()._tangent_items(number)]
@@ -134,39 +122,4 @@ class SecondOrderPlan(TangentPlan):
         return {(slot, False): self.layout.arrays[own] for slot, own in self._tangents.items()}
 
     def _implicit_solve_of(self, number: int) -> Solving | None:
-        sweep = self.program.sweeps[number]
-        found = sweep.solve or next((own for own in solves_of(self.program) if is_substitution(sweep, own)), None)
-        return None if sweep.is_explicit else found
-
-    def _reused(self, names: Solving, arrays: Mapping[Slot, Shaped]) -> list[tuple[Memory, Memory]]:
-        """The frames of `arrays` that a second pass through a residual would spoil, and where each is set aside."""
-        return [
-            (arrays[slot].memory(label.partition(".")[0]), self.layout.arrays[_set_aside(label)].memory("now"))
-            for label in sorted(_reused_by(self.traced, names))
-            if (slot := self.traced.slot_of(label)) in arrays
-        ]
-
-
-def _set_aside(label: str) -> Slot:
-    return Slot("scratch", f"set aside of {label}")
-
-
-def _reused_by(traced: TracedStep, names: Solving) -> set[str]:
-    """The fields, but for the unknown, whose tangents or gradients a pass through a solve's residual may replace."""
-    labels = {f"now.{names.residual}"}
-    for number, sweep in enumerate(traced.program.sweeps):
-        if (sweep.solve, sweep.role) == (names, "residual"):
-            adjoint = _adjoint_footprint(traced, number)
-            labels |= traced.touched_by(number).writes | _gradients_among(adjoint.reads | adjoint.assigns)
-    return {label for label in labels if not label.startswith("p.")} - {f"now.{names.unknown}"}
-
-
-def _adjoint_footprint(traced: TracedStep, number: int) -> Footprint:
-    """Of a hand-written one in Taichi."""
-    stage = traced.stage(number)
-    return Footprint([]) if stage is None or stage.sweep.stage.adjoint is None else stage.adjoint.footprint
-
-
-def _gradients_among(labels: Iterable[str]) -> set[str]:
-    """By the labels of their fields."""
-    return {label.removeprefix(GRADIENT) for label in labels if label.startswith(GRADIENT)}
+        return None if self.program.sweeps[number].is_explicit else self._solve_of(number)

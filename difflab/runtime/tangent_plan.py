@@ -6,13 +6,16 @@ first. That of a scratch field keeps no history.
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from difflab.compiler.ir.nodes import bits
+from difflab.compiler.tasks import Memory, Task
+from difflab.program.blocks.solve import is_substitution
 from difflab.program.program import ACTION, TANGENT, Program, Scratch, Slot, tangent_slot
-from difflab.program.stages import Solving, Sweep
-from difflab.runtime import segments
+from difflab.program.stages import GRADIENT, Solving, Sweep
+from difflab.runtime import helper_tasks, segments, solve_fields
 from difflab.runtime.arrays import FrameType, Shaped
 from difflab.runtime.layout import GRADIENTS, HISTORIES, GradientLayout
 from difflab.runtime.plan import Plan, Planner
@@ -23,6 +26,8 @@ from difflab.runtime.stages.names import Field
 
 class TangentPlanner(Planner):
     """For `count` tangents of the state, the actions and the `varied` parameters, in each of `batch` environments."""
+
+    needs_residual_tangents = False  # of all that a solve's residual writes, and not only of the unknown
 
     def __init__(self, primal: Planner, varied: frozenset[Slot], batch: int, count: int) -> None:
         program, self.count = primal.program, count
@@ -35,6 +40,8 @@ class TangentPlanner(Planner):
         self.tangents = {slot: tangent_slot(slot) for slot in pushed}
         self.iterated = [names for names in solves_of(program) if not self.traced.has_tangent_in_launch(names)]
         self.may_have_lanes &= not self.iterated
+        solving = ((sweep.solve, sweep) for sweep in program.sweeps if sweep.solve and not sweep.is_explicit)
+        self.repeated = {names for names, sweep in solving if sweep.is_symmetric or self.needs_residual_tangents}
         added = {tangent_slot(slot): self._for_each(self.types[slot]) for slot in pushed}
         self.program = _with_arrays(program, added, self._work_fields(), self._with_history())
         self.types = {**self.types, **added}
@@ -50,7 +57,17 @@ class TangentPlanner(Planner):
         return self._memo.call(TangentPlan, self, steps, every, self.backend.thread_count())
 
     def _work_fields(self) -> list[Scratch]:
-        return self.traced.scratch_for_tangents(self.count)
+        types = {}
+        for names in (names for names in solves_of(self.program) if names in self.repeated):
+            for label in (f"now.{names.unknown}", *solve_fields.reused_labels(self.traced, names)):
+                types[solve_fields.aside_slot(label)] = self._for_each(self.types[self.traced.slot_of(label)])
+            if _is_symmetric(self.program, names):
+                types |= {own: self.types[slot] for slot, own in solve_fields.work_slots(self.traced, names)}
+        fields = [
+            Scratch(slot.name, shape, not dtype.is_floating_point, is_transient=True, is_double=dtype == torch.float64)
+            for slot, (dtype, shape) in types.items()
+        ]
+        return [*self.traced.scratch_for_tangents(self.count), *fields]
 
     def _with_history(self) -> set[str]:
         """The names of those tangents of scratch fields that keep one."""
@@ -75,6 +92,23 @@ def _has_tangents(sweep: Sweep) -> bool:
 
 def solves_of(program: Program) -> list[Solving]:
     return list(dict.fromkeys(sweep.solve for sweep in program.sweeps if sweep.solve))
+
+
+def _is_symmetric(program: Program, names: Solving) -> bool:
+    return any(sweep.is_symmetric for sweep in program.sweeps if sweep.solve == names)
+
+
+def _column_of(item: Item, column: int, count: int) -> Item:
+    """A substitute's task on one of the `count` tangents that stand for its gradients."""
+    if not isinstance(item, Task):
+        return item
+    arguments = dict(item.arguments)
+    for name, memory in item.arguments.items():
+        if isinstance(memory, Memory) and name.startswith(GRADIENT):
+            length = memory.length // count
+            base = memory.window.base + column * length * bits(memory.type) // 8
+            arguments[name] = memory._replace(length=length, window=memory.window._replace(base=base))
+    return item._replace(arguments=arguments)
 
 
 def _with_arrays(
@@ -105,6 +139,7 @@ class TangentPlan(Plan):
     def __init__(self, planner: TangentPlanner, steps: int, every: int, threads: int) -> None:
         super().__init__(planner, steps, every, threads)
         self.count, self._tangents, self._iterated = planner.count, planner.tangents, planner.iterated
+        self._repeated = planner.repeated
 
     def tangent_solve(self, names: Solving, written: Collection[str]) -> "TangentSolvePlan":
         return self._memo.call(TangentSolvePlan, self, names, tuple(written))
@@ -130,8 +165,44 @@ class TangentPlan(Plan):
         return segments.items_of(self.traced, order, arrays, False, self.options.is_stepped, with_tangents)
 
     def _items_after(self, number: int) -> list[Item]:
-        is_solved = any(number == self.residual_sweeps(names)[-1] for names in self._iterated)
-        return [*self._tangent_items(number), *[HostTask("tangent solve", number)] * is_solved]
+        """A repeated solve takes its residual's tangents again, once the unknown has its own."""
+        names, items = self._solve_of(number), self._tangent_items(number)
+        if names is None:
+            return items
+        residual, is_solved = self.residual_sweeps(names), is_substitution(self.program.sweeps[number])
+        if number == residual[-1] and names in self._iterated:
+            items, is_solved = [*items, HostTask("tangent solve", number)], True
+        elif number == residual[-1] and _is_symmetric(self.program, names):
+            items, is_solved = [*items, *self._substitution_items(names)], True
+        if names not in self._repeated or (names in self._iterated and number not in residual):
+            return items
+        reused = self._frames_and_asides(solve_fields.reused_labels(self.traced, names))
+        if number == residual[0]:
+            items[:0] = [helper_tasks.copy(aside, frame) for frame, aside in reused]
+        if is_solved:
+            items += [helper_tasks.copy(frame, aside) for frame, aside in reused]
+            items += [item for own in residual for item in self._tangent_items(own)]
+        return items
+
+    def _substitution_items(self, names: Solving) -> Iterator[Item]:
+        """Those of a symmetric solve take the residual's tangent to the unknown's, as they take gradients back."""
+        arrays, (unknown, residual) = self.arrays_with({}), (Slot("scratch", name) for name in names[:2])
+        arrays |= {(slot, False): arrays[own, False] for slot, own in solve_fields.work_slots(self.traced, names)}
+        arrays |= {(slot, True): self.layout.arrays[own] for slot, own in self._tangents.items()}
+        arrays[unknown, True], arrays[residual, True] = arrays[residual, True], arrays[unknown, True]
+        ((frame, aside),) = self._frames_and_asides([f"now.{names.unknown}"])
+        substitution = list(segments.items_of(self.traced, self.traced.transposed_inverse(names), arrays, False))
+        yield from (helper_tasks.copy(aside, frame), helper_tasks.clear(frame))
+        yield from (_column_of(item, column, self.count) for column in range(self.count) for item in substitution)
+        yield helper_tasks.copy(frame, aside, "add")
+
+    def _frames_and_asides(self, labels: Iterable[str]) -> list[tuple[Memory, Memory]]:
+        tangents = {slot: self.layout.arrays[own] for slot, own in self._tangents.items()}
+        return [*solve_fields.frames_and_asides(self.traced, self.layout, labels, tangents).values()]
+
+    def _solve_of(self, number: int) -> Solving | None:
+        sweep = self.program.sweeps[number]
+        return sweep.solve or next((own for own in solves_of(self.program) if is_substitution(sweep, own)), None)
 
     def _tangent_items(self, number: int) -> list[Item]:
         return self.items_for(number, Tangents(self.count, self._tangent_of))
@@ -160,9 +231,8 @@ class TangentSolvePlan:
             label: self._own_array(layout.arrays[tangent_slot(plan.traced.slot_of(label))])
             for label in dict.fromkeys([f"now.{names.unknown}", f"now.{names.residual}", *written])
         }
-        changed = {label for number in self._inverting for label in plan.traced.touched_by(number).writes}
-        work = (slot for slot in layout.transient if f"now.{slot.name}" in changed)
-        self._work = {(slot, False): self._own_array(layout.arrays[slot]) for slot in sorted(work)}
+        work = solve_fields.work_slots(plan.traced, names)
+        self._work = {(slot, False): self._own_array(layout.arrays[slot]) for slot, _ in work}
 
     @functools.cached_property
     def product(self) -> Pass:

@@ -15,7 +15,7 @@ from difflab.runtime import divergence
 from difflab.simulation.job import Executor, Fields
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call
-from difflab.torch_ops.second_order import gradient_tangents_of
+from difflab.torch_ops.by_duals import Function, gradient_tangents_of, results_and_tangents_of
 from difflab.torch_ops.transforms import Direction, Tangents
 
 # As `Executor.advance`, but with the arrays of `p` first, and for any number of steps. It gives second derivatives.
@@ -51,6 +51,15 @@ class OperationExecutor(Executor):
         return dict(zip(fields, self._node(*inputs, integers=(state.clock, every), reals=self._reals), strict=True))
 
 
+def has_tangents(operation: Operation) -> bool:
+    """Whether it gives them, or torch can follow its `forward`."""
+    return _overrides(operation, "tangents") or not _overrides(operation, "backward")
+
+
+def _overrides(operation: Operation, method: str) -> bool:
+    return getattr(type(operation), method) is not getattr(Operation, method)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Node(bridge.Primitive):
     operation: Operation
@@ -68,8 +77,18 @@ class _Node(bridge.Primitive):
         return [field.new_empty(frames, *field.shape) for field in call.inputs[: self.result_count]]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
-        (clock, every), (now, p) = call.integers, self._frames(call)
-        found, starts = self.operation.forward(now, p, every), vars(now)
+        self._store(call, self.operation.forward(*self._frames(call), call.integers[1]), outputs)
+
+    def push_forward(self, call: Call, tangents: Tangents) -> tuple[list[Tensor], Tangents]:
+        if _overrides(self.operation, "tangents") or any(len(own) > 1 for own in tangents if own is not None):
+            return super().push_forward(call, tangents)
+        given, outputs = [None if own is None else own[0] for own in tangents], self.allocate(call)
+        results, pushed = results_and_tangents_of(self._for_torch(call), call.inputs, given)
+        self._store(call, dict(zip(self._named(call.inputs)[0], results, strict=True)), outputs)
+        return outputs, [None if own is None else own[None] for own in pushed]
+
+    def _store(self, call: Call, found: Mapping[str, Tensor], outputs: Sequence[Tensor]) -> None:
+        (clock, every), starts = call.integers, self._named(call.inputs)[0]
         for name, output in zip(starts, outputs, strict=True):
             output.copy_(self._taken(found, name, [output.shape], "forward"))
         limit = call.reals[1]
@@ -89,18 +108,47 @@ class _Node(bridge.Primitive):
             for name, given in asked.items()
         ]
 
+    def tangents(self, call: Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+        if not _overrides(self.operation, "tangents"):
+            return results_and_tangents_of(self._for_torch(call), call.inputs, tangents)[1]
+        given = {name: own for name, own in zip(self.input_names, tangents, strict=True) if own is not None}
+        now, p = self._frames(call)
+        found = self.operation.tangents(now, p, call.integers[1], given)
+        pairs = zip(vars(now), outputs, strict=True)
+        return [
+            self._taken(found, name, [own.shape], "tangents") if own.is_floating_point() else None
+            for name, own in pairs
+        ]
+
     def gradient_tangents(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool], along: Direction
     ) -> tuple[Tangents, list[Tensor]]:
+        of_parameters = slice(self.result_count + 1, None)
+        by_parameters = any(wanted[of_parameters]) or any(own is not None for own in along.inputs[of_parameters])
+        if by_parameters or not self.operation.is_linear:
+            return gradient_tangents_of(self._for_torch(call), call.inputs, seeds, wanted, along)
+        pushed = self.tangents(call, outputs, along.inputs)
+        if all(seed is None for seed in along.seeds):
+            return pushed, [torch.zeros_like(own) for own, want in zip(call.inputs, wanted, strict=True) if want]
+        filled = [
+            torch.zeros_like(own) if seed is None else seed for own, seed in zip(outputs, along.seeds, strict=True)
+        ]
+        return pushed, self.backward(call, outputs, filled, wanted)
+
+    def _for_torch(self, call: Call) -> Function:
+        """The same steps, in a form that torch can differentiate in every way."""
         (clock, every), by_stages = call.integers, self.by_stages
-        assert by_stages is not None
 
         def advance(inputs: Sequence[Tensor]) -> list[Tensor]:
             fields, parameters = self._named(inputs)
-            actions = parameters.pop(ACTION)
-            return list(by_stages(parameters, make_state(fields, clock), actions, every).values())
+            if by_stages is not None and _overrides(self.operation, "backward"):
+                actions = parameters.pop(ACTION)
+                found: Mapping[str, Tensor] = by_stages(parameters, make_state(fields, clock), actions, every)
+            else:
+                found = self.operation.forward(*self._frames(dataclasses.replace(call, inputs=inputs)), every)
+            return [found[name] for name in fields]
 
-        return gradient_tangents_of(advance, call.inputs, seeds, wanted, along)
+        return advance
 
     def _named(self, inputs: Sequence[Tensor]) -> tuple[Fields, Fields]:
         """The state's fields, and the arrays of `p`."""

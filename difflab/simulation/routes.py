@@ -10,7 +10,7 @@ from difflab.program.state import STARTED, State
 from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Fields, Settings, Stepper
-from difflab.simulation.operation_executor import OperationExecutor
+from difflab.simulation.operation_executor import OperationExecutor, has_tangents
 from difflab.simulation.policies.predicates import TracedPredicate
 from difflab.simulation.refining import RefiningExecutor
 from difflab.simulation.stage_executor import Extension, StageExecutor
@@ -42,7 +42,7 @@ def stepper_for(
     operation = inputs.step.operation
     if operation is not None:
         needs_stages = settings.name == "stepped" or settings.clipping != "none" or extension or STARTED in vars(state)
-        if not needs_stages and not torch_internals.is_in_forward_mode():
+        if not needs_stages and (has_tangents(operation) or not torch_internals.is_in_forward_mode()):
             reals = sim.dt / sim.substeps, sim.limit
             own = OperationExecutor(operation, inputs.program, state, inputs.arrays, reals, by_stages)
             if own.longest_launch(state) > 0:

@@ -30,7 +30,6 @@ class Simulator(Dynamics):
     """
 
     _staged_observe: ClassVar[object] = None  # the `observe` that runs the stages, in place of an outdated copy
-    _has_observe_copy: ClassVar[bool] = False  # whether it, or a parent, has an `observe` under `dl.hook`
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -38,13 +37,12 @@ class Simulator(Dynamics):
             method = getattr(cls, name)
             if inspect.isfunction(method) and method is not _FORWARD and method.__code__ is not _CALL.__code__:
                 setattr(cls, name, as_call(method))
-        cls._has_observe_copy = any(hooks.is_marked(vars(base).get("observe")) for base in cls.__mro__)
         if hooks.is_marked(cls.observe) and hooks.overrides_after(cls, "build", "observe"):
             cls.observe = cls._staged_observe = _by_stages_or(cls.observe)  # type: ignore[method-assign,assignment]
 
     def observe(self, state: State) -> Tensor:
         """What a policy sees, (batch, observation_size): the step's `observation`, or else every float field."""
-        if self._has_observe_copy or self._step_sizes(state).observation is None:
+        if self._step_sizes(state).observation is None:
             return flattened([field for field in fields_of(state).values() if field.is_floating_point()])
         return observation.sense(self, state)
 
@@ -69,7 +67,7 @@ class Simulator(Dynamics):
         if "observe" in vars(self):
             return "torch"
         if observe is _OBSERVE:
-            return "stages" if has_stages and not self._has_observe_copy else "fields"
+            return "stages" if has_stages else "fields"
         if has_stages and observe is type(self)._staged_observe:
             return "stages"
         return "copy" if has_stages and hooks.is_marked(observe) else "torch"

@@ -181,7 +181,7 @@ class _Rules(NamedTuple):
         return _maybe_vectorised(differentiate, [*seeds, *direction.seeds, *direction.inputs])
 
     def _filled(self, seeds: Tangents, outputs: Sequence[Tensor]) -> Sequence[Any]:
-        return _with_zeros(seeds, outputs) if self.needs_results else seeds
+        return _plain(_with_zeros(seeds, outputs) if self.needs_results else seeds)
 
     def tangents(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
         def push_forward(own: Tangents) -> Tangents:
@@ -195,7 +195,14 @@ class _Rules(NamedTuple):
             return self.operation.push_forward(self._call(inputs), _like(inputs, tangents))
 
     def _call(self, inputs: Sequence[Tensor]) -> Call:
-        return Call(inputs, self.integers, self.reals, notes={} if self.notes is None else self.notes)
+        return Call(_plain(inputs), self.integers, self.reals, notes={} if self.notes is None else self.notes)
+
+
+def _plain(tensors: Tangents) -> Sequence[Any]:
+    """Without their tangents, which any torch code in a derivative might carry along."""
+    return (
+        [None if own is None else own.detach() for own in tensors] if torch_internals.is_in_forward_mode() else tensors
+    )
 
 
 def _with_zeros(seeds: Tangents, results: Sequence[Tensor]) -> list[Tensor]:

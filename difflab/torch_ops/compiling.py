@@ -7,18 +7,16 @@ adjoint runs the code again.
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from difflab import torch_internals
 from difflab.runtime.purity import repeats
-from difflab.torch_modes import recordable
 from difflab.torch_ops import bridge, transforms
-from difflab.torch_ops.second_order import gradient_tangents_of
+from difflab.torch_ops.by_duals import gradient_tangents_of, results_and_tangents_of
 from difflab.torch_ops.transforms import Direction, Tangents
 
 INEXACT = ["cuda"]  # devices that do not repeat bit for bit
@@ -157,23 +155,8 @@ class _Opaque(bridge.Primitive):
     def _evaluate_with_duals(
         self, inputs: Sequence[Tensor], tangents: Tangents, integers: Sequence[int]
     ) -> tuple[list[Tensor], Tangents]:
-        with torch.inference_mode(False), torch_internals.forward_mode_inside_op(), torch.no_grad():
-            plain = (
-                [None if own is None else recordable(own) for own in given]
-                for given in (inputs[: self.input_count], tangents)
-            )
-            pairs: Iterable[tuple[Any, Any]] = zip(*plain, strict=False)
-            duals = [
-                own.detach() if tangent is None else forward_ad.make_dual(own.detach(), tangent)
-                for own, tangent in pairs
-            ]
-            results = self._evaluate(duals, integers)
-            found = [torch_internals.tangent_of(result) for result in results]
-        outputs = [result.detach().contiguous() for result in results]
-        pushed = zip(outputs, found, strict=True)
-        return outputs, [
-            torch.zeros_like(own) if new is None and own.is_floating_point() else new for own, new in pushed
-        ]
+        count = self.input_count
+        return results_and_tangents_of(lambda duals: self._evaluate(duals, integers), inputs[:count], tangents[:count])
 
     def _evaluate(self, inputs: Sequence[Tensor], integers: Sequence[int]) -> Sequence[Tensor]:
         constants = (constant() if isinstance(constant, weakref.ref) else constant for constant in self.constants)

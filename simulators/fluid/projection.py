@@ -19,7 +19,7 @@ def projection(
 ) -> list[Any]:
     """The solve starts from `guess` times the fraction `growth`. `is_shown` if its pressure goes into the state."""
     own = {**multigrid.tables(0), "stage": stage}
-    unknown, seed, pairs = {**own, "impulse": impulse}, {"flow": f"grad.{flow}"}, len(grid.wrapping())
+    unknown, seed, pairs = {**own, "impulse": impulse}, {"flow": "grad.free"}, len(grid.wrapping())
     find = [
         multigrid.reset,
         grid.over_faces(measure, flow="free"),
@@ -37,7 +37,9 @@ def projection(
     ]
     residual = [partitions.balance.bind(**unknown, **grid.named_strides), grid.over_faces(diverge, **unknown)]
     residual[:0] = [repeat_in_ghosts.over(pairs).bind(impulse=impulse)] * bool(pairs)
-    solve = dl.Solve(impulse, "divergence", find=find, stages=residual, tolerance=None, substitute=substitute)
+    solve = dl.Solve(
+        impulse, "divergence", find=find, stages=residual, tolerance=None, substitute=substitute, symmetric=True
+    )
     return [solve, grid.over_faces(project, **unknown, flow=flow)]
 
 

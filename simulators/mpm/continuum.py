@@ -13,7 +13,7 @@ from difflab import arguments
 from difflab.errors import RangeError
 from difflab.language import Device, Quantity
 from difflab.migration import mpm as migration
-from difflab.simulators import body_sense, contact, elements
+from difflab.simulators import contact, elements
 from difflab.simulators.mpm import (
     boundaries,
     crowding,
@@ -27,7 +27,6 @@ from difflab.simulators.mpm import (
     solid_tables,
     sparse_grid,
     step,
-    tool_motion,
 )
 from difflab.simulators.mpm.materials import BUILT_IN, DEFAULTS, Stress, are_liquid, assigned
 from difflab.simulators.mpm.scene import MPMScene
@@ -281,15 +280,6 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             **{n: dl.Allowed((count,), each=True, least=0) for n in ("friction_angle", "viscosity") if n in shapes},
             **self._toolkit.allowed(),
         }
-
-    @dl.hook
-    def observe(self, state: dl.State) -> Tensor:
-        def means(field: Tensor) -> Tensor:
-            sums = field.new_zeros(len(field), self._parts, field.shape[2])
-            return sums.index_add(1, self.part.clamp(min=0), self._part_shares()[:, None] * field)
-
-        seen = body_sense.observe(self._clock, state, means(state.x), means(state.v))
-        return torch.cat([seen, tool_motion.observe(state)], 1) if self._toolkit else seen
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:

@@ -4,9 +4,6 @@ A tool's twist is first that which the material has `met`, then what is `planned
 and for a free one `final`, after the pins. A body's centre is a driven tool's pivot, or a free one's centre of mass.
 """
 
-import torch
-from torch import Tensor
-
 import difflab as dl
 from difflab.language import Static, Value, func, ti
 from difflab.simulators.body_sense import GAIN
@@ -144,13 +141,3 @@ def sense(now: dl.Frame, next: dl.Frame, p: dl.Frame, tool: int) -> None:
 
 
 OBSERVED = {2: 10, 3: 19}  # numbers for each tool
-
-
-def observe(state: dl.State) -> Tensor:
-    """`sense`, in torch."""
-    if state.tool_x.shape[2] == 2:
-        turn = torch.stack([state.tool_angle.cos(), state.tool_angle.sin()], 2)
-        spin, torque = state.tool_spin[..., None], state.tool_torque[..., None]
-    else:
-        turn, spin, torque = state.tool_quaternion, state.tool_spin, state.tool_torque
-    return GAIN * torch.cat([state.tool_x, turn, state.tool_v, spin, state.tool_force, torque], 2).flatten(1)

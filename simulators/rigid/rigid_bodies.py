@@ -185,11 +185,6 @@ class RigidBodies(FromScene, dl.Simulator, scene=RigidScene):
         }
 
     @dl.hook
-    def observe(self, state: dl.State) -> Tensor:
-        turning = torch.stack([state.angle.sin(), state.angle.cos(), body_sense.GAIN * state.spin], dim=2).flatten(1)
-        return torch.cat([body_sense.observe(self._clock, state, state.x, state.v), body_sense.GAIN * turning], dim=1)
-
-    @dl.hook
     def appearance(self) -> dict[str, Any]:
         values = self.parameter_values()
         half, radius = (part[0] for part in self._outline(values))

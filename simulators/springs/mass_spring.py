@@ -139,10 +139,6 @@ class MassSpring(FromScene, dl.Simulator, scene=MassSpringScene):
         }
 
     @dl.hook
-    def observe(self, state: dl.State) -> Tensor:
-        return body_sense.observe(self._clock, state, state.x, state.v)
-
-    @dl.hook
     def appearance(self) -> dict[str, Any]:
         return elements.framing(self.default_x) | {"links": self.springs}
 

@@ -61,10 +61,6 @@ class Basin(dl.Simulator):
         return self._boundary
 
     @dl.hook
-    def observe(self, state: dl.State) -> Tensor:
-        return torch.cat([self._clock.read(state), state.height[:, self.gauges[:, 0], self.gauges[:, 1]]], dim=1)
-
-    @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
         if not len(self.paddles):
             return {}

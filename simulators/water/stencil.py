@@ -7,8 +7,10 @@ The two scalar parameters get their gradients from a tangent that is carried for
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from difflab.simulators.water import passes
 
 _MOST_PASSES, _LAUNCH_CELLS = 256, 2**26
 _SLIGHT_DAMPING = 3e-3
+_SCALARS = "courant", "damping"
 _LARGE_POOL_CELLS, _MOST_PASSES_IF_LARGE = 2**17, 64  # threads share such a pool, and each pass widens their halos
 
 
@@ -29,6 +32,8 @@ _LARGE_POOL_CELLS, _MOST_PASSES_IF_LARGE = 2**17, 64  # threads share such a poo
 class Stencil(dl.Operation):
     boundary: str
     substeps: int
+
+    is_linear = True
 
     def longest(self, now: Any) -> int:
         """The stages check their own sizes."""
@@ -41,6 +46,21 @@ class Stencil(dl.Operation):
 
     def forward(self, now: Any, p: Any, every: int) -> Mapping[str, Tensor]:
         height, velocity = self._forward(now, p, every, [self._weights(p, every)])
+        return {"height": height, "velocity": velocity}
+
+    def tangents(self, now: Any, p: Any, every: int, tangents: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        weights, terms = self._weights(p, every), []
+        names = [name for name in _SCALARS if f"p.{name}" in tangents]
+        if names:
+            rates = [np.array(tangents[f"p.{name}"].tolist()).reshape(-1, 1, 1) for name in names]
+            change = np.sum(
+                [rate * self._weights(p, every, by=name) for rate, name in zip(rates, names, strict=True)], 0
+            )
+            terms.append(self._forward(now, p, every, [weights, change]))
+        if "now.height" in tangents or "now.velocity" in tangents or not terms:
+            start = {name: tangents.get(f"now.{name}", torch.zeros_like(own)) for name, own in vars(now).items()}
+            terms.append(self._forward(SimpleNamespace(**start), p, every, [weights]))
+        height, velocity = (functools.reduce(torch.add, field) for field in zip(*terms, strict=True))
         return {"height": height, "velocity": velocity}
 
     def backward(
@@ -61,7 +81,7 @@ class Stencil(dl.Operation):
             if level is not None:
                 velocity = velocity + level * torch.exp(-len(p.action) * p.damping).view(-1, 1, 1)
             found |= {"now.height": height[0], "now.velocity": velocity[0]}
-        for name in (name for name in ("courant", "damping") if f"p.{name}" in wanted):
+        for name in (name for name in _SCALARS if f"p.{name}" in wanted):
             tangents = self._forward(now, p, every, [self._weights(p, every), self._weights(p, every, by=name)])
             products = [(seed * tangent).sum((0, 2, 3)) for seed, tangent in zip(by_field, tangents, strict=True)]
             found[f"p.{name}"] = products[0] + products[1]

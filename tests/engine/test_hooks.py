@@ -211,12 +211,11 @@ def test_a_derived_array_must_have_a_leading_axis():
         Slip()(Slip().initial_state(5))
 
 
-def test_a_built_ins_observe_is_plain_torch():
+def test_a_built_ins_observe_has_second_derivatives():
     sim = MassSpring([[0, 0], [1, 0]], [[0, 1]], dtype=torch.float64)
     sim.ground = 0.0  # an attribute, and no parameter
     start = pickle.loads(pickle.dumps(sim)).initial_state()
     assert torch.autograd.gradgradcheck(lambda x: sim.observe(start.replace(x=x)).sin(), start.x.requires_grad_())
-    assert dl.Simulator.observe(sim, start).shape == (1, 8)
 
 
 def test_a_pickle_holds_no_stages_and_a_simulator_is_freed_at_once():

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad, functional
 import difflab as dl
 from difflab.controllers import MLP
 from difflab.language import func as kernel_function
-from difflab.simulators import MassSpring
+from difflab.simulators import Billiards, MassSpring, RigidBodies, Tank, Water
 from difflab.vision import morphology
 from tests.contract import assert_curvature_is_right
 from tests.engine import test_solve as solving
@@ -331,3 +331,47 @@ def test_a_clip_between_hooked_steps_is_refused():
 def test_further_derivatives_are_refused(take, message):
     with pytest.raises(RuntimeError, match=message):
         take(loss_of(end_of(logistic(), 2)))(torch.rand(4, **DOUBLE))
+
+
+@pytest.mark.parametrize("kind", ["billiards", "rigid bodies"])
+def test_a_ball_that_bounces_under_gravity_has_its_closed_form(kind):
+    """It falls from a height with some speed, and bounces once."""
+    radius, steps, dt = 0.05, 50, 0.01
+    if kind == "billiards":
+        sim = Billiards(radius=radius, walls=[0, 0, 1, 9], dt=dt, **DOUBLE)
+    else:
+        sim = RigidBodies(
+            [[0.5, 0.5]], shape="disc", radius=radius, ground=0.0, friction=0.0, damping=0.0, dt=dt, **DOUBLE
+        )
+
+    def simulated(z):
+        height, speed, gravity, restitution = z
+        x, v, down = (own * z.new_tensor([[0, 1]]) for own in (height, speed, -gravity))
+        x = x + z.new_tensor([0.5, 0])
+        parameters = {"gravity": down, "restitution": restitution}
+        return dl.rollout(sim, sim.initial_state(x=x, v=v), steps, parameters=parameters).x[-1, 0, 0, 1]
+
+    def closed_form(z):
+        height, speed, gravity, restitution = z
+        arrival = (speed**2 + 2 * gravity * (height - radius)).sqrt()
+        left = steps * dt - (speed + arrival) / gravity
+        return radius + restitution * arrival * left - gravity / 2 * left**2
+
+    z = torch.tensor([0.5, 0.3, 9.0, 0.8], **DOUBLE)
+    close(functional.hessian(simulated, z), func.hessian(closed_form)(z), 1e-9)
+
+
+@pytest.mark.parametrize("make", [lambda: Water((6, 7), damping=0.1, **DOUBLE), lambda: Tank((6, 8), **DOUBLE)])
+def test_an_operation_has_the_second_derivatives_of_its_stages(make):
+    sim = make()
+    height = torch.randn_like(sim.initial_state().height)
+
+    def loss(executor):
+        return lambda own: (
+            dl.rollout(sim, sim.initial_state(height=own), 30, every=7, executor=executor).height.sin().sum()
+        )
+
+    direction = torch.randn_like(height)
+    expected = functional.vhp(loss("stepped"), height, direction)[1]
+    close(functional.vhp(loss("auto"), height, direction)[1], expected, 1e-9)
+    close(func.jvp(func.grad(loss("auto")), (height,), (direction,))[1], expected, 1e-9)

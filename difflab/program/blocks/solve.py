@@ -41,6 +41,8 @@ class Solve(Block):
             one launch. Either a `ti.func` `(now, p, vector)` that replaces `vector.flat` by exactly (dr/dx)⁻ᵀ times
             itself, with the bindings of the last stage in `find`. Or bookkeeping stages that write that product of
             `now.right_side` to `now.solution`. They may read a field's gradient too: `.bind(name="grad.field")`.
+        symmetric: You vouch that dr/dx is, so that the stages of `substitute` also serve forward mode. There
+            "grad.field" stands for a tangent.
         explicit: `find` is no search but a computation, such as a long loop, and the stages of `substitute` are its
             adjoint. The residual is its inputs, negated. Tangents then pass through both as through any stage.
     """
@@ -48,7 +50,7 @@ class Solve(Block):
     _substitute: Function | None = None
     _repeats: Sequence[Repeat] = ()
     _substitutes: Sequence[Sweep] = ()
-    _is_explicit = False
+    _is_explicit = _is_symmetric = False
 
     def __init__(
         self,
@@ -60,11 +62,12 @@ class Solve(Block):
         tolerance: float | str | None,
         inverse: Stages = (),
         substitute: Function | Stages | None = None,
+        symmetric: bool = False,
         explicit: bool = False,
     ) -> None:
-        if explicit and (not substitute or callable(substitute)):
-            raise ValueError("An explicit Solve needs bookkeeping stages as its substitute.")
-        self._is_explicit = explicit
+        if (symmetric or explicit) and (not substitute or callable(substitute) or (symmetric and explicit)):
+            raise ValueError("symmetric=True or explicit=True, but not both, goes with stages as the substitute.")
+        self._is_symmetric, self._is_explicit = symmetric, explicit
         buffers = ("", "") if substitute else (f"{unknown}_right_side", f"{unknown}_solution")
         self._names = Solving(unknown, residual, *buffers)
         if tolerance is None and not substitute:
@@ -99,7 +102,10 @@ class Solve(Block):
         for sweep in (sweep for sweep in sweeps if sweep.stage.kind in refused):
             raise TypeError(f"Nothing in {role} has a gradient. Make {sweep.stage.name} a @dl.bookkeeping stage.")
         return [
-            dataclasses.replace(sweep, solve=self._names, role=role, is_explicit=self._is_explicit) for sweep in sweeps
+            dataclasses.replace(
+                sweep, solve=self._names, role=role, is_explicit=self._is_explicit, is_symmetric=self._is_symmetric
+            )
+            for sweep in sweeps
         ]
 
     def _step(self, shapes: Mapping[str, Sequence[Any]], state: Mapping[str, Sequence[int]]) -> Step:

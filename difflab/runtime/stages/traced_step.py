@@ -247,8 +247,10 @@ class TracedStep:
         ]
 
     def has_tangent_in_launch(self, solve: Solving) -> bool:
-        numbers = self.transposed_inverse(solve)
-        return any(number in self._transposable or self.program.sweeps[number].is_explicit for number in numbers)
+        sweeps = {number: self.program.sweeps[number] for number in self.transposed_inverse(solve)}
+        return any(
+            number in self._transposable or own.is_explicit or own.is_symmetric for number, own in sweeps.items()
+        )
 
     def gradients_touched_by(self, number: int) -> set[str]:
         """The labels of the fields whose gradients a sweep is bound to."""

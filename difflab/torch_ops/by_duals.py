@@ -1,4 +1,4 @@
-"""The tangent of a gradient, for an operation that is torch code around other operations."""
+"""Tangents, and those of gradients, for an operation that is torch code around other operations."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,13 +11,19 @@ from difflab.torch_modes import recordable
 from difflab.torch_ops import bridge
 from difflab.torch_ops.transforms import Direction, Tangents
 
+Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+def results_and_tangents_of(
+    function: Function, inputs: Sequence[Tensor], tangents: Tangents
+) -> tuple[list[Tensor], Tangents]:
+    with torch.inference_mode(False), torch_internals.forward_mode_inside_op(), torch.no_grad():
+        results = function([_dual(recordable(own).detach(), new) for own, new in zip(inputs, tangents, strict=True)])
+        return [result.detach().contiguous() for result in results], _tangents(results)
+
 
 def gradient_tangents_of(
-    function: Callable[[Sequence[Tensor]], Sequence[Tensor]],
-    inputs: Sequence[Tensor],
-    seeds: Tangents,
-    wanted: Sequence[bool],
-    direction: Direction,
+    function: Function, inputs: Sequence[Tensor], seeds: Tangents, wanted: Sequence[bool], direction: Direction
 ) -> tuple[Tangents, list[Tensor]]:
     """As `Primitive.gradient_tangents`, by a backward pass on dual tensors."""
     with torch_internals.autograd_inside_op(), torch_internals.forward_mode_inside_op(), bridge.tangents_recorded():
@@ -32,14 +38,17 @@ def gradient_tangents_of(
         if reached:
             with torch.autograd.set_multithreading_enabled(False):  # a checkpoint must still see `tangents_recorded`
                 found = torch.autograd.grad(reached, sources, weights, allow_unused=True)
-        pushed = [_tangent(own, own) if own.is_floating_point() else None for own in results]
-        return pushed, list(map(_tangent, found, sources))
+        return _tangents(results), list(map(_tangent, found, sources))
 
 
 def _dual(value: Tensor, tangent: Tensor | None) -> Tensor:
     return value if tangent is None else forward_ad.make_dual(value.contiguous(), recordable(tangent).detach())
 
 
+def _tangents(results: Sequence[Tensor]) -> Tangents:
+    return [_tangent(own, own) if own.is_floating_point() else None for own in results]
+
+
 def _tangent(dual: Tensor | None, like: Tensor) -> Tensor:
     tangent = None if dual is None else torch_internals.tangent_of(dual)
-    return torch.zeros_like(like.detach()) if tangent is None else tangent.detach().clone()
+    return torch.zeros_like(like.detach()) if tangent is None else tangent.detach()
