@@ -131,7 +131,7 @@ class Dynamics(PhysicalModule):
         return None
 
     @hooks.default
-    def tangent_basis(self, state: State) -> Mapping[str, Tensor]:
+    def tangent_basis(self, state: State) -> Mapping[Any, Tensor]:
         return {}
 
     @hooks.default

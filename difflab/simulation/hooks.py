@@ -52,7 +52,8 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     - `observe(self, state)` replaces the step's `observation`. With the mark, you vouch that it equals those stages,
       which so stay in use.
     - `tangent_basis(self, state)` returns a tensor (batch, size, freedoms) for each field that has fewer freedoms than
-      numbers, as a quaternion has. Its columns are the flattened field's rates along each, in torch.
+      numbers, as a quaternion has. Its columns are the flattened field's rates along each, in torch. Under the key
+      `(field, first)`, it is for `size` entries from that one on.
     - `smooth_below(self, size)` is called by `gradcheck`, on its copy. Physics that has no derivative at 0, as a
       limiter has not, may then be linear below `size`, which is far above the shortest finite difference.
 

@@ -18,7 +18,7 @@ from difflab.migration import robots
 from difflab.simulators.articulated.model import derived, meshes, poses, saving
 from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
 from difflab.simulators.articulated.model.loading import PLANE, load
-from difflab.simulators.articulated.model.quaternions import product, rotated
+from difflab.simulators.articulated.model.quaternions import product, rates, rotated
 from difflab.simulators.articulated.model.refusals import INTEGRATORS, refuse_parameters
 from difflab.simulators.articulated.step import StepBuilder
 
@@ -157,9 +157,9 @@ class Articulated(dl.Simulator):
         return poses.like(self.gravity, least), poses.like(self.gravity, most)
 
     @dl.hook
-    def tangent_basis(self, state: dl.State) -> Mapping[str, Tensor]:
+    def tangent_basis(self, state: dl.State) -> Mapping[Any, Tensor]:
         """MuJoCo's: `qpos` changes as it would with each entry of `qvel`."""
-        return {"qpos": poses.rates(self._tables, state.qpos)} if len(self._tables["quaternion_dof"]) else {}
+        return {("qpos", at): rates(state.qpos[:, at : at + 4]) for at in self._tables["quaternion_qpos"].tolist()}
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:

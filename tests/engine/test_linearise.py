@@ -166,10 +166,13 @@ def with_basis(bases):
     return Chain(state=state, stages=[pull.over(N - 1), advance.over(N)], dt=0.004, **given)
 
 
-@given(strategies.integers(0, N), strategies.integers(0, N))
-def test_any_basis_gives_least_squares(places, speeds):
-    x, v = torch.randn(1, N, places, **DOUBLE), torch.randn(1, N, speeds, **DOUBLE)
-    sim, basis = with_basis({"x": x, "v": v}), torch.block_diag(x[0], v[0])
+@given(strategies.integers(0, N), strategies.integers(0, 3), strategies.integers(0, 3))
+def test_any_basis_gives_least_squares(places, speeds, first):
+    x, v = torch.randn(1, N, places, **DOUBLE), torch.randn(1, 3, speeds, **DOUBLE)
+    sim, basis = (
+        with_basis({("v", first): v, "x": x}),
+        torch.block_diag(x[0], torch.eye(first), v[0], torch.eye(3 - first)),
+    )
     (A, B), found = (dl.linearise(sim, sim.initial_state(2), tangent_space=own) for own in (False, True))
     close(found[0], basis.pinverse() @ A @ basis, 1e-7)
     close(found[1], basis.pinverse() @ B, 1e-7)
@@ -181,6 +184,8 @@ def test_any_basis_gives_least_squares(places, speeds):
         (torch.ones(1, N, 1), "must return a dict"),
         ({"y": torch.ones(1, N, 1)}, "Unknown float field 'y'"),
         ({"x": torch.ones(N, 1)}, r"\(batch, size, freedoms\) = \(1, 6, ...\), not shape \(6, 1\)"),
+        ({("x", 5): torch.ones(1, 2, 1)}, "first of 2 entries of 'x' must be at most 4"),
+        ({("x", 1): torch.ones(1, 2, 1), ("x", 2): torch.ones(1, 2, 1)}, "two bases for one entry"),
         ({"x": torch.ones(1, N, 7)}, "7 freedoms"),
         ({"x": torch.ones(1, N, 2)}, "independent"),
         ({"x": torch.zeros(1, N, 1)}, "independent"),

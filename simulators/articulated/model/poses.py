@@ -12,10 +12,6 @@ from difflab.simulators.articulated.dynamics.tree import BALL, FREE, HINGE, SLID
 from difflab.simulators.articulated.model.quaternions import product, rotated
 from difflab.simulators.articulated.model.topology import Tables
 
-# q (0, ω) is a matrix times ω. Its entries are these of q, with these signs.
-_RATE_ENTRIES = (1, 2, 3), (0, 3, 2), (3, 0, 1), (2, 1, 0)
-_RATE_SIGNS = (-1, -1, -1), (1, -1, 1), (1, 1, -1), (-1, 1, 1)
-
 
 def like(example: Tensor, array: Any) -> Tensor:
     return torch.as_tensor(array, dtype=example.dtype, device=example.device)
@@ -37,20 +33,6 @@ def link_poses(t: Tables, place: Tensor, turn: Tensor, qpos: Tensor) -> tuple[Te
         above = turn[..., parents, :]
         place, turn, parents = place[..., parents, :] + rotated(above, place), product(above, turn), parents[parents]
     return place, turn
-
-
-def rates(t: Tables, qpos: Tensor) -> Tensor:
-    """Of qpos with each entry of qvel, (batch, nq, nv). A quaternion q changes at q (0, ω) / 2, for its own axes' ω."""
-    nq, nv = qpos.shape[1], len(t["dof_parent"])
-    first, dof = t["quaternion_qpos"][:, None, None], t["quaternion_dof"][:, None, None]
-    places = (first + np.arange(4)[:, None]) * nv + dof + np.arange(3)
-    plain, places, sources = (
-        torch.as_tensor(indices.ravel(), dtype=torch.int64, device=qpos.device)
-        for indices in (t["plain_qpos"] * nv + t["plain_dof"], places, first + _RATE_ENTRIES)
-    )
-    turning = qpos.index_select(1, sources) * like(qpos, np.tile(np.ravel(_RATE_SIGNS), len(first)) / 2)
-    found = qpos.new_zeros(len(qpos), nq * nv).index_fill_(1, plain, 1).index_copy_(1, places, turning)
-    return found.view(len(qpos), nq, nv)
 
 
 def _jointed(t: Tables, place: Tensor, turn: Tensor, qpos: Tensor) -> tuple[Tensor, Tensor]:

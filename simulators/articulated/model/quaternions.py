@@ -21,3 +21,11 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 def rotated(q: Tensor, vector: Tensor) -> Tensor:
     twice = 2 * cross(q[..., 1:], vector)
     return vector + q[..., :1] * twice + cross(q[..., 1:], twice)
+
+
+def rates(q: Tensor) -> Tensor:
+    """(..., 4, 3): how q changes as it spins about each of its own axes, which is q (0, ω) / 2."""
+    w, x, y, z = (q / 2).unbind(-1)
+    minus_x, minus_y, minus_z = -x, -y, -z
+    entries = minus_x, minus_y, minus_z, w, minus_z, y, z, w, minus_x, minus_y, x, w
+    return torch.unflatten(torch.stack(entries, -1), -1, (4, 3))
