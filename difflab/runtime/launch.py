@@ -37,6 +37,11 @@ class Binding:
         self.variables = [slot for slot in slots if slot not in constants]
         self._places = [place for place, slot in enumerate(slots, len(NUMBERS)) if slot not in constants]
         self._words = [0] * len(NUMBERS) + [address(constants[slot]) if slot in constants else 0 for slot in slots]
+        self._variants: dict[Planner, Binding] = {}
+
+    def variant(self, planner: Planner) -> "Binding":
+        """Of the same constants, which is kept for as long as this is."""
+        return self._variants.get(planner) or self._variants.setdefault(planner, Binding(planner, self.constants))
 
     def words(self, variables: Sequence[Tensor], clock: int, numbers: Numbers) -> list[int]:
         """For a plan's `keys`."""

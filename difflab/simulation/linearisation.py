@@ -11,7 +11,7 @@ from difflab import arguments
 from difflab.errors import SimulationError
 from difflab.language import Quantity
 from difflab.program.blocks.solve import is_substitution
-from difflab.program.program import ACTION, Slot
+from difflab.program.program import ACTION, Program, Slot
 from difflab.program.state import State, batch_of, fields_of, flattened, make_state
 from difflab.quantities import as_tensor
 from difflab.runtime.divergence import check_finite
@@ -27,7 +27,7 @@ from difflab.torch_modes import is_traced, recordable
 from difflab.torch_ops.columns import Columns
 
 _PIECE_BYTES = 2**26  # of the histories of the copies that run at once
-_ROW_OVER_COLUMN = 3  # in cost. A row needs a run of the step and its adjoint, and columns share one run.
+_ROW_OVER_COLUMN = 4  # in cost, which varies from 2.6 to 7. A row needs a run of the step and its adjoint.
 
 
 def linearise(
@@ -146,10 +146,13 @@ def _suits_forward_mode(point: _Point) -> bool:
     if is_traced() or sim._is_intercepted() or (point.varied and (sim._has_hook("derive") or sim._has_own_values())):
         return False
     step = sim._assembled_step(point.state)
-    sweeps = step.program.sweeps
-    is_generated = all(own.stage.is_generated or is_substitution(own) for own in sweeps if own.is_differentiated)
-    is_native = not step.program.is_seen_by_torch and not step.program.has_substitution
-    return is_generated and is_native and not step.operation
+    return not step.operation and step.program.memo.call(_is_generated, step.program)
+
+
+def _is_generated(program: Program) -> bool:
+    if program.is_seen_by_torch or program.has_substitution:
+        return False
+    return all(own.stage.is_generated or is_substitution(own) for own in program.sweeps if own.is_differentiated)
 
 
 def _in_pieces(
@@ -186,16 +189,9 @@ def _by_columns(point: _Point) -> Tensor:
 
 def _columns(point: _Point, columns: range) -> Tensor:
     """(batch, n, those columns), from one launch."""
-    units = point.action.new_zeros(len(columns), sum(point.widths))
-    units.diagonal(columns.start).fill_(1)
     slots = [*(Slot("state", name) for name in point.floats), Slot("action", ACTION)]
     slots += [Slot("parameter", name) for name in point.varied]
-    parts = zip(slots, units.split(point.widths, dim=1), point.inputs, strict=True)
-    tangents = {slot: part.reshape(len(columns), *own.shape[1:]) for slot, part, own in parts}
-    for name, allowed in point.sim._declarations().items() if point.varied else ():
-        if name in point.varied:
-            tangents[Slot("parameter", name)] = allowed._spread(tangents[Slot("parameter", name)])
-    launch = Columns(tangents)
+    launch = Columns(tuple((slot, own.shape[1:]) for slot, own in zip(slots, point.inputs, strict=True)), columns)
     point.next_state = make_state(point.executor.step(point.state, point.action, launch), point.state.clock + 1)
     return launch.found.to(point.action.dtype)
 

@@ -83,7 +83,8 @@ class StepBuilder:
 
     def step(self) -> dl.Step:
         rest = self.runge_kutta() if self.m.integrator == "RK4" else self.euler()
-        stages = integration.start.over(len(self.m.qpos0)), rest, rounding.check_places, rounding.judge_rounding
+        start = integration.start_place.over(len(self.m.qpos0)), integration.start_velocity.over(self.dofs)
+        stages = *start, rest, rounding.check_places, rounding.judge_rounding
         shared: dict[str, Any] = {"blocks_needed": dl.integers(), "needs_float64": dl.integers(), "rounding": 3}
         actuators = int(self.t["actuators"])
         return dl.Step(stages, scratch=self.scratch() | shared, action_size=actuators, float64_if="needs_float64")

@@ -44,9 +44,9 @@ def modes(monkeypatch):
     return used
 
 
-@pytest.mark.parametrize("batch", [1, 2, 11])
-def test_tangents_as_lanes_on_one_thread_and_on_several(batch, shared_by_threads, modes, device):
-    sim = chain(substeps=3, device=device)
+@pytest.mark.parametrize(("batch", "substeps"), [(1, 1), (1, 3), (2, 1), (11, 3)])
+def test_tangents_as_lanes_on_one_thread_and_on_several(batch, substeps, shared_by_threads, modes, device):
+    sim = chain(substeps=substeps, device=device)
     assert_chain_is_right(sim, batch)
     with shared_by_threads():
         assert_chain_is_right(sim, batch)
@@ -105,6 +105,34 @@ def test_a_stage_that_overwrites_what_it_read():
     x = torch.rand(5, 8, **DOUBLE) + 0.5
     expected = torch.func.vmap(torch.func.jacrev(lambda x: x.prod() * x))(x)
     close(dl.linearise(sim, sim.initial_state(x=x))[0], expected)
+
+
+@dl.stage
+def blend(now, next, p, i):
+    now.target[i] += now.first[i] * ti.sin(now.second[(i + 1) % 9])
+
+
+@dl.stage
+def keep(now, next, p, i):
+    next.target[i] = now.first[i] + now.second[i]
+
+
+@given(strategies.randoms(use_true_random=False))
+def test_stages_pass_over_only_tangents_that_are_zero(draw):
+    names, stages = ["a", "b", "c"], []
+    for target in "uvw":
+        stages += [
+            blend.over(9).bind(target=target, first=draw.choice(names), second=draw.choice(names))
+            for _ in range(draw.randint(1, 2))
+        ]
+        names.append(target)
+    stages += [keep.over(9).bind(target=own, first=draw.choice(names), second=draw.choice(names)) for own in "abc"]
+    state = {name: torch.rand(9, **DOUBLE) for name in "abc"}
+    sim = dl.Simulator(state=state, scratch=dict.fromkeys("uvw", 9), stages=stages)
+    forward = dl.linearise(sim, sim.initial_state(2))[0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(linearisation, "_ROW_OVER_COLUMN", 0)
+        close(forward, dl.linearise(sim, sim.initial_state(2))[0])
 
 
 def test_an_error_names_the_environment_of_the_whole_batch(monkeypatch):

@@ -6,11 +6,15 @@ from difflab.simulators.articulated.spatial import exponential, product, quatern
 
 
 @stage
-def start(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+def start_place(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     """The dynamics read `q` and `v`, since Runge-Kutta also needs them away from the state."""
     now.q[i] = now.qpos[i]
-    if i < now.v.shape[0]:
-        now.v[i] = now.qvel[i]
+
+
+@stage
+def start_velocity(now: dl.Frame, next: dl.Frame, p: dl.Frame, d: int) -> None:
+    """In a stage of its own, so that a Jacobian's columns for it pass over what depends on the place alone."""
+    now.v[d] = now.qvel[d]
 
 
 @stage

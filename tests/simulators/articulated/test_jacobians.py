@@ -9,7 +9,7 @@ import difflab as dl
 from difflab.simulators import Articulated
 from tests.helpers import close
 from tests.simulators.articulated import oracle
-from tests.simulators.articulated.random_models import tag
+from tests.simulators.articulated.random_models import random_model, tag
 
 
 def puppet(integrator):
@@ -65,3 +65,15 @@ def test_both_modes_agree_over_substeps_of_runge_kutta_while_contacts_outgrow_th
     monkeypatch.setattr("difflab.simulation.linearisation._ROW_OVER_COLUMN", 0)
     for pair in zip(forward, dl.linearise(robot, state, tangent_space=True), strict=True):
         close(*pair, 1e-9 if dtype == torch.float64 else 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_both_modes_agree_on_random_models(seed, monkeypatch):
+    m = oracle.converged(random_model(seed))
+    run, robot = oracle.wander(m, seed, 100), Articulated(m, dtype=torch.float64)
+    state, ctrl = robot.initial_state(qpos=run.qpos[10:100:30], qvel=run.qvel[10:100:30]), run.ctrl[10:100:30]
+    forward = dl.linearise(robot, state, ctrl)
+    monkeypatch.setattr("difflab.simulation.linearisation._ROW_OVER_COLUMN", 0)
+    for pair in zip(forward, dl.linearise(robot, state, ctrl), strict=True):
+        close(*pair, 1e-8)
