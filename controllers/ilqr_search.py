@@ -124,7 +124,7 @@ class Search:
     def continued(self, plan: Plan) -> _Run | None:
         """The rest of an earlier plan, whose last action is held: with its feedback or without, whichever is better."""
         path = plan.path
-        if path.actions.shape[:2] != (self._horizon, self._batch) or path.actions.dtype != self._sim.dtype:
+        if len(path.actions) != self._horizon or _types(states.own_fields(path[0])) != _types(self._start):
             return None
         actions = torch.cat([path.actions[1:], path.actions[-1:]])[:, :, None].expand(-1, -1, 2, -1)
         gains = torch.cat([plan.gains[1:], torch.zeros_like(plan.gains[:1])])
@@ -300,6 +300,10 @@ class Search:
                 f"not {tuple(found.shape)}."
             )
         return found.expand(frames, batch, -1)
+
+
+def _types(fields: Mapping[str, Tensor]) -> dict[str, object]:
+    return {name: (field.shape, field.dtype, field.device) for name, field in fields.items()}
 
 
 def _adapted(damping: Tensor, length: Tensor) -> Tensor:
