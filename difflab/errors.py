@@ -16,4 +16,4 @@ class RangeError(ValueError):
 
 
 class GradientError(AssertionError):
-    """`gradcheck` found a gradient that disagrees with finite differences."""
+    """`gradcheck` found a derivative that disagrees with finite differences."""

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import taichi as ti
 import torch
@@ -185,3 +186,161 @@ def test_a_wrong_kernel_on_a_tape_is_named():
 
     with pytest.raises(dl.GradientError, match=r"kernel 'advance' is wrong for f\."):
         dl.gradcheck(run, torch.rand(3))
+
+
+def sine(tangent=1.0, backward=torch.cos):
+    """With so many times the right tangent, or with none."""
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.save_for_forward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, seed):
+            return seed * backward(*ctx.saved_tensors)
+
+    if tangent is not None:
+        Sine.jvp = staticmethod(lambda ctx, change: tangent * change * ctx.saved_tensors[0].cos())
+    return Sine.apply
+
+
+def test_a_wrong_tangent_of_a_weak_input_is_caught_and_its_mode_is_named():
+    def check(function, **keywords):
+        return dl.gradcheck(lambda x, y: x.exp() + 0.01 * function(y), torch.rand(4), torch.rand(4), **keywords)
+
+    check(sine(), forward_mode=True)
+    check(sine(1.001), forward_mode=False)
+    with pytest.raises(dl.GradientError, match=r"forward mode is wrong.* the jvp .*differences: inputs\[1\]: [^;]*$"):
+        check(sine(1.001))
+    with pytest.raises(dl.GradientError, match="In reverse mode"):
+        check(sine(backward=torch.sin))
+
+
+def adds_slope(now, next, p, grad):
+    grad.now.x += grad.next.x * now.x.cos()
+
+
+@dl.array_stage(adjoint=adds_slope)
+def in_numpy(now, next, p):
+    next.x = torch.from_numpy(np.sin(now.x.detach().numpy()))
+
+
+@dl.bookkeeping
+def find_root(now, next, p, i):
+    now.root[i] = ti.sqrt(now.x[i])
+
+
+def implicitly(now, next, p, i, grad):
+    grad.now.x[i] += grad.next.x[i] / (2 * now.root[i])
+
+
+@dl.stage(adjoint=implicitly)
+def take_root(now, next, p, i):
+    next.x[i] = now.root[i] + 0 * now.x[i]
+
+
+def mean_slope(now, next, p, i, grad):
+    grad.now.x[i] += grad.next.x[i] * ti.select(now.x[i] == 0, 0.5, ti.select(now.x[i] > 0, 1.0, 0.0))
+
+
+@dl.stage(adjoint=mean_slope)
+def rectify_evenly(now, next, p, i):
+    next.x[i] = now.x[i] if now.x[i] > 0 else 0.0
+
+
+def of_two(*stages, x=(0.5, 2.0)):
+    return dl.Simulator(state={"x": list(x)}, scratch={"root": 2}, stages=stages)
+
+
+def root_by_an_op():
+    def take(x: Array, root: Array, y: Array):
+        for i in x:
+            y[i] = root[i] + 0 * x[i]
+
+    def adjoint(x: Array, root: Array, y: Array, dx: Array, droot: Array, dy: Array):
+        for i in x:
+            dx[i] += dy[i] / (2 * root[i])
+
+    op = dl.op(outputs={"y": "x"}, adjoint=adjoint)(take)
+    return lambda x: op(x, x.detach().sqrt()), torch.rand(3) + 1
+
+
+REVERSE_ONLY = {
+    "no jvp": (lambda: (sine(None), torch.rand(3)), "forward mode is refused, and so not checked.* jvp"),
+    "NumPy": (lambda: [of_two(in_numpy)], "forward mode is refused.* stage in_numpy itself"),
+    "a stage's adjoint": (
+        lambda: [of_two(find_root.over(2), take_root.over(2))],
+        r"forward mode is wrong.* stage 'take_root' itself.* for now\.\w+.* tangent_from_adjoint=True",
+    ),
+    "a kink": (lambda: [of_two(rectify_evenly.over(2), x=(0.0, 1.0)), None, 1], "stage 'rectify_evenly' itself"),
+    "an op's adjoint": (root_by_an_op, "forward mode is wrong.* kernel 'take' itself.* for x"),
+}
+
+
+@pytest.mark.parametrize("case", REVERSE_ONLY)
+def test_code_for_reverse_mode_alone_passes_with_a_warning_unless_tangents_are_required(case):
+    make, message = REVERSE_ONLY[case]
+    given = make()
+    with pytest.warns(UserWarning, match=message) as warned:
+        assert max(dl.gradcheck(*given).values()) < 1e-5
+    assert [own.filename for own in warned] == [__file__]
+    with pytest.raises(dl.GradientError, match=message):
+        dl.gradcheck(*given, forward_mode=True)
+
+
+def test_the_cure_that_the_warning_gives_works():
+    cured = dl.stage(take_root.__wrapped__, adjoint=implicitly, tangent_from_adjoint=True)
+    dl.gradcheck(of_two(find_root.over(2), cured.over(2)), forward_mode=True)
+
+
+def test_second_derivatives_are_checked_in_both_modes_and_only_on_request():
+    assert max(dl.gradcheck(chain(), steps=5, forward_mode=True, second_order=True).values()) < 1e-5
+    dl.gradcheck(lambda x, n: 2 * x, torch.rand(3), torch.tensor(1), forward_mode=True, second_order=True)
+    flat, x = sine(backward=lambda x: x.detach().cos()), torch.rand(3)
+    dl.gradcheck(flat, x)
+    with pytest.raises(dl.GradientError, match=r"second derivatives are wrong.* a detach.* In second order"):
+        dl.gradcheck(flat, x, second_order=True)
+    with pytest.raises(dl.GradientError, match="forward mode over reverse is wrong"):
+        dl.gradcheck(sine(backward=lambda x: sine(2.0)(x + torch.pi / 2)), x, second_order=True)
+
+
+def test_a_second_derivative_that_is_refused_or_on_a_kink_is_called_so():
+    with pytest.raises(dl.GradientError, match=r"second derivatives are refused.*find_root"):
+        dl.gradcheck(of_two(find_root.over(2), refine_root.over(2).bind(rounds=1)), steps=2, second_order=True)
+    with pytest.raises(dl.GradientError, match="The gradient has a kink"):
+        dl.gradcheck(lambda x: x + x.relu().square(), torch.zeros(3), second_order=True)
+
+
+@dl.stage
+def refine_root(now, next, p, i):
+    root = now.root[i]
+    for _ in range(p.rounds):
+        root = (root + now.x[i] / root) / 2
+    next.x[i] = root
+
+
+def test_a_root_with_one_newton_step_is_blamed_for_its_second_derivative():
+    def check(rounds):
+        vouched = dl.bookkeeping(find_root.__wrapped__, second_order=True)
+        dl.gradcheck(of_two(vouched.over(2), refine_root.over(2).bind(rounds=rounds)), steps=2, second_order=True)
+
+    check(2)
+    with pytest.raises(dl.GradientError, match="a root that stage 'find_root' finds has two Newton steps"):
+        check(1)
+
+
+def test_a_kernel_whose_adjoint_is_right_only_at_the_point_is_named():
+    def exponential(x: Array, y: Array):
+        for i in x:
+            y[i] = ti.exp(x[i])
+
+    def at_zero(x: Array, y: Array, dx: Array, dy: Array):
+        for i in x:
+            dx[i] += dy[i]
+
+    op = dl.op(outputs={"y": "x"}, adjoint=at_zero)(exponential)
+    with pytest.raises(dl.GradientError, match="The second derivative of kernel 'exponential' is wrong for x"):
+        dl.gradcheck(op, torch.zeros(3), second_order=True)

@@ -1,1 +1,1 @@
-"""Holds a gradient to finite differences, and names the stage that is wrong."""
+"""Holds derivatives to finite differences, and names the stage that is wrong."""

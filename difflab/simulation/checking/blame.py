@@ -1,17 +1,19 @@
 """After a failed gradient check, tries each kernel and stage alone to find the one that is wrong."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence, Set
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from difflab.errors import SimulationError
 from difflab.program.program import Workspace
-from difflab.program.stages import GRADIENT
-from difflab.simulation.checking.differences import Comparison, Values, compare
+from difflab.program.stages import GRADIENT, Stage
+from difflab.simulation.checking.differences import Comparison, Differences, Evaluate, RefusalError, Values
 from difflab.simulation.checking.probes import StageProbes
+from difflab.simulation.checking.second_order import gradient_of
 from difflab.torch_ops.advance import Advance
 from difflab.torch_ops.bridge import Call, Primitive
 
@@ -25,34 +27,95 @@ _NO_CULPRIT = (
     "short of float64's digits or has a wrong substitute, a detach, or a jump or kink at this very point."
 )
 _Item = TypeVar("_Item")
+Calls = Sequence[tuple[Primitive, Call]]
+Findings = Iterator[tuple[str, Mapping[str, Comparison]]]
 
 
-def culprit(calls: Sequence[tuple[Primitive, Call]], tolerance: float) -> str:
+class _Method(NamedTuple):
+    """How to find the wrong derivatives of a kernel, and of which stages."""
+
+    of_kernel: Callable[[Evaluate, Values, float], Mapping[str, Comparison]]
+    is_suspect: Callable[[Stage], bool]
+    is_one_sided: bool = False
+
+
+def wrong_adjoint(calls: Calls, tolerance: float) -> str:
     """A sentence that names the first stage or kernel whose adjoint is wrong on its own, where it is smooth."""
     if any(tensor.dtype == torch.float32 for _, call in calls for tensor in call.inputs):
         return _SINGLE_PRECISION
-    jagged: dict[str, None] = {}
+    # A finishing step gives its part of the gradient elsewhere.
+    first, jagged = _first_smooth(_findings(calls, tolerance, _Method(_wrong_gradients, lambda own: not own.finish)))
+    if first:
+        return "The adjoint of {} is wrong for {}.".format(*first)
+    places = "; ".join(f"{name} for {source}" for name, source in jagged)
+    return _NO_CULPRIT + (f" On a kink or a jump, and so not judged: {places}." if jagged else "")
+
+
+def adjoint_without_tangent(calls: Calls, tolerance: float) -> str | None:
+    """Names a stage or kernel whose written adjoint is not its own derivative, which is what a tangent takes."""
+
+    def is_suspect(stage: Stage) -> bool:
+        return stage.adjoint is not None and not stage.tangent_from_adjoint and not stage.finish
+
+    # At a kink a tangent has the slope of one side, and a written adjoint may have the mean of both.
+    first, jagged = _first_smooth(_findings(calls, tolerance, _Method(_wrong_tangents, is_suspect, is_one_sided=True)))
+    name, sources = first or next(iter(jagged), (None, None))
+    if name is None:
+        return None
+    cure = " For the adjoint's transpose, give the stage tangent_from_adjoint=True." * name.startswith("stage")
+    return f"Forward mode differentiates {name} itself, which disagrees with its written adjoint for {sources}.{cure}"
+
+
+def wrong_curvature(calls: Calls, tolerance: float) -> str:
+    """Names the kernel whose second derivative is wrong on its own, or else the stages that could be the cause."""
+
+    def of_kernel(evaluate: Evaluate, values: Values, tolerance: float) -> Mapping[str, Comparison]:
+        with contextlib.suppress(RuntimeError):  # it has none for one of its inputs
+            return _wrong_gradients(gradient_of(evaluate, values), values, tolerance)
+        return {}
+
+    if first := _first_smooth(_findings(calls, tolerance, _Method(of_kernel, lambda _: False)))[0]:
+        return "The second derivative of {} is wrong for {}.".format(*first)
+    programs = (operation.binding.planner.program for operation, _ in calls if isinstance(operation, Advance))
+    stages = list(dict.fromkeys(sweep.stage for program in programs for sweep in program.sweeps))
+    vouched = " or ".join(repr(stage.name) for stage in stages if stage.second_order)
+    written = " or ".join(repr(stage.name) for stage in stages if stage.adjoint is not None)
+    hints = [f"See whether a root that stage {vouched} finds has two Newton steps after it."] * bool(vouched)
+    hints += [f"See whether the adjoint of stage {written} is right at points nearby too."] * bool(written)
+    return " ".join(hints) or "Look for a detach, or a backward that torch cannot follow."
+
+
+def _first_smooth(findings: Findings) -> tuple[tuple[str, str] | None, dict[tuple[str, str], None]]:
+    """The first name that is wrong where it is smooth, with its inputs. And those before it, which are not smooth."""
+    jagged: dict[tuple[str, str], None] = {}
+    for name, missed in findings:
+        if wrong := [source for source, comparison in missed.items() if comparison.is_smooth]:
+            return (name, ", ".join(wrong)), jagged
+        jagged |= dict.fromkeys((name, source) for source in missed)
+    return None, jagged
+
+
+def _findings(calls: Calls, tolerance: float, method: _Method) -> Findings:
     for kind in dict.fromkeys(_kind(operation) for operation, _ in calls):
         for operation, call in _spread([pair for pair in calls if _kind(pair[0]) == kind]):
             call = dataclasses.replace(call, inputs=[tensor.detach() for tensor in call.inputs])
-            is_staged = isinstance(operation, Advance)
-            for name, found in _stages(operation, call, tolerance) if is_staged else _whole(operation, call, tolerance):
-                missed = {source: comparison for source, comparison in found.items() if comparison.error > tolerance}
-                if wrong := [source for source, comparison in missed.items() if comparison.is_smooth]:
-                    return f"The adjoint of {name} is wrong for {', '.join(wrong)}."
-                jagged |= dict.fromkeys(f"{name} for {source}" for source in missed)
-    unjudged = f" On a kink or a jump, and so not judged: {'; '.join(jagged)}." if jagged else ""
-    return _NO_CULPRIT + unjudged
+            yield from (_stages if isinstance(operation, Advance) else _whole)(operation, call, tolerance, method)
 
 
 def _kind(operation: Primitive) -> object:
     return operation.binding.planner if isinstance(operation, Advance) else operation
 
 
-Findings = Iterator[tuple[str, Mapping[str, Comparison]]]
+def _wrong_gradients(evaluate: Evaluate, values: Values, tolerance: float) -> Mapping[str, Comparison]:
+    differences = Differences(evaluate, values, tolerance)
+    return differences.wrong(differences.of_gradients())
 
 
-def _whole(operation: Primitive, call: Call, tolerance: float) -> Findings:
+def _wrong_tangents(evaluate: Evaluate, values: Values, tolerance: float) -> Mapping[str, Comparison]:
+    return Differences(evaluate, values, tolerance).tangents_against_gradients()
+
+
+def _whole(operation: Primitive, call: Call, tolerance: float, method: _Method) -> Findings:
     names = operation.input_names
 
     def evaluate(values: Values) -> list[Tensor]:
@@ -61,24 +124,24 @@ def _whole(operation: Primitive, call: Call, tolerance: float) -> Findings:
             return operation(*inputs, integers=call.integers, reals=call.reals)
 
     floats = {name: given for name, given in zip(names, call.inputs, strict=True) if given.is_floating_point()}
-    try:
-        yield operation.name, compare(evaluate, floats, tolerance)
-    except SimulationError:
-        return
+    with contextlib.suppress(SimulationError, RefusalError):
+        yield operation.name, method.of_kernel(evaluate, floats, tolerance)
 
 
-def _stages(operation: Primitive, call: Call, tolerance: float) -> Findings:
+def _stages(operation: Primitive, call: Call, tolerance: float, method: _Method) -> Findings:
     assert isinstance(operation, Advance)
+    sweeps = enumerate(operation.binding.planner.program.sweeps)
+    suspects = {n: sweep.stage for n, sweep in sweeps if sweep.is_differentiated and method.is_suspect(sweep.stage)}
+    if not suspects:
+        return
     stages = StageProbes(operation, call)
     run = stages.workspace
     for substep in _spread(range(run.actions.shape[1] * run.program.substeps)):
-        for number, sweep in enumerate(run.program.sweeps):
-            # A finishing step gives its part of the gradient elsewhere.
-            if sweep.is_differentiated and not sweep.stage.finish:
-                yield f"stage '{sweep.stage.name}'", _probe(stages, number, substep, tolerance)
+        for number, stage in suspects.items():
+            yield f"stage '{stage.name}'", _probe(stages, number, substep, tolerance, method.is_one_sided)
 
 
-def _probe(stages: StageProbes, number: int, t: int, tolerance: float) -> dict[str, Comparison]:
+def _probe(stages: StageProbes, number: int, t: int, tolerance: float, is_one_sided: bool) -> dict[str, Comparison]:
     run, scratch = stages.workspace, stages.scratch
 
     def fields(workspace: Workspace, labels: Set[str]) -> dict[str, Tensor]:
@@ -102,7 +165,10 @@ def _probe(stages: StageProbes, number: int, t: int, tolerance: float) -> dict[s
         return fields(gradients, reads - writes)
 
     reads, writes = stages.touched_by(number)
-    found = compare(evaluate, fields(run, reads - writes), tolerance, pullback) if writes else {}
+    if not writes:
+        return {}
+    differences = Differences(evaluate, fields(run, reads - writes), tolerance, pullback)
+    found = differences.wrong(differences.of_gradients(is_one_sided))
     stages.restore()
     return found
 

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +13,16 @@ from difflab.errors import GradientError
 from difflab.program.state import State, batch_of, fields_of
 from difflab.quantities import as_tensor, number
 from difflab.runtime.kernels.kernel import is_float_tensor
-from difflab.simulation.checking.blame import culprit
-from difflab.simulation.checking.differences import SMOOTH_BELOW, Evaluate, Values, compare
+from difflab.simulation.checking import blame
+from difflab.simulation.checking.differences import (
+    SMOOTH_BELOW,
+    Comparison,
+    Differences,
+    Evaluate,
+    RefusalError,
+    Values,
+)
+from difflab.simulation.checking.second_order import gradient_of
 from difflab.simulation.physical import PhysicalModule
 from difflab.simulation.rollout import rollout
 from difflab.simulation.simulator import Simulator
@@ -21,21 +30,38 @@ from difflab.torch_internals import pytree
 from difflab.torch_modes import outside_inference, recordable
 from difflab.torch_ops.bridge import logged_calls
 
+_NO_WRONG_TANGENT = (
+    "No written adjoint is the cause. Look for the jvp of an autograd.Function, torch.no_grad, which stops a gradient "
+    "and no tangent, or an Operation whose stages lack a derivative."
+)
+
 
 @outside_inference()
-def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5, **keywords: Any) -> dict[str, float]:
-    """Check every gradient of `target`, on float64 copies of it and its inputs.
+def gradcheck(
+    target: Callable[..., Any],
+    *inputs: Any,
+    tolerance: float = 1e-5,
+    forward_mode: bool | None = None,
+    second_order: bool = False,
+    **keywords: Any,
+) -> dict[str, float]:
+    """Check every derivative of `target`, in reverse and in forward mode, on float64 copies of it and its inputs.
 
     `gradcheck(sim, state, steps, ...)` takes the arguments of `rollout`; `state` defaults to the initial
     one and `steps` to 10. It checks each state field, the actions or the policy, and each physical parameter.
     `gradcheck(function, *inputs)` checks each float tensor among the inputs, and a module's parameters.
     A simulator that a plain function uses is not copied, so build that in float64.
 
+    Args:
+        forward_mode: By default, code that serves only reverse mode passes with a warning: it refuses tangents, or
+            gets its derivative from a written adjoint alone. True fails it, and False checks no tangent.
+        second_order: Also compare Hessian-vector products with differences of gradients.
+
     Returns:
-        The relative error for each of those, by name.
+        The relative error of the gradient to each of those by name, or of the second derivative if that is larger.
 
     Raises:
-        GradientError: An error exceeds `tolerance`. The message names the stage or op that is wrong.
+        GradientError: An error exceeds `tolerance`. The message names the mode, and the stage or op that is wrong.
     """
     tolerance = number("tolerance", tolerance)
     build = _rollout_problem if isinstance(target, Simulator) else _call_problem
@@ -48,12 +74,61 @@ def gradcheck(target: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5,
     with logged_calls() as calls, torch.no_grad():
         if not values or not repeatable(values):
             raise ValueError("There is nothing to check. Pass float tensors to something that returns some.")
-    found = compare(repeatable, values, tolerance)
-    if wrong := {name: comparison for name, comparison in found.items() if comparison.error > tolerance}:
-        figures = "; ".join(f"{name}: {c.derivative:.6g} against {c.estimate:.6g}" for name, c in wrong.items())
-        cause = culprit(calls, tolerance)
-        raise GradientError(f"{cause} Derivatives along a random direction, against finite differences: {figures}.")
-    return {name: comparison.error for name, comparison in found.items()}
+    first = Differences(repeatable, values, tolerance)
+    found = first.of_gradients()
+    if wrong := first.wrong(found):
+        raise GradientError(f"{blame.wrong_adjoint(calls, tolerance)} {_figures('In reverse mode', wrong)}")
+    has_tangents = forward_mode is not False and _check_tangents(first, "forward mode", calls, tolerance, forward_mode)
+    errors = {name: comparison.error for name, comparison in found.items()}
+    if not second_order:
+        return errors
+    second = _differences_of_gradients(repeatable, values, tolerance)
+    found = second.of_gradients()
+    if wrong := second.wrong(found):
+        raise GradientError(f"{_second_order_cause(wrong, calls, tolerance)} {_figures('In second order', wrong)}")
+    if has_tangents:
+        _check_tangents(second, "forward mode over reverse", calls, tolerance, forward_mode)
+    return {name: max(error, found[name].error) for name, error in errors.items()}
+
+
+def _check_tangents(
+    differences: Differences, mode: str, calls: blame.Calls, tolerance: float, is_required: bool | None
+) -> bool:
+    """Returns whether they are right. If not, it has warned."""
+    try:
+        wrong = differences.wrong_tangents()
+    except RefusalError as refusal:
+        message, is_reverse_only = f"Gradients are right, but {mode} is refused, and so not checked. {refusal}", True
+    else:
+        if not wrong:
+            return True
+        cause, is_smooth = blame.adjoint_without_tangent(calls, tolerance), any(own.is_smooth for own in wrong.values())
+        is_reverse_only = cause is not None or not is_smooth
+        cause = cause or (_NO_WRONG_TANGENT if is_smooth else "There is a kink at this very point.")
+        message = f"Gradients are right, but {mode} is wrong. {cause} {_figures(f'In {mode}', wrong)}"
+    if is_required or not is_reverse_only:
+        raise GradientError(f"{message} To check gradients alone, pass forward_mode=False.")
+    warnings.warn(f"{message} If you need no tangents, pass forward_mode=False.", stacklevel=4)
+    return False
+
+
+def _differences_of_gradients(evaluate: Evaluate, values: Values, tolerance: float) -> Differences:
+    try:
+        return Differences(gradient_of(evaluate, values), values, tolerance)
+    except (RuntimeError, ValueError) as error:
+        raise GradientError(f"Gradients are right, but second derivatives are refused. {error}") from error
+
+
+def _second_order_cause(wrong: Mapping[str, Comparison], calls: blame.Calls, tolerance: float) -> str:
+    if not any(comparison.is_smooth for comparison in wrong.values()):
+        return "The gradient has a kink or a jump at this very point, so it has no derivative. Check a point nearby."
+    cause = blame.adjoint_without_tangent(calls, tolerance) or blame.wrong_curvature(calls, tolerance)
+    return f"Gradients are right, but second derivatives are wrong. {cause}"
+
+
+def _figures(where: str, wrong: Mapping[str, Comparison]) -> str:
+    figures = "; ".join(f"{name}: {own.derivative:.6g} against {own.estimate:.6g}" for name, own in wrong.items())
+    return f"{where}, derivatives along a random direction, against finite differences: {figures}."
 
 
 def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **keywords: Any) -> tuple[Evaluate, Values]:
