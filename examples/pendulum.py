@@ -28,10 +28,11 @@ SCALES, CORRECTION = (1, 1, 1, 1, 20, 20), 10  # the units of the weights
 STRIDE = 8  # samples to a step of the fit. Runge-Kutta is still accurate at that.
 PIECE = 12  # steps. So short a piece cannot get out of phase, which leads the fit into the right valley.
 ASTRAY = 5  # degrees, beyond which whole clips may lead elsewhere
-# Which factors a fit moves. Pieces are too short to show friction. Whole clips are as well explained with the
-# masses and one centre held, and their fit is then nearly linear.
-BY_PIECES = [[1, 1], [1, 1], [1, 1], [0, 1], [0, 0], [0, 0]]
-BY_CLIPS = [[0, 0], [1, 1], [1, 0], [0, 1], [1, 1], [1, 1]]
+# The least of each factor in a fit, or HELD. Pieces are too short to show friction. Whole clips are as well explained
+# with the masses and one centre held, and their fit is then nearly linear. A bound that it never meets would slow it.
+HELD, LEAST, FREE = math.nan, 1e-6, -math.inf
+BY_PIECES = [[LEAST, LEAST], [LEAST, LEAST], [LEAST, LEAST], [HELD, LEAST], [HELD, HELD], [HELD, HELD]]
+BY_CLIPS = [[HELD, HELD], [FREE, FREE], [FREE, HELD], [HELD, FREE], [LEAST, LEAST], [LEAST, LEAST]]
 
 
 class FitPendulum(fitting.LeastSquares):
@@ -94,18 +95,19 @@ class FitPendulum(fitting.LeastSquares):
         return self.move(self.residuals, BY_CLIPS, {"corrections": self.unknowns()["corrections"]})
 
     def move(
-        self, residuals: Callable[..., Tensor], chosen: list[list[int]], of_clips: fitting.Values, **keywords: Any
+        self, residuals: Callable[..., Tensor], least: list[list[float]], of_clips: fitting.Values, **keywords: Any
     ) -> bool:
-        """Fit the `chosen` factors, and some unknowns of each clip. Returns whether that has converged."""
-        unknowns, is_free = self.unknowns(), self.logarithms.new_tensor(chosen).bool()
+        """Fit the factors that are not held, and some unknowns of each clip. Returns whether that has converged."""
+        unknowns, low = self.unknowns(), self.logarithms.new_tensor(least)
+        is_free = ~low.isnan()
 
         def completed(values: fitting.Values) -> fitting.Values:
             return unknowns | values | {"factors": unknowns["factors"].index_put((is_free,), values["factors"])}
 
         found, has_converged = self.solve(
             lambda values: residuals(completed(values)),
-            {"factors": unknowns["factors"][is_free].clamp(*fitting.POSITIVE)} | of_clips,
-            bounds={"factors": fitting.POSITIVE},
+            {"factors": unknowns["factors"].maximum(low)[is_free]} | of_clips,
+            bounds={"factors": (low[is_free], math.inf)},
             per_recording=list(of_clips),
             **keywords,
         )

@@ -15,7 +15,6 @@ from difflab.experiments import experiment
 from difflab.experiments.experiment import Estimates, Experiment, Metrics
 
 Values = dict[str, Tensor]
-POSITIVE = 1e-6, math.inf  # the bounds of a factor on a guess, whose logarithm is kept
 _STEPS = 15  # of the solver, between two checkpoints
 
 
