@@ -134,6 +134,11 @@ class Program:
         return self.has_torch_stages or any(sweep.is_iterated for sweep in self.sweeps)
 
     @functools.cached_property
+    def is_judged_by_runs(self) -> bool:
+        """Whether only a run shows that no stage assigns over a value without stopping its derivative."""
+        return self.has_torch_stages or any(sweep.marked for sweep in self.sweeps)
+
+    @functools.cached_property
     def may_grow(self) -> bool:
         return any(alarm.capacity is not None for alarm in self.alarms)
 

@@ -84,7 +84,7 @@ class Launch:
             plan.check_forward(touched_in(self.workspace()) if plan.program.has_torch_stages else {}, wants_gradient)
         if stop is not None and stop.task.name != predicate.NAME:
             divergence.raise_for_substep(self.workspace(), stop.substep, self._numbers.limit, stop.fault())
-        if plan.program.has_tangents and layout.batch:
+        if plan.program.has_tangents and plan.program.is_judged_by_runs and layout.batch:
             plan.traced.check_tangents(self.workspace().arrays, touched_in(self.workspace()))
         if plan.options.until is not None:
             self._arena[STEPS_TAKEN] = layout.steps if stop is None else (stop.substep + 1) // substeps

@@ -175,7 +175,7 @@ class BackwardPlan:
         """Refuse the gradients of a pass that has run. Once is enough, unless that depends on what the pass did."""
         program = self._plan.program
         self._plan.traced.check_backward(arrays, torch_stages, torch_adjoints)
-        self.is_checked = not program.has_torch_stages and not any(sweep.marked for sweep in program.sweeps)
+        self.is_checked = not program.is_judged_by_runs
 
     def _items(self, seeds: Mapping[Slot, Seed]) -> list[Item]:
         plan, gradients = self._plan, self.gradients.arrays
