@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from difflab import processes
+from difflab.compiler.cuda import nvrtc
 from tests.helpers import run_program
 
 PROGRAM = """
@@ -65,6 +66,16 @@ def test_the_driver_is_given_what_was_meant(tmp_path, monkeypatch):
     subprocess.run(["gcc", *options, source, "-o", library], check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     assert run_program(tmp_path, PROGRAM) == EXPECTED
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_an_earlier_ones_code_or_an_error(monkeypatch):
+    api = pytest.importorskip("cuda.bindings.nvrtc")
+    assert nvrtc.architecture_for(8, 6) == "sm_86"
+    monkeypatch.setattr(api, "nvrtcGetSupportedArchs", lambda: (0, [75, 80, 86, 90, 100, 120]))
+    assert [nvrtc.architecture_for(*own) for own in ((8, 0), (8, 9), (12, 1))] == ["sm_80", "sm_86", "sm_120"]
+    for capability, words in {(7, 0): "an older CUDA", (13, 0): "a newer CUDA"}.items():
+        with pytest.raises(ValueError, match=words):
+            nvrtc.architecture_for(*capability)
 
 
 @pytest.fixture

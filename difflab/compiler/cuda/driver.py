@@ -57,10 +57,11 @@ class Driver:
             raise ValueError(f"A GPU needs one more package: pip install 'cuda-bindings=={major}.*'") from None
 
         found = torch.cuda.get_device_properties(device)
-        self.device, self._api, self._architecture = device, driver, f"sm_{found.major}{found.minor}"
+        self.device, self._api = device, driver
+        # This also loads NVRTC, which older bindings cannot do on several threads at once.
+        self._architecture = nvrtc.architecture_for(found.major, found.minor)
         count = found.multi_processor_count
         self.properties = Properties(nvrtc.WARP, nvrtc.BLOCK, count, _BLOCKS_PER_MULTIPROCESSOR * count)
-        nvrtc.version()  # older bindings cannot load NVRTC on several threads at once
         self._call("cuInit", 0)
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", device.index))
 

@@ -20,6 +20,20 @@ def version() -> tuple[int, ...]:
     return tuple(nvrtc.nvrtcVersion()[1:])
 
 
+def architecture_for(major: int, minor: int) -> str:
+    """The latest that NVRTC knows, of those whose machine code a GPU of this compute capability runs."""
+    from cuda.bindings import nvrtc
+
+    known = nvrtc.nvrtcGetSupportedArchs()[1]
+    fitting = [number for number in known if 10 * major <= number <= 10 * major + minor]
+    if not fitting:
+        raise ValueError(
+            f"CUDA {'.'.join(map(str, version()))} cannot compile for a GPU of compute capability {major}.{minor}. "
+            f"Install a build of torch for {'an older' if 10 * major < min(known) else 'a newer'} CUDA."
+        )
+    return f"sm_{max(fitting)}"
+
+
 def compile_text(text: str, architecture: str) -> Binary:
     """For an `architecture` such as "sm_90"."""
     from cuda.bindings import nvrtc
