@@ -47,16 +47,16 @@ class ArgumentTable:
         numbers = {key: number for number, key in enumerate(keys)}
         patched = [(place, slot.key) for place, (slot, _) in enumerate(slots) if slot.key is not None]
         self._places = np.array([start + _SLOT_WORDS * place for place, _ in patched], np.intp)
-        self._sources = np.array([numbers[key] for _, key in patched], np.intp)
+        used, self._sources = np.unique(np.array([numbers[key] for _, key in patched], np.intp), return_inverse=True)
+        self._used, self._bases = used.tolist(), self._blank[self._places]
 
-    def __len__(self) -> int:
-        return len(self._blank)
+    def blank(self) -> NDArray[np.int64]:
+        return self._blank.copy()
 
-    def filled(self, header: Header, words: Sequence[int]) -> NDArray[np.int64]:
-        table = self._blank.copy()
+    def fill(self, table: NDArray[np.int64], header: Header, words: Sequence[int]) -> None:
+        """The `table` is `blank`, or was filled for an earlier run."""
         table[: len(header)] = header
-        table[self._places] += np.array(words, np.int64)[self._sources]
-        return table
+        table[self._places] = self._bases + np.array([words[number] for number in self._used], np.int64)[self._sources]
 
 
 def _slots(call: Call) -> Iterator[_Slot]:

@@ -4,14 +4,15 @@ A small scene is one kernel with time inside, and a block for each row. A large 
 graph of those for several substeps is replayed. A repetition is then one cooperative kernel, which decides by itself.
 """
 
-import dataclasses
 import functools
 import io
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from difflab.compiler.cuda import geometry
@@ -42,12 +43,22 @@ class _Part(NamedTuple):
     is_cooperative: bool
 
 
-@dataclasses.dataclass
+class _Stacks(NamedTuple):
+    words: int  # in each
+    all_words: int
+    parts: Sequence[_Part]  # with no more threads than there are stacks for
+
+
 class _Workspace:
     """What one run at a time can use."""
 
-    table: Tensor
-    graphs: dict[tuple[int, int], Resource] = dataclasses.field(default_factory=dict)  # by substeps and stack words
+    def __init__(self, blank: NDArray[np.int64], device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.words, self.host_table = blank, torch.from_numpy(blank)
+            self.table = torch.empty(len(blank), dtype=torch.int64, device=device)
+            self.outcome = self.table[:2]
+        self.launches: dict[tuple[int, int], list[Launch]] = {}  # both by substeps and stack words
+        self.graphs: dict[tuple[int, int], Resource] = {}
 
 
 class Schedule:
@@ -72,7 +83,7 @@ class Schedule:
             self._calls, keys, max(part.grid.rows * part.is_cooperative for part in self._parts)
         )
         self._templates = {template_key(text): text for call in self._calls for text in call.function.templates}
-        self._stack_words = _FIRST_STACK_WORDS
+        self._stacks = _stacks_for(self._parts, _FIRST_STACK_WORDS)
         self._idle: list[_Workspace] = []
 
     def _load(self, kernels: Sequence[Sequence[Section]], is_in_order: bool) -> list[_Part]:
@@ -97,14 +108,11 @@ class Schedule:
 
     def run(self, words: Sequence[int], start: int, stop: int) -> Stop | None:
         """Substeps `start..stop`, or up to the first in which a task returns a code."""
-        device, stack_words = self._driver.device, self._stack_words
+        device, (stack_words, all_stack_words, parts) = self._driver.device, self._stacks
         try:
             workspace = self._idle.pop()
         except IndexError:
-            with torch.inference_mode(False):
-                workspace = _Workspace(torch.empty(len(self._table), dtype=torch.int64, device=device))
-        parts = [_fitted_to_stacks(part, stack_words) for part in self._parts]
-        all_stack_words = max(part.grid.threads * part.stack_count for part in parts) * stack_words
+            workspace = _Workspace(self._table.blank(), device)
         stacks = torch.empty(all_stack_words, dtype=torch.int32, device=device) if all_stack_words else None
         log = torch.zeros(_LOG_WORDS, dtype=torch.int64, device=device) if self._templates else None
         header = Header(
@@ -121,10 +129,10 @@ class Schedule:
             log=0 if log is None else log.data_ptr(),
             log_words=_LOG_WORDS,
         )
-        # From memory that is not pinned, CUDA has taken its copy by the time that this returns.
-        workspace.table.copy_(torch.from_numpy(self._table.filled(header, words)), non_blocking=True)
+        self._table.fill(workspace.words, header, words)
+        workspace.table.copy_(workspace.host_table, non_blocking=True)
         self._enqueue(workspace, parts, stop - start, stack_words)
-        found, printed = self._driver.read(workspace.table[:2])
+        found, printed = self._driver.read(workspace.outcome)
         self._idle.append(workspace)
         if log is not None:
             self._print(log, printed)
@@ -136,20 +144,21 @@ class Schedule:
         return Stop(stop - 1 - taken if self._is_backwards else start + taken, self._tasks[task], code)
 
     def _enqueue(self, workspace: _Workspace, parts: Sequence[_Part], length: int, stack_words: int) -> None:
-        table = workspace.table.data_ptr()
-
         def launches(offset: int, count: int) -> list[Launch]:
+            table = workspace.table.data_ptr()
             return [
                 Launch(kernel, grid[:2], grid.block, (table, first_slot, first_task, offset, count), is_cooperative)
                 for kernel, grid, first_slot, first_task, _, is_cooperative in parts
             ]
 
         if self.is_small or length <= 1:
-            self._driver.launch(launches(0, length))
+            if (length, stack_words) not in workspace.launches:
+                workspace.launches = {(length, stack_words): launches(0, length)}
+            self._driver.launch(workspace.launches[length, stack_words])
             return
         substeps = min(math.ceil(length / _MOST_REPLAYS), max(_MOST_GRAPH_KERNELS // len(parts), 1))
         if (substeps, stack_words) not in workspace.graphs:
-            advance = Launch(self._loader.advance, (1, 1), 1, (table, 0, 0, 0, substeps))
+            advance = Launch(self._loader.advance, (1, 1), 1, (workspace.table.data_ptr(), 0, 0, 0, substeps))
             every = [launch for offset in range(substeps) for launch in launches(offset, 1)]
             workspace.graphs = {(substeps, stack_words): self._driver.graph_of([*every, advance])}
         self._driver.replay(workspace.graphs[substeps, stack_words], math.ceil(length / substeps))
@@ -165,7 +174,7 @@ class Schedule:
         smallest = max(part.grid.block * part.stack_count for part in self._parts)
         if words * 2 * smallest > _MOST_STACK_WORDS:
             raise STACK_FAULT.error(STACK_FAULT.message)
-        self._stack_words = min(words * _STACK_GROWTH, _MOST_STACK_WORDS // smallest)
+        self._stacks = _stacks_for(self._parts, min(words * _STACK_GROWTH, _MOST_STACK_WORDS // smallest))
         raise StackOutgrownError
 
     def describe(self, number: int) -> str:
@@ -177,6 +186,11 @@ class Schedule:
             threads = f"one thread for each environment, since {function.thread_obstacle}"
         lanes = "lanes across environments; and " * task.code.options.across_environments
         return f"{lanes}{threads}; in {'the one kernel of its launch' if self.is_small else 'a kernel of its own'}"
+
+
+def _stacks_for(parts: Sequence[_Part], words: int) -> _Stacks:
+    fitted = [_fitted_to_stacks(part, words) for part in parts]
+    return _Stacks(words, words * max(part.grid.threads * part.stack_count for part in fitted), fitted)
 
 
 def _fitted_to_stacks(part: _Part, words: int) -> _Part:
