@@ -9,7 +9,6 @@ import sys
 import pytest
 
 RACE = 66
-FLAGS = "-O1", "-g", "-fsanitize=thread", "-DREAL_THREADS"
 
 
 def without_a_barrier(text):
@@ -44,7 +43,7 @@ def main():
     parser.add_argument("--without", choices=EDITS, default="nothing", help="plant a race")
     parser.add_argument("--steps", type=int, default=8)
     options, patch = parser.parse_args(), pytest.MonkeyPatch()
-    emulate(patch, flags=FLAGS, edit=EDITS[options.without])
+    emulate(patch, is_sanitized=True, edit=EDITS[options.without])
     force_schedule(patch, options.schedule)
     for name, run in built_ins().items():
         if name.startswith(tuple(options.names) or ""):

@@ -39,7 +39,7 @@ template <class T> INLINE T* known_global(i64 address) { return (T*)__cvta_globa
 // NVRTC reads a restricted global pointer through a cache that sees no write of the same kernel, even a later task's.
 template <class T> INLINE T* global(i64 address) { return IS_ONE_CALL ? known_global<T>(address) : (T*)address; }
 
-__shared__ i64 shared_words[SLOTS + WARP + 1];
+__shared__ i64 shared_words[WARP + 1 + SLOTS];
 #endif
 
 // The layout of `arguments.py`. After it come the slots, and a barrier's counter for each blockIdx.y.
@@ -58,9 +58,9 @@ struct Slot {
     i32 divisor, remainder;
 };
 
-#define ARGUMENTS shared_words
-#define PARTIAL_SUMS ((f64*)(shared_words + SLOTS))
-#define IS_STOPPED shared_words[SLOTS + WARP]
+#define PARTIAL_SUMS ((f64*)shared_words)
+#define IS_STOPPED shared_words[WARP]
+#define ARGUMENTS (shared_words + WARP + 1)
 
 INLINE u32 thread_in_row() { return blockIdx.x * blockDim.x + threadIdx.x; }
 INLINE u32 threads_in_row() { return gridDim.x * blockDim.x; }

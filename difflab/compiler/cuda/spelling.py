@@ -65,7 +65,7 @@ def expression(value: Value, operands: Sequence[str], may_fuse: bool) -> str:
 
 
 def cast(operand: str, source: str, target: str) -> str:
-    """C leaves the integer of a NaN or a large float undefined. CUDA's own conversions do not."""
+    """C leaves the integer of a NaN or a large float undefined. PTX's conversions give some integer."""
     if is_float(target) or not is_float(source):
         return f"({target}){operand}"
     integer = "u" * (target[0] == "u") + ("ll" if bits(target) == 64 else "int")
