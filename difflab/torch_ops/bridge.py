@@ -17,7 +17,7 @@ from difflab import torch_internals
 from difflab.compiler.tasks import StackOutgrownError
 from difflab.torch_modes import full_precision, has_tangent
 from difflab.torch_ops import transforms
-from difflab.torch_ops.transforms import Direction, Tangents
+from difflab.torch_ops.transforms import Direction, Tangents, are_zero, zero_gradients
 
 _Result = TypeVar("_Result")
 _records_tangents = contextvars.ContextVar("records tangents", default=False)
@@ -172,7 +172,17 @@ class _Rules(NamedTuple):
 
         def differentiate(given: Tangents) -> Tangents:
             along = Direction(_like(inputs, given[2 * count :]), given[count : 2 * count])
+            if (
+                are_zero(given[count:]) and not self.operation.is_in_place
+            ):  # as in two passes of `torch.autograd.functional.hvp`
+                results = self.operation.allocate(call)[:count]
+                return [
+                    *(own.zero_() if own.is_floating_point() else None for own in results),
+                    *zero_gradients(inputs, wanted),
+                ]
             with full_precision(inputs[0].device), torch.no_grad():
+                if are_zero(given[: 2 * count]) and not self.operation.is_in_place:
+                    return [*self.operation.tangents(call, outputs, along.inputs), *zero_gradients(inputs, wanted)]
                 pushed, pulled = _with_enough_stack(
                     self.operation.gradient_tangents, call, outputs, self._filled(given[:count], outputs), wanted, along
                 )

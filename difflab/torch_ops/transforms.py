@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 from torch import Tensor
 
+from difflab import torch_internals
+
 NO_THIRD_DERIVATIVES = "difflab has no third derivatives: a second derivative through it cannot be differentiated."
 _NO_TANGENT_OF_TANGENT = (
     "difflab has no forward mode over forward mode. Use torch.func.hessian, or make one of the two jacrev, vjp or grad."
@@ -104,6 +106,14 @@ def without_derivative(tensors: Tangents, why: str) -> list[Any]:
     are_floats = [own is not None and own.is_floating_point() for own in tensors]
     found = iter(_Refusal.apply(why, *(own for own, is_float in zip(tensors, are_floats, strict=True) if is_float)))
     return [next(found) if is_float else own for own, is_float in zip(tensors, are_floats, strict=True)]
+
+
+def are_zero(tensors: Tangents) -> bool:
+    return not any(torch_internals.is_vectorised(own) or own.any() for own in tensors if own is not None)
+
+
+def zero_gradients(inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    return [own.new_zeros(own.shape) for own, want in zip(inputs, wanted, strict=True) if want]
 
 
 def one_by_one(function: Callable[[Sequence[Any]], Sequence[Any]], tensors: Tangents) -> list[Any]:
@@ -306,7 +316,10 @@ class _Gradient(torch.autograd.Function):
 
     @staticmethod
     def forward(point: _Point, *given: Tensor | None) -> tuple[Tensor, ...]:
-        return tuple(point.rules.gradients(*point.split(given), point.wanted))
+        inputs, outputs, seeds = point.split(given)
+        if are_zero(seeds):
+            return tuple(zero_gradients(inputs, point.wanted))
+        return tuple(point.rules.gradients(inputs, outputs, seeds, point.wanted))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -34,25 +34,30 @@ def judge(program):
     )
     direction = random.normal(size=inputs.shape)
     try:
-        values, slopes = read(program, inputs, direction, np.broadcast_to(gathers, (batch, size)))
+        values, slopes, curvatures = read(program, inputs, direction, np.broadcast_to(gathers, (batch, size)))
     except ChaosError:
         return "chaotic", ""
     weights = random.normal(size=len(values))
     try:
-        results, gradient, tangent = _run(program, inputs, gathers, weights, direction)
+        results, gradient, tangent, product = _run(program, inputs, gathers, weights, direction)
     except Exception as error:
         return "refused" if _FAIR_REFUSAL in str(error) else "crashed", f"{type(error).__name__}: {error}"
     value_error = np.abs(results - values).max() / (1 + np.abs(values).max())
     gradient_error = abs((gradient * direction).sum() - weights @ slopes) / (1 + np.linalg.norm(slopes))
     tangent_error = np.abs(tangent - slopes).max() / (1 + np.linalg.norm(slopes))
     tangent_error *= "no_grad" not in program.source  # which, as in torch, stops no tangent
-    is_right = value_error < 1e-9 and gradient_error < 1e-9 and tangent_error < 1e-9
+    second = curvatures * np.cos(values + weights) - slopes**2 * np.sin(values + weights)
+    second_error = (
+        0 if product is None else abs((product * direction).sum() - second.sum()) / (1 + np.abs(second).sum())
+    )
+    is_right = value_error < 1e-9 and gradient_error < 1e-9 and tangent_error < 1e-9 and second_error < 1e-9
     errors = f"values {value_error:.0e}, gradient {gradient_error:.0e}, tangent {tangent_error:.0e}"
+    errors += f", second derivative {second_error:.0e}"
     return "right" if is_right else "wrong", errors
 
 
 def _run(program, inputs, gathers, weights, direction):
-    """The results, the gradient of their weighted sum, and their tangent."""
+    """The results, the gradient of their weighted sum, their tangent, and a Hessian-vector product if it has one."""
     checks = {name: functools.partial(getattr(dl, name), check_indices=program.check_indices) for name in _DECORATORS}
     names = defined(program.source, dl=types.SimpleNamespace(**checks), A=ti.types.ndarray(), no_grad=torch.no_grad)
 
@@ -67,7 +72,22 @@ def _run(program, inputs, gathers, weights, direction):
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(torch.tensor(inputs), torch.tensor(direction))
             tangent = forward_ad.unpack_dual(results_of(dual) + 0 * dual.sum()).tangent
-    return results.detach().numpy(), gradient.numpy(), tangent.numpy()
+        product = None if program.kind == "tape" else _hessian_product(results_of, inputs, weights, direction, program)
+    return results.detach().numpy(), gradient.numpy(), tangent.numpy(), product
+
+
+def _hessian_product(results_of, inputs, weights, direction, program):
+    """Of the sum of sin(result + weight). By the seed, it is a gradient's gradient or its tangent."""
+
+    def loss(given):
+        return (results_of(given) + torch.tensor(weights)).sin().sum() + 0 * given.square().sum()
+
+    point, direction = torch.tensor(inputs), torch.tensor(direction)
+    if program.seed // 3 % 2:
+        return torch.autograd.functional.vhp(loss, point, direction)[1].numpy()
+    with forward_ad.dual_level():
+        (gradient,) = torch.autograd.grad(loss(forward_ad.make_dual(point.requires_grad_(), direction)), point)
+        return forward_ad.unpack_dual(gradient).tangent.detach().numpy()
 
 
 def _op(names, settings, x, u, gathers):

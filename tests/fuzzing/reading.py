@@ -20,26 +20,31 @@ class ChaosError(Exception):
 
 
 class Dual:
-    """A number, and its slope along one direction of the inputs."""
+    """A number, and its first and second derivatives along one direction of the inputs."""
 
-    __slots__ = "slope", "value"
+    __slots__ = "curvature", "slope", "value"
 
-    def __init__(self, value, slope=0.0):
+    def __init__(self, value, slope=0.0, curvature=0.0):
         if not abs(value) + abs(slope) < _LARGEST:
             raise ChaosError
-        self.value, self.slope = value, slope
+        self.value, self.slope, self.curvature = value, slope, curvature
+
+    def through(self, value, slope, curvature):
+        """A function that has this value and these derivatives here."""
+        return Dual(value, slope * self.slope, slope * self.curvature + curvature * self.slope**2)
 
     def __add__(self, other):
         other = dual(other)
-        return Dual(self.value + other.value, self.slope + other.slope)
+        return Dual(self.value + other.value, self.slope + other.slope, self.curvature + other.curvature)
 
     def __mul__(self, other):
         other = dual(other)
-        return Dual(self.value * other.value, self.slope * other.value + self.value * other.slope)
+        curvature = self.curvature * other.value + 2 * self.slope * other.slope + self.value * other.curvature
+        return Dual(self.value * other.value, self.slope * other.value + self.value * other.slope, curvature)
 
     def __truediv__(self, other):
         other = dual(other)
-        return self * Dual(1 / other.value, -other.slope / other.value**2)
+        return self * other.through(1 / other.value, -1 / other.value**2, 2 / other.value**3)
 
     def __sub__(self, other):
         return self + -1 * other
@@ -68,16 +73,16 @@ _duals = np.vectorize(dual, otypes=[object])
 
 def _sin(x):
     x = dual(x)
-    return Dual(math.sin(x.value), math.cos(x.value) * x.slope)
+    return x.through(math.sin(x.value), math.cos(x.value), -math.sin(x.value))
 
 
 def _cos(x):
     x = dual(x)
-    return Dual(math.cos(x.value), -math.sin(x.value) * x.slope)
+    return x.through(math.cos(x.value), -math.sin(x.value), -math.cos(x.value))
 
 
 def _sqrt(x):
-    return Dual(math.sqrt(x.value), x.slope / (2 * math.sqrt(x.value)))
+    return x.through(math.sqrt(x.value), 0.5 / math.sqrt(x.value), -0.25 / x.value**1.5)
 
 
 def _max(a, b):
@@ -186,12 +191,12 @@ class _AsPython(ast.NodeTransformer):
 
 
 def read(program, inputs, direction, gathers):
-    """The results, and their slopes along `direction`. That and the inputs are x and u, each (batch, size)."""
+    """The results, and their two derivatives along `direction`. That and the inputs are x and u, each (batch, size)."""
     code = compile(ast.fix_missing_locations(_AsPython().visit(ast.parse(program.source))), "<program>", "exec")
     xs, us = np.vectorize(lambda value, slope: Dual(float(value), float(slope)), otypes=[object])(inputs, direction)
     environments = zip(xs, us, gathers, strict=True)
     results = np.concatenate([_READERS[program.kind](Reader(code), program.settings, *own) for own in environments])
-    return np.array([result.value for result in results]), np.array([result.slope for result in results])
+    return np.array([(result.value, result.slope, result.curvature) for result in results]).T
 
 
 def _op(reader, settings, x, u, gather):
