@@ -40,6 +40,10 @@ def has_tangent(tensor: Tensor) -> bool:
     return torch_internals.is_in_forward_mode() and torch_internals.tangent_of(tensor) is not None
 
 
+def any_has_tangent(tensors: Iterable[Tensor]) -> bool:
+    return torch_internals.is_in_forward_mode() and any(map(has_tangent, tensors))
+
+
 def has_derivative(tensor: Tensor) -> bool:
     """In either mode. Work may be left out only for a tensor that has none."""
     return tensor.requires_grad or has_tangent(tensor)

@@ -1,13 +1,14 @@
 """The base of simulators and renderers: a module whose physical parameters can all have gradients."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from difflab import arguments, migration, torch_internals
+from difflab import arguments, migration
 from difflab.errors import RangeError, SimulationError
 from difflab.language import Device, Quantity
 from difflab.program.step import check_name
@@ -17,7 +18,7 @@ from difflab.runtime.devices import are_equal, usable_device
 from difflab.simulation import hooks
 from difflab.simulation.allowed import Allowed
 from difflab.simulation.snapshot import Snapshot
-from difflab.torch_modes import is_traced, outside_inference, recordable
+from difflab.torch_modes import any_has_tangent, is_traced, outside_inference, recordable
 from difflab.torch_ops.bridge import open_tape
 
 
@@ -43,7 +44,7 @@ class Checked(dict[str, Tensor]):
         return (
             self.snapshot is not None
             and self._is_inference == torch.is_inference_mode_enabled()
-            and not _may_hide_derivatives()
+            and open_tape.get() is None
             and self.snapshot.holds(module, without_gradients=torch.is_grad_enabled())
         )
 
@@ -232,7 +233,8 @@ class PhysicalModule(nn.Module):
         values = self._overridden(overrides, batch)
         checked = self._check(values)
         needs_gradient = torch.is_grad_enabled() and any(value.requires_grad for value in values.values())
-        if needs_gradient or _may_hide_derivatives():
+        given = itertools.chain(values.values(), (getattr(self, name) for name in self._fixed_shapes))
+        if needs_gradient or open_tape.get() is not None or any_has_tangent(given):  # which a copy would lose
             return {name: recordable(value) for name, value in values.items()}
         if overrides is None:
             checked.snapshot = Snapshot.of(self, [*self._parameter_names, *self._fixed_shapes])
@@ -328,11 +330,6 @@ class PhysicalModule(nn.Module):
 
 
 _PARAMETER_VALUES = PhysicalModule.parameter_values
-
-
-def _may_hide_derivatives() -> bool:
-    """Whether a tensor may have a tangent, or await a tape's gradient. A copy would lose that."""
-    return torch_internals.is_in_forward_mode() or open_tape.get() is not None
 
 
 def _learned_entries(value: Quantity) -> dict[Index, nn.Parameter]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from difflab.torch_internals import any_requires_grad
+from difflab.torch_modes import any_has_tangent
 
 _MOST_BYTES = 2**20  # with more, a run takes so long that it hardly matters how they are compared
 
@@ -36,12 +37,12 @@ class Snapshot:
         return Snapshot(module, names) if sum(tensor.nbytes for tensor in tensors) <= _MOST_BYTES else None
 
     def holds(self, module: nn.Module, without_gradients: bool) -> bool:
-        """Whether they are unchanged, and if asked, whether none requires a gradient."""
+        """Whether they are unchanged, and if asked, whether none requires a gradient. None may have a tangent."""
         if not all(map(operator.is_, self._look_up(module), self._tensors)):
             return False
         if self._current_layout() != self._layout:  # first, since only then is that memory still theirs
             return False
-        if without_gradients and any_requires_grad(*self._tensors):
+        if (without_gradients and any_requires_grad(*self._tensors)) or any_has_tangent(self._tensors):
             return False
         return b"".join(self._memory) == self._bytes
 

@@ -27,7 +27,7 @@ from difflab.runtime.stages.traced_step import TracedStep
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Stepper
 from difflab.simulation.physical import Checked
-from difflab.torch_modes import OutsideTangents, full_precision, has_tangent
+from difflab.torch_modes import OutsideTangents, full_precision, has_derivative, has_tangent
 from difflab.torch_ops.advance import Advance
 from difflab.torch_ops.compiling import NoCopiesError
 
@@ -52,12 +52,11 @@ class BoundProgram(NamedTuple):
 class StepInputs:
     """A step, its program, and the arrays of `p`, for states of one shape.
 
-    What needs no gradient is copied. So nobody can edit it, and a launch need not look at it again.
+    What has no derivative is copied. So nobody can edit it, and a launch need not look at it again.
     """
 
     def __init__(self, step: AssembledStep, program: Program, state: State, arrays: Values) -> None:
-        may_have_tangents = torch_internals.is_in_forward_mode()  # which a copy would lose
-        self.variables = {name: array for name, array in arrays.items() if array.requires_grad or may_have_tangents}
+        self.variables = {name: array for name, array in arrays.items() if has_derivative(array)}
         self.arrays = {name: own if name in self.variables else _copy(own) for name, own in arrays.items()}
         fields = list(fields_of(state).values())
         self.step, self.program, self.batch = step, program, len(fields[0])

@@ -71,7 +71,9 @@ class Advance(Primitive):
         """So many copies in a row become one environment with several tangents."""
         primal, variables = self.binding.planner, self.binding.variables
         time_axes, batch = call.inputs[self._actions].dim() - 2, primal.batch // sharing
-        given = {**self.binding.constants, **dict(zip(variables, call.inputs, strict=True))}
+        given = dict(zip(variables, call.inputs, strict=True))
+        constants = {slot: own for slot, own in self.binding.constants.items() if slot in primal.shared or sharing == 1}
+        given |= {slot: own for slot, own in self.binding.constants.items() if slot not in constants}
         pushed = {slot: own[0] for slot, own in zip(variables, tangents, strict=True) if own is not None}
         varied = frozenset(slot for slot in pushed if slot.role == "parameter")
         planner = primal.variant(TangentPlanner, varied, batch, sharing)
@@ -88,8 +90,9 @@ class Advance(Primitive):
                 inputs[planner.tangents[slot]] = grouped(
                     slot, pushed[slot] if slot in pushed else torch.zeros_like(tensor)
                 )
-        ordered = [inputs[slot].contiguous() for slot in planner.program.input_slots]
-        advance, own = Advance(Binding(planner, {})), Call(ordered, call.integers, call.reals, wants_gradient=True)
+        advance = Advance(Binding(planner, constants))
+        ordered = [inputs[slot].contiguous() for slot in advance.binding.variables]
+        own = Call(ordered, call.integers, call.reals, wants_gradient=True)
         *results, arena = advance.allocate(own)
         advance.forward(own, [*results, arena])
         found = dict(zip(advance.plan(own).layout.results, results, strict=True))
