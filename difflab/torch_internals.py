@@ -155,7 +155,9 @@ def forward_mode_inside_op() -> Iterator[None]:
 
 def tangent_of(tensor: Tensor) -> Tensor | None:
     """None also for torch's zeros that have no memory."""
-    tangent: Tensor | None = forward_ad.unpack_dual(tensor).tangent
+    if not is_in_forward_mode() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    tangent: Tensor | None = torch._unpack_dual(tensor, forward_ad._current_level)[1]  # several times quicker
     return None if tangent is None or tangent._is_zerotensor() else tangent
 
 

@@ -106,6 +106,9 @@ def raise_for_substep(run: Workspace, substep: int, limit: float, fault: Excepti
     )
     step = run.clock + substep // program.substeps + 1
     if fault is None and (place := first_outside(tangents, math.inf)):
+        step = run.clock + math.ceil(
+            place[0] / program.substeps
+        )  # tangents are checked only in the frames that are kept
         environment, name = place[1], place[2].removeprefix(TANGENT)
         message = f"The tangent of '{name}' became {place[3]:g} at step {step}, in environment {environment}. {_CURE}"
         raise SimulationError(message, step, environment, name)

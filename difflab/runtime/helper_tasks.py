@@ -63,7 +63,7 @@ def after_forward(layout: Layout) -> Iterator[Task]:
         if slot.role == "state" and array.dtype.is_floating_point:
             limit = math.inf if is_tangent(slot) else Given("limit")
             yield _check(array.memory("now"), limit, _FIRST)
-            yield _check(array.memory("next"), limit)
+            yield _check(array.memory("next"), limit, when_completed(layout, slot) if is_tangent(slot) else _ALWAYS)
     yield from alarms(layout)
     for slot in layout.results:
         array = layout.arrays[slot]

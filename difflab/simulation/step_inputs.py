@@ -152,7 +152,7 @@ def derive_inputs(sim: Dynamics, values: Values, state: State, copies: int = 1) 
     derive = vars(sim).get("derive") or type(sim).derive
     if kept and kept.inputs.step is step and kept.derive is derive:
         return kept.inputs
-    arrays, options = _arrays_of_copies(sim, values, step.shapes, batch, copies)
+    arrays, options = _arrays_of_copies(sim, values, step, batch, copies)
     check_options(dict(options), ())
     inputs = StepInputs(step, step.program.memo.call(_with_inputs, step.program, options, tuple(arrays)), state, arrays)
     if step.finer_if:
@@ -177,22 +177,34 @@ def _arrays_and_options(sim: Dynamics, values: Values, shapes: Shapes, batch: in
 
 
 def _arrays_of_copies(
-    sim: Dynamics, values: Values, shapes: Shapes, batch: int, copies: int
+    sim: Dynamics, values: Values, step: AssembledStep, batch: int, copies: int
 ) -> tuple[Values, Constants]:
     """A `derive` may join environments, or know their number. It then does not serve copies of them."""
     if copies == 1 or not sim._has_hook("derive"):
-        return _arrays_and_options(sim, values, shapes, batch)
-    originals = {name: value.detach()[::copies] for name, value in values.items()}
-    expected, _ = _arrays_and_options(sim, originals, shapes, batch // copies)
+        return _arrays_and_options(sim, values, step.shapes, batch)
+    case = type(sim).derive, batch, copies, *((len(value), has_tangent(value)) for value in values.values())
+    served = step.program.memo.call(set) if sim._may_cache_derived() else set[Hashable]()
+    if case in served:
+        return _arrays_and_options(sim, values, step.shapes, batch)
+    originals = {name: value[::copies] for name, value in values.items()}
+    expected, _ = _arrays_and_options(sim, originals, step.shapes, batch // copies)
     try:
-        arrays, options = _arrays_and_options(sim, values, shapes, batch)
+        arrays, options = _arrays_and_options(sim, values, step.shapes, batch)
     except (ValueError, RuntimeError) as error:
         raise NoCopiesError from error
-    for name, own in expected.items():
-        found = arrays.get(name, own).detach()[::copies]
-        if found.shape[1:] != own.shape[1:] or not repeats(*torch.broadcast_tensors(found, own)):
-            raise NoCopiesError
+    if not all(_is_same_dual(arrays.get(name, own)[::copies], own) for name, own in expected.items()):
+        raise NoCopiesError
+    served.add(case)
     return arrays, options
+
+
+def _is_same_dual(found: Tensor, expected: Tensor) -> bool:
+    def parts(dual: Tensor) -> tuple[Tensor, Tensor]:
+        tangent = torch_internals.tangent_of(dual)
+        return dual.detach(), torch.zeros_like(dual.detach()) if tangent is None else tangent.detach()
+
+    pairs = zip(parts(found), parts(expected), strict=True)
+    return found.shape[1:] == expected.shape[1:] and all(repeats(*torch.broadcast_tensors(*pair)) for pair in pairs)
 
 
 def _derive(sim: Dynamics, values: Values, shapes: Shapes) -> Mapping[str, Any]:

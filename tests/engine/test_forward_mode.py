@@ -250,7 +250,14 @@ def test_a_tangent_may_have_another_type(push):
     close(push(op_with("y[i] = x[i] ** 2"), primals[:1], tangents[:1])[1], 2 * primals[0])
 
 
-@pytest.mark.parametrize("derive", [lambda p: {"rate": p["rate"].sum()[None]}, lambda p: {"rate": 1 * p["rate"]}])
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda p: {"rate": p["rate"].sum()[None]},
+        lambda p: {"rate": p["rate"].mean()[None]},
+        lambda p: {"rate": 1 * p["rate"]},
+    ],
+)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_derive_may_join_environments(derive, mode):
     primals = point()

@@ -55,7 +55,17 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
         **_of_geoms(t, values),
         **mixing.of_pairs(m, t, values, of_bodies, t["_block_size"]),
     }
-    return {name: torch.tensor(np.array(table))[None] for name, table in t.items() if name[0] != "_"} | found
+    return {name: _as_stages_read_it(table) for name, table in t.items() if name[0] != "_"} | found
+
+
+def _as_stages_read_it(table: object) -> Tensor:
+    """Other integers than int32 would each be checked and converted, in every rollout with new parameters."""
+    array = np.asarray(table)
+    return torch.from_numpy(array.astype(np.float64 if array.dtype.kind == "f" else np.int32)[None])
+
+
+def _if_on(is_enabled: bool, value: Tensor) -> Tensor:
+    return value if is_enabled else 0 * value
 
 
 def _inverse_levers(m: Model, t: Tables, values: Values, invweight: Tensor) -> Tensor:
@@ -76,14 +86,14 @@ def _of_bodies(m: Model, values: Values) -> Values:
         **{name: values[name] for name in ("body_mass", "body_inertia", "body_ipos", "dof_armature")},
         "body_iquat": normalize(values["body_iquat"], dim=-1),
         "body_box": is_massive * squared.sqrt(),
-        "gravity": values["gravity"] * is_on(m, "gravity"),
+        "gravity": _if_on(is_on(m, "gravity"), values["gravity"]),
     }
 
 
 def _of_forces(m: Model, t: Tables, values: Values) -> Values:
     gears, springs, dampers = values["actuator_gear"], is_on(m, "spring"), is_on(m, "damper")
     moment = like(gears, t["_entry_weight"]) * pad(gears.flatten(1), (0, 1), value=1)[:, t["_entry_gear"]]
-    stiffness = springs * values["jnt_stiffness"][:, m.dof_jntid]
+    stiffness = _if_on(springs, values["jnt_stiffness"])[:, m.dof_jntid]
     return {
         "entry_moment": moment,
         "entry_length": moment * like(gears, t["_entry_has_length"]),
@@ -91,9 +101,9 @@ def _of_forces(m: Model, t: Tables, values: Values) -> Values:
         "offset": values["actuator_biasprm"][..., :3] * like(gears, t["_has_bias"]),
         "dof_stiffness": stiffness * like(gears, t["_is_plain"]),
         "quaternion_stiffness": stiffness[:, t["quaternion_dof"]],
-        "dof_damping": dampers * values["dof_damping"],
-        "tendon_stiffness": springs * values["tendon_stiffness"],
-        "tendon_damping": dampers * values["tendon_damping"],
+        "dof_damping": _if_on(dampers, values["dof_damping"]),
+        "tendon_stiffness": _if_on(springs, values["tendon_stiffness"]),
+        "tendon_damping": _if_on(dampers, values["tendon_damping"]),
     }
 
 
