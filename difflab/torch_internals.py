@@ -167,6 +167,25 @@ def is_innermost_jvp() -> bool:
     return innermost is not None and innermost.key() == torch._C._functorch.TransformType.Jvp
 
 
+def is_only_pushing_forward() -> bool:
+    """Whether `torch.func`'s transforms are one `jvp`, within any `vmap`."""
+    kinds, types = (
+        [own.key() for own in torch._C._functorch.get_interpreter_stack() or ()],
+        torch._C._functorch.TransformType,
+    )
+    return kinds in ([types.Jvp], [types.Vmap, types.Jvp])
+
+
+def unwrapped(tensor: Tensor) -> tuple[Tensor, bool]:
+    """The plain tensor in one of `torch.func`'s, with any axis of a `vmap` first; and whether it has one."""
+    functorch, axis = torch._C._functorch, None
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        axis = functorch.maybe_get_bdim(tensor) if functorch.is_batchedtensor(tensor) else axis
+        tensor = functorch.get_unwrapped(tensor)
+    with without_transforms():
+        return (tensor, False) if axis is None else (tensor.movedim(axis, 0), True)
+
+
 def is_transformed(value: object) -> bool:
     """Whether it is one of `torch.func`'s wrappers."""
     return isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)

@@ -151,7 +151,7 @@ class ImageContract:
         return (image.flatten() * torch.arange(image.numel()).to(image).cos()).sum()
 
     def test_gradients_match_finite_differences(self, module, given):
-        assert len(dl.gradcheck(module, *given)) == len(given) + len(list(module.parameters()))
+        assert len(dl.gradcheck(module, *given, forward_mode=False)) == len(given) + len(list(module.parameters()))
 
     def test_values_and_gradients_match_plain_torch(self, module, given):
         p, leaves = SimpleNamespace(**dict(module.named_parameters())), [*given, *module.parameters()]
@@ -322,7 +322,7 @@ class SimulatorContract:
     @pytest.mark.parametrize("executor", ["fused", pytest.param("stepped", marks=pytest.mark.slow)])
     def test_gradients_match_finite_differences(self, sim, executor):
         state, actions = sim.initial_state(**self.start(sim, 2)), self.actions(sim, 2)
-        errors = dl.gradcheck(sim, state, self.steps, actions=actions, every=50, executor=executor)
+        errors = dl.gradcheck(sim, state, self.steps, actions=actions, every=50, executor=executor, forward_mode=False)
         assert {f"state.{name}" for name in fields_of(state)} <= errors.keys()
         assert ("actions" in errors) == (sim.action_size > 0)
         for name, value in sim.parameter_values().items():

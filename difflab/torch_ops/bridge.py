@@ -117,8 +117,11 @@ def run(
         return _run_transformed(_Rules(operation, list(integers), list(reals), None), tensors)
     wants_gradient = torch.is_grad_enabled() and torch_internals.any_requires_grad(*tensors)
     call, tape = Call(tensors, integers, reals, wants_gradient), open_tape.get()
-    if tape is not None:
-        return tape.take_over(operation, call)
+    return run_untaped(operation, call) if tape is None else tape.take_over(operation, call)
+
+
+def run_untaped(operation: Primitive, call: Call) -> list[Tensor]:
+    wants_gradient, tensors = call.wants_gradient, call.inputs
     if wants_gradient and _records_tangents.get():
         dual = operation.with_tangents([*map(torch_internals.tangent_of, tensors)], [t.requires_grad for t in tensors])
         if dual is not None and any(map(has_tangent, tensors)):

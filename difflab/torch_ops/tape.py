@@ -19,6 +19,7 @@ from difflab.runtime.purity import edits_in_place
 from difflab.torch_ops import bridge
 from difflab.torch_ops.op import KernelOperation
 from difflab.torch_ops.tape_recorder import Recorder
+from difflab.torch_ops.tape_tangents import run_transformed
 
 _AFTERWARDS = "Do it after the `with` block (another tape may follow), or call .detach() first."
 _ASSIGNMENTS = ("zero_", "fill_", "copy_", "__setitem__", "normal_", "uniform_")
@@ -44,10 +45,12 @@ class Tape:
     def __enter__(self) -> "Tape":
         if bridge.open_tape.get() is not None:
             raise RuntimeError("Tapes do not nest. End the first `with dl.Tape()` block before the next.")
-        if torch_internals.is_transforming():
-            raise RuntimeError("A Tape writes in place, so torch.func cannot transform it. Use dl.op, or backward().")
+        if torch_internals.is_transforming() and not torch_internals.is_only_pushing_forward():
+            raise RuntimeError(
+                "A Tape writes in place, so of torch.func it takes only jvp and jacfwd. Use dl.op, or backward()."
+            )
         _divert_kernel_calls()
-        self._guard = _TorchGuard()
+        self._guard = _TangentsAlone() if torch_internals.is_transforming() else _TorchGuard()
         self._token = bridge.open_tape.set(self._guard)
         self._guard.__enter__()  # type: ignore[no-untyped-call]
         return self
@@ -187,6 +190,20 @@ class _TorchGuard(TorchFunctionMode):
         with torch.no_grad():
             index = args[1] if name == "__setitem__" else ...
             return self.recorder.edit(apply, edited, index, is_assignment)
+
+
+class _TangentsAlone(_TorchGuard):
+    """Under `torch.func.jvp`, a launch sees to its tangents at once. So torch may do anything between launches."""
+
+    def launch(self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None) -> None:
+        run_transformed(kernel_of(kernel), arguments)
+
+    def take_over(self, operation: bridge.Primitive, call: bridge.Call) -> list[Tensor]:
+        """Of a launch inside a rollout or a render."""
+        return bridge.run_untaped(operation, call)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}))
 
 
 def _tensors_in(values: Iterable[object]) -> list[Tensor]:

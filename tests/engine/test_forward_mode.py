@@ -188,10 +188,29 @@ def test_a_tape_carries_tangents_through_slices_and_overwrites(wants_gradient):
     x, direction = point()[0].requires_grad_(wants_gradient), point()[0]
     (result, tangent), expected = (by_duals(function, [x], [direction]) for function in (on_tape, in_torch))
     close(tangent, expected[1], 1e-12)
+    close(func.jvp(on_tape, (x.detach(),), (direction,))[1], expected[1], 1e-12)
+    close(func.jacfwd(on_tape)(x.detach()), func.jacfwd(in_torch)(x), 1e-12)
     if wants_gradient:
+        with pytest.raises(RuntimeError, match="Detach 'x'"):
+            func.jacfwd(on_tape)(x)
         close(*(torch.autograd.grad(own.sum(), x)[0] for own in (result, expected[0])), 1e-12)
         with pytest.raises(RuntimeError, match="A Tape has no second derivatives"):
             tangent.sum().backward()
+
+
+def test_jacfwd_follows_a_tape_among_ops_and_torch_code(device):
+    scale, cube = ti.kernel(kernel_with("y[i] = y[i] * x[0] + x[i]")), op_with("y[i] = x[i] ** 3")
+
+    def on_tape(x):
+        first, second = torch.ones_like(x), torch.zeros(3, **DOUBLE, device=device)
+        with dl.Tape():
+            scale(x, first)
+            scale(cube(first.sin()), second)
+            scale(torch.full_like(x.detach(), 2.0), second)
+        return second
+
+    x = point()[0].to(device)
+    close(func.jacfwd(on_tape)(x), func.jacfwd(lambda x: 2 * (x[0] + x).sin() ** 3 + 2)(x), 1e-12)
 
 
 @pytest.mark.parametrize("softness", [0.0, 0.1])
