@@ -56,6 +56,8 @@ class Articulated(dl.Simulator):
         substeps: How many of the model's timesteps make a step.
         timestep: In place of the model's.
         integrator: "Euler", "implicitfast" or "RK4", in place of the model's.
+        free_base: Gives a URDF's base a free joint. Otherwise it is fixed to the world.
+        floor: Adds a plane under the robot.
         parameters: Values to use in place of the model's, with MuJoCo's names and shapes, such as `body_mass`.
             An `nn.Parameter` is learned. `parameter_values()` lists them all.
     """
@@ -67,6 +69,8 @@ class Articulated(dl.Simulator):
         substeps: int = 1,
         timestep: float | None = None,
         integrator: str | None = None,
+        free_base: bool = False,
+        floor: bool = False,
         dtype: torch.dtype | None = None,
         device: Device = None,
         **parameters: Quantity,
@@ -78,7 +82,7 @@ class Articulated(dl.Simulator):
         if integrator is not None:
             arguments.one_of("integrator", integrator, INTEGRATORS)
             options["integrator"] = integrator
-        self._model = m = load(model, options)
+        self._model = m = load(model, options, free_base, floor)
         for name in parameters:
             arguments.one_of("parameter", name, _PARAMETERS)
         super().__init__(

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import os
+import tempfile
 import types
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from difflab.simulators.articulated.model import documents
+from difflab.simulators.articulated.model import documents, urdf
+from difflab.simulators.articulated.model.floor import add_floor
 from difflab.simulators.articulated.model.refusals import refuse_unsupported
 
 Model = (
@@ -50,11 +52,13 @@ def using_mujoco(failure: str) -> Iterator[Any]:
         mujoco.set_mju_user_warning(handler)
 
 
-def load(source: Any, options: Mapping[str, Any]) -> Model:
+def load(source: Any, options: Mapping[str, Any], free_base: bool = False, floor: bool = False) -> Model:
     """`options` replace the model's."""
     with using_mujoco("MuJoCo cannot use this model") as mujoco:
         recomputed = _recomputed(mujoco, source) if isinstance(source, mujoco.MjModel) else None
     if recomputed is not None:
+        if free_base or floor:
+            raise ValueError("free_base and floor cannot change a compiled MjModel. Give the path of its file.")
         return _copied(mujoco, source, {**options, "recomputed": recomputed, "document": None}, "This model")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
@@ -70,8 +74,16 @@ def load(source: Any, options: Mapping[str, Any]) -> Model:
         )
     if path.suffix.lower() == ".mjb":
         raise ValueError(f"{path} is a compiled model. Pass mujoco.MjModel.from_binary_path(path).")
-    with using_mujoco(f"MuJoCo cannot load {path}"):
-        spec = mujoco.MjSpec.from_file(str(path.absolute()))
+    is_urdf = urdf.is_urdf(path)
+    if free_base and not is_urdf:
+        raise ValueError(f"free_base is for URDF. In {path}, give the base a <freejoint/>.")
+    with using_mujoco(f"MuJoCo cannot load {path}"), tempfile.TemporaryDirectory() as scratch:
+        if is_urdf:
+            spec = urdf.read_urdf(mujoco, path.parent.resolve() / path.name, Path(scratch), free_base)
+        else:
+            spec = mujoco.MjSpec.from_file(str(path.absolute()))
+        if floor:
+            add_floor(mujoco, spec, lifts_robot=free_base)
         m = spec.compile()
         document = documents.of_spec(spec, m)
     return _copied(mujoco, m, {**options, "recomputed": {}, "document": document and tuple(document)}, str(path))

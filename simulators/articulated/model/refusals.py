@@ -37,7 +37,7 @@ def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str]
             f"{what} uses what Articulated does not simulate: {'; '.join(found)}. Take that out of the model."
         )
     if not m.nv:
-        raise ValueError(f"{what} has no joint, so nothing can move. Give a body a <freejoint/> or a <joint/>.")
+        raise ValueError(f"{what} has no joint, so nothing can move. Give a body a joint, or a URDF free_base=True.")
     colliding = np.count_nonzero(m.geom_contype | m.geom_conaffinity)
     if m.nv > MOST_DOFS or colliding > MOST_GEOMS:
         raise ValueError(

@@ -137,7 +137,9 @@ def test_a_file_keeps_its_notation_and_its_masses_when_sizes_change(tmp_path):
 def test_a_urdf_is_saved_as_mjcf_and_never_over_itself(tmp_path):
     path = Path(shutil.copy(Path(__file__).with_name("arm.urdf"), tmp_path))
     robot, text = Articulated(path), path.read_text()
-    assert differences(compiled(path), compiled(robot.save(tmp_path / "arm.xml"))) == set()
+    saved = Articulated(robot.save(tmp_path / "arm.xml"))
+    ctrl = torch.linspace(-9, 9, 150).reshape(50, 1, 3)
+    assert torch.equal(*(dl.rollout(own, own.initial_state(), 50, actions=ctrl).qpos for own in (robot, saved)))
     with pytest.raises(ValueError, match=r"\.xml"):
         robot.save(path)
     assert path.read_text() == text
