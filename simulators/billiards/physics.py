@@ -41,6 +41,12 @@ def _newton_step(first: Value, second: Value, t: Value, event: Value, p: dl.Fram
 
 
 @func
+def _shortfall(value: Value, pull: Value) -> Value:
+    """What a gap or speed lacks of 0. Pressed together, bodies lose a slight excess too, so 0 is then no kink."""
+    return ti.select((pull < 0) & (value == 0), -value, ti.max(-value, 0))
+
+
+@func
 def impact(first: Value, second: Value, event: Value, delay: Value, now: dl.Frame, p: dl.Frame) -> Value:
     """The legs that follow two legs whose bodies touch `delay` after the later one began."""
     i, j = event[FIRST], event[SECOND]
@@ -49,8 +55,8 @@ def impact(first: Value, second: Value, event: Value, delay: Value, now: dl.Fram
     t = found + _newton_step(first, second, found, event, p)
     t += dl.second_order_term(_newton_step(first, second, t, event, p))
     normal, gap, speed, pull = meeting(first, second, t, p, i, j)
-    shift = ti.select(event[IS_TIMED], 0, ti.max(-gap, 0))
-    impulse = (1 + ti.select(event[BOUNCES], p.restitution, 0)) * ti.max(-speed, 0)
+    shift = ti.select(event[IS_TIMED], 0, _shortfall(gap, pull))
+    impulse = (1 + ti.select(event[BOUNCES], p.restitution, 0)) * _shortfall(speed, pull)
     # A resting contact bears its load for the rest of the step.
     support = ti.select(event[BOUNCES], 0, ti.max(-pull, 0))
     change = ti.Vector([shift, impulse, support]).outer_product(normal) / (p.inverse_mass[i] + p.inverse_mass[j])

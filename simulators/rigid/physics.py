@@ -121,8 +121,11 @@ def aim_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, contact: int) -> Non
         room = ti.max(gap - p.dt * (gain + ti.max(-speed, 0)), 0)
         # Newton's law holds for a parting contact too (Moreau), or a jammed body could obey none.
         own = point_velocity(own_velocity(now, link[A]), arm_a) - point_velocity(own_velocity(now, link[B]), arm_b)
-        leaving = p.restitution * ti.select(normal.dot(own) - gain > now.slack[k, 0], normal.dot(own) - gain, 0)
-        allowed = ti.Vector([room / p.dt + leaving, ti.min(ti.max(-gap, 0), _PATIENCE * p.dt * leaving)])
+        is_leaving = normal.dot(own) - gain > now.slack[k, 0]
+        leaving = p.restitution * ti.select(is_leaving, normal.dot(own) - gain, 0)
+        # At rest both bounds are 0, and their tie would give the gap a slope that it does not have.
+        overlap = ti.select(is_leaving, ti.min(ti.max(-gap, 0), _PATIENCE * p.dt * leaving), 0)
+        allowed = ti.Vector([room / p.dt + leaving, overlap])
         drift = tangent.dot(falling) * left
         now.target[k] = ti.Matrix.rows([-allowed - free, -ti.Vector([slip + drift, left * (slip + drift / 2)])])
         now.incoming[k] = ti.Vector([speed, slip + drift / 2])

@@ -152,6 +152,18 @@ def test_a_pile_comes_to_rest():
     assert end.v.abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("gap", [0, 1e-9, -1e-9])
+def test_one_step_from_rest_forgets_the_height_and_the_speed(gap):
+    table = Billiards(balls=1, radius=0.125, gravity=(0, -9.8), walls=(0, 0, 1, 1), dtype=torch.float64)
+
+    def step(x, v):
+        after = table(table.initial_state(x=x[None], v=v[None]))
+        return after.x[0, 0, 1] + after.v[0, 0, 1]
+
+    start = torch.tensor([[0.5, 0.125 + gap], [0, 0]], dtype=torch.float64)
+    assert torch.stack(torch.autograd.functional.jacobian(step, tuple(start))).abs().max() < 1e-6
+
+
 def test_coincident_balls_part_with_finite_gradients():
     table, x = Billiards(**DOUBLE), leaf([[0, 0], [0, 0]])
     end = dl.rollout(table, table.initial_state(x=x), 480).x[-1, 0]

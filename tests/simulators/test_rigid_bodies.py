@@ -9,7 +9,7 @@ import difflab as dl
 from difflab.controllers import MLP
 from difflab.simulators import Billiards, RigidBodies
 from difflab.vision import ParticleRenderer
-from tests.contract import SimulatorContract
+from tests.contract import SimulatorContract, assert_curvature_is_right
 from tests.helpers import close, leaf
 from tests.simulators import rigid_reference
 
@@ -96,6 +96,25 @@ def test_a_resting_box_has_the_gradient_of_staying_put(gap):
     box, x = RigidBodies([[0, 0]], **STANDING), leaf([[0, 0.05 + gap]])
     dl.rollout(box, box.initial_state(x=x), 500).x[-1].sum().backward()
     close(x.grad, [[1, 0]], 1e-3)
+
+
+@pytest.mark.parametrize("shape", ["box", "disc"])
+def test_one_step_from_an_exact_rest_forgets_the_height(shape):
+    body, x = RigidBodies([[0, 0]], shape=shape, restitution=0.4, **STANDING), leaf([[0, 0.05]])
+    body(body.initial_state(x=x)).x[0, 0, 1].backward()
+    assert x.grad.abs().max() < 1e-6
+
+
+@pytest.mark.slow
+def test_a_resting_stack_has_its_curvature():
+    stack = RigidBodies([[0, 0.05], [0.02, 0.15], [-0.01, 0.25]], restitution=0.4, **STANDING)
+    start = dl.rollout(stack, stack.initial_state(), 100)[-1]
+
+    def end(given):
+        last = dl.rollout(stack, start.replace(**given), 20)[-1]
+        return torch.cat([last.x.flatten(), last.angle.flatten()])
+
+    assert_curvature_is_right(end, {"x": start.x, "v": start.v, "angle": start.angle, "spin": start.spin}, 1e-3)
 
 
 @pytest.mark.slow
