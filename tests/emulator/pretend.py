@@ -107,6 +107,7 @@ def _register():
     torch.pretend.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     library = torch.library.Library("aten", "IMPL")
     special = {"empty.memory_format": _empty, "empty_strided": _empty_strided, "_copy_from": _copy, "resize_": _resize}
+    special["_efficientzerotensor"] = _zeros
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, full = name.partition("::")
         if namespace == "aten" and full not in special and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
@@ -156,6 +157,11 @@ def _on_device(tensor):
 
 def _empty(size, dtype=None, memory_format=None, **_):
     return _on_device(torch.empty(size, dtype=dtype, device="cpu", memory_format=memory_format))
+
+
+def _zeros(size, dtype=None, **_):
+    """Forward mode asks for zeros that have no memory, and so no address to note."""
+    return _on_device(torch.zeros(size, dtype=dtype, device="cpu"))
 
 
 def _empty_strided(size, stride, dtype=None, **_):
