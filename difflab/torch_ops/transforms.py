@@ -319,7 +319,8 @@ class _Gradient(torch.autograd.Function):
         inputs, outputs, seeds = point.split(given)
         if are_zero(seeds):
             return tuple(zero_gradients(inputs, point.wanted))
-        return tuple(point.rules.gradients(inputs, outputs, seeds, point.wanted))
+        found = point.rules.gradients(inputs, outputs, seeds, point.wanted)
+        return tuple(own.detach() for own in found)  # a view would need a tangent with its own layout
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

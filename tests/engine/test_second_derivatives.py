@@ -375,3 +375,4 @@ def test_an_operation_has_the_second_derivatives_of_its_stages(make):
     expected = functional.vhp(loss("stepped"), height, direction)[1]
     close(functional.vhp(loss("auto"), height, direction)[1], expected, 1e-9)
     close(func.jvp(func.grad(loss("auto")), (height,), (direction,))[1], expected, 1e-9)
+    close(func.grad(lambda own: func.jvp(loss("auto"), (own,), (direction,))[1])(height), expected, 1e-9)
