@@ -13,10 +13,14 @@ from torch.overrides import TorchFunctionMode
 from difflab import torch_internals
 
 
-def check_compiler_version() -> None:
-    """Comes early in each public call, before the code on which the compiler would fail without saying why."""
+def check_tracer() -> None:
+    """Comes early in each public call, before the code on which a tracer would fail without saying why."""
     if torch.compiler.is_compiling():
         _check_compiler()
+    elif torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        raise RuntimeError(
+            "torch.jit.trace cannot record difflab's kernels. Use torch.compile, or trace the rest alone."
+        )
 
 
 @torch_internals.constant_when_compiled

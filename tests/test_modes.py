@@ -9,8 +9,9 @@ from torch import nn
 import difflab as dl
 from difflab.controllers import MLP, FollowPath, Periodic, Steer, Trainer, Walk, load_policy, save_policy
 from difflab.controllers.gym import Env
-from difflab.simulators import Electric, HalfSpace, Sphere
+from difflab.simulators import Electric, HalfSpace, MassSpring, Sphere
 from difflab.vision import morphology
+from tests.engine.test_statements import op_with
 from tests.helpers import close
 
 TASKS = [Walk(6), Steer(6, speed=0.1, interval=2), FollowPath(6)]
@@ -106,3 +107,13 @@ def test_gradcheck_tells_right_from_wrong_in_any_mode(mode):
         assert dl.gradcheck(morphology.grey_erosion, x, footprint=torch.ones(2, 2, dtype=torch.bool))
         with pytest.raises(dl.GradientError):
             dl.gradcheck(lambda x: x * x.detach(), x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_jit_trace_is_refused():
+    """It would record an op's result as memory that nothing writes."""
+    sim = MassSpring([[0, 0], [1, 0]], [[0, 1]])
+    start = sim.initial_state()
+    for function in (op_with("y[i] = 2 * x[i]"), lambda x: sim.observe(start.replace(x=x.view(1, 2, 2)))):
+        with pytest.raises(RuntimeError, match="cannot record difflab's kernels"):
+            torch.jit.trace(function, torch.rand(4), check_trace=False)

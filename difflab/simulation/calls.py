@@ -17,7 +17,7 @@ from difflab.simulation.ages import rows_of
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import ExecutorName, Fields, Stepper
 from difflab.simulation.staggered import StaggeredStepper
-from difflab.torch_modes import check_compiler_version
+from difflab.torch_modes import check_tracer
 
 Method = Callable[..., Any]
 
@@ -70,7 +70,7 @@ def as_call(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: Dynamics, *arguments: Any, **keywords: Any) -> Any:
-        check_compiler_version()
+        check_tracer()
         if self._is_intercepted() and enclosing(self) is None:
             return Enclosing(self).run(method, self, *arguments, **keywords)
         return method(self, *arguments, **keywords)

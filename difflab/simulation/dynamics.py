@@ -19,7 +19,7 @@ from difflab.simulation import hooks
 from difflab.simulation.ages import own_fields
 from difflab.simulation.physical import PhysicalModule
 from difflab.simulation.trajectory import Trajectory
-from difflab.torch_modes import check_compiler_version
+from difflab.torch_modes import check_tracer
 
 _TAKEN_BY_STATE = ("batch", "clock", "replace", "detach", "to", "steps", "actions", "previous_actions", "memory")
 # What `observe` does: flattens the fields, runs the step's `observation`, copies that in torch, or is other torch code.
@@ -143,7 +143,7 @@ class Dynamics(PhysicalModule):
 
         One number fills a field.
         """
-        check_compiler_version()
+        check_tracer()
         if isinstance(batch, Tensor | list) and not fields:
             raise TypeError(
                 f"The first argument is the batch, a whole number. Give a field by name: {self._step_fields[0]}=..."
@@ -226,7 +226,7 @@ class Dynamics(PhysicalModule):
 
     def _check_state(self, state: State) -> None:
         """Refuse a state that does not belong to this simulator."""
-        check_compiler_version()
+        check_tracer()
         if isinstance(state, Trajectory):
             raise TypeError("Expected a state, not a whole Trajectory. To go on from its end, pass path[-1].")
         fields = own_fields(state) if isinstance(state, State) else {}

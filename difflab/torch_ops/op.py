@@ -16,7 +16,7 @@ from difflab.runtime import buffers
 from difflab.runtime.kernels.kernel import Kernel, common_type
 from difflab.runtime.kernels.kernel_tracing import RANDOM_KEY
 from difflab.runtime.kernels.launch import Launch, gradient_type
-from difflab.torch_modes import check_compiler_version, recordable, widened
+from difflab.torch_modes import check_tracer, recordable, widened
 from difflab.torch_ops import bridge
 from difflab.torch_ops.bridge import Call, Primitive
 from difflab.torch_ops.transforms import Direction, Tangents
@@ -72,7 +72,7 @@ def op(
 
         @functools.wraps(kernel.function)
         def call(*positional: object, **keywords: object) -> Any:
-            check_compiler_version()
+            check_tracer()
             if keywords or len(positional) != len(names):
                 bound = signature.bind(*positional, **keywords)
                 bound.apply_defaults()

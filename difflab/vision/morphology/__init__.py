@@ -24,7 +24,7 @@ from difflab import arguments, torch_internals
 from difflab.interfaces import kernels
 from difflab.language import Device, Quantity
 from difflab.quantities import as_tensor, refuse_gradient
-from difflab.torch_modes import check_compiler_version, outside_inference, widened
+from difflab.torch_modes import check_tracer, outside_inference, widened
 from difflab.vision.morphology.extremes import MAX_VALUES, SlidingMinimum
 
 __all__ = [
@@ -177,7 +177,7 @@ class _Window:
         origin: _Sizes,
         softness: float,
     ) -> None:
-        check_compiler_version()
+        check_tracer()
         if not isinstance(image, Tensor) or image.dtype not in kernels.PRECISIONS:
             found = image.dtype if isinstance(image, Tensor) else type(image).__name__
             raise TypeError(f"The image must be a float32 or float64 tensor, not {found}. Convert it with .float().")

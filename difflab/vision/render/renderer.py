@@ -13,7 +13,7 @@ from difflab.errors import SimulationError
 from difflab.interfaces.modules import INEXACT, PhysicalModule, Resolved, opaquely, within
 from difflab.interfaces.states import fields_of
 from difflab.language import Device, Quantity
-from difflab.torch_modes import check_compiler_version, full_precision, is_traced, recordable, widened
+from difflab.torch_modes import check_tracer, full_precision, is_traced, recordable, widened
 from difflab.vision.render.appearance import suited_renderer
 
 _HIGHEST = 1e12  # its square must fit float32
@@ -59,7 +59,7 @@ class Renderer(PhysicalModule):
 
     def _field(self, name: str, value: object) -> Tensor:
         """A tensor as it is, and of a state the field of this name."""
-        check_compiler_version()
+        check_tracer()
         if isinstance(value, dl.Trajectory):
             self._field(name, value[-1])
             raise TypeError(
