@@ -11,6 +11,7 @@ from difflab.simulation import hooks, observation
 from difflab.simulation.calls import as_call, is_intercepted
 from difflab.simulation.dynamics import Dynamics, ObserveKind
 from difflab.simulation.rollout import take_step
+from difflab.torch_modes import check_tracer
 
 
 class Simulator(Dynamics):
@@ -42,6 +43,7 @@ class Simulator(Dynamics):
 
     def observe(self, state: State) -> Tensor:
         """What a policy sees, (batch, observation_size): the step's `observation`, or else every float field."""
+        check_tracer()
         if self._step_sizes(state).observation is None:
             return flattened([field for field in fields_of(state).values() if field.is_floating_point()])
         return observation.sense(self, state)
