@@ -6,7 +6,7 @@ import torch
 
 import difflab as dl
 from difflab.simulators import Articulated
-from difflab.simulators.articulated.dynamics.integration import start
+from difflab.simulators.articulated.dynamics.integration import start_place
 from difflab.simulators.articulated.model import derived
 from difflab.simulators.articulated.step import StepBuilder, needed
 from tests.simulators.articulated.oracle import converged
@@ -75,7 +75,11 @@ def contacts(m, qpos, dtype=torch.float64):
     found = derived.derive(robot._model, robot._tables, robot.parameter_values())
     probe = dl.Simulator(
         state={"qpos": m.qpos0, "qvel": np.zeros(m.nv), "found": np.zeros((MOST, 7))},
-        stages=[start.over(m.nq), *needed([*builder.kinematics(), *builder.contacts("blocks")], {}), report.over(MOST)],
+        stages=[
+            start_place.over(m.nq),
+            *needed([*builder.kinematics(), *builder.contacts("blocks")], {}),
+            report.over(MOST),
+        ],
         scratch=builder.scratch() | {"blocks_needed": dl.integers(), "needs_float64": dl.integers()},
         parameters={
             name: value[0] if value.is_floating_point() else value[0].int()
