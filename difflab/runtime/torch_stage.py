@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -169,7 +170,8 @@ class TorchStage:
 
     def _check_against_adjoint(self, adjoint: Callable[..., Any], varied: Iterable[_Key]) -> None:
         """A stage may have an adjoint of its own since torch cannot follow it. Its tangent would then be wrong."""
-        arrays, batch, generator = self._workspace.arrays, len(self._workspace.actions), torch.Generator()
+        arrays, batch = self._workspace.arrays, len(self._workspace.actions)
+        generator = np.random.default_rng(0)  # torch draws nothing under `vectorize=True`
         slots = {self._slot(*key) for key in self._notes.read | self._notes.written}
         gradients = {
             slot: own.new_zeros(batch, *(own if slot.role in TIMELESS else own[:, :2]).shape[1:])
@@ -179,9 +181,7 @@ class TorchStage:
 
         def drawn(keys: Iterable[_Key]) -> _Fields:
             views = {key: self._view(arrays, *key, 0) for key in sorted(keys) if self._slot(*key) in gradients}
-            return {
-                key: torch.randn(own.shape, generator=generator, device="cpu").to(own) for key, own in views.items()
-            }
+            return {key: own.new_tensor(generator.standard_normal(own.shape)) for key, own in views.items()}
 
         tangents, seeds = drawn(varied), drawn(self._notes.written)
         for key, seed in seeds.items():

@@ -155,6 +155,22 @@ def test_each_kind_of_stage(way, stage):
     close(WAYS[way](loss_of(end_of(logistic([stage]), 10)))(z), func.hessian(loss_of(by_torch, 10))(z), 1e-12)
 
 
+def grow_all_adjoint(now, next, p, grad):
+    grad.now.x += grad.next.x * (1 + p.dt * p.rate[:, None] * (1 - 2 * now.x))
+    grad.p.rate += p.dt * (grad.next.x * now.x * (1 - now.x)).sum(1)
+
+
+@dl.array_stage(adjoint=grow_all_adjoint)
+def grow_all(now, next, p):
+    next.x = now.x + p.dt * p.rate[:, None] * now.x * (1 - now.x)
+
+
+@pytest.mark.parametrize("way", ["vectorised", "vectorised forward"])
+def test_an_array_stage_with_its_own_adjoint_can_be_vectorised(way):
+    z = torch.rand(4, **DOUBLE)
+    close(WAYS[way](loss_of(end_of(logistic([grow_all]), 5)))(z), func.hessian(loss_of(by_torch, 5))(z), 1e-12)
+
+
 @dl.stage
 def preload(now, next, p, i):
     now.imbalance[i] = -ti.sin(now.u[i])
