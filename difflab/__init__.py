@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from difflab.simulation.clock import Clock
     from difflab.simulation.hooks import hook
     from difflab.simulation.linearisation import linearise
+    from difflab.simulation.meter import Meter
     from difflab.simulation.remembering import parameters_of
     from difflab.simulation.rollout import rollout
     from difflab.simulation.simulator import Simulator
@@ -50,6 +51,7 @@ else:
         "simulation.checking.gradcheck": ["gradcheck"],
         "torch_ops.op": ["op"],
         "simulation.linearisation": ["linearise"],
+        "simulation.meter": ["Meter"],
         "simulation.remembering": ["parameters_of"],
         "simulation.rollout": ["rollout"],
         "compiler.library.safe_math": ["clamp", "maximum", "minimum", "norm"],
@@ -88,6 +90,7 @@ __all__ = [
     "Clock",
     "Frame",
     "GradientError",
+    "Meter",
     "Neighbours",
     "Operation",
     "Repeat",

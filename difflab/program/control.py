@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from difflab.program.capacity import Expected
 from difflab.program.memo import Memo
-from difflab.program.program import OBSERVATION, Program, Scratch
+from difflab.program.program import OBSERVATION, Alarm, Program, Scratch
 from difflab.program.stages import Frame, Sweep, stage
 from difflab.program.state import State
 
@@ -18,16 +19,25 @@ class Sensors(NamedTuple):
 
     sweeps: tuple[Sweep, ...]
     size: int
-    scratch: tuple[Scratch, ...] = ()
+    own_signals: tuple[Scratch, ...] = ()
+    scratch: tuple[Scratch, ...] = ()  # the fields that a launch looks for among the scratch, such as alarms
+    alarms: tuple[Alarm, ...] = ()
+    capacities: tuple[tuple[str, Expected], ...] = ()
+    float64_if: tuple[str, ...] = ()
 
     @staticmethod
-    def of(sweeps: Iterable[Sweep], size: int, scratch: Iterable[Scratch] = ()) -> "Sensors":
+    def of(sweeps: Iterable[Sweep], size: int) -> "Sensors":
         """From stages that write `now.observation`."""
-        return Sensors(tuple(sweep.bind(observation=OBSERVATION) for sweep in sweeps), size, tuple(scratch))
+        return Sensors(tuple(sweep.bind(observation=OBSERVATION) for sweep in sweeps), size)
 
-    @property
-    def signals(self) -> tuple[Scratch, ...]:
-        return Scratch(OBSERVATION, (self.size,), is_integer=False), *self.scratch
+    def with_fields(self, program: Program) -> Program:
+        """The program, with room for what these stages write."""
+        return dataclasses.replace(
+            program,
+            signals=(Scratch(OBSERVATION, (self.size,), is_integer=False), *self.own_signals),
+            scratch=(*program.scratch, *self.scratch),
+            alarms=(*self.alarms, *program.alarms),
+        )
 
 
 class Plant(NamedTuple):
@@ -47,22 +57,28 @@ class Wiring:
 
     sweeps: Sequence[Sweep]
     signals: Sequence[Scratch]
+    sensors: Sensors  # whose stages are among those
 
 
 class Control(NamedTuple):
     wiring: Wiring
     parameters: Mapping[str, Tensor]
 
+    @property
+    def sensors(self) -> Sensors:
+        return self.wiring.sensors
+
     def joined_to(self, program: Program) -> Program:
         return program.memo.call(_joined, program, self.wiring, tuple(self.parameters))
 
 
 def _joined(program: Program, wiring: Wiring, parameters: tuple[str, ...]) -> Program:
+    program = wiring.sensors.with_fields(program)
     return dataclasses.replace(
         program,
         sweeps=(*map(_as_control, wiring.sweeps), *program.sweeps),
         parameters=(*program.parameters, *parameters),
-        signals=tuple(wiring.signals),
+        signals=(*program.signals, *wiring.signals),
         is_closed=True,
     )
 
@@ -79,12 +95,11 @@ class Lookahead(NamedTuple):
 
 def _looking_ahead(program: Program, sensors: Sensors) -> Program:
     return dataclasses.replace(
-        program,
+        sensors.with_fields(program),
         sweeps=(
             *program.sweeps,
             *(dataclasses.replace(sweep, looks_ahead=True) for sweep in map(_as_control, sensors.sweeps)),
         ),
-        signals=sensors.signals,
     )
 
 
@@ -166,12 +181,9 @@ def observing(program: Program, sensors: Sensors) -> Program:
     """The sensors alone, for the state and parameters of `program`."""
     sweeps = *sensors.sweeps, act.over(sensors.size).bind(outputs=OBSERVATION)
     return dataclasses.replace(
-        program,
+        sensors.with_fields(dataclasses.replace(program, scratch=(), alarms=())),
         sweeps=tuple(map(_as_control, sweeps)),
-        signals=sensors.signals,
         action_size=sensors.size,
-        scratch=(),
-        alarms=(),
         substeps=1,
         is_closed=True,
         is_observation=True,

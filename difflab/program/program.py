@@ -20,6 +20,7 @@ ACTION, GOAL = "action", "goal"
 # Starts the names of a policy's arrays, so that none clashes with a simulator's.
 POLICY = "policy "
 OBSERVATION = f"{POLICY}observation"
+OBSERVING = "observation's "  # starts the names of an observation's other fields, for the same reason
 PER_STEP, TIMELESS = ("signal", "action"), ("parameter", "observed")
 TANGENT = "tangent of "  # starts the name of the array with another's tangents
 _ROLES: dict[str, tuple[Role, ...]] = {

@@ -24,9 +24,12 @@ class RunParameters:
     def __reduce__(self) -> tuple[Any, ...]:
         return RunParameters, (self.given,)
 
+    def are_from(self, simulator: object) -> bool:
+        return self._simulator is not None and self._simulator() is simulator
+
     def own_values(self, simulator: object) -> dict[str, Tensor]:
         """Those that were not given, if this is the simulator that ran."""
-        if self._simulator is None or self._simulator() is not simulator:
+        if not self.are_from(simulator):
             return {}
         return {name: value for name, value in self.values.items() if name not in self.given}
 

@@ -21,6 +21,7 @@ Function = Callable[..., Any]
 Role = Literal["find", "residual", "check", "inverse", "substitute"]
 MAX_RANK = 3
 GRADIENT = "grad."  # starts the label of a field's gradient
+NOW = "now."  # starts a binding by which a name in `p` stands for a field
 IS_REPEATING = "repeat_is_going"  # the integer scratch field without which a repeated stage has no elements
 REPETITIONS = "repeat_rounds"  # the one that counts a Repeat's iterations
 
@@ -120,7 +121,8 @@ class Sweep:
     def bind(self, **names: Hashable) -> "Sweep":
         """For a stage that serves several fields: what each name in its source stands for here.
 
-        A string is another field or parameter. An int is read as `p.name` when the stage runs.
+        A string is another field or parameter, and with "now.field" a stage finds that field in `p`.
+        An int is read as `p.name` when the stage runs.
         Anything else is an option of this stage alone, which compiles again for each new value.
         """
         if any(not isinstance(value, Hashable) or any(tensors_in(value)) for value in names.values()):

@@ -13,6 +13,7 @@ from difflab.program.capacity import Capacity, Expected, Size
 from difflab.program.control import Sensors
 from difflab.program.operation import Operation
 from difflab.program.program import ACTION, GOAL, Alarm, Program, Scratch
+from difflab.program.sensors import assemble_sensors
 from difflab.program.stages import Stage, Sweep
 from difflab.quantities import tensors_in
 
@@ -112,7 +113,7 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
     for part in (part for part in steps if part.operation):
         if sum(isinstance(inner, Sweep) for inner in _flattened(part, shapes, fields)) < len(sweeps):
             raise ValueError("An operation stands in for all the stages. Give it to a Step that holds them all.")
-    sensors = _sensors(observation, shapes, fields) if observation else None
+    sensors = sensors_of(observation, shapes) if observation else None
     return AssembledStep(shapes, program, capacities, sensors, operation, float64_if, _finer_if(steps, program))
 
 
@@ -152,29 +153,12 @@ def _bare(sizes: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(dataclasses.replace(size, expected=0) if isinstance(size, Capacity) else size for size in sizes)
 
 
-def _sensors(observation: object, shapes: Shapes, taken: Collection[str]) -> Sensors:
+def sensors_of(observation: object, shapes: Shapes) -> Sensors:
+    """Flatten and check an observation."""
     if not isinstance(observation, Step):
         raise TypeError('observation must be a dl.Step(stages, scratch={"observation": size}).')
     assembled = assemble(observation, shapes, (), substeps=1)
-    program, fields = assembled.program, {field.name: field for field in assembled.program.scratch}
-    has_torch = any(sweep.stage.kind == "array" for sweep in program.sweeps)
-    if (
-        has_torch
-        or assembled.capacities
-        or assembled.float64_if
-        or program.alarms
-        or program.options
-        or any(f.is_transient for f in fields.values())
-    ):
-        raise ValueError("An observation has only Taichi stages and plain scratch. For more, override observe().")
-    if program.finishes:  # it may observe a step's start or its end, so no one history is what it read
-        raise ValueError(f"Stage {program.finishes[0][1].stage.name} is in an observation. Leave its finish= out.")
-    seen = fields.pop("observation", None)
-    if seen is None or len(seen.shape) != 1 or seen.is_integer:
-        raise ValueError('An observation says how many numbers it writes with scratch={"observation": size}.')
-    for name in fields:
-        check_name(name, "scratch field of the observation", taken)
-    return Sensors.of(program.sweeps, seen.shape[0], fields.values())
+    return assemble_sensors(assembled.program, assembled.capacities, assembled.float64_if)
 
 
 def check_options(options: Mapping[str, object], parameters: Collection[str]) -> None:

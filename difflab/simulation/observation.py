@@ -21,7 +21,9 @@ from difflab.torch_modes import is_traced
 from difflab.torch_ops.compiling import opaquely
 
 
-class _SensorsAlone(NamedTuple):
+class SensorsAlone(NamedTuple):
+    """In place of the step's stages."""
+
     sensors: Sensors
     parameters: Mapping[str, Tensor] = {}
 
@@ -66,7 +68,7 @@ def _sensor(sim: Dynamics, state: State, values: Values) -> Callable[[State], Te
         return functools.partial(_sense_opaquely, sim, values)
     inputs = derive_inputs(sim, values, state)
     assert inputs.step.sensors is not None
-    stepper = stepper_for(sim, inputs, state, Settings(), _SensorsAlone(inputs.step.sensors))
+    stepper = stepper_for(sim, inputs, state, Settings(), SensorsAlone(inputs.step.sensors))
     no_goal = sim._example.new_empty(batch_of(state), 0)
 
     def run(state: State) -> Tensor:

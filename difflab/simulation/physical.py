@@ -32,7 +32,7 @@ class Checked(dict[str, Tensor]):
     def __init__(self, values: Mapping[str, Tensor], constants: Mapping[str, Tensor]) -> None:
         super().__init__({name: value.detach().clone() for name, value in values.items()})
         self._constants = {name: constant.detach().clone() for name, constant in constants.items()}
-        self._is_inference = torch.is_inference_mode_enabled()  # autograd refuses what was made in that mode
+        self.is_inference = torch.is_inference_mode_enabled()  # autograd refuses what was made in that mode
         self.derived: Any = None  # for whatever follows from these alone
         self.snapshot: Snapshot | None = None  # of the module's own tensors, when they last had these values
 
@@ -43,13 +43,13 @@ class Checked(dict[str, Tensor]):
         """Whether a run can take these for the module's own parameters, without looking at those again."""
         return (
             self.snapshot is not None
-            and self._is_inference == torch.is_inference_mode_enabled()
+            and self.is_inference == torch.is_inference_mode_enabled()
             and open_tape.get() is None
             and self.snapshot.holds(module, without_gradients=torch.is_grad_enabled())
         )
 
     def holds(self, values: Mapping[str, Tensor], constants: Mapping[str, Tensor]) -> bool:
-        is_usable = self._is_inference == torch.is_inference_mode_enabled()
+        is_usable = self.is_inference == torch.is_inference_mode_enabled()
         if not (is_usable and _are_alike(values, self) and _are_alike(constants, self._constants)):
             return False
         kept = [*map(self.__getitem__, values), *map(self._constants.__getitem__, constants)]

@@ -135,7 +135,8 @@ def _with_own_goals(wiring: Wiring, substeps: int) -> Wiring:
         names = {"goals": _GOALS, "moments": _MOMENTS, "progress": _PROGRESS}
         return dataclasses.replace(sweep, stage=sense_own_goal).bind(size=sweep.extent[0], substeps=substeps, **names)
 
-    return Wiring([replaced(sweep) if sweep.stage is sense_goal else sweep for sweep in wiring.sweeps], wiring.signals)
+    sweeps = [replaced(sweep) if sweep.stage is sense_goal else sweep for sweep in wiring.sweeps]
+    return dataclasses.replace(wiring, sweeps=sweeps)
 
 
 def _varying(arrays: Mapping[str, Tensor]) -> tuple[tuple[Scratch, bool], ...]:
@@ -161,7 +162,7 @@ def _with_own_values(
         without_gradient=tuple(parameter.name for parameter, has_gradient in varying if not has_gradient),
     )
     settings = [setting(*one) for one in varying if math.prod(one[0].shape)]
-    return program, Wiring([*settings, *wiring.sweeps], wiring.signals)
+    return program, dataclasses.replace(wiring, sweeps=[*settings, *wiring.sweeps])
 
 
 def _with_restarts(

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from difflab import arguments
-from difflab.program.capacity import Capacity
-from difflab.program.control import Control
+from difflab.program.capacity import Capacity, Expected
+from difflab.program.control import Control, Sensors
 from difflab.program.program import OBSERVATION, RANDOM_KEY, Alarm, Program
 from difflab.program.state import STARTED, State, fields_of, make_state
+from difflab.program.step import AssembledStep
 from difflab.runtime.arrays import FrameType
 from difflab.runtime.divergence import OutgrownError, RoundingError
 from difflab.runtime.layout import STEPS_TAKEN
@@ -39,6 +40,8 @@ _Run = Callable[[Advance, Sequence[Tensor], Sequence[int], Sequence[float]], Seq
 class Extension(Protocol):
     """Stages that join the simulator's, or replace them: those of a policy or an observation."""
 
+    @property
+    def sensors(self) -> Sensors: ...
     @property
     def parameters(self) -> Mapping[str, Tensor]: ...
     def joined_to(self, program: Program) -> Program: ...
@@ -77,13 +80,17 @@ class StageExecutor(Executor):
             self._program = extension.joined_to(self._program)
             self._more |= extension.parameters if precision is None else converted(extension.parameters, precision)
             self.policy_weights = extension.parameters if isinstance(extension, Control) else None
-        if inputs.step.float64_if and self._precision != torch.float64 and not self._program.is_observation:
-            self._program = self._program.memo.call(_with_rounding_alarms, self._program, inputs.step.float64_if)
+        parts: list[AssembledStep | Sensors] = [] if self._program.is_observation else [inputs.step]
+        parts += [] if extension is None else [extension.sensors]
+        float64_if = tuple(name for part in parts for name in part.float64_if)
+        capacities = [capacity for part in parts for capacity in part.capacities]
+        if float64_if and self._precision != torch.float64:
+            self._program = self._program.memo.call(_with_rounding_alarms, self._program, float64_if)
         self._in_float64: tuple[int, StageExecutor] | None = None  # from which clock, and what then takes the steps
         self._capacities: dict[str, int] = {}
         self._bound_at: dict[int, BoundProgram] = {}  # by the clock: a checkpointed segment must repeat its shapes
-        if inputs.step.capacities and not self._program.is_observation:
-            self._grow(_expected_counts(inputs, state))
+        if capacities:
+            self._grow(_expected_counts(capacities, state))
         else:
             self._bind(self._program)
         self.bytes_per_step = self._latest.bytes_per_step
@@ -200,9 +207,9 @@ class StageExecutor(Executor):
         return self._random_key
 
 
-def _expected_counts(inputs: StepInputs, state: State) -> dict[str, int]:
+def _expected_counts(capacities: Iterable[tuple[str, Expected]], state: State) -> dict[str, int]:
     expected: dict[str, int] = {}
-    for count, given in inputs.step.capacities:
+    for count, given in capacities:
         found = arguments.count(f"The expected {count}", given(state), least=0) if callable(given) else given
         expected[count] = max(found, expected.get(count, 0))
     return expected
@@ -232,6 +239,7 @@ def _with_capacities(program: Program, capacities: tuple[tuple[str, int], ...]) 
     return dataclasses.replace(
         program,
         scratch=tuple(dataclasses.replace(field, shape=whole(field.shape)) for field in program.scratch),
+        signals=tuple(dataclasses.replace(field, shape=whole(field.shape)) for field in program.signals),
         sweeps=tuple(dataclasses.replace(sweep, extent=whole(sweep.extent)) for sweep in program.sweeps),
         alarms=(*(Alarm(name, "", capacity=size) for name, size in capacities), *program.alarms),
     )

@@ -35,7 +35,7 @@ Values = Mapping[str, Tensor]
 
 # A launch is cut short by either: Ctrl-C waits for it, and without gradients its history is all the memory used.
 _LAUNCH_BYTES, _LAUNCH_ELEMENTS = 2**25, 2**24
-_MOST_BINDINGS, _MOST_BATCHES = 64, 6
+_MOST_BINDINGS, _MOST_BATCHES, _MOST_TILINGS = 64, 6, 2
 
 
 class BoundProgram(NamedTuple):
@@ -69,6 +69,8 @@ class StepInputs:
         self._values: Values | None = None  # from which the arrays were derived
         self._arrange: Callable[[Values], Values] = dict
         self._finer: dict[int, Values] = {}
+        self._extended = Recent[Hashable, StepInputs](_MOST_BINDINGS)
+        self._tiled = Recent[int, StepInputs](_MOST_TILINGS)
 
     def with_arrays(self, state: State, arrays: Values) -> "StepInputs":
         return StepInputs(self.step, self.program, state, arrays)
@@ -78,6 +80,26 @@ class StepInputs:
         made = self.with_arrays(state, arrange(self.arrays))
         made._values, made._arrange = self._values, arrange
         return made
+
+    def extended(self, sim: Dynamics, state: State, derive: Callable[[Values], Values], values: Values) -> "StepInputs":
+        """With the further arrays that `derive` makes of the `values`, from which these were derived."""
+        found = self._extended.get(derive)
+        if found is None:
+            more = {name: _as_input(name, array, sim._example, self.batch) for name, array in derive(values).items()}
+            arrays = self.arrays | more
+            program = self.program.memo.call(_with_inputs, self.program, (), tuple(arrays))
+            found = self._extended.put(derive, StepInputs(self.step, program, state, arrays))
+        return found
+
+    def tiled(self, state: State, count: int) -> "StepInputs":
+        """For a `state` that holds the whole batch `count` times, one after another."""
+        found = self._tiled.get(count)
+        if found is None:
+            arrays = {name: own if len(own) == 1 else torch.cat([own] * count) for name, own in self.arrays.items()}
+            found = self.with_arrays(state, arrays)
+            if not self.variables:  # a part that the backward pass repeats must make their graph again
+                self._tiled.put(count, found)
+        return found
 
     def finer_arrays(self, sim: Dynamics, parts: int) -> Values:
         """As `derive` makes them for `parts` times the substeps."""

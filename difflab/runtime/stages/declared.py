@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 
 from difflab.compiler.analysis.footprint import Footprint
-from difflab.program.program import Program, Slot
+from difflab.program.program import OBSERVING, Program, Slot
 from difflab.program.stages import GRADIENT, Solving, Sweep
 
 # A stage, what it touches, and what its own adjoint touches, once that has run.
@@ -15,12 +15,13 @@ def check_roles(program: Program, footprints: Sequence[Footprint | None], slots:
     """Refuse what is wrong with or without a gradient. A torch stage has no footprint."""
     for sweep, footprint in zip(program.sweeps, footprints, strict=True):
         for access in footprint.accesses if footprint and sweep.is_control else ():
-            if access.memory.startswith("next.") or slots[access.memory].role == "scratch":
+            slot = slots[access.memory]
+            if access.memory.startswith("next.") or (slot.role == "scratch" and not slot.name.startswith(OBSERVING)):
                 raise ValueError(f"{access.position} uses {access.memory}, but an observation comes before the step.")
             if (access.memory, access.kind) == ("p.action", "load"):
                 raise ValueError(
                     f"{access.position} reads p.action, but an observation comes before the action. "
-                    "To show the last one, keep it in a field of the state."
+                    "To show the last one, keep it in a field of the state: .bind(action='now.field')."
                 )
     for count in (alarm.name for alarm in program.alarms if alarm.capacity is not None):
         writers = [number for number, own in enumerate(footprints) if own is None or f"now.{count}" in own.writes]

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from difflab.compiler.constants import Constants
-from difflab.program.program import Program, Slot, locate
-from difflab.program.stages import GRADIENT, IS_REPEATING, Sweep
+from difflab.program.program import OBSERVING, Program, Slot, locate
+from difflab.program.stages import GRADIENT, IS_REPEATING, NOW, Sweep
 from difflab.runtime.arrays import TYPE_NAMES, FrameType
 
 COUNT = "count"  # the label of the field that ends the first index
@@ -52,7 +52,7 @@ class Names:
         self.sweep, self.types, self.precision = sweep, types, precision
         self._aliases = dict(sweep.aliases)
         options, integers = dict(program.options + sweep.constants), dict(sweep.integers)
-        meanings = {name: self._aliases.get(name, name) for name in (*options, "dt", *integers, *self._aliases)}
+        meanings = {name: self.meaning(name) for name in (*options, "dt", *integers, *self._aliases)}
         self.integers = {name: integers[meaning] for name, meaning in meanings.items() if meaning in integers}
         meanings = {name: meaning for name, meaning in meanings.items() if meaning not in integers}
         self._time_steps = tuple(name for name, meaning in meanings.items() if meaning == "dt")
@@ -68,13 +68,16 @@ class Names:
         )
 
     def meaning(self, name: str) -> str:
-        return self._aliases.get(name, name)
+        """As the author wrote it. Only in `now` does it stand for an observation's own field."""
+        return self._aliases.get(name, name).replace(OBSERVING, "")
 
     def field(self, label: str) -> Field | None:
         """Of a label in the source, such as "next.x" or "grad.p.mass"."""
         frame, _, name = label.removeprefix(GRADIENT).partition(".")
         if label in (COUNT, IS_REPEATING):
             frame, meaning = "now", self.sweep.count if label == COUNT else IS_REPEATING
+        elif frame == "now" or self._aliases.get(name, "").startswith(NOW):
+            frame, meaning = "now", self._aliases.get(name, name).removeprefix(NOW)
         else:
             meaning = self.meaning(name)
         assert meaning is not None

@@ -114,7 +114,7 @@ def _wiring(sensors: Sensors, goal_size: int, kept: Sequence[_Layer], signals: S
     sweeps = [stage.over(*extent).bind(**dict(names)) for stage, extent, names in kept]
     scratch = [Scratch(name, (size,), is_integer=False) for name, size in signals]
     sensing = with_goal(sensors, goal_size, _INPUT) if goal_size else sensors.sweeps
-    return Wiring([*sensing, *sweeps], [*sensors.signals, *scratch])
+    return Wiring([*sensing, *sweeps], [*scratch], sensors)
 
 
 @functools.cache
