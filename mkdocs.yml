@@ -12,6 +12,7 @@ nav:
       - rollout.md
       - simulators.md
       - robots.md
+      - sensors.md
       - materials-and-tools.md
       - fluids.md
       - scenes.md

@@ -1,7 +1,7 @@
 """`Articulated`: the arguments, checks and methods around a robot's step."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
 from difflab.simulators.articulated.model.loading import PLANE, load
 from difflab.simulators.articulated.model.quaternions import product, rates, rotated
 from difflab.simulators.articulated.model.refusals import INTEGRATORS, refuse_parameters
+from difflab.simulators.articulated.sensing.measurement import Measurement, body_poses
+from difflab.simulators.articulated.sensing.observation import Observation
 from difflab.simulators.articulated.step import StepBuilder
 
 _NOT_NEGATIVE = (
@@ -58,9 +60,13 @@ class Articulated(dl.Simulator):
         integrator: "Euler", "implicitfast" or "RK4", in place of the model's.
         free_base: Gives a URDF's base a free joint. Otherwise it is fixed to the world.
         floor: Adds a plane under the robot.
+        observation: The names of sensors and of `measure`'s arrays, for a policy to see in place of the state. If any
+            needs forces, the state also has the `last_action`, with which they are found.
         parameters: Values to use in place of the model's, with MuJoCo's names and shapes, such as `body_mass`.
             An `nn.Parameter` is learned. `parameter_values()` lists them all.
     """
+
+    _observed: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -71,6 +77,7 @@ class Articulated(dl.Simulator):
         integrator: str | None = None,
         free_base: bool = False,
         floor: bool = False,
+        observation: Sequence[str] | None = None,
         dtype: torch.dtype | None = None,
         device: Device = None,
         **parameters: Quantity,
@@ -85,8 +92,12 @@ class Articulated(dl.Simulator):
         self._model = m = load(model, options, free_base, floor)
         for name in parameters:
             arguments.one_of("parameter", name, _PARAMETERS)
+        if observation is not None:
+            self._observed = Observation.checked(observation)
+        self._tables = derived.tables_of(m)
+        self._observation = Observation(m, self._tables, self._observed)
         super().__init__(
-            state={"qpos": m.qpos0, "qvel": np.zeros(len(m.dof_jntid))},
+            state={"qpos": m.qpos0, "qvel": np.zeros(len(m.dof_jntid)), **self._observation.fields},
             parameters={name: arguments.floats(parameters.get(name, getattr(m, name))) for name in _PARAMETERS},
             stages=(),
             dt=float(m.timestep) * arguments.count("substeps", substeps),
@@ -95,20 +106,21 @@ class Articulated(dl.Simulator):
             dtype=dtype,
             device=device,
         )
-        self._tables = derived.tables_of(m)
         self.parameter_values()
 
     def __getstate__(self) -> dict[str, Any]:
         """The tables are made again, so that a pickle does not depend on their layout."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_tables"}
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in ("_tables", "_observation")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         model = robots.model(state["_model"])
         super().__setstate__(state | {"_model": model, "_tables": derived.tables_of(model)})
+        self._observation = Observation(model, self._tables, self._observed)
 
     def index(self, kind: str, name: str) -> int:
-        """The number of the "body", "joint", "geom", "tendon" or "actuator" with this name."""
-        arguments.one_of("kind", kind, ("body", "joint", "geom", "tendon", "actuator"))
+        """The number of the "body", "joint", "geom", "site", "tendon", "actuator" or "sensor" with this name."""
+        arguments.one_of("kind", kind, ("body", "joint", "geom", "site", "tendon", "actuator", "sensor"))
         names: list[str] = self._model.names["jnt" if kind == "joint" else kind]
         arguments.one_of(kind, name, [known for known in names if known])
         return names.index(name)
@@ -120,19 +132,22 @@ class Articulated(dl.Simulator):
 
         Those of a trajectory have time first. The parameters are those of its rollout, but for any in `parameters`.
         """
-        if not isinstance(state, dl.State | dl.Trajectory):
-            raise TypeError(
-                f"poses takes a State or a Trajectory, not a {type(state).__name__}. Use initial_state(qpos=)."
-            )
-        qpos, t = state.qpos, self._tables
-        if qpos.shape[-1] != len(self._model.qpos0):
-            raise ValueError(f"qpos has {qpos.shape[-1]} numbers, and this robot {len(self._model.qpos0)}.")
-        values = dl.parameters_of(self, state)
-        if parameters:
-            given = self.parameter_values(parameters, qpos.shape[-2])
-            values |= {name: given[name] for name in parameters}
-        place, turn = poses.link_poses(t, *poses.offsets(t, values), qpos)
-        return place[..., t["body_link"], :], turn[..., t["body_link"], :]
+        return body_poses(dl.Meter(self, state, parameters=parameters))
+
+    def measure(
+        self,
+        state: dl.State | dl.Trajectory,
+        action: Quantity | None = None,
+        parameters: Mapping[str, Quantity] | None = None,
+    ) -> Measurement:
+        """What `mj_forward` gives, with gradients: `sensordata`, `xpos`, `site_xpos`, `cfrc_ext` and so on.
+
+        Forces and accelerations depend on the `action`, (batch, action_size). A trajectory takes its own by default,
+        and a state its `last_action` if it has one, or else zero. The parameters are as for `poses`.
+        """
+        if action is None and isinstance(state, dl.State):
+            action = getattr(state, "last_action", None)
+        return Measurement(dl.Meter(self, state, action, parameters))
 
     def save(self, path: str | os.PathLike[str], parameters: Mapping[str, Quantity] | None = None) -> Path:
         """Write the robot as MJCF, with its parameters as they are now, or else as given.
@@ -191,7 +206,7 @@ class Articulated(dl.Simulator):
 
     @dl.hook
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
-        return StepBuilder(self._model, self._tables).step()
+        return self._observation.added_to(StepBuilder(self._model, self._tables).step())
 
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
@@ -214,4 +229,4 @@ class Articulated(dl.Simulator):
 
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
-        return derived.derive(self._model, self._tables, values)
+        return derived.derive(self._model, self._tables, values) | self._observation.derive(values)

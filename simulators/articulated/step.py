@@ -85,20 +85,27 @@ class StepBuilder:
         rest = self.runge_kutta() if self.m.integrator == "RK4" else self.euler()
         start = integration.start_place.over(len(self.m.qpos0)), integration.start_velocity.over(self.dofs)
         stages = *start, rest, rounding.check_places, rounding.judge_rounding
-        shared: dict[str, Any] = {"blocks_needed": dl.integers(), "needs_float64": dl.integers(), "rounding": 3}
+        shared = self.shared_scratch()
         actuators = int(self.t["actuators"])
         return dl.Step(stages, scratch=self.scratch() | shared, action_size=actuators, float64_if="needs_float64")
 
+    def shared_scratch(self) -> dict[str, Any]:
+        """The fields that all the searches of a substep add to."""
+        return {"blocks_needed": dl.integers(), "needs_float64": dl.integers(), "rounding": 3}
+
     def acceleration(self, names: Names) -> Stages:
         """From `q` and `v` to `qacc`."""
-        phases = self.kinematics(), self.forces(), self.limits(), self.contacts(names.get("blocks", "blocks"))
+        count = names.get("blocks", "blocks")
+        phases = self.places(), self.velocities(), self.forces(), self.limits(), self.contacts(count)
         before = (sweep for phase in phases for sweep in needed(phase, names))
         return [*before, self.solve(names), newton.check_residual.bind(**names, is_deep=self.is_deep)]
 
-    def kinematics(self) -> Stages:
+    def places(self) -> Stages:
+        return [tree.place_link.over(len(self.t["link_kind"]), in_order=True)]
+
+    def velocities(self) -> Stages:
         t = self.t
         return [
-            tree.place_link.over(len(t["link_kind"]), in_order=True),
             tree.displace_plain.over(len(t["plain_dof"])),
             tree.displace_ball.over(len(t["ball_dof"])),
             tree.move_dof.over(self.dofs, in_order=True),

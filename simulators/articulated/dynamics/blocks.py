@@ -93,17 +93,24 @@ def soften_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
         now.aref[c], now.stiffness[c], now.friction[c] = aref, stiffness, p.pair_friction[pair]
 
 
-@stage
-def exert_block(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
-    axes, arm, other_arm, is_turn = now.axes[c], now.arms[c, 0], now.arms[c, 1], now.law[c] == TURN
-    miss = relative(now.acceleration, now, c, axes, arm, other_arm) - now.aref[c]
+@func
+def block_wrench(accelerations: dl.Frame, now: dl.Frame, p: dl.Frame, c: Value) -> Value:
+    """The force and the torque on its first side."""
+    axes, is_turn = now.axes[c], now.law[c] == TURN
+    miss = relative(accelerations, now, c, axes, now.arms[c, 0], now.arms[c, 1]) - now.aref[c]
     rows, _, _ = block_law(now, c, miss, p.is_elliptic)
     first = axes.transpose() @ three(rows, 0)
     force, torque = ti.select(is_turn, 0, first), ti.select(is_turn, first, 0)
     if ti.static(rows.n == 6):
         torque += axes.transpose() @ three(rows, 3)
-    now.wrench[now.sides[c, 0]] -= wrench_at(arm, force, torque)
-    now.wrench[now.sides[c, 1]] += wrench_at(other_arm, force, torque)
+    return force, torque
+
+
+@stage
+def exert_block(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
+    force, torque = block_wrench(now.acceleration, now, p, c)
+    now.wrench[now.sides[c, 0]] -= wrench_at(now.arms[c, 0], force, torque)
+    now.wrench[now.sides[c, 1]] += wrench_at(now.arms[c, 1], force, torque)
 
 
 @stage

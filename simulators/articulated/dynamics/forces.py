@@ -34,12 +34,16 @@ def measure(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
     now.rate[k] += p.entry_moment[entry] * now.v[d]
 
 
+@func
+def stretch_of(now: dl.Frame, p: dl.Frame, tendon: Value) -> Value:
+    beyond = now.length[p.actuators + tendon] - p.tendon_slack[tendon]
+    return ti.select(beyond[1] >= 0, beyond[1], ti.select(beyond[0] < 0, beyond[0], 0))
+
+
 @stage
 def stretch_tendon(now: dl.Frame, next: dl.Frame, p: dl.Frame, tendon: int) -> None:
     """Tendons follow the actuators. A `resistance` is how fast the force falls as the rate grows."""
-    k = p.actuators + tendon
-    beyond = now.length[k] - p.tendon_slack[tendon]
-    stretch = ti.select(beyond[1] >= 0, beyond[1], ti.select(beyond[0] < 0, beyond[0], 0))
+    k, stretch = p.actuators + tendon, stretch_of(now, p, tendon)
     now.tension[k] = -p.tendon_stiffness[tendon] * stretch - p.tendon_damping[tendon] * now.rate[k]
     now.resistance[k] = p.is_implicit[k] * p.tendon_damping[tendon]
 

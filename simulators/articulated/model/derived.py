@@ -55,10 +55,10 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
         **_of_geoms(t, values),
         **mixing.of_pairs(m, t, values, of_bodies, t["_block_size"]),
     }
-    return {name: _as_stages_read_it(table) for name, table in t.items() if name[0] != "_"} | found
+    return {name: as_stages_read_it(table) for name, table in t.items() if name[0] != "_"} | found
 
 
-def _as_stages_read_it(table: object) -> Tensor:
+def as_stages_read_it(table: object) -> Tensor:
     """Other integers than int32 would each be checked and converted, in every rollout with new parameters."""
     array = np.asarray(table)
     return torch.from_numpy(array.astype(np.float64 if array.dtype.kind == "f" else np.int32)[None])

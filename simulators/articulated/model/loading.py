@@ -138,6 +138,7 @@ def _copied(mujoco: Any, m: Any, more: Mapping[str, Any], what: str) -> Model:
     has_material = (m.geom_matid >= 0) & (m.geom_rgba == _GREY).all(1)
     model.geom_colour = np.array(m.geom_rgba)
     model.geom_colour[has_material] = m.mat_rgba[m.geom_matid[has_material]]
+    model.sensor_kinds = [word(mujoco.mjtSensor, kind).lower() for kind in m.sensor_type]
     model.disabled = flags(mujoco.mjtDisableBit, m.opt.disableflags)
     integrator = word(mujoco.mjtIntegrator, m.opt.integrator)
     model.integrator = _INTEGRATORS.get(integrator, integrator.lower())
