@@ -14,6 +14,7 @@ from difflab.runtime.launch import Binding, Launch, Numbers
 from difflab.runtime.layout import STEPS_TAKEN
 from difflab.runtime.plan import Plan
 from difflab.runtime.second_order_plan import SecondOrderPlanner
+from difflab.runtime.stages.second_order import believed_adjoints, check_transposes
 from difflab.runtime.tangent_plan import TangentPlanner
 from difflab.torch_ops.bridge import Call, Primitive
 from difflab.torch_ops.transforms import Direction, Tangents
@@ -130,6 +131,8 @@ class _DualAdvance:
         self._primal, self._slots = primal, primal.binding.variables
         self._asked = [slot for slot, want in zip(self._slots, wanted, strict=True) if want]
         self._tangents = {slot: own for slot, own in zip(self._slots, tangents, strict=True) if own is not None}
+        self._believed = believed_adjoints(primal.binding.planner.program)
+        self._checked = list(self._tangents) if self._believed else []
 
     @functools.cached_property
     def _advance(self) -> Advance:
@@ -153,6 +156,8 @@ class _DualAdvance:
         tangents = [found[own].squeeze(1 + time_axes) if own in found else None for own in map(tangent_slot, slots)]
         steps_taken = outputs[-1][: STEPS_TAKEN + 1].clone()
         kept = [given[slot] for slot in advance.binding.variables if is_tangent(slot)]
+        if self._checked:
+            kept += [found[own] for own in map(tangent_slot, slots) if own in found]
         return [*(found[slot] for slot in slots), steps_taken], tangents, [*kept, outputs[-1]]
 
     def pull_back(
@@ -161,15 +166,23 @@ class _DualAdvance:
         """The seeds are those of the results' tangents, and the gradients come out as those of the inputs' tangents."""
         advance, slots = self._advance, self._primal.plan(call).layout.results
         variables, given = advance.binding.variables, dict(zip(self._slots, call.inputs, strict=True))
-        given |= zip(filter(is_tangent, variables), kept, strict=False)
+        of_inputs = list(filter(is_tangent, variables))
+        given |= zip(of_inputs, kept, strict=False)
         own = Call([given[slot].contiguous() for slot in variables], call.integers, call.reals, True, call.notes)
         seeded = dict(zip(slots, seed_tangents, strict=True)) | dict(zip(map(tangent_slot, slots), seeds, strict=True))
         precision, results = advance.plan(own).layout.precision, advance.plan(own).layout.results
         ordered = [None if seed is None else seed.to(precision) for seed in map(seeded.get, results)]
         of_tangents = list(map(tangent_slot, self._asked)) * wants_values
-        asked = [slot for slot in variables if slot in self._asked or slot in of_tangents]
+        checked = [slot for slot in map(tangent_slot, self._checked) if slot in variables]
+        asked = [slot for slot in variables if slot in (*self._asked, *of_tangents, *checked)]
         pulled = advance.backward(own, kept[-1:], ordered, [slot in asked for slot in variables])
         found = dict(zip(asked, pulled, strict=True))
+        if checked:
+            of_results = zip(
+                (own for own in map(tangent_slot, slots) if own in results), kept[len(of_inputs) : -1], strict=True
+            )
+            pushed = [(seed, tangent) for slot, tangent in of_results if (seed := seeded[slot]) is not None]
+            check_transposes(pushed, [(found[slot], given[slot]) for slot in checked], self._believed)
         values = [found[own].reshape(found[slot].shape) for own, slot in zip(of_tangents, self._asked, strict=False)]
         return values, [found[slot] for slot in self._asked]
 

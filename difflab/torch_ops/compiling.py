@@ -1,13 +1,13 @@
 """Under `torch.compile` and `torch.func`, a rollout or a render is one opaque op that runs the eager code.
 
 That code checks values and sizes its arrays by them, which no graph can hold. The op keeps only its inputs, so its
-adjoint runs the code again.
+adjoint runs the code again. For that it also keeps the states of torch's random generators.
 """
 
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,13 +50,11 @@ def opaquely(
 ) -> list[Tensor]:
     """What `function` returns, which has the shapes and types of `examples`."""
     if not torch.compiler.is_compiling():
-        operation = _Opaque(function, constants, len(inputs), len(examples), batching)
-        return bridge.run(operation, [*inputs, *examples], integers)
+        return _Opaque(function, constants, len(inputs), len(examples), batching)(*inputs, *examples, integers=integers)
     # An id makes the compiler guard on which module it is, and not only on what the module holds.
     identities = tuple(id(constant) for constant in constants if isinstance(constant, torch.nn.Module))
-    return bridge.run(
-        _handle(function, len(inputs), len(examples), identities, *constants), [*inputs, *examples], integers
-    )
+    number = _handle(function, len(inputs), len(examples), identities, *constants)
+    return bridge.run(number, [*inputs, *examples], integers)[: len(examples)]
 
 
 @torch_internals.constant_when_compiled
@@ -75,18 +73,20 @@ class _Opaque(bridge.Primitive):
     batching: Batching | None = None
 
     def allocate(self, call: bridge.Call) -> list[Tensor]:
-        return [example.new_empty(example.shape) for example in call.inputs[self.input_count :]]
+        results = [example.new_empty(example.shape) for example in call.inputs[self.input_count :]]
+        return [*results, *(torch.empty(own.shape, dtype=own.dtype, device="cpu") for own in _random_states(call))]
 
     def forward(self, call: bridge.Call, outputs: Sequence[Tensor]) -> None:
+        random_states = _random_states(call)
         with torch.no_grad():
             results = self._evaluate(call.inputs, call.integers)
-        for output, result in zip(outputs, results, strict=True):
+        for output, result in zip(outputs, [*results, *random_states], strict=True):
             output.copy_(result)
 
     def backward(
         self, call: bridge.Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
-        with torch_internals.autograd_inside_op():
+        with torch_internals.autograd_inside_op(), _drawing_again(call, outputs[self.result_count :]):
             inputs = [tensor.detach().requires_grad_(want) for tensor, want in zip(call.inputs, wanted, strict=True)]
             results = self._evaluate(inputs, call.integers)
             _check_repeats(results, outputs)
@@ -99,7 +99,8 @@ class _Opaque(bridge.Primitive):
         return [gradient.detach().clone() for gradient in found]
 
     def tangents(self, call: bridge.Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
-        results, found = self._evaluate_with_duals(call.inputs, tangents, call.integers)
+        with _drawing_again(call, outputs[self.result_count :]):
+            results, found = self._evaluate_with_duals(call.inputs, tangents, call.integers)
         _check_repeats(results, outputs)
         return found
 
@@ -116,23 +117,26 @@ class _Opaque(bridge.Primitive):
             _check_repeats([result.detach() for result in results], outputs)
             return results
 
-        return gradient_tangents_of(evaluate, call.inputs, seeds, wanted, along)
+        with _drawing_again(call, outputs[self.result_count :]):
+            return gradient_tangents_of(evaluate, call.inputs, seeds, wanted, along)
 
     def push_forward(self, call: bridge.Call, tangents: Tangents) -> tuple[list[Tensor], Tangents]:
+        random_states = _random_states(call)
         count, batching = max(len(own) for own in tangents if own is not None), self.batching
         batched = 0 if batching is None else len(batching.axes) + batching.parameter_count
         if batching is not None and count > 1 and all(own is None for own in tangents[batched : self.input_count]):
             with contextlib.suppress(NoCopiesError):
-                return self._push_through_copies(call, tangents, count, batching)
-        first, start = list[Tensor](), torch.get_rng_state()
+                results, pushed = self._push_through_copies(call, tangents, count, batching)
+                return [*results, *random_states], pushed
+        first = list[Tensor]()
 
         def push_one(own: Tangents) -> Tangents:
-            torch.set_rng_state(start)  # each tangent must meet the same random numbers
+            _set_random_states(call, random_states)  # each tangent must meet the same random numbers
             first[:], found = self._evaluate_with_duals(call.inputs, own, call.integers)
             return found
 
         pushed = transforms.one_by_one(push_one, tangents)
-        return first, pushed
+        return [*first, *random_states], pushed
 
     def _push_through_copies(
         self, call: bridge.Call, tangents: Tangents, count: int, batching: Batching
@@ -161,6 +165,28 @@ class _Opaque(bridge.Primitive):
     def _evaluate(self, inputs: Sequence[Tensor], integers: Sequence[int]) -> Sequence[Tensor]:
         constants = (constant() if isinstance(constant, weakref.ref) else constant for constant in self.constants)
         return self.function(*constants, inputs[: self.input_count], integers)
+
+
+def _random_states(call: bridge.Call) -> list[Tensor]:
+    """The CPU's, and then any GPU's."""
+    device = call.inputs[-1].device
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+
+def _set_random_states(call: bridge.Call, states: Sequence[Tensor]) -> None:
+    torch.set_rng_state(states[0].clone())  # which takes no view
+    for state in states[1:]:
+        torch.cuda.set_rng_state(state.clone(), call.inputs[-1].device)
+
+
+@contextlib.contextmanager
+def _drawing_again(call: bridge.Call, states: Sequence[Tensor]) -> Iterator[None]:
+    present = _random_states(call)
+    _set_random_states(call, states)
+    try:
+        yield
+    finally:
+        _set_random_states(call, present)
 
 
 def _check_repeats(results: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:

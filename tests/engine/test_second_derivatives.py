@@ -327,6 +327,39 @@ def test_what_would_not_be_exact_is_refused(make, message):
         gradient.sum().backward()
 
 
+def spike_adjoint(now, next, p, i, grad):
+    grad.now.x[i] += grad.next.x[i] * (1 + now.x[(i + 1) % 3] / (1 + now.x[i] ** 2))
+    grad.now.x[(i + 1) % 3] += grad.next.x[i] * ti.select(now.x[i] > 0, 1.0, 0.0)
+
+
+@dl.stage(adjoint=spike_adjoint)
+def spike(now, next, p, i):
+    next.x[i] = now.x[i] + ti.select(now.x[i] > 0, 1.0, 0.0) * now.x[(i + 1) % 3]
+
+
+@pytest.mark.parametrize("way", ["hessian", "jacrev of jacrev"])
+def test_a_surrogate_gradient_has_no_hessian(way):
+    with pytest.raises(RuntimeError, match="adjoint of spike disagrees"):
+        WAYS[way](loss_of(end_of(logistic([spike.over(3)]), 3)))(torch.tensor([0.3, -0.2, 0.5, 0.1], **DOUBLE))
+
+
+@dl.stage
+def grow_at_random(now, next, p, i):
+    next.x[i] = now.x[i] + ti.random() * now.x[i] * now.x[(i + 1) % 3]
+
+
+@pytest.mark.parametrize("way", ["func.hessian", "jacrev of jacrev", "jacrev of jacfwd"])
+def test_a_transform_meets_the_random_numbers_of_its_run(way):
+    loss, z = loss_of(end_of(logistic([grow_at_random.over(3)]), 3)), torch.rand(4, **DOUBLE)
+
+    def seeded(hessian):
+        torch.manual_seed(0)
+        return hessian(loss)(z), torch.rand(3)
+
+    for found, expected in zip(seeded(WAYS[way]), seeded(WAYS["hessian"]), strict=True):
+        assert torch.allclose(found, expected)
+
+
 def test_a_clip_between_hooked_steps_is_refused():
     sim = logistic([grow.over(3)])
     sim.register_forward_hook(lambda *_: None)

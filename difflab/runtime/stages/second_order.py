@@ -1,14 +1,20 @@
 """Refuses the second derivatives of a step in which they might be wrong."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
+
+import torch
+from torch import Tensor
 
 from difflab.compiler.autodiff.forward import is_linear_in
 from difflab.compiler.pipeline import FIRST_ORDER
 from difflab.program.blocks.solve import is_substitution
-from difflab.program.program import Slot
+from difflab.program.program import Program, Slot
 from difflab.program.stages import GRADIENT
 from difflab.runtime.stages.bound_stage import BoundStage
 from difflab.runtime.stages.traced_step import TracedStep
+
+_AGREEMENT = 0.05  # between two sums, over the norm of their terms
+_NOISE = 1e-3  # a Jacobian below this may be all rounding, or a solver's tolerance
 
 
 def check_second_order(traced: TracedStep, varied: Container[Slot]) -> None:
@@ -19,6 +25,36 @@ def check_second_order(traced: TracedStep, varied: Container[Slot]) -> None:
         if stage.sweep.is_differentiated and not is_substitution(stage.sweep):
             for problem in _problems(stage, frozen):
                 raise RuntimeError(f"Stage {stage.sweep.stage.name} has no exact second derivative: {problem}")
+
+
+def believed_adjoints(program: Program) -> list[str]:
+    """The names of the Taichi stages whose adjoints are written by hand, and whose tangents come from their code."""
+    stages = (sweep.stage for sweep in program.sweeps if sweep.stage.kind != "array")
+    return list(dict.fromkeys(own.name for own in stages if own.adjoint and not own.tangent_from_adjoint))
+
+
+def check_transposes(
+    pushed: Sequence[tuple[Tensor, Tensor]], pulled: Sequence[tuple[Tensor, Tensor]], suspects: Sequence[str]
+) -> None:
+    """⟨u, J v⟩ must equal ⟨Jᵀ u, v⟩, whose factors are in `pushed` and `pulled`. A surrogate gradient fails that."""
+    if not pushed:
+        return
+    terms = [seed.reshape(tangent.shape) * tangent for seed, tangent in pushed]
+    terms += [-gradient * tangent for gradient, tangent in pulled]
+    gap, size = sum(float(own.sum()) for own in terms), _norm(terms)
+    if abs(gap) <= _AGREEMENT * size:
+        return
+    seeds, tangents = [seed for seed, _ in pushed], [tangent for _, tangent in pulled]
+    noise = _NOISE * _norm(seeds) * _norm(tangents) / sum(own.numel() for own in seeds) ** 0.5
+    if abs(gap) > _AGREEMENT * size + noise:
+        raise RuntimeError(
+            f"There is no exact second derivative here: the hand-written adjoint of {' or '.join(suspects)} disagrees "
+            "with the stage's code. It is a surrogate or wrong, or this point is a kink. dl.gradcheck tells which."
+        )
+
+
+def _norm(tensors: Sequence[Tensor]) -> float:
+    return float(torch.stack([own.norm() for own in tensors]).norm())
 
 
 def _frozen_floats(stages: list[BoundStage], varied: Container[Slot]) -> dict[Slot, str]:
