@@ -12,7 +12,7 @@ import difflab as dl
 from difflab.controllers import MLP
 from difflab.errors import RangeError
 from difflab.program.state import fields_of
-from difflab.torch_ops import bridge
+from difflab.torch_ops import bridge, library
 from difflab.vision import ParticleRenderer
 from difflab.vision.render.renderer import Renderer
 from tests.guarding import guard_all_indices
@@ -53,7 +53,7 @@ def assert_ops_are_well_formed(function):
     assert calls
     for operation, call in dict(calls).items():
         inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.inputs]
-        torch.library.opcheck(torch.ops.difflab.forward, (bridge.handle(operation), inputs, call.integers, call.reals))
+        torch.library.opcheck(torch.ops.difflab.forward, (library.handle(operation), inputs, call.integers, call.reals))
 
 
 def assert_nothing_stays_behind(module, dtype, device):

@@ -3,8 +3,10 @@
 from difflab.runtime.arrays import PRECISIONS
 from difflab.runtime.devices import usable_device
 from difflab.runtime.kernels.kernel import Kernel
-from difflab.torch_ops.bridge import Call, Primitive, handle, run
+from difflab.torch_ops.bridge import run
 from difflab.torch_ops.by_duals import gradient_tangents_of
+from difflab.torch_ops.library import handle
+from difflab.torch_ops.primitive import Call, Primitive
 from difflab.torch_ops.transforms import Direction
 
 __all__ = [

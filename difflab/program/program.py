@@ -205,7 +205,7 @@ class Workspace(NamedTuple):
     arrays: Mapping[Slot, Tensor]
     clock: int
     dt: float  # of a substep
-    notes: dict[Any, Any]  # see `bridge.Call`
+    notes: dict[Any, Any]  # see `primitive.Call`
 
     @property
     def actions(self) -> Tensor:

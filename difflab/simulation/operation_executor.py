@@ -14,8 +14,8 @@ from difflab.program.state import State, fields_of, make_state
 from difflab.runtime import divergence
 from difflab.simulation.job import Executor, Fields
 from difflab.torch_ops import bridge
-from difflab.torch_ops.bridge import Call
 from difflab.torch_ops.by_duals import Function, gradient_tangents_of, results_and_tangents_of
+from difflab.torch_ops.primitive import Call, Primitive
 from difflab.torch_ops.transforms import Direction, Tangents
 
 # As `Executor.advance`, but with the arrays of `p` first, and for any number of steps. It gives second derivatives.
@@ -48,7 +48,7 @@ class OperationExecutor(Executor):
     def advance(self, state: State, actions: Tensor, every: int) -> Fields:
         fields = fields_of(state)
         inputs = *fields.values(), actions, *self._parameters.values()
-        return dict(zip(fields, self._node(*inputs, integers=(state.clock, every), reals=self._reals), strict=True))
+        return dict(zip(fields, bridge.results_of(self._node, inputs, (state.clock, every), self._reals), strict=True))
 
 
 def has_tangents(operation: Operation) -> bool:
@@ -61,7 +61,7 @@ def _overrides(operation: Operation, method: str) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Node(bridge.Primitive):
+class _Node(Primitive):
     operation: Operation
     options: tuple[tuple[str, Hashable], ...]
     input_names: tuple[str, ...] = ()

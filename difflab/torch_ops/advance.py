@@ -16,7 +16,7 @@ from difflab.runtime.plan import Plan
 from difflab.runtime.second_order_plan import SecondOrderPlanner
 from difflab.runtime.stages.second_order import believed_adjoints, check_transposes
 from difflab.runtime.tangent_plan import TangentPlanner
-from difflab.torch_ops.bridge import Call, Primitive
+from difflab.torch_ops.primitive import Call, Primitive
 from difflab.torch_ops.transforms import Direction, Tangents
 
 

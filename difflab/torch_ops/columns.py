@@ -7,7 +7,7 @@ from torch import Tensor
 from difflab.program.program import Slot, tangent_slot
 from difflab.runtime.jacobian_plan import Inputs, JacobianPlanner
 from difflab.torch_ops.advance import Advance
-from difflab.torch_ops.bridge import Call
+from difflab.torch_ops.primitive import Call
 
 
 class Columns:

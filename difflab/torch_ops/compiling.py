@@ -15,8 +15,9 @@ from torch import Tensor
 
 from difflab import torch_internals
 from difflab.runtime.purity import repeats
-from difflab.torch_ops import bridge, transforms
+from difflab.torch_ops import bridge, library, transforms
 from difflab.torch_ops.by_duals import gradient_tangents_of, results_and_tangents_of
+from difflab.torch_ops.primitive import Call, Primitive
 from difflab.torch_ops.transforms import Direction, Tangents
 
 INEXACT = ["cuda"]  # devices that do not repeat bit for bit
@@ -50,7 +51,8 @@ def opaquely(
 ) -> list[Tensor]:
     """What `function` returns, which has the shapes and types of `examples`."""
     if not torch.compiler.is_compiling():
-        return _Opaque(function, constants, len(inputs), len(examples), batching)(*inputs, *examples, integers=integers)
+        operation = _Opaque(function, constants, len(inputs), len(examples), batching)
+        return bridge.results_of(operation, [*inputs, *examples], integers)
     # An id makes the compiler guard on which module it is, and not only on what the module holds.
     identities = tuple(id(constant) for constant in constants if isinstance(constant, torch.nn.Module))
     number = _handle(function, len(inputs), len(examples), identities, *constants)
@@ -61,22 +63,22 @@ def opaquely(
 def _handle(function: Eager, inputs: int, results: int, _: tuple[int, ...], *constants: Any) -> int:
     modules = [constant for constant in constants if isinstance(constant, torch.nn.Module)]
     held = tuple(weakref.ref(constant) if isinstance(constant, torch.nn.Module) else constant for constant in constants)
-    return bridge.handle(_Opaque(function, held, inputs, results), owners=modules)
+    return library.handle(_Opaque(function, held, inputs, results), owners=modules)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Opaque(bridge.Primitive):
+class _Opaque(Primitive):
     function: Eager
     constants: tuple[Hashable, ...]  # in a compiled graph, with a weak reference for each module
     input_count: int
     result_count: int = 0
     batching: Batching | None = None
 
-    def allocate(self, call: bridge.Call) -> list[Tensor]:
+    def allocate(self, call: Call) -> list[Tensor]:
         results = [example.new_empty(example.shape) for example in call.inputs[self.input_count :]]
         return [*results, *(torch.empty(own.shape, dtype=own.dtype, device="cpu") for own in _random_states(call))]
 
-    def forward(self, call: bridge.Call, outputs: Sequence[Tensor]) -> None:
+    def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
         random_states = _random_states(call)
         with torch.no_grad():
             results = self._evaluate(call.inputs, call.integers)
@@ -84,7 +86,7 @@ class _Opaque(bridge.Primitive):
             output.copy_(result)
 
     def backward(
-        self, call: bridge.Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
         with torch_internals.autograd_inside_op(), _drawing_again(call, outputs[self.result_count :]):
             inputs = [tensor.detach().requires_grad_(want) for tensor, want in zip(call.inputs, wanted, strict=True)]
@@ -98,19 +100,14 @@ class _Opaque(bridge.Primitive):
             found = torch.autograd.grad(reached, sources, weights, materialize_grads=True)
         return [gradient.detach().clone() for gradient in found]
 
-    def tangents(self, call: bridge.Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
+    def tangents(self, call: Call, outputs: Sequence[Tensor], tangents: Tangents) -> Tangents:
         with _drawing_again(call, outputs[self.result_count :]):
             results, found = self._evaluate_with_duals(call.inputs, tangents, call.integers)
         _check_repeats(results, outputs)
         return found
 
     def gradient_tangents(
-        self,
-        call: bridge.Call,
-        outputs: Sequence[Tensor],
-        seeds: Sequence[Tensor],
-        wanted: Sequence[bool],
-        along: Direction,
+        self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: Sequence[bool], along: Direction
     ) -> tuple[Tangents, list[Tensor]]:
         def evaluate(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
             results = self._evaluate(inputs, call.integers)
@@ -120,7 +117,7 @@ class _Opaque(bridge.Primitive):
         with _drawing_again(call, outputs[self.result_count :]):
             return gradient_tangents_of(evaluate, call.inputs, seeds, wanted, along)
 
-    def push_forward(self, call: bridge.Call, tangents: Tangents) -> tuple[list[Tensor], Tangents]:
+    def push_forward(self, call: Call, tangents: Tangents) -> tuple[list[Tensor], Tangents]:
         random_states = _random_states(call)
         count, batching = max(len(own) for own in tangents if own is not None), self.batching
         batched = 0 if batching is None else len(batching.axes) + batching.parameter_count
@@ -139,7 +136,7 @@ class _Opaque(bridge.Primitive):
         return [*first, *random_states], pushed
 
     def _push_through_copies(
-        self, call: bridge.Call, tangents: Tangents, count: int, batching: Batching
+        self, call: Call, tangents: Tangents, count: int, batching: Batching
     ) -> tuple[list[Tensor], Tangents]:
         inputs, copied = list(call.inputs), list(tangents)
         axis, batch = batching.result_axis, call.inputs[-1].shape[batching.result_axis]
@@ -167,20 +164,20 @@ class _Opaque(bridge.Primitive):
         return self.function(*constants, inputs[: self.input_count], integers)
 
 
-def _random_states(call: bridge.Call) -> list[Tensor]:
+def _random_states(call: Call) -> list[Tensor]:
     """The CPU's, and then any GPU's."""
     device = call.inputs[-1].device
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
 
 
-def _set_random_states(call: bridge.Call, states: Sequence[Tensor]) -> None:
+def _set_random_states(call: Call, states: Sequence[Tensor]) -> None:
     torch.set_rng_state(states[0].clone())  # which takes no view
     for state in states[1:]:
         torch.cuda.set_rng_state(state.clone(), call.inputs[-1].device)
 
 
 @contextlib.contextmanager
-def _drawing_again(call: bridge.Call, states: Sequence[Tensor]) -> Iterator[None]:
+def _drawing_again(call: Call, states: Sequence[Tensor]) -> Iterator[None]:
     present = _random_states(call)
     _set_random_states(call, states)
     try:

@@ -17,8 +17,8 @@ from difflab.runtime.kernels.kernel import Kernel, common_type
 from difflab.runtime.kernels.kernel_tracing import RANDOM_KEY
 from difflab.runtime.kernels.launch import Launch, gradient_type
 from difflab.torch_modes import check_tracer, recordable, widened
-from difflab.torch_ops import bridge
-from difflab.torch_ops.bridge import Call, Primitive
+from difflab.torch_ops import bridge, library
+from difflab.torch_ops.primitive import Call, Primitive
 from difflab.torch_ops.transforms import Direction, Tangents
 
 OutputShape = str | Callable[..., Sequence[int]]
@@ -68,7 +68,7 @@ def op(
 
         @torch_internals.constant_when_compiled
         def handle(*constants: Hashable) -> int:
-            return bridge.handle(operation(*constants), owners=[call])
+            return library.handle(operation(*constants), owners=[call])
 
         @functools.wraps(kernel.function)
         def call(*positional: object, **keywords: object) -> Any:

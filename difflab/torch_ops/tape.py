@@ -18,6 +18,7 @@ from difflab.runtime.kernels.kernel import kernel_of
 from difflab.runtime.purity import edits_in_place
 from difflab.torch_ops import bridge
 from difflab.torch_ops.op import KernelOperation
+from difflab.torch_ops.primitive import Call, Primitive
 from difflab.torch_ops.tape_recorder import Recorder
 from difflab.torch_ops.tape_tangents import run_transformed
 
@@ -73,7 +74,7 @@ class Tape:
 
 
 @dataclasses.dataclass(frozen=True)
-class _LoneLaunch(bridge.Primitive):
+class _LoneLaunch(Primitive):
     """One launch of a tape, on a tape of its own, so that `gradcheck` can try it alone."""
 
     kernel: Callable[..., Any]
@@ -81,10 +82,10 @@ class _LoneLaunch(bridge.Primitive):
     arguments: tuple[object, ...] = dataclasses.field(compare=False)  # with None for each tensor
 
     @staticmethod
-    def of(kernel: Callable[..., Any], adjoint: Any, given: Sequence[object]) -> tuple["_LoneLaunch", bridge.Call]:
+    def of(kernel: Callable[..., Any], adjoint: Any, given: Sequence[object]) -> tuple["_LoneLaunch", Call]:
         others = tuple(None if isinstance(value, Tensor) else value for value in given)
         tensors = [value.detach().clone() for value in given if isinstance(value, Tensor)]
-        return _LoneLaunch(kernel, adjoint, others), bridge.Call(tensors)
+        return _LoneLaunch(kernel, adjoint, others), Call(tensors)
 
     @property
     def name(self) -> str:
@@ -141,7 +142,7 @@ class _TorchGuard(TorchFunctionMode):
                     log.append(_LoneLaunch.of(kernel, adjoint, arguments))
             self.recorder.launch(kernel_of(kernel), None if adjoint is None else kernel_of(adjoint), arguments)
 
-    def take_over(self, operation: bridge.Primitive, call: bridge.Call) -> list[Tensor]:
+    def take_over(self, operation: Primitive, call: Call) -> list[Tensor]:
         with torch_internals.without_torch_function():
             if not torch.is_grad_enabled() or not any(map(self.recorder.awaits_gradient, call.inputs)):
                 return bridge.run_eagerly(operation, call)
@@ -198,7 +199,7 @@ class _TangentsAlone(_TorchGuard):
     def launch(self, kernel: Callable[..., Any], *arguments: object, adjoint: Callable[..., Any] | None = None) -> None:
         run_transformed(kernel_of(kernel), arguments)
 
-    def take_over(self, operation: bridge.Primitive, call: bridge.Call) -> list[Tensor]:
+    def take_over(self, operation: Primitive, call: Call) -> list[Tensor]:
         """Of a launch inside a rollout or a render."""
         return bridge.run_untaped(operation, call)
 

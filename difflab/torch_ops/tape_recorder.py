@@ -13,6 +13,7 @@ from difflab.runtime.kernels.kernel import Kernel
 from difflab.runtime.kernels.launch import Launch
 from difflab.runtime.kernels.regions import Box, Region
 from difflab.torch_ops import bridge
+from difflab.torch_ops.primitive import Call
 from difflab.torch_ops.tape_memory import Memory, Storage
 from difflab.torch_ops.tape_replay import Adjoints, Cut, Entry, Place, Reads, Replay
 from difflab.torch_ops.tape_tangents import run_with_tangents
@@ -79,7 +80,7 @@ class Recorder:
         if any(self._has_gradient(self._tensors[number]) for number in floats) and self._entries:
             storages, needed = [storage.flat.data for storage in self._memory.storages], self._memory.needed()
             replay = Replay(self._entries, floats, len(self._tensors), len(storages), needed)
-            bridge.run_eagerly(replay, bridge.Call([*self._tensors, *storages, *self._memory.kept]))
+            bridge.run_eagerly(replay, Call([*self._tensors, *storages, *self._memory.kept]))
 
     def launch(self, kernel: Kernel, adjoint: Kernel | None, given: Sequence[Any]) -> None:
         arguments, identities = given, self._identify(given)

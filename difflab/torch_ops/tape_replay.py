@@ -14,7 +14,7 @@ from difflab.runtime.kernels.launch import gradient_type, run_schedule
 from difflab.runtime.kernels.plan import Plan, Variant
 from difflab.runtime.kernels.regions import Box
 from difflab.runtime.kernels.schedules import GRADIENT
-from difflab.torch_ops.bridge import Call, Primitive
+from difflab.torch_ops.primitive import Call, Primitive
 from difflab.torch_ops.tape_memory import Copy, Needed
 from difflab.torch_ops.transforms import Tangents
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import difflab as dl
-from difflab.torch_ops import bridge
+from difflab.torch_ops import bridge, library
 from tests.helpers import assert_matches, close, leaf
 
 Array = ti.types.ndarray()
@@ -196,18 +196,20 @@ def test_an_op_that_is_gone_is_forgotten(is_compiled):
         y.backward()
         close(x.grad, [6])
 
-    before = set(bridge._operations)
+    before = set(library._operations)
     use()
     gc.collect()
     gc.collect()  # the first frees the graph's storage, which the collector cannot see into
-    assert set(bridge._operations) <= before
+    assert set(library._operations) <= before
 
 
 def test_the_library_op_is_well_formed(device):
     with bridge.logged_calls() as calls:
         square(leaf([1, 2, 3], device))
     ((operation, call),) = calls
-    torch.library.opcheck(torch.ops.difflab.forward.default, (bridge.handle(operation), call.inputs, call.integers, []))
+    torch.library.opcheck(
+        torch.ops.difflab.forward.default, (library.handle(operation), call.inputs, call.integers, [])
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

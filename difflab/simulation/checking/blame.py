@@ -15,7 +15,8 @@ from difflab.simulation.checking.differences import Comparison, Differences, Eva
 from difflab.simulation.checking.probes import StageProbes
 from difflab.simulation.checking.second_order import gradient_of
 from difflab.torch_ops.advance import Advance
-from difflab.torch_ops.bridge import Call, Primitive
+from difflab.torch_ops.bridge import results_of
+from difflab.torch_ops.primitive import Call, Primitive
 
 _SAMPLES = 12
 _SINGLE_PRECISION = (
@@ -121,7 +122,7 @@ def _whole(operation: Primitive, call: Call, tolerance: float, method: _Method) 
     def evaluate(values: Values) -> list[Tensor]:
         inputs = [values.get(name, given) for name, given in zip(names, call.inputs, strict=True)]
         with torch.random.fork_rng(devices=[]):  # so that `ti.random` repeats
-            return operation(*inputs, integers=call.integers, reals=call.reals)
+            return results_of(operation, inputs, call.integers, call.reals)
 
     floats = {name: given for name, given in zip(names, call.inputs, strict=True) if given.is_floating_point()}
     with contextlib.suppress(SimulationError, RefusalError):

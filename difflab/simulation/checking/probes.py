@@ -15,7 +15,7 @@ from difflab.runtime.segments import Pass
 from difflab.runtime.stages.traced_step import Touched
 from difflab.runtime.torch_stage import touched_in
 from difflab.torch_ops.advance import Advance
-from difflab.torch_ops.bridge import Call
+from difflab.torch_ops.primitive import Call
 
 
 class StageProbes:
