@@ -22,6 +22,7 @@ def model(stored: types.SimpleNamespace) -> types.SimpleNamespace:
         "recomputed": {},
         "document": None,
         "geom_colour": stored.geom_rgba,
+        "mesh_graphadr": np.full(meshes, -1),
         "mesh_pos": np.zeros((meshes, 3)),
         "mesh_quat": np.tile([1.0, 0, 0, 0], (meshes, 1)),
         "mesh_texcoordnum": np.zeros(meshes, np.int32),

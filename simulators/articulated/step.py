@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import difflab as dl
-from difflab.simulators.articulated.collision import convex, features, primitives
+from difflab.simulators.articulated.collision import convex, culling, features, mesh_on_plane, primitives
 from difflab.simulators.articulated.dynamics import (
     blocks,
     damping,
@@ -26,10 +26,10 @@ from difflab.simulators.articulated.model.topology import Tables, is_on
 _COLLIDERS = {
     geoms.ON_PLANE: primitives.meet_plane,
     geoms.CYLINDER_ON_PLANE: primitives.stand_cylinder,
-    geoms.MESH_ON_PLANE: primitives.stand_mesh,
+    geoms.MESH_ON_PLANE: mesh_on_plane.stand_mesh,
     geoms.CAPSULES: primitives.meet_capsule,
-    geoms.CONVEX: convex.meet_convex,
 }
+_CONVEX_STAGES = culling.list_near_pairs, culling.keep_touching_pairs, convex.meet_convex
 _RUNGE_KUTTA = (1, 1), (2, 1), (2, 2), (1, 0)  # each trial's sixths of the step, and the halves to the next
 _DEEP = 24  # from this depth on, the articulated-body algorithm is faster than the matrices
 Stages = list[Any]
@@ -143,6 +143,8 @@ class StepBuilder:
                 stage.over(int((colliders == kind).sum()), in_order=True).bind(first=int((colliders < kind).sum()))
                 for kind, stage in _COLLIDERS.items()
             ),
+            culling.bound_cluster.over(len(t["cluster_first"]) - 1),
+            *[stage.over() for stage in _CONVEX_STAGES] * (geoms.CONVEX in colliders),
             features.close_list.over(),
             blocks.tie.over(int(t["ties"])),
             *found * bool(len(colliders)),
@@ -279,6 +281,9 @@ class StepBuilder:
             "row_miss row_step_miss": self.rows,
             "row_zone": dl.integers(self.rows),
         }
+        if geoms.CONVEX in t["_collider"]:
+            kept |= {"near_count": dl.integers(), "cluster_low cluster_high": (len(t["cluster_first"]) - 1, 3)}
+            kept |= {"near": dl.transient(dl.integers(int((t["_collider"] == geoms.CONVEX).sum())))}
         if self.is_deep:
             kept |= {"is_mass_plus_diagonal": dl.integers(), "hessian_factor": (n, 7), "hessian": self.hessian_room}
             of_newton |= {"articulated": (n + 1, 6, 6), "added": n}

@@ -5,35 +5,14 @@ Where a face or two parallel edges meet, there are several contacts, or a stack 
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.articulated.collision.faces import clip, facing
-from difflab.simulators.articulated.collision.features import FACE, claim, collider, farthest, settled
-from difflab.simulators.articulated.collision.gjk import farthest_vertex, radius_of, separation, spread
-from difflab.simulators.articulated.collision.primitives import are_near
-from difflab.simulators.articulated.spatial import conjugate, epsilon, matrix, product, rotated, stretched, unit
+from difflab.simulators.articulated.collision.faces import clip
+from difflab.simulators.articulated.collision.features import FACE, claim, collider, farthest, relative_pose, settled
+from difflab.simulators.articulated.collision.gjk import radius_of, separation, spread
+from difflab.simulators.articulated.collision.support import facing, farthest_vertex, level_edge
+from difflab.simulators.articulated.spatial import epsilon, stretched, unit
 
 _FLAT, _PARALLEL = 0.9999, 0.999  # the cosines from which a face is taken to lie flat, and two edges to be parallel
 _POLISHING = 4  # Newton steps
-
-
-@func
-def relative_pose(now: dl.Frame, tip: Value, base: Value) -> Value:
-    back = conjugate(now.geom_xquat[base])
-    return matrix(product(back, now.geom_xquat[tip])), rotated(back, now.geom_xpos[tip] - now.geom_xpos[base])
-
-
-@func
-def level_edge(p: dl.Frame, g: Value, direction: Value) -> Value:
-    """The farthest vertex along a direction, and from there the edge that falls least, or zero. Both at unit size."""
-    vertex, place = farthest_vertex(p, g, direction)
-    first, last = p.geom_edges[g]
-    best, fall = 0 * place, 2.0
-    for edge in range(first, last):
-        one, other = p.edge[edge]
-        along = p.vertex[one] + p.vertex[other] - 2 * place
-        own = -unit(p.geom_scale[g] * along).dot(direction)
-        if ((one == vertex) | (other == vertex)) & (own < fall):
-            best, fall = along, own
-    return place, best
 
 
 @func
@@ -91,9 +70,9 @@ def meet_features(
 
 
 @collider
-def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    pair = p.first + k
-    if are_near(now, p, pair):
+def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    for k in range(now.near_count):
+        pair = now.near[k]
         tip, base = p.pair_geoms[pair]
         axes, place = relative_pose(now, tip, base)
         guess, gap = separation(p, tip, base, axes, place, p.pair_margin[pair])

@@ -7,21 +7,10 @@ only the major ones become contacts.
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.features import ACROSS, FACE, FLAT_TIP, claim, farthest
+from difflab.simulators.articulated.collision.support import SIDE, facing
 from difflab.simulators.articulated.spatial import stretched, unit
 
-SIDE = 0  # the face that is a segment along z
 _SLACK = 1e-4  # of a geom's size, or of an edge's length, within which two corners are one
-
-
-@func
-def facing(p: dl.Frame, g: Value, direction: Value) -> Value:
-    """The face whose normal is nearest to a direction in the geom's frame, and their cosine."""
-    first, last = p.geom_faces[g]
-    best, cosine = SIDE, -1.0
-    for face in range(first, last):
-        if p.face_normal[face].dot(direction) > cosine:
-            best, cosine = face, p.face_normal[face].dot(direction)
-    return best, cosine
 
 
 @func

@@ -13,6 +13,7 @@ from difflab.language import Value, func, ti
 from difflab.simulators.articulated.spatial import (
     TINY,
     bookkeeping,
+    conjugate,
     matrix,
     product,
     quotient,
@@ -43,6 +44,12 @@ def place_geom(now: dl.Frame, next: dl.Frame, p: dl.Frame, g: int) -> None:
 @func
 def pose(now: dl.Frame, g: Value) -> Value:
     return now.geom_xpos[g], matrix(now.geom_xquat[g])
+
+
+@func
+def relative_pose(now: dl.Frame, tip: Value, base: Value) -> Value:
+    back = conjugate(now.geom_xquat[base])
+    return matrix(product(back, now.geom_xquat[tip])), rotated(back, now.geom_xpos[tip] - now.geom_xpos[base])
 
 
 @func

@@ -6,23 +6,12 @@ apart along the best direction so far, which gives a better one. All of it is in
 """
 
 import difflab as dl
-from difflab.language import Value, func, ti
+from difflab.language import Static, Value, func, ti
+from difflab.simulators.articulated.collision.support import farthest_vertex
 from difflab.simulators.articulated.spatial import quotient, unit
 
 _ROUNDS, _STEPS = 12, 48
 _SHRUNK = 0.8  # geoms that overlap a little are apart at this size, and face each other much as before
-
-
-@func
-def farthest_vertex(p: dl.Frame, g: Value, direction: Value) -> Value:
-    """The number and the place, at unit size, of the hull's farthest vertex along a direction in its own frame."""
-    first, last = p.geom_vertices[g]
-    stretched = p.geom_scale[g] * direction
-    best, place = first, p.vertex[first]
-    for vertex in range(first + 1, last):
-        if (p.vertex[vertex] - place).dot(stretched) > 0:
-            best, place = vertex, p.vertex[vertex]
-    return best, place
 
 
 @func
@@ -69,12 +58,12 @@ def candidate(axes: Value, apart: Value, k: Value) -> Value:
 
 
 @func
-def separation(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value) -> Value:
-    """The normal and the gap. Once a gap is found to be over the margin, any such one."""
+def search(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value, rounds: Static) -> Value:
+    """The first round is exact if the geoms are apart."""
     axes, apart = ti.cast(tip_axes, ti.f64), ti.cast(tip_place, ti.f64)
     radii, size = radius_of(p, tip) + radius_of(p, base), ti.min(p.geom_reach[tip], p.geom_reach[base])
     best, gap = unit(apart + ti.Vector([0.0, 0.0, 1e-9 * size])), ti.cast(-1e30, ti.f64)
-    for attempt in range(_ROUNDS):
+    for attempt in range(rounds):
         share, before = ti.select(attempt == 1, _SHRUNK, 1.0), gap
         centre = apart + ti.select(attempt > 1, 1e-6 * size - 1.1 * gap, 0) * best
         normal, nearest, a, b, c = best, ti.cast(1e30, ti.f64), apart, apart, apart
@@ -100,3 +89,16 @@ def separation(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place:
         if (gap > ti.min(margin + radii, 0)) | ((attempt > 1) & (gap - before < 1e-10 * size)):
             break
     return ti.cast(best, float), ti.cast(gap, float) - radii
+
+
+@func
+def separation(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value) -> Value:
+    """The normal and the gap. Once a gap is found to be over the margin, any such one."""
+    return search(p, tip, base, tip_axes, tip_place, margin, _ROUNDS)
+
+
+@func
+def are_apart(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value) -> Value:
+    """Whether they are sure to have no contact."""
+    _, gap = search(p, tip, base, tip_axes, tip_place, margin, 1)
+    return gap >= margin

@@ -4,8 +4,6 @@ Each stage goes through its own run of the pairs, from `p.first`. A contact exis
 margin.
 """
 
-import math
-
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.features import ALONG, FACE, LEFT, RIGHT, claim, collider
@@ -68,31 +66,6 @@ def stand_cylinder(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         if height + ti.select(point == 1, rise, -rise) + ti.select(point < 2, -sag, sag / 2) < 0:
             mode = FACE | ti.select(point == 2, LEFT, 0) | ti.select(point == 3, RIGHT, 0)
             claim(now, pair, tip, base, mode, z_axis(ti.select((up[2] > 0) == (point == 1), 1.0, -1.0)), z_axis(1.0))
-
-
-@collider
-def stand_mesh(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    """Up to four vertices that reach the plane: the lowest, the farthest from it, and the farthest to either side."""
-    pair = p.first + k
-    tip, base = p.pair_geoms[pair]
-    height, up = over_plane(now, p, pair)
-    if height < p.geom_reach[tip]:
-        first, last = p.geom_vertices[tip]
-        lowest, aside = 0 * up, 0 * up
-        for point in range(4):
-            chosen, best = 0 * up, ti.select(point == 0, -math.inf, 1e-4 * p.geom_reach[tip] ** 2)
-            is_found = False
-            for vertex in range(first, last):
-                x = p.vertex[vertex]
-                score = ti.select(
-                    point == 0, -up.dot(x), ti.select(point == 1, (x - lowest).norm_sqr(), aside.dot(x - lowest))
-                )
-                if (height + up.dot(x) < 0) & (score > best):
-                    chosen, best, is_found = x, score, True
-            if is_found:
-                claim(now, pair, tip, base, FACE, chosen, z_axis(1.0))
-            aside = ti.select(point == 1, up.cross(chosen - lowest), -aside)
-            lowest = ti.select(point == 0, chosen, lowest)
 
 
 @func

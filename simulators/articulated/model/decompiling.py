@@ -12,7 +12,7 @@ import PIL.Image
 
 from difflab.simulators.articulated.dynamics.tree import BALL, FREE
 from difflab.simulators.articulated.model import documents
-from difflab.simulators.articulated.model.geoms import hull_of
+from difflab.simulators.articulated.model.hulls import hull_of
 from difflab.simulators.articulated.model.loading import HEIGHT_FIELD, KINDS, MESH, Model
 from difflab.simulators.articulated.model.topology import CONNECT, JOINT_WRAP, SITE, TENDON, WELD
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.poses import like
@@ -82,6 +83,7 @@ def of_pairs(m: Model, t: Tables, values: Mapping[str, Tensor], body_invweight: 
     tangents = friction[..., : size - 1] * like(friction, np.arange(1, size) < dimension[:, None])
     return {
         "pair_margin": own["margin"],
+        "widest_margin": pad(own["margin"].detach(), (0, 1)).amax(1),
         "pair_softness": softness(m, solref, own["solimp"]),
         "pair_slip_damping": softness(m, torch.where(slip.any(-1, keepdim=True), slip, solref), own["solimp"])[..., 1],
         "pair_friction": torch.cat([mu[..., None], tangents], -1),

@@ -1,0 +1,65 @@
+"""Narrows the pairs of convex geoms down to those that touch, by ever dearer tests.
+
+A `cluster` is a few geoms with consecutive numbers, and a `tile` the run of pairs between two clusters. Each test
+leaves a list in `near`. So environments that run as lanes wait only for the longest list, and not for each other's pairs.
+"""
+
+import difflab as dl
+from difflab.language import Value, func, ti
+from difflab.simulators.articulated.collision.features import collider, relative_pose
+from difflab.simulators.articulated.collision.gjk import are_apart
+from difflab.simulators.articulated.collision.primitives import are_near
+
+
+@collider
+def bound_cluster(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """A box along the world's axes, around its geoms' bounding spheres."""
+    low, high = ti.Vector([1e30] * 3), ti.Vector([-1e30] * 3)
+    for member in range(p.cluster_first[k], p.cluster_first[k + 1]):
+        g = p.cluster_geom[member]
+        reach = p.geom_reach[g] + p.widest_margin / 2
+        low, high = ti.min(low, now.geom_xpos[g] - reach), ti.max(high, now.geom_xpos[g] + reach)
+    now.cluster_low[k], now.cluster_high[k] = low, high
+
+
+@func
+def half_sides(p: dl.Frame, g: Value) -> Value:
+    return p.geom_scale[g] * p.geom_extent[g] + p.geom_round[g]
+
+
+@func
+def do_boxes_meet(now: dl.Frame, p: dl.Frame, pair: Value) -> Value:
+    """Each geom's bounding box turns with it. They may meet if no face of either separates them."""
+    tip, base = p.pair_geoms[pair]
+    axes, place = relative_pose(now, tip, base)
+    apart, half, base_half = place + axes @ p.geom_middle[tip] - p.geom_middle[base], half_sides(p, tip), half_sides(p, base)
+    gaps = abs(apart) - base_half - abs(axes) @ half
+    tip_gaps = abs(axes.transpose() @ apart) - half - abs(axes.transpose()) @ base_half
+    return ti.max(gaps.max(), tip_gaps.max()) <= p.pair_margin[pair]
+
+
+@collider
+def list_near_pairs(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    count = 0
+    for tile in range(p.tile_clusters.shape[0]):
+        a, b = p.tile_clusters[tile]
+        if ti.max(now.cluster_low[a] - now.cluster_high[b], now.cluster_low[b] - now.cluster_high[a]).max() <= 0:
+            for pair in range(p.tile_first[tile], p.tile_first[tile + 1]):
+                if are_near(now, p, pair):  # noqa: SIM102
+                    if do_boxes_meet(now, p, pair):
+                        now.near[count] = pair
+                        count += 1
+    now.near_count = count
+
+
+@collider
+def keep_touching_pairs(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    count = 0
+    for k in range(now.near_count):
+        pair = now.near[k]
+        tip, base = p.pair_geoms[pair]
+        axes, place = relative_pose(now, tip, base)
+        if not are_apart(p, tip, base, axes, place, p.pair_margin[pair]):
+            now.near[count] = pair
+            count += 1
+    now.near_count = count
