@@ -13,6 +13,7 @@ from difflab.simulators.articulated.dynamics import (
     deep_trees,
     forces,
     integration,
+    islands,
     matrices,
     newton,
     rounding,
@@ -47,7 +48,9 @@ def _meeting_geoms(t: Tables) -> Any:
 
 
 def _hessian_room(t: Tables) -> Any:
-    """A deep tree needs that matrix only once a constraint joins two dofs."""
+    """Islands need more as they grow. A deep tree needs that matrix only once a constraint joins two dofs."""
+    if t["_by_islands"]:
+        return dl.capacity("hessian_needed", expected=2 * t["_matrix_size"])
     dofs, is_likely = len(t["dof_parent"]), t["ties"] or len(_meeting_geoms(t))
     return dl.capacity("hessian_needed", expected=dofs * (dofs + 1) // 2 if is_likely else 1)
 
@@ -77,7 +80,9 @@ class StepBuilder:
         self.rows, self.row_entries = len(t["row_kind"]), len(t["row_dof"])
         self.coordinates = len(t["plain_dof"]) + len(t["quaternion_dof"])
         self.room = _room(m, t)
-        self.is_deep = _depth(t["dof_parent"]) >= _DEEP
+        self.by_islands = t["_by_islands"]
+        self.is_deep = _depth(t["dof_parent"]) >= _DEEP and not self.by_islands
+        self.solver = {"is_deep": self.is_deep, "by_islands": self.by_islands}
         self.is_damped_by_tree = self.is_deep and m.integrator != "implicitfast"
         self.hessian_room = _hessian_room(t)
 
@@ -98,7 +103,7 @@ class StepBuilder:
         count = names.get("blocks", "blocks")
         phases = self.places(), self.velocities(), self.forces(), self.limits(), self.contacts(count)
         before = (sweep for phase in phases for sweep in needed(phase, names))
-        return [*before, self.solve(names), newton.check_residual.bind(**names, is_deep=self.is_deep)]
+        return [*before, self.solve(names), newton.check_residual.bind(**names, **self.solver)]
 
     def places(self) -> Stages:
         return [tree.place_link.over(len(self.t["link_kind"]), in_order=True)]
@@ -156,8 +161,9 @@ class StepBuilder:
         find = [
             *[deep_trees.choose_solver.over()] * self.is_deep,
             matrices.find_mass.bind(is_damped_by_tree=self.is_damped_by_tree),
-            newton.find_jacobian.over(),
-            newton.find_acceleration.bind(**cone, is_deep=self.is_deep),
+            *[islands.find_islands.over()] * self.by_islands,
+            newton.find_jacobian.bind(by_islands=self.by_islands),
+            newton.find_acceleration.bind(**cone, **self.solver),
             newton.find_tolerance.over(),
         ]
         residual = [
@@ -172,6 +178,7 @@ class StepBuilder:
         unknown, force, tolerance = (names.get(name, name) for name in ("qacc", "force", "tolerance"))
         find, residual = needed(find, names), needed(residual, names)
         substitute = newton.by_deep_hessian if self.is_deep else newton.by_hessian
+        substitute = newton.by_islands_hessian if self.by_islands else substitute
         return dl.Solve(unknown, force, find=find, stages=residual, tolerance=tolerance, substitute=substitute)
 
     def euler(self) -> dl.Step:
@@ -181,7 +188,7 @@ class StepBuilder:
         scratch: dict[str, Any] = {
             **dict.fromkeys(("correction", "imbalance"), n),
             **dict.fromkeys(("correction_acceleration", "correction_wrench"), motions),
-            **({"damped_factor": (n, 7)} if self.is_damped_by_tree else {"damped": n * (n + 1) // 2}),
+            **({"damped_factor": (n, 7)} if self.is_damped_by_tree else {"damped": self.t["_matrix_size"]}),
             "lone_inverse": (len(self.t["lone_dof"]), 6, 6),
         }
         if self.m.integrator == "implicitfast":
@@ -244,7 +251,7 @@ class StepBuilder:
     def scratch(self) -> dict[str, Any]:
         """The fields of one search for an acceleration."""
         t, n, room, size = self.t, self.dofs, self.room, self.t["_block_size"]
-        links, solids, triangle = len(t["link_kind"]), len(t["_geoms"]), n * (n + 1) // 2
+        links, solids, triangle = len(t["link_kind"]), len(t["_geoms"]), t["_matrix_size"]
         kept: dict[str, Any] = {
             "q": len(self.m.qpos0),
             "v shift displacement bias qacc force": n,
@@ -274,7 +281,7 @@ class StepBuilder:
         of_newton: dict[str, Any] = {
             "composite": (n + 1, 10),
             "mass": triangle,
-            "jacobian": (room * n, size),
+            "jacobian": (room * int(t["jacobian_columns"]), size),
             "needed descent step step_force terms diagonal": n,
             "miss step_miss": (room, size),
             "zone": dl.integers(room),
@@ -284,6 +291,13 @@ class StepBuilder:
         if geoms.CONVEX in t["_collider"]:
             kept |= {"near_count": dl.integers(), "cluster_low cluster_high": (len(t["cluster_first"]) - 1, 3)}
             kept |= {"near": dl.transient(dl.integers(int((t["_collider"] == geoms.CONVEX).sum())))}
+        if self.by_islands:
+            trees = len(t["tree_first"]) - 1
+            kept |= {"hessian": self.hessian_room, "hessian_rows": dl.integers(n, 2), "dof_order": dl.integers(n)}
+            kept |= {"islands": dl.integers(), "island_first": dl.integers(trees, 3)}
+            kept |= {"tree_shift first_side first_entry is_placed": dl.integers(trees)}
+            kept |= {"block_order": dl.integers(room), "next_side": dl.integers(2 * room)}
+            kept |= {"row_order": dl.integers(self.rows), "next_entry": dl.integers(self.row_entries)}
         if self.is_deep:
             kept |= {"is_mass_plus_diagonal": dl.integers(), "hessian_factor": (n, 7), "hessian": self.hessian_room}
             of_newton |= {"articulated": (n + 1, 6, 6), "added": n}

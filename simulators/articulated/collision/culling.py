@@ -32,7 +32,11 @@ def do_boxes_meet(now: dl.Frame, p: dl.Frame, pair: Value) -> Value:
     """Each geom's bounding box turns with it. They may meet if no face of either separates them."""
     tip, base = p.pair_geoms[pair]
     axes, place = relative_pose(now, tip, base)
-    apart, half, base_half = place + axes @ p.geom_middle[tip] - p.geom_middle[base], half_sides(p, tip), half_sides(p, base)
+    apart, half, base_half = (
+        place + axes @ p.geom_middle[tip] - p.geom_middle[base],
+        half_sides(p, tip),
+        half_sides(p, base),
+    )
     gaps = abs(apart) - base_half - abs(axes) @ half
     tip_gaps = abs(axes.transpose() @ apart) - half - abs(axes.transpose()) @ base_half
     return ti.max(gaps.max(), tip_gaps.max()) <= p.pair_margin[pair]

@@ -58,16 +58,20 @@ def candidate(axes: Value, apart: Value, k: Value) -> Value:
 
 
 @func
-def search(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value, rounds: Static) -> Value:
+def search(
+    p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value, rounds: Static
+) -> Value:
     """The first round is exact if the geoms are apart."""
     axes, apart = ti.cast(tip_axes, ti.f64), ti.cast(tip_place, ti.f64)
     radii, size = radius_of(p, tip) + radius_of(p, base), ti.min(p.geom_reach[tip], p.geom_reach[base])
     best, gap = unit(apart + ti.Vector([0.0, 0.0, 1e-9 * size])), ti.cast(-1e30, ti.f64)
+    are_boxes = (p.geom_is_box[tip] != 0) & (p.geom_is_box[base] != 0)
     for attempt in range(rounds):
         share, before = ti.select(attempt == 1, _SHRUNK, 1.0), gap
         centre = apart + ti.select(attempt > 1, 1e-6 * size - 1.1 * gap, 0) * best
         normal, nearest, a, b, c = best, ti.cast(1e30, ti.f64), apart, apart, apart
-        for step in range(ti.select(attempt == 1, -15, 0), _STEPS):
+        is_exact = are_boxes & (attempt == 1)
+        for step in range(ti.select(attempt == 1, -15, 0), ti.select(is_exact, 0, _STEPS)):
             if step <= 0:
                 normal = ti.select(step < 0, candidate(axes, apart, step + 15), best)
             reach = spread(p, tip, base, axes, normal)
@@ -86,7 +90,7 @@ def search(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Val
                 if not (point.norm() < nearest) & (point.norm() > 1e-12 * size):
                     break
                 normal, nearest, a, b, c = unit(point), point.norm(), w, first, second
-        if (gap > ti.min(margin + radii, 0)) | ((attempt > 1) & (gap - before < 1e-10 * size)):
+        if is_exact | (gap > ti.min(margin + radii, 0)) | ((attempt > 1) & (gap - before < 1e-10 * size)):
             break
     return ti.cast(best, float), ti.cast(gap, float) - radii
 

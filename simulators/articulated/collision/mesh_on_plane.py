@@ -17,7 +17,9 @@ def ring_corner(p: dl.Frame, face: Value, anchor: Value, steps: Value) -> Value:
 @func
 def quadrilateral_area(p: dl.Frame, face: Value, anchor: Value, steps: Value) -> Value:
     """Doubled. It is taken in float64, where rounding does not choose among the equal ones of a regular polygon."""
-    a, b, c, d = [ti.cast(ring_corner(p, face, anchor, own), ti.f64) for own in ti.static((0, steps[0], steps[1], steps[2]))]
+    a, b, c, d = [
+        ti.cast(ring_corner(p, face, anchor, own), ti.f64) for own in ti.static((0, steps[0], steps[1], steps[2]))
+    ]
     return (a - c).cross(b - d).norm()
 
 
@@ -56,6 +58,8 @@ def stand_mesh(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
             if corners > 4:
                 steps = widen_quadrilateral(p, face, anchor)
             for other in range(ti.min(corners, 4) - 1):
-                corner = ring_corner(p, face, anchor, ti.select(other == 0, steps[0], ti.select(other == 1, steps[1], steps[2])))
+                corner = ring_corner(
+                    p, face, anchor, ti.select(other == 0, steps[0], ti.select(other == 1, steps[1], steps[2]))
+                )
                 if (height + up.dot(corner) < 0) & (up.dot(corner) <= 0):
                     claim(now, pair, tip, base, FACE, corner, z_axis(1.0))

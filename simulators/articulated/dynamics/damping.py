@@ -8,7 +8,7 @@ body. Only the last is not symmetric, so each such body has a 6 x 6 inverse of i
 import difflab as dl
 from difflab.language import Static, Value, func, ti
 from difflab.simulators.articulated.dynamics.forces import from_body, in_body
-from difflab.simulators.articulated.dynamics.matrices import factorise, index_of, start_of, substitute, times_mass
+from difflab.simulators.articulated.dynamics.matrices import factorise, index_of, start_of, substitute, times_mass_row
 from difflab.simulators.articulated.dynamics.tree import centre_of
 from difflab.simulators.articulated.spatial import bookkeeping, joined, momentum, stage, three
 
@@ -37,7 +37,7 @@ def start_damping(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     for k in range(now.mass.shape[0]):
         now.damped[k] = now.mass[k]
     for d in range(now.v.shape[0]):
-        now.damped[start_of(d) + d] += p.dt * p.dof_damping[d]
+        now.damped[start_of(p, d) + d] += p.dt * p.dof_damping[d]
 
 
 @bookkeeping
@@ -48,7 +48,7 @@ def add_transmissions(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     for entry in range(p.entry_dof.shape[0]):
         pull = resistance_of(now, p, entry) * p.entry_moment[entry]
         for other in range(p.transmission_first[p.entry_transmission[entry]], entry + 1):
-            now.damped[index_of(p.entry_dof[entry], p.entry_dof[other])] += pull * p.entry_moment[other]
+            now.damped[index_of(p, p.entry_dof[entry], p.entry_dof[other])] += pull * p.entry_moment[other]
 
 
 @bookkeeping
@@ -59,7 +59,7 @@ def add_fluid(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         while i < now.v.shape[0]:
             wrench, j = from_body(p.dt * now.drag[body] * in_body(now.axis[i], arm, axes), arm, axes), i
             while j < now.v.shape[0]:
-                now.damped[start_of(i) + j] += now.axis[j].dot(wrench)
+                now.damped[start_of(p, i) + j] += now.axis[j].dot(wrench)
                 j = p.dof_parent[j]
             i = p.dof_parent[i]
 
@@ -72,7 +72,7 @@ def invert_lone_body(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None
     for j in range(6):
         wrench = p.dt * gyroscopic(inertia, spin, three(now.axis[first + j], 0))
         for i in range(6):
-            now.lone_inverse[k, i, j] = now.damped[index_of(first + i, first + j)] + now.axis[first + i].dot(wrench)
+            now.lone_inverse[k, i, j] = now.damped[index_of(p, first + i, first + j)] + now.axis[first + i].dot(wrench)
     for pivot in range(6):
         scale = 1 / now.lone_inverse[k, pivot, pivot]
         now.lone_inverse[k, pivot, pivot] = 1
@@ -81,14 +81,14 @@ def invert_lone_body(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None
             share = now.lone_inverse[k, i, pivot]
             now.lone_inverse[k, i, pivot] = 0
             now.lone_inverse[k, i] -= share * row
-            now.damped[index_of(first + i, first + pivot)] = ti.select(i == pivot, 1.0, 0.0)
+            now.damped[index_of(p, first + i, first + pivot)] = ti.select(i == pivot, 1.0, 0.0)
         now.lone_inverse[k, pivot], now.terms[first + pivot] = row, 0
 
 
 @func
 def divide(now: dl.Frame, p: dl.Frame, x: dl.Frame, is_transposed: Static) -> None:
     """By M + dt B."""
-    substitute(now.damped, x)
+    substitute(now.damped, p.matrix_rows, now, x, 0, x.shape[0], False)
     for k in range(now.lone_inverse.shape[0]):
         first, result = p.lone_dof[k], ti.Vector.zero(float, 6)
         for j in range(6):
@@ -102,8 +102,10 @@ def divide(now: dl.Frame, p: dl.Frame, x: dl.Frame, is_transposed: Static) -> No
 @bookkeeping
 def find_correction(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     """(M + dt B) (a + δ) = M a."""
-    factorise(now.damped, now, p)
-    times_mass(now, p, now.qacc, now.correction)
+    for group in range(p.group_first.shape[0] - 1):
+        factorise(now.damped, p.matrix_rows, now, p, p.group_first[group], p.group_first[group + 1], False)
+    for d in range(now.v.shape[0]):
+        times_mass_row(now, p, now.qacc, now.correction, d)
     divide(now, p, now.correction, False)
     for d in range(now.v.shape[0]):
         now.correction[d] -= now.qacc[d]

@@ -35,8 +35,8 @@ def factorise_tree(factor: dl.Frame, now: dl.Frame, p: dl.Frame) -> None:
         k = n - 1 - back
         inertia = now.articulated[k]
         wrench = inertia @ now.axis[k]
-        now.diagonal[k] = now.mass[start_of(k) + k] + now.added[k]
-        inverse = inverted_pivot(now, k, now.axis[k].dot(wrench) + p.dof_armature[k] + now.added[k])
+        now.diagonal[k] = now.mass[start_of(p, k) + k] + now.added[k]
+        inverse = inverted_pivot(now, p, k, now.axis[k].dot(wrench) + p.dof_armature[k] + now.added[k])
         now.articulated[p.dof_parent[k]] += inertia - inverse * wrench.outer_product(wrench)
         factor[k] = inverse * ti.Vector([*wrench, 1.0])
 

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize, pad
 from difflab.simulators import elements
 from difflab.simulators.articulated.dynamics.rows import EQUALITY, FRICTION
 from difflab.simulators.articulated.dynamics.softness import TURN
-from difflab.simulators.articulated.model import geoms, hulls, mixing, topology
+from difflab.simulators.articulated.model import forest, geoms, hulls, mixing, topology
 from difflab.simulators.articulated.model.invweights import invweights
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.poses import like, link_poses, offsets
@@ -23,7 +23,15 @@ Values = Mapping[str, Tensor]
 
 def tables_of(m: Model) -> Tables:
     t = topology.links(m)
-    for more in (topology.dofs, topology.transmissions, topology.rows, topology.ties, geoms.pairs, hulls.hulls):
+    for more in (
+        topology.dofs,
+        topology.transmissions,
+        topology.rows,
+        topology.ties,
+        forest.trees,
+        geoms.pairs,
+        hulls.hulls,
+    ):
         t |= more(m, t)
     return t | {
         "wind": m.wind,

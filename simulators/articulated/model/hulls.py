@@ -178,6 +178,7 @@ def hulls(m: Model, t: Tables) -> Tables:
         "geom_vertices": np.stack([vertex[numbers], vertex[numbers + 1]], 1),
         "geom_faces": np.stack([face[numbers], face[numbers + 1]], 1),
         "geom_map": np.stack([starts(own.ravel() for own in maps)[:-1], [own.shape[1] for own in maps]], 1)[numbers],
+        "geom_is_box": m.geom_type[geoms] == BOX,
         "geom_middle": bounds.mean(1),
         "geom_extent": (bounds[:, 1] - bounds[:, 0]) / 2,
         "map_vertex": np.concatenate([own.ravel() + vertex[k] for k, own in enumerate(maps)]),

@@ -15,7 +15,7 @@ from tests.simulators.articulated.random_models import random_model
 GYMNASIUM = Path(gymnasium.__file__).parent / "envs/mujoco/assets"
 PLANE, _, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)
 # For the others, MuJoCo iterates or picks among several points.
-EXACT = {(PLANE, kind) for kind in (SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX)} | {(CAPSULE, CAPSULE)}
+EXACT = {(PLANE, kind) for kind in (SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH)} | {(CAPSULE, CAPSULE)}
 EXACT |= {(SPHERE, kind) for kind in (SPHERE, CAPSULE, CYLINDER, BOX)}
 mujoco.set_mju_user_warning(lambda message: None)  # or it would write a log into the working directory
 

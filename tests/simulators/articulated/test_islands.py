@@ -1,0 +1,77 @@
+"""Scenes of many trees, whose islands are solved one by one."""
+
+import mujoco
+import numpy as np
+import pytest
+import torch
+
+import difflab as dl
+from difflab.simulators import Articulated
+from tests.simulators.articulated import oracle
+from tests.simulators.articulated.random_models import tag
+
+
+def crowd(seed, balls=14, **option):
+    """Balls in a heap in random order, and pendulums that a tendon, a joint equality and a connect tie together."""
+    draw = np.random.default_rng(seed)
+    places = [(0.098 * (k % 3), 0.098 * (k // 3 % 3), 0.049 + 0.098 * (k // 9)) for k in draw.permutation(balls)]
+    bodies = [
+        tag("body", tag("freejoint"), tag("geom", size=0.05), name=f"ball{k}", pos=place + draw.normal(size=3) * 1e-3)
+        for k, place in enumerate(places)
+    ]
+    for k in range(4):
+        hinge = tag("joint", name=f"j{k}", axis=[0, 1, 0], range=[-5, 5], damping=0.01, frictionloss=0.01 * (k % 2))
+        tip = tag("body", tag("joint", axis=[1, 0, 0]), tag("geom", size=0.03, pos=[0, 0.02, -0.1]), pos=[0.1, 0, 0])
+        arm = tag("body", hinge, tag("geom", size=0.03), tip, name=f"arm{k}", pos=[-0.5, 0.3 * k, 0.5])
+        bodies.insert(draw.integers(len(bodies)), arm)
+    cord = tag("fixed", *(tag("joint", joint=f"j{k}", coef=1) for k in (3, 0, 2)), range=[-0.01, 0.01])
+    parts = (
+        tag("option", **option),
+        tag("worldbody", tag("geom", type="plane", size=[1] * 3), *bodies),
+        tag("tendon", cord),
+        tag(
+            "equality",
+            tag("joint", joint1="j1", joint2="j2"),
+            tag("connect", body1="arm3", body2="ball0", anchor=[0] * 3),
+        ),
+        tag("actuator", tag("motor", joint="j0")),
+    )
+    return oracle.converged(mujoco.MjModel.from_xml_string(tag("mujoco", *parts)))
+
+
+OPTIONS = {}, {"integrator": "implicitfast", "cone": "elliptic"}, {"integrator": "RK4"}
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_steps_are_mujocos_in_every_environment(seed):
+    m = crowd(seed, **OPTIONS[seed % 3])
+    robot, run = Articulated(m, dtype=torch.float64), oracle.wander(m, seed, 60)
+    assert robot._tables["_by_islands"]
+    errors = oracle.step_errors(robot, run)
+    assert len(errors) == 60
+    assert max(errors.values()) < 1e-8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", OPTIONS, ids=str)
+def test_gradients_are_mujocos_differences(option):
+    m = crowd(0, **option)
+    assert oracle.gradient_error(m, Articulated(m, dtype=torch.float64), oracle.wander(m, 0, 60), 10) < 1e-5
+
+
+@pytest.mark.slow
+def test_tangents_and_second_derivatives_pass_through_islands():
+    m = crowd(1)
+    robot, run = Articulated(m, dtype=torch.float64), oracle.wander(m, 0, 10)
+    start = robot.initial_state(qpos=run.qpos[-1], qvel=run.qvel[-1])
+    assert dl.gradcheck(robot, start, 3, second_order=True)
+
+
+@pytest.mark.slow
+def test_float32_follows_float64():
+    m = crowd(2)
+    qvel, ctrl = oracle.wander(m, 0, 10).qvel[0], np.zeros((20, 1, 1))
+    single, double = (
+        oracle.states_of(Articulated(m, dtype=own), m.qpos0, qvel, ctrl) for own in (torch.float32, torch.float64)
+    )
+    torch.testing.assert_close(single.double(), double, atol=1e-3, rtol=1e-3)
