@@ -62,7 +62,8 @@ def _room(m: Model, t: Tables) -> Any:
     possible = np.select([kinds == BOX, np.isin(kinds, (CYLINDER, MESH))], [8, 4], 2)[t["pair_geoms"][:, 0]].sum()
     if possible <= 2 * likely and geoms.CONVEX not in t["_collider"]:
         return max(ties + int(possible), 1)
-    return dl.capacity("blocks_needed", expected=ties + int(likely))
+    dofs = len(m.dof_jntid)  # few robots have more contacts at once, however many geoms they have
+    return dl.capacity("blocks_needed", expected=ties + int(min(likely, max(dofs * 2 // 3, 8))))
 
 
 def _depth(parents: Any) -> int:

@@ -7,7 +7,7 @@ import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.faces import clip
 from difflab.simulators.articulated.collision.features import FACE, claim, collider, farthest, relative_pose, settled
-from difflab.simulators.articulated.collision.gjk import radius_of, separation, spread
+from difflab.simulators.articulated.collision.gjk import penetration, radius_of, spread
 from difflab.simulators.articulated.collision.support import facing, farthest_vertex, level_edge
 from difflab.simulators.articulated.spatial import epsilon, stretched, unit
 
@@ -75,7 +75,7 @@ def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         pair = now.near[k]
         tip, base = p.pair_geoms[pair]
         axes, place = relative_pose(now, tip, base)
-        guess, gap = separation(p, tip, base, axes, place, p.pair_margin[pair])
+        guess, gap = penetration(p, tip, base, axes, place, p.pair_margin[pair])
         if gap < p.pair_margin[pair]:
             now.needs_float64 = 1  # features are told apart by their gaps, which leaves the normal half the digits
             own, own_cosine = facing(p, tip, -(axes.transpose() @ guess))

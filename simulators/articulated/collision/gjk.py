@@ -58,18 +58,18 @@ def candidate(axes: Value, apart: Value, k: Value) -> Value:
 
 
 @func
-def search(
-    p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value, rounds: Static
-) -> Value:
+def search(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value, first: Value, rounds: Static) -> Value:
     """The first round is exact if the geoms are apart."""
     axes, apart = ti.cast(tip_axes, ti.f64), ti.cast(tip_place, ti.f64)
     radii, size = radius_of(p, tip) + radius_of(p, base), ti.min(p.geom_reach[tip], p.geom_reach[base])
     best, gap = unit(apart + ti.Vector([0.0, 0.0, 1e-9 * size])), ti.cast(-1e30, ti.f64)
     are_boxes = (p.geom_is_box[tip] != 0) & (p.geom_is_box[base] != 0)
-    for attempt in range(rounds):
+    a, b, c = 0 * apart, 0 * apart, 0 * apart  # the simplex, about the difference's centre, which a next round keeps
+    for attempt in range(first, rounds):
         share, before = ti.select(attempt == 1, _SHRUNK, 1.0), gap
         centre = apart + ti.select(attempt > 1, 1e-6 * size - 1.1 * gap, 0) * best
-        normal, nearest, a, b, c = best, ti.cast(1e30, ti.f64), apart, apart, apart
+        normal, nearest = best, ti.cast(1e30, ti.f64)
+        a, b, c = centre + share * a, centre + share * b, centre + share * c
         is_exact = are_boxes & (attempt == 1)
         for step in range(ti.select(attempt == 1, -15, 0), ti.select(is_exact, 0, _STEPS)):
             if step <= 0:
@@ -81,15 +81,16 @@ def search(
             if (gap > margin + radii) | ((step > 0) & (nearest - normal.dot(w) < 1e-10 * size)):
                 break
             if step >= 0:
-                point, first, second = w, w, w
-                for _ in range(ti.select(step == 0, 0, 3)):
+                point, one, other = w, w, w
+                for _ in range(ti.select((step == 0) & (attempt < 2), 0, 3)):
                     trial = nearest_on_triangle(w, a, b)
                     if trial.norm_sqr() < point.norm_sqr():
-                        point, first, second = trial, a, b
+                        point, one, other = trial, a, b
                     a, b, c = b, c, a
                 if not (point.norm() < nearest) & (point.norm() > 1e-12 * size):
                     break
-                normal, nearest, a, b, c = unit(point), point.norm(), w, first, second
+                normal, nearest, a, b, c = unit(point), point.norm(), w, one, other
+        a, b, c = (a - centre) / share, (b - centre) / share, (c - centre) / share
         if is_exact | (gap > ti.min(margin + radii, 0)) | ((attempt > 1) & (gap - before < 1e-10 * size)):
             break
     return ti.cast(best, float), ti.cast(gap, float) - radii
@@ -98,11 +99,18 @@ def search(
 @func
 def separation(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value) -> Value:
     """The normal and the gap. Once a gap is found to be over the margin, any such one."""
-    return search(p, tip, base, tip_axes, tip_place, margin, _ROUNDS)
+    return search(p, tip, base, tip_axes, tip_place, margin, 0, _ROUNDS)
 
 
 @func
 def are_apart(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value) -> Value:
     """Whether they are sure to have no contact."""
-    _, gap = search(p, tip, base, tip_axes, tip_place, margin, 1)
+    _, gap = search(p, tip, base, tip_axes, tip_place, margin, 0, 1)
     return gap >= margin
+
+
+@func
+def penetration(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value) -> Value:
+    """The `separation` of geoms that are known to be within the margin."""
+    do_overlap = margin + radius_of(p, tip) + radius_of(p, base) <= 0
+    return search(p, tip, base, tip_axes, tip_place, margin, ti.select(do_overlap, 1, 0), _ROUNDS)

@@ -48,7 +48,7 @@ def facing_spoke(p: dl.Frame, vertex: Value, direction: Value) -> Value:
     best, cosine, place = SIDE, -1.0, -1
     for spoke in range(p.spoke_first[vertex], p.spoke_first[vertex + 1]):
         own = p.face_normal[p.spoke[spoke, 0]].dot(direction)
-        if own > cosine:
+        if (own > cosine) & (p.spoke[spoke, 0] != SIDE):
             best, cosine, place = p.spoke[spoke, 0], own, p.spoke[spoke, 2]
     return best, cosine, place
 

@@ -194,7 +194,7 @@ class Decompiler:
                 mesh.inertia = self.mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
             if m.mesh_polynum[k]:
                 hull = hull_of(m, MESH, k)
-                beyond = max((vertices @ normal).max() - (hull.vertices @ normal).max() for normal, _ in hull.faces)
+                beyond = max((vertices @ normal).max() - (hull.vertices @ normal).max() for normal in hull.normals)
                 mesh.maxhullvert = len(hull.vertices) if beyond > 1e-5 * np.ptp(vertices) else -1
 
     def textures(self) -> None:

@@ -27,7 +27,7 @@ _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
 }
 _FREE, _BALL, _HINGE, _JOINT_WRAP, _ON_JOINT, _AFFINE = 0, 1, 3, 1, 0, 1  # MuJoCo's numbers
 INTEGRATORS = "Euler", "implicitfast", "RK4"
-MOST_DOFS, MOST_GEOMS = 2048, 2048  # its matrices are dense, and it looks at every pair of geoms
+MOST_DOFS, MOST_GEOMS = 2048, 2048  # `invweights` inverts a dense matrix, and each pair of geoms has a row in tables
 
 
 def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str], what: str) -> None:
