@@ -62,7 +62,8 @@ SCENES: dict[str, tuple[Callable[[], Any], int, bool]] = {
 
 def problem(m: Any, batch: int) -> tuple[Any, measure.GradientJob]:
     """Random controls over their whole ranges, and our job."""
-    ctrl = np.random.default_rng(0).uniform(*m.actuator_ctrlrange.T, (batch, _STEPS // _HOLD, m.nu)).repeat(_HOLD, 1)
+    least, most = m.actuator_ctrlrange.T
+    ctrl = np.random.default_rng(0).uniform(least, most, (batch, _STEPS // _HOLD, m.nu)).repeat(_HOLD, 1)
     robot = Articulated(m, dtype=torch.float32)
     leaf = torch.tensor(ctrl.swapaxes(0, 1), dtype=torch.float32, requires_grad=True)
 
@@ -83,7 +84,8 @@ def _race(name: str) -> None:
         def peer() -> measure.Result:
             return [pool.rollout(m, data, starts, ctrl if m.nu else None, nstep=_STEPS)[0]]
 
-        for what, ours in [("forward", job.forward), ("with the gradient", job)][: 1 + has_gradient]:
+        jobs: list[tuple[str, measure.Job]] = [("forward", job.forward), ("with the gradient", job)]
+        for what, ours in jobs[: 1 + has_gradient]:
             ours()
             _, theirs, ratio = measure.race(ours, peer, _PAIRS)
             print(f"{name}, {what}: {1 / ratio:.2f} times MuJoCo's {1e6 * theirs / batch / _STEPS:.1f} µs a step")

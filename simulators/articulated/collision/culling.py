@@ -1,7 +1,7 @@
 """Narrows the pairs of convex geoms down to those that touch, by ever dearer tests.
 
 A `cluster` is a few geoms with consecutive numbers, and a `tile` the run of pairs between two clusters. Each test
-leaves a list in `near`. So environments that run as lanes wait only for the longest list, and not for each other's pairs.
+leaves a list in `near`. So environments that run as lanes wait only for the longest list, and not for all their pairs.
 """
 
 import difflab as dl

@@ -58,7 +58,9 @@ def candidate(axes: Value, apart: Value, k: Value) -> Value:
 
 
 @func
-def search(p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value, first: Value, rounds: Static) -> Value:
+def search(
+    p: dl.Frame, tip: Value, base: Value, tip_axes: Value, tip_place: Value, margin: Value, first: Value, rounds: Static
+) -> Value:
     """The first round is exact if the geoms are apart."""
     axes, apart = ti.cast(tip_axes, ti.f64), ti.cast(tip_place, ti.f64)
     radii, size = radius_of(p, tip) + radius_of(p, base), ti.min(p.geom_reach[tip], p.geom_reach[base])

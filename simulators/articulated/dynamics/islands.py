@@ -1,6 +1,6 @@
 """Splits a scene of many trees into islands, which no constraint joins, so that its time is linear in their number.
 
-Trees get `positions` in breadth-first order (Cuthill and McKee, 1969), which keeps an island's matrix near its diagonal.
+Trees get `positions` in breadth-first order (Cuthill and McKee, 1969), which keeps an island's matrix banded.
 An island is a run of positions, one of `block_order` and one of `row_order`. In a scene that is not `by_islands`,
 everything is one island in the model's own order, and none of these fields exist. Nothing here has a gradient.
 """
@@ -52,7 +52,7 @@ def position_of(now: dl.Frame, p: dl.Frame, d: Value) -> Value:
 
 @func
 def columns_of(now: dl.Frame, p: dl.Frame, c: Value) -> Value:
-    """A block's Jacobian has a column for each dof of its two trees. Returns their count, and what `column_position` needs."""
+    """A block's Jacobian has a column for each dof of its two trees. Returns their count, and their layout."""
     if ti.static(p.by_islands):
         a, b = p.dof_tree[now.sides[c, 0]], p.dof_tree[now.sides[c, 1]]
         first, second = p.tree_first[a] + now.tree_shift[a], p.tree_first[b] + now.tree_shift[b]
@@ -72,7 +72,7 @@ def column_position(p: dl.Frame, columns: Value, k: Value) -> Value:
 
 @func
 def link_constraints(now: dl.Frame, p: dl.Frame) -> None:
-    """Gives each tree a linked list of its blocks' sides, and one of its active rows' entries. The last is the world."""
+    """Gives each tree and the world a linked list of its blocks' sides, and one of its active rows' entries."""
     for tree in range(now.tree_shift.shape[0]):
         now.first_side[tree], now.first_entry[tree], now.is_placed[tree] = _NONE, _NONE, 0
     for side in range(2 * now.blocks):

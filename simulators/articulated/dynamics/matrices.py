@@ -74,7 +74,7 @@ def inverted_pivot(now: dl.Frame, p: dl.Frame, k: Value, pivot: Value) -> Value:
 def factorise(
     A: dl.Frame, rows: dl.Frame, now: dl.Frame, p: dl.Frame, begin: Value, end: Value, by_islands: Static
 ) -> None:
-    """A = Lᵀ D L, in place, with 1 / D on the diagonal, for one diagonal block. From the leaves, a tree's zeros stay."""
+    """A = Lᵀ D L, in place, with 1 / D on the diagonal, for one diagonal block. A tree's zeros stay zeros."""
     if ti.static(is_single(now)):
         for k in range(begin, end):
             now.diagonal[dof_at(now, k, by_islands)] = A[rows[k, 0] + k]

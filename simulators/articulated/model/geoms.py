@@ -30,7 +30,7 @@ def _candidates(m: Model) -> Any:
 
 
 def pairs(m: Model, t: Tables) -> Tables:
-    """They are sorted by collider, and the convex ones then by tile. Only the geoms in them have a number in the stages."""
+    """They are sorted by collider, and then by tile. Only the geoms in them have a number in the stages."""
     a, b, explicit = _candidates(m).T
     tip, base = np.where(m.geom_type[a] > m.geom_type[b], (a, b), (b, a))
     kind = m.geom_type[tip]

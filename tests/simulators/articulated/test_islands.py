@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-import difflab as dl
 from difflab.simulators import Articulated
+from tests.contract import assert_curvature_is_right, assert_modes_agree
 from tests.simulators.articulated import oracle
 from tests.simulators.articulated.random_models import tag
 
@@ -56,15 +56,25 @@ def test_steps_are_mujocos_in_every_environment(seed):
 @pytest.mark.parametrize("option", OPTIONS, ids=str)
 def test_gradients_are_mujocos_differences(option):
     m = crowd(0, **option)
-    assert oracle.gradient_error(m, Articulated(m, dtype=torch.float64), oracle.wander(m, 0, 60), 10) < 1e-5
+    run, draw = oracle.wander(m, 0, 20), np.random.default_rng(0)
+    qpos, qvel, ctrl = run.qpos[-1], torch.tensor(run.qvel[-1], requires_grad=True), run.ctrl[:5]
+    weights, push = draw.normal(size=m.nq + m.nv), draw.normal(size=m.nv)
+    end = oracle.states_of(Articulated(m, dtype=torch.float64), qpos, qvel, ctrl[:, None])[-1, 0]
+    slope = torch.autograd.grad(end @ torch.tensor(weights), qvel)[0].numpy() @ push
+    up, down = (oracle.Run(m, qpos, run.qvel[-1] + by * push, ctrl).states[-1] @ weights for by in (1e-6, -1e-6))
+    assert slope == pytest.approx((up - down) / 2e-6, rel=1e-5)
 
 
 @pytest.mark.slow
 def test_tangents_and_second_derivatives_pass_through_islands():
     m = crowd(1)
     robot, run = Articulated(m, dtype=torch.float64), oracle.wander(m, 0, 10)
-    start = robot.initial_state(qpos=run.qpos[-1], qvel=run.qvel[-1])
-    assert dl.gradcheck(robot, start, 3, second_order=True)
+
+    def end(given):
+        return oracle.states_of(robot, run.qpos[-1], given["qvel"], run.ctrl[:3, None])[-1]
+
+    assert_modes_agree(end, {"qvel": torch.tensor(run.qvel[-1:])})
+    assert_curvature_is_right(end, {"qvel": torch.tensor(run.qvel[-1:])})
 
 
 @pytest.mark.slow
