@@ -77,7 +77,7 @@ def contacts(m, qpos, dtype=torch.float64):
         state={"qpos": m.qpos0, "qvel": np.zeros(m.nv), "found": np.zeros((MOST, 7))},
         stages=[
             start_place.over(m.nq),
-            *needed([*builder.kinematics(), *builder.contacts("blocks")], {}),
+            *needed([*builder.places(), *builder.velocities(), *builder.contacts("blocks")], {}),
             report.over(MOST),
         ],
         scratch=builder.scratch() | {"blocks_needed": dl.integers(), "needs_float64": dl.integers()},
