@@ -1,6 +1,7 @@
 """The second release's pickle of an `Articulated` holds only those arrays of its model that move or colour it."""
 
 import types
+from typing import Any
 
 import numpy as np
 
@@ -27,4 +28,31 @@ def model(stored: types.SimpleNamespace) -> types.SimpleNamespace:
         "mesh_quat": np.tile([1.0, 0, 0, 0], (meshes, 1)),
         "mesh_texcoordnum": np.zeros(meshes, np.int32),
     }
-    return types.SimpleNamespace(**vars(stored) | masks | added)
+    return types.SimpleNamespace(**vars(stored) | masks | added | _without_later_features(stored))
+
+
+def _without_later_features(stored: types.SimpleNamespace) -> dict[str, Any]:
+    """That release refused mocap bodies, gravity compensation, activations, delays and tendons that pull."""
+    bodies, actuators = len(stored.body_mass), len(stored.actuator_gear)
+    return {
+        "inputs": ("ctrl",),
+        "optional": (),
+        "body_mocapid": np.full(bodies, -1),
+        "body_gravcomp": np.zeros(bodies),
+        "wrap_capstan": np.zeros(len(stored.wrap_type)),
+        "tendon_length0": np.zeros(len(stored.tendon_adr)),
+        "actuator_dyntype": np.zeros(actuators, np.int32),
+        "actuator_dynprm": np.eye(1, 10).repeat(actuators, 0),
+        "actuator_actadr": np.full(actuators, -1),
+        "actuator_actlimited": np.zeros(actuators, bool),
+        "actuator_actearly": np.zeros(actuators, bool),
+        "actuator_history": np.zeros((actuators, 2), np.int32),
+        **{f"actuator_{name}": np.zeros((actuators, 2)) for name in ("actrange", "lengthrange")},
+        **{f"actuator_{name}": np.zeros(actuators) for name in ("cranklength", "delay")},
+    }
+
+
+def add_stored_sites(state_dict: dict[str, Any], prefix: str, robot: Any) -> None:
+    """The places of a spatial tendon's sites were no parameter."""
+    if hasattr(robot, "site_pos"):
+        state_dict.setdefault(prefix + "site_pos", robot.site_pos.detach())

@@ -15,7 +15,8 @@ from difflab import arguments
 from difflab.errors import RangeError
 from difflab.language import Device, Quantity
 from difflab.migration import robots
-from difflab.simulators.articulated.model import derived, meshes, poses, saving
+from difflab.simulators.articulated.model import derived, meshes, optional, poses, saving
+from difflab.simulators.articulated.model import inputs as layout
 from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
 from difflab.simulators.articulated.model.loading import PLANE, load
 from difflab.simulators.articulated.model.quaternions import product, rates, rotated
@@ -28,6 +29,7 @@ _NOT_NEGATIVE = (
     *("body_mass", "body_inertia", "geom_size", "geom_friction", "pair_friction"),
     *("dof_damping", "dof_armature", "dof_frictionloss", "tendon_damping", "tendon_frictionloss"),
 )
+_OPTIONAL_NOT_NEGATIVE = "actuator_cranklength", "actuator_delay"
 _QUATERNIONS = "body_quat", "body_iquat", "geom_quat"
 _SOLREFS = (
     "geom_solref",
@@ -51,10 +53,13 @@ _PARAMETERS = (
 class Articulated(dl.Simulator):
     """A robot from MuJoCo's files, with MuJoCo's physics and an exact gradient.
 
-    State: `qpos`, (batch, nq), and `qvel`, (batch, nv). Action: `ctrl`. Observation: `qpos`, then `qvel`.
+    State: `qpos`, (batch, nq), and `qvel`, (batch, nv); then `act`, `mocap_pos`, `mocap_quat` and `ctrl_history`, if
+    the robot has activations, mocap bodies or delays. Action: its `inputs`. Observation: the state's fields, flattened.
 
     Args:
         model: The path of an MJCF or URDF file, or a `mujoco.MjModel`, which is copied.
+        inputs: What an action is made of, flattened and joined in this order: any of "ctrl", "mocap_pos",
+            "mocap_quat", "qfrc_applied" and "xfrc_applied".
         substeps: How many of the model's timesteps make a step.
         timestep: In place of the model's.
         integrator: "Euler", "implicitfast" or "RK4", in place of the model's.
@@ -72,6 +77,7 @@ class Articulated(dl.Simulator):
         self,
         model: str | os.PathLike[str] | Any,
         *,
+        inputs: Sequence[str] = ("ctrl",),
         substeps: int = 1,
         timestep: float | None = None,
         integrator: str | None = None,
@@ -91,14 +97,16 @@ class Articulated(dl.Simulator):
             options["integrator"] = integrator
         self._model = m = load(model, options, free_base, floor)
         for name in parameters:
-            arguments.one_of("parameter", name, _PARAMETERS)
+            arguments.one_of("parameter", name, (*_PARAMETERS, *optional.NAMES))
+        m.inputs, m.optional = layout.checked(m, inputs), optional.chosen(m, parameters)
         if observation is not None:
             self._observed = Observation.checked(observation)
         self._tables = derived.tables_of(m)
         self._observation = Observation(m, self._tables, self._observed)
+        names = *_PARAMETERS, *m.optional
         super().__init__(
-            state={"qpos": m.qpos0, "qvel": np.zeros(len(m.dof_jntid)), **self._observation.fields},
-            parameters={name: arguments.floats(parameters.get(name, getattr(m, name))) for name in _PARAMETERS},
+            state=layout.default_state(m) | self._observation.fields,
+            parameters={name: arguments.floats(parameters.get(name, getattr(m, name))) for name in names},
             stages=(),
             dt=float(m.timestep) * arguments.count("substeps", substeps),
             substeps=substeps,
@@ -117,6 +125,19 @@ class Articulated(dl.Simulator):
         model = robots.model(state["_model"])
         super().__setstate__(state | {"_model": model, "_tables": derived.tables_of(model)})
         self._observation = Observation(model, self._tables, self._observed)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        robots.add_stored_sites(state_dict, prefix, self)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def initial_state(self, batch: int = 1, *, keyframe: str | int | None = None, **fields: Quantity) -> dl.State:
+        """A state at step 0, from the defaults or the `keyframe` with that name or number, and any `fields`."""
+        stored = {} if keyframe is None else layout.keyframe_state(self._model, keyframe)
+        return super().initial_state(batch, **stored | fields)
+
+    def keyframe_action(self, keyframe: str | int) -> Tensor:
+        """(action_size,): the `inputs` as a keyframe has them. Applied forces are zero."""
+        return poses.like(self.gravity, layout.keyframe_action(self._model, keyframe))
 
     def index(self, kind: str, name: str) -> int:
         """The number of the "body", "joint", "geom", "site", "tendon", "actuator" or "sensor" with this name."""
@@ -143,10 +164,11 @@ class Articulated(dl.Simulator):
         """What `mj_forward` gives, with gradients: `sensordata`, `xpos`, `site_xpos`, `cfrc_ext` and so on.
 
         Forces and accelerations depend on the `action`, (batch, action_size). A trajectory takes its own by default,
-        and a state its `last_action` if it has one, or else zero. The parameters are as for `poses`.
+        and a state its `last_action` if it has one, or else zero, with its mocap bodies where they are.
+        The parameters are as for `poses`.
         """
         if action is None and isinstance(state, dl.State):
-            action = getattr(state, "last_action", None)
+            action = layout.held_action(self._model, state)
         return Measurement(dl.Meter(self, state, action, parameters))
 
     def save(self, path: str | os.PathLike[str], parameters: Mapping[str, Quantity] | None = None) -> Path:
@@ -170,15 +192,20 @@ class Articulated(dl.Simulator):
 
     @dl.hook
     def action_range(self) -> tuple[Quantity, Quantity]:
-        """Each actuator's `ctrlrange`, or no bound if it is not `ctrllimited`."""
-        m = self._model
-        least, most = np.where(m.actuator_ctrllimited[:, None], m.actuator_ctrlrange, (-np.inf, np.inf)).T
+        """Each actuator's `ctrlrange`, or no bound if it is not `ctrllimited`. A quaternion is within ±1."""
+        least, most = layout.action_bounds(self._model).T
         return poses.like(self.gravity, least), poses.like(self.gravity, most)
 
     @dl.hook
     def tangent_basis(self, state: dl.State) -> Mapping[Any, Tensor]:
-        """MuJoCo's: `qpos` changes as it would with each entry of `qvel`."""
-        return {("qpos", at): rates(state.qpos[:, at : at + 4]) for at in self._tables["quaternion_qpos"].tolist()}
+        """MuJoCo's: `qpos` changes as it would with each entry of `qvel`. A mocap pose that is no input is fixed."""
+        m, starts = self._model, self._tables["quaternion_qpos"].tolist()
+        basis: dict[Any, Tensor] = {("qpos", at): rates(state.qpos[:, at : at + 4]) for at in starts}
+        for k in range(len(layout.mocap_bodies(m))):
+            fixed = state.qpos.new_zeros(1, 4, 0)
+            basis["mocap_quat", 4 * k] = rates(state.mocap_quat[:, k]) if "mocap_quat" in m.inputs else fixed
+            basis |= {} if "mocap_pos" in m.inputs else {("mocap_pos", 3 * k): fixed[:, :3]}
+        return basis
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:
@@ -196,12 +223,12 @@ class Articulated(dl.Simulator):
             return (place + rotated(turn, values["geom_pos"][0])).numpy(), axes.numpy()
 
         def meshes_of(state: dl.State) -> list[Any]:
-            places, axes = placed(state.qpos)
+            places, axes = placed(poses.coordinates(state))
             return [
                 (places[g] + vertices @ axes[g], triangles, m.geom_colour[g, :3]) for g, vertices, triangles in shapes
             ]
 
-        places, axes = placed(self.initial_state().qpos)
+        places, axes = placed(poses.coordinates(self.initial_state()))
         return {"meshes": meshes_of, "planes": [(places[g], axes[g, 2]) for g in np.flatnonzero(m.geom_type == PLANE)]}
 
     @dl.hook
@@ -210,15 +237,16 @@ class Articulated(dl.Simulator):
 
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
+        not_negative = *_NOT_NEGATIVE, *_OPTIONAL_NOT_NEGATIVE
         return {
-            name: dl.Allowed(getattr(self._model, name).shape, least=0 if name in _NOT_NEGATIVE else -np.inf)
-            for name in _PARAMETERS
+            name: dl.Allowed(getattr(self._model, name).shape, least=0 if name in not_negative else -np.inf)
+            for name in (*_PARAMETERS, *self._model.optional)
         }
 
     def check_parameters(self, values: Mapping[str, Tensor]) -> None:
         super().check_parameters(values)
         refuse_parameters(self._model, values)
-        for name in _QUATERNIONS:
+        for name in values.keys() & {*_QUATERNIONS, "site_quat"}:
             if not values[name].any(-1).all():
                 raise RangeError(f"{name} has a quaternion that is all zeros. No rotation is (1, 0, 0, 0).")
         for name in _SOLREFS:

@@ -8,19 +8,24 @@ import numpy as np
 import difflab as dl
 from difflab.simulators.articulated.collision import convex, culling, features, mesh_on_plane, primitives
 from difflab.simulators.articulated.dynamics import (
+    actuators,
     blocks,
     damping,
     deep_trees,
     forces,
+    inputs,
     integration,
     islands,
     matrices,
+    muscles,
     newton,
+    paths,
     rounding,
     rows,
     tree,
 )
 from difflab.simulators.articulated.model import geoms
+from difflab.simulators.articulated.model.inputs import default_state, offsets, sizes
 from difflab.simulators.articulated.model.loading import BOX, CYLINDER, MESH, Model
 from difflab.simulators.articulated.model.topology import Tables, is_on
 
@@ -75,8 +80,10 @@ def _depth(parents: Any) -> int:
 
 
 class StepBuilder:
-    def __init__(self, m: Model, t: Tables) -> None:
-        self.m, self.t = m, t
+    """Without `moves_mocap`, mocap bodies are where the state has them, whatever the action."""
+
+    def __init__(self, m: Model, t: Tables, moves_mocap: bool = True) -> None:
+        self.m, self.t, self.moves_mocap = m, t, moves_mocap
         self.dofs, self.bodies, self.entries = len(m.dof_jntid), len(m.body_mass), len(t["entry_dof"])
         self.rows, self.row_entries = len(t["row_kind"]), len(t["row_dof"])
         self.coordinates = len(t["plain_dof"]) + len(t["quaternion_dof"])
@@ -86,28 +93,54 @@ class StepBuilder:
         self.solver = {"is_deep": self.is_deep, "by_islands": self.by_islands}
         self.is_damped_by_tree = self.is_deep and m.integrator != "implicitfast"
         self.hessian_room = _hessian_room(t)
+        self.inputs, state = offsets(m), default_state(m)
+        self.actuators, self.has_delays = int(t["actuators"]), "ctrl_history" in state
+        self.mocaps, self.activations = (len(state.get(name, ())) for name in ("mocap_pos", "act"))
+        self.has_paths, self.has_drives = bool(t["_slopes"]), "act_actuator" in t
+        self.has_lift = "body_gravcomp" in m.optional
+
+    def count(self, table: str) -> int:
+        """Of the rows of a table that only some robots have."""
+        return len(self.t.get(table, ()))
 
     def step(self) -> dl.Step:
         rest = self.runge_kutta() if self.m.integrator == "RK4" else self.euler()
         start = integration.start_place.over(len(self.m.qpos0)), integration.start_velocity.over(self.dofs)
-        stages = *start, rest, rounding.check_places, rounding.judge_rounding
-        shared = self.shared_scratch()
-        actuators = int(self.t["actuators"])
-        return dl.Step(stages, scratch=self.scratch() | shared, action_size=actuators, float64_if="needs_float64")
+        kept = needed(self.kept_inputs(), {})
+        stages: Stages = [*start, rest, *kept, rounding.check_places, rounding.judge_rounding]
+        scratch, size = self.scratch() | self.shared_scratch(), sum(sizes(self.m).values())
+        return dl.Step(stages, scratch=scratch, action_size=size, float64_if="needs_float64")
 
     def shared_scratch(self) -> dict[str, Any]:
         """The fields that all the searches of a substep add to."""
         return {"blocks_needed": dl.integers(), "needs_float64": dl.integers(), "rounding": 3}
 
-    def acceleration(self, names: Names) -> Stages:
-        """From `q` and `v` to `qacc`."""
+    def with_control(self, sweep: Any) -> Any:
+        return sweep.bind(first=self.inputs.get("ctrl", 0), has_control="ctrl" in self.inputs)
+
+    def with_mocap(self, sweep: Any) -> Any:
+        place, turn = (self.inputs.get(name) if self.moves_mocap else None for name in ("mocap_pos", "mocap_quat"))
+        return sweep.bind(
+            first_place=place or 0, has_place=place is not None, first_turn=turn or 0, has_turn=turn is not None
+        )
+
+    def kept_inputs(self) -> Stages:
+        """What the state remembers of the action."""
+        return [
+            self.with_mocap(inputs.keep_mocap.over(self.mocaps)),
+            self.with_control(actuators.record_control.over(self.actuators * self.has_delays)),
+        ]
+
+    def acceleration(self, names: Names, moment: int = 0) -> Stages:
+        """From `q` and `v` to `qacc`, `moment` half timesteps into the substep."""
         count = names.get("blocks", "blocks")
-        phases = self.places(), self.velocities(), self.forces(), self.limits(), self.contacts(count)
+        phases = self.places(), self.velocities(), self.contacts(count), self.forces(moment), self.limits()
         before = (sweep for phase in phases for sweep in needed(phase, names))
         return [*before, self.solve(names), newton.check_residual.bind(**names, **self.solver)]
 
     def places(self) -> Stages:
-        return [tree.place_link.over(len(self.t["link_kind"]), in_order=True)]
+        mocaps = self.with_mocap(inputs.place_mocap.over(self.mocaps))
+        return [mocaps, tree.place_link.over(len(self.t["link_kind"]), in_order=True)]
 
     def velocities(self) -> Stages:
         t = self.t
@@ -117,15 +150,43 @@ class StepBuilder:
             tree.move_dof.over(self.dofs, in_order=True),
         ]
 
-    def forces(self) -> Stages:
+    def transmissions(self) -> Stages:
+        """Their lengths and rates. Adhesion needs the contacts."""
+        segments, wraps, pushes, cranks = (self.count(f"{kind}_path") for kind in ("segment", "wrap", "push", "crank"))
         return [
+            paths.stretch_segment.over(segments),
+            paths.wrap_segment.over(wraps).bind(first=segments),
+            paths.push_site.over(pushes).bind(first=segments + 2 * wraps),
+            paths.turn_crank.over(cranks).bind(first=segments + 2 * wraps + 2 * pushes),
+            paths.project_lever.over(self.count("term_dof")),
+            paths.adhere.over(self.count("adhesion_slope") * bool(self.count("pair_geoms")), self.dofs),
+            paths.measure_path.over(self.count("follower")),
+            forces.measure.over(self.entries).bind(has_paths=self.has_paths),
+        ]
+
+    def drives(self, moment: int) -> Stages:
+        read = actuators.read_delayed_control if self.has_delays else actuators.read_control
+        count = self.actuators * self.has_drives
+        if not self.activations:
+            return [self.with_control(read.over(count)).bind(moment=moment, control="drive")]
+        return [self.with_control(read.over(count)).bind(moment=moment), actuators.activate.over(count)]
+
+    def forces(self, moment: int = 0) -> Stages:
+        on_bodies, on_dofs = self.inputs.get("xfrc_applied"), self.inputs.get("qfrc_applied")
+        return [
+            *self.transmissions(),
+            *self.drives(moment),
             tree.weigh_body.over(self.bodies),
             forces.drag_body.over(self.bodies * self.t["_has_fluid"]),
+            inputs.apply_to_body.over(self.bodies * (on_bodies is not None)).bind(first=on_bodies),
             tree.project_bias.over(self.dofs, in_order=True),
-            forces.measure.over(self.entries),
-            forces.actuate.over(int(self.t["actuators"])),
-            forces.stretch_tendon.over(len(self.m.tendon_adr)),
-            forces.transmit.over(self.entries),
+            inputs.apply_to_dof.over(self.dofs * (on_dofs is not None)).bind(first=on_dofs),
+            muscles.contract_muscle.over(self.count("muscle_actuator")),
+            forces.actuate.over(self.actuators).bind(has_drives=self.has_drives),
+            forces.stretch_tendon.over(len(self.m.tendon_adr)).bind(has_paths=self.has_paths),
+            forces.transmit.over(self.entries).bind(has_paths=self.has_paths),
+            forces.lift_body.over(self.bodies * self.has_lift),
+            forces.project_lift.over(self.dofs * self.has_lift, in_order=True),
             forces.push_dof.over(self.dofs),
             forces.pull_quaternion.over(len(self.t["quaternion_dof"])),
         ]
@@ -135,13 +196,16 @@ class StepBuilder:
             rows.measure_row.over(self.row_entries),
             rows.limit_ball.over(len(self.t["ball_rows"])),
             rows.couple_joints.over(len(self.t["coupled_rows"])),
+            rows.follow_tendon.over(self.count("reading_row")),
+            rows.project_reading.over(self.count("reading_entries")).bind(has_paths=self.has_paths),
             rows.rate_row.over(self.row_entries),
             rows.soften_row.over(self.rows),
         ]
 
     def contacts(self, count: str) -> Stages:
         t, colliders = self.t, self.t["_collider"]
-        found = [features.locate.over(self.room, count=count), blocks.soften_contact.over(self.room, count=count)]
+        soften = blocks.soften_contact.over(self.room, count=count).bind(has_adhesion="is_adhesive" in t)
+        found = [features.locate.over(self.room, count=count), soften]
         return [
             features.place_geom.over(len(t["_geoms"])),
             features.open_list.over(),
@@ -185,6 +249,7 @@ class StepBuilder:
     def euler(self) -> dl.Step:
         is_damped = self.m.integrator == "implicitfast" or is_on(self.m, "eulerdamp", "damper")
         ending = [integration.kick.over(self.dofs), integration.move.over(self.coordinates)]
+        ending += needed([actuators.advance_activation.over(self.activations)], {})
         n, motions = self.dofs, (self.dofs + 1, 6)
         scratch: dict[str, Any] = {
             **dict.fromkeys(("correction", "imbalance"), n),
@@ -208,7 +273,7 @@ class StepBuilder:
         }
         find = [
             damping.start_damping.over(),
-            *[damping.add_transmissions.over()] * bool(entries),
+            *[damping.add_transmissions.bind(has_paths=self.has_paths)] * bool(entries),
             *[damping.add_fluid.over()] * in_fluid,
             damping.invert_lone_body.over(len(t["lone_dof"])),
             damping.find_correction.over(),
@@ -220,8 +285,8 @@ class StepBuilder:
             tree.accelerate_dof.over(self.dofs, in_order=True).bind(**own),
             tree.accelerate_body.over(self.bodies).bind(**own),
             damping.damp_dof.over(self.dofs),
-            damping.accelerate_transmission.over(entries),
-            damping.damp_transmission.over(entries),
+            damping.accelerate_transmission.over(entries).bind(has_paths=self.has_paths),
+            damping.damp_transmission.over(entries).bind(has_paths=self.has_paths),
             damping.accelerate_wholly.over(self.dofs * is_whole, in_order=True),
             damping.damp_by_fluid.over(self.bodies * in_fluid),
             damping.damp_spin.over(len(t["lone_bodies"])),
@@ -234,19 +299,27 @@ class StepBuilder:
 
     def runge_kutta(self) -> dl.Step:
         """Each of its four trials has fields of its own. What would be a fifth's hold the result."""
-        shapes = self.scratch() | {"bent": self.dofs}
+        shapes = self.scratch() | {"bent": self.dofs} | ({"act": self.activations} if self.activations else {})
         trials: list[Names] = [{}, *({name: f"{name}_{k}" for name in shapes} for k in (1, 2, 3))]
         scratch = {own: shapes[name] for names in trials for name, own in names.items()}
         scratch |= dict.fromkeys(("bent", "whole_shift", "following_shift", "following_v"), self.dofs)
+        scratch |= dict.fromkeys(("whole_act_dot", "following_act") * bool(self.activations), self.activations)
         stages: Stages = []
+        moment = 0
         for names, following, (sixths, halves) in zip(trials, [*trials[1:], {}], _RUNGE_KUTTA, strict=True):
             ahead = {f"following_{name}": following[name] for name in ("shift", "v") if following}
             stages += [
                 *needed([integration.move_on_trial.over(self.coordinates * bool(names))], names),
-                *self.acceleration(names),
+                *self.acceleration(names, moment),
                 *needed([integration.bend.over(len(self.t["quaternion_dof"]) * bool(names))], names),
                 integration.weigh_trial.over(self.dofs).bind(**names, **ahead, sixths=sixths, halves=halves),
             ]
+            own = {"act_dot": names.get("act_dot", "act_dot"), "following_act": following.get("act", "following_act")}
+            stages += needed(
+                [actuators.weigh_activation.over(self.activations).bind(sixths=sixths, halves=halves)], own
+            )
+            moment = halves
+        stages += needed([actuators.advance_activation.over(self.activations)], {"act_dot": "whole_act_dot"})
         return dl.Step([*stages, integration.move.over(self.coordinates).bind(shift="whole_shift")], scratch=scratch)
 
     def scratch(self) -> dict[str, Any]:
@@ -254,7 +327,7 @@ class StepBuilder:
         t, n, room, size = self.t, self.dofs, self.room, self.t["_block_size"]
         links, solids, triangle = len(t["link_kind"]), len(t["_geoms"]), t["_matrix_size"]
         kept: dict[str, Any] = {
-            "q": len(self.m.qpos0),
+            "q": len(t["_q0"]),
             "v shift displacement bias qacc force": n,
             "xpos": (links, 3),
             "xquat": (links, 4),
@@ -299,6 +372,17 @@ class StepBuilder:
             kept |= {"tree_shift first_side first_entry is_placed": dl.integers(trees)}
             kept |= {"block_order": dl.integers(room), "next_side": dl.integers(2 * room)}
             kept |= {"row_order": dl.integers(self.rows), "next_entry": dl.integers(self.row_entries)}
+        if self.has_paths:
+            kept |= {"lever": (t["_lever_count"], 6), "slope": max(t["_slope_count"], 1)}
+            kept |= {"path_length": len(t["is_implicit"])}
+        if self.has_drives:
+            kept |= {"drive": self.actuators, "muscle_force": (self.actuators, 2)}
+        if self.activations:
+            kept |= {"control": self.actuators, "act_dot": self.activations}
+        if self.has_lift:
+            kept |= {"lift": (n + 1, 6)}
+        if "reading_row" in t:
+            kept |= {"reading_slope": len(t["reading_row"])}
         if self.is_deep:
             kept |= {"is_mass_plus_diagonal": dl.integers(), "hessian_factor": (n, 7), "hessian": self.hessian_room}
             of_newton |= {"articulated": (n + 1, 6, 6), "added": n}

@@ -7,7 +7,7 @@ body. Only the last is not symmetric, so each such body has a 6 x 6 inverse of i
 
 import difflab as dl
 from difflab.language import Static, Value, func, ti
-from difflab.simulators.articulated.dynamics.forces import from_body, in_body
+from difflab.simulators.articulated.dynamics.forces import from_body, in_body, moment_of
 from difflab.simulators.articulated.dynamics.matrices import factorise, index_of, start_of, substitute, times_mass_row
 from difflab.simulators.articulated.dynamics.tree import centre_of
 from difflab.simulators.articulated.spatial import bookkeeping, joined, momentum, stage, three
@@ -46,9 +46,12 @@ def add_transmissions(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         if p.is_on_joint[p.entry_transmission[entry]] and not is_heeded(now, p, p.entry_dof[entry]):
             now.is_saturated[p.entry_transmission[entry]] = 1
     for entry in range(p.entry_dof.shape[0]):
-        pull = resistance_of(now, p, entry) * p.entry_moment[entry]
+        if not p.is_implicit[p.entry_transmission[entry]]:  # the matrix may have no place for it
+            continue
+        pull = resistance_of(now, p, entry) * moment_of(now, p, entry, p.has_paths)
         for other in range(p.transmission_first[p.entry_transmission[entry]], entry + 1):
-            now.damped[index_of(p, p.entry_dof[entry], p.entry_dof[other])] += pull * p.entry_moment[other]
+            moment = moment_of(now, p, other, p.has_paths)
+            now.damped[index_of(p, p.entry_dof[entry], p.entry_dof[other])] += pull * moment
 
 
 @bookkeeping
@@ -123,14 +126,14 @@ def damp_dof(now: dl.Frame, next: dl.Frame, p: dl.Frame, d: int) -> None:
 
 @stage
 def accelerate_transmission(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
-    d = p.entry_dof[entry]
-    now.rate_change[p.entry_transmission[entry]] += p.entry_moment[entry] * (now.qacc[d] + now.correction[d])
+    d, moment = p.entry_dof[entry], moment_of(now, p, entry, p.has_paths)
+    now.rate_change[p.entry_transmission[entry]] += moment * (now.qacc[d] + now.correction[d])
 
 
 @stage
 def damp_transmission(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
     tension = resistance_of(now, p, entry) * now.rate_change[p.entry_transmission[entry]]
-    now.imbalance[p.entry_dof[entry]] += p.entry_moment[entry] * tension
+    now.imbalance[p.entry_dof[entry]] += moment_of(now, p, entry, p.has_paths) * tension
 
 
 @stage

@@ -1,20 +1,23 @@
 """Springs, dampers, tendons, actuators and the surrounding fluid. Each takes its force τ off the bias, c - τ.
 
-A transmission is a tendon or an actuator. Its length is a weighted sum of coordinates, with an entry for each.
+A transmission is a tendon or an actuator. Its length is a weighted sum of coordinates, with an entry for each, or
+else that of a path (`paths.py`).
 """
 
 import math
 
 import difflab as dl
-from difflab.language import Value, func, ti
+from difflab.language import Static, Value, func, ti
 from difflab.simulators.articulated.dynamics.tree import centre_of
 from difflab.simulators.articulated.spatial import (
+    TINY,
     at_point,
     conjugate,
     joined,
     logarithm,
     product,
     quaternion_at,
+    quotient,
     stage,
     three,
     wrench_at,
@@ -27,11 +30,38 @@ def clamped(value: Value, bounds: Value) -> Value:
     return ti.select(value < bounds[0], bounds[0], ti.select(value > bounds[1], bounds[1], value))
 
 
+@func
+def nearest_setpoint(setpoint: Value, length: Value, period: Value) -> Value:
+    """Of those that are whole periods apart. A period of 0 is none."""
+    return setpoint - period * ti.round(quotient(setpoint - length, period))
+
+
+@func
+def moment_of(now: dl.Frame, p: dl.Frame, entry: Value, has_paths: Static) -> Value:
+    """How a transmission's length changes with one dof."""
+    if ti.static(has_paths):
+        slope = p.entry_slope[entry]
+        return p.entry_moment[entry] * ti.select(slope < 0, 1, now.slope[ti.max(slope, 0)])
+    else:
+        return p.entry_moment[entry]
+
+
 @stage
 def measure(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
     k, d = p.entry_transmission[entry], p.entry_dof[entry]
     now.length[k] += p.entry_length[entry] * now.displacement[d]
-    now.rate[k] += p.entry_moment[entry] * now.v[d]
+    now.rate[k] += moment_of(now, p, entry, p.has_paths) * now.v[d]
+
+
+@func
+def cable_pull(spring: Value, damper: Value) -> Value:
+    """A cable's damper takes at most all of its spring's force, or adds twice that. Also returns the slope in it."""
+    pull, slope = 0.0, 0.0
+    if spring > TINY**0.5:
+        most = ti.select(damper > 0, 2, 1) * spring
+        share = most * ti.rsqrt(most * most + damper * damper)
+        pull, slope = spring + share * damper, share * share * share
+    return pull, slope
 
 
 @func
@@ -44,15 +74,26 @@ def stretch_of(now: dl.Frame, p: dl.Frame, tendon: Value) -> Value:
 def stretch_tendon(now: dl.Frame, next: dl.Frame, p: dl.Frame, tendon: int) -> None:
     """Tendons follow the actuators. A `resistance` is how fast the force falls as the rate grows."""
     k, stretch = p.actuators + tendon, stretch_of(now, p, tendon)
-    now.tension[k] = -p.tendon_stiffness[tendon] * stretch - p.tendon_damping[tendon] * now.rate[k]
-    now.resistance[k] = p.is_implicit[k] * p.tendon_damping[tendon]
+    spring, damping = p.tendon_stiffness[tendon] * stretch, p.tendon_damping[tendon]
+    pull = spring + damping * now.rate[k]
+    if ti.static(p.has_paths):  # noqa: SIM102
+        if p.is_cable[tendon]:
+            pull, slope = cable_pull(spring, damping * now.rate[k])
+            damping *= slope
+    now.tension[k], now.resistance[k] = -pull, p.is_implicit[k] * damping
 
 
 @stage
 def actuate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    """force = gain ctrl + bias, where gain and bias are affine in the length and its rate."""
-    factors = clamped(p.action[k], p.control_range[k]) * p.gain[k] + p.offset[k]
+    """force = gain drive + bias, where gain and bias are affine in the length and its rate, or else a muscle's."""
+    factors = p.offset[k]
+    if ti.static(p.has_drives):
+        factors += nearest_setpoint(now.drive[k], now.length[k], p.servo_period[k]) * p.gain[k]
+    else:
+        factors += clamped(p.action[k], p.control_range[k]) * p.gain[k]
     force, bounds = factors[0] + factors[1] * now.length[k] + factors[2] * now.rate[k], p.force_range[k]
+    if ti.static(p.has_drives):
+        force, factors[2] = force + now.muscle_force[k, 0], factors[2] + now.muscle_force[k, 1]
     now.tension[k] = clamped(force, bounds)
     now.resistance[k] = ti.select((force > bounds[0]) & (force < bounds[1]), -p.is_implicit[k] * factors[2], 0)
 
@@ -61,7 +102,23 @@ def actuate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
 def transmit(now: dl.Frame, next: dl.Frame, p: dl.Frame, entry: int) -> None:
     """Actuators' forces go in column 0, since a joint may limit their sum."""
     k = p.entry_transmission[entry]
-    now.applied[p.entry_dof[entry], int(k >= p.actuators)] += p.entry_moment[entry] * now.tension[k]
+    now.applied[p.entry_dof[entry], int(k >= p.actuators)] += moment_of(now, p, entry, p.has_paths) * now.tension[k]
+
+
+@stage
+def lift_body(now: dl.Frame, next: dl.Frame, p: dl.Frame, body: int) -> None:
+    """Gravity compensation."""
+    arm, _ = centre_of(now, p, body)
+    now.lift[p.body_dof[body]] += wrench_at(arm, p.body_lift[body], 0 * arm)
+
+
+@stage
+def project_lift(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """From the leaves inward. A joint may count it among its actuators' forces."""
+    d = now.v.shape[0] - 1 - k
+    total = now.lift[d]
+    now.applied[d] += now.axis[d].dot(total) * p.dof_lift_shares[d]
+    now.lift[p.dof_parent[d]] += total
 
 
 @stage

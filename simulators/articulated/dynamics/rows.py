@@ -1,10 +1,11 @@
-"""Constraints on coordinates, with one row each: limits, joint equalities and friction loss.
+"""Constraints on coordinates, with one row each: limits, joint and tendon equalities, and friction loss.
 
 A row of J has an entry for each dof that it touches. Friction loss comes last, past `p.rows_in_use` if there is none.
 """
 
 import difflab as dl
-from difflab.language import ti
+from difflab.language import Value, func, ti
+from difflab.simulators.articulated.dynamics.forces import moment_of
 from difflab.simulators.articulated.dynamics.softness import response, row_law
 from difflab.simulators.articulated.spatial import stage, three_of, unit
 
@@ -29,14 +30,34 @@ def limit_ball(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         now.jacobian_entry[entry + axis] -= along[axis]
 
 
+@func
+def quartic(c: Value, x: Value) -> Value:
+    """Its value, without a constant term, and its slope."""
+    return x * (c[0] + x * (c[1] + x * (c[2] + x * c[3]))), c[0] + x * (2 * c[1] + x * (3 * c[2] + x * 4 * c[3]))
+
+
 @stage
 def couple_joints(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """The first joint follows a quartic in the second's coordinate."""
-    row, c = p.coupled_rows[k], p.quartic[k]
+    row = p.coupled_rows[k]
     entry = p.row_first[row] + 1
-    x = now.displacement[p.row_dof[entry]] - p.coupled_zero[k]
-    now.violation[row] -= x * (c[0] + x * (c[1] + x * (c[2] + x * c[3])))
-    now.jacobian_entry[entry] -= c[0] + x * (2 * c[1] + x * (3 * c[2] + x * 4 * c[3]))
+    value, slope = quartic(p.quartic[k], now.displacement[p.row_dof[entry]] - p.coupled_zero[k])
+    now.violation[row] -= value
+    now.jacobian_entry[entry] -= slope
+
+
+@stage
+def follow_tendon(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """A reading adds a quartic in a tendon's length to a row. For a limit, that is the length or its negative."""
+    value, slope = quartic(p.reading_quartic[k], now.length[p.reading_transmission[k]] - p.reading_zero[k])
+    now.violation[p.reading_row[k]] += value
+    now.reading_slope[k] = slope
+
+
+@stage
+def project_reading(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    reading, entry, row_entry = p.reading_entries[k]
+    now.jacobian_entry[row_entry] += now.reading_slope[reading] * moment_of(now, p, entry, p.has_paths)
 
 
 @stage

@@ -14,10 +14,19 @@ from difflab.simulators.articulated.dynamics.tree import BALL, FREE
 from difflab.simulators.articulated.model import documents
 from difflab.simulators.articulated.model.hulls import hull_of
 from difflab.simulators.articulated.model.loading import HEIGHT_FIELD, KINDS, MESH, Model
-from difflab.simulators.articulated.model.topology import CONNECT, JOINT_WRAP, SITE, TENDON, WELD
+from difflab.simulators.articulated.model.topology import CONNECT, SITE, WELD
+from difflab.simulators.articulated.model.transmission_kinds import (
+    ADHESION,
+    CRANK,
+    JOINT_WRAP,
+    ON_SITE,
+    ON_TENDON,
+    PULLEY_WRAP,
+    SITE_WRAP,
+)
 
 _FIELDS = {  # each array's name after its kind's, and the spec's name for it if that differs
-    "body": "pos quat ipos iquat mass inertia user=userdata",
+    "body": "pos quat ipos iquat mass inertia gravcomp user=userdata",
     "jnt": "type group pos axis limited range margin stiffness solref=solref_limit solimp=solimp_limit "
     "actfrclimited actfrcrange actgravcomp user=userdata",
     "dof": "armature damping frictionloss solref=solref_friction solimp=solimp_friction",
@@ -40,16 +49,16 @@ _FIELDS = {  # each array's name after its kind's, and the spec's name for it if
     "solref_fri=solref_friction solimp_fri=solimp_friction lengthspring=springlength group rgba width matid=material "
     "user=userdata",
     "actuator": "trntype gaintype biastype group gear gainprm biasprm dynprm ctrllimited ctrlrange forcelimited "
-    "forcerange ctrlspec lengthrange user=userdata",
+    "forcerange ctrlspec lengthrange dyntype actlimited actrange actearly cranklength delay user=userdata",
     "sensor": "type objtype reftype datatype needstage dim cutoff noise delay interval intprm user=userdata",
     "numeric": "size",
     "text": "",
     "tuple": "",
-    "key": "time qpos qvel ctrl",
+    "key": "time qpos qvel act mpos mquat ctrl",
 }
 _NAMING = {"matid": "mat", "texid": "tex", "targetbodyid": "body", "geom1": "geom", "geom2": "geom"}  # by number
 _ADDERS = {"jnt": "joint", "cam": "camera", "tex": "texture", "mat": "material", "eq": "equality"}
-_PULLEY_WRAP, _SITE_WRAP = 2, 3  # MuJoCo's numbers
+_TARGETS = {CRANK: "site", ON_TENDON: "tendon", ON_SITE: "site", ADHESION: "body"}  # of transmissions, but for joints
 
 
 def _assign(target: Any, name: str, value: Any) -> None:
@@ -139,7 +148,7 @@ class Decompiler:
 
     def bodies(self) -> None:
         for k, body in self.added("body", range(1, len(self.m.body_mass))):
-            body.explicitinertial = True
+            body.explicitinertial, body.mocap = True, self.m.body_mocapid[k] >= 0
             if not self.m.body_simple[k]:
                 body.simple = False
 
@@ -260,17 +269,21 @@ class Decompiler:
                 kind, target, number = m.wrap_type[part], m.wrap_objid[part], m.wrap_prm[part]
                 if kind == JOINT_WRAP:
                     tendon.wrap_joint(self.name("jnt", target), number)
-                elif kind == _PULLEY_WRAP:
+                elif kind == PULLEY_WRAP:
                     tendon.wrap_pulley(number)
-                elif kind == _SITE_WRAP:
+                elif kind == SITE_WRAP:
                     tendon.wrap_site(self.name("site", target))
                 else:
                     tendon.wrap_geom(self.name("geom", target), self.name("site", int(number)))
 
     def actuators(self) -> None:
+        m = self.m
         for k, actuator in self.added("actuator"):
-            kind = "tendon" if self.m.actuator_trntype[k] == TENDON else "jnt"
-            actuator.target = self.name(kind, self.m.actuator_trnid[k, 0])
+            kind, (target, site) = m.actuator_trntype[k], m.actuator_trnid[k]
+            actuator.target = self.name(_TARGETS.get(kind, "jnt"), target)
+            actuator.nsample, actuator.interp = m.actuator_history[k].tolist()
+            if kind in (CRANK, ON_SITE):
+                setattr(actuator, "slidersite" if kind == CRANK else "refsite", self.name("site", site))
 
     def sensors(self) -> None:
         m = self.m

@@ -11,12 +11,23 @@ from torch.nn.functional import normalize, pad
 from difflab.simulators import elements
 from difflab.simulators.articulated.dynamics.rows import EQUALITY, FRICTION
 from difflab.simulators.articulated.dynamics.softness import TURN
-from difflab.simulators.articulated.model import forest, geoms, hulls, mixing, topology
+from difflab.simulators.articulated.model import (
+    actuators,
+    forest,
+    geoms,
+    hulls,
+    mixing,
+    optional,
+    path_poses,
+    paths,
+    topology,
+)
 from difflab.simulators.articulated.model.invweights import invweights
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.poses import like, link_poses, offsets
 from difflab.simulators.articulated.model.quaternions import conjugate, product, rotated
 from difflab.simulators.articulated.model.topology import UNBOUNDED, Tables, is_on
+from difflab.simulators.articulated.model.transmission_kinds import is_spatial
 
 Values = Mapping[str, Tensor]
 
@@ -25,12 +36,15 @@ def tables_of(m: Model) -> Tables:
     t = topology.links(m)
     for more in (
         topology.dofs,
+        paths.tables,
         topology.transmissions,
+        actuators.tables,
         topology.rows,
         topology.ties,
         forest.trees,
         geoms.pairs,
         hulls.hulls,
+        paths.adhesion,
     ):
         t |= more(m, t)
     return t | {
@@ -46,9 +60,13 @@ def tables_of(m: Model) -> Tables:
 def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
     """In float64, since a mass matrix is inverted."""
     values, epsilon = {name: value.double() for name, value in given.items()}, torch.finfo(torch.float64).eps
+    values |= {name: like(values["gravity"], getattr(m, name))[None] for name in optional.NAMES if name not in values}
     link_pos, link_quat = offsets(t, values)
-    place, turn = link_poses(t, link_pos, link_quat, like(link_pos, m.qpos0)[None])
-    of_bodies, of_coordinates = invweights(m, t, values, place, turn)
+    place, turn = link_poses(t, link_pos, link_quat, like(link_pos, t["_q0"])[None])
+    of_forces, of_paths = _of_forces(m, t, values), path_poses.derive(m, t, values)
+    lengths, slopes = path_poses.lengths_and_slopes(t, of_paths, place, turn) if of_paths else (None, None)
+    moments = _moments(t, of_forces["entry_moment"], slopes)
+    of_bodies, of_coordinates, acc0 = invweights(m, t, values, place, turn, moments)
     # A body that turns about its centre does not yield at all. Its constraints must still be softer than rounding.
     floor = 100 * epsilon / values["body_mass"].detach().sum(1).clamp(min=epsilon)[:, None, None]
     of_bodies = torch.maximum(of_bodies, floor * like(floor, t["body_dof"] < len(m.dof_jntid))[:, None])
@@ -57,7 +75,11 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
         "link_quat": link_quat,
         "dof_inverse_lever": _inverse_levers(m, t, values, of_coordinates),
         **_of_bodies(m, values),
-        **_of_forces(m, t, values),
+        **of_forces,
+        **of_paths,
+        **_of_lift(m, values),
+        **_of_readings(m, t, link_pos, lengths),
+        **actuators.derive(m, t, values, acc0),
         **_of_rows(m, t, values, of_coordinates),
         **_of_ties(m, t, values, of_bodies, place, turn),
         **_of_geoms(t, values),
@@ -115,6 +137,43 @@ def _of_forces(m: Model, t: Tables, values: Values) -> Values:
     }
 
 
+def _moments(t: Tables, entries: Tensor, slopes: Tensor | None) -> Tensor | None:
+    """(batch, transmissions, dofs) in qpos0, if the robot has a path or a muscle."""
+    if slopes is not None:
+        entries = entries * pad(slopes, (0, 1), value=1)[:, t["entry_slope"]]
+    elif not len(t.get("muscle_actuator", ())):
+        return None
+    shape = len(t["is_implicit"]), len(t["dof_parent"])
+    return path_poses.summed(entries, t["entry_transmission"] * shape[1] + t["entry_dof"], math.prod(shape)).view(
+        -1, *shape
+    )
+
+
+def _of_lift(m: Model, values: Values) -> Values:
+    """Gravity compensation is passive, or counts among a joint's actuators. Its shares are those of `now.applied`."""
+    if "body_gravcomp" not in m.optional:
+        return {}
+    by_actuators, gravity = m.jnt_actgravcomp[m.dof_jntid] != 0, values["gravity"]
+    shares = np.c_[by_actuators & is_on(m, "actuation"), ~by_actuators]
+    is_enabled = is_on(m, "gravity") and (is_on(m, "spring") or is_on(m, "damper"))
+    return {
+        "body_lift": -(values["body_mass"] * values["body_gravcomp"])[..., None] * gravity[:, None],
+        "dof_lift_shares": like(gravity, shares * is_enabled)[None],
+    }
+
+
+def _of_readings(m: Model, t: Tables, example: Tensor, lengths: Tensor | None) -> Values:
+    """An equality measures a tendon from its length in qpos0. `lengths` has those of paths."""
+    if "reading_row" not in t:
+        return {}
+    rest = like(example, m.tendon_length0)[None]
+    if lengths is not None:
+        usual = m.recomputed.get("tendon_length0", m.tendon_length0)
+        rest = rest + lengths[:, t["actuators"] :] - like(example, usual * is_spatial(m))
+    is_equality = like(example, t["row_kind"][t["reading_row"]] == EQUALITY)
+    return {"reading_zero": rest[:, t["reading_transmission"] - t["actuators"]] * is_equality}
+
+
 def _of_rows(m: Model, t: Tables, values: Values, invweight: Tensor) -> Values:
     solref, solimp = (
         elements.joined([values[name.format(part)] for name in topology.ROW_SOURCES], 1)[:, t["_row_source"]]
@@ -135,11 +194,15 @@ def _of_rows(m: Model, t: Tables, values: Values, invweight: Tensor) -> Values:
 def _of_ties(m: Model, t: Tables, values: Values, invweight: Tensor, place: Tensor, turn: Tensor) -> Values:
     bodies, source, follows = t["tie_bodies"], t["_tie_source"], like(place, t["_follows"])
     place, turn = place[:, t["body_link"][bodies]], turn[:, t["body_link"][bodies]]
-    anchor, quat = like(place, t["_tie_anchor"]), like(place, t["_tie_quat"])
+    anchor, quat = like(place, t["_tie_anchor"])[None], like(place, t["_tie_quat"])[None]
+    if (t["_tie_sites"] >= 0).any():
+        is_site = like(place, t["_tie_sites"][..., None] >= 0)
+        anchor = torch.lerp(anchor, values["site_pos"][:, t["_tie_sites"]], is_site)
+        quat = torch.lerp(quat, normalize(values["site_quat"], dim=-1)[:, t["_tie_sites"]], is_site)
     opposite = (place + rotated(turn, anchor)).flip(2)
     return {
         "tie_anchor": anchor + follows * rotated(conjugate(turn), opposite - place),
-        "tie_quat": torch.lerp(quat, product(product(conjugate(turn), turn.flip(2)), quat[None]), follows),
+        "tie_quat": torch.lerp(quat, product(product(conjugate(turn), turn.flip(2)), quat), follows),
         "tie_softness": mixing.softness(m, values["eq_solref"][:, source], values["eq_solimp"][:, source]),
         "tie_invweight": invweight[:, bodies, (t["tie_law"] == TURN)[:, None].astype(int)].sum(2),
     }

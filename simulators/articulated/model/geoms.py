@@ -26,7 +26,8 @@ def _candidates(m: Model) -> Any:
     is_kept &= ~np.isin(a * len(m.geom_type) + b, explicit[:, 0] * len(m.geom_type) + explicit[:, 1])
     found = np.concatenate([np.stack([a, b, np.full(len(a), -1)], 1)[is_kept], explicit])
     welds, kinds = m.body_weldid[m.geom_bodyid[found[:, :2]]], m.geom_type[found[:, :2]]
-    return found[(welds[:, 0] != welds[:, 1]) & (kinds != PLANE).any(1) & is_on(m, "constraint", "contact")]
+    can_move = (welds[:, 0] != welds[:, 1]) & m.body_dofnum[welds].any(1)
+    return found[can_move & (kinds != PLANE).any(1) & is_on(m, "constraint", "contact")]
 
 
 def pairs(m: Model, t: Tables) -> Tables:

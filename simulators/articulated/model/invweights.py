@@ -11,15 +11,19 @@ from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.poses import like
 from difflab.simulators.articulated.model.quaternions import conjugate, cross, product, rotated
 from difflab.simulators.articulated.model.topology import Tables
+from difflab.simulators.elements import joined
 
 ONLY_SLIDES = 2  # a `body_simple`, for which MuJoCo takes 1 / mass
 _LEAST = 1e-12  # any smaller invweight is rounding
 
 
-def invweights(m: Model, t: Tables, values: Mapping[str, Tensor], place: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
+def invweights(
+    m: Model, t: Tables, values: Mapping[str, Tensor], place: Tensor, turn: Tensor, moments: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Means of the diagonal of J M⁻¹ Jᵀ, from the links' poses.
 
-    Returns (batch, bodies, 2) for translation and rotation, and (batch, dofs + tendons).
+    Returns (batch, bodies, 2) for translation and rotation, and (batch, dofs + tendons). Paths and muscles need
+    `moments`, the Jacobian of all transmissions. With that, the third result is `actuator_acc0`.
     """
     mass, link, own = values["body_mass"], t["dof_link"], t["body_link"]
     dofs, slides = np.arange(len(link)), like(mass, t["dof_slides"])[:, None]
@@ -47,10 +51,15 @@ def invweights(m: Model, t: Tables, values: Mapping[str, Tensor], place: Tensor,
     together, tendons = like(mass, t["_dof_leader"] == t["_dof_leader"][:, None]), like(mass, t["_tendon_weights"])
     of_dofs = inverse.diagonal(dim1=1, dim2=2) @ together / together.sum(0)
     of_dofs = torch.where(is_simple[m.dof_bodyid], simply[:, m.dof_bodyid, 0], of_dofs)
+    acc0 = None
+    if moments is not None:
+        actuators, tendons = moments.tensor_split([len(m.actuator_gear)], 1)
+        squared = (actuators @ inverse).square().sum(-1)
+        acc0 = _as_edited(m, "actuator_acc0", (squared > 0) * torch.where(squared > 0, squared, 1).sqrt())
     of_tendons = ((tendons @ inverse) * tendons).sum(-1)
     of_bodies = _as_edited(m, "body_invweight0", torch.where(is_simple[:, None], simply, of_bodies))
     of_coordinates = _as_edited(m, "dof_invweight0", of_dofs), _as_edited(m, "tendon_invweight0", of_tendons)
-    return of_bodies, torch.cat(of_coordinates, 1)
+    return of_bodies, joined(of_coordinates), acc0
 
 
 def _as_edited(m: Model, name: str, invweight: Tensor) -> Tensor:

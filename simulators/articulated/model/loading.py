@@ -26,7 +26,7 @@ _SPELT_OUT = "body geom site light mesh skin hfield pair exclude tendon actuator
 _SHORTENED = {"jnt": "JOINT", "cam": "CAMERA", "tex": "TEXTURE", "mat": "MATERIAL", "eq": "EQUALITY"}
 # Of elements: how their arrays' names begin, and their word in `mjtObj`.
 KINDS = {kind: kind.upper() for kind in _SPELT_OUT.split()} | _SHORTENED
-_INVWEIGHTS = "body_invweight0", "dof_invweight0", "tendon_invweight0"
+_INVWEIGHTS = "body_invweight0", "dof_invweight0", "tendon_invweight0", "actuator_acc0"
 _OPTIONS = ("timestep", "gravity", "wind", "density", "viscosity", "impratio", "disableactuator")
 _GREY = 0.5, 0.5, 0.5, 1  # a geom of any other colour keeps it over its material's
 _INTEGRATORS = {"EULER": "Euler", "RK4": "RK4", "IMPLICITFAST": "implicitfast"}
@@ -100,7 +100,8 @@ def _recomputed(mujoco: Any, m: Any) -> dict[str, Any]:
         return {}
     # With a simple body's mass out of date, `mj_step` breaks Newton's law, and its invweights are not worth following.
     is_outdated = (settled.dof_M0 != m.dof_M0)[m.dof_simplenum > 0].any()
-    arrays = {name: np.array(getattr(settled, name)) for name in ("eq_data", *_INVWEIGHTS * (not is_outdated))}
+    names = "eq_data", "tendon_length0", *_INVWEIGHTS * (not is_outdated)
+    arrays = {name: np.array(getattr(settled, name)) for name in names}
     return {name: array for name, array in arrays.items() if not np.array_equal(array, getattr(m, name))}
 
 
@@ -139,6 +140,7 @@ def _copied(mujoco: Any, m: Any, more: Mapping[str, Any], what: str) -> Model:
     model.geom_colour = np.array(m.geom_rgba)
     model.geom_colour[has_material] = m.mat_rgba[m.geom_matid[has_material]]
     model.sensor_kinds = [word(mujoco.mjtSensor, kind).lower() for kind in m.sensor_type]
+    model.body_gravcomp *= m.flg_gravcomp  # `mj_step` passes over an edit until that is set
     model.disabled = flags(mujoco.mjtDisableBit, m.opt.disableflags)
     integrator = word(mujoco.mjtIntegrator, m.opt.integrator)
     model.integrator = _INTEGRATORS.get(integrator, integrator.lower())

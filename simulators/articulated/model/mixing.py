@@ -81,9 +81,14 @@ def of_pairs(m: Model, t: Tables, values: Mapping[str, Tensor], body_invweight: 
     factor = mu**2 if m.cone == "elliptic" else 2 * torch.where(has_friction, mu**2 * (1 + sliding**2), 1)
     slip = like(solref, np.concatenate([m.pair_solreffriction, [[0, 0]]])[explicit] * (m.cone == "elliptic"))
     tangents = friction[..., : size - 1] * like(friction, np.arange(1, size) < dimension[:, None])
+    margins = {"pair_margin": own["margin"]}
+    if "is_adhesive" in t:
+        gap = np.where(explicit < 0, m.geom_gap[t["_pair_both"]].sum(1), np.append(m.pair_gap, 0)[explicit])
+        gap = like(solref, gap * t["is_adhesive"].any(0)[t["pair_geoms"]].any(1))[None]
+        margins = {"pair_margin": own["margin"] + gap, "pair_gap": gap}
     return {
-        "pair_margin": own["margin"],
-        "widest_margin": pad(own["margin"].detach(), (0, 1)).amax(1),
+        **margins,
+        "widest_margin": pad(margins["pair_margin"].detach(), (0, 1)).amax(1),
         "pair_softness": softness(m, solref, own["solimp"]),
         "pair_slip_damping": softness(m, torch.where(slip.any(-1, keepdim=True), slip, solref), own["solimp"])[..., 1],
         "pair_friction": torch.cat([mu[..., None], tangents], -1),

@@ -17,6 +17,13 @@ def like(example: Tensor, array: Any) -> Tensor:
     return torch.as_tensor(array, dtype=example.dtype, device=example.device)
 
 
+def coordinates(state: Any) -> Tensor:
+    """Of a state or a trajectory: `qpos`, and then each mocap body's place and quaternion."""
+    if not hasattr(state, "mocap_pos"):
+        return torch.as_tensor(state.qpos)
+    return torch.cat([state.qpos, torch.cat([state.mocap_pos, state.mocap_quat], -1).flatten(-2)], -1)
+
+
 def offsets(t: Tables, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """Each link's place and quaternion in its parent's frame, before its joint moves it."""
     bodies, example = t["_link_body"], values["body_pos"]

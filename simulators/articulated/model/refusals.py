@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from difflab.simulators.articulated.model.transmission_kinds import ADHESION, INTRICATE, is_intricate
+
 _HARMLESS = {"energy", "fwdinv", "invdiscrete"}  # flags that only add to what MuJoCo reports
 _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
-    "body_gravcomp": "gravcomp",
     "jnt_stiffnesspoly": "polynomial stiffness",
     "jnt_springyield": "springyield",
     "dof_dampingpoly": "polynomial damping",
@@ -20,12 +21,11 @@ _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
     "tendon_dampingpoly": "polynomial damping",
     "tendon_springyield": "springyield",
     "tendon_actfrclimited": "a tendon's actuatorfrcrange",
-    "actuator_delay": "actuator delay",
     "actuator_armature": "actuator armature",
     "actuator_damping": "actuator damping",
     "actuator_dampingpoly": "actuator damping",
 }
-_FREE, _BALL, _HINGE, _JOINT_WRAP, _ON_JOINT, _AFFINE = 0, 1, 3, 1, 0, 1  # MuJoCo's numbers
+_FREE, _BALL, _HINGE = 0, 1, 3  # MuJoCo's numbers
 INTEGRATORS = "Euler", "implicitfast", "RK4"
 MOST_DOFS, MOST_GEOMS = 2048, 2048  # `invweights` inverts a dense matrix, and each pair of geoms has a row in tables
 
@@ -54,7 +54,7 @@ def _options(m: Any, model: Any, enabled: Collection[str]) -> Iterator[str]:
     if "multiccd" in model.disabled:
         yield 'multiccd="disable"'
     yield from (f"the flag {name}" for name in sorted(set(enabled) - _HARMLESS))
-    for count, name in ((m.nflex, "a flex"), (m.nmocap, "a mocap body"), (m.nplugin, "a plugin")):
+    for count, name in ((m.nflex, "a flex"), (m.nplugin, "a plugin")):
         yield from [name] * bool(count)
 
 
@@ -71,11 +71,15 @@ def _elements(mujoco: Any, m: Any, model: Any) -> Iterator[str]:
     collides = ((m.geom_contype | m.geom_conaffinity) != 0) | np.isin(np.arange(m.ngeom), [m.pair_geom1, m.pair_geom2])
     shapes = "plane sphere capsule ellipsoid cylinder box mesh"
     yield from others("a geom of type {}", "geom", mujoco.mjtGeom, m.geom_type, shapes, collides)
-    yield from others("a {} equality", "eq", mujoco.mjtEq, m.eq_type, "connect weld joint", m.eq_active0 != 0)
-    yield from others("a {} transmission", "actuator", mujoco.mjtTrn, m.actuator_trntype, "joint jointinparent tendon")
-    yield from others("dyntype {}", "actuator", mujoco.mjtDyn, m.actuator_dyntype, "none")
-    yield from others("gaintype {}", "actuator", mujoco.mjtGain, m.actuator_gaintype, "fixed affine")
-    yield from others("biastype {}", "actuator", mujoco.mjtBias, m.actuator_biastype, "none affine")
+    yield from others("a {} equality", "eq", mujoco.mjtEq, m.eq_type, "connect weld joint tendon", m.eq_active0 != 0)
+    transmissions = "joint jointinparent tendon site slidercrank body"
+    yield from others("a {} transmission", "actuator", mujoco.mjtTrn, m.actuator_trntype, transmissions)
+    dynamics = "none integrator filter filterexact muscle"
+    yield from others("dyntype {}", "actuator", mujoco.mjtDyn, m.actuator_dyntype, dynamics)
+    is_irregular = m.actuator_actnum != (m.actuator_dyntype != mujoco.mjtDyn.mjDYN_NONE)
+    yield from _first(model, "an actdim that is not its dyntype's", "actuator", is_irregular)
+    yield from others("gaintype {}", "actuator", mujoco.mjtGain, m.actuator_gaintype, "fixed affine muscle")
+    yield from others("biastype {}", "actuator", mujoco.mjtBias, m.actuator_biastype, "none affine muscle")
     kinds, targets = mujoco.mjtTrn, m.actuator_trnid[:, 0]
     in_parent = m.actuator_trntype == kinds.mjTRN_JOINTINPARENT
     on_ball, on_free = (np.isin(targets, np.flatnonzero(m.jnt_type == kind)) for kind in (_BALL, _FREE))
@@ -83,7 +87,9 @@ def _elements(mujoco: Any, m: Any, model: Any) -> Iterator[str]:
     is_skewed = (m.jnt_type == _HINGE) & (np.abs(np.linalg.norm(m.jnt_axis, axis=1) - 1) > 1e-6)
     yield from _first(model, "a hinge whose axis is no unit vector", "jnt", is_skewed)
     is_driven = np.isin(np.arange(m.ntendon), targets[m.actuator_trntype == kinds.mjTRN_TENDON])
-    yield from _first(model, "a spatial tendon", "tendon", ((m.tendon_limited != 0) | is_driven) & _is_spatial(model))
+    is_coupling = (m.eq_type == mujoco.mjtEq.mjEQ_TENDON) & (m.eq_active0 != 0)
+    is_held = np.isin(np.arange(m.ntendon), [m.eq_obj1id[is_coupling], m.eq_obj2id[is_coupling]])
+    yield from _first(model, INTRICATE, "tendon", ((m.tendon_limited != 0) | is_driven | is_held) & is_intricate(model))
     for name, (kind, what, entries) in _unsimulated_entries(model).items():
         yield from _first(model, what, kind, entries & (getattr(m, name) != 0))
 
@@ -96,20 +102,16 @@ def _first(model: Any, what: str, kind: str, is_so: Any) -> list[str]:
     ]
 
 
-def _is_spatial(model: Any) -> Any:
-    return model.wrap_type[model.tendon_adr] != _JOINT_WRAP
-
-
 def _unsimulated_entries(model: Any) -> dict[str, tuple[str, str, Any]]:
     """For some parameters: their kind of element, a feature, and the entries that switch it on unless they are 0."""
-    on_ball = np.isin(model.actuator_trnid[:, 0], np.flatnonzero(model.jnt_type == _BALL))
-    may_be_servo = on_ball & (model.actuator_trntype == _ON_JOINT) & (model.actuator_biastype == _AFFINE)
-    stiffnesses = may_be_servo[:, None] & (np.arange(model.actuator_biasprm.shape[1]) == 1)
-    of_tendons = "tendon", "a spatial tendon", _is_spatial(model)
-    return {
-        "actuator_biasprm": ("actuator", "a position servo on a ball joint", stiffnesses),
-        **dict.fromkeys(("tendon_stiffness", "tendon_damping", "tendon_frictionloss"), of_tendons),
-    }
+    of_tendons = "tendon", INTRICATE, is_intricate(model)
+    found = dict.fromkeys(("tendon_stiffness", "tendon_damping", "tendon_frictionloss"), of_tendons)
+    is_implicit = (model.actuator_trntype == ADHESION) & (model.integrator == "implicitfast")
+    for part in ("gain", "bias"):
+        kinds, number = getattr(model, f"actuator_{part}type")[:, None], np.arange(model.actuator_gainprm.shape[1])
+        entries = is_implicit[:, None] & (kinds != 0) & (number == 2)
+        found[f"actuator_{part}prm"] = "actuator", "adhesion that depends on velocity, under implicitfast", entries
+    return found
 
 
 def refuse_parameters(model: Any, values: Mapping[str, Tensor]) -> None:

@@ -1,6 +1,6 @@
 """Saves a robot's parameters into the MJCF that it came from, or else into MJCF that is made from its model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ def save(m: Model, values: Arrays, path: storage.PathLike) -> Path:
             f"A robot is saved as MJCF, and {path} would no longer be URDF. Name a file that ends in .xml."
         )
     values = _without_unused(m, values) | {"tendon_lengthspring": m.tendon_lengthspring}
+    if "actuator_delay" in values:
+        values["actuator_delay"] *= m.actuator_history[:, 0] > 0
     _refuse_unwritable(m, values)
     with using_mujoco("Nothing was saved, since MuJoCo would refuse these parameters") as mujoco:
         document = (m.document and _edited(mujoco, m, values)) or _decompiled(mujoco, m, values)
@@ -41,7 +43,9 @@ def _without_unused(m: Model, given: Arrays) -> dict[str, Any]:
     for k in np.flatnonzero(m.jnt_type == FREE):
         home, body = m.qpos0[m.jnt_qposadr[k] :], m.jnt_bodyid[k]
         values["body_pos"][body], values["body_quat"][body] = home[:3], home[3:7]
-    for name in ("body_quat", "body_iquat", "geom_quat"):
+    for name in ("body_pos", "body_quat"):
+        values[name][m.body_mocapid >= 0] = getattr(m, name)[m.body_mocapid >= 0]
+    for name in values.keys() & {"body_quat", "body_iquat", "geom_quat", "site_quat"}:
         values[name] /= np.linalg.norm(values[name], axis=1, keepdims=True)
     values["geom_size"] = np.where(_used_sizes(m), values["geom_size"], m.geom_size)
     inertia = values["body_inertia"]
@@ -105,9 +109,17 @@ def _edited(mujoco: Any, m: Model, values: Arrays) -> Document | None:
                     array = _array(compiled, name)
                     np.copyto(array, values[name], where=~np.isclose(array, values[name], 1e-13, 1e-16))
                 spec.copy_back(compiled)
+                _copy_the_rest(spec, values, names)
         except ValueError:
             pass
     return None
+
+
+def _copy_the_rest(spec: Any, values: Arrays, names: Collection[str]) -> None:
+    """`copy_back` passes over these."""
+    for name, elements in (("body_gravcomp", spec.bodies), ("actuator_delay", spec.actuators)):
+        for element in elements if name in names else ():
+            setattr(element, name.partition("_")[2], values[name][element.id])
 
 
 def _stop_adjusting_inertias(mujoco: Any, compiler: Any) -> None:

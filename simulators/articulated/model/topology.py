@@ -12,10 +12,19 @@ from difflab.simulators.articulated.dynamics.softness import POINT, TURN
 from difflab.simulators.articulated.dynamics.tree import BALL, FIXED, FREE, HINGE, SLIDE, WORLD
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.quaternions import conjugate, product
+from difflab.simulators.articulated.model.transmission_kinds import (
+    AFFINE,
+    CRANK,
+    FIXED_GAIN,
+    IN_PARENT,
+    JOINT_WRAP,
+    ON_TENDON,
+    is_spatial,
+)
 
 Tables = dict[str, Any]  # of arrays. Those that start with _ are for `derived.py`, and the stages read the others.
-CONNECT, WELD, COUPLING = range(3)  # MuJoCo's numbers for equalities,
-TENDON, SITE, JOINT_WRAP = 3, 6, 1  # for a transmission, for an object, and for a part of a fixed tendon
+CONNECT, WELD, COUPLING, TENDON_COUPLING = range(4)  # MuJoCo's numbers for equalities,
+SITE = 6  # and for an object
 UNBOUNDED = -1e30, 1e30
 _DOFS = {FREE: 6, BALL: 3, SLIDE: 1, HINGE: 1}
 
@@ -46,15 +55,17 @@ def links(m: Model) -> Tables:
             parent = len(rows) - 1
         body_link.append(parent)
     kind, parents, joints, bodies = integers(rows, 4).T
+    mocap, mocaps = m.body_mocapid[bodies], m.body_mocapid >= 0
     return {
-        "link_kind": kind,
+        "link_kind": np.where(mocap < 0, kind, FREE),
         "link_parent": parents,
-        "link_qpos": m.jnt_qposadr[joints],
+        "link_qpos": np.where(mocap < 0, m.jnt_qposadr[joints], len(m.qpos0) + 7 * mocap),
         "link_axis": m.jnt_axis[joints],
         "link_anchor": m.jnt_pos[joints] * np.isin(kind, (BALL, HINGE))[:, None],
         "link_zero": m.qpos0[m.jnt_qposadr[joints]],
         "body_link": integers(body_link),
         "_link_body": bodies,
+        "_q0": np.r_[m.qpos0, np.c_[m.body_pos, m.body_quat][mocaps].ravel()],  # each mocap body's pose follows qpos
         "_joint_link": np.flatnonzero(joints >= 0),
     }
 
@@ -104,7 +115,7 @@ def dofs(m: Model, t: Tables) -> Tables:
 
 
 def tendon_weights(m: Model, tendon: int) -> dict[int, float]:
-    """By dof. A spatial tendon, which is only there to be seen, has none."""
+    """By dof. A spatial tendon has none."""
     weights: dict[int, float] = {}
     for part in range(m.tendon_adr[tendon], m.tendon_adr[tendon] + m.tendon_num[tendon]):
         if m.wrap_type[part] == JOINT_WRAP:
@@ -114,19 +125,40 @@ def tendon_weights(m: Model, tendon: int) -> dict[int, float]:
 
 
 def transmissions(m: Model, t: Tables) -> Tables:
-    """An entry is its dof, its weight, which gear multiplies that, and whether it counts toward the length."""
+    """An entry is its dof, its weight, the gear and the slope that multiply that, and whether it adds to the length.
+
+    A follower is a transmission, the path whose length it has, and the gear that multiplies that.
+    """
     count, tendons = len(m.actuator_gear), [tendon_weights(m, k) for k in range(len(m.tendon_adr))]
-    entries: list[list[tuple[int, float, int, bool]]] = []
+    entries: list[list[tuple[int, float, int, int, bool]]] = []
+    followers: list[tuple[int, int, int]] = []
+
+    def follow(path: int, gear: int, weights: Mapping[int, float]) -> None:
+        followers.extend([(len(entries), path, gear)] * (path in t["_slopes"]))
+        sloped = [(d, 1.0, gear, slope, False) for d, slope in t["_slopes"].get(path, {}).items()]
+        entries.append(sloped + [(d, weight, gear, -1, True) for d, weight in weights.items()])
+
     for k, (kind, (target, _)) in enumerate(zip(m.actuator_trntype, m.actuator_trnid, strict=True)):
-        if kind == TENDON:
-            entries.append([(d, weight, 6 * k, True) for d, weight in tendons[target].items()])
+        if kind == ON_TENDON:
+            follow(count + target, 6 * k, tendons[target])
+        elif kind > IN_PARENT:
+            follow(k, 6 * k if kind == CRANK else 6 * count, {})
         else:
             first, joint = m.jnt_dofadr[target], m.jnt_type[target]
-            entries.append([(first + i, 1.0, 6 * k + i, joint != FREE) for i in range(_DOFS[joint])])
-    entries += [[(d, weight, 6 * count, True) for d, weight in own.items()] for own in tendons]
-    dof, weight, gear, has_length = floats(itertools.chain(*entries), 4).T
+            entries.append([(first + i, 1.0, 6 * k + i, -1, joint != FREE) for i in range(_DOFS[joint])])
+    for k, own in enumerate(tendons):
+        follow(count + k, 6 * count, own)
+    dof, weight, gear, slope, has_length = floats(itertools.chain(*entries), 5).T
+    follower, follower_path, follower_gear = integers(followers, 3).T
+    of_paths = {
+        "entry_slope": slope.astype(np.int32),
+        "follower": follower,
+        "follower_path": follower_path,
+        "is_cable": is_spatial(m) & (m.tendon_lengthspring[:, 0] == 0) & (m.tendon_lengthspring[:, 1] > 0),
+        "_follower_gear": follower_gear,
+    }
     spans = ([entry[0] for entry in own] or [0] for own in entries)
-    groups = m.actuator_group
+    groups, gains = m.actuator_group, m.actuator_gaintype[:, None]
     is_enabled = ~((groups >= 0) & (groups <= 30) & (m.disableactuator >> groups.clip(0, 30) & 1 == 1)) & is_on(
         m, "actuation"
     )
@@ -134,14 +166,14 @@ def transmissions(m: Model, t: Tables) -> Tables:
     dense = np.zeros((len(tendons), len(m.dof_jntid)))
     for row, own in zip(dense, tendons, strict=True):
         row[list(own)] = list(own.values())
-    return {
+    return (of_paths if followers else {}) | {
         "actuators": np.int32(count),
         "entry_transmission": integers(k for k, own in enumerate(entries) for _ in own),
         "entry_dof": dof.astype(np.int32),
         "transmission_first": starts(entries),
         # MuJoCo takes a transmission implicitly only if its dofs lie on one branch.
         "is_implicit": floats(all(max(own) <= t["dof_last"][d] for d in own) for own in spans),
-        "is_on_joint": np.r_[m.actuator_trntype != TENDON, np.zeros(len(tendons), bool)],
+        "is_on_joint": np.r_[m.actuator_trntype <= IN_PARENT, np.zeros(len(tendons), bool)],
         "control_range": np.where(is_limited[:, None], m.actuator_ctrlrange, UNBOUNDED),
         "force_range": np.where(
             (m.actuator_forcelimited & is_on(m, "actuation"))[:, None], m.actuator_forcerange, UNBOUNDED
@@ -150,8 +182,9 @@ def transmissions(m: Model, t: Tables) -> Tables:
         "_entry_weight": weight,
         "_entry_gear": gear.astype(np.int32),
         "_entry_has_length": has_length,
-        "_has_gain": is_enabled[:, None] & ((m.actuator_gaintype[:, None] == 1) | (np.arange(3) == 0)),
-        "_has_bias": is_enabled[:, None] & (m.actuator_biastype[:, None] == 1),
+        "_has_gain": is_enabled[:, None] & ((gains == AFFINE) | ((gains == FIXED_GAIN) & (np.arange(3) == 0))),
+        "_has_bias": is_enabled[:, None] & (m.actuator_biastype[:, None] == AFFINE),
+        "_is_enabled": is_enabled,
         "_tendon_weights": dense,
     }
 
@@ -162,9 +195,33 @@ class _Row(NamedTuple):
     target: float  # the violation is the weighted sum of coordinates, less this
     source: int  # of its solref and solimp, in the order of `ROW_SOURCES`
     scale: tuple[int, int]  # the two dofs or tendons whose invweights it adds. Tendons follow dofs; -1 is none.
+    readings: Sequence[tuple[int, Any]] = ()  # tendons, each with the quartic in its length that the violation gains
 
 
 ROW_SOURCES = ("eq_sol{}", "jnt_sol{}", "tendon_sol{}_lim", "dof_sol{}", "tendon_sol{}_fri")
+_IDENTITY = np.array([1.0, 0, 0, 0])  # as a quartic
+
+
+def _entries_of(t: Tables, tendon: int) -> range:
+    k = t["actuators"] + tendon
+    return range(t["transmission_first"][k], t["transmission_first"][k + 1])
+
+
+def _readings(t: Tables, found: Sequence[_Row]) -> Tables:
+    """Each of the `reading_entries` is a reading, an entry of its tendon, and that of its row for the same dof."""
+    readings = [(number, tendon, quartic) for number, row in enumerate(found) for tendon, quartic in row.readings]
+    if not readings:
+        return {}
+    first, entries = starts(row.weights for row in found), list[tuple[int, int, int]]()
+    for reading, (number, tendon, _) in enumerate(readings):
+        row_entry = {d: first[number] + place for place, d in enumerate(found[number].weights)}
+        entries += [(reading, entry, row_entry[t["entry_dof"][entry]]) for entry in _entries_of(t, tendon)]
+    return {
+        "reading_row": integers(number for number, _, _ in readings),
+        "reading_transmission": integers(t["actuators"] + tendon for _, tendon, _ in readings),
+        "reading_quartic": floats((quartic for _, _, quartic in readings), 4),
+        "reading_entries": integers(entries, 3),
+    }
 
 
 def rows(m: Model, t: Tables) -> Tables:
@@ -178,11 +235,26 @@ def rows(m: Model, t: Tables) -> Tables:
         target = m.qpos0[m.jnt_qposadr[first]] + m.eq_data[k, 0]
         found.append(_Row(EQUALITY, {d: 1.0} | ({other: 0.0} if second >= 0 else {}), target, of_eq + k, (d, other)))
 
-    def limit(weights: Mapping[int, float], bounds: Any, margin: float, source: int, scale: Any) -> None:
+    def unweighted(*own: int) -> dict[int, float]:
+        """The dofs of some tendons, for a row that reads their lengths."""
+        return {int(t["entry_dof"][entry]): 0.0 for k in own for entry in _entries_of(t, k)}
+
+    for k in np.flatnonzero((m.eq_type == TENDON_COUPLING) & m.eq_active0 & is_on(m, "constraint", "equality")):
+        first, second = m.eq_obj1id[k], m.eq_obj2id[k]
+        readings = [(first, _IDENTITY)] + [(second, -m.eq_data[k, 1:5])] * bool(second >= 0)
+        weights, scale = unweighted(*(own for own, _ in readings)), (n + first, n + second if second >= 0 else -1)
+        found += [_Row(EQUALITY, weights, m.eq_data[k, 0], of_eq + k, scale, readings)] * bool(weights)
+
+    def on_tendon(kind: int, k: Any, source: int) -> list[_Row]:
+        """None if nothing changes its length."""
+        readings = [] if tendons[k] else [(k, _IDENTITY)]
+        weights = tendons[k] or unweighted(k)
+        return [_Row(kind, weights, 0, source, (n + k, -1), readings)] * bool(weights)
+
+    def limit(row: _Row, bounds: Any, margin: float) -> None:
         for sign, bound in zip((1, -1), bounds, strict=True):
-            found.append(
-                _Row(LIMIT, {d: sign * w for d, w in weights.items()}, sign * bound + margin, source, (scale, -1))
-            )
+            weights, readings = {d: sign * w for d, w in row.weights.items()}, [(k, sign * c) for k, c in row.readings]
+            found.append(row._replace(weights=weights, target=sign * bound + margin, readings=readings))
 
     for k in np.flatnonzero(m.jnt_limited & (m.jnt_type != FREE) & is_on(m, "constraint", "limit")):
         if m.jnt_type[k] == BALL:
@@ -190,14 +262,16 @@ def rows(m: Model, t: Tables) -> Tables:
             balls.append(len(found))
             found.append(_Row(LIMIT, dict.fromkeys(range(d, d + 3), 0.0), target, of_joint + k, (d, -1)))
         else:
-            limit({m.jnt_dofadr[k]: 1.0}, m.jnt_range[k], m.jnt_margin[k], of_joint + k, m.jnt_dofadr[k])
+            d = m.jnt_dofadr[k]
+            limit(_Row(LIMIT, {d: 1.0}, 0, of_joint + k, (d, -1)), m.jnt_range[k], m.jnt_margin[k])
     for k in np.flatnonzero(m.tendon_limited & is_on(m, "constraint", "limit")):
-        limit(tendons[k], m.tendon_range[k], m.tendon_margin[k], of_limit + k, n + k)
+        for row in on_tendon(LIMIT, k, of_limit + k):
+            limit(row, m.tendon_range[k], m.tendon_margin[k])
     if is_on(m, "constraint", "frictionloss"):
         found += [_Row(FRICTION, {d: 1.0}, 0, of_dof + d, (d, -1)) for d in range(n)]
-        found += [_Row(FRICTION, own, 0, of_friction + k, (n + k, -1)) for k, own in enumerate(tendons) if own]
+        found += [row for k in range(len(tendons)) for row in on_tendon(FRICTION, k, of_friction + k)]
     coupled_rows, equalities = integers(coupled, 2).T
-    return {
+    return _readings(t, found) | {
         "row_kind": integers(row.kind for row in found),
         "row_target": floats(row.target for row in found),
         "row_first": starts(row.weights for row in found),
@@ -232,9 +306,13 @@ def ties(m: Model, t: Tables) -> Tables:
             sides = objects, (data[3:6], data[:3]), (data[6:10], none), (False, False)
         else:
             sides = objects, (data[:3], shift), (none, none), (False, True)
+        if (t["body_dof"][list(sides[0])] == len(m.dof_jntid)).all():  # neither can yield
+            continue
         blocks += [(k, law, data[10] * is_weld, *sides) for law in (POINT, TURN)[: 1 + is_weld]]
     source, law, scale, bodies, anchor, quat, follows = ([block[k] for block in blocks] for k in range(7))
+    sites = np.c_[m.eq_obj1id, m.eq_obj2id][integers(source)]
     return {
+        "_tie_sites": np.where(m.eq_objtype[integers(source), None] == SITE, sites, -1),
         "ties": np.int32(len(blocks)),
         "tie_law": integers(law),
         "tie_torque_scale": floats(scale),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from difflab.simulators.articulated.model.topology import is_on
+from difflab.simulators.articulated.model.transmission_kinds import INTRICATE, is_intricate
 from difflab.simulators.articulated.sensing import bodies, contacts, entries, frames
 from difflab.simulators.articulated.sensing.instrument import Instrument, Need, Reading
 from difflab.simulators.articulated.sensing.sensors import entries_of
@@ -45,6 +46,8 @@ def _of_actuators(field: str, instrument: Instrument) -> Reading:
 
 
 def _of_tendons(field: str, instrument: Instrument) -> Reading:
+    if is_intricate(instrument.m).any():
+        raise ValueError(f"Articulated does not measure {INTRICATE}. Take it out, or read the others by sensors.")
     return entries_of(field, instrument.t["actuators"], len(instrument.m.tendon_adr), Need.FORCES)
 
 
@@ -61,6 +64,7 @@ _PREFIXES = {"x": XBODY, "xi": BODY, "geom_x": GEOM, "site_x": SITE}
 ARRAYS = {
     "qpos": Array(None, lambda instrument: entries_of("qpos", 0, len(instrument.m.qpos0))),
     "qvel": _of_dofs("qvel", Need.NOTHING),
+    "act": Array(None, lambda instrument: entries_of("act", 0, instrument.builder.activations)),
     "qacc": _of_dofs("qacc", Need.ACCELERATIONS),
     **{f"{prefix}pos": _of_frames(kind, frames.read_place, 3) for prefix, kind in _PREFIXES.items()},
     **{f"{prefix}quat": _of_frames(kind, frames.read_turn, 4) for prefix, kind in _PREFIXES.items()},

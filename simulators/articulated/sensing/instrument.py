@@ -12,7 +12,7 @@ from difflab.simulators.articulated.dynamics import integration, rounding, rows,
 from difflab.simulators.articulated.model.derived import as_stages_read_it
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.topology import Tables
-from difflab.simulators.articulated.sensing import bodies, contacts, entries, tables
+from difflab.simulators.articulated.sensing import bodies, contacts, entries, loads, tables
 from difflab.simulators.articulated.step import Stages, StepBuilder, needed
 
 Values = Mapping[str, Tensor]
@@ -48,8 +48,8 @@ class Reading(NamedTuple):
 class Instrument:
     """It also keeps the fields and the tables that its readings ask for."""
 
-    def __init__(self, m: Model, t: Tables) -> None:
-        self.m, self.t, self.builder = m, t, StepBuilder(m, t)
+    def __init__(self, m: Model, t: Tables, moves_mocap: bool = True) -> None:
+        self.m, self.t, self.builder = m, t, StepBuilder(m, t, moves_mocap)
         self.needs = Need.NOTHING
         self.tables: Tables = {}
         self.derivations: list[Callable[[Values], Values]] = []
@@ -71,6 +71,8 @@ class Instrument:
         self._stages += [*reading.preparation, *(sweep.bind(offset=self._size) for sweep in reading.stages)]
         self._size += reading.size
         self.needs |= reading.needs
+        if Need.FORCES in self.needs and "is_adhesive" in self.t:
+            self.needs |= Need.CONTACTS
 
     def chosen(self, reading: Reading, places: Iterable[int]) -> Reading:
         """Only some of its numbers."""
@@ -112,6 +114,8 @@ class Instrument:
             arrays |= tables.frame_tables(self.m)
         if Need.SUBTREES in self.needs or Need.SUPPORTS in self.needs:
             arrays |= tables.body_tables(self.m)
+        if Need.LOADS in self.needs and "_tendon_levers" in self.t:
+            arrays |= {"tendon_levers": self.t["_tendon_levers"]}
         if Need.CONTACTS in self.needs:
             arrays |= tables.geom_tables(self.m, self.t)
         return {name: as_stages_read_it(array) for name, array in arrays.items()}
@@ -126,9 +130,9 @@ class Instrument:
         phases = {
             Need.PLACES: builder.places(),
             Need.VELOCITIES: builder.velocities(),
+            Need.CONTACTS: builder.contacts("blocks"),
             Need.FORCES: builder.forces(),
             Need.LIMITS: builder.limits(),
-            Need.CONTACTS: builder.contacts("blocks"),
         }
         before = [sweep for need, phase in phases.items() if need in needs for sweep in phase]
         return needed([*start, *before, *self._later_phases()], names)
@@ -144,10 +148,21 @@ class Instrument:
                 rows.accelerate_row.over(builder.row_entries).bind(row_acceleration="solved_row_acceleration"),
             ],
             Need.WRENCHES: [self.over_blocks(contacts.find_block_wrench).bind(is_elliptic=is_elliptic)],
-            Need.LOADS: [self.over_blocks(bodies.load_bodies)],
+            Need.LOADS: [self.over_blocks(bodies.load_bodies), *self._other_loads()],
             Need.SUPPORTS: [bodies.support_subtree.over(builder.bodies, in_order=True)],
         }
         return [sweep for need, phase in phases.items() if need in self.needs for sweep in phase]
+
+    def _other_loads(self) -> Stages:
+        """Those of applied forces and of spatial tendons."""
+        builder, first = self.builder, self.builder.inputs.get("xfrc_applied")
+        levers = builder.count("_tendon_levers")
+        return [
+            loads.apply_load.over(builder.bodies * (first is not None)).bind(first=first),
+            loads.add_transmitted_force.over(builder.count("follower") * bool(levers)),
+            loads.add_constraint_force.over(builder.count("reading_row") * bool(levers)),
+            loads.pull_bodies.over(levers),
+        ]
 
     def _phase_fields(self) -> dict[str, Any]:
         builder, wrenches = self.builder, (self.builder.bodies, 6)
@@ -166,7 +181,7 @@ class Instrument:
                 "armature_force": builder.dofs,
                 "solved_row_acceleration": builder.rows,
             },
-            Need.LOADS: {"load": wrenches},
+            Need.LOADS: {"load": wrenches, "path_force": len(self.t["is_implicit"])},
             Need.SUPPORTS: dict.fromkeys(("support", "beyond_support"), wrenches),
         }
         return {name: shape for need, own in fields.items() if need in self.needs for name, shape in own.items()}

@@ -53,9 +53,9 @@ def body_poses(meter: dl.Meter) -> tuple[Tensor, Tensor]:
     return poses[..., :3], poses[..., 3:]
 
 
-def instrument_for(m: Model, t: Tables, names: Sequence[str]) -> Instrument:
+def instrument_for(m: Model, t: Tables, names: Sequence[str], moves_mocap: bool = True) -> Instrument:
     """Of sensors and arrays. A sensor's name hides an array's."""
-    instrument, sensors = Instrument(m, t), m.names["sensor"]
+    instrument, sensors = Instrument(m, t, moves_mocap), m.names["sensor"]
     for name in names:
         arguments.one_of("sensor or array", name, [*filter(None, sensors), SENSORDATA, *ARRAYS])
         if name in sensors:
@@ -87,6 +87,6 @@ def _build_sensors(robot: Any, names: Sequence[str]) -> _Built:
 
 
 def _build_poses(robot: Any, _: None) -> _Built:
-    instrument = Instrument(robot._model, robot._tables)
+    instrument = Instrument(robot._model, robot._tables, moves_mocap=False)
     instrument.add(BODY_POSES.reading(instrument))
     return instrument.step()

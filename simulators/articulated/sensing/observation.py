@@ -26,7 +26,7 @@ class Observation:
     """
 
     def __init__(self, m: Model, t: Tables, names: Sequence[str]) -> None:
-        self._instrument = instrument_for(m, t, names) if names else None
+        self._instrument = instrument_for(m, t, names, moves_mocap=False) if names else None
         self._kept_actions = 0
         if self._instrument is not None and Need.FORCES in self._instrument.needs:
             self._kept_actions = self._instrument.builder.step().action_size

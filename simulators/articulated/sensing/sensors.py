@@ -9,7 +9,8 @@ import numpy as np
 import difflab as dl
 from difflab.simulators.articulated.dynamics.rows import LIMIT
 from difflab.simulators.articulated.model.loading import HEIGHT_FIELD, MESH, Model
-from difflab.simulators.articulated.model.topology import TENDON, UNBOUNDED, is_on
+from difflab.simulators.articulated.model.topology import UNBOUNDED, is_on
+from difflab.simulators.articulated.model.transmission_kinds import INTRICATE, ON_TENDON, is_intricate
 from difflab.simulators.articulated.sensing import bodies, contacts, entries, frames, rays, tables
 from difflab.simulators.articulated.sensing.instrument import Instrument, Need, Reading
 from difflab.simulators.articulated.sensing.tables import BODY, CAMERA, GEOM, SITE, XBODY, frames_of
@@ -90,6 +91,8 @@ def _of_actuator(field: str, instrument: Instrument, s: Sensor) -> Reading:
 
 
 def _of_tendon(field: str, instrument: Instrument, s: Sensor) -> Reading:
+    if is_intricate(instrument.m)[s.object]:
+        raise UnreadableError(INTRICATE)
     return entries_of(field, instrument.t["actuators"] + s.object, 1, Need.FORCES)
 
 
@@ -99,7 +102,7 @@ def _joint_actuation(instrument: Instrument, s: Sensor) -> Reading:
 
 def _tendon_actuation(instrument: Instrument, s: Sensor) -> Reading:
     m = instrument.m
-    actuators = np.flatnonzero((m.actuator_trntype == TENDON) & (m.actuator_trnid[:, 0] == s.object))
+    actuators = np.flatnonzero((m.actuator_trntype == ON_TENDON) & (m.actuator_trnid[:, 0] == s.object))
     return Reading(1, [sweep for k in actuators.tolist() for sweep in entries_of("tension", k, 1).stages], Need.FORCES)
 
 

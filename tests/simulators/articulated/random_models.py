@@ -3,6 +3,8 @@
 import mujoco
 import numpy as np
 
+from tests.simulators.articulated.rigging import Rigger
+
 SHAPES = ("sphere", "capsule", "box", "cylinder", "ellipsoid", "mesh")
 _MASKS = {"sphere": (3, 3), "capsule": (1, 1), "box": (2, 0), "cylinder": (2, 0), "ellipsoid": (4, 0)}
 _JOINTS = (["hinge"], ["hinge"], ["slide"], ["ball"], ["hinge", "hinge"], ["slide", "hinge"], ["slide", "ball"], [])
@@ -21,6 +23,7 @@ class Maker:
     def __init__(self, seed):
         self.draw = np.random.default_rng(seed)
         self.bodies, self.geoms, self.joints = [], [], {}
+        self.is_rigged = seed % 3 == 1
         # In three of four, only shapes collide whose contacts MuJoCo finds exactly.
         self.shapes, self.masks = (
             (SHAPES[:2], SHAPES[:-1], SHAPES[:2], SHAPES)[seed % 4],
@@ -189,6 +192,9 @@ class Maker:
         )
 
     def xml(self):
+        return Rigger(self, self.bare_xml()).xml() if self.is_rigged else self.bare_xml()
+
+    def bare_xml(self):
         trees = [self.body(0, [0.2 * k, 0.1 * k, 0.12 + 0.1 * k]) for k in range(self.pick([1, 2, 3]))]
         floor = tag(
             "geom",

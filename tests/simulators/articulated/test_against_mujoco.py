@@ -68,7 +68,7 @@ def test_single_precision_stays_finite_on_random_models_wherever_mujoco_does(fir
             assert oracle.states_of(Articulated(m), run.qpos[0], run.qvel[0], run.ctrl[:, None]).abs().max() < 1e5, seed
 
 
-@pytest.mark.parametrize("seed", quick(range(0, 40, 2), 2))
+@pytest.mark.parametrize("seed", quick([*range(0, 40, 2), *range(1, 40, 6)], 2))
 def test_each_environment_has_its_own_parameters_and_what_mujoco_derives_from_them(seed):
     m, draw = oracle.converged(random_model(seed)), torch.Generator().manual_seed(seed)
     robot, run = Articulated(m, dtype=torch.float64), oracle.wander(m, seed, 30)

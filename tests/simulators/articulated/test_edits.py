@@ -13,7 +13,7 @@ from tests.helpers import close
 from tests.simulators.articulated import oracle
 from tests.simulators.articulated.test_against_mujoco import quick
 from tests.simulators.articulated.test_contract import CREATURE
-from tests.simulators.articulated.test_files import ROPE, driven, model
+from tests.simulators.articulated.test_files import BELT, IDLERS, driven, model
 
 TIES = """<connect body1="toy" body2="leg" anchor="0 0.02 0" solref="0.3 1"/><joint joint1="hip" joint2="knee"/>
 <connect site1="a" site2="b" solref="0.5 1"/><weld site1="a" site2="b" solref="0.5 1"/></equality>"""
@@ -111,10 +111,14 @@ def test_a_rest_pose_that_mjcf_cannot_hold_is_not_saved(tmp_path):
     ("parts", "name", "feature"),
     [
         *(
-            ({"after": ROPE.format("")}, f"tendon_{own}", "spatial tendon")
+            ({"world": IDLERS, "after": BELT.format("")}, f"tendon_{own}", "wrapping chain")
             for own in ("stiffness", "damping", "frictionloss")
         ),
-        ({"joint": 'type="ball"', **driven('velocity joint="hinge"')}, "actuator_biasprm", "servo on a ball"),
+        (
+            {"before": '<option integrator="implicitfast"/>', **driven('general body="arm" biastype="affine"')},
+            "actuator_biasprm",
+            "adhesion that depends on velocity",
+        ),
     ],
 )
 def test_a_parameter_is_refused_as_it_would_be_in_the_file(parts, name, feature):

@@ -20,6 +20,12 @@ ROBOT = """<mujoco>{before}<worldbody><site name="fixed"/>{world}<body name="arm
 </body></worldbody>{after}</mujoco>"""
 CORD = '<tendon><fixed name="cord" {}><joint joint="hinge" coef="1"/></fixed></tendon>'
 ROPE = '<tendon><spatial {}><site site="fixed"/><site site="tip"/></spatial></tendon>'
+IDLERS = "".join(
+    f'<geom name="{k}" type="cylinder" size=".1 .1" pos="{k} 0 0" contype="0" conaffinity="0"/>'
+    f'<site name="{k}" pos="{k} 1 0"/>'
+    for k in (1, 2)
+)
+BELT = ROPE.replace("/><site", '/><geom geom="1" sidesite="1"/><geom geom="2" sidesite="2"/><site')
 
 
 def model(**parts):
@@ -48,23 +54,18 @@ def driven(actuator):
                 "world": '<geom type="hfield" hfield="h"/>',
             },
         ),
-        ("mocap", {"world": '<body mocap="true"/>'}),
         ("flex", {"world": '<flexcomp name="f" count="2 2 1" dim="2"><edge equality="true"/></flexcomp>'}),
-        (r"gravcomp \('arm'\)", {"body": 'gravcomp="1"'}),
         ("polynomial stiffness", {"joint": 'stiffness="1 1"'}),
         ("polynomial damping", {"joint": 'damping="1 1"'}),
         ("surfacevel", {"geom": 'surfacevel="1 0 0 0 0 0"'}),
         ("adhesion", {"geom": 'adhesion="1"'}),
-        ("spatial tendon", {"after": ROPE.format('stiffness="1"')}),
-        ("tendon armature", {"after": CORD.format('armature="1"')}),
-        ("tendon equality", {"after": CORD.format("") + '<equality><tendon tendon1="cord"/></equality>'}),
-        ("site transmission", driven('motor site="tip"')),
-        ("dyntype filterexact", driven('position joint="hinge" timeconst="0.1"')),
-        ("dyntype integrator", driven('intvelocity joint="hinge" actrange="-1 1"')),
-        ("muscle", driven('muscle joint="hinge" lengthrange="0 1"')),
+        ("wrapping chain", {"world": IDLERS, "after": BELT.format('stiffness="1"')}),
+        (r"tendon armature \('cord'\)", {"after": CORD.format('armature="1"')}),
+        ("dyntype user", driven('general joint="hinge" dyntype="user"')),
+        ("gaintype pid", driven('pid joint="hinge" kp="1"')),
+        ("gaintype dcmotor", driven('dcmotor joint="hinge" motorconst="1" resistance="1"')),
+        ("so3 transmission", {"joint": 'type="ball"', **driven('orientation joint="hinge"')}),
         ("actuator armature", driven('motor joint="hinge" armature="1"')),
-        ("delay", driven('motor joint="hinge" delay="0.01" nsample="6"')),
-        ("position servo on a ball", {"joint": 'type="ball"', **driven('position joint="hinge"')}),
         ("jointinparent", {"joint": 'type="ball"', **driven('motor jointinparent="hinge"')}),
     ],
 )

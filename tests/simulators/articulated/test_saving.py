@@ -145,7 +145,10 @@ def test_a_urdf_is_saved_as_mjcf_and_never_over_itself(tmp_path):
     assert path.read_text() == text
 
 
-@pytest.mark.parametrize("source", ["half_cheetah", "humanoid", 0, 2, 4])
+@pytest.mark.parametrize(
+    "source",
+    ["half_cheetah", "humanoid", 0, 2, 4, *(pytest.param(k, marks=pytest.mark.slow) for k in range(10, 60, 6))],
+)
 def test_mujoco_on_a_file_with_every_parameter_fitted_gives_the_fitted_rollout(source, tmp_path):
     """The cheetah's file has settotalmass, and both have inertiafromgeom."""
     path = oracle.GYMNASIUM / f"{source}.xml"
