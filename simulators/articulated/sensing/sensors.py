@@ -11,7 +11,7 @@ from difflab.simulators.articulated.dynamics.rows import LIMIT
 from difflab.simulators.articulated.model.loading import HEIGHT_FIELD, MESH, Model
 from difflab.simulators.articulated.model.topology import UNBOUNDED, is_on
 from difflab.simulators.articulated.model.transmission_kinds import INTRICATE, ON_TENDON, is_intricate
-from difflab.simulators.articulated.sensing import bodies, contacts, entries, frames, rays, tables
+from difflab.simulators.articulated.sensing import bodies, contacts, entries, frames, rays, tables, taxels
 from difflab.simulators.articulated.sensing.instrument import Instrument, Need, Reading
 from difflab.simulators.articulated.sensing.tables import BODY, CAMERA, GEOM, SITE, XBODY, frames_of
 
@@ -196,13 +196,18 @@ def _geoms_of(m: Model, kind: int, number: int) -> Any:
     return np.ones(len(m.geom_type), bool)
 
 
+def _refuse_gaps(instrument: Instrument, first: Any, second: Any) -> None:
+    """Within a gap, MuJoCo has contacts without force, which the stages do not look for."""
+    m, both, explicit = instrument.m, instrument.t["_pair_both"], instrument.t["_pair_explicit"]
+    gaps = np.where(explicit < 0, m.geom_gap[both].sum(1), np.append(m.pair_gap, 0)[explicit])
+    if gaps[(first[both] & second[both[:, ::-1]]).any(1)].any():
+        raise UnreadableError("the contacts of geoms with a gap")
+
+
 def _contact(instrument: Instrument, s: Sensor) -> Reading:
     m, t, (bits, reduce, *_) = instrument.m, instrument.t, s.options
     first, second = _geoms_of(m, s.kind, s.object), _geoms_of(m, s.reference_kind, s.reference)
-    both, explicit = t["_pair_both"], t["_pair_explicit"]
-    gaps = np.where(explicit < 0, m.geom_gap[both].sum(1), np.append(m.pair_gap, 0)[explicit])
-    if gaps[(first[both] & second[both[:, ::-1]]).any(1)].any():
-        raise UnreadableError("a contact sensor on geoms with a gap")
+    _refuse_gaps(instrument, first, second)
     places, width = _asked_places(contacts.FIELD_SIZES, bits), sum(contacts.FIELD_SIZES)
     slots, sides = s.size // len(places), (contacts.ON_FIRST * first + contacts.ON_SECOND * second)[t["_geoms"]]
     names = {
@@ -221,6 +226,22 @@ def _contact(instrument: Instrument, s: Sensor) -> Reading:
     needs = Need.FRAMES | (Need.WRENCHES if has_forces else Need.CONTACTS)
     whole = Reading(slots * width, [read.bind(**names)], needs, [match, prepare.bind(**names)])
     return instrument.chosen(whole, (slot * width + place for slot in range(slots) for place in places))
+
+
+def _tactile(instrument: Instrument, s: Sensor) -> Reading:
+    m, geoms = instrument.m, instrument.t["_geoms"]
+    welds = m.body_weldid[m.geom_bodyid]
+    if (m.mesh_octadr[m.geom_dataid[geoms[m.geom_type[geoms] == MESH]]] >= 0).any():
+        raise UnreadableError("a tactile sensor in a scene with a mesh's octree")
+    _refuse_gaps(instrument, welds == welds[s.reference], welds != welds[s.reference])
+    marks = instrument.new_field(dl.integers(len(geoms)))
+    mark = taxels.mark_touching.bind(
+        is_touching=marks, is_welded=instrument.new_table(welds[geoms] == welds[s.reference])
+    )
+    table = tables.taxels_of(m, s.object)
+    names = {"first": _frame(m, GEOM, s.reference), "first_geom": frames_of(m, GEOM).start, "is_touching": marks}
+    read = taxels.read_taxel.over(len(table)).bind(**names, taxel=instrument.new_table(table))
+    return Reading(s.size, [read], Need.FRAMES | Need.CONTACTS, [mark])
 
 
 _of = functools.partial
@@ -263,6 +284,7 @@ _READERS: dict[str, Callable[[Instrument, Sensor], Reading]] = {
     "subtreeangmom": _of(_of_subtree, bodies.read_subtree_angular_momentum),
     "insidesite": _inside_site,
     "contact": _contact,
+    "tactile": _tactile,
     "e_potential": _of(_of_whole, bodies.add_potential_energy, Need.FORCES),
     "e_kinetic": _of(_of_whole, bodies.add_kinetic_energy, Need.VELOCITIES),
     "clock": _of(_of_whole, entries.read_time, Need.NOTHING),

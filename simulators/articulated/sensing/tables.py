@@ -75,6 +75,15 @@ def in_subtree(m: Model, root: int) -> Any:
     return is_in
 
 
+def taxels_of(m: Model, mesh: int) -> Any:
+    """For each vertex, its place and its two tangents, which are zero unless it has three normals."""
+    count, taxels = m.mesh_vertnum[mesh], np.zeros((m.mesh_vertnum[mesh], 3, 3))
+    if m.mesh_normalnum[mesh] == 3 * count:
+        taxels[:] = m.mesh_normal[m.mesh_normaladr[mesh] :][: 3 * count].reshape(count, 3, 3)
+    taxels[:, 0] = m.mesh_vert[m.mesh_vertadr[mesh] :][:count]
+    return taxels
+
+
 def _triangles(m: Model, kind: int, asset: int) -> Any:
     if kind != MESH:
         return np.zeros((0, 3, 3))

@@ -139,7 +139,9 @@ def gradient_errors(m, robot, given):
     errors = {}
     for kind in np.unique(kinds).tolist():
         own = weights * (kinds == kind)
-        gradients = torch.autograd.grad((data @ torch.tensor(own)).sum(), leaves, retain_graph=True)
+        gradients = torch.autograd.grad(
+            (data @ torch.tensor(own)).sum(), leaves, retain_graph=True, materialize_grads=True
+        )
         found = sum((g.numpy() * direction).sum(1) for g, direction in zip(gradients, directions, strict=True))
         errors[kind] = np.min([abs(found - d @ own) / np.maximum(abs(d @ own), 1) for d in differences], 0).max()
     return errors

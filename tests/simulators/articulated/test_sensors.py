@@ -103,6 +103,27 @@ def test_readings_have_all_derivatives_also_by_each_environments_parameters():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("shape", ["plane", "sphere", "capsule", "cylinder", "ellipsoid", "box"])
+def test_taxels_feel_each_shape_as_in_mujoco(shape):
+    m = mujoco.MjModel.from_xml_string(f"""
+    <mujoco>
+      <asset><mesh name="plate" builtin="plate" params="5 4" scale="0.04 0.04 0.005"/></asset>
+      <worldbody>
+        <geom type="{shape}" size="0.1 0.11 0.12" pos="0 0 {0.1 * (shape == "plane")}"/>
+        <body pos="0.01 0.02 0.09" euler="10 20 30">
+          <freejoint/><geom size="0.05"/><geom name="pad" type="mesh" mesh="plate" contype="0" conaffinity="0"/>
+        </body>
+      </worldbody>
+      <sensor><tactile geom="pad" mesh="plate"/></sensor>
+    </mujoco>""")
+    draw, robot = np.random.default_rng(0), Articulated(m, dtype=torch.float64)
+    given = m.qpos0 + 0.01 * draw.normal(size=(4, 7)), draw.normal(size=(4, 6)), np.zeros((4, 0))
+    assert forward(m, *(own[0] for own in given)).sensordata.reshape(3, -1).any(1).all()
+    assert random_sensors.value_errors(m, robot, given)["tactile"] < 1e-9
+    assert random_sensors.gradient_errors(m, robot, given)["tactile"] < 1e-6
+
+
+@pytest.mark.slow
 def test_single_precision_is_near_double():
     (m, robot), start = hopper(dtype=torch.float32), 0.2 * torch.randn(8, 7)
     path = dl.rollout(robot, robot.initial_state(qvel=start), 20, actions=torch.randn(20, 8, 1))
