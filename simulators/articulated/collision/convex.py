@@ -11,7 +11,6 @@ from difflab.simulators.articulated.collision.gjk import penetration, radius_of,
 from difflab.simulators.articulated.collision.support import facing, farthest_vertex, level_edge
 from difflab.simulators.articulated.spatial import epsilon, stretched, unit
 
-_FLAT, _PARALLEL = 0.9999, 0.999  # the cosines from which a face is taken to lie flat, and two edges to be parallel
 _POLISHING = 4  # Newton steps
 
 
@@ -34,7 +33,7 @@ def meet_features(
     )
     along, base_along = axes @ (scale * edge), base_scale * base_edge
     start = place + axes @ (scale * point) - base_scale * base_point
-    is_parallel = (abs(unit(along).dot(unit(base_along))) > _PARALLEL) & (abs(unit(along).dot(guess)) < 0.05)
+    is_parallel = (abs(unit(along).dot(unit(base_along))) > p.parallel_cosine) & (abs(unit(along).dot(guess)) < 0.05)
     slack = 100 * epsilon(now) * (p.geom_reach[tip] + p.geom_reach[base])
     best, best_normal, best_gap = -1, guess, face_gap + slack
     for trial in range(ti.select(is_parallel & (least > margin), -4, 0), 5):
@@ -50,7 +49,7 @@ def meet_features(
         for _ in range(_POLISHING):
             normal, aside = settled(normal, apart, tip_round, base_round, unit(used), unit(base_used))
         distance = normal.dot(apart + farthest(tip_round, -normal) - farthest(base_round, normal))
-        is_wanted = (trial == 4) & (best >= 0) & (distance < least - 0.01 * abs(distance) - slack)
+        is_wanted = (trial == 4) & (best >= 0) & (distance < least - p.least_gain * abs(distance) - slack)
         if trial < 0:
             share = ti.select(
                 choice == 2, apart.dot(base_along) / base_along.norm_sqr(), -apart.dot(along) / along.norm_sqr()
@@ -66,7 +65,7 @@ def meet_features(
             c = claim(now, pair, tip, base, 0, point + own_end * edge, normal)
             now.tip_edge[c], now.base_edge[c] = ti.select(choice & 1, edge, 0), ti.select(choice & 2, base_edge, 0)
             now.base_point[c] = base_point + base_end * base_edge
-    return (best < 0) & (face_gap < ti.min(margin, least - 0.01 * abs(face_gap) - slack))
+    return (best < 0) & (face_gap < ti.min(margin, least - p.least_gain * abs(face_gap) - slack))
 
 
 @collider
@@ -85,7 +84,7 @@ def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             face, cosine = ti.select(is_swapped, own, face), ti.max(own_cosine, cosine)
             upper_axes, upper_place = relative_pose(now, upper, lower)
             normal, on_face, least = p.face_normal[face], p.corner[p.face_first[face]], 1e30
-            if (cosine > _FLAT) & (p.geom_vertices[upper, 1] - p.geom_vertices[upper, 0] > 1):
+            if (cosine > p.flat_cosine) & (p.geom_vertices[upper, 1] - p.geom_vertices[upper, 0] > 1):
                 least = clip(now, p, pair, upper, lower, face, upper_axes, upper_place)
             _, vertex = farthest_vertex(p, upper, -(upper_axes.transpose() @ normal))
             lowest = upper_axes @ (p.geom_scale[upper] * vertex) + farthest(

@@ -82,7 +82,7 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
         **actuators.derive(m, t, values, acc0),
         **_of_rows(m, t, values, of_coordinates),
         **_of_ties(m, t, values, of_bodies, place, turn),
-        **_of_geoms(t, values),
+        **of_geoms(t, values),
         **mixing.of_pairs(m, t, values, of_bodies, t["_block_size"]),
     }
     return {name: as_stages_read_it(table) for name, table in t.items() if name[0] != "_"} | found
@@ -208,7 +208,7 @@ def _of_ties(m: Model, t: Tables, values: Values, invweight: Tensor, place: Tens
     }
 
 
-def _of_geoms(t: Tables, values: Values) -> Values:
+def of_geoms(t: Tables, values: Values) -> Values:
     own = t["_geoms"]
     sizes = pad(pad(values["geom_size"][:, own], (0, 1)), (0, 1), value=1)
     scale, round = sizes[:, np.arange(len(own))[:, None], t["_geom_sizes"]].split(3, -1)

@@ -52,6 +52,9 @@ def pairs(m: Model, t: Tables) -> Tables:
         "cluster_first": np.r_[0 : len(members) : _CLUSTER, len(members)],
         "tile_clusters": tiles.T,
         "tile_first": np.r_[tile_first + np.count_nonzero(collider < CONVEX), np.count_nonzero(collider <= CONVEX)],
+        "flat_cosine": 0.9999,  # from which a face is taken to lie flat,
+        "parallel_cosine": 0.999,  # and two edges to be parallel
+        "least_gain": 0.01,  # the share by which a further contact must be deeper than those of a face
         "pair_dimension": np.where(explicit < 0, mixed, np.append(m.pair_dim, 0)[explicit]),
         "_pair_mixes": np.where(
             priority >= priority[:, ::-1], both, both[:, ::-1]

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from difflab.simulators.articulated.model.topology import is_on
 from difflab.simulators.articulated.model.transmission_kinds import INTRICATE, is_intricate
 from difflab.simulators.articulated.sensing import bodies, contacts, entries, frames
-from difflab.simulators.articulated.sensing.instrument import Instrument, Need, Reading
-from difflab.simulators.articulated.sensing.sensors import entries_of
+from difflab.simulators.articulated.sensing.instrument import Instrument, Need, Reading, entries_of
 from difflab.simulators.articulated.sensing.tables import BODY, GEOM, SITE, XBODY, frames_of
 
 

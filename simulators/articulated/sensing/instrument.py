@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from difflab.simulators.articulated.model.derived import as_stages_read_it
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.topology import Tables
 from difflab.simulators.articulated.sensing import bodies, contacts, entries, loads, tables
+from difflab.simulators.articulated.sensing.pairs import Pairs
 from difflab.simulators.articulated.step import Stages, StepBuilder, needed
 
 Values = Mapping[str, Tensor]
@@ -34,6 +35,7 @@ class Need(enum.Flag):
     WRENCHES = 256 | ACCELERATIONS
     LOADS = 512 | WRENCHES
     SUPPORTS = 1024 | LOADS
+    DISTANCES = 2048 | FRAMES
 
 
 class Reading(NamedTuple):
@@ -45,6 +47,10 @@ class Reading(NamedTuple):
     preparation: Sequence[Any] = ()  # which comes first, and writes elsewhere
 
 
+def entries_of(field: str, first: int, count: int, needs: Need = Need.NOTHING) -> Reading:
+    return Reading(count, [entries.read_entry.over(count).bind(field=field, first=int(first))], needs)
+
+
 class Instrument:
     """It also keeps the fields and the tables that its readings ask for."""
 
@@ -52,7 +58,7 @@ class Instrument:
         self.m, self.t, self.builder = m, t, StepBuilder(m, t, moves_mocap)
         self.needs = Need.NOTHING
         self.tables: Tables = {}
-        self.derivations: list[Callable[[Values], Values]] = []
+        self.pairs = Pairs(m, t)
         self._scratch: dict[str, Any] = {}
         self._stages: Stages = []
         self._size = 0
@@ -95,16 +101,16 @@ class Instrument:
     def step(self, **names: str) -> dl.Step:
         """`names` are bound in all its stages."""
         nothing = entries.read_entry.over(0).bind(field="qpos", first=0, offset=0)  # a step needs a stage
-        stages = [*self._phases(names), *needed(self._stages, names)] or [nothing]
+        distances = [self.pairs.phase()] if Need.DISTANCES in self.needs else []
+        stages = [*self._phases(names), *distances, *needed(self._stages, names)] or [nothing]
         scratch = self._phase_fields() | self._scratch | {"observation": self._size}
         return dl.Step(stages, scratch=scratch, float64_if="needs_float64" if "needs_float64" in scratch else None)
 
     def derive(self, values: Values) -> dict[str, Tensor]:
         found = dict(self._constants)
         if Need.FRAMES in self.needs:
-            found |= tables.frame_values(self.m, values)
-        for derivation in self.derivations:
-            found |= derivation(values)
+            frames = tables.frame_values(self.m, values)
+            found |= frames | (self.pairs.derive(frames) if Need.DISTANCES in self.needs else {})
         return found
 
     @functools.cached_property

@@ -3,17 +3,24 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.topology import Tables
+from difflab.simulators.articulated.sensing import nearest
 from difflab.simulators.articulated.sensing.arrays import ARRAYS, BODY_POSES
 from difflab.simulators.articulated.sensing.instrument import Instrument, Values
+from difflab.simulators.articulated.sensing.objects import Sensor, UnreadableError
 from difflab.simulators.articulated.sensing.sensors import sensor_reading
+from difflab.simulators.articulated.sensing.surfaces import nearest_reading
+from difflab.simulators.articulated.sensing.tables import GEOM
 
 SENSORDATA = "sensordata"
+_FAR = 1e12  # a cutoff that no distance reaches
+Geoms = str | int | Sequence[str | int]
 _Built = dl.Step | tuple[dl.Step, Callable[[Values], Values]]
 
 
@@ -44,6 +51,15 @@ class Measurement:
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError('Give the names of one or more sensors, as in sensor("gyro", "touch").')
         return self._meter.read(_build_sensors, names)
+
+    def distance(self, first: Geoms, second: Geoms) -> Tensor:
+        """Between the surfaces of two geoms, which is negative where they overlap. Each is a name or a number.
+
+        Two lists, or a list and one geom, give a distance for each pair along a last axis.
+        """
+        sides = [tuple(side) if isinstance(side, list | tuple | range) else (side,) for side in (first, second)]
+        found = self._meter.read(_build_distances, (sides[0], sides[1]))
+        return found if any(isinstance(side, list | tuple | range) for side in (first, second)) else found[..., 0]
 
 
 def body_poses(meter: dl.Meter) -> tuple[Tensor, Tensor]:
@@ -83,6 +99,26 @@ def _build_sensors(robot: Any, names: Sequence[str]) -> _Built:
     for name in names:
         robot.index("sensor", name)
     instrument = instrument_for(robot._model, robot._tables, names)
+    return instrument.step(), instrument.derive
+
+
+def _build_distances(robot: Any, sides: tuple[Sequence[str | int], Sequence[str | int]]) -> _Built:
+    def number_of(geom: str | int) -> int:
+        number: int = robot.index("geom", geom) if isinstance(geom, str) else arguments.count("A geom", geom, least=0)
+        if number >= len(robot._model.geom_type):
+            raise ValueError(f"There is no geom {number}: the robot has {len(robot._model.geom_type)}.")
+        return number
+
+    first, second = ([*map(number_of, side)] for side in sides)
+    if len(first) != len(second) and 1 not in (len(first), len(second)):
+        raise ValueError(f"The lists of geoms must be equally long, not {len(first)} and {len(second)}.")
+    instrument = Instrument(robot._model, robot._tables)
+    for a, b in np.broadcast(first, second):
+        try:
+            sensor = Sensor(1, _FAR, GEOM, a, GEOM, b, ())
+            instrument.add(nearest_reading(nearest.DISTANCE, instrument, sensor))
+        except UnreadableError as error:
+            raise ValueError(f"Articulated does not measure {error}. Take other geoms than {a} and {b}.") from None
     return instrument.step(), instrument.derive
 
 

@@ -1,38 +1,22 @@
 """The reading of each of MuJoCo's sensors."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-import difflab as dl
 from difflab.simulators.articulated.dynamics.rows import LIMIT
-from difflab.simulators.articulated.model.loading import HEIGHT_FIELD, MESH, Model
 from difflab.simulators.articulated.model.topology import UNBOUNDED, is_on
 from difflab.simulators.articulated.model.transmission_kinds import INTRICATE, ON_TENDON, is_intricate
-from difflab.simulators.articulated.sensing import bodies, contacts, entries, frames, rays, tables, taxels
-from difflab.simulators.articulated.sensing.instrument import Instrument, Need, Reading
-from difflab.simulators.articulated.sensing.tables import BODY, CAMERA, GEOM, SITE, XBODY, frames_of
+from difflab.simulators.articulated.sensing import bodies, entries, frames, nearest, surfaces
+from difflab.simulators.articulated.sensing.instrument import Instrument, Need, Reading, entries_of
+from difflab.simulators.articulated.sensing.objects import WORLD, Sensor, UnreadableError, frame_of
+from difflab.simulators.articulated.sensing.tables import SITE
 
 _REAL, _POSITIVE = 0, 1  # MuJoCo's numbers for the kinds of data that a cutoff clips
 _UNCLIPPED = "contact", "geomfromto"
 _ANGULAR, _LINEAR = range(3), range(3, 6)
-_WORLD = 0  # its frame
-
-
-class UnreadableError(Exception):
-    """Names what a sensor has that no stage reads."""
-
-
-class Sensor(NamedTuple):
-    size: int
-    cutoff: float
-    kind: int  # of its object
-    object: int
-    reference_kind: int
-    reference: int  # -1 if it has none
-    options: Sequence[int]
 
 
 def sensor_reading(instrument: Instrument, number: int) -> Reading:
@@ -56,24 +40,6 @@ def sensor_reading(instrument: Instrument, number: int) -> Reading:
     if cutoff > 0 and kind not in _UNCLIPPED and m.sensor_datatype[number] in (_REAL, _POSITIVE):
         return instrument.clipped(reading, -cutoff if m.sensor_datatype[number] == _REAL else UNBOUNDED[0], cutoff)
     return reading
-
-
-def entries_of(field: str, first: int, count: int, needs: Need = Need.NOTHING) -> Reading:
-    return Reading(count, [entries.read_entry.over(count).bind(field=field, first=int(first))], needs)
-
-
-def _frame(m: Model, kind: int, number: int) -> int:
-    if number < 0:
-        return _WORLD
-    if kind == CAMERA and m.cam_mode[number]:
-        raise UnreadableError("a camera that tracks or aims at a body")
-    return frames_of(m, kind)[number]
-
-
-def _zone(m: Model, site: int) -> int:
-    if m.site_type[site] == MESH:
-        raise UnreadableError("a site that is a mesh")
-    return _frame(m, SITE, site)
 
 
 def _of_joint(field: str, addresses: str, instrument: Instrument, s: Sensor) -> Reading:
@@ -114,7 +80,7 @@ def _of_limit(stage: Any, needs: Need, is_tendon: bool, instrument: Instrument, 
 
 
 def _of_frame(stage: Any, size: int, needs: Need, instrument: Instrument, s: Sensor) -> Reading:
-    first, reference = _frame(instrument.m, s.kind, s.object), _frame(instrument.m, s.reference_kind, s.reference)
+    first, reference = frame_of(instrument.m, s.kind, s.object), frame_of(instrument.m, s.reference_kind, s.reference)
     return Reading(size, [stage.over(1).bind(first=first, reference=reference, along=reference)], Need.FRAMES | needs)
 
 
@@ -132,14 +98,14 @@ def _world_acceleration(part: range, instrument: Instrument, s: Sensor) -> Readi
 
 
 def _along_site(sweep: Any, needs: Need, part: range, instrument: Instrument, s: Sensor) -> Reading:
-    site = _frame(instrument.m, SITE, s.object)
-    whole = Reading(6, [sweep.bind(first=site, reference=_WORLD, along=site)], Need.FRAMES | needs)
+    site = frame_of(instrument.m, SITE, s.object)
+    whole = Reading(6, [sweep.bind(first=site, reference=WORLD, along=site)], Need.FRAMES | needs)
     return instrument.chosen(whole, part)
 
 
 def _magnetometer(instrument: Instrument, s: Sensor) -> Reading:
     field = instrument.new_table(instrument.m.settings["option"]["magnetic"])
-    sweep = frames.read_magnetism.bind(first=_frame(instrument.m, SITE, s.object), magnetic=field)
+    sweep = frames.read_magnetism.bind(first=frame_of(instrument.m, SITE, s.object), magnetic=field)
     return Reading(3, [sweep], Need.FRAMES)
 
 
@@ -151,99 +117,6 @@ def _of_whole(stage: Any, needs: Need, instrument: Instrument, s: Sensor) -> Rea
     return Reading(1, [stage.over()], needs)
 
 
-def _asked_places(sizes: Sequence[int], bits: int) -> list[int]:
-    """Of the numbers of those fields whose bits are set."""
-    return [k for k, field in enumerate(np.repeat(np.arange(len(sizes)), sizes).tolist()) if bits >> field & 1]
-
-
-def _rangefinder(instrument: Instrument, s: Sensor) -> Reading:
-    m = instrument.m
-    if s.kind != SITE:
-        raise UnreadableError("a rangefinder on a camera")
-    if "triangle" not in instrument.tables:
-        kinds = m.geom_type[tables.ray_targets(m)]
-        if ((kinds == HEIGHT_FIELD) | (kinds > MESH)).any():
-            raise UnreadableError("a ray in a scene with a height field or an sdf")
-        instrument.tables |= tables.ray_tables(m)
-    names = {"first": _frame(m, SITE, s.object), "hit": instrument.new_field(dl.integers(2))}
-    whole = Reading(sum(rays.FIELD_SIZES), [rays.read_ray.bind(**names)], Need.FRAMES, [rays.cast_ray.bind(**names)])
-    return instrument.chosen(whole, _asked_places(rays.FIELD_SIZES, s.options[0]))
-
-
-def _inside_site(instrument: Instrument, s: Sensor) -> Reading:
-    m, field = instrument.m, instrument.new_field(dl.integers(1))
-    if s.options[0]:
-        raise UnreadableError('enclosed="true"')
-    if s.kind == BODY and s.object and not m.body_mass[s.object] and m.body_subtreemass[s.object]:
-        raise UnreadableError('a body with no mass of its own (or use objtype="xbody")')
-    find = rays.find_if_inside.bind(first=_frame(m, s.kind, s.object), zone=_zone(m, s.reference), is_inside=field)
-    return entries_of(field, 0, 1, Need.FRAMES)._replace(preparation=[find])
-
-
-def _touch(instrument: Instrument, s: Sensor) -> Reading:
-    sign = instrument.new_field(dl.integers(instrument.builder.room))
-    match = contacts.match_touches.bind(zone=_zone(instrument.m, s.object), sign=sign)
-    read = instrument.over_blocks(contacts.read_touch).bind(sign=sign)
-    return Reading(1, [read], Need.FRAMES | Need.WRENCHES, [match])
-
-
-def _geoms_of(m: Model, kind: int, number: int) -> Any:
-    """For each geom, whether it may be on one side of a contact sensor."""
-    if kind == GEOM:
-        return np.arange(len(m.geom_type)) == number
-    if kind in (BODY, XBODY):
-        return m.geom_bodyid == number if kind == BODY else tables.in_subtree(m, number)[m.geom_bodyid]
-    return np.ones(len(m.geom_type), bool)
-
-
-def _refuse_gaps(instrument: Instrument, first: Any, second: Any) -> None:
-    """Within a gap, MuJoCo has contacts without force, which the stages do not look for."""
-    m, both, explicit = instrument.m, instrument.t["_pair_both"], instrument.t["_pair_explicit"]
-    gaps = np.where(explicit < 0, m.geom_gap[both].sum(1), np.append(m.pair_gap, 0)[explicit])
-    if gaps[(first[both] & second[both[:, ::-1]]).any(1)].any():
-        raise UnreadableError("the contacts of geoms with a gap")
-
-
-def _contact(instrument: Instrument, s: Sensor) -> Reading:
-    m, t, (bits, reduce, *_) = instrument.m, instrument.t, s.options
-    first, second = _geoms_of(m, s.kind, s.object), _geoms_of(m, s.reference_kind, s.reference)
-    _refuse_gaps(instrument, first, second)
-    places, width = _asked_places(contacts.FIELD_SIZES, bits), sum(contacts.FIELD_SIZES)
-    slots, sides = s.size // len(places), (contacts.ON_FIRST * first + contacts.ON_SECOND * second)[t["_geoms"]]
-    names = {
-        "sign": instrument.new_field(dl.integers(instrument.builder.room)),
-        "found": instrument.new_field(dl.integers()),
-    }
-    zone = _zone(m, s.object) if s.kind == SITE else _WORLD
-    match = contacts.match_contacts.bind(**names, geom_sides=instrument.new_table(sides), zone=zone)
-    if reduce == contacts.NET:
-        names["weighted"] = instrument.new_field(4)
-        prepare, read = map(instrument.over_blocks, (contacts.centre_contacts, contacts.read_net_contact))
-    else:
-        names["ranked"] = instrument.new_field(dl.integers(slots))
-        prepare, read = contacts.rank_contacts.bind(reduce=reduce), contacts.read_contact.over(slots)
-    has_forces = bool(bits & contacts.FORCE_FIELDS) or reduce in (contacts.BY_FORCE, contacts.NET)
-    needs = Need.FRAMES | (Need.WRENCHES if has_forces else Need.CONTACTS)
-    whole = Reading(slots * width, [read.bind(**names)], needs, [match, prepare.bind(**names)])
-    return instrument.chosen(whole, (slot * width + place for slot in range(slots) for place in places))
-
-
-def _tactile(instrument: Instrument, s: Sensor) -> Reading:
-    m, geoms = instrument.m, instrument.t["_geoms"]
-    welds = m.body_weldid[m.geom_bodyid]
-    if (m.mesh_octadr[m.geom_dataid[geoms[m.geom_type[geoms] == MESH]]] >= 0).any():
-        raise UnreadableError("a tactile sensor in a scene with a mesh's octree")
-    _refuse_gaps(instrument, welds == welds[s.reference], welds != welds[s.reference])
-    marks = instrument.new_field(dl.integers(len(geoms)))
-    mark = taxels.mark_touching.bind(
-        is_touching=marks, is_welded=instrument.new_table(welds[geoms] == welds[s.reference])
-    )
-    table = tables.taxels_of(m, s.object)
-    names = {"first": _frame(m, GEOM, s.reference), "first_geom": frames_of(m, GEOM).start, "is_touching": marks}
-    read = taxels.read_taxel.over(len(table)).bind(**names, taxel=instrument.new_table(table))
-    return Reading(s.size, [read], Need.FRAMES | Need.CONTACTS, [mark])
-
-
 _of = functools.partial
 _LIMITS = {
     "pos": (entries.read_limit_distance, Need.LIMITS),
@@ -251,14 +124,14 @@ _LIMITS = {
     "frc": (entries.read_limit_force, Need.ACCELERATIONS),
 }
 _READERS: dict[str, Callable[[Instrument, Sensor], Reading]] = {
-    "touch": _touch,
+    "touch": surfaces.touch_reading,
     "accelerometer": _of(_along_site, frames.read_acceleration.over(1), Need.ACCELERATIONS, _LINEAR),
     "velocimeter": _of(_along_site, frames.read_velocity.over(1), Need.VELOCITIES, _LINEAR),
     "gyro": _of(_along_site, frames.read_velocity.over(1), Need.VELOCITIES, _ANGULAR),
     "force": _of(_along_site, bodies.read_support, Need.SUPPORTS, _LINEAR),
     "torque": _of(_along_site, bodies.read_support, Need.SUPPORTS, _ANGULAR),
     "magnetometer": _magnetometer,
-    "rangefinder": _rangefinder,
+    "rangefinder": surfaces.rangefinder_reading,
     "jointpos": _of(_of_joint, "qpos", "jnt_qposadr"),
     "jointvel": _of(_of_joint, "qvel", "jnt_dofadr"),
     "tendonpos": _of(_of_tendon, "length"),
@@ -282,9 +155,12 @@ _READERS: dict[str, Callable[[Instrument, Sensor], Reading]] = {
     "subtreecom": _of(_of_subtree, bodies.read_subtree_centre),
     "subtreelinvel": _of(_of_subtree, bodies.read_subtree_velocity),
     "subtreeangmom": _of(_of_subtree, bodies.read_subtree_angular_momentum),
-    "insidesite": _inside_site,
-    "contact": _contact,
-    "tactile": _tactile,
+    "insidesite": surfaces.inside_site_reading,
+    "geomdist": _of(surfaces.nearest_reading, nearest.DISTANCE),
+    "geomnormal": _of(surfaces.nearest_reading, nearest.NORMAL),
+    "geomfromto": _of(surfaces.nearest_reading, nearest.SEGMENT),
+    "contact": surfaces.contact_reading,
+    "tactile": surfaces.tactile_reading,
     "e_potential": _of(_of_whole, bodies.add_potential_energy, Need.FORCES),
     "e_kinetic": _of(_of_whole, bodies.add_kinetic_energy, Need.VELOCITIES),
     "clock": _of(_of_whole, entries.read_time, Need.NOTHING),

@@ -1,4 +1,4 @@
-"""The tactile sensor: how deep each vertex of a mesh, a taxel, lies in the geoms that touch its body, and how it slides."""
+"""The tactile sensor: how deep each vertex of a mesh, a taxel, lies in what touches its body, and how it slides."""
 
 import difflab as dl
 from difflab.language import Value, func, ti

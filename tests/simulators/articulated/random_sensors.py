@@ -77,6 +77,10 @@ def _sensors(maker, m):
         data = " ".join(name for name in offered if name == "found" or maker.maybe(1, 0.8))
         slots = 1 if reduce == "netforce" else maker.pick([1, 3])
         yield tag("contact", **side(1), **side(2), reduce=reduce, num=slots, data=data)
+    for kind in ("distance", "normal", "fromto") * 2:
+        first, second = maker.two([*maker.geoms, "floor"])
+        if tuple(sorted(m.geom(name).type[0] for name in (first, second))) in oracle.EXACT:
+            yield tag(kind, geom1=first, geom2=second, cutoff=maker.pick([0, 0.2, 5, 5]))
     yield from (tag("contact", **side(1)), tag("e_potential"), tag("e_kinetic"), tag("clock"))
 
 
