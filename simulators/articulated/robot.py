@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 import difflab as dl
 from difflab import arguments
@@ -19,7 +18,7 @@ from difflab.simulators.articulated.model import derived, meshes, optional, pose
 from difflab.simulators.articulated.model import inputs as layout
 from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
 from difflab.simulators.articulated.model.loading import PLANE, load
-from difflab.simulators.articulated.model.quaternions import product, rates, rotated
+from difflab.simulators.articulated.model.quaternions import rates
 from difflab.simulators.articulated.model.refusals import INTEGRATORS, refuse_parameters
 from difflab.simulators.articulated.sensing.measurement import Measurement, body_poses
 from difflab.simulators.articulated.sensing.observation import Observation
@@ -209,26 +208,26 @@ class Articulated(dl.Simulator):
 
     @dl.hook
     def appearance(self) -> dict[str, Any]:
-        m, t = self._model, self._tables
-        values = {name: value.detach().double().cpu() for name, value in self.parameter_values().items()}
-        offsets, links = poses.offsets(t, values), t["body_link"][m.geom_bodyid]
-        shapes = list(meshes.visible(m, values["geom_size"][0].numpy()))
+        m = self._model
+        shapes = list(meshes.visible(m, self.parameter_values()["geom_size"][0].detach().double().cpu().numpy()))
 
-        def placed(qpos: Tensor) -> tuple[Any, Any]:
-            """Each geom's place, and its axes as rows."""
-            place, turn = (own[0, links] for own in poses.link_poses(t, *offsets, qpos.detach().double().cpu()))
-            axes = rotated(
-                product(turn, normalize(values["geom_quat"][0], dim=1))[:, None], poses.like(turn, np.eye(3))
-            )
-            return (place + rotated(turn, values["geom_pos"][0])).numpy(), axes.numpy()
+        @torch.no_grad()
+        def placed(state: dl.State) -> tuple[Any, Any]:
+            """Each geom's place, and its axes as rows, with the parameters of this simulator."""
+            fields = {
+                name: getattr(state, name) for name in ("qpos", "mocap_pos", "mocap_quat") if hasattr(state, name)
+            }
+            seen = self.measure(self.initial_state(**fields))
+            places, axes = (found[0].double().cpu().numpy() for found in (seen.geom_xpos, seen.geom_xmat))
+            return places, axes.reshape(-1, 3, 3).swapaxes(1, 2)
 
         def meshes_of(state: dl.State) -> list[Any]:
-            places, axes = placed(poses.coordinates(state))
+            places, axes = placed(state)
             return [
                 (places[g] + vertices @ axes[g], triangles, m.geom_colour[g, :3]) for g, vertices, triangles in shapes
             ]
 
-        places, axes = placed(poses.coordinates(self.initial_state()))
+        places, axes = placed(self.initial_state())
         return {"meshes": meshes_of, "planes": [(places[g], axes[g, 2]) for g in np.flatnonzero(m.geom_type == PLANE)]}
 
     @dl.hook

@@ -24,7 +24,7 @@ from difflab.simulators.articulated.model import (
 )
 from difflab.simulators.articulated.model.invweights import invweights
 from difflab.simulators.articulated.model.loading import Model
-from difflab.simulators.articulated.model.poses import like, link_poses, offsets
+from difflab.simulators.articulated.model.poses import like, offsets, reference_poses
 from difflab.simulators.articulated.model.quaternions import conjugate, product, rotated
 from difflab.simulators.articulated.model.topology import UNBOUNDED, Tables, is_on
 from difflab.simulators.articulated.model.transmission_kinds import is_spatial
@@ -62,7 +62,7 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
     values, epsilon = {name: value.double() for name, value in given.items()}, torch.finfo(torch.float64).eps
     values |= {name: like(values["gravity"], getattr(m, name))[None] for name in optional.NAMES if name not in values}
     link_pos, link_quat = offsets(t, values)
-    place, turn = link_poses(t, link_pos, link_quat, like(link_pos, t["_q0"])[None])
+    place, turn = reference_poses(t, link_pos, link_quat)
     of_forces, of_paths = _of_forces(m, t, values), path_poses.derive(m, t, values)
     lengths, slopes = path_poses.lengths_and_slopes(t, of_paths, place, turn) if of_paths else (None, None)
     moments = _moments(t, of_forces["entry_moment"], slopes)
