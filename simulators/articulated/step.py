@@ -204,7 +204,7 @@ class StepBuilder:
 
     def contacts(self, count: str) -> Stages:
         t, colliders = self.t, self.t["_collider"]
-        soften = blocks.soften_contact.over(self.room, count=count).bind(has_adhesion="is_adhesive" in t)
+        soften = blocks.soften_contact.over(self.room, count=count).bind(has_gaps="_pair_gap" in t)
         found = [features.locate.over(self.room, count=count), soften]
         return [
             features.place_geom.over(len(t["_geoms"])),

@@ -84,11 +84,11 @@ def soften_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
     if c >= p.ties:
         pair, tip, base = now.pair[c], now.geoms[c, 0], now.geoms[c, 1]
         axes, violation = frame_of(now.normal[c], now.heading[c]), now.distance[c] - p.pair_margin[pair]
-        if ti.static(p.has_adhesion):
+        if ti.static(p.has_gaps):
             violation += p.pair_gap[pair]
         arm, other_arm = now.point[c] - now.xpos[p.geom_origin[tip]], now.point[c] - now.xpos[p.geom_origin[base]]
         k, b, stiffness = response(p.pair_softness[pair], violation, p.pair_invweight[pair])
-        if ti.static(p.has_adhesion):  # which also finds the contacts in the gap beyond the margin
+        if ti.static(p.has_gaps):  # a contact in the gap beyond the margin has no force
             stiffness = ti.select((violation < 0) | (p.pair_gap[pair] == 0), stiffness, 0)
         rate = relative(now.velocity, now, c, axes, arm, other_arm)
         aref = -p.pair_slip_damping[pair] * rate

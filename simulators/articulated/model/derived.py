@@ -45,6 +45,7 @@ def tables_of(m: Model) -> Tables:
         geoms.pairs,
         hulls.hulls,
         paths.adhesion,
+        geoms.gaps,
     ):
         t |= more(m, t)
     return t | {

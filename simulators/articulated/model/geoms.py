@@ -64,3 +64,12 @@ def pairs(m: Model, t: Tables) -> Tables:
         "_collider": collider[order],
         "_geoms": geoms,
     }
+
+
+def gaps(m: Model, t: Tables) -> Tables:
+    """Within a pair's gap, contacts have no force. They are looked for only where adhesion or a sensor counts them."""
+    explicit = t["_pair_explicit"]
+    gap = np.where(explicit < 0, m.geom_gap[t["_pair_both"]].sum(1), np.append(m.pair_gap, 0)[explicit])
+    if not (m.names["sensor"] and {"contact", "tactile"} & {*m.sensor_kinds}):
+        gap = gap * t["is_adhesive"].any(0)[t["pair_geoms"]].any(1) if "is_adhesive" in t else gap[:0]
+    return {"_pair_gap": gap} if gap.any() else {}

@@ -82,9 +82,8 @@ def of_pairs(m: Model, t: Tables, values: Mapping[str, Tensor], body_invweight: 
     slip = like(solref, np.concatenate([m.pair_solreffriction, [[0, 0]]])[explicit] * (m.cone == "elliptic"))
     tangents = friction[..., : size - 1] * like(friction, np.arange(1, size) < dimension[:, None])
     margins = {"pair_margin": own["margin"]}
-    if "is_adhesive" in t:
-        gap = np.where(explicit < 0, m.geom_gap[t["_pair_both"]].sum(1), np.append(m.pair_gap, 0)[explicit])
-        gap = like(solref, gap * t["is_adhesive"].any(0)[t["pair_geoms"]].any(1))[None]
+    if "_pair_gap" in t:
+        gap = like(solref, t["_pair_gap"])[None]
         margins = {"pair_margin": own["margin"] + gap, "pair_gap": gap}
     return {
         **margins,

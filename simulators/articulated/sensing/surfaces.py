@@ -58,18 +58,9 @@ def _geoms_of(m: Model, kind: int, number: int) -> Any:
     return np.ones(len(m.geom_type), bool)
 
 
-def _refuse_gaps(instrument: Instrument, first: Any, second: Any) -> None:
-    """Within a gap, MuJoCo has contacts without force, which the stages do not look for."""
-    m, both, explicit = instrument.m, instrument.t["_pair_both"], instrument.t["_pair_explicit"]
-    gaps = np.where(explicit < 0, m.geom_gap[both].sum(1), np.append(m.pair_gap, 0)[explicit])
-    if gaps[(first[both] & second[both[:, ::-1]]).any(1)].any():
-        raise UnreadableError("the contacts of geoms with a gap")
-
-
 def contact_reading(instrument: Instrument, s: Sensor) -> Reading:
     m, t, (bits, reduce, *_) = instrument.m, instrument.t, s.options
     first, second = _geoms_of(m, s.kind, s.object), _geoms_of(m, s.reference_kind, s.reference)
-    _refuse_gaps(instrument, first, second)
     places, width = _asked_places(contacts.FIELD_SIZES, bits), sum(contacts.FIELD_SIZES)
     slots, sides = s.size // len(places), (contacts.ON_FIRST * first + contacts.ON_SECOND * second)[t["_geoms"]]
     names = {
@@ -95,7 +86,6 @@ def tactile_reading(instrument: Instrument, s: Sensor) -> Reading:
     welds = m.body_weldid[m.geom_bodyid]
     if (m.mesh_octadr[m.geom_dataid[geoms[m.geom_type[geoms] == MESH]]] >= 0).any():
         raise UnreadableError("a tactile sensor in a scene with a mesh's octree")
-    _refuse_gaps(instrument, welds == welds[s.reference], welds != welds[s.reference])
     marks = instrument.new_field(dl.integers(len(geoms)))
     mark = taxels.mark_touching.bind(
         is_touching=marks, is_welded=instrument.new_table(welds[geoms] == welds[s.reference])

@@ -25,9 +25,9 @@ CONTACT_DATA = "found force torque dist pos normal tangent linvel angvel"
 
 
 def with_sensors(seed):
-    """The random model of this seed. Its geoms lose their gaps, which add nothing to the motion."""
+    """The random model of this seed."""
     maker = Maker(seed)
-    root = ElementTree.fromstring(maker.xml().replace("gap='0.02'", ""))
+    root = ElementTree.fromstring(maker.xml())
     for k, actuator in enumerate(root.find("actuator")):
         actuator.set("name", f"actuator{k}")
     for site in (site for site in root.iter("site") if site.get("name") in maker.bodies):
@@ -76,6 +76,8 @@ def _sensors(maker, m):
         offered = CONTACT_DATA.split()[: -2 if reduce == "netforce" else None]
         data = " ".join(name for name in offered if name == "found" or maker.maybe(1, 0.8))
         slots = 1 if reduce == "netforce" else maker.pick([1, 3])
+        if reduce == "mindist" and oracle.CYLINDER in m.geom_type:  # two of its contacts with a plane are equally deep
+            slots = 1
         yield tag("contact", **side(1), **side(2), reduce=reduce, num=slots, data=data)
     for kind in ("distance", "normal", "fromto") * 2:
         first, second = maker.two([*maker.geoms, "floor"])
