@@ -12,6 +12,7 @@ from difflab.examples._legged import FEET, STEP, TRUNK, Legged
 
 # The least and the greatest command: m/s forward and to the left, and rad/s about the vertical.
 COMMANDS = (-0.2, -0.3, -1.0), (1.15, 0.3, 1.0)
+_SURVIVAL = 3  # paid for each step, or a fall would be a gain
 _STRIDE, _LIFT = 0.8, 0.25  # a stride's seconds for a robot 1 m high, and a foot's lift as a share of the height
 
 
@@ -61,7 +62,8 @@ class Trotting(Task):
             10 * _squared(up[..., :2]) + 3 * sagging**2 + 0.3 * velocity[..., 2] ** 2 + 0.03 * _squared(spin[..., :2])
         )
         jerks = 0.2 * _squared(path.actions - path.previous_actions)
-        return following + posture + jerks + self._gait_cost(feet, goal) - 3
+        cost: Tensor = following + posture + jerks + self._gait_cost(feet, goal) - _SURVIVAL
+        return cost
 
     def _gait_cost(self, feet: Tensor, goal: Tensor) -> Tensor:
         """A foot swings through an arc, lands where it will stand evenly about its hip, and does not slip."""
@@ -72,7 +74,7 @@ class Trotting(Task):
         strides = (reaches[..., :2] - home + hips * cosine[..., None] * self.period / 4) / self.height
         lifts = (places[..., 2] - floor) / self.height - _LIFT * sine.relu()
         slips = (-sine).relu() * _squared(velocities[..., :2])
-        return (25 * lifts**2 + _squared(strides) + 0.1 * slips).sum(2)
+        return torch.sum(25 * lifts**2 + _squared(strides) + 0.1 * slips, 2)
 
     def ends_episode(self, sim: dl.Simulator, state: dl.State) -> Tensor:
         return self.has_fallen(state.qpos)

@@ -92,7 +92,7 @@ class Pairs:
         fields = self._fields()
         derived_names = "geom_pos", "geom_quat", "geom_scale", "geom_round", "geom_reach"
         names = {name: _PREFIX + name for name in (*fields, *self._tables, *derived_names)}
-        sweeps = [
+        sweeps: list[Any] = [
             features.place_geom.over(len(self._tables["_geoms"])),
             nearest.list_pairs,
             *[culling.keep_touching_pairs, convex.meet_convex] * (not self._tables["is_on_plane"].all()),
