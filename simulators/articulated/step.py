@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import difflab as dl
-from difflab.simulators.articulated.collision import convex, culling, features, mesh_on_plane, primitives
+from difflab.simulators.articulated.collision import convex, culling, features, height_fields, mesh_on_plane, primitives
 from difflab.simulators.articulated.dynamics import (
     actuators,
     blocks,
@@ -19,6 +19,7 @@ from difflab.simulators.articulated.dynamics import (
     matrices,
     muscles,
     newton,
+    noslip,
     paths,
     rounding,
     rows,
@@ -33,6 +34,7 @@ _COLLIDERS = {
     geoms.ON_PLANE: primitives.meet_plane,
     geoms.CYLINDER_ON_PLANE: primitives.stand_cylinder,
     geoms.MESH_ON_PLANE: mesh_on_plane.stand_mesh,
+    geoms.ON_HEIGHT_FIELD: height_fields.meet_height_field,
     geoms.CAPSULES: primitives.meet_capsule,
 }
 _CONVEX_STAGES = culling.list_near_pairs, culling.keep_touching_pairs, convex.meet_convex
@@ -65,7 +67,7 @@ def _room(m: Model, t: Tables) -> Any:
     kinds, ties, meeting = m.geom_type[t["_geoms"]], int(t["ties"]), _meeting_geoms(t)
     likely = np.where(np.isin(kinds[meeting], (BOX, CYLINDER, MESH)), 4, 1)[t["geom_origin"][meeting] > 0].sum()
     possible = np.select([kinds == BOX, np.isin(kinds, (CYLINDER, MESH))], [8, 4], 2)[t["pair_geoms"][:, 0]].sum()
-    if possible <= 2 * likely and geoms.CONVEX not in t["_collider"]:
+    if possible <= 2 * likely and not np.isin(t["_collider"], (geoms.CONVEX, geoms.ON_HEIGHT_FIELD)).any():
         return max(ties + int(possible), 1)
     dofs = len(m.dof_jntid)  # few robots have more contacts at once, however many geoms they have
     return dl.capacity("blocks_needed", expected=ties + int(min(likely, max(dofs * 2 // 3, 8))))
@@ -97,6 +99,7 @@ class StepBuilder:
         self.actuators, self.has_delays = int(t["actuators"]), "ctrl_history" in state
         self.mocaps, self.activations = (len(state.get(name, ())) for name in ("mocap_pos", "act"))
         self.has_paths, self.has_drives = bool(t["_slopes"]), "act_actuator" in t
+        self.has_noslip = "noslip_iterations" in t
         self.has_lift = "body_gravcomp" in m.optional
 
     def count(self, table: str) -> int:
@@ -136,7 +139,14 @@ class StepBuilder:
         count = names.get("blocks", "blocks")
         phases = self.places(), self.velocities(), self.contacts(count), self.forces(moment), self.limits()
         before = (sweep for phase in phases for sweep in needed(phase, names))
-        return [*before, self.solve(names), newton.check_residual.bind(**names, **self.solver)]
+        soft = {**names, "qacc": names.get("soft_qacc", "soft_qacc")} if self.has_noslip else names
+        solved = self.solve(soft), newton.check_residual.bind(**soft, **self.solver)
+        return [*before, *solved, *needed(self.noslip() * self.has_noslip, names)]
+
+    def noslip(self) -> Stages:
+        """From `soft_qacc` to `qacc`."""
+        options = {"is_elliptic": self.m.cone == "elliptic", "by_islands": self.by_islands}
+        return [noslip.suppress_slip.bind(**options), noslip.add_acceleration_change.over(self.dofs)]
 
     def places(self) -> Stages:
         mocaps = self.with_mocap(inputs.place_mocap.over(self.mocaps))
@@ -365,6 +375,13 @@ class StepBuilder:
         if geoms.CONVEX in t["_collider"]:
             kept |= {"near_count": dl.integers(), "cluster_low cluster_high": (len(t["cluster_first"]) - 1, 3)}
             kept |= {"near": dl.transient(dl.integers(int((t["_collider"] == geoms.CONVEX).sum())))}
+        if geoms.ON_HEIGHT_FIELD in t["_collider"]:
+            kept |= {"ground_point": (room, 3)}
+        if self.has_noslip:
+            kept |= {"soft_qacc qacc_change": n, "soft_force hard_force": (room, size), "hard_row_force": self.rows}
+            of_newton |= {"mass_factor": triangle, "pushed": n, "response": of_newton["jacobian"], "grip": (room, size)}
+            of_newton |= {"row_response": (self.rows - int(t["first_friction_row"])) * n}
+            kept |= {"sweep_order": dl.integers(room)}
         if self.by_islands:
             trees = len(t["tree_first"]) - 1
             kept |= {"hessian": self.hessian_room, "hessian_rows": dl.integers(n, 2), "dof_order": dl.integers(n)}

@@ -65,6 +65,16 @@ def farthest(ellipsoid: Value, direction: Value) -> Value:
 
 
 @func
+def swung(point: Value, mode: Value) -> Value:
+    """A point of the unit disc, a third of the way round it if the mode says so."""
+    u = point
+    if mode & (LEFT | RIGHT):
+        sine = ti.select(mode & LEFT, 1, -1) * 0.75**0.5
+        u = ti.Vector([-u[0] / 2 - sine * u[1], sine * u[0] - u[1] / 2, 0.0])
+    return u
+
+
+@func
 def radii(ellipsoid: Value, direction: Value, first: Value, second: Value) -> Value:
     """How the farthest point moves as the direction leans to two tangents: a symmetric matrix, as (11, 22, 12)."""
     seen, a, b = ellipsoid.transpose() @ direction, ellipsoid.transpose() @ first, ellipsoid.transpose() @ second
@@ -116,11 +126,7 @@ def locate(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
             again, _ = settled(normal, on_tip - on_base, tip_round, base_round, edge, base_edge)
             normal += dl.second_order_term(again - normal)
             on_base += farthest(base_round, normal)
-        u = on_unit_ball(tip_round, -normal)
-        if mode & (LEFT | RIGHT):
-            sine = ti.select(mode & LEFT, 1, -1) * 0.75**0.5
-            u = ti.Vector([-u[0] / 2 - sine * u[1], sine * u[0] - u[1] / 2, 0.0])
-        on_tip += tip_round @ u
+        on_tip += tip_round @ swung(on_unit_ball(tip_round, -normal), mode)
         if mode & ACROSS:
             on_tip = on_base + normal * quotient((on_tip - on_base).dot(edge), normal.dot(edge))
         else:

@@ -17,6 +17,7 @@ from difflab.simulators.articulated.model import (
     geoms,
     hulls,
     mixing,
+    noslip,
     optional,
     path_poses,
     paths,
@@ -43,7 +44,9 @@ def tables_of(m: Model) -> Tables:
         topology.ties,
         forest.trees,
         geoms.pairs,
+        geoms.height_fields,
         hulls.hulls,
+        noslip.sweeps,
         paths.adhesion,
         geoms.gaps,
     ):

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from difflab.simulators.articulated.model.loading import CAPSULE, CYLINDER, MESH, PLANE, Model
+from difflab.simulators.articulated.model.loading import CAPSULE, CYLINDER, HEIGHT_FIELD, MESH, PLANE, Model
 from difflab.simulators.articulated.model.topology import Tables, is_on
 
-ON_PLANE, CYLINDER_ON_PLANE, MESH_ON_PLANE, CAPSULES, CONVEX = range(5)  # colliders
+ON_PLANE, CYLINDER_ON_PLANE, MESH_ON_PLANE, ON_HEIGHT_FIELD, CAPSULES, CONVEX = range(6)  # colliders
 _CLUSTER = 8  # geoms
 
 
@@ -27,7 +27,7 @@ def _candidates(m: Model) -> Any:
     found = np.concatenate([np.stack([a, b, np.full(len(a), -1)], 1)[is_kept], explicit])
     welds, kinds = m.body_weldid[m.geom_bodyid[found[:, :2]]], m.geom_type[found[:, :2]]
     can_move = (welds[:, 0] != welds[:, 1]) & m.body_dofnum[welds].any(1)
-    return found[can_move & (kinds != PLANE).any(1) & is_on(m, "constraint", "contact")]
+    return found[can_move & (kinds > HEIGHT_FIELD).any(1) & is_on(m, "constraint", "contact")]
 
 
 def pairs(m: Model, t: Tables) -> Tables:
@@ -36,7 +36,8 @@ def pairs(m: Model, t: Tables) -> Tables:
     tip, base = np.where(m.geom_type[a] > m.geom_type[b], (a, b), (b, a))
     kind = m.geom_type[tip]
     on_plane = np.select([kind == CYLINDER, kind == MESH], [CYLINDER_ON_PLANE, MESH_ON_PLANE], ON_PLANE)
-    collider = np.select([m.geom_type[base] == PLANE, kind <= CAPSULE], [on_plane, CAPSULES], CONVEX)
+    cases = [m.geom_type[base] == PLANE, m.geom_type[base] == HEIGHT_FIELD, kind <= CAPSULE]
+    collider = np.select(cases, [on_plane, ON_HEIGHT_FIELD, CAPSULES], CONVEX)
     is_convex = collider == CONVEX
     members = np.unique([tip[is_convex], base[is_convex]])
     clusters = np.sort(np.searchsorted(members, [tip, base]) // _CLUSTER * is_convex, 0)
@@ -73,3 +74,16 @@ def gaps(m: Model, t: Tables) -> Tables:
     if not (m.names["sensor"] and {"contact", "tactile"} & {*m.sensor_kinds}):
         gap = gap * t["is_adhesive"].any(0)[t["pair_geoms"]].any(1) if "is_adhesive" in t else gap[:0]
     return {"_pair_gap": gap} if gap.any() else {}
+
+
+def height_fields(m: Model, t: Tables) -> Tables:
+    """Rows for each geom, which mean something for a height field."""
+    if ON_HEIGHT_FIELD not in t["_collider"]:
+        return {}
+    own = np.where(m.geom_type[t["_geoms"]] == HEIGHT_FIELD, m.geom_dataid[t["_geoms"]], 0)
+    return {
+        "geom_grid": np.stack([m.hfield_adr, m.hfield_ncol, m.hfield_nrow], 1)[own],
+        "geom_grid_size": m.hfield_size[own],
+        "geom_top": (np.maximum.reduceat(m.hfield_data, m.hfield_adr) * m.hfield_size[:, 2])[own],
+        "elevation": m.hfield_data,
+    }

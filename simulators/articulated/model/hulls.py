@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial import ConvexHull
 
-from difflab.simulators.articulated.model.loading import BOX, CAPSULE, CYLINDER, ELLIPSOID, MESH, PLANE, SPHERE, Model
+from difflab.simulators.articulated.model.loading import (
+    BOX,
+    CAPSULE,
+    CYLINDER,
+    ELLIPSOID,
+    HEIGHT_FIELD,
+    MESH,
+    PLANE,
+    SPHERE,
+    Model,
+)
 from difflab.simulators.articulated.model.topology import Tables, floats, integers, starts
 
 _MOST_CORNERS, _MOST_MAJOR, _RIM = 64, 8, 32  # of a face's outline; of those that may be contacts; of a cylinder's cap
@@ -15,6 +25,7 @@ _ENDS = (0, 0, 1), (0, 0, -1)
 # Which of a geom's sizes gives each axis of its `scale` and its `round`. 3 stands for zero, and 4 for one.
 _SIZES = {
     PLANE: ((3, 3, 3), (3, 3, 3)),
+    HEIGHT_FIELD: ((4, 4, 4), (3, 3, 3)),
     SPHERE: ((3, 3, 3), (0, 0, 0)),
     CAPSULE: ((3, 3, 1), (0, 0, 0)),
     ELLIPSOID: ((3, 3, 3), (0, 1, 2)),
@@ -107,7 +118,8 @@ def hull_of(m: Model, kind: int, mesh: int) -> Hull:
     if kind == MESH:
         return _mesh_hull(m, mesh)
     if kind == BOX:
-        corners, normals = floats(itertools.product((-1, 1), repeat=3), 3), np.concatenate([np.eye(3), -np.eye(3)])
+        corners = floats(itertools.product((-1, 1), repeat=3), 3)[:, ::-1]  # in MuJoCo's order
+        normals = np.concatenate([np.eye(3), -np.eye(3)])
         rings = [np.flatnonzero(corners @ normal > 0)[[0, 1, 3, 2]] for normal in normals]
         return _polytope(corners, normals, np.concatenate(rings), np.full(6, 4))
     ends = floats(_ENDS, 3)

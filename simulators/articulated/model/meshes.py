@@ -5,7 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from difflab.simulators.articulated.model.loading import BOX, CAPSULE, CYLINDER, ELLIPSOID, MESH, SPHERE, Model
+from difflab.simulators.articulated.model.loading import (
+    BOX,
+    CAPSULE,
+    CYLINDER,
+    ELLIPSOID,
+    HEIGHT_FIELD,
+    MESH,
+    SPHERE,
+    Model,
+)
 
 _SIDES, _MOST_TRIANGLES = 20, 3000
 _SHOWN_GROUPS = 3  # as in MuJoCo's viewer
@@ -33,8 +42,19 @@ def _coarsened(vertices: Any, triangles: Any) -> tuple[Any, Any]:
     return vertices, triangles
 
 
+def _terrain(m: Model, field: int) -> tuple[Any, Any]:
+    rows, columns, (x, y, z, _) = m.hfield_nrow[field], m.hfield_ncol[field], m.hfield_size[field]
+    heights = z * m.hfield_data[m.hfield_adr[field] :][: rows * columns].reshape(rows, columns)
+    vertices = np.stack([*np.meshgrid(np.linspace(-x, x, columns), np.linspace(-y, y, rows)), heights], -1)
+    first = np.arange(rows * columns).reshape(rows, columns)[:-1, :-1].reshape(-1, 1, 1)
+    triangles = first + np.array([[0, 1, columns + 1], [0, columns + 1, columns]])
+    return vertices.reshape(-1, 3), triangles.reshape(-1, 3)
+
+
 def _mesh(m: Model, g: int, size: Any) -> tuple[Any, Any]:
     kind, quarter = m.geom_type[g], np.linspace(0, np.pi / 2, 6)
+    if kind == HEIGHT_FIELD:
+        return _coarsened(*_terrain(m, m.geom_dataid[g]))
     if kind == MESH:
         k = m.geom_dataid[g]
         return _coarsened(
@@ -51,6 +71,7 @@ def _mesh(m: Model, g: int, size: Any) -> tuple[Any, Any]:
 
 def visible(m: Model, sizes: Any) -> Iterator[tuple[int, Any, Any]]:
     """Each geom that MuJoCo's viewer shows at first, or all if it would show none, with its vertices and triangles."""
-    is_solid = np.isin(m.geom_type, (SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH))
+    is_solid = np.isin(m.geom_type, (HEIGHT_FIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH))
+    is_solid &= (m.geom_type != HEIGHT_FIELD) | bool(m.names["hfield"])  # an older pickle has no heights
     is_shown = is_solid & (m.geom_group < _SHOWN_GROUPS) & (m.geom_colour[:, 3] > 0)
     return ((g, *_mesh(m, g, sizes[g])) for g in np.flatnonzero(is_shown if is_shown.any() else is_solid).tolist())

@@ -49,8 +49,6 @@ def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str]
 def _options(m: Any, model: Any, enabled: Collection[str]) -> Iterator[str]:
     if model.integrator not in INTEGRATORS:
         yield f"the integrator {model.integrator} (or pass integrator='implicitfast')"
-    if m.opt.noslip_iterations:
-        yield "noslip_iterations"
     if "multiccd" in model.disabled:
         yield 'multiccd="disable"'
     yield from (f"the flag {name}" for name in sorted(set(enabled) - _HARMLESS))
@@ -69,7 +67,7 @@ def _elements(mujoco: Any, m: Any, model: Any) -> Iterator[str]:
     if m.opt.density or m.opt.viscosity:
         yield from _first(model, 'fluidshape="ellipsoid"', "geom", m.geom_fluid[:, 0])
     collides = ((m.geom_contype | m.geom_conaffinity) != 0) | np.isin(np.arange(m.ngeom), [m.pair_geom1, m.pair_geom2])
-    shapes = "plane sphere capsule ellipsoid cylinder box mesh"
+    shapes = "plane hfield sphere capsule ellipsoid cylinder box mesh"
     yield from others("a geom of type {}", "geom", mujoco.mjtGeom, m.geom_type, shapes, collides)
     yield from others("a {} equality", "eq", mujoco.mjtEq, m.eq_type, "connect weld joint tendon", m.eq_active0 != 0)
     transmissions = "joint jointinparent tendon site slidercrank body"

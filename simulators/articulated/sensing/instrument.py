@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import difflab as dl
-from difflab.simulators.articulated.dynamics import integration, rounding, rows, tree
+from difflab.simulators.articulated.dynamics import integration, noslip, rounding, rows, tree
 from difflab.simulators.articulated.model.derived import as_stages_read_it
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.topology import Tables
@@ -157,6 +157,8 @@ class Instrument:
             Need.LOADS: [self.over_blocks(bodies.load_bodies), *self._other_loads()],
             Need.SUPPORTS: [bodies.support_subtree.over(builder.bodies, in_order=True)],
         }
+        if builder.has_noslip:
+            phases |= self._noslip_phases(phases)
         return [sweep for need, phase in phases.items() if need in self.needs for sweep in phase]
 
     def _other_loads(self) -> Stages:
@@ -169,6 +171,25 @@ class Instrument:
             loads.add_constraint_force.over(builder.count("reading_row") * bool(levers)),
             loads.pull_bodies.over(levers),
         ]
+
+    def _noslip_phases(self, usual: Mapping[Need, Stages]) -> dict[Need, Stages]:
+        """Forces follow from the soft solution, and those of friction then change."""
+        (of_dofs, of_rows), (of_blocks,) = usual[Need.ACCELERATIONS], usual[Need.WRENCHES]
+        softly = tree.accelerate_dof.over(self.builder.dofs, in_order=True)
+        return {
+            Need.ACCELERATIONS: [
+                of_dofs,
+                of_rows.bind(qacc="soft_qacc"),
+                noslip.find_row_change.over(self.builder.rows),
+                noslip.add_row_change.over(self.builder.rows),
+            ],
+            Need.WRENCHES: [
+                softly.bind(qacc="soft_qacc", acceleration="soft_acceleration", force="armature_force"),
+                of_blocks.bind(solved_acceleration="soft_acceleration"),
+                self.over_blocks(noslip.find_wrench_change),
+                self.over_blocks(noslip.add_wrench_change),
+            ],
+        }
 
     def _phase_fields(self) -> dict[str, Any]:
         builder, wrenches = self.builder, (self.builder.bodies, 6)
@@ -190,4 +211,7 @@ class Instrument:
             Need.LOADS: {"load": wrenches, "path_force": len(self.t["is_implicit"])},
             Need.SUPPORTS: dict.fromkeys(("support", "beyond_support"), wrenches),
         }
+        if builder.has_noslip:
+            fields[Need.ACCELERATIONS] |= {"row_change": builder.rows}
+            fields[Need.WRENCHES] = {"soft_acceleration": (builder.dofs + 1, 6), "wrench_change": (builder.room, 6)}
         return {name: shape for need, own in fields.items() if need in self.needs for name, shape in own.items()}

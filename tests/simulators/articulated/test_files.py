@@ -42,18 +42,11 @@ def driven(actuator):
     [
         ("integrator implicit ", {"before": '<option integrator="implicit"/>'}),
         ("integrator discrete", {"before": '<option integrator="discrete"/>'}),
-        ("noslip", {"before": '<option noslip_iterations="3"/>'}),
+        ("primalnoslip", {"before": '<option><flag primalnoslip="enable"/></option>'}),
         ("override", {"before": '<option><flag override="enable"/></option>'}),
         ("sleep", {"before": '<option><flag sleep="enable"/></option>'}),
         ("multiccd", {"before": '<option><flag multiccd="disable"/></option>'}),
         ("fluidshape", {"before": '<option density="1"/>', "geom": 'fluidshape="ellipsoid"'}),
-        (
-            "hfield",
-            {
-                "before": '<asset><hfield name="h" nrow="2" ncol="2" size="1 1 1 1"/></asset>',
-                "world": '<geom type="hfield" hfield="h"/>',
-            },
-        ),
         ("flex", {"world": '<flexcomp name="f" count="2 2 1" dim="2"><edge equality="true"/></flexcomp>'}),
         ("polynomial stiffness", {"joint": 'stiffness="1 1"'}),
         ("polynomial damping", {"joint": 'damping="1 1"'}),

@@ -50,6 +50,7 @@ def test_the_climb_finds_the_depth_of_large_hulls(vertices):
     np.testing.assert_allclose(depths, [deepest_by_mujoco(m, qpos)[0] for qpos in poses], atol=5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_culling_loses_no_pair_in_a_crowd(seed):
     """Without gravity or speed, a body accelerates only if it touches another."""
