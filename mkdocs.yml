@@ -6,6 +6,7 @@ nav:
   - Getting started: index.md
   - Tutorial: tutorial.md
   - Recipes: recipes.md
+  - Reaching with muscles: muscles.md
   - Examples: examples.md
   - Reproduction: reproduction/index.md
   - Guide:

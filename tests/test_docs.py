@@ -24,7 +24,10 @@ def snippets(page, language):
     ],
 )
 def test_a_pages_snippets_run_as_one_program(page, tmp_path):
-    run_program(tmp_path, "\n".join(snippets(page, "python")))
+    program = "\n".join(snippets(page, "python"))
+    if "import myo_sim" in program:  # it pins another MuJoCo, so no extra can install it
+        pytest.importorskip("myo_sim")
+    run_program(tmp_path, program)
 
 
 @pytest.mark.parametrize("scene", snippets(ROOT / "docs" / "scenes.md", "toml"), ids=lambda scene: str(len(scene)))
