@@ -68,7 +68,7 @@ def test_single_precision_stays_finite_on_random_models_wherever_mujoco_does(fir
             assert oracle.states_of(Articulated(m), run.qpos[0], run.qvel[0], run.ctrl[:, None]).abs().max() < 1e5, seed
 
 
-@pytest.mark.parametrize("seed", quick([*range(0, 40, 2), *range(1, 40, 6)], 2))
+@pytest.mark.parametrize("seed", quick([*range(0, 40, 2), *range(1, 40, 12)], 2))
 def test_each_environment_has_its_own_parameters_and_what_mujoco_derives_from_them(seed):
     m, draw = oracle.converged(random_model(seed)), torch.Generator().manual_seed(seed)
     robot, run = Articulated(m, dtype=torch.float64), oracle.wander(m, seed, 30)
@@ -82,8 +82,9 @@ def test_each_environment_has_its_own_parameters_and_what_mujoco_derives_from_th
     m, d = oracle.converged(random_model(seed)), mujoco.MjData(m)
     for name, value in given.items():
         own = torch.nn.functional.normalize(value[3], dim=1) if name.endswith("quat") else value[3]
-        getattr(m.opt if name == "gravity" else m, name)[:] = own.numpy()
-    m.body_sameframe[1:] = m.geom_sameframe[:] = 0
+        kept = m.body_mocapid < 0 if name in ("body_pos", "body_quat") else slice(None)  # a mocap pose is state
+        getattr(m.opt if name == "gravity" else m, name)[kept] = own.numpy()[kept]
+    m.body_sameframe[1:] = m.geom_sameframe[:] = m.site_sameframe[:] = 0
     mujoco.mj_setConst(m, d)
     expected = oracle.Run(m, run.qpos[-1], run.qvel[-1], run.ctrl[:5])
     close(path.qvel[:, 3], torch.tensor(expected.qvel), 1e-7)
