@@ -28,19 +28,24 @@ def meet_flat(point: Value, normal: Value, origin: Value, direction: Value) -> V
 
 
 @func
+def meet_triangle(p: dl.Frame, triangle: Value, origin: Value, direction: Value) -> Value:
+    """From either side."""
+    a, b, c = p.triangle[triangle, 0] - origin, p.triangle[triangle, 1] - origin, p.triangle[triangle, 2] - origin
+    sides = ti.Vector([a.cross(b).dot(direction), b.cross(c).dot(direction), c.cross(a).dot(direction)])
+    distance = NEVER
+    if ((sides.min() >= 0) | (sides.max() <= 0)) & (sides.sum() != 0):
+        distance = meet_flat(a, unit((b - a).cross(c - a)), 0 * a, direction)
+    return distance
+
+
+@func
 def first_triangle(p: dl.Frame, target: Value, origin: Value, direction: Value) -> Value:
     nearest, found = NEVER, 0
-    first, last = p.target_triangles[target]
-    if origin.cross(direction).norm() <= p.target_reach[target]:
-        for triangle in range(first, last):
-            a, b, c = (
-                p.triangle[triangle, 0] - origin,
-                p.triangle[triangle, 1] - origin,
-                p.triangle[triangle, 2] - origin,
-            )
-            sides = ti.Vector([a.cross(b).dot(direction), b.cross(c).dot(direction), c.cross(a).dot(direction)])
-            if ((sides.min() >= 0) | (sides.max() <= 0)) & (sides.sum() != 0):
-                distance = meet_flat(a, unit((b - a).cross(c - a)), 0 * a, direction)
+    first, last = p.target_patches[target]
+    for patch in range(first, last):
+        if (p.patch_centre[patch] - origin).cross(direction).norm() <= p.patch_radius[patch]:
+            for triangle in range(p.patch_first[patch], p.patch_first[patch + 1]):
+                distance = meet_triangle(p, triangle, origin, direction)
                 if (distance >= 0) & (distance < nearest):
                     nearest, found = distance, triangle
     return nearest, found

@@ -7,7 +7,7 @@ import numpy as np
 
 import difflab as dl
 from difflab.simulators.articulated.model.loading import HEIGHT_FIELD, MESH, Model
-from difflab.simulators.articulated.sensing import contacts, nearest, rays, tables, taxels
+from difflab.simulators.articulated.sensing import contacts, nearest, rays, tables, targets, taxels
 from difflab.simulators.articulated.sensing.instrument import Instrument, Need, Reading, entries_of
 from difflab.simulators.articulated.sensing.objects import WORLD, Sensor, UnreadableError, frame_of, zone_of
 from difflab.simulators.articulated.sensing.tables import BODY, GEOM, SITE, XBODY, frames_of
@@ -23,10 +23,9 @@ def rangefinder_reading(instrument: Instrument, s: Sensor) -> Reading:
     if s.kind != SITE:
         raise UnreadableError("a rangefinder on a camera")
     if "triangle" not in instrument.tables:
-        kinds = m.geom_type[tables.ray_targets(m)]
-        if ((kinds == HEIGHT_FIELD) | (kinds > MESH)).any():
-            raise UnreadableError("a ray in a scene with a height field or an sdf")
-        instrument.tables |= tables.ray_tables(m)
+        if (m.geom_type[targets.visible_geoms(m)] > MESH).any():
+            raise UnreadableError("a ray in a scene with an sdf")
+        instrument.tables |= targets.ray_tables(m)
     names = {"first": frame_of(m, SITE, s.object), "hit": instrument.new_field(dl.integers(2))}
     whole = Reading(sum(rays.FIELD_SIZES), [rays.read_ray.bind(**names)], Need.FRAMES, [rays.cast_ray.bind(**names)])
     return instrument.chosen(whole, _asked_places(rays.FIELD_SIZES, s.options[0]))

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from difflab.simulators.articulated.model.loading import MESH, Model
+from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.poses import like
-from difflab.simulators.articulated.model.topology import Tables, floats, starts
+from difflab.simulators.articulated.model.topology import Tables, starts
 from difflab.simulators.elements import joined
 
 BODY, XBODY, GEOM, SITE, CAMERA = 1, 2, 5, 6, 7  # MuJoCo's numbers for objects. A BODY's frame is that of its inertia.
@@ -82,30 +82,3 @@ def taxels_of(m: Model, mesh: int) -> Any:
         taxels[:] = m.mesh_normal[m.mesh_normaladr[mesh] :][: 3 * count].reshape(count, 3, 3)
     taxels[:, 0] = m.mesh_vert[m.mesh_vertadr[mesh] :][:count]
     return taxels
-
-
-def _triangles(m: Model, kind: int, asset: int) -> Any:
-    if kind != MESH:
-        return np.zeros((0, 3, 3))
-    faces = m.mesh_face[m.mesh_faceadr[asset] :][: m.mesh_facenum[asset]]
-    return m.mesh_vert[m.mesh_vertadr[asset] + faces].astype(float)
-
-
-def ray_targets(m: Model) -> Any:
-    """The geoms that are not wholly clear."""
-    alpha = m.geom_rgba[:, 3].copy()
-    alpha[m.geom_matid >= 0] = m.mat_rgba[m.geom_matid[m.geom_matid >= 0], 3]
-    return np.flatnonzero(alpha != 0)
-
-
-def ray_tables(m: Model) -> Tables:
-    geoms = ray_targets(m)
-    keys = list(zip(m.geom_type[geoms].tolist(), m.geom_dataid[geoms].tolist(), strict=True))
-    surfaces = {key: _triangles(m, *key) for key in dict.fromkeys(keys)}
-    spans = dict(zip(surfaces, itertools.pairwise(starts(surfaces.values())), strict=True))
-    return {
-        "target_frame": frames_of(m, GEOM).start + geoms,
-        "target_triangles": np.reshape([spans[key] for key in keys], (-1, 2)).astype(int),
-        "target_reach": floats(1.001 * np.linalg.norm(surfaces[key], axis=2).max(initial=0) for key in keys),
-        "triangle": np.concatenate([np.zeros((0, 3, 3)), *surfaces.values()]),
-    }

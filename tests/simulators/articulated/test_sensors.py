@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import mujoco
@@ -6,11 +7,12 @@ import pytest
 import torch
 
 import difflab as dl
-from difflab.controllers import MLP
+from difflab.controllers import MLP, Task, Trainer
 from difflab.simulators import Articulated
-from tests.contract import assert_curvature_is_right, assert_modes_agree
+from tests.contract import assert_compiles, assert_curvature_is_right, assert_modes_agree
 from tests.helpers import close
 from tests.simulators.articulated import oracle, random_sensors
+from tests.simulators.articulated.random_models import text
 from tests.simulators.articulated.random_sensors import forward
 
 HOPPER = """
@@ -124,6 +126,71 @@ def test_taxels_feel_each_shape_as_in_mujoco(shape):
 
 
 @pytest.mark.slow
+def test_rays_meet_a_height_field_and_a_mesh_with_a_hole_as_in_mujoco():
+    draw = np.random.default_rng(0)
+    m = mujoco.MjModel.from_xml_string(f"""
+    <mujoco>
+      <default><geom contype="0" conaffinity="0"/></default>
+      <asset>
+        <hfield name="hills" nrow="9" ncol="12" size="1 0.8 0.3 0.1" elevation="{text(draw.random(108))}"/>
+        <mesh name="ring" builtin="supertorus" params="12 0.4 1 1" scale="0.5 0.5 0.5"/>
+      </asset>
+      <worldbody>
+        <geom type="hfield" hfield="hills" euler="5 10 20"/><geom type="mesh" mesh="ring" pos="0 0 0.7"/>
+        <geom size="0.5" rgba="1 1 1 0"/><body><freejoint/><geom size="0.1"/><site name="eye"/></body>
+      </worldbody>
+      <sensor><rangefinder site="eye" data="dist point normal"/></sensor>
+    </mujoco>""")
+    places = draw.uniform([-1.5, -1.5, 0.5], [1.5, 1.5, 1.2], (300, 3)) * np.repeat([[1, 1, 1], [1, 1, -1]], 150, 0)
+    given = np.c_[places, draw.normal(size=(300, 4))], np.zeros((300, 6)), np.zeros((300, 0))
+    assert sum(forward(m, *own).sensordata[0] > 0 for own in zip(*given, strict=True)) > 30
+    robot = Articulated(m, dtype=torch.float64)
+    assert random_sensors.value_errors(m, robot, given)["rangefinder"] < 1e-6
+    assert random_sensors.gradient_errors(m, robot, given)["rangefinder"] < 1e-4
+
+
+@pytest.mark.slow
+def test_torch_func_and_the_compiler_measure_as_autograd_does():
+    robot = hopper()[1]
+    qvel = (0.1 * torch.randn(2, 7)).double().requires_grad_()
+
+    def readings(qvel):
+        path = dl.rollout(robot, robot.initial_state(qvel=qvel), 2)
+        return robot.measure(path).sensor("touch", "gyro").sum((0, 1)) + robot.measure(path[-1]).site_xpos.sum()
+
+    expected = torch.autograd.functional.jacobian(readings, qvel)
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+        close(jacobian(readings)(qvel.detach()), expected, 1e-9)
+    assert_compiles(lambda: readings(qvel).sum(), [qvel], "aot_eager")
+
+
+@pytest.mark.slow
+def test_episodes_that_start_again_in_the_launch_see_forces_with_their_own_parameters():
+    class Pressing(Task):
+        def cost(self, sim, path, goal):
+            return sim.measure(path).sensor("touch")[1:, :, 0] + path.qvel[1:].square().sum(2)
+
+        def start(self, sim, batch, generator):
+            return sim.initial_state(qvel=0.3 * torch.randn(batch, 7, generator=generator))
+
+        def ends_episode(self, sim, state):
+            return state.qvel[:, 6].abs() > 0.3
+
+    def draw(batch, generator):
+        return {"body_mass": robot.body_mass * (1 + torch.rand(batch, 3, generator=generator))}
+
+    robot, policy = hopper(observation=["touch", "accelerometer"], substeps=2)[1], MLP(4, 1, hidden=4).double()
+    trained = []
+    for observe in (None, lambda state: robot.measure(state).sensor("touch", "accelerometer")):
+        trained.append(own := copy.deepcopy(policy))
+        trainer = Trainer(robot, own, Pressing(12), batch=4, parameters=draw, observe=observe)
+        trainer.train(1, torch.optim.SGD(own.parameters(), 0.1), progress=False)
+    for before, inside, between in zip(policy.parameters(), *(own.parameters() for own in trained), strict=True):
+        assert (inside != before).any()
+        close(inside - before, between - before, 1e-7)
+
+
+@pytest.mark.slow
 def test_single_precision_is_near_double():
     (m, robot), start = hopper(dtype=torch.float32), 0.2 * torch.randn(8, 7)
     path = dl.rollout(robot, robot.initial_state(qvel=start), 20, actions=torch.randn(20, 8, 1))
@@ -174,6 +241,12 @@ def test_a_sensor_that_it_cannot_read_is_refused_by_name_and_only_when_asked_for
     assert seen.sensor("plain").tolist() == [[2]]
     with pytest.raises(ValueError, match=f"Sensor 'odd' uses what Articulated does not measure: {what}"):
         _ = seen.sensordata
+
+
+def test_nothing_to_measure_gives_an_empty_array():
+    robot = hopper()[1]
+    assert robot.measure(robot.initial_state(0)).site_xpos.shape == (0, 2, 3)
+    assert robot.measure(robot.initial_state(3)).ten_length.shape == (3, 0)
 
 
 def test_wrong_names_are_refused():
