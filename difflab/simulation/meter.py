@@ -64,13 +64,14 @@ class Meter:
         fields = {name: _converted(getattr(run, name), sim) for name in own_fields(first)}
         self._sim, self._batch, self._has_gradient = sim, batch_of(first), torch.is_grad_enabled()
         self._rows = (len(run), self._batch) if isinstance(run, Trajectory) else (self._batch,)
+        self._fields, self._clock = fields, vars(first)["clock"]
         if isinstance(run, Trajectory):
-            sim._check_state(make_state({name: field[0] for name, field in fields.items()}, 0))
-            fields = {name: field.flatten(0, 1) for name, field in fields.items()}
-        self._state = make_state(fields, 0 if isinstance(run, Trajectory) else vars(run)["clock"])
-        sim._check_state(self._state)
+            self._fields = {name: field.flatten(0, 1) for name, field in fields.items()}
+            fields = {name: field[0] for name, field in fields.items()}
+        sim._check_state(make_state(fields, self._clock))
+        self._shape_key = sim._shape_key(first)
         if isinstance(run, Trajectory) or STARTED in vars(run):
-            self._state = make_state(fields | {STARTED: -age(run).flatten().to(sim.device)}, 0)
+            self._fields, self._clock = self._fields | {STARTED: -age(run).flatten().to(sim.device)}, 0
         self._actions = _actions_for(sim, run, action, (*self._rows, sim._step_sizes(first).action))
         self._values = _values_for(sim, run, parameters, self._batch)
 
@@ -80,18 +81,19 @@ class Meter:
         `build` is called once for each `what`. It may also return a pair: the step, and a function from the
         parameters' values to further tensors for `p`, which is as `derive` with `cache=True`.
         """
-        sim, state, fields = self._sim, self._state, fields_of(self._state)
+        sim, fields = self._sim, self._fields
         with torch.set_grad_enabled(self._has_gradient):
             if is_traced():
-                size = _constant_size(sim, id(sim), sim._shape_key(state), build, what)
+                size = _constant_size(sim, id(sim), self._shape_key, build, what)
                 found = opaquely(
                     _read_flat,
                     (sim, build, what, tuple(fields)),
                     [self._actions, *fields.values(), *self._values.values()],
                     [self._actions.new_empty(len(self._actions), size)],
-                    (state.clock, self._batch),
+                    (self._clock, self._batch),
                 )[0]
             else:
+                state = make_state(fields, self._clock)
                 found = _read(sim, build, what, state, self._actions, self._values, self._batch)
             return found.view(*self._rows, found.shape[1])
 
@@ -108,7 +110,7 @@ def _actions_for(sim: Dynamics, run: State | Trajectory, action: Quantity | None
         return sim._example.new_zeros(shape).flatten(0, -2)
     given = as_tensor("action", in_own_range(sim, action), sim.dtype, sim.device)
     found = tuple(given.shape)
-    if isinstance(run, Trajectory) and given.dim() == 3 and len(given) != len(run):
+    if isinstance(run, Trajectory) and given.dim() == 3 and (action is run.actions or len(given) != len(run)):
         clocks = run._clocks
         if len(given) == clocks[-1] - clocks[0] > 0:
             given = given[[min(clock - clocks[0], len(given) - 1) for clock in clocks]]

@@ -152,7 +152,8 @@ class Articulated(dl.Simulator):
 
         Those of a trajectory have time first. The parameters are those of its rollout, but for any in `parameters`.
         """
-        return body_poses(dl.Meter(self, state, parameters=parameters))
+        no_action = self.gravity.new_zeros(1, self.action_size)
+        return body_poses(dl.Meter(self, state, no_action, parameters))
 
     def measure(
         self,

@@ -137,6 +137,11 @@ def test_a_meter_reads_each_frame_with_its_action_its_time_and_the_runs_paramete
         close(*pair, 1e-9)
 
 
+def test_a_paths_own_actions_go_by_step_also_if_it_has_as_many_frames(sim):
+    path = dl.rollout(sim, sim.initial_state(), 3, actions=torch.rand(3, 1, 1).double(), every=2)
+    close(dl.Meter(sim, path).read(build_root)[..., 0], expected_root(path.x, path.actions[[0, 2, 2]], sim.gain))
+
+
 def test_a_meter_keeps_what_it_was_given(sim):
     state, action, gain = sim.initial_state(), torch.ones(1, 1).double(), torch.tensor([2.0]).double().requires_grad_()
     expected = expected_root(state.x, action, gain)
