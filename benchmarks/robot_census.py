@@ -7,7 +7,6 @@ largest of `qpos`. The time is that of one environment in float32, over that of 
 import copy
 import functools
 import logging
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +24,7 @@ from difflab.simulators import Articulated
 
 _STEPS, _TIMED_STEPS, _HOLD = 100, 300, 10  # a control is held for `_HOLD` steps
 _TOLERANCE = 1e-3
-_NUDGE = 1e-6  # a run is sensitive if this much more velocity moves MuJoCo's own by the tolerance
+_NUDGE = 1e-6  # a run is sensitive if this much more velocity moves MuJoCo's own by the tolerance, or that diverges
 _URDFS = "share/example-robot-data/robots"
 _FILES = {
     "mjlab": ("asset_zoo/robots/*/xmls/*.xml", "tasks/cartpole/*.xml"),
@@ -83,6 +82,7 @@ def _controls(m: Any) -> Any:
 
 
 def _converged_qpos(m: Any, ctrl: Any, nudge: float) -> Any:
+    """NaN if MuJoCo diverges."""
     m = copy.copy(m)
     m.opt.solver, m.opt.tolerance, m.opt.iterations = mujoco.mjtSolver.mjSOL_NEWTON, 1e-14, 200
     m.opt.ls_tolerance, m.opt.ls_iterations, m.opt.ccd_tolerance, m.opt.ccd_iterations = 1e-6, 100, 1e-10, 200
@@ -90,7 +90,7 @@ def _converged_qpos(m: Any, ctrl: Any, nudge: float) -> Any:
     d.qvel = nudge * np.random.default_rng(0).normal(size=m.nv)
     for d.ctrl in ctrl:
         mujoco.mj_step(m, d)
-    return d.qpos.copy()
+    return d.qpos * (np.nan if d.warning[mujoco.mjtWarning.mjWARN_BADQACC].number else 1)
 
 
 def _rollout(robot: Articulated, ctrl: Any) -> dl.Trajectory:
@@ -109,8 +109,11 @@ def _cpu_seconds(job: Callable[[], object]) -> float:
 
 def _judge(m: Any) -> Verdict:
     ctrl, d = _controls(m), mujoco.MjData(m)
-    found = _rollout(Articulated(m, dtype=torch.float64), ctrl[:_STEPS]).qpos[-1, 0].numpy()
+    robot = Articulated(m, dtype=torch.float64)
     expected, nudged = (_converged_qpos(m, ctrl[:_STEPS], nudge) for nudge in (0, _NUDGE))
+    if np.isnan(expected).any():
+        return Verdict(np.nan, True, np.nan)
+    found = _rollout(robot, ctrl[:_STEPS]).qpos[-1, 0].numpy()
     start = np.empty(mujoco.mj_stateSize(m, mujoco.mjtState.mjSTATE_FULLPHYSICS))
     mujoco.mj_getState(m, d, start, mujoco.mjtState.mjSTATE_FULLPHYSICS)
     theirs = _cpu_seconds(lambda: mujoco.rollout.rollout(m, d, start, ctrl if m.nu else None, nstep=len(ctrl)))
@@ -138,9 +141,9 @@ def main(words: tyro.conf.Positional[tuple[str, ...]] = ()) -> None:
             failures += 1
             print(f"{name} FAILS: {error}", flush=True)
     errors, times = [own.error for own in verdicts if not own.is_sensitive], [own.time for own in verdicts]
-    print(f"{len(verdicts)} of {len(verdicts) + failures} models load and run.")
+    print(f"{len(verdicts)} of {len(verdicts) + failures} models load.")
     print(f"{sum(error <= _TOLERANCE for error in errors)} of the {len(errors)} that are not sensitive agree.")
-    print(f"Time over MuJoCo's: median {statistics.median(times):.1f}, worst {max(times):.1f}.")
+    print(f"Time over MuJoCo's: median {np.nanmedian(times):.1f}, worst {np.nanmax(times):.1f}.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 _FAR = 1e6  # m
+_CLEARANCE = 1e-5  # m. With none, rounding would decide which geoms touch in the first step.
 
 
 def add_floor(mujoco: Any, spec: Any, lifts_robot: bool) -> None:
@@ -20,7 +21,7 @@ def add_floor(mujoco: Any, spec: Any, lifts_robot: bool) -> None:
     d = mujoco.MjData(m)
     mujoco.mj_kinematics(m, d)
     moving = np.flatnonzero(((m.geom_contype | m.geom_conaffinity) != 0) & (m.body_weldid[m.geom_bodyid] != 0))
-    depth = max([0, *(-mujoco.mj_geomDistance(m, d, plane.id, g, _FAR, None) for g in moving)])
+    depth = max([0, *(_CLEARANCE - mujoco.mj_geomDistance(m, d, plane.id, g, _FAR, None) for g in moving)])
     if lifts_robot:
         for body in robots:
             body.pos[2] += depth

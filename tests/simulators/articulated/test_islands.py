@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 import torch
 
+import difflab as dl
 from difflab.simulators import Articulated
 from tests.contract import assert_curvature_is_right, assert_modes_agree
 from tests.simulators.articulated import oracle
 from tests.simulators.articulated.random_models import tag
+from tests.simulators.articulated.touching import STONE
 
 
 def crowd(seed, balls=14, **option):
@@ -85,3 +87,21 @@ def test_float32_follows_float64():
         oracle.states_of(Articulated(m, dtype=own), m.qpos0, qvel, ctrl) for own in (torch.float32, torch.float64)
     )
     torch.testing.assert_close(single.double(), double, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_meshes_terrain_islands_and_noslip_run_on_any_device(device):
+    """A stone lies on each ball, and the balls on a height field."""
+    places = [(0.3 * k - 0.45, 0.1, z) for k in range(4) for z in (0.099, 0.16)]
+    shapes = tag("geom", size=0.05), tag("geom", type="mesh", mesh="stone")
+    bodies = (tag("body", tag("freejoint"), shapes[k % 2], pos=place) for k, place in enumerate(places))
+    field = tag("hfield", name="ground", nrow=2, ncol=2, size=[1, 1, 0.1, 0.1])
+    assets = tag("asset", field, tag("mesh", name="stone", vertex=STONE))
+    world = tag("worldbody", tag("geom", type="hfield", hfield="ground"), *bodies)
+    m = mujoco.MjModel.from_xml_string(tag("mujoco", tag("option", noslip_iterations=2), assets, world))
+    m.hfield_data = 0.5
+    robot = Articulated(m, dtype=torch.float64, device=device)
+    found = dl.rollout(robot, robot.initial_state(2), 10).qpos[-1, 1].cpu()
+    expected = oracle.Run(oracle.converged(m), m.qpos0, np.zeros(m.nv), np.zeros((10, 0)))
+    assert len(expected.constraints[0][-1]) == 8 * 8  # bytes: each body has a contact
+    np.testing.assert_allclose(found, expected.qpos[-1], atol=1e-5)

@@ -100,10 +100,10 @@ def test_a_fixed_base_does_not_touch_its_first_link(tmp_path, base):
 def test_a_free_base_stands_on_the_floor(tmp_path):
     crate = load(tmp_path, link("crate", BOX), free_base=True, floor=True)
     heights = dl.rollout(crate, crate.initial_state(), 100).qpos[:, 0, 2]
-    assert heights[0] == pytest.approx(0.1)
+    assert heights[0] == pytest.approx(0.10001)
     assert heights[-1] == pytest.approx(0.1, abs=5e-4)
     hanging = load(tmp_path, link("a"), link("b", BOX), joint("a", "b"), floor=True)
-    assert hanging.body_pos[hanging.index("body", "floor"), 2] == pytest.approx(-0.1)
+    assert hanging.body_pos[hanging.index("body", "floor"), 2] == pytest.approx(-0.10001)
     with pytest.raises(ValueError, match="<freejoint/>"):
         Articulated(hanging.save(tmp_path / "saved.xml"), free_base=True)
     with pytest.raises(ValueError, match="compiled MjModel"):
@@ -128,7 +128,7 @@ def test_collada_has_its_units_and_is_saved_and_a_lost_visual_is_left_out(tmp_pa
     (source / "part.dae").write_text(IN_MILLIMETRES)
     shapes = mesh("part.dae"), mesh("part.dae", "visual"), mesh("lost.dae", "visual")
     robot = load(source, link("a", *shapes), free_base=True, floor=True)
-    assert robot.initial_state().qpos[0, 2] == pytest.approx(0.3)
+    assert robot.initial_state().qpos[0, 2] == pytest.approx(0.30001)
     assert "lost.dae" in caplog.text
     shutil.rmtree(source)
     saved = mujoco.MjModel.from_xml_path(str(robot.save(tmp_path / "saved.xml")))
