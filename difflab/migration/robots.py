@@ -44,6 +44,8 @@ def _without_later_features(stored: types.SimpleNamespace) -> dict[str, Any]:
         "actuator_dyntype": np.zeros(actuators, np.int32),
         "actuator_dynprm": np.eye(1, 10).repeat(actuators, 0),
         "actuator_actadr": np.full(actuators, -1),
+        "actuator_actnum": np.zeros(actuators, np.int32),
+        "actuator_ctrladr": np.arange(actuators),
         "actuator_actlimited": np.zeros(actuators, bool),
         "actuator_actearly": np.zeros(actuators, bool),
         "actuator_history": np.zeros((actuators, 2), np.int32),

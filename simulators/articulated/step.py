@@ -21,6 +21,7 @@ from difflab.simulators.articulated.dynamics import (
     newton,
     noslip,
     paths,
+    pid,
     rounding,
     rows,
     tree,
@@ -100,6 +101,8 @@ class StepBuilder:
         self.mocaps, self.activations = (len(state.get(name, ())) for name in ("mocap_pos", "act"))
         self.has_paths, self.has_drives = bool(t["_slopes"]), "act_actuator" in t
         self.has_noslip = "noslip_iterations" in t
+        self.controls = len(m.actuator_ctrlrange)
+        self.has_activator = bool(self.activations) or "pid_actuator" in t
         self.has_lift = "body_gravcomp" in m.optional
 
     def count(self, table: str) -> int:
@@ -131,7 +134,7 @@ class StepBuilder:
         """What the state remembers of the action."""
         return [
             self.with_mocap(inputs.keep_mocap.over(self.mocaps)),
-            self.with_control(actuators.record_control.over(self.actuators * self.has_delays)),
+            self.with_control(actuators.record_control.over(self.controls * self.has_delays)),
         ]
 
     def acceleration(self, names: Names, moment: int = 0) -> Stages:
@@ -176,10 +179,11 @@ class StepBuilder:
 
     def drives(self, moment: int) -> Stages:
         read = actuators.read_delayed_control if self.has_delays else actuators.read_control
-        count = self.actuators * self.has_drives
-        if not self.activations:
-            return [self.with_control(read.over(count)).bind(moment=moment, control="drive")]
-        return [self.with_control(read.over(count)).bind(moment=moment), actuators.activate.over(count)]
+        reading = self.with_control(read.over(self.controls * self.has_drives)).bind(moment=moment)
+        if not self.has_activator:
+            return [reading.bind(control="drive")]
+        stages = actuators.activate.over(self.actuators), pid.follow_setpoints.over(self.count("pid_actuator"))
+        return [reading, *(sweep.bind(has_activations=bool(self.activations)) for sweep in stages)]
 
     def forces(self, moment: int = 0) -> Stages:
         on_bodies, on_dofs = self.inputs.get("xfrc_applied"), self.inputs.get("qfrc_applied")
@@ -393,9 +397,9 @@ class StepBuilder:
             kept |= {"lever": (t["_lever_count"], 6), "slope": max(t["_slope_count"], 1)}
             kept |= {"path_length": len(t["is_implicit"])}
         if self.has_drives:
-            kept |= {"drive": self.actuators, "muscle_force": (self.actuators, 2)}
-        if self.activations:
-            kept |= {"control": self.actuators, "act_dot": self.activations}
+            kept |= {"drive": self.actuators, "own_force": (self.actuators, 2)}
+        if self.has_activator:
+            kept |= {"control": self.controls, "act_dot": self.activations}
         if self.has_lift:
             kept |= {"lift": (n + 1, 6)}
         if "reading_row" in t:

@@ -1,6 +1,6 @@
 """From an action to what each actuator's gain multiplies, its `drive`: through a delay, a range and an activation.
 
-A row of `ctrl_history` has an actuator's earlier controls, the latest first.
+A row of `ctrl_history` has a control's earlier values, the latest first.
 """
 
 import difflab as dl
@@ -44,13 +44,13 @@ def next_activation(now: dl.Frame, p: dl.Frame, a: Value, rate: Value) -> Value:
 
 @stage
 def activate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    a, drive = p.actuator_act[k], now.control[k]
-    if a >= 0:
+    a, drive = p.actuator_act[k], now.control[p.actuator_control[k]]
+    if ti.static(p.has_activations) and a >= 0:
         act, times = now.act[a], p.act_times[a]
         rate = ti.select(p.act_is_filter[a], (nearest_setpoint(drive, act, p.servo_period[k]) - act) / times[0], drive)
         if p.act_is_muscle[a]:
             rate = activation_rate(drive, act, times)
-        now.act_dot[a] = rate
+        now.act_dot[a] += rate
         drive = ti.select(p.act_is_early[a], next_activation(now, p, a, rate), act)
     now.drive[k] = drive
 
@@ -66,4 +66,4 @@ def weigh_activation(now: dl.Frame, next: dl.Frame, p: dl.Frame, a: int) -> None
 def advance_activation(now: dl.Frame, next: dl.Frame, p: dl.Frame, a: int) -> None:
     act = next_activation(now, p, a, now.act_dot[a])
     k = p.act_actuator[a]
-    next.act[a] = nearest_setpoint(act, now.length[k], p.servo_period[k])
+    next.act[a] = nearest_setpoint(act, now.length[k], ti.select(p.act_is_setpoint[a], p.servo_period[k], 0))

@@ -85,7 +85,7 @@ def stretch_tendon(now: dl.Frame, next: dl.Frame, p: dl.Frame, tendon: int) -> N
 
 @stage
 def actuate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
-    """force = gain drive + bias, where gain and bias are affine in the length and its rate, or else a muscle's."""
+    """force = gain drive + bias, where gain and bias are affine in the length and its rate, and an `own_force`."""
     factors = p.offset[k]
     if ti.static(p.has_drives):
         factors += nearest_setpoint(now.drive[k], now.length[k], p.servo_period[k]) * p.gain[k]
@@ -93,7 +93,7 @@ def actuate(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         factors += clamped(p.action[k], p.control_range[k]) * p.gain[k]
     force, bounds = factors[0] + factors[1] * now.length[k] + factors[2] * now.rate[k], p.force_range[k]
     if ti.static(p.has_drives):
-        force, factors[2] = force + now.muscle_force[k, 0], factors[2] + now.muscle_force[k, 1]
+        force, factors[2] = force + now.own_force[k, 0], factors[2] + now.own_force[k, 1]
     now.tension[k] = clamped(force, bounds)
     now.resistance[k] = ti.select((force > bounds[0]) & (force < bounds[1]), -p.is_implicit[k] * factors[2], 0)
 

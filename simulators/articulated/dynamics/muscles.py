@@ -15,7 +15,8 @@ LEAST = 1e-15  # MuJoCo's bound on a divisor
 def activation_rate(control: Value, act: Value, times: Value) -> Value:
     """`times` has the time constants of rising and falling, and the width over which one gives way to the other."""
     rising, falling, width = times
-    excess, level = clamped(control, ti.Vector([0.0, 1.0])) - act, 0.5 + 1.5 * clamped(act, ti.Vector([0.0, 1.0]))
+    excess = clamped(control, ti.Vector([0.0, 1.0])) - act
+    level = 0.5 + 1.5 * ti.math.clamp(act, 0, 1)  # a muscle at rest is on this kink, and gets the mean slope
     share = ti.select(excess > 0, 1.0, 0.0)
     if 2 * abs(excess) < width:
         x = excess / width + 0.5
@@ -66,4 +67,4 @@ def contract_muscle(now: dl.Frame, next: dl.Frame, p: dl.Frame, muscle: int) -> 
     active = peak * now.drive[k] * force_length(offset + scale * now.length[k], shortest, longest)
     passive = passive_peak * passive_force(passive_offset + passive_scale * now.length[k], passive_longest)
     factor, slope = force_velocity(rate_scale * now.rate[k], most)
-    now.muscle_force[k] += ti.Vector([-active * factor - passive, -active * slope * rate_scale])
+    now.own_force[k] += ti.Vector([-active * factor - passive, -active * slope * rate_scale])

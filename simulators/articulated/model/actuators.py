@@ -14,7 +14,16 @@ from difflab.simulators.articulated.model import inputs
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.poses import like
 from difflab.simulators.articulated.model.topology import UNBOUNDED, Tables, is_on
-from difflab.simulators.articulated.model.transmission_kinds import AFFINE, FIXED_GAIN, MUSCLE, ON_JOINT, ON_SITE
+from difflab.simulators.articulated.model.transmission_kinds import (
+    AFFINE,
+    FIXED_GAIN,
+    MUSCLE,
+    ON_JOINT,
+    ON_SITE,
+    PID,
+    pid_activations,
+)
+from difflab.simulators.elements import joined
 
 Values = Mapping[str, Tensor]
 _INTEGRATOR, _EXACT_FILTER, _MUSCLE_DYNAMICS = 1, 3, 4  # MuJoCo's numbers for dynamics,
@@ -26,18 +35,20 @@ _SAME_TIME = 1e-5  # of a timestep. A delay in float32 is that far from a whole 
 def tables(m: Model, t: Tables) -> Tables:
     """None for a robot whose gains multiply the action itself."""
     muscles = np.flatnonzero((m.actuator_gaintype == MUSCLE) | (m.actuator_biastype == MUSCLE))
-    stateful = np.flatnonzero(m.actuator_actadr >= 0)
+    stateful, is_pid = np.repeat(np.arange(len(m.actuator_gear)), m.actuator_actnum), m.actuator_gaintype == PID
     on_ball = (m.actuator_trntype == ON_JOINT) & np.isin(m.actuator_trnid[:, 0], np.flatnonzero(m.jnt_type == BALL))
     from_site = (m.actuator_trntype == ON_SITE) & (m.actuator_trnid[:, 1] >= 0)
     may_be_servo = (m.actuator_gaintype == FIXED_GAIN) & (m.actuator_biastype == AFFINE)
-    may_turn = may_be_servo & (m.actuator_dyntype <= _EXACT_FILTER) & (on_ball | from_site)
+    may_turn = (is_pid | may_be_servo & (m.actuator_dyntype <= _EXACT_FILTER)) & (on_ball | from_site)
     is_plain = inputs.offsets(m).get("ctrl") == 0 and "ctrl_history" not in inputs.default_state(m)
-    if not len(m.actuator_gear) or (is_plain and not (len(muscles) or len(stateful) or may_turn.any())):
+    if not len(m.actuator_gear) or (is_plain and not (len(muscles) or len(stateful) or (may_turn | is_pid).any())):
         return {}
     dynamics, is_limited = m.actuator_dyntype[stateful], m.actuator_actlimited[stateful] & is_on(m, "actuation")
-    return {
+    return _pid_tables(m, t) | {
         "muscle_actuator": muscles,
-        "actuator_act": m.actuator_actadr,
+        "actuator_control": m.actuator_ctrladr,
+        "actuator_act": np.where(is_pid, -1, m.actuator_actadr),
+        "act_is_setpoint": ~is_pid[stateful],
         "act_actuator": stateful,
         "act_is_filter": dynamics != _INTEGRATOR,
         "act_is_muscle": dynamics == _MUSCLE_DYNAMICS,
@@ -48,22 +59,42 @@ def tables(m: Model, t: Tables) -> Tables:
     }
 
 
+def _pid_tables(m: Model, t: Tables) -> Tables:
+    """The numbers of each one's controls of position, velocity and force, and of its two activations. -1 is none."""
+    own = np.flatnonzero(m.actuator_gaintype == PID)
+    if not len(own):
+        return {}
+    has_control, has_act = m.actuator_ctrlspec[own, None] >> np.arange(3) & 1, pid_activations(m)[own]
+    return {
+        "timestep": m.timestep,
+        "pid_actuator": own,
+        "pid_controls": np.where(has_control, m.actuator_ctrladr[own, None] + has_control.cumsum(1) - 1, -1),
+        "pid_acts": np.where(has_act, m.actuator_actadr[own, None] + has_act.cumsum(1) - 1, -1),
+        "pid_is_enabled": t["_is_enabled"][own].astype(float),
+    }
+
+
 def derive(m: Model, t: Tables, values: Values, acc0: Tensor | None) -> dict[str, Tensor]:
     """`acc0` is MuJoCo's: the acceleration that each actuator's unit force causes in qpos0. Only muscles need it."""
     if "act_actuator" not in t:
         return {}
-    found = {"servo_period": _servo_periods(t, values), **_of_activations(m, t, values)}
+    found = {"servo_period": _servo_periods(m, t, values), **_of_activations(m, t, values)}
     if "ctrl_history" in inputs.default_state(m):
-        found["delay_weights"] = _delay_weights(m, values["actuator_delay"])
+        of_controls = np.repeat(np.arange(len(m.actuator_gear)), m.actuator_ctrlnum)
+        found["delay_weights"] = _delay_weights(m, values["actuator_delay"])[:, :, of_controls]
+    if "pid_actuator" in t:
+        terms = joined([values["actuator_gainprm"][..., :1], values["actuator_dynprm"][..., :2]], -1)
+        found["pid_terms"] = terms[:, t["pid_actuator"]]
     return found if acc0 is None else found | _of_muscles(m, t, values, acc0)
 
 
-def _servo_periods(t: Tables, values: Values) -> Tensor:
+def _servo_periods(m: Model, t: Tables, values: Values) -> Tensor:
     """A position servo on a rotation takes its setpoint to within half a turn. The others' period is 0."""
     linear, angular = values["actuator_gear"].split(3, -1)
     turns_site = torch.as_tensor(t["_turns_site"], device=linear.device)
     squared = torch.where(turns_site, angular.square().sum(-1) * ~linear.any(-1), linear.square().sum(-1))
     is_servo = values["actuator_gainprm"][..., 0] == -values["actuator_biasprm"][..., 1]
+    is_servo = is_servo | torch.as_tensor(m.actuator_gaintype == PID, device=linear.device)
     turns = is_servo & (squared * like(squared, t["_may_turn"]) > 0)
     return turns * torch.where(turns, squared, 1).sqrt() * (2 * math.pi)
 

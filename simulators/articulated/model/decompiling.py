@@ -21,6 +21,7 @@ from difflab.simulators.articulated.model.transmission_kinds import (
     JOINT_WRAP,
     ON_SITE,
     ON_TENDON,
+    PID,
     PULLEY_WRAP,
     SITE_WRAP,
 )
@@ -48,7 +49,7 @@ _FIELDS = {  # each array's name after its kind's, and the spec's name for it if
     "tendon": "limited range margin solref_lim=solref_limit solimp_lim=solimp_limit frictionloss stiffness damping "
     "solref_fri=solref_friction solimp_fri=solimp_friction lengthspring=springlength group rgba width matid=material "
     "user=userdata",
-    "actuator": "trntype gaintype biastype group gear gainprm biasprm dynprm ctrllimited ctrlrange forcelimited "
+    "actuator": "trntype gaintype biastype group gear gainprm biasprm dynprm forcelimited "
     "forcerange ctrlspec lengthrange dyntype actlimited actrange actearly cranklength delay user=userdata",
     "sensor": "type objtype reftype datatype needstage dim cutoff noise delay interval intprm user=userdata",
     "numeric": "size",
@@ -282,8 +283,18 @@ class Decompiler:
             kind, (target, site) = m.actuator_trntype[k], m.actuator_trnid[k]
             actuator.target = self.name(_TARGETS.get(kind, "jnt"), target)
             actuator.nsample, actuator.interp = m.actuator_history[k].tolist()
+            self.limit_controls(actuator, k)
             if kind in (CRANK, ON_SITE):
                 setattr(actuator, "slidersite" if kind == CRANK else "refsite", self.name("site", site))
+
+    def limit_controls(self, actuator: Any, k: int) -> None:
+        """The ranges of a `pid`'s velocity and force count wherever they are not empty."""
+        m, first = self.m, self.m.actuator_ctrladr[k]
+        actuator.ctrllimited, actuator.ctrlrange = int(m.actuator_ctrllimited[first]), m.actuator_ctrlrange[first]
+        if m.actuator_gaintype[k] == PID:
+            names = [name for bit, name in enumerate(("ctrl", "vel", "ff")) if m.actuator_ctrlspec[k] >> bit & 1]
+            for control, name in enumerate(names, first):
+                setattr(actuator, f"{name}range", m.actuator_ctrlrange[control] * m.actuator_ctrllimited[control])
 
     def sensors(self) -> None:
         m = self.m

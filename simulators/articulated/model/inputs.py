@@ -43,7 +43,7 @@ def checked(m: Model, inputs: Sequence[str]) -> tuple[str, ...]:
 def sizes(m: Model) -> dict[str, int]:
     """Of the action's parts, in their order."""
     mocaps = len(mocap_bodies(m))
-    counts = len(m.actuator_gear), 3 * mocaps, 4 * mocaps, len(m.dof_jntid), 6 * len(m.body_mass)
+    counts = len(m.actuator_ctrlrange), 3 * mocaps, 4 * mocaps, len(m.dof_jntid), 6 * len(m.body_mass)
     return {name: counts[_NAMES.index(name)] for name in m.inputs}
 
 
@@ -77,10 +77,10 @@ def default_state(m: Model) -> dict[str, Any]:
     mocaps = mocap_bodies(m)
     samples = m.actuator_history[:, 0].max(initial=0) if "actuator_delay" in m.optional else 0
     others = {
-        "act": np.zeros(np.count_nonzero(m.actuator_actadr >= 0)),
+        "act": np.zeros(m.actuator_actnum.sum()),
         "mocap_pos": m.body_pos[mocaps],
         "mocap_quat": m.body_quat[mocaps],
-        "ctrl_history": np.zeros((len(m.actuator_gear), samples)),
+        "ctrl_history": np.zeros((len(m.actuator_ctrlrange), samples)),
     }
     needed = {name: field for name, field in others.items() if field.size}
     return {"qpos": m.qpos0, "qvel": np.zeros(len(m.dof_jntid))} | needed

@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from difflab.simulators.articulated.model.transmission_kinds import ADHESION, INTRICATE, is_intricate
+from difflab.simulators.articulated.model.transmission_kinds import (
+    ADHESION,
+    INTRICATE,
+    PID,
+    is_intricate,
+    pid_activations,
+)
 
 _HARMLESS = {"energy", "fwdinv", "invdiscrete"}  # flags that only add to what MuJoCo reports
 _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
@@ -72,11 +78,12 @@ def _elements(mujoco: Any, m: Any, model: Any) -> Iterator[str]:
     yield from others("a {} equality", "eq", mujoco.mjtEq, m.eq_type, "connect weld joint tendon", m.eq_active0 != 0)
     transmissions = "joint jointinparent tendon site slidercrank body"
     yield from others("a {} transmission", "actuator", mujoco.mjtTrn, m.actuator_trntype, transmissions)
-    dynamics = "none integrator filter filterexact muscle"
+    dynamics = "none integrator filter filterexact muscle pid"
     yield from others("dyntype {}", "actuator", mujoco.mjtDyn, m.actuator_dyntype, dynamics)
-    is_irregular = m.actuator_actnum != (m.actuator_dyntype != mujoco.mjtDyn.mjDYN_NONE)
+    is_single = m.actuator_dyntype != mujoco.mjtDyn.mjDYN_NONE
+    is_irregular = m.actuator_actnum != np.where(m.actuator_gaintype == PID, pid_activations(m).sum(1), is_single)
     yield from _first(model, "an actdim that is not its dyntype's", "actuator", is_irregular)
-    yield from others("gaintype {}", "actuator", mujoco.mjtGain, m.actuator_gaintype, "fixed affine muscle")
+    yield from others("gaintype {}", "actuator", mujoco.mjtGain, m.actuator_gaintype, "fixed affine muscle pid")
     yield from others("biastype {}", "actuator", mujoco.mjtBias, m.actuator_biastype, "none affine muscle")
     kinds, targets = mujoco.mjtTrn, m.actuator_trnid[:, 0]
     in_parent = m.actuator_trntype == kinds.mjTRN_JOINTINPARENT
@@ -88,7 +95,7 @@ def _elements(mujoco: Any, m: Any, model: Any) -> Iterator[str]:
     is_coupling = (m.eq_type == mujoco.mjtEq.mjEQ_TENDON) & (m.eq_active0 != 0)
     is_held = np.isin(np.arange(m.ntendon), [m.eq_obj1id[is_coupling], m.eq_obj2id[is_coupling]])
     yield from _first(model, INTRICATE, "tendon", ((m.tendon_limited != 0) | is_driven | is_held) & is_intricate(model))
-    for name, (kind, what, entries) in _unsimulated_entries(model).items():
+    for name, kind, what, entries in _unsimulated_entries(model):
         yield from _first(model, what, kind, entries & (getattr(m, name) != 0))
 
 
@@ -100,21 +107,27 @@ def _first(model: Any, what: str, kind: str, is_so: Any) -> list[str]:
     ]
 
 
-def _unsimulated_entries(model: Any) -> dict[str, tuple[str, str, Any]]:
-    """For some parameters: their kind of element, a feature, and the entries that switch it on unless they are 0."""
-    of_tendons = "tendon", INTRICATE, is_intricate(model)
-    found = dict.fromkeys(("tendon_stiffness", "tendon_damping", "tendon_frictionloss"), of_tendons)
+def _unsimulated_entries(model: Any) -> list[tuple[str, str, str, Any]]:
+    """For some parameters: the name, its kind of element, a feature, and the entries that switch it on unless 0."""
+    number = np.arange(model.actuator_gainprm.shape[1])
     is_implicit = (model.actuator_trntype == ADHESION) & (model.integrator == "implicitfast")
-    for part in ("gain", "bias"):
-        kinds, number = getattr(model, f"actuator_{part}type")[:, None], np.arange(model.actuator_gainprm.shape[1])
-        entries = is_implicit[:, None] & (kinds != 0) & (number == 2)
-        found[f"actuator_{part}prm"] = "actuator", "adhesion that depends on velocity, under implicitfast", entries
-    return found
+    damped = "actuator", "adhesion that depends on velocity, under implicitfast"
+    lacks_slew, lacks_integral = (model.actuator_gaintype == PID) & ~pid_activations(model).T
+    return [
+        *(
+            (f"tendon_{own}", "tendon", INTRICATE, is_intricate(model))
+            for own in ("stiffness", "damping", "frictionloss")
+        ),
+        ("actuator_gainprm", *damped, np.outer(is_implicit & (model.actuator_gaintype != 0), number == 2)),
+        ("actuator_biasprm", *damped, np.outer(is_implicit & (model.actuator_biastype != 0), number == 2)),
+        ("actuator_dynprm", "actuator", "a slewmax without an activation", np.outer(lacks_slew, number == 1)),
+        ("actuator_gainprm", "actuator", "a ki without an activation", np.outer(lacks_integral, number == 0)),
+    ]
 
 
 def refuse_parameters(model: Any, values: Mapping[str, Tensor]) -> None:
     """Values that would be refused in a file. Each has a leading axis."""
-    for name, (kind, what, entries) in _unsimulated_entries(model).items():
-        if entries.any():
+    for name, kind, what, entries in _unsimulated_entries(model):
+        if entries.any() and name in values:
             for found in _first(model, what, kind, entries & (values[name] != 0).any(0).cpu().numpy()):
                 raise ValueError(f"{name} asks for what Articulated does not simulate: {found}. Leave that entry at 0.")

@@ -6,8 +6,15 @@ import numpy as np
 
 ON_JOINT, IN_PARENT, CRANK, ON_TENDON, ON_SITE, ADHESION = range(6)  # transmissions
 FIXED_GAIN, AFFINE, MUSCLE = range(3)  # gains. The last two are also biases.
+PID = 5  # a gain
 JOINT_WRAP, PULLEY_WRAP, SITE_WRAP, SPHERE_WRAP, CYLINDER_WRAP, SPOOL_WRAP = range(1, 7)
 INTRICATE = "a tendon with a spool, a wrapping chain or capstan friction"
+
+
+def pid_activations(m: Any) -> Any:
+    """For each actuator: whether it has a `pid`'s activation for its setpoint, and that for its integral."""
+    has_any = (m.actuator_gaintype == PID) & (m.actuator_actnum > 0)
+    return has_any[:, None] & (np.c_[m.actuator_dynprm[:, 1], m.actuator_gainprm[:, 0]] > 0)
 
 
 def is_spatial(m: Any) -> Any:

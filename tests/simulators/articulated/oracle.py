@@ -43,7 +43,8 @@ class Run:
         history = rest.get("ctrl_history", np.zeros((m.nu, m.actuator_history[:, 0].max(initial=0))))
         for k in np.flatnonzero(m.actuator_delay):
             samples = m.actuator_history[k, 0]
-            d.history[m.actuator_historyadr[k] + 2 + samples :][:samples] = history[k, :samples][::-1]
+            own = history[m.actuator_ctrladr[k] :][: m.actuator_ctrlnum[k], :samples]
+            d.history[m.actuator_historyadr[k] + 2 + samples :][: own.size] = own.T[::-1].ravel()
         states, histories, self.constraints, exact = [np.r_[qpos, qvel, d.act]], [history], [], []
         for action in ctrl:
             parts = [getattr(d, name).reshape(-1) for name in inputs]

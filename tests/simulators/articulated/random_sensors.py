@@ -68,7 +68,7 @@ def _sensors(maker, m):
     for tendon in map(m.tendon, range(m.ntendon)):
         kinds = ["pos", "vel", "actuatorfrc", *OF_LIMITS.split() * int(m.tendon_limited[tendon.id])]
         yield from (sensor(f"tendon{kind}", tendon=tendon.name) for kind in kinds)
-    for k in range(m.nu):
+    for k in range(m.nactuator):
         yield from (sensor(f"actuator{kind}", actuator=f"actuator{k}") for kind in ("pos", "vel", "frc"))
     for kind in OF_FRAMES.split() * 2:
         yield sensor(f"frame{kind}", **frame("obj"), **(frame("ref") if "acc" not in kind and maker.maybe(1) else {}))

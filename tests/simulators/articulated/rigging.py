@@ -121,6 +121,11 @@ class Rigger:
             interpolation = self.pick(["zoh", "linear", "cubic"])
             changed(actuator, nsample=self.pick([1, 4, 7]), delay=self.between(0.001, 0.015), interp=interpolation)
 
+    def pid(self, tendons):
+        signature = self.pick(["pos", "pos vel", "pos vel ff"])
+        terms = {"ki": self.maybe(2), "imax": self.maybe(0.01), "slewmax": self.maybe(5)}
+        add(self.actuators, "pid", tendon=self.pick(tendons), input=signature, kp=2, kv=0.1, **terms)
+
     def xml(self):
         for body in self.bodies:
             changed(body, gravcomp=self.maybe(self.between(0, 1.2), 0.3))
@@ -144,4 +149,6 @@ class Rigger:
         for actuator in actuators:
             compiled = m.actuator(actuator.get("name"))
             self.drive(actuator, compiled.length0[0], compiled.acc0[0] > 0.5)
+        if self.maybe(1, 0.3):
+            self.pid(tendons)
         return ElementTree.tostring(self.root, "unicode")

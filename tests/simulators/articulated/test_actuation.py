@@ -170,6 +170,32 @@ def test_a_servo_on_a_ball_follows_its_setpoint_through_whole_turns(dynamics, in
     close(found[:, 0], torch.tensor(run.states), 1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("integrator", INTEGRATORS)
+@pytest.mark.parametrize("joint", ["hinge", "ball"])
+@pytest.mark.parametrize(
+    "pid",
+    [
+        "",
+        'input="vel ff" velrange="-3 9" ffrange="-2 1"',
+        'input="pos vel ff" posrange="-1 8" ki="3" imax="0.02" delay="0.005" nsample="4" interp="linear"',
+        'input="pos" slewmax="30"',
+        'input="pos ff" slewmax="30" ki="5" forcerange="-9 9"',
+    ],
+)
+def test_a_pid_is_mujocos_and_is_saved(pid, joint, integrator, tmp_path):
+    servos = f'<pid joint="hinge" gear="1 0 1" kp="5" kv="1" {pid}/><motor joint="hinge" ctrlrange="0 1"/>'
+    before = f'<option integrator="{integrator}"/>'
+    m = oracle.converged(model(before=before, joint=f'type="{joint}"', after=f"<actuator>{servos}</actuator>"))
+    m.actuator_actearly[0] = "forcerange" in pid
+    ctrl = np.linspace(0, 10, 300)[:, None] * np.random.default_rng(0).uniform(0.8, 1, (300, m.nu))
+    robot, run = Articulated(m, dtype=torch.float64), oracle.Run(m, m.qpos0, np.zeros(m.nv), ctrl)
+    close(oracle.states_of(robot, m.qpos0, np.zeros(m.nv), ctrl[:, None])[:, 0], torch.tensor(run.states), 1e-9)
+    assert oracle.gradient_error(m, robot, run, 20) < 1e-5
+    saved = mujoco.MjModel.from_xml_path(str(robot.save(tmp_path / "pid.xml")))
+    close(torch.tensor(oracle.Run(saved, m.qpos0, np.zeros(m.nv), ctrl).states), torch.tensor(run.states), 1e-9)
+
+
 def with_parameters(m, given):
     for name, value in given.items():
         own = torch.nn.functional.normalize(value, dim=1) if name.endswith("quat") else value

@@ -6,6 +6,7 @@ import torch
 from difflab.simulators import Articulated
 from tests.contract import SimulatorContract
 from tests.simulators.articulated import oracle
+from tests.simulators.articulated.test_actuation import PUPPET
 
 CREATURE = """
 <mujoco>
@@ -98,6 +99,14 @@ class TestImplicitInAFluid(Contract):
 @pytest.mark.slow
 class TestRungeKutta(Contract):
     xml = CREATURE.format(option='integrator="RK4"', trunk="sphere", toy="capsule", dimension=4, equality="weld")
+
+
+@pytest.mark.slow
+class TestPuppet(Contract):
+    """It has muscles, spatial tendons, a mocap body and delays. One that holds its control would be on a jump."""
+
+    steps = 20
+    xml = PUPPET.format(integrator="Euler").replace('delay="0.008"', 'delay="0.007"').replace("0.4 0.08", "0.4 0.04")
 
 
 @pytest.mark.slow

@@ -55,7 +55,6 @@ def driven(actuator):
         ("wrapping chain", {"world": IDLERS, "after": BELT.format('stiffness="1"')}),
         (r"tendon armature \('cord'\)", {"after": CORD.format('armature="1"')}),
         ("dyntype user", driven('general joint="hinge" dyntype="user"')),
-        ("gaintype pid", driven('pid joint="hinge" kp="1"')),
         ("gaintype dcmotor", driven('dcmotor joint="hinge" motorconst="1" resistance="1"')),
         ("so3 transmission", {"joint": 'type="ball"', **driven('orientation joint="hinge"')}),
         ("actuator armature", driven('motor joint="hinge" armature="1"')),
