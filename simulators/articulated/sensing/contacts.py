@@ -77,7 +77,8 @@ def sorting_key(now: dl.Frame, p: dl.Frame, c: Value) -> Value:
     asked = ti.select(p.reduce == BY_DISTANCE, now.distance[c], 0)
     asked = ti.select(p.reduce == BY_FORCE, -now.block_wrench[c].norm_sqr(), asked)
     low, high = ti.min(tip, base), ti.max(tip, base)
-    return ti.Vector([asked, p.geom_body[low], p.geom_body[high], low, high, c])
+    first = ti.select(usual_sign(now, p, c) > 0, base, tip)
+    return ti.Vector([asked, p.geom_body[low], p.geom_body[high], first, tip + base - first, c])
 
 
 @func

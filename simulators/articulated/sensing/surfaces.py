@@ -60,6 +60,10 @@ def _geoms_of(m: Model, kind: int, number: int) -> Any:
 def contact_reading(instrument: Instrument, s: Sensor) -> Reading:
     m, t, (bits, reduce, *_) = instrument.m, instrument.t, s.options
     first, second = _geoms_of(m, s.kind, s.object), _geoms_of(m, s.reference_kind, s.reference)
+    explicit = np.stack([m.pair_geom1, m.pair_geom2])
+    is_rigid = np.equal(*m.body_weldid[m.geom_bodyid[explicit]])  # such a contact has no force, and is not looked for
+    if (is_rigid & (first[explicit] & second[explicit[::-1]]).any(0)).any():
+        raise UnreadableError("the contacts of a <pair> whose geoms cannot move against each other")
     places, width = _asked_places(contacts.FIELD_SIZES, bits), sum(contacts.FIELD_SIZES)
     slots, sides = s.size // len(places), (contacts.ON_FIRST * first + contacts.ON_SECOND * second)[t["_geoms"]]
     names = {

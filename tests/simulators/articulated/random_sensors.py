@@ -32,7 +32,11 @@ def with_sensors(seed):
         actuator.set("name", f"actuator{k}")
     for site in (site for site in root.iter("site") if site.get("name") in maker.bodies):
         site.attrib |= {"type": maker.pick(SHAPES[:-1]), "size": text(maker.between(0.03, 0.15, 3))}
-    root.append(ElementTree.fromstring(tag("sensor", *_sensors(maker, _compiled(root)))))
+    m = _compiled(root)
+    for pair in root.findall("contact/pair"):  # contact sensors refuse one that is rigid
+        if len({m.body_weldid[m.geom(pair.get(side)).bodyid[0]] for side in ("geom1", "geom2")}) == 1:
+            root.find("contact").remove(pair)
+    root.append(ElementTree.fromstring(tag("sensor", *_sensors(maker, m))))
     return oracle.converged(_compiled(root))
 
 
