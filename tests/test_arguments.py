@@ -157,7 +157,8 @@ def test_the_table_has_every_public_class():
     public = {getattr(module, name) for module in (simulators, controllers, vision) for name in module.__all__}
     left = set(filter(inspect.isclass, public)) - {row[0] for row in (*TABLE, *SHAPES)}
     left -= {simulators.FromScene, simulators.Scene}  # which are only subclassed
-    assert left == {controllers.Trainer, controllers.ActorCritic, Classifier, Tool}  # which have tests of their own
+    # These have tests of their own.
+    assert left == {controllers.Trainer, controllers.ActorCritic, controllers.ILQR, Classifier, Tool}
 
 
 @pytest.mark.parametrize(("kind", "samples", "name", "value"), cases(has_gradient=True))

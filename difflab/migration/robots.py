@@ -54,7 +54,6 @@ def _without_later_features(stored: types.SimpleNamespace) -> dict[str, Any]:
     }
 
 
-def add_stored_sites(state_dict: dict[str, Any], prefix: str, robot: Any) -> None:
-    """The places of a spatial tendon's sites were no parameter."""
-    if hasattr(robot, "site_pos"):
-        state_dict.setdefault(prefix + "site_pos", robot.site_pos.detach())
+def add_stored_sites(robot: Any, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    """A hook for `load_state_dict`. The places of a spatial tendon's sites were no parameter."""
+    state_dict.setdefault(prefix + "site_pos", robot.site_pos.detach())

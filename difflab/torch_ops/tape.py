@@ -74,7 +74,7 @@ class Tape:
 
 
 @dataclasses.dataclass(frozen=True)
-class _LoneLaunch(Primitive):
+class LoneLaunch(Primitive):
     """One launch of a tape, on a tape of its own, so that `gradcheck` can try it alone."""
 
     kernel: Callable[..., Any]
@@ -82,10 +82,10 @@ class _LoneLaunch(Primitive):
     arguments: tuple[object, ...] = dataclasses.field(compare=False)  # with None for each tensor
 
     @staticmethod
-    def of(kernel: Callable[..., Any], adjoint: Any, given: Sequence[object]) -> tuple["_LoneLaunch", Call]:
+    def of(kernel: Callable[..., Any], adjoint: Any, given: Sequence[object]) -> tuple["LoneLaunch", Call]:
         others = tuple(None if isinstance(value, Tensor) else value for value in given)
         tensors = [value.detach().clone() for value in given if isinstance(value, Tensor)]
-        return _LoneLaunch(kernel, adjoint, others), Call(tensors)
+        return LoneLaunch(kernel, adjoint, others), Call(tensors)
 
     @property
     def name(self) -> str:
@@ -95,7 +95,7 @@ class _LoneLaunch(Primitive):
     def input_names(self) -> Sequence[str]:
         return [name for name, kind in kernel_of(self.kernel).kinds.items() if kind == "array"]
 
-    def __call__(self, *inputs: Tensor, integers: Sequence[int] = (), reals: Sequence[float] = ()) -> list[Tensor]:
+    def run_on_copies(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         copies, kinds = [tensor.clone() for tensor in inputs], kernel_of(self.kernel).kinds.values()
         rest = iter(copies)
         with Tape() as tape:
@@ -139,7 +139,7 @@ class _TorchGuard(TorchFunctionMode):
             if log is not None:
                 self._launches[kernel] += 1
                 if self._launches[kernel].bit_count() == 1:  # the 1st, 2nd, 4th...: copies of all would be quadratic
-                    log.append(_LoneLaunch.of(kernel, adjoint, arguments))
+                    log.append(LoneLaunch.of(kernel, adjoint, arguments))
             self.recorder.launch(kernel_of(kernel), None if adjoint is None else kernel_of(adjoint), arguments)
 
     def take_over(self, operation: Primitive, call: Call) -> list[Tensor]:

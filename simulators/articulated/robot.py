@@ -114,6 +114,8 @@ class Articulated(dl.Simulator):
             device=device,
         )
         self.parameter_values()
+        if "site_pos" in names:
+            self.register_load_state_dict_pre_hook(robots.add_stored_sites)
 
     def __getstate__(self) -> dict[str, Any]:
         """The tables are made again, so that a pickle does not depend on their layout."""
@@ -124,10 +126,6 @@ class Articulated(dl.Simulator):
         model = robots.model(state["_model"])
         super().__setstate__(state | {"_model": model, "_tables": derived.tables_of(model)})
         self._observation = Observation(model, self._tables, self._observed)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        robots.add_stored_sites(state_dict, prefix, self)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def initial_state(self, batch: int = 1, *, keyframe: str | int | None = None, **fields: Quantity) -> dl.State:
         """A state at step 0, from the defaults or the `keyframe` with that name or number, and any `fields`."""

@@ -382,7 +382,7 @@ def test_further_derivatives_are_refused(take, message):
         take(loss_of(end_of(logistic(), 2)))(torch.rand(4, **DOUBLE))
 
 
-@pytest.mark.parametrize("kind", ["billiards", "rigid bodies"])
+@pytest.mark.parametrize("kind", ["billiards", pytest.param("rigid bodies", marks=pytest.mark.slow)])
 def test_a_ball_that_bounces_under_gravity_has_its_closed_form(kind):
     """It falls from a height with some speed, and bounces once."""
     radius, steps, dt = 0.05, 50, 0.01

@@ -17,6 +17,7 @@ from difflab.simulation.checking.second_order import gradient_of
 from difflab.torch_ops.advance import Advance
 from difflab.torch_ops.bridge import results_of
 from difflab.torch_ops.primitive import Call, Primitive
+from difflab.torch_ops.tape import LoneLaunch
 
 _SAMPLES = 12
 _SINGLE_PRECISION = (
@@ -122,6 +123,8 @@ def _whole(operation: Primitive, call: Call, tolerance: float, method: _Method) 
     def evaluate(values: Values) -> list[Tensor]:
         inputs = [values.get(name, given) for name, given in zip(names, call.inputs, strict=True)]
         with torch.random.fork_rng(devices=[]):  # so that `ti.random` repeats
+            if isinstance(operation, LoneLaunch):
+                return operation.run_on_copies(inputs)
             return results_of(operation, inputs, call.integers, call.reals)
 
     floats = {name: given for name, given in zip(names, call.inputs, strict=True) if given.is_floating_point()}
