@@ -39,14 +39,14 @@ def by_lbfgs(example: pendulum.FitPendulum) -> None:
 
 
 def compare(example: fitting.LeastSquares, metric: str, descent: Callable[..., None]) -> None:
-    """In CPU time, each after a first run."""
+    """Each after a first run."""
     start = {name: weight.clone() for name, weight in example.state_dict().items()}
     for method, fit in (("least squares", by_least_squares), ("descent", descent)):
         for _ in range(2):
             example.load_state_dict(start)
-            before = time.process_time()
+            before = time.perf_counter()
             fit(example)
-            seconds = time.process_time() - before
+            seconds = time.perf_counter() - before
         with torch.no_grad():
             print(f"{example.name()} by {method}: {seconds:.2f} s, {metric} {example.measure()[metric]:.3g}")
 
