@@ -115,7 +115,7 @@ class Articulated(dl.Simulator):
         )
         self.parameter_values()
         if "site_pos" in names:
-            self.register_load_state_dict_pre_hook(robots.add_stored_sites)
+            self.register_load_state_dict_pre_hook(robots.add_stored_sites)  # type: ignore[no-untyped-call]
 
     def __getstate__(self) -> dict[str, Any]:
         """The tables are made again, so that a pickle does not depend on their layout."""
