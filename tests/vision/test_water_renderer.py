@@ -244,3 +244,10 @@ def test_a_periodic_tank_has_no_walls(tilt):
     tank = Tank(32, boundary="periodic", depth=0.02)
     camera, height = WaterRenderer.of(tank, torch.full((3, 32, 32), 0.5), tilt=(tilt, 0)), ripple(tank).height
     close(camera(height.roll(5, 1)), camera(height).roll(5, 2), 2e-3)
+
+
+def test_a_tanks_camera_may_be_nearer_than_a_metre():
+    tank, floor = Tank(8, cell=0.002), torch.rand(3, 16, 16)
+    near = WaterRenderer.of(tank, floor, distance=0.05)
+    height = 1e-4 * torch.randn(1, 8, 8)
+    assert not torch.equal(near(height), WaterRenderer.of(tank, floor)(height))

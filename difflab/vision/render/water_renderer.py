@@ -119,7 +119,8 @@ class WaterRenderer(Renderer):
         keywords.setdefault("dtype", tank.dtype)
         keywords.setdefault("device", tank.device)
         keywords.setdefault("attenuation", _ATTENUATION_IN_METRES)
-        renderer = cls(floor, periodic=getattr(tank, "boundary", None) == "periodic", **keywords)
+        cell = float(tank.parameter_values()["cell"].detach())  # until the floor's size is known
+        renderer = cls(floor, pixel_size=cell, periodic=getattr(tank, "boundary", None) == "periodic", **keywords)
         flat = tank.initial_state().height
         renderer._check_proportions(flat)
         for name, length in renderer._lengths(tank.parameter_values(), flat).items():
