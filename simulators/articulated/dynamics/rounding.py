@@ -10,6 +10,7 @@ from difflab.simulators.articulated.spatial import bookkeeping, epsilon, is_sing
 OF_PIVOTS, OF_VELOCITY, OF_PLACES = range(3)
 # Measured, so that 20 steps stay well within 1e-3 of float64.
 _MOST_ROUNDING = 1e-3, 3e-4, 1e-4
+_MOST_OF_BOTH = 1e-4  # a hard landing rounds the velocity this much once, and poor pivots do so at every substep
 _LONGEST_LEVER = 0.3  # a coordinate counts as a place with a lever of this length
 
 
@@ -57,3 +58,5 @@ def judge_rounding(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
         for kind in ti.static(range(3)):
             if not now.rounding[kind] <= _MOST_ROUNDING[kind]:
                 now.needs_float64 = 1
+        if ti.min(now.rounding[OF_PIVOTS], now.rounding[OF_VELOCITY]) > _MOST_OF_BOTH:
+            now.needs_float64 = 1
