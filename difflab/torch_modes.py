@@ -48,6 +48,12 @@ def any_has_tangent(tensors: Iterable[Tensor]) -> bool:
     return torch_internals.is_in_forward_mode() and any(map(has_tangent, tensors))
 
 
+def tangent_or_zeros(tensor: Tensor) -> Tensor:
+    """Detached."""
+    tangent = torch_internals.tangent_of(tensor)
+    return torch.zeros_like(tensor.detach()) if tangent is None else tangent.detach()
+
+
 def has_derivative(tensor: Tensor) -> bool:
     """In either mode. Work may be left out only for a tensor that has none."""
     return tensor.requires_grad or has_tangent(tensor)

@@ -27,7 +27,7 @@ from difflab.runtime.stages.traced_step import TracedStep
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Stepper
 from difflab.simulation.physical import Checked
-from difflab.torch_modes import OutsideTangents, full_precision, has_derivative, has_tangent
+from difflab.torch_modes import OutsideTangents, full_precision, has_derivative, has_tangent, tangent_or_zeros
 from difflab.torch_ops.advance import Advance
 from difflab.torch_ops.compiling import NoCopiesError
 
@@ -221,11 +221,7 @@ def _arrays_of_copies(
 
 
 def _is_same_dual(found: Tensor, expected: Tensor) -> bool:
-    def parts(dual: Tensor) -> tuple[Tensor, Tensor]:
-        tangent = torch_internals.tangent_of(dual)
-        return dual.detach(), torch.zeros_like(dual.detach()) if tangent is None else tangent.detach()
-
-    pairs = zip(parts(found), parts(expected), strict=True)
+    pairs = (found.detach(), expected.detach()), (tangent_or_zeros(found), tangent_or_zeros(expected))
     return found.shape[1:] == expected.shape[1:] and all(repeats(*torch.broadcast_tensors(*pair)) for pair in pairs)
 
 

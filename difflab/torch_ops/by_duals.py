@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from difflab import torch_internals
-from difflab.torch_modes import recordable
+from difflab.torch_modes import recordable, tangent_or_zeros
 from difflab.torch_ops import bridge
 from difflab.torch_ops.transforms import Direction, Tangents
 
@@ -38,7 +38,9 @@ def gradient_tangents_of(
         if reached:
             with torch.autograd.set_multithreading_enabled(False):  # a checkpoint must still see `tangents_recorded`
                 found = torch.autograd.grad(reached, sources, weights, allow_unused=True)
-        return _tangents(results), list(map(_tangent, found, sources))
+        pairs = zip(found, sources, strict=True)
+        pulled = [torch.zeros_like(leaf) if own is None else tangent_or_zeros(own) for own, leaf in pairs]
+        return _tangents(results), pulled
 
 
 def _dual(value: Tensor, tangent: Tensor | None) -> Tensor:
@@ -46,9 +48,4 @@ def _dual(value: Tensor, tangent: Tensor | None) -> Tensor:
 
 
 def _tangents(results: Sequence[Tensor]) -> Tangents:
-    return [_tangent(own, own) if own.is_floating_point() else None for own in results]
-
-
-def _tangent(dual: Tensor | None, like: Tensor) -> Tensor:
-    tangent = None if dual is None else torch_internals.tangent_of(dual)
-    return torch.zeros_like(like.detach()) if tangent is None else tangent.detach()
+    return [tangent_or_zeros(own) if own.is_floating_point() else None for own in results]

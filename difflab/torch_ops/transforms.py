@@ -284,16 +284,24 @@ class _WithTangents(torch.autograd.Function):
         return (*tangents, *outputs), (*(None if own is None else 0 for own in tangents), *[None] * len(outputs))
 
 
-class _Tangent(torch.autograd.Function):
+class _Derivative(torch.autograd.Function):
+    """A node whose first argument is a `_Point`."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        _keep(ctx, inputs[0], inputs[1:])
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Sequence[Any], point: _Point, *given: Tensor | None) -> Any:
+        return _looped(cls, info, axes, point, given)
+
+
+class _Tangent(_Derivative):
     """From the inputs, the outputs and the inputs' tangents, to the results' tangents."""
 
     @staticmethod
     def forward(point: _Point, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         return tuple(point.rules.tangents(*point.split(_packed(given))))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _keep(ctx, inputs[0], inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
@@ -306,12 +314,8 @@ class _Tangent(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         raise RuntimeError(_NO_TANGENT_OF_TANGENT)
 
-    @staticmethod
-    def vmap(info: Any, axes: Sequence[Any], point: _Point, *given: Tensor | None) -> Any:
-        return _looped(_Tangent, info, axes, point, given)
 
-
-class _Gradient(torch.autograd.Function):
+class _Gradient(_Derivative):
     """From the inputs, the outputs and the seeds, to the wanted gradients."""
 
     @staticmethod
@@ -343,12 +347,8 @@ class _Gradient(torch.autograd.Function):
         found = _gradient_tangents(point.rules, inputs, outputs, seeds, point.wanted, Direction(of_inputs, of_seeds))[1]
         return tuple(own for own, want in zip(found, point.wanted, strict=True) if want)
 
-    @staticmethod
-    def vmap(info: Any, axes: Sequence[Any], point: _Point, *given: Tensor | None) -> Any:
-        return _looped(_Gradient, info, axes, point, given)
 
-
-class _GradientTangent(torch.autograd.Function):
+class _GradientTangent(_Derivative):
     """From the inputs, the outputs, the seeds and a `Direction`, to the tangents of the results and gradients."""
 
     @staticmethod
@@ -356,10 +356,6 @@ class _GradientTangent(torch.autograd.Function):
         inputs, outputs, rest = point.split(given)
         seeds, direction = _seeds_and_direction(point, rest)
         return tuple(point.rules.gradient_tangents(inputs, outputs, seeds, point.wanted, direction))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _keep(ctx, inputs[0], inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
@@ -374,10 +370,6 @@ class _GradientTangent(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         raise RuntimeError(NO_THIRD_DERIVATIVES)
-
-    @staticmethod
-    def vmap(info: Any, axes: Sequence[Any], point: _Point, *given: Tensor | None) -> Any:
-        return _looped(_GradientTangent, info, axes, point, given)
 
 
 def _seeds_and_direction(point: _Point, rest: Sequence[Any]) -> tuple[Tangents, Any]:
