@@ -57,7 +57,7 @@ def _package_name(folder: Path) -> str | None:
 
 def convert_mesh(path: Path, folder: Path) -> Path:
     """The file itself if MuJoCo reads it, or else a copy in `folder`, in metres."""
-    if path.suffix.lower() in (".obj", ".msh") or _is_small_binary_stl(path):
+    if path.suffix.lower() == ".msh" or _is_plain_obj(path) or _is_small_binary_stl(path):
         return path
     try:
         import trimesh
@@ -77,6 +77,15 @@ def convert_mesh(path: Path, folder: Path) -> Path:
     copy.parent.mkdir(exist_ok=True)
     mesh.export(copy)
     return copy
+
+
+def _is_plain_obj(path: Path) -> bool:
+    """MuJoCo reads the faces of only the first object or group, and none if only some have normals."""
+    if path.suffix.lower() != ".obj":
+        return False
+    text = path.read_bytes()
+    faces = text[text.find(b"\nf ") : text.rfind(b"\nf ")]
+    return not re.search(rb"\n[og]\s", faces) and not (b"/" in faces and re.search(rb"\nf [^/\n]*\n", faces))
 
 
 def _is_small_binary_stl(path: Path) -> bool:

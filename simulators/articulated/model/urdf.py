@@ -20,6 +20,9 @@ _STAND_IN_MASS, _STAND_IN_RADIUS = 1e-2, 1e-2  # kg and m, for a joint that woul
 _POINT_RADIUS = 1e-4  # m: the least extent of a link's mass along any axis
 _LEAST_MOMENT = 1e-13  # MuJoCo refuses any much smaller
 _HIDDEN_GROUP = 3
+_OVERLAP = 1e-4  # m. Links that are less deep in each other only touch, as closed fingers do.
+_SIZES = {"box": "size", "cylinder": "radius length", "capsule": "radius", "sphere": "radius", "mesh": ""}
+_KNOWN_SHAPES = "box, cylinder, capsule, sphere or mesh"
 _MOMENTS = {"ixx": (0, 0), "iyy": (1, 1), "izz": (2, 2), "ixy": (0, 1), "ixz": (0, 2), "iyz": (1, 2)}
 _DRIVEN = "joint", "gap_joint", "flexJoint", "rollJoint", "leftJoint", "rightJoint"  # a transmission's tags
 
@@ -34,6 +37,9 @@ def is_urdf(path: Path) -> bool:
 def read_urdf(mujoco: Any, path: Path, scratch: Path, has_free_base: bool) -> Any:
     """Returns an MjSpec. Converted meshes go into the folder `scratch`, which must last until that is compiled."""
     robot = _parse(path)
+    _mend_limits(robot)
+    _mend_shapes(robot)
+    _float_in_world(robot)
     compiler = _child(_child(robot, "mujoco"), "compiler")
     _resolve_meshes(robot, path, compiler.attrib.pop("meshdir", ""), scratch)
     compiler.attrib |= {"fusestatic": "false", "strippath": "false"}
@@ -50,6 +56,7 @@ def read_urdf(mujoco: Any, path: Path, scratch: Path, has_free_base: bool) -> An
     _allow_open_meshes(mujoco, spec)
     _exclude_base_contacts(spec)
     _add_motors(mujoco, spec, robot)
+    _exclude_overlaps(mujoco, spec)
     return spec
 
 
@@ -72,6 +79,8 @@ def _parse(path: Path) -> Element:
     values = (value for element in robot.findall("link//*") + robot.findall("joint//*") for _, value in element.items())
     if path.suffix == ".xacro" or any("${" in value for value in values):
         raise ValueError(f"it has xacro's macros. Expand them first: xacro {path.name} > robot.urdf")
+    if robot.find("link") is None:
+        raise ValueError("it has no <link>. Give the URDF that describes the robot's links and joints.")
     for element in robot.findall("link//*") + robot.findall("joint//*"):
         _tidy_numbers(element)
     for joint in robot.findall("joint"):
@@ -85,6 +94,50 @@ def _tidy_numbers(element: Element) -> None:
     for name in {"xyz", "rpy", "scale", "lower", "upper"} & element.attrib.keys():
         text = re.sub(r"\$\(optenv \w+ ([^)]*)\)", r"\1", element.attrib[name])
         element.set(name, " ".join(number.rstrip(".") for number in text.replace(",", " ").split()[:3]))
+
+
+def _mend_limits(robot: Element) -> None:
+    """A bound that is left out is 0, and an effort that is not positive is no limit."""
+    for joint in robot.findall("joint[limit]"):
+        limit = _child(joint, "limit")
+        if {"lower", "upper"} & limit.attrib.keys():
+            if joint.get("type") == "spherical":
+                raise ValueError(f"the spherical joint {joint.get('name')!r} has bounds. Remove its lower and upper.")
+            limit.attrib = {"lower": "0", "upper": "0"} | limit.attrib
+        if float(limit.get("effort", 0)) < 0:
+            del limit.attrib["effort"]
+
+
+def _mend_shapes(robot: Element) -> None:
+    """Leaves out those that have no extent, and any name that an earlier one has."""
+    names = set[str]()
+    for link in robot.findall("link"):
+        for part in [part for part in link if part.tag in ("visual", "collision")]:
+            shape = part.find("geometry/*")
+            if shape is not None and shape.tag not in _SIZES and part.tag == "collision":
+                raise ValueError(f"the link {link.get('name')!r} collides as a <{shape.tag}>. Use a {_KNOWN_SHAPES}.")
+            if shape is None or shape.tag not in _SIZES or not any(_sizes_of(shape)):
+                link.remove(part)
+            elif (name := part.get("name")) in names:
+                del part.attrib["name"]
+            elif name is not None:
+                names.add(name)
+
+
+def _sizes_of(shape: Element) -> list[float]:
+    """A mesh has its own. One that is missing is left for MuJoCo to report."""
+    return [float(size) for name in _SIZES[shape.tag].split() for size in shape.get(name, "1").split()] or [1]
+
+
+def _float_in_world(robot: Element) -> None:
+    """MuJoCo takes a floating joint only from the link "world". A root such as "odom" becomes that."""
+    children = {child.get("link") for child in robot.findall("joint/child")}
+    roots = {parent.get("link") for parent in robot.findall("joint[@type='floating']/parent")} - children
+    if len(roots) == 1 and robot.find("link[@name='world']") is None:
+        for tag, attribute in (("link", "name"), ("joint/parent", "link")):
+            for element in robot.findall(tag):
+                if element.get(attribute) in roots:
+                    element.set(attribute, "world")
 
 
 def _child(parent: Element, tag: str) -> Element:
@@ -202,6 +255,26 @@ def _exclude_base_contacts(spec: Any) -> None:
     first_links = [own for body in hinged for own in _fixed_to(body)]
     for fixed, moving in itertools.product(filter(_collides, base), filter(_collides, first_links)):
         spec.add_exclude(bodyname1=fixed.name, bodyname2=moving.name)
+
+
+def _exclude_overlaps(mujoco: Any, spec: Any) -> None:
+    """Collision shapes often reach into each other around a joint, which their contact would jam.
+
+    As in MoveIt, two links never touch if they overlap in the zero pose, or in the nearest one within the limits.
+    """
+    m = spec.compile()
+    d, pairs = mujoco.MjData(m), set[tuple[int, int]]()
+    limited = np.flatnonzero(m.jnt_limited)
+    within_limits = m.qpos0.copy()
+    within_limits[m.jnt_qposadr[limited]] = np.clip(0, *m.jnt_range[limited].T)
+    for qpos in (m.qpos0, within_limits):
+        d.qpos = qpos
+        mujoco.mj_kinematics(m, d)
+        mujoco.mj_collision(m, d)
+        bodies = np.sort(m.geom_bodyid[d.contact.geom[d.contact.dist < -_OVERLAP]])
+        pairs |= {(a, b) for a, b in bodies.tolist() if m.body_rootid[a] == m.body_rootid[b]}
+    for first, second in sorted(pairs):
+        spec.add_exclude(bodyname1=m.body(first).name, bodyname2=m.body(second).name)
 
 
 def _add_motors(mujoco: Any, spec: Any, robot: Element) -> None:

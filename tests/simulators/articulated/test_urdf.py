@@ -97,6 +97,44 @@ def test_a_fixed_base_does_not_touch_its_first_link(tmp_path, base):
     assert end.qvel.item() == pytest.approx(0.8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("lower", [0, 0.3])
+def test_links_that_overlap_at_rest_do_not_jam_their_joints_and_others_still_touch(tmp_path, lower):
+    limit, start = f'<limit lower="{lower}" upper="2"/>', f'<origin xyz="{-lower} 0.05 0"/>'
+    links = link("trunk", BOX), link("hip"), link("thigh", BOX), link("stop", BOX)
+    joints = joint("trunk", "hip", start), joint("hip", "thigh", limit, kind="prismatic")
+    stop = joint("trunk", "stop", '<origin xyz="0.8 0 0"/>', kind="fixed")
+    leg = load(tmp_path, *links, *joints, stop)
+    path = dl.rollout(leg, leg.initial_state(qpos=[0, lower], qvel=[0, 1]), 400)
+    assert path.qvel[100, 0].tolist() == pytest.approx([0, 1])
+    assert path.qpos[-1, 0, 1] < lower + 0.62
+
+
+def compiled(folder, *parts, **options):
+    return mujoco.MjModel.from_xml_path(str(load(folder, *parts, **options).save(folder / "saved.xml")))
+
+
+def test_a_bound_that_is_left_out_is_zero_and_a_negative_effort_is_no_limit(tmp_path):
+    first = joint("a", "b", '<limit upper="1" effort="-1"/>', kind="revolute")
+    m = compiled(tmp_path, *map(link, "abc"), first, joint("b", "c", '<limit lower="-2"/>', kind="prismatic"))
+    assert (m.jnt_limited.tolist(), m.jnt_range.tolist()) == ([1, 1], [[0, 1], [-2, 0]])
+    assert not m.jnt_actfrclimited.any()
+
+
+def test_any_root_may_carry_a_floating_joint_and_shapes_with_no_extent_are_left_out(tmp_path, capfd):
+    dot = '<visual><geometry><sphere radius="0.0"/></geometry></visual>'
+    named = BOX.replace("<collision>", '<collision name="hull">')
+    body = link("a", dot, named, named.replace("collision", "visual"))
+    m = compiled(tmp_path, '<link name="odom"/>', body, joint("odom", "a", kind="floating"))
+    assert (m.nv, m.ngeom, capfd.readouterr().err) == (6, 2, "")
+
+
+def test_an_obj_file_keeps_all_its_objects(tmp_path):
+    second = "v 1 0 0\nv 1.1 0 0\nv 1 0.1 0\nv 1 0 0.1\nf 5 7 6\nf 5 6 8\nf 5 8 7\nf 6 7 8\n"
+    (tmp_path / "two.obj").write_text(f"o a\n{TETRAHEDRON}o b\n{second}")
+    assert compiled(tmp_path, link("a", mesh("two.obj", "visual")), free_base=True).mesh_facenum.tolist() == [8]
+
+
 def test_a_free_base_stands_on_the_floor(tmp_path):
     crate = load(tmp_path, link("crate", BOX), free_base=True, floor=True)
     heights = dl.rollout(crate, crate.initial_state(), 100).qpos[:, 0, 2]
@@ -140,6 +178,8 @@ def test_bad_files_name_their_cause(tmp_path):
     for part, message in (
         (link("a", mass="${mass}"), "xacro"),
         ("<link>", "not well-formed"),
+        ("", "no <link>"),
+        (link("a", "<collision><geometry><plane/></geometry></collision>"), "'a' collides as a <plane>"),
         (link("a", mesh("junk.dae")), r"junk\.dae cannot be read"),
     ):
         with pytest.raises(ValueError, match=message):
