@@ -50,7 +50,8 @@ def _without_later_features(stored: types.SimpleNamespace) -> dict[str, Any]:
         "actuator_actearly": np.zeros(actuators, bool),
         "actuator_history": np.zeros((actuators, 2), np.int32),
         **{f"actuator_{name}": np.zeros((actuators, 2)) for name in ("actrange", "lengthrange")},
-        **{f"actuator_{name}": np.zeros(actuators) for name in ("cranklength", "delay")},
+        **{f"actuator_{name}": np.zeros(actuators) for name in ("cranklength", "delay", "armature", "damping")},
+        "tendon_armature": np.zeros(len(stored.tendon_adr)),
     }
 
 

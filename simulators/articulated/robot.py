@@ -28,7 +28,10 @@ _NOT_NEGATIVE = (
     *("body_mass", "body_inertia", "geom_size", "geom_friction", "pair_friction"),
     *("dof_damping", "dof_armature", "dof_frictionloss", "tendon_damping", "tendon_frictionloss"),
 )
-_OPTIONAL_NOT_NEGATIVE = "actuator_cranklength", "actuator_delay"
+_OPTIONAL_NOT_NEGATIVE = (
+    *("actuator_cranklength", "actuator_delay"),
+    *("actuator_armature", "actuator_damping", "tendon_armature"),
+)
 _QUATERNIONS = "body_quat", "body_iquat", "geom_quat"
 _SOLREFS = (
     "geom_solref",
@@ -56,7 +59,7 @@ class Articulated(dl.Simulator):
     the robot has activations, mocap bodies or delays. Action: its `inputs`. Observation: the state's fields, flattened.
 
     Args:
-        model: The path of an MJCF or URDF file, or a `mujoco.MjModel`, which is copied.
+        model: The path of an MJCF or URDF file, or a `mujoco.MjModel` or `MjSpec`, which is copied.
         inputs: What an action is made of, flattened and joined in this order: any of "ctrl", "mocap_pos",
             "mocap_quat", "qfrc_applied" and "xfrc_applied".
         substeps: How many of the model's timesteps make a step.
@@ -130,6 +133,8 @@ class Articulated(dl.Simulator):
     def initial_state(self, batch: int = 1, *, keyframe: str | int | None = None, **fields: Quantity) -> dl.State:
         """A state at step 0, from the defaults or the `keyframe` with that name or number, and any `fields`."""
         stored = {} if keyframe is None else layout.keyframe_state(self._model, keyframe)
+        if keyframe is not None and "last_action" in self._observation.fields:
+            stored["last_action"] = layout.keyframe_action(self._model, keyframe)
         return super().initial_state(batch, **stored | fields)
 
     def keyframe_action(self, keyframe: str | int) -> Tensor:

@@ -92,7 +92,7 @@ class StepBuilder:
         self.coordinates = len(t["plain_dof"]) + len(t["quaternion_dof"])
         self.room = _room(m, t)
         self.by_islands = t["_by_islands"]
-        self.is_deep = _depth(t["dof_parent"]) >= _DEEP and not self.by_islands
+        self.is_deep = _depth(t["dof_parent"]) >= _DEEP and not self.by_islands and "armature_dofs" not in t
         self.solver = {"is_deep": self.is_deep, "by_islands": self.by_islands}
         self.is_damped_by_tree = self.is_deep and m.integrator != "implicitfast"
         self.hessian_room = _hessian_room(t)
@@ -240,6 +240,7 @@ class StepBuilder:
         find = [
             *[deep_trees.choose_solver.over()] * self.is_deep,
             matrices.find_mass.bind(is_damped_by_tree=self.is_damped_by_tree),
+            *[matrices.add_tendon_armature.over()] * bool(self.count("armature_dofs")),
             *[islands.find_islands.over()] * self.by_islands,
             newton.find_jacobian.bind(by_islands=self.by_islands),
             newton.find_acceleration.bind(**cone, **self.solver),
@@ -247,6 +248,7 @@ class StepBuilder:
         ]
         residual = [
             tree.accelerate_dof.over(self.dofs, in_order=True),
+            tree.accelerate_tendon_armature.over(self.count("armature_dofs")),
             tree.accelerate_body.over(self.bodies),
             rows.accelerate_row.over(self.row_entries),
             rows.exert_row.over(self.row_entries),
@@ -297,6 +299,7 @@ class StepBuilder:
             find, substitute = [deep_trees.find_correction.over()], deep_trees.by_damped_mass
         residual = [
             tree.accelerate_dof.over(self.dofs, in_order=True).bind(**own),
+            tree.accelerate_tendon_armature.over(self.count("armature_dofs")).bind(**own),
             tree.accelerate_body.over(self.bodies).bind(**own),
             damping.damp_dof.over(self.dofs),
             damping.accelerate_transmission.over(entries).bind(has_paths=self.has_paths),

@@ -52,6 +52,12 @@ def find_mass(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             now.terms[i] = inertia_terms(now.composite[i], now.axis[i])
 
 
+@bookkeeping
+def add_tendon_armature(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    for k in range(p.armature_dofs.shape[0]):
+        now.mass[index_of(p, p.armature_dofs[k, 0], p.armature_dofs[k, 1])] += p.armature_entry[k]
+
+
 @func
 def times_mass_row(now: dl.Frame, p: dl.Frame, vector: dl.Frame, result: dl.Frame, i: Value) -> None:
     """After its ancestors' rows. Only a dof and those have an entry."""

@@ -107,6 +107,14 @@ def accelerate_dof(now: dl.Frame, next: dl.Frame, p: dl.Frame, d: int) -> None:
 
 
 @stage
+def accelerate_tendon_armature(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """One entry of the mass matrix, and its mirror image."""
+    row, column = p.armature_dofs[k]
+    now.force[row] += p.armature_entry[k] * now.qacc[column]
+    now.force[column] += ti.select(row == column, 0, p.armature_entry[k] * now.qacc[row])
+
+
+@stage
 def accelerate_body(now: dl.Frame, next: dl.Frame, p: dl.Frame, body: int) -> None:
     d = p.body_dof[body]
     now.wrench[d] += momentum(now.inertia[body], now.acceleration[d])

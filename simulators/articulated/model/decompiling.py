@@ -48,9 +48,10 @@ _FIELDS = {  # each array's name after its kind's, and the spec's name for it if
     "eq": "type data active0=active solref solimp",
     "tendon": "limited range margin solref_lim=solref_limit solimp_lim=solimp_limit frictionloss stiffness damping "
     "solref_fri=solref_friction solimp_fri=solimp_friction lengthspring=springlength group rgba width matid=material "
-    "user=userdata",
+    "armature user=userdata",
     "actuator": "trntype gaintype biastype group gear gainprm biasprm dynprm forcelimited "
-    "forcerange ctrlspec lengthrange dyntype actlimited actrange actearly cranklength delay user=userdata",
+    "forcerange ctrlspec lengthrange dyntype actlimited actrange actearly cranklength delay armature damping "
+    "user=userdata",
     "sensor": "type objtype reftype datatype needstage dim cutoff noise delay interval intprm user=userdata",
     "numeric": "size",
     "text": "",

@@ -21,6 +21,7 @@ from difflab.simulators.articulated.model import (
     optional,
     path_poses,
     paths,
+    rotors,
     topology,
 )
 from difflab.simulators.articulated.model.invweights import invweights
@@ -39,6 +40,7 @@ def tables_of(m: Model) -> Tables:
         topology.dofs,
         paths.tables,
         topology.transmissions,
+        rotors.tables,
         actuators.tables,
         topology.rows,
         topology.ties,
@@ -65,12 +67,14 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
     """In float64, since a mass matrix is inverted."""
     values, epsilon = {name: value.double() for name, value in given.items()}, torch.finfo(torch.float64).eps
     values |= {name: like(values["gravity"], getattr(m, name))[None] for name in optional.NAMES if name not in values}
+    values |= rotors.with_actuators(m, values)
+    of_armatures = rotors.derive(t, values)
     link_pos, link_quat = offsets(t, values)
     place, turn = reference_poses(t, link_pos, link_quat)
     of_forces, of_paths = _of_forces(m, t, values), path_poses.derive(m, t, values)
     lengths, slopes = path_poses.lengths_and_slopes(t, of_paths, place, turn) if of_paths else (None, None)
     moments = _moments(t, of_forces["entry_moment"], slopes)
-    of_bodies, of_coordinates, acc0 = invweights(m, t, values, place, turn, moments)
+    of_bodies, of_coordinates, acc0 = invweights(m, t, values | of_armatures, place, turn, moments)
     # A body that turns about its centre does not yield at all. Its constraints must still be softer than rounding.
     floor = 100 * epsilon / values["body_mass"].detach().sum(1).clamp(min=epsilon)[:, None, None]
     of_bodies = torch.maximum(of_bodies, floor * like(floor, t["body_dof"] < len(m.dof_jntid))[:, None])
@@ -81,6 +85,7 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
         **_of_bodies(m, values),
         **of_forces,
         **of_paths,
+        **of_armatures,
         **_of_lift(m, values),
         **_of_readings(m, t, link_pos, lengths),
         **actuators.derive(m, t, values, acc0),

@@ -9,7 +9,10 @@ _CLEARANCE = 1e-5  # m. With none, rounding would decide which geoms touch in th
 
 
 def add_floor(mujoco: Any, spec: Any, lifts_robot: bool) -> None:
-    """A plane at z = 0. If the robot reaches below that, it is lifted onto the plane, or else the plane is lowered."""
+    """A plane at z = 0. If the robot reaches below that, it is lifted onto the plane, or else the plane is lowered.
+
+    A free robot's keyframes were made for a plane at z = 0, so there both stay.
+    """
     robots = list(spec.worldbody.bodies)
     names = {element.name for element in (*spec.bodies, *spec.geoms)}
     name = "" if "floor" in names else "floor"
@@ -18,6 +21,8 @@ def add_floor(mujoco: Any, spec: Any, lifts_robot: bool) -> None:
     plane.contype = plane.conaffinity = 2**31 - 1
     plane.condim, plane.priority = 3, 0
     m = spec.compile()
+    if m.nkey and m.njnt and m.jnt_type[0] == mujoco.mjtJoint.mjJNT_FREE:
+        return
     d = mujoco.MjData(m)
     mujoco.mj_kinematics(m, d)
     moving = np.flatnonzero(((m.geom_contype | m.geom_conaffinity) != 0) & (m.body_weldid[m.geom_bodyid] != 0))

@@ -40,6 +40,10 @@ def invweights(
         + torch.einsum("...bik,...bjk->...ij", angular * values["body_inertia"][:, :, None], angular)
         + torch.diag_embed(values["dof_armature"])
     )
+    if "armature_dofs" in t:
+        rows, columns = (like(mass, t["armature_dofs"][:, side, None] == dofs) for side in (0, 1))
+        lower = torch.einsum("be,ei,ej->bij", values["armature_entry"], rows, columns)
+        matrix = matrix + lower + lower.tril(-1).mT
     inverse, is_singular = torch.linalg.inv_ex(matrix)
     if is_singular.any():
         raise ValueError("A joint moves no mass. Give its body a body_mass and a body_inertia, or it a dof_armature.")

@@ -34,13 +34,18 @@ _INTEGRATORS = {"EULER": "Euler", "RK4": "RK4", "IMPLICITFAST": "implicitfast"}
 _log = logging.getLogger("difflab")
 
 
-@contextlib.contextmanager
-def using_mujoco(failure: str) -> Iterator[Any]:
-    """Yields the module, whose errors then begin with `failure`."""
+def import_mujoco() -> Any:
     try:
         import mujoco
     except ImportError as error:
         raise ImportError("Articulated reads robots with MuJoCo. Install it: pip install 'difflab[robots]'") from error
+    return mujoco
+
+
+@contextlib.contextmanager
+def using_mujoco(failure: str) -> Iterator[Any]:
+    """Yields the module, whose errors then begin with `failure`."""
+    mujoco = import_mujoco()
     handler = mujoco.get_mju_user_warning()
     mujoco.set_mju_user_warning(handler or _log.info)  # or it would write a log into the working directory
     try:
@@ -58,11 +63,39 @@ def load(source: Any, options: Mapping[str, Any], free_base: bool = False, floor
         recomputed = _recomputed(mujoco, source) if isinstance(source, mujoco.MjModel) else None
     if recomputed is not None:
         if free_base or floor:
-            raise ValueError("free_base and floor cannot change a compiled MjModel. Give the path of its file.")
+            raise ValueError("free_base and floor cannot change a compiled MjModel. Give its file, or its MjSpec.")
         return _copied(mujoco, source, {**options, "recomputed": recomputed, "document": None}, "This model")
+    is_spec = isinstance(source, mujoco.MjSpec)
+    with opened_spec(source, free_base) as spec:
+        if floor:
+            add_floor(mujoco, spec, lifts_robot=free_base)
+        m = spec.compile()
+        document = None if is_spec else documents.of_spec(spec, m)
+    more = {**options, "recomputed": {}, "document": document and tuple(document)}
+    return _copied(mujoco, m, more, "This model" if is_spec else str(source))
+
+
+@contextlib.contextmanager
+def opened_spec(source: Any, free_base: bool) -> Iterator[Any]:
+    """Yields an MjSpec of a file, or a copy of an MjSpec, which can be changed and compiled meanwhile."""
+    mujoco = import_mujoco()
+    path = None if isinstance(source, mujoco.MjSpec) else _checked_path(source)
+    is_urdf = path is not None and urdf.is_urdf(path)
+    if free_base and not is_urdf:
+        raise ValueError(f"free_base is for URDF. In {path or 'an MjSpec'}, give the base a <freejoint/>.")
+    with using_mujoco(f"Cannot load {path or 'this MjSpec'}"), tempfile.TemporaryDirectory() as scratch:
+        if path is None:
+            yield source.copy()
+        elif is_urdf:
+            yield urdf.read_urdf(mujoco, path.parent.resolve() / path.name, Path(scratch), free_base)
+        else:
+            yield mujoco.MjSpec.from_file(str(path.absolute()))
+
+
+def _checked_path(source: Any) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
-            f"A robot is the path of an MJCF or URDF file, or a mujoco.MjModel, not a {type(source).__name__}."
+            f"A robot is the path of an MJCF or URDF file, an MjModel or an MjSpec, not a {type(source).__name__}."
         )
     if str(source).lstrip().startswith("<"):
         raise ValueError("Give a file's path, not its text. For text, pass mujoco.MjModel.from_xml_string(text).")
@@ -74,19 +107,7 @@ def load(source: Any, options: Mapping[str, Any], free_base: bool = False, floor
         )
     if path.suffix.lower() == ".mjb":
         raise ValueError(f"{path} is a compiled model. Pass mujoco.MjModel.from_binary_path(path).")
-    is_urdf = urdf.is_urdf(path)
-    if free_base and not is_urdf:
-        raise ValueError(f"free_base is for URDF. In {path}, give the base a <freejoint/>.")
-    with using_mujoco(f"MuJoCo cannot load {path}"), tempfile.TemporaryDirectory() as scratch:
-        if is_urdf:
-            spec = urdf.read_urdf(mujoco, path.parent.resolve() / path.name, Path(scratch), free_base)
-        else:
-            spec = mujoco.MjSpec.from_file(str(path.absolute()))
-        if floor:
-            add_floor(mujoco, spec, lifts_robot=free_base)
-        m = spec.compile()
-        document = documents.of_spec(spec, m)
-    return _copied(mujoco, m, {**options, "recomputed": {}, "document": document and tuple(document)}, str(path))
+    return path
 
 
 def _recomputed(mujoco: Any, m: Any) -> dict[str, Any]:

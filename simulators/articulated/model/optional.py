@@ -10,6 +10,7 @@ from difflab.simulators.articulated.model.transmission_kinds import CRANK, MUSCL
 NAMES = (
     *("body_gravcomp", "site_pos", "site_quat"),
     *("actuator_dynprm", "actuator_lengthrange", "actuator_cranklength", "actuator_delay"),
+    *("actuator_armature", "actuator_damping", "tendon_armature"),
 )
 
 
@@ -22,6 +23,6 @@ def chosen(m: Model, given: Collection[str]) -> tuple[str, ...]:
         "actuator_dynprm": (m.actuator_actadr >= 0).any(),
         "actuator_lengthrange": MUSCLE in m.actuator_gaintype or MUSCLE in m.actuator_biastype,
         "actuator_cranklength": CRANK in m.actuator_trntype,
-        "actuator_delay": m.actuator_delay.any(),
+        **{name: getattr(m, name).any() for name in NAMES if name.endswith(("delay", "armature", "damping"))},
     }
     return tuple(name for name in NAMES if is_used[name] or name in given)

@@ -9,8 +9,10 @@ from torch import Tensor
 from difflab.simulators.articulated.model.transmission_kinds import (
     ADHESION,
     INTRICATE,
+    ON_TENDON,
     PID,
     is_intricate,
+    is_spatial,
     pid_activations,
 )
 
@@ -22,14 +24,11 @@ _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
     "geom_surfacevel": "surfacevel",
     "geom_adhesion": "adhesion",
     "pair_adhesion": "adhesion",
-    "tendon_armature": "tendon armature",
     "tendon_stiffnesspoly": "polynomial stiffness",
     "tendon_dampingpoly": "polynomial damping",
     "tendon_springyield": "springyield",
     "tendon_actfrclimited": "a tendon's actuatorfrcrange",
-    "actuator_armature": "actuator armature",
-    "actuator_damping": "actuator damping",
-    "actuator_dampingpoly": "actuator damping",
+    "actuator_dampingpoly": "polynomial damping",
 }
 _FREE, _BALL, _HINGE = 0, 1, 3  # MuJoCo's numbers
 INTEGRATORS = "Euler", "implicitfast", "RK4"
@@ -113,7 +112,11 @@ def _unsimulated_entries(model: Any) -> list[tuple[str, str, str, Any]]:
     is_implicit = (model.actuator_trntype == ADHESION) & (model.integrator == "implicitfast")
     damped = "actuator", "adhesion that depends on velocity, under implicitfast"
     lacks_slew, lacks_integral = (model.actuator_gaintype == PID) & ~pid_activations(model).T
+    spatial_tendons, spatial = np.flatnonzero(is_spatial(model)), "the armature of a spatial tendon"
+    on_spatial = (model.actuator_trntype == ON_TENDON) & np.isin(model.actuator_trnid[:, 0], spatial_tendons)
     return [
+        ("tendon_armature", "tendon", spatial, is_spatial(model)),
+        ("actuator_armature", "actuator", spatial, on_spatial),
         *(
             (f"tendon_{own}", "tendon", INTRICATE, is_intricate(model))
             for own in ("stiffness", "damping", "frictionloss")

@@ -13,6 +13,7 @@ from difflab.simulators.articulated.model.decompiling import Decompiler, member
 from difflab.simulators.articulated.model.documents import Document
 from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
 from difflab.simulators.articulated.model.loading import Model, using_mujoco
+from difflab.simulators.articulated.model.transmission_kinds import IN_PARENT, ON_JOINT, ON_TENDON
 
 Arrays = Mapping[str, Any]
 _INERTIALS = "body_mass", "body_inertia", "body_ipos", "body_iquat"
@@ -28,6 +29,8 @@ def save(m: Model, values: Arrays, path: storage.PathLike) -> Path:
     values = _without_unused(m, values) | {"tendon_lengthspring": m.tendon_lengthspring}
     if "actuator_delay" in values:
         values["actuator_delay"] *= m.actuator_history[:, 0] > 0
+    for name in values.keys() & {"actuator_armature", "actuator_damping"}:
+        values[name] *= np.isin(m.actuator_trntype, (ON_JOINT, IN_PARENT, ON_TENDON))
     _refuse_unwritable(m, values)
     with using_mujoco("Nothing was saved, since MuJoCo would refuse these parameters") as mujoco:
         document = (m.document and _edited(mujoco, m, values)) or _decompiled(mujoco, m, values)

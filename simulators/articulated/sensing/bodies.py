@@ -153,6 +153,13 @@ def add_kinetic_energy(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
 
 
 @stage
+def add_tendon_energy(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    """The kinetic energy of one entry of the tendons' armature."""
+    row, column = p.armature_dofs[k]
+    now.observation[p.offset] += ti.select(row == column, 0.5, 1) * p.armature_entry[k] * now.v[row] * now.v[column]
+
+
+@stage
 def add_potential_energy(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     """Of gravity, and of the springs of joints and tendons."""
     for body in range(1, p.body_mass.shape[0]):

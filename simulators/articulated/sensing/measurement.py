@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 import difflab as dl
@@ -20,7 +21,7 @@ from difflab.simulators.articulated.sensing.tables import GEOM
 
 SENSORDATA = "sensordata"
 _FAR = 1e12  # a cutoff that no distance reaches
-Geoms = str | int | Sequence[str | int]
+Geoms = str | int | Sequence[str | int] | NDArray[np.integer[Any]] | Tensor
 _Built = dl.Step | tuple[dl.Step, Callable[[Values], Values]]
 
 
@@ -57,9 +58,10 @@ class Measurement:
 
         Two lists, or a list and one geom, give a distance for each pair along a last axis.
         """
-        sides = [tuple(side) if isinstance(side, list | tuple | range) else (side,) for side in (first, second)]
+        given: list[Any] = [own.tolist() if isinstance(own, np.ndarray | Tensor) else own for own in (first, second)]
+        sides = [tuple(side) if isinstance(side, list | tuple | range) else (side,) for side in given]
         found = self._meter.read(_build_distances, (sides[0], sides[1]))
-        return found if any(isinstance(side, list | tuple | range) for side in (first, second)) else found[..., 0]
+        return found if any(isinstance(side, list | tuple | range) for side in given) else found[..., 0]
 
 
 def body_poses(meter: dl.Meter) -> tuple[Tensor, Tensor]:

@@ -117,6 +117,11 @@ def _of_whole(stage: Any, needs: Need, instrument: Instrument, s: Sensor) -> Rea
     return Reading(1, [stage.over()], needs)
 
 
+def _kinetic_energy(instrument: Instrument, s: Sensor) -> Reading:
+    of_tendons = bodies.add_tendon_energy.over(instrument.builder.count("armature_dofs"))
+    return Reading(1, [bodies.add_kinetic_energy.over(), of_tendons], Need.VELOCITIES)
+
+
 _of = functools.partial
 _LIMITS = {
     "pos": (entries.read_limit_distance, Need.LIMITS),
@@ -162,7 +167,7 @@ _READERS: dict[str, Callable[[Instrument, Sensor], Reading]] = {
     "contact": surfaces.contact_reading,
     "tactile": surfaces.tactile_reading,
     "e_potential": _of(_of_whole, bodies.add_potential_energy, Need.FORCES),
-    "e_kinetic": _of(_of_whole, bodies.add_kinetic_energy, Need.VELOCITIES),
+    "e_kinetic": _kinetic_energy,
     "clock": _of(_of_whole, entries.read_time, Need.NOTHING),
     "user": lambda _, s: Reading(s.size),  # zeros, as in MuJoCo without a callback
 }

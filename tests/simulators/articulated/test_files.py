@@ -53,11 +53,12 @@ def driven(actuator):
         ("surfacevel", {"geom": 'surfacevel="1 0 0 0 0 0"'}),
         ("adhesion", {"geom": 'adhesion="1"'}),
         ("wrapping chain", {"world": IDLERS, "after": BELT.format('stiffness="1"')}),
-        (r"tendon armature \('cord'\)", {"after": CORD.format('armature="1"')}),
+        ("armature of a spatial tendon", {"after": ROPE.format('armature="1"')}),
+        (r"actuatorfrcrange \('cord'\)", {"after": CORD.format('actuatorfrcrange="-1 1"')}),
         ("dyntype user", driven('general joint="hinge" dyntype="user"')),
         ("gaintype dcmotor", driven('dcmotor joint="hinge" motorconst="1" resistance="1"')),
         ("so3 transmission", {"joint": 'type="ball"', **driven('orientation joint="hinge"')}),
-        ("actuator armature", driven('motor joint="hinge" armature="1"')),
+        ("polynomial damping", driven('motor joint="hinge" damping="1 1"')),
         ("jointinparent", {"joint": 'type="ball"', **driven('motor jointinparent="hinge"')}),
     ],
 )
@@ -111,6 +112,15 @@ def test_the_model_is_copied_and_a_step_has_its_substeps():
     m.body_ipos[:] = 1
     assert robot.dt == 0.005
     close(dl.rollout(robot, robot.initial_state(), 10).qpos[:, 0], torch.tensor(run.qpos[::5]))
+
+
+def test_a_spec_is_copied_and_a_floor_is_where_a_free_robots_keyframe_expects_it():
+    text = "<mujoco><worldbody><body><freejoint/><geom size='0.1'/></body></worldbody>{}</mujoco>"
+    for key, height in (("", -0.10001), ('<keyframe><key qpos="0 0 0.1 1 0 0 0"/></keyframe>', 0)):
+        spec = mujoco.MjSpec.from_string(text.format(key))
+        robot = Articulated(spec, floor=True)
+        assert robot.body_pos[robot.index("body", "floor"), 2] == pytest.approx(height)
+        assert len(spec.geoms) == 1
 
 
 def test_the_range_of_actions_is_that_of_the_controls():

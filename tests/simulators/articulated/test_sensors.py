@@ -73,6 +73,20 @@ def test_random_models_read_as_in_mujoco_and_have_its_slopes(first):
 
 
 @pytest.mark.slow
+def test_the_first_observation_in_a_keyframe_has_its_controls():
+    m = mujoco.MjModel.from_xml_string(HOPPER.format('</sensor><keyframe><key ctrl="3"/></keyframe><sensor>'))
+    robot, d = Articulated(oracle.converged(m), observation=["force"], dtype=torch.float64), forward(m, m.qpos0, 0, 3)
+    close(robot.observe(robot.initial_state(keyframe=0))[0], torch.tensor(d.sensor("force").data), 1e-8)
+
+
+@pytest.mark.slow
+def test_distances_take_arrays_of_geoms():
+    _, robot = hopper()
+    seen = robot.measure(robot.initial_state())
+    close(seen.distance(np.array([1, 2]), torch.tensor(0)), seen.distance(["trunk", "foot"], "floor"))
+
+
+@pytest.mark.slow
 def test_velocities_and_contact_forces_are_those_of_mujocos_functions():
     m, robot = hopper()
     start = robot.initial_state(qvel=0.2 * torch.randn(7))
