@@ -13,6 +13,8 @@ from difflab.simulators.articulated.dynamics.softness import block_law, row_law
 from difflab.simulators.articulated.spatial import epsilon, joined, quotient, stage, three
 
 _ITERATIONS = 40  # for a force on its cone
+_NEGLIGIBLE = 1e-10  # MuJoCo's bound there, on a response, a pivot and a rise in cost
+_LOST_PIVOT = 30  # roundings of its diagonal entry
 _NO_RESPONSE = 1e-15
 
 constant = dl.bookkeeping(check_indices=False, check_order=False, second_order=True)  # to derivatives of any order
@@ -79,10 +81,10 @@ def respond_to_row(now: dl.Frame, p: dl.Frame, row: Value) -> None:
 
 @func
 def start_block(now: dl.Frame, p: dl.Frame, c: Value) -> Value:
-    """Notes its soft force, and the `grip` that bounds each row of friction. Returns the cost of its softness."""
+    """Notes its soft force, and the `grip` that bounds each row of a pyramid. Returns the cost of its softness."""
     miss, friction = block_miss(now, p, c), now.friction[c]
     force, _, _ = block_law(now, c, miss, p.is_elliptic)
-    grip = force[0] * friction
+    grip = 0 * force
     if ti.static(not p.is_elliptic):
         for k in ti.static(range(1, miss.n)):
             pushes = ti.max(-miss[0] - ti.Vector([1, -1]) * friction[k] * miss[k], 0)
@@ -125,29 +127,58 @@ def harden_row(now: dl.Frame, p: dl.Frame, row: Value) -> Value:
 
 @func
 def solve_definite(matrix: Value, vector: Value) -> Value:
+    """Also returns the pivots."""
     A, x = matrix, vector
     for k in ti.static(range(x.n)):
         for i in ti.static(range(x.n)):
             if ti.static(i != k):
-                share = A[i, k] / A[k, k]
+                share = quotient(A[i, k], A[k, k])
                 x[i] -= share * x[k]
                 for j in ti.static(range(k + 1, x.n)):
                     A[i, j] -= share * A[k, j]
-    return x / ti.Vector([A[k, k] for k in ti.static(range(x.n))])
+    pivots = ti.Vector([A[k, k] for k in ti.static(range(x.n))])
+    return x / ti.select(pivots > 0, pivots, 1), pivots
 
 
 @func
-def minimise_in_ball(now: dl.Frame, A: Value, b: Value) -> Value:
-    """The x of length at most 1 with the least x · (A x / 2 + b), by Moré and Sorensen's method."""
-    diagonal = ti.Vector([A[k, k] for k in ti.static(range(b.n))])
-    shift, x = ti.select(diagonal > 0, 10 * epsilon(now) * diagonal, 1), 0 * b
+def is_singular(now: dl.Frame, A: Value, dimension: Value) -> Value:
+    """By MuJoCo's rule, which is the determinant's for up to three rows of friction; or else by rounding."""
+    _, pivots = solve_definite(A, 0 * A[0, :])
+    determinant, is_lost = 1.0, False
+    for k in ti.static(range(A.n)):
+        determinant *= pivots[k]
+        is_lost |= pivots[k] < _LOST_PIVOT * epsilon(now) * A[k, k]
+    return is_lost | (ti.select(dimension <= 4, determinant, pivots.min()) < _NEGLIGIBLE)
+
+
+@func
+def minimise_in_ball(now: dl.Frame, A: Value, b: Value, radius: Value) -> Value:
+    """The x of at most that length with the least x · (A x / 2 + b), by Moré and Sorensen's method."""
+    multiplier, x = 0.0, 0 * b
     for _ in range(_ITERATIONS):
-        shifted = A + ti.Matrix.identity(float, b.n) * shift.outer_product(1 + 0 * b)
-        x = -solve_definite(shifted, ti.select(diagonal > 0, b, 0))
+        shifted = A + multiplier * ti.Matrix.identity(float, b.n)
+        x, _pivots = solve_definite(shifted, -b / radius)
         if not x.norm() > 1 + 100 * epsilon(now):
             break
-        shift += (x.norm() - 1) * x.norm_sqr() / x.dot(solve_definite(shifted, x))
-    return x / ti.max(x.norm(), 1)
+        slope, _pivots = solve_definite(shifted, x)
+        multiplier += (x.norm() - 1) * x.norm_sqr() / x.dot(slope)
+    return radius * x / ti.max(x.norm(), 1)
+
+
+@func
+def elliptic_change(now: dl.Frame, c: Value, A: Value, miss: Value) -> Value:
+    """Where the dofs cannot slide along each row of friction, as in a planar robot, MuJoCo tries no friction at all."""
+    before = now.hard_force[c]
+    is_friction = ti.Vector([(k > 0) & (k < now.law[c]) for k in ti.static(range(miss.n))])
+    scale = ti.select(is_friction, now.friction[c], 0)
+    scaled, linear, force = A * scale.outer_product(scale), scale * (miss - A @ before), 0 * miss
+    for k in ti.static(range(miss.n)):
+        scaled[k, k] = ti.select(is_friction[k], ti.max(A[k, k], _NEGLIGIBLE) * scale[k] ** 2, 1)
+        linear[k] = ti.select(A[k, k] > _NEGLIGIBLE, linear[k], 0)  # it would be rounding
+    if not is_singular(now, scaled, now.law[c]):
+        force = scale * minimise_in_ball(now, scaled, linear, before[0])
+    change = ti.select(is_friction, force - before, 0)
+    return ti.select(change.dot(miss + A @ change / 2) > _NEGLIGIBLE, 0, change)
 
 
 @func
@@ -159,10 +190,7 @@ def harden_block(now: dl.Frame, p: dl.Frame, c: Value) -> Value:
     for k in range(count):
         A += now.jacobian[first + k].outer_product(now.response[first + k])
     if ti.static(p.is_elliptic):
-        grip[0] = 0
-        force = grip * minimise_in_ball(now, A * grip.outer_product(grip), grip * (miss - A @ before))
-        change = force - before
-        change[0] = 0
+        change = elliptic_change(now, c, A, miss)
     else:
         for k in ti.static(range(1, miss.n)):
             wanted = ti.select(A[k, k] > _NO_RESPONSE, before[k] - quotient((miss + A @ change)[k], A[k, k]), 0)

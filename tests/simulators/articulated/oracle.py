@@ -13,7 +13,7 @@ from difflab.simulators import Articulated
 from tests.simulators.articulated.random_models import random_model
 
 GYMNASIUM = Path(gymnasium.__file__).parent / "envs/mujoco/assets"
-PLANE, _, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)
+PLANE, HEIGHT_FIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)
 # For the others, MuJoCo iterates or picks among several points.
 EXACT = {(PLANE, kind) for kind in (SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH)} | {(CAPSULE, CAPSULE)}
 EXACT |= {(SPHERE, kind) for kind in (SPHERE, CAPSULE, CYLINDER, BOX)}
@@ -29,6 +29,21 @@ def converged(m):
 
 def gymnasium_model(name):
     return converged(mujoco.MjModel.from_xml_path(str(GYMNASIUM / f"{name}.xml")))
+
+
+def has_exact_contacts(m, d):
+    """A sphere's with a height field is exact if it has no other, and if MuJoCo's search has put it on its normal."""
+    kinds = [tuple(sorted(pair)) for pair in m.geom_type[d.contact.geom].tolist()]
+    on_terrain = [k for k, pair in enumerate(kinds) if pair == (HEIGHT_FIELD, SPHERE)]
+    if not on_terrain:
+        return set(kinds) <= EXACT
+    spheres = d.contact.geom[on_terrain, 1]
+    offsets = np.cross(d.geom_xpos[spheres] - d.contact.pos[on_terrain], d.contact.frame[on_terrain, :3])
+    return (
+        set(kinds) <= EXACT | {(HEIGHT_FIELD, SPHERE)}
+        and len(set(spheres)) == len(spheres)
+        and abs(offsets).max() < 1e-9
+    )
 
 
 class Run:
@@ -57,7 +72,7 @@ class Run:
             self.constraints.append(
                 (d.efc_type.tobytes(), d.efc_id.tobytes(), (d.efc_force == 0).tobytes(), geoms.tobytes())
             )
-            exact.append(all(tuple(sorted(pair)) in EXACT for pair in m.geom_type[d.contact.geom].tolist()))
+            exact.append(has_exact_contacts(m, d))
         self.states, self.ctrl, self.is_exact = np.array(states), ctrl, np.array(exact)
         self.qpos, self.qvel, act = np.split(self.states, [m.nq, m.nq + m.nv], 1)
         self.inputs, self._rest = inputs, {"act": act} if m.na else {}
@@ -167,7 +182,8 @@ def judge(m, seed=0):
     """The worst error of one step, of 100 steps and of the gradient, or None where there is nothing to compare."""
     inputs = random_inputs(m, seed)
     robot, run = Articulated(converged(m), inputs=inputs, dtype=torch.float64), wander(m, seed, inputs=inputs)
-    return max(step_errors(robot, run).values(), default=None), long_error(m, robot, run), gradient_error(m, robot, run)
+    gradient = None if m.opt.noslip_iterations else gradient_error(m, robot, run)  # it is that of soft friction
+    return max(step_errors(robot, run).values(), default=None), long_error(m, robot, run), gradient
 
 
 TOLERANCES = 1e-6, 1e-5, 1e-4

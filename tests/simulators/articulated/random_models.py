@@ -1,8 +1,11 @@
 """Seeded robots that between them use every feature of MuJoCo that `Articulated` has."""
 
+from xml.etree import ElementTree
+
 import mujoco
 import numpy as np
 
+from tests.simulators.articulated.later_features import add_terrain, features_of
 from tests.simulators.articulated.rigging import Rigger
 
 SHAPES = ("sphere", "capsule", "box", "cylinder", "ellipsoid", "mesh")
@@ -29,6 +32,9 @@ class Maker:
             (SHAPES[:2], SHAPES[:-1], SHAPES[:2], SHAPES)[seed % 4],
             _MASKS if seed % 4 == 1 else {},
         )
+        self.features = features_of(seed)
+        if add_terrain in self.features:  # MuJoCo gives any other shape too few contacts there
+            self.shapes = SHAPES[:1]
         self.dimensions = self.pick([[3], [1, 3], [1, 3, 4, 6]])
 
     def pick(self, options):
@@ -192,7 +198,10 @@ class Maker:
         )
 
     def xml(self):
-        return Rigger(self, self.bare_xml()).xml() if self.is_rigged else self.bare_xml()
+        root = ElementTree.fromstring(Rigger(self, self.bare_xml()).xml() if self.is_rigged else self.bare_xml())
+        for add_feature in self.features:
+            add_feature(self, root)
+        return ElementTree.tostring(root, "unicode")
 
     def bare_xml(self):
         trees = [self.body(0, [0.2 * k, 0.1 * k, 0.12 + 0.1 * k]) for k in range(self.pick([1, 2, 3]))]

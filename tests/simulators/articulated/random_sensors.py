@@ -13,7 +13,9 @@ import torch
 
 from difflab.simulators import Articulated
 from tests.simulators.articulated import oracle
+from tests.simulators.articulated.later_features import FIRST_SEED
 from tests.simulators.articulated.random_models import SHAPES, Maker, tag, text
+from tests.simulators.articulated.rigging import add
 
 OF_SITES = "touch accelerometer velocimeter gyro force torque magnetometer"
 OF_SCALARS = "jointpos jointvel jointactuatorfrc"
@@ -32,12 +34,21 @@ def with_sensors(seed):
         actuator.set("name", f"actuator{k}")
     for site in (site for site in root.iter("site") if site.get("name") in maker.bodies):
         site.attrib |= {"type": maker.pick(SHAPES[:-1]), "size": text(maker.between(0.03, 0.15, 3))}
+    taxels = list(_add_taxels(maker, root)) if seed >= FIRST_SEED else []
     m = _compiled(root)
     for pair in root.findall("contact/pair"):  # contact sensors refuse one that is rigid
         if len({m.body_weldid[m.geom(pair.get(side)).bodyid[0]] for side in ("geom1", "geom2")}) == 1:
             root.find("contact").remove(pair)
-    root.append(ElementTree.fromstring(tag("sensor", *_sensors(maker, m))))
+    root.append(ElementTree.fromstring(tag("sensor", *_sensors(maker, m), *taxels)))
     return oracle.converged(_compiled(root))
+
+
+def _add_taxels(maker, root):
+    """Yields a tactile sensor for each body's first geom, whose taxels lie around it."""
+    add(root.find("asset"), "mesh", name="skin", builtin="wedge", params=[5, 4, 170, 80, 0], scale=[0.1] * 3)
+    for body in root.iter("body"):
+        if body.get("name") in maker.bodies:
+            yield tag("tactile", geom=body.find("geom").get("name"), mesh="skin")
 
 
 def _compiled(root):
@@ -161,7 +172,9 @@ def judge(seed, arrays=()):
     """The errors of values and of gradients, by name. None if the model has no state to compare."""
     m = with_sensors(seed)
     robot, given = Articulated(m, dtype=torch.float64), samples(m, seed)
-    return (value_errors(m, robot, given, arrays), gradient_errors(m, robot, given)) if len(given[0]) else None
+    if not len(given[0]):
+        return None
+    return value_errors(m, robot, given, arrays), {} if m.opt.noslip_iterations else gradient_errors(m, robot, given)
 
 
 TOLERANCES = oracle.TOLERANCES[0], oracle.TOLERANCES[2]
@@ -170,7 +183,7 @@ if __name__ == "__main__":
     worst = [], []
     for seed in range(*map(int, sys.argv[1:])):
         for errors, tolerance, kept in zip(judge(seed, ARRAYS.split()) or (), TOLERANCES, worst, strict=False):
-            kept.append(max(errors.values()))
+            kept += [max(errors.values())] if errors else []
             if wrong := {name: f"{error:.0e}" for name, error in errors.items() if not error < tolerance}:
                 print(f"seed {seed}, beyond {tolerance}: {wrong}", flush=True)
     for what, errors in zip(("values", "gradients"), worst, strict=True):

@@ -38,7 +38,9 @@ def test_a_urdf_arm_does_too():
     assert_agrees(oracle.judge(m))
 
 
-@pytest.mark.parametrize("seeds", quick([range(0, 6, 2), *(range(k, k + 20) for k in range(0, 200, 20))], 1), ids=str)
+@pytest.mark.parametrize(
+    "seeds", quick([range(0, 6, 2), *(range(k, k + 20) for k in (*range(0, 200, 20), 280, 300, 320))], 1), ids=str
+)
 def test_random_models_do_too(seeds):
     found = {seed: oracle.judge(random_model(seed), seed) for seed in seeds}
     for kind, tolerance in enumerate(oracle.TOLERANCES):

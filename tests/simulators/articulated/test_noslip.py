@@ -73,6 +73,22 @@ def test_islands_and_random_models_agree_too(m):
 
 
 @slow
+@pytest.mark.parametrize("seed", [282, 286, 318, 342])
+def test_contacts_that_cannot_slide_every_way_and_those_of_unlike_shapes_are_swept_as_in_mujoco(seed):
+    m = oracle.converged(random_model(seed))
+    assert max(oracle.step_errors(Articulated(m, dtype=torch.float64), oracle.wander(m, seed, 20)).values()) < 1e-6
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_planar_robot_with_elliptic_cones_moves_as_in_mujoco(dtype):
+    m = hardened(oracle.gymnasium_model("hopper"))
+    m.opt.cone, m.body_quat[1] = mujoco.mjtCone.mjCONE_ELLIPTIC, (0.8, 0, 0, 0.6)
+    errors = oracle.step_errors(Articulated(m, dtype=dtype), oracle.wander(m, 0))
+    assert max(errors.values()) < (1e-3 if dtype == torch.float32 else 1e-7)
+
+
+@slow
 def test_sensors_have_the_hard_forces():
     m = hardened(slope())
     run, d, robot = oracle.wander(m, 0, 20), mujoco.MjData(m), Articulated(m, dtype=torch.float64)

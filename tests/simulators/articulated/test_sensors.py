@@ -62,7 +62,7 @@ def test_sensors_and_sites_along_a_path_are_mujocos(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 200, 20))
+@pytest.mark.parametrize("first", [*range(0, 200, 20), 280, 300])
 def test_random_models_read_as_in_mujoco_and_have_its_slopes(first):
     found = {seed: random_sensors.judge(seed, random_sensors.ARRAYS.split()) for seed in range(first, first + 20)}
     found = {seed: errors for seed, errors in found.items() if errors}
