@@ -32,6 +32,7 @@ class Options(NamedTuple):
     short_depths: tuple[int, ...] = ()  # of loops that seem too short for lanes, which get them only if no others can
     masks_the_rest: bool = False  # what is left after whole vectors is worth a masked one, and its code
     loop: int | None = None  # the only outermost loop to run, if they can be run apart
+    lane_by_lane: bool = False  # environments that lie in lanes would diverge, so a CPU takes one at a time
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

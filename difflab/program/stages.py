@@ -40,11 +40,12 @@ class Stage:
         in_any_order: bool = False,
         tangent_from_adjoint: bool = False,
         second_order: bool = False,
+        diverges: bool = False,
     ) -> None:
         function = internals.plain_function(function)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self.kind, self.name, self.check_indices, self.check_order = kind, function.__name__, check_indices, check_order
-        self.finish, self.in_any_order = dict(finish or {}), in_any_order
+        self.finish, self.in_any_order, self.diverges = dict(finish or {}), in_any_order, diverges
         self.tangent_from_adjoint, self.second_order = tangent_from_adjoint, second_order
         if tangent_from_adjoint and (adjoint is None or finish):
             raise ValueError(f"For tangent_from_adjoint, stage {self.name} needs an adjoint=, and no finish=.")
@@ -235,6 +236,7 @@ class _BookkeepingKeywords(TypedDict, total=False):
     check_order: bool
     in_any_order: bool
     second_order: bool
+    diverges: bool
 
 
 @overload
@@ -248,6 +250,7 @@ def bookkeeping(
     check_order: bool = True,
     in_any_order: bool = False,
     second_order: bool = False,
+    diverges: bool = False,
 ) -> Any:
     """Make a stage with no gradient, written like an element stage.
 
@@ -259,6 +262,7 @@ def bookkeeping(
             change with `ti.atomic_*`. Otherwise elements that may meet run one after another, which is slow on a GPU.
         second_order: You vouch that stages may take the floats that it writes as constants in second derivatives too.
             Otherwise those are refused. A root that it finds needs two Newton steps: see `second_order_term`.
+        diverges: Environments take different paths through it, as in a search. A CPU then runs it for one at a time.
     """
     make = functools.partial(
         Stage,
@@ -267,5 +271,6 @@ def bookkeeping(
         check_order=check_order,
         in_any_order=in_any_order,
         second_order=second_order,
+        diverges=diverges,
     )
     return make if function is None else make(function)

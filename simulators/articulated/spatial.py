@@ -49,6 +49,17 @@ def unit(vector: Value) -> Value:
 
 
 @func
+def basis(axis: Value) -> Value:
+    return ti.Vector([ti.select(axis == k, 1.0, 0.0) for k in ti.static(range(3))])
+
+
+@func
+def signs_of(vector: Value) -> Value:
+    """Zero counts as positive."""
+    return ti.select(vector < 0, -1.0, 1.0)
+
+
+@func
 def quotient(a: Value, b: Value) -> Value:
     """a / b, or 0 if b is."""
     return ti.select(b * b > TINY, a / ti.select(b * b > TINY, b, 1), 0)

@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 
 import difflab as dl
-from difflab.simulators.articulated.collision import convex, culling, features, height_fields, mesh_on_plane, primitives
+from difflab.simulators.articulated.collision import (
+    boxes,
+    capsule_on_box,
+    convex,
+    culling,
+    faces,
+    features,
+    height_fields,
+    mesh_on_plane,
+    primitives,
+)
 from difflab.simulators.articulated.dynamics import (
     actuators,
     blocks,
@@ -28,7 +38,7 @@ from difflab.simulators.articulated.dynamics import (
 )
 from difflab.simulators.articulated.model import geoms
 from difflab.simulators.articulated.model.inputs import default_state, offsets, sizes
-from difflab.simulators.articulated.model.loading import BOX, CYLINDER, MESH, Model
+from difflab.simulators.articulated.model.loading import BOX, CAPSULE, CYLINDER, MESH, Model
 from difflab.simulators.articulated.model.topology import Tables, is_on
 
 _COLLIDERS = {
@@ -38,7 +48,6 @@ _COLLIDERS = {
     geoms.ON_HEIGHT_FIELD: height_fields.meet_height_field,
     geoms.CAPSULES: primitives.meet_capsule,
 }
-_CONVEX_STAGES = culling.list_near_pairs, culling.keep_touching_pairs, convex.meet_convex
 _RUNGE_KUTTA = (1, 1), (2, 1), (2, 2), (1, 0)  # each trial's sixths of the step, and the halves to the next
 _DEEP = 24  # from this depth on, the articulated-body algorithm is faster than the matrices
 Stages = list[Any]
@@ -104,6 +113,10 @@ class StepBuilder:
         self.controls = len(m.actuator_ctrlrange)
         self.has_activator = bool(self.activations) or "pid_actuator" in t
         self.has_lift = "body_gravcomp" in m.optional
+        self.methods = set(t["pair_method"].tolist())
+        general = t["geom_kind"][t["pair_geoms"][t["pair_method"] == geoms.GENERAL]]
+        self.has_flats = not self.methods.isdisjoint((geoms.GENERAL, geoms.BOXES))
+        self.has_sides = bool(np.isin(general, (CAPSULE, CYLINDER)).all(1).any())
 
     def count(self, table: str) -> int:
         """Of the rows of a table that only some robots have."""
@@ -219,7 +232,16 @@ class StepBuilder:
     def contacts(self, count: str) -> Stages:
         t, colliders = self.t, self.t["_collider"]
         soften = blocks.soften_contact.over(self.room, count=count).bind(has_gaps="_pair_gap" in t)
-        found = [features.locate.over(self.room, count=count), soften]
+        found = [
+            features.locate.over(self.room, count=count).bind(has_flats=self.has_flats),
+            *[capsule_on_box.locate_on_box.over(self.room, count=count)] * (geoms.CAPSULE_ON_BOX in self.methods),
+            soften,
+        ]
+        methods = {
+            geoms.GENERAL: convex.meet_convex.bind(has_flats=True, has_sides=self.has_sides),
+            geoms.BOXES: boxes.meet_boxes.over(),
+            geoms.CAPSULE_ON_BOX: capsule_on_box.meet_capsules_on_boxes.over(),
+        }
         return [
             features.place_geom.over(len(t["_geoms"])),
             features.open_list.over(),
@@ -228,7 +250,8 @@ class StepBuilder:
                 for kind, stage in _COLLIDERS.items()
             ),
             culling.bound_cluster.over(len(t["cluster_first"]) - 1),
-            *[stage.over() for stage in _CONVEX_STAGES] * (geoms.CONVEX in colliders),
+            *[culling.list_near_pairs.over()] * (geoms.CONVEX in colliders),
+            *(sweep for method, sweep in methods.items() if method in self.methods),
             features.close_list.over(),
             blocks.tie.over(int(t["ties"])),
             *found * bool(len(colliders)),
@@ -382,6 +405,10 @@ class StepBuilder:
         if geoms.CONVEX in t["_collider"]:
             kept |= {"near_count": dl.integers(), "cluster_low cluster_high": (len(t["cluster_first"]) - 1, 3)}
             kept |= {"near": dl.transient(dl.integers(int((t["_collider"] == geoms.CONVEX).sum())))}
+        if geoms.GENERAL in self.methods:
+            kept |= convex.search_fields() | {"faces_at": dl.transient(dl.integers(2, t["_most_spokes"]))}
+        if self.has_flats:
+            kept |= faces.clipping_fields(t["_most_corners"]) | {"flat_normal": (room, 3)}
         if geoms.ON_HEIGHT_FIELD in t["_collider"]:
             kept |= {"ground_point": (room, 3)}
         if self.has_noslip:

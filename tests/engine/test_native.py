@@ -281,6 +281,22 @@ def test_a_large_scene_has_lanes_across_environments_only_if_it_can_have_no_othe
     assert f"has lanes across {across}" in caplog.text
 
 
+@dl.bookkeeping(diverges=True)
+def count_halvings(now, next, p, i):
+    value = now.x[i]
+    while value > 1:
+        value /= 2
+        next.x[int(now.x[i]) % 3] += 1
+
+
+def test_a_stage_that_diverges_takes_one_environment_at_a_time(caplog):
+    sim, x = dl.Simulator(state={"x": torch.zeros(3)}, stages=[count_halvings.over(3)]), 1 + 99 * torch.rand(37, 3)
+    with caplog.at_level(logging.DEBUG, "difflab"):
+        found = sim(sim.initial_state(x=x)).x
+    assert "has no lanes, since it diverges" in caplog.text
+    close(found, torch.zeros(37, 3).scatter_add(1, x.long() % 3, x.log2().ceil()))
+
+
 def test_a_kernel_on_overlapping_memory_runs_in_order():
     memory = torch.arange(COUNT + 1.0)
     Kernel(kernel_of(["y[i] += x[i]"], "xy")).run(memory[:-1], memory[1:])

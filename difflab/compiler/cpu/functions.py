@@ -91,8 +91,10 @@ def _written(
         placed.in_lanes,
         placed.on_threads,
         options.masks_the_rest,
+        options.lane_by_lane,
     )
     body = emit_function(Context(code, choices, inputs, faults or faults_of(code)), code)
+    obstacle = None if options.across_environments else placed.lane_obstacle
     facts = {
         "numbers": [name for name in numbers if name not in counted],
         "memories": memories,
@@ -100,7 +102,7 @@ def _written(
         "cost": math.ceil(sum(value.block.loop is not None for value in values) / (3 if placed.in_lanes else 1)),
         "loop_count": loop_count,
         "lanes": "environments" if options.across_environments else "elements",
-        "lane_obstacle": None if options.across_environments else placed.lane_obstacle,
+        "lane_obstacle": "it diverges" if options.lane_by_lane else obstacle,
         "thread_obstacle": placed.thread_obstacle,
         "thread_depth": placed.thread_depth,
     }

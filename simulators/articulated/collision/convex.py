@@ -1,95 +1,203 @@
-"""Any two convex geoms. `gjk.py` gives their normal roughly, and this finds the features that make it exact.
+"""Any two convex geoms, with the contacts of MuJoCo's general collider.
 
-Where a face or two parallel edges meet, there are several contacts, or a stack could not rest.
+Their nearest features give one contact. Where a face lies nearly flat on a face or an edge, the corners of their
+overlap take its place. `alignment.py` has the terms.
 """
+
+from typing import Any
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.articulated.collision.faces import clip
-from difflab.simulators.articulated.collision.features import FACE, claim, collider, farthest, relative_pose, settled
-from difflab.simulators.articulated.collision.gjk import penetration, radius_of, spread
-from difflab.simulators.articulated.collision.support import facing, farthest_vertex, level_edge
-from difflab.simulators.articulated.spatial import epsilon, stretched, unit
+from difflab.simulators.articulated.collision.alignment import count_vertices, find_flat
+from difflab.simulators.articulated.collision.epa import MOST_FACETS, find_penetration
+from difflab.simulators.articulated.collision.faces import choose_corners, claim_corner, clip_outline, outline_face
+from difflab.simulators.articulated.collision.features import (
+    FACE,
+    FLAT_TIP,
+    PARALLEL_SINE,
+    TILTED,
+    claim,
+    farthest,
+    pair_collider,
+    precise_pose,
+    settled,
+)
+from difflab.simulators.articulated.collision.gjk import MOST_POINTS, find_separation, radius_of, weights_of
+from difflab.simulators.articulated.collision.quadrilateral import corner_of
+from difflab.simulators.articulated.collision.support import NO_FACE
+from difflab.simulators.articulated.model.geoms import GENERAL
+from difflab.simulators.articulated.model.loading import CAPSULE, CYLINDER
+from difflab.simulators.articulated.spatial import stretched, unit
 
-_POLISHING = 4  # Newton steps
+_POLISHING = 3  # Newton steps
+_SAME_SINE = 1e-6  # within which two directions are one
+_PARALLEL_COSINE = 0.9999  # from which two round sides touch along a line
+
+
+def search_fields() -> dict[str, Any]:
+    """The scratch of `gjk.py` and `epa.py`."""
+    shapes = {
+        "difference": dl.doubles(MOST_POINTS, 3),
+        "difference_tip": dl.doubles(MOST_POINTS, 3),
+        "difference_vertices": dl.integers(MOST_POINTS, 2),
+        "facet": dl.doubles(MOST_FACETS, 4),
+        "facet_corners": dl.integers(MOST_FACETS, 3),
+        "horizon": dl.integers(MOST_FACETS, 2),
+    }
+    return {name: dl.transient(shape) for name, shape in shapes.items()}
+
+
+@func
+def feature_of(now: dl.Frame, simplex: Value, side: Value) -> Value:
+    """In order, since rounding decides that of the simplex."""
+    vertices = ti.Vector([now.difference_vertices[simplex[k], side] for k in ti.static(range(3))])
+    first, last = vertices.min(), vertices.max()
+    middle = vertices.sum() - first - last
+    return ti.Vector([first, ti.select(middle == first, last, middle), last])
+
+
+@func
+def has_side(p: dl.Frame, g: Value) -> Value:
+    return (p.geom_kind[g] == CAPSULE) | (p.geom_kind[g] == CYLINDER)
+
+
+@func
+def is_on_cap(p: dl.Frame, g: Value, outward: Value) -> Value:
+    return (p.geom_kind[g] == CYLINDER) & (outward[0] ** 2 + outward[1] ** 2 < _SAME_SINE**2)
+
+
+@func
+def witness_of(now: dl.Frame, p: dl.Frame, simplex: Value, weights: Value, side: Value) -> Value:
+    """The nearest point of one side's hull, at unit size."""
+    a, b, c = [p.vertex[now.difference_vertices[simplex[k], side]] for k in ti.static(range(3))]
+    return a + ti.cast(weights[1] * (b - a) + weights[2] * (c - a), float)
+
+
+@func
+def normal_of(p: dl.Frame, feature: Value, outward: Value) -> Value:
+    """That of a triangle or a cap, which `outward` is only near."""
+    a, b, c = [ti.cast(p.vertex[feature[k]], ti.f64) for k in ti.static(range(3))]
+    normal = ti.select(count_vertices(feature) == 3, unit((b - a).cross(c - a)), a)
+    return ti.select(normal.dot(outward) < 0, -normal, normal)
+
+
+@func
+def polish(p: dl.Frame, geoms: Value, axes: Value, apart: Value, edge: Value, base_edge: Value, guess: Value) -> Value:
+    """The exact normal of two features, and their distance. All is in the base's frame, as `settled` takes it."""
+    tip_round = stretched(axes, p.geom_round[geoms[0]])
+    base_round = stretched(ti.Matrix.identity(ti.f64, 3), p.geom_round[geoms[1]])
+    normal = guess
+    for _ in range(_POLISHING):
+        normal = settled(normal, apart, tip_round, base_round, edge, base_edge)
+    return normal, normal.dot(apart + farthest(tip_round, -normal) - farthest(base_round, normal))
+
+
+@func
+def meet_nearest(now: dl.Frame, p: dl.Frame, pair: Value, simplex: Value, side: Value, outward: Value) -> None:
+    """Adds the contact of the nearest features. Its tip is one side of the pair, and only its base may have a face."""
+    tip, base = p.pair_geoms[pair, side], p.pair_geoms[pair, 1 - side]
+    axes, place = precise_pose(now, tip, base)
+    feature, base_feature = feature_of(now, simplex, side), feature_of(now, simplex, 1 - side)
+    weights, scale, base_scale = weights_of(now, simplex), p.geom_scale[tip], p.geom_scale[base]
+    point, base_point = witness_of(now, p, simplex, weights, side), witness_of(now, p, simplex, weights, 1 - side)
+    c = claim(now, pair, tip, base, 0, point, outward)
+    now.base_point[c] = base_point
+    if (count_vertices(base_feature) == 3) | is_on_cap(p, base, outward):
+        now.mode[c], now.guess[c] = FACE, normal_of(p, base_feature, outward)
+        if is_on_cap(p, tip, axes.transpose() @ outward):  # of two caps, the pair's own tip is this one
+            a, b, last = [now.difference_tip[simplex[k]] for k in ti.static(range(3))]
+            now.mode[c] = FACE | FLAT_TIP
+            now.tip_point[c] = (weights[0] * a + weights[1] * b + weights[2] * last) / scale
+    else:
+        edge = p.vertex[feature[1]] - p.vertex[feature[0]]
+        base_edge = p.vertex[base_feature[1]] - p.vertex[base_feature[0]]
+        along, base_along = unit(axes @ (scale * edge)), unit(ti.cast(base_scale * base_edge, ti.f64))
+        sine = ti.select(along.norm_sqr() * base_along.norm_sqr() > 0, along.cross(base_along).norm(), 1)
+        now.tip_edge[c], now.base_edge[c] = ti.select(sine < _SAME_SINE, 0, edge), base_edge
+        if sine < PARALLEL_SINE:
+            now.needs_float64 = 1
+        if p.geom_round[tip].max() + p.geom_round[base].max() > 0:
+            apart = place + axes @ (scale * point) - base_scale * base_point
+            along = ti.select(sine < _SAME_SINE, 0, along)
+            normal, _ = polish(p, ti.Vector([tip, base]), axes, apart, along, base_along, outward)
+            now.guess[c] = normal
+
+
+@func
+def meet_flat(now: dl.Frame, p: dl.Frame, pair: Value, side: Value, faces: Value, edge: Value) -> Value:
+    """Adds the contacts of what `find_flat` found, and returns whether there are any."""
+    geoms = ti.Vector([p.pair_geoms[pair, side], p.pair_geoms[pair, 1 - side]])
+    axes, place = precise_pose(now, geoms[0], geoms[1])
+    corners, mode = 2, FACE
+    if faces[0] == NO_FACE:
+        now.outline[0], now.outline[1] = p.vertex[edge[0]], p.vertex[edge[1]]
+        place += farthest(stretched(axes, p.geom_round[geoms[0]]), -p.face_normal[faces[1]])
+    else:
+        corners, mode = outline_face(now, p, faces[0]), FACE | FLAT_TIP | TILTED
+    count = clip_outline(now, p, geoms, faces[1], corners, axes, place, p.pair_margin[pair])
+    has_ties = (p.geom_kind[geoms[0]] == CYLINDER) | (
+        p.geom_kind[geoms[1]] == CYLINDER
+    )  # which rounding must not break
+    chosen, count = choose_corners(now, corners, count, ti.select(has_ties, 1e-6, 1e-12))
+    for k in range(count):
+        claim_corner(now, p, pair, geoms, faces, corners, corner_of(chosen, k), mode)
+    return count > 0
+
+
+@func
+def meet_parallel_sides(now: dl.Frame, p: dl.Frame, pair: Value, axes: Value, place: Value, guess: Value) -> Value:
+    """Adds a contact at each end of their overlap, if both touch, and returns whether they do.
+
+    MuJoCo has only the deeper one, on which a body rocks.
+    """
+    geoms = p.pair_geoms[pair]
+    half, base_half = p.geom_scale[geoms[0], 2], p.geom_scale[geoms[1], 2]
+    is_touching = (abs(axes[2, 2]) > _PARALLEL_COSINE) & (guess[2] ** 2 < 1 - _PARALLEL_COSINE**2)
+    is_touching &= abs(place[2]) < half + base_half
+    for trial in range(ti.select(is_touching, 4, 0)):  # two that look, and two that add
+        end, axis = ti.select(trial % 2 == 0, 1.0, -1.0), ti.Vector([0.0, 0.0, 1.0])
+        is_own = end * place[2] + half < base_half
+        point, base_point = ti.select(axes[2, 2] > 0, end, -end) * axis, end * axis
+        edge, base_edge = ti.select(is_own, 0, axis), ti.select(is_own, axis, 0)
+        apart = place + half * axes @ point - base_half * base_point
+        normal, distance = polish(p, geoms, axes, apart, axes @ edge, ti.cast(base_edge, ti.f64), guess)
+        is_touching &= distance < p.pair_margin[pair]
+        if is_touching & (trial >= 2):
+            c = claim(now, pair, geoms[0], geoms[1], 0, point, normal)
+            now.tip_edge[c], now.base_point[c], now.base_edge[c] = edge, base_point, base_edge
+    return is_touching
 
 
 @func
 def meet_features(
-    now: dl.Frame, p: dl.Frame, pair: Value, axes: Value, place: Value, guess: Value, face_gap: Value, least: Value
-) -> Value:
-    """Tries each geom's vertex and edge against the other's, and keeps the pair with the widest true gap.
-
-    Before that, parallel edges meet at the ends of their overlap. `least` is the distance of the contacts so far.
-    Returns whether the contact that has `face_gap` is still needed.
-    """
-    tip, base = p.pair_geoms[pair]
-    scale, base_scale, margin = p.geom_scale[tip], p.geom_scale[base], p.pair_margin[pair]
-    point, edge = level_edge(p, tip, -(axes.transpose() @ guess))
-    base_point, base_edge = level_edge(p, base, guess)
-    tip_round, base_round = (
-        stretched(axes, p.geom_round[tip]),
-        stretched(ti.Matrix.identity(float, 3), p.geom_round[base]),
-    )
-    along, base_along = axes @ (scale * edge), base_scale * base_edge
-    start = place + axes @ (scale * point) - base_scale * base_point
-    is_parallel = (abs(unit(along).dot(unit(base_along))) > p.parallel_cosine) & (abs(unit(along).dot(guess)) < 0.05)
-    slack = 100 * epsilon(now) * (p.geom_reach[tip] + p.geom_reach[base])
-    best, best_normal, best_gap = -1, guess, face_gap + slack
-    for trial in range(ti.select(is_parallel & (least > margin), -4, 0), 5):
-        choice = ti.select(trial == 4, best, trial)  # bit 0: the tip's edge is used; bit 1: the base's
-        choice = ti.select(trial < 0, ti.select(trial < -2, 2, 1), choice)
-        own_end, base_end = ti.select(trial == -3, 1.0, 0.0), ti.select(trial == -1, 1.0, 0.0)
-        apart, normal, aside = (
-            start + own_end * along - base_end * base_along,
-            ti.select(trial == 4, best_normal, guess),
-            0.0,
-        )
-        used, base_used = ti.select(choice & 1, along, 0), ti.select(choice & 2, base_along, 0)
-        for _ in range(_POLISHING):
-            normal, aside = settled(normal, apart, tip_round, base_round, unit(used), unit(base_used))
-        distance = normal.dot(apart + farthest(tip_round, -normal) - farthest(base_round, normal))
-        is_wanted = (trial == 4) & (best >= 0) & (distance < least - p.least_gain * abs(distance) - slack)
-        if trial < 0:
-            share = ti.select(
-                choice == 2, apart.dot(base_along) / base_along.norm_sqr(), -apart.dot(along) / along.norm_sqr()
-            )
-            is_wanted = (abs(share - 0.5) < ti.select(choice == 2, 0.5001, 0.4999)) & (normal.dot(guess) > 0.9)
-        elif trial < 4:
-            gap = normal.dot(place + spread(p, tip, base, axes, normal)) - radius_of(p, tip) - radius_of(p, base)
-            score = gap - aside - (gap < distance - slack) * (distance - gap)
-            if (score > best_gap) & (normal.norm_sqr() > 0.5):
-                best, best_normal, best_gap = trial, normal, score + slack
-        if is_wanted & (distance < margin):
-            least = ti.min(least, distance)
-            c = claim(now, pair, tip, base, 0, point + own_end * edge, normal)
-            now.tip_edge[c], now.base_edge[c] = ti.select(choice & 1, edge, 0), ti.select(choice & 2, base_edge, 0)
-            now.base_point[c] = base_point + base_end * base_edge
-    return (best < 0) & (face_gap < ti.min(margin, least - p.least_gain * abs(face_gap) - slack))
+    now: dl.Frame, p: dl.Frame, pair: Value, simplex: Value, axes: Value, place: Value, normal: Value
+) -> None:
+    geoms, tip_outward = p.pair_geoms[pair], -(axes.transpose() @ normal)
+    tip_feature, base_feature = feature_of(now, simplex, 0), feature_of(now, simplex, 1)
+    is_met = False
+    if ti.static(p.has_flats):
+        side, faces, edge = find_flat(now, p, geoms, tip_feature, base_feature, axes, normal)
+        if faces[1] != NO_FACE:
+            is_met = meet_flat(now, p, pair, side, faces, edge)
+    if ti.static(p.has_sides):  # noqa: SIM102
+        if has_side(p, geoms[0]) & has_side(p, geoms[1]) & (not is_met):
+            is_met = meet_parallel_sides(now, p, pair, axes, place, normal)
+    if not is_met:
+        is_tip_face = (count_vertices(tip_feature) == 3) & (count_vertices(base_feature) < 3)
+        is_swapped = (is_tip_face | is_on_cap(p, geoms[0], tip_outward)) & (not is_on_cap(p, geoms[1], normal))
+        meet_nearest(now, p, pair, simplex, int(is_swapped), ti.select(is_swapped, tip_outward, normal))
 
 
-@collider
+@pair_collider
 def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
     for k in range(now.near_count):
         pair = now.near[k]
-        tip, base = p.pair_geoms[pair]
-        axes, place = relative_pose(now, tip, base)
-        guess, gap = penetration(p, tip, base, axes, place, p.pair_margin[pair])
-        if gap < p.pair_margin[pair]:
-            now.needs_float64 = 1  # features are told apart by their gaps, which leaves the normal half the digits
-            own, own_cosine = facing(p, tip, -(axes.transpose() @ guess))
-            face, cosine = facing(p, base, guess)
-            is_swapped = own_cosine > cosine + 1e-6 * (1 - cosine) + epsilon(now)  # so that the base has the face
-            upper, lower = ti.select(is_swapped, base, tip), ti.select(is_swapped, tip, base)
-            face, cosine = ti.select(is_swapped, own, face), ti.max(own_cosine, cosine)
-            upper_axes, upper_place = relative_pose(now, upper, lower)
-            normal, on_face, least = p.face_normal[face], p.corner[p.face_first[face]], 1e30
-            if (cosine > p.flat_cosine) & (p.geom_vertices[upper, 1] - p.geom_vertices[upper, 0] > 1):
-                least = clip(now, p, pair, upper, lower, face, upper_axes, upper_place)
-            _, vertex = farthest_vertex(p, upper, -(upper_axes.transpose() @ normal))
-            lowest = upper_axes @ (p.geom_scale[upper] * vertex) + farthest(
-                stretched(upper_axes, p.geom_round[upper]), -normal
-            )
-            face_gap = ti.select(cosine > 0, normal.dot(upper_place + lowest - p.geom_scale[lower] * on_face), -1e30)
-            if meet_features(now, p, pair, axes, place, guess, face_gap, least) & (cosine > 0):
-                now.base_point[claim(now, pair, upper, lower, FACE, vertex, normal)] = on_face
+        if p.pair_method[pair] == GENERAL:
+            geoms = p.pair_geoms[pair]
+            axes, place = precise_pose(now, geoms[0], geoms[1])
+            most = p.pair_margin[pair] + radius_of(p, geoms[0]) + radius_of(p, geoms[1])
+            normal, gap, simplex = find_separation(now, p, geoms, axes, place, most)
+            if gap == 0:
+                normal, gap, simplex = find_penetration(now, p, geoms, axes, place, normal)
+            if gap < most:
+                meet_features(now, p, pair, simplex, axes, place, normal)

@@ -7,7 +7,6 @@ leaves a list in `near`. So environments that run as lanes wait only for the lon
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.features import collider, relative_pose
-from difflab.simulators.articulated.collision.gjk import are_apart
 from difflab.simulators.articulated.collision.primitives import are_near
 
 
@@ -53,17 +52,4 @@ def list_near_pairs(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
                     if do_boxes_meet(now, p, pair):
                         now.near[count] = pair
                         count += 1
-    now.near_count = count
-
-
-@collider
-def keep_touching_pairs(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
-    count = 0
-    for k in range(now.near_count):
-        pair = now.near[k]
-        tip, base = p.pair_geoms[pair]
-        axes, place = relative_pose(now, tip, base)
-        if not are_apart(p, tip, base, axes, place, p.pair_margin[pair]):
-            now.near[count] = pair
-            count += 1
     now.near_count = count

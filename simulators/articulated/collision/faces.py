@@ -1,16 +1,31 @@
-"""The contacts between a face of the base and the tip's facing polygon: the corners of their overlap.
+"""The contacts between a face of the base and an `outline` on the tip, which is a face or an edge.
 
-A cylinder's cap counts as a polygon, and its side or a capsule as one with two corners. Of a face with many corners,
-only the major ones become contacts.
+The outline is clipped by each `border` of the face in turn (Sutherland and Hodgman, 1974). That happens in MuJoCo's
+order, clockwise, which decides the corners that a large overlap keeps. The `overlap` is in the base's frame.
+
+An overlap's corner has three labels: the line that leads to it, and the two on which it lies. The outline's edge k ends
+at its corner k, which lies on that alone. The border from the face's corner c has the label -1 - c.
 """
+
+from typing import Any
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.articulated.collision.features import ACROSS, FACE, FLAT_TIP, claim, farthest
-from difflab.simulators.articulated.collision.support import SIDE, facing
-from difflab.simulators.articulated.spatial import stretched, unit
+from difflab.simulators.articulated.collision.features import ACROSS, claim
+from difflab.simulators.articulated.collision.quadrilateral import any_quadrilateral
 
-_SLACK = 1e-4  # of a geom's size, or of an edge's length, within which two corners are one
+_SLACK = 1e-5  # of the smaller geom's size, within which a corner is on a border
+
+
+def clipping_fields(corners: int) -> dict[str, Any]:
+    """The scratch for faces of up to that many corners."""
+    room = 2 * (2 * corners + 4)  # for an overlap before a border, and after it
+    shapes: dict[str, Any] = {
+        "outline": (corners + 2, 3),
+        "overlap": dl.doubles(room, 3),
+        "overlap_labels": dl.integers(room, 3),
+    }
+    return {name: dl.transient(shape) for name, shape in shapes.items()}
 
 
 @func
@@ -20,58 +35,104 @@ def edge_of(p: dl.Frame, face: Value, corner: Value) -> Value:
 
 
 @func
-def outside_by(p: dl.Frame, g: Value, face: Value, corner: Value, point: Value) -> Value:
-    """How far a point in the geom's frame is beyond one edge of a face."""
-    start, end = edge_of(p, face, corner)
-    return unit((p.geom_scale[g] * (end - start)).cross(p.face_normal[face])).dot(point - p.geom_scale[g] * start)
+def outline_face(now: dl.Frame, p: dl.Frame, face: Value) -> Value:
+    """Returns its count of corners."""
+    count = p.face_first[face + 1] - p.face_first[face]
+    for k in range(count):
+        now.outline[k] = p.corner[p.face_first[face + 1] - 1 - k]
+    return count
 
 
 @func
-def clip(
-    now: dl.Frame, p: dl.Frame, pair: Value, tip: Value, base: Value, face: Value, axes: Value, place: Value
+def clip_by_border(
+    now: dl.Frame, source: Value, target: Value, count: Value, start: Value, outward: Value, label: Value, slack: Value
 ) -> Value:
-    """Adds the contacts, and returns their least distance. `axes` and `place` are the tip's, in the base's frame."""
-    normal, scale, margin = p.face_normal[face], p.geom_scale[tip], p.pair_margin[pair]
-    other, cosine = facing(p, tip, -(axes.transpose() @ normal))
-    is_side = (p.geom_vertices[tip, 1] - p.geom_vertices[tip, 0] == 2) & (cosine < 0.7)
-    other, mode = ti.select(is_side, SIDE, other), ti.select(is_side, FACE, FACE | FLAT_TIP)
-    place += ti.select(is_side, farthest(stretched(axes, p.geom_round[tip]), -normal), 0)
-    on_face, least = p.corner[p.face_first[face]], 1e30
-    level, slack = normal.dot(p.geom_scale[base] * on_face), _SLACK * ti.min(p.geom_reach[tip], p.geom_reach[base])
-    for corner in range(p.face_first[other], p.face_first[other + 1]):
-        start, end = edge_of(p, other, corner)
-        a, b = place + axes @ (scale * start), place + axes @ (scale * end)
-        enters, leaves, entry, way_out = 0.0, 1.0, -1, -1
-        for border in range(p.face_first[face], p.face_first[face + 1]):
-            from_a, from_b = outside_by(p, base, face, border, a), outside_by(p, base, face, border, b)
-            share = ti.select((from_a > slack) & (from_b > slack), 2.0, from_a / (from_a - from_b))
-            if (from_a > slack) & (share > enters):
-                enters, entry = share, border
-            elif (from_a <= slack) & (from_b > slack) & (share < leaves):
-                leaves, way_out = ti.max(share, 0), border
-        for is_leaving in range(2):
-            share, border = ti.select(is_leaving, leaves, enters), ti.select(is_leaving, way_out, entry)
-            exists = ti.select(
-                is_leaving, (way_out >= 0) & (leaves - enters > _SLACK) & (not is_side), enters < 1 - _SLACK
-            )
-            distance = normal.dot(a + share * (b - a)) - level
-            exists &= (border >= 0) | (p.is_major[corner] != 0)
-            if exists & (enters <= leaves) & (distance < margin):
-                least = ti.min(least, distance)
-                c = claim(now, pair, tip, base, mode, start, normal)
-                now.base_point[c] = on_face
-                if (border >= 0) & (share > 0):
-                    first, second = edge_of(p, face, border)
-                    now.tip_edge[c], now.base_point[c], now.base_edge[c] = end - start, first, second - first
-    other_normal, on_other = axes @ p.face_normal[other], p.corner[p.face_first[other]]
-    for corner in range(p.face_first[face], ti.select(is_side, 0, p.face_first[face + 1])):
-        point = p.geom_scale[base] * p.corner[corner]
-        distance = (place + axes @ (scale * on_other) - point).dot(other_normal) / normal.dot(other_normal)
-        opposite, is_inside = axes.transpose() @ (point + distance * normal - place), distance < margin
-        for border in range(p.face_first[other], p.face_first[other + 1]):
-            is_inside &= outside_by(p, tip, other, border, opposite) < -slack
-        if is_inside & (p.is_major[corner] != 0):
-            least = ti.min(least, distance)
-            c = claim(now, pair, tip, base, mode | ACROSS, on_other, normal)
-            now.tip_edge[c], now.base_point[c] = p.face_normal[other], p.corner[corner]
-    return least
+    """From one run of `overlap` to another, whose length it returns."""
+    kept, last = 0, now.overlap.shape[0] // 2 - 1
+    before = now.overlap[source]
+    for k in range(count):
+        corner = source + ti.select(k + 1 < count, k + 1, 0)
+        after, labels = now.overlap[corner], now.overlap_labels[corner]
+        was_out, is_out = outward.dot(before - start), outward.dot(after - start)
+        if (ti.min(was_out, is_out) < -slack) & (ti.max(was_out, is_out) > slack):
+            now.overlap[target + kept] = before + was_out / (was_out - is_out) * (after - before)
+            now.overlap_labels[target + kept] = ti.Vector([ti.select(is_out > 0, labels[0], label), labels[0], label])
+            kept = ti.min(kept + 1, last)
+        elif was_out > slack:
+            labels[0] = label
+        if is_out <= slack:
+            now.overlap[target + kept], now.overlap_labels[target + kept] = after, labels
+            kept = ti.min(kept + 1, last)
+        before = after
+    return kept
+
+
+@func
+def clip_outline(
+    now: dl.Frame, p: dl.Frame, geoms: Value, face: Value, corners: Value, axes: Value, place: Value, margin: Value
+) -> Value:
+    """Leaves the overlap's corners that are within the margin at its start, and returns their count."""
+    for k in range(corners):
+        now.overlap[k] = place + axes @ (p.geom_scale[geoms[0]] * now.outline[k])
+        now.overlap_labels[k] = ti.Vector([k, k, k])
+    first, last, normal = p.face_first[face], p.face_first[face + 1] - 1, p.face_normal[face]
+    scale, half = ti.cast(p.geom_scale[geoms[1]], ti.f64), now.overlap.shape[0] // 2
+    slack, source, count = _SLACK * ti.min(p.geom_reach[geoms[0]], p.geom_reach[geoms[1]]), 0, corners
+    for k in range(last + 1 - first):
+        border = ti.select(last - k > first, last - k - 1, last)
+        start, end = edge_of(p, face, border)
+        outward = (scale * end - scale * start).cross(normal)
+        count = clip_by_border(
+            now, source, half - source, count, scale * start, outward, -1 - border, slack * outward.norm()
+        )
+        source = half - source
+    kept = 0
+    for k in range(source, source + count):
+        if normal.dot(now.overlap[k] - scale * p.corner[last]) < margin:
+            now.overlap[kept], now.overlap_labels[kept] = now.overlap[k], now.overlap_labels[k]
+            kept += 1
+    return kept
+
+
+@func
+def choose_corners(now: dl.Frame, corners: Value, count: Value, least_gain: Value) -> Value:
+    """Those of the overlap that MuJoCo keeps, and their count. An edge crosses a border there and back."""
+    chosen, kept = ti.Vector([0, 1, 2, 3]), ti.min(count, ti.select(corners == 2, 1, 4))
+    if corners == 2:
+        for k in range(1, count):
+            if now.overlap_labels[k, 2] != now.overlap_labels[0, 2]:
+                chosen[1], kept = k, 2
+    elif count > 4:
+        chosen = any_quadrilateral(now.overlap, 0, count, least_gain)
+    return chosen, kept
+
+
+@func
+def border_at(now: dl.Frame, p: dl.Frame, base: Value, face: Value, k: Value) -> Value:
+    """For a corner of the overlap: the nearer end of its border and the step to the other, or else any point and zero.
+
+    They are at unit size, and in the plane of the face's last corner, from which a mesh's others may stray.
+    """
+    label, normal, on_plane = now.overlap_labels[k, 2], p.face_normal[face], p.corner[p.face_first[face + 1] - 1]
+    point, along = on_plane, 0 * on_plane
+    if label < 0:
+        start, end = edge_of(p, face, -1 - label)
+        scale = p.geom_scale[base]
+        is_at_start = (now.overlap[k] - scale * (start + end) / 2).dot(scale * (end - start)) < 0
+        point, along = ti.select(is_at_start, start, end), ti.select(is_at_start, end - start, start - end)
+    return point - normal * normal.dot(point - on_plane), along - normal * normal.dot(along)
+
+
+@func
+def claim_corner(
+    now: dl.Frame, p: dl.Frame, pair: Value, geoms: Value, faces: Value, corners: Value, k: Value, mode: Value
+) -> None:
+    """Adds the contact at a corner of the overlap. `faces` are the tip's, or `NO_FACE`, and the base's."""
+    _, line, border = now.overlap_labels[k]
+    own = ti.max(line, 0)
+    point, before = now.outline[own], now.outline[ti.select(own > 0, own, corners) - 1]
+    is_crossing = (line >= 0) & (border < 0)
+    on_base, along = border_at(now, p, geoms[1], faces[1], k)
+    c = claim(now, pair, geoms[0], geoms[1], mode | ti.select(line < 0, ACROSS, 0), point, p.face_normal[faces[1]])
+    now.tip_edge[c], now.flat_normal[c] = ti.select(is_crossing, point - before, 0), p.face_normal[faces[0]]
+    now.base_point[c], now.base_edge[c] = on_base, ti.select(is_crossing, along, 0)

@@ -26,12 +26,19 @@ from difflab.simulators.articulated.spatial import (
 # The bits of a contact's mode.
 FACE = 1  # the normal is that of a face of the base
 FLAT_TIP = 2  # the tip's point lies on its surface already, and is not swept
-ACROSS = 4  # the base's point faces a face of the tip, whose normal is given in place of an edge
+ACROSS = 4  # the base's point faces a face of the tip, which has the `flat_normal`
 ALONG = 8  # the friction pyramid turns with the tip's z axis
 LEFT, RIGHT = 16, 32  # the point is a third of the way round a rim from the deepest
+TILTED = 64  # the contact moves onto the base's face, and takes the normal of the tip's, which is `flat_normal`
+PINNED = 128  # the edges give the normal, but the tip's point does not slide
+ON_BOX = 256  # `capsule_on_box.py` locates it
+
+PARALLEL_SINE = 1e-3  # below which float32 cannot tell where two edges cross
 
 # For a stage that finds contacts. The points and edges that it picks lie in the geoms' own frames.
 collider = dl.bookkeeping(check_indices=False, check_order=False, second_order=True)
+# The same, for one that searches within pairs, which differ between environments.
+pair_collider = dl.bookkeeping(check_indices=False, check_order=False, second_order=True, diverges=True)
 
 
 @stage
@@ -50,6 +57,13 @@ def pose(now: dl.Frame, g: Value) -> Value:
 def relative_pose(now: dl.Frame, tip: Value, base: Value) -> Value:
     back = conjugate(now.geom_xquat[base])
     return matrix(product(back, now.geom_xquat[tip])), rotated(back, now.geom_xpos[tip] - now.geom_xpos[base])
+
+
+@func
+def precise_pose(now: dl.Frame, tip: Value, base: Value) -> Value:
+    """The relative one, for work in float64."""
+    axes, place = relative_pose(now, tip, base)
+    return ti.cast(axes, ti.f64), ti.cast(place, ti.f64)
 
 
 @func
@@ -90,7 +104,6 @@ def settled(
     """One Newton step toward the normal n at which two features' nearest points lie along n from each other.
 
     `apart` leads from the base's point to the tip's. n is at right angles to the edges, which are unit vectors or zero.
-    Also returns how far to the side those points were.
     """
     edge = ti.select(tip_edge.norm_sqr() > 0, tip_edge, base_edge)
     crossed = unit(tip_edge.cross(base_edge))
@@ -105,12 +118,12 @@ def settled(
     k11, k22 = k[0] + gap.dot(normal), ti.select(has_edge, 1, k[1] + gap.dot(normal))
     along_first, along_second = gap.dot(first), gap.dot(second)
     step = (k22 * along_first - k[2] * along_second) * first + (k11 * along_second - k[2] * along_first) * second
-    return unit(normal + quotient(1.0, k11 * k22 - k[2] * k[2]) * step), abs(along_first) + abs(along_second)
+    return unit(normal + quotient(1.0, k11 * k22 - k[2] * k[2]) * step)
 
 
 @stage
 def locate(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
-    if c >= p.ties:
+    if (c >= p.ties) & (not now.mode[c] & ON_BOX):
         tip, base, mode = now.geoms[c, 0], now.geoms[c, 1], now.mode[c]
         x, axes = pose(now, tip)
         base_x, base_axes = pose(now, base)
@@ -122,17 +135,23 @@ def locate(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
         normal = base_axes @ now.guess[c]
         if not mode & FACE:
             base_round = stretched(base_axes, p.geom_round[base])
-            normal, _ = settled(normal, on_tip - on_base, tip_round, base_round, edge, base_edge)
-            again, _ = settled(normal, on_tip - on_base, tip_round, base_round, edge, base_edge)
+            normal = settled(normal, on_tip - on_base, tip_round, base_round, edge, base_edge)
+            again = settled(normal, on_tip - on_base, tip_round, base_round, edge, base_edge)
             normal += dl.second_order_term(again - normal)
             on_base += farthest(base_round, normal)
         on_tip += tip_round @ swung(on_unit_ball(tip_round, -normal), mode)
-        if mode & ACROSS:
-            on_tip = on_base + normal * quotient((on_tip - on_base).dot(edge), normal.dot(edge))
-        else:
-            side = ti.select(base_edge.norm_sqr() > 0, base_edge.cross(normal), edge)
-            on_tip += edge * quotient((on_base - on_tip).dot(side), edge.dot(side))
+        side = ti.select(base_edge.norm_sqr() > 0, base_edge.cross(normal), edge)
+        on_tip += ti.select(mode & PINNED, 0, edge) * quotient((on_base - on_tip).dot(side), edge.dot(side))
         distance = normal.dot(on_tip - on_base)
+        if ti.static(p.has_flats):  # noqa: SIM102
+            if mode & (ACROSS | TILTED):
+                inward = -(axes @ now.flat_normal[c])
+                if mode & ACROSS:
+                    distance = (on_tip - on_base).dot(inward) / normal.dot(inward)
+                    on_tip = on_base + distance * normal
+                if mode & TILTED:
+                    on_tip -= distance * (normal - normal.dot(inward) * inward)
+                    normal, distance = inward, distance * normal.dot(inward)
         now.point[c], now.normal[c], now.distance[c] = on_tip - distance / 2 * normal, normal, distance
         now.heading[c] = ti.select(mode & ALONG, ti.Vector([axes[0, 2], axes[1, 2], axes[2, 2]]), 0)
 

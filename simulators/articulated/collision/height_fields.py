@@ -22,8 +22,10 @@ from difflab.simulators.articulated.collision.features import (
     settled,
     swung,
 )
-from difflab.simulators.articulated.collision.mesh_on_plane import ring_corner, widen_quadrilateral
-from difflab.simulators.articulated.collision.support import SIDE, facing, facing_spoke, farthest_vertex
+from difflab.simulators.articulated.collision.mesh_on_plane import level_corners
+from difflab.simulators.articulated.collision.quadrilateral import corner_of
+from difflab.simulators.articulated.collision.support import NO_FACE, facing, farthest_vertex
+from difflab.simulators.articulated.model.loading import CYLINDER
 from difflab.simulators.articulated.spatial import epsilon, quotient, stretched, unit
 
 _SAME = 1e-4  # of the solid's size, within which two contacts are one
@@ -117,18 +119,15 @@ def meet_triangle(
     down = -(axes.transpose() @ normal)
     vertex, lowest = farthest_vertex(p, tip, down)
     if normal.dot(place + axes @ (scale * lowest) + farthest(tip_round, -normal) - a) < p.pair_margin[pair]:
-        face, _, anchor = facing_spoke(p, vertex, down)
         vertices = p.geom_vertices[tip, 1] - p.geom_vertices[tip, 0]
-        is_cylinder, steps = (vertices == 2) & (p.geom_round[tip, 2] == 0), ti.Vector([1, 2, 3])
-        count = ti.select(anchor < 0, 1, p.ring_first[face + 1] - p.ring_first[face])
-        if count > 4:
-            steps = widen_quadrilateral(p, face, anchor)
-        for k in range(ti.select(is_cylinder, 4, ti.select(vertices == 2, 2, ti.min(count, 4)))):
+        is_cylinder = p.geom_kind[tip] == CYLINDER
+        corners, count = ti.Vector([0, 0, 0, 0]), ti.select(is_cylinder, 4, vertices)
+        if vertices > 2:
+            corners, count = level_corners(p, vertex, down)
+        for k in range(count):
             corner = ti.select((vertices == 2) & (k == 1), -lowest, lowest)
             if (vertices > 2) & (k > 0):
-                corner = ring_corner(
-                    p, face, anchor, ti.select(k == 1, steps[0], ti.select(k == 2, steps[1], steps[2]))
-                )
+                corner = p.corner[corner_of(corners, k)]
             mode = FACE | ti.select(is_cylinder & (k == 2), LEFT, 0) | ti.select(is_cylinder & (k == 3), RIGHT, 0)
             core = place + axes @ (scale * corner)
             point = core + tip_round @ swung(on_unit_ball(tip_round, -normal), mode)
@@ -155,7 +154,7 @@ def polished(guess: Value, apart: Value, tip_round: Value, tip_edge: Value, base
     """The normal of two features, and the step from the base's point to the tip's, up to a slide along their edges."""
     normal = guess
     for _ in range(_POLISHING):
-        normal, _aside = settled(normal, apart, tip_round, 0 * tip_round, unit(tip_edge), unit(base_edge))
+        normal = settled(normal, apart, tip_round, 0 * tip_round, unit(tip_edge), unit(base_edge))
     return normal, apart + farthest(tip_round, -normal)
 
 
@@ -195,7 +194,7 @@ def meet_ridge(
         scale, is_round = p.geom_scale[tip], p.geom_round[tip].max() > 0
         is_long = p.geom_vertices[tip, 1] - p.geom_vertices[tip, 0] == 2
         face, cosine = facing(p, tip, -(axes.transpose() @ guess))
-        has_face = (face != SIDE) & ((cosine > _FLAT) | (not is_round))
+        has_face = (face != NO_FACE) & ((cosine > _FLAT) | (not is_round))
         edges = ti.select(has_face, p.face_first[face + 1] - p.face_first[face] + int(not is_round), 0)
         for k in range(ti.select(has_face, 0, ti.select(is_long, -2, -1)), edges):
             corner, end = vertex, ti.select(k == -2, -vertex, vertex)
@@ -230,7 +229,7 @@ def meet_peak(now: dl.Frame, p: dl.Frame, pair: Value, first: Value, axes: Value
     peak, scale, margin = node(p, field, index), p.geom_scale[tip], p.pair_margin[pair]
     inside = axes.transpose() @ (peak - place)
     if (abs(inside - p.geom_middle[tip]) - half_sides(p, tip)).max() < margin:
-        nearest, distance, normal = SIDE, -1e30, 0 * peak
+        nearest, distance, normal = NO_FACE, -1e30, 0 * peak
         for face in range(p.geom_faces[tip, 0], p.geom_faces[tip, 1]):
             own = p.face_normal[face].dot(inside - scale * p.corner[p.face_first[face]])
             if own > distance:
@@ -246,14 +245,16 @@ def meet_peak(now: dl.Frame, p: dl.Frame, pair: Value, first: Value, axes: Value
             apart = place + axes @ (scale * corner) - peak
             own_normal, gap = polished(-(axes @ unit(outward)), apart, stretched(axes, radii), axes @ edge, 0 * edge)
             if (own_normal.dot(gap) > distance) & (own_normal.norm_sqr() > 0.5):
-                nearest, distance, normal = SIDE, own_normal.dot(gap), own_normal
+                nearest, distance, normal = NO_FACE, own_normal.dot(gap), own_normal
         is_peak = (distance < margin) & (normal.norm_sqr() > 0.5)
         for k in range(3):
             rise = normal.dot(unit(node(p, field, index + neighbour_step(k)) - peak))
             opposite = normal.dot(unit(node(p, field, index - neighbour_step(k)) - peak))
-            is_peak &= (rise + opposite < -_CREASE) & (ti.max(rise, opposite) < ti.select(nearest == SIDE, 0, _LEEWAY))
+            is_peak &= (rise + opposite < -_CREASE) & (
+                ti.max(rise, opposite) < ti.select(nearest == NO_FACE, 0, _LEEWAY)
+            )
         if is_peak and is_new(now, p, pair, first, peak):
-            if nearest == SIDE:
+            if nearest == NO_FACE:
                 c = claim(now, pair, tip, field, 0, corner, normal)
                 now.tip_edge[c], now.base_point[c] = edge, peak
             else:

@@ -1,14 +1,14 @@
 """A hull's farthest vertex along a direction, and the faces and edges there, in a time that its size hardly changes.
 
 A cube map of directions gives a vertex near the farthest, and a climb from neighbour to neighbour ends at it. A vertex
-has a `spoke` for each face around it: that face, its next vertex, and the vertex's own place in the faces' `ring`.
+has a `spoke` for each face around it: that face, the far end of one edge, and the vertex's number as a `corner`, or -1.
 """
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.articulated.spatial import TINY, unit
+from difflab.simulators.articulated.spatial import TINY
 
-SIDE = 0  # the face that is a segment along z
+NO_FACE = 0
 
 
 @func
@@ -44,11 +44,11 @@ def farthest_vertex(p: dl.Frame, g: Value, direction: Value) -> Value:
 
 @func
 def facing_spoke(p: dl.Frame, vertex: Value, direction: Value) -> Value:
-    """Of the faces at a vertex, that whose normal is nearest to a direction: it, their cosine, and the ring's place."""
-    best, cosine, place = SIDE, -1.0, -1
+    """Of the faces at a vertex, that whose normal is nearest to a direction: it, their cosine, and its corner."""
+    best, cosine, place = NO_FACE, -1.0, -1
     for spoke in range(p.spoke_first[vertex], p.spoke_first[vertex + 1]):
         own = p.face_normal[p.spoke[spoke, 0]].dot(direction)
-        if (own > cosine) & (p.spoke[spoke, 0] != SIDE):
+        if (own > cosine) & (p.spoke[spoke, 0] != NO_FACE):
             best, cosine, place = p.spoke[spoke, 0], own, p.spoke[spoke, 2]
     return best, cosine, place
 
@@ -59,16 +59,3 @@ def facing(p: dl.Frame, g: Value, direction: Value) -> Value:
     vertex, _ = farthest_vertex(p, g, direction)
     face, cosine, _ = facing_spoke(p, vertex, direction)
     return face, cosine
-
-
-@func
-def level_edge(p: dl.Frame, g: Value, direction: Value) -> Value:
-    """The farthest vertex along a direction, and from there the edge that falls least, or zero. Both at unit size."""
-    vertex, place = farthest_vertex(p, g, direction)
-    best, fall = 0 * place, 2.0
-    for spoke in range(p.spoke_first[vertex], p.spoke_first[vertex + 1]):
-        along = p.vertex[p.spoke[spoke, 1]] - place
-        own = -unit(p.geom_scale[g] * along).dot(direction)
-        if own < fall:
-            best, fall = along, own
-    return place, best

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from difflab.simulators.articulated.model.loading import CAPSULE, CYLINDER, HEIGHT_FIELD, MESH, PLANE, Model
+from difflab.simulators.articulated.model.loading import BOX, CAPSULE, CYLINDER, HEIGHT_FIELD, MESH, PLANE, Model
 from difflab.simulators.articulated.model.topology import Tables, is_on
 
 ON_PLANE, CYLINDER_ON_PLANE, MESH_ON_PLANE, ON_HEIGHT_FIELD, CAPSULES, CONVEX = range(6)  # colliders
+GENERAL, BOXES, CAPSULE_ON_BOX = range(3)  # methods of the convex collider
 _CLUSTER = 8  # geoms
 
 
@@ -38,7 +39,10 @@ def pairs(m: Model, t: Tables) -> Tables:
     on_plane = np.select([kind == CYLINDER, kind == MESH], [CYLINDER_ON_PLANE, MESH_ON_PLANE], ON_PLANE)
     cases = [m.geom_type[base] == PLANE, m.geom_type[base] == HEIGHT_FIELD, kind <= CAPSULE]
     collider = np.select(cases, [on_plane, ON_HEIGHT_FIELD, CAPSULES], CONVEX)
-    is_convex = collider == CONVEX
+    is_convex, other = collider == CONVEX, m.geom_type[base]
+    method = np.select(
+        [~is_convex, kind != BOX, other == BOX, other <= CAPSULE], [-1, GENERAL, BOXES, CAPSULE_ON_BOX], GENERAL
+    )
     members = np.unique([tip[is_convex], base[is_convex]])
     clusters = np.sort(np.searchsorted(members, [tip, base]) // _CLUSTER * is_convex, 0)
     order = np.lexsort([*clusters, collider])
@@ -53,9 +57,7 @@ def pairs(m: Model, t: Tables) -> Tables:
         "cluster_first": np.r_[0 : len(members) : _CLUSTER, len(members)],
         "tile_clusters": tiles.T,
         "tile_first": np.r_[tile_first + np.count_nonzero(collider < CONVEX), np.count_nonzero(collider <= CONVEX)],
-        "flat_cosine": 0.9999,  # from which a face is taken to lie flat,
-        "parallel_cosine": 0.999,  # and two edges to be parallel
-        "least_gain": 0.01,  # the share by which a further contact must be deeper than those of a face
+        "pair_method": method[order],
         "pair_dimension": np.where(explicit < 0, mixed, np.append(m.pair_dim, 0)[explicit]),
         "_pair_mixes": np.where(
             priority >= priority[:, ::-1], both, both[:, ::-1]

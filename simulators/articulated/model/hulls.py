@@ -1,6 +1,7 @@
 """The tables of the geoms' hulls. `collision/features.py` and `collision/support.py` have the terms."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from difflab.simulators.articulated.model.loading import (
 )
 from difflab.simulators.articulated.model.topology import Tables, floats, integers, starts
 
-_MOST_CORNERS, _MOST_MAJOR, _RIM = 64, 8, 32  # of a face's outline; of those that may be contacts; of a cylinder's cap
+_RIM = 16  # corners of a cylinder's cap
 _FINEST_MAP = 32  # cells along a side of a cube map
 _ENDS = (0, 0, 1), (0, 0, -1)
 # Which of a geom's sizes gives each axis of its `scale` and its `round`. 3 stands for zero, and 4 for one.
@@ -36,55 +37,38 @@ _SIZES = {
 
 
 class Hull(NamedTuple):
-    """Its vertices, faces and places in `rings` are numbered from 0, and -1 is none."""
+    """Its vertices, faces and corners are numbered from 0, and -1 is none."""
 
     vertices: Any
     neighbours: Any = np.zeros((0, 2), int)  # pairs of vertices, sorted. Only a mesh is climbed.
-    spokes: Any = np.zeros((0, 4), int)  # sorted: a vertex, a face at it, the next vertex there, its place in `rings`
+    spokes: Any = np.zeros((0, 4), int)  # sorted: a vertex, a face at it, the vertex before it there, and its corner
     normals: Any = np.zeros((0, 3))
-    rings: Any = np.zeros(0, int)  # each face's vertices, anticlockwise about its normal
-    ring_sizes: Any = np.zeros(0, int)
-    corners: Any = np.zeros((0, 4))  # each face's outline: x, y, z, and whether the corner is major
+    corners: Any = np.zeros((0, 3))  # each face's, anticlockwise about its normal
     corner_counts: Any = np.zeros(0, int)
 
 
-def _outline(corners: Any, most: int) -> Any:
-    """The numbers of the corners to keep. The one that spans the least area goes first (Visvalingam and Whyatt)."""
-    kept = np.arange(len(corners))
-    while len(kept) > most:
-        own = corners[kept]
-        areas = np.linalg.norm(np.cross(np.roll(own, 1, 0) - own, np.roll(own, -1, 0) - own), axis=1)
-        kept = np.delete(kept, areas.argmin())
-    return kept
-
-
-def _polytope(vertices: Any, normals: Any, rings: Any, sizes: Any) -> Hull:
+def _polytope(vertices: Any, normals: Any, rings: Any, sizes: Any, inner: Iterable[Any] = ()) -> Hull:
+    """`rings` has each face's vertices, and `inner` any other vertex with its face."""
     first, face = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
     places = np.arange(len(rings))
-    following = first[face] + (places - first[face] + 1) % sizes[face]
-    areas = np.add.reduceat(np.cross(vertices[rings], vertices[rings[following]]), first)
+    before = first[face] + (places - first[face] - 1) % sizes[face]
+    areas = np.add.reduceat(np.cross(vertices[rings[before]], vertices[rings]), first)
     is_clockwise = (areas * normals).sum(1) < 0
     rings = rings[np.where(is_clockwise[face], 2 * first[face] + sizes[face] - 1 - places, places)]
-    is_kept, is_major = np.ones((2, len(rings)), bool)
-    for k in np.flatnonzero(sizes > _MOST_MAJOR):
-        own = first[k] + np.arange(sizes[k])
-        kept = own[_outline(vertices[rings[own]], _MOST_CORNERS)]
-        is_kept[own] = np.isin(own, kept)
-        is_major[own] = np.isin(own, kept[_outline(vertices[rings[kept]], _MOST_MAJOR)])
-    spokes = np.stack([rings, face, rings[following], places], 1)
-    # MuJoCo merges triangles that are nearly in one plane, which leaves some vertices inside a face.
-    levels = np.add.reduceat((vertices[rings] * normals[face]).sum(1), first) / sizes
-    inner = [(v, (normals @ vertices[v] - levels).argmax(), v, -1) for v in np.setdiff1d(range(len(vertices)), rings)]
-    spokes = np.concatenate([spokes, integers(inner, 4)])
-    return Hull(
-        vertices,
-        spokes=spokes[np.argsort(spokes[:, 0], kind="stable")],
-        normals=normals,
-        rings=rings,
-        ring_sizes=sizes,
-        corners=np.c_[vertices[rings], is_major][is_kept],
-        corner_counts=np.bincount(face[is_kept]),
-    )
+    spokes = np.stack([rings, face, rings[before], places], 1)
+    spokes = np.concatenate([spokes, integers(((vertex, own, vertex, -1) for vertex, own in inner), 4)])
+    spokes = spokes[np.argsort(spokes[:, 0], kind="stable")]
+    return Hull(vertices, spokes=spokes, normals=normals, corners=vertices[rings], corner_counts=sizes)
+
+
+def _box_hull() -> Hull:
+    """Its vertices, faces, corners and edges are in MuJoCo's order, which decides among equal ones."""
+    vertices = floats(itertools.product((-1, 1), repeat=3), 3)[:, ::-1]
+    normals = np.kron(np.eye(3), [[1], [-1]])
+    rings = integers([(5, 1, 3, 7), (0, 4, 6, 2), (6, 7, 3, 2), (0, 1, 5, 4), (4, 5, 7, 6), (1, 0, 2, 3)], 4)
+    hull = _polytope(vertices, normals, rings.ravel(), np.full(6, 4))
+    hull.spokes[:, 2] = hull.spokes[:, 0] ^ (1 << hull.spokes[:, 1] // 2)
+    return hull
 
 
 def _mesh_hull(m: Model, mesh: int) -> Hull:
@@ -93,7 +77,12 @@ def _mesh_hull(m: Model, mesh: int) -> Hull:
     rings = m.mesh_polyvert[m.mesh_polyvertadr[faces.start] :][: sizes.sum()]
     used = np.union1d(rings, _graph_vertices(m, mesh))
     vertices = m.mesh_vert[m.mesh_vertadr[mesh] + used].astype(float)
-    hull = _polytope(vertices, m.mesh_polynormal[faces], np.searchsorted(used, rings), sizes)
+    inner = [  # MuJoCo merges triangles that are nearly in one plane, which leaves some vertices inside a face
+        (k, m.mesh_polymap[m.mesh_polymapadr[vertex]] if m.mesh_polymapnum[vertex] else -1)
+        for k in np.flatnonzero(~np.isin(used, rings))
+        for vertex in [m.mesh_vertadr[mesh] + used[k]]
+    ]
+    hull = _polytope(vertices, m.mesh_polynormal[faces], np.searchsorted(used, rings), sizes, inner)
     return hull._replace(neighbours=_neighbours(vertices))
 
 
@@ -118,24 +107,15 @@ def hull_of(m: Model, kind: int, mesh: int) -> Hull:
     if kind == MESH:
         return _mesh_hull(m, mesh)
     if kind == BOX:
-        corners = floats(itertools.product((-1, 1), repeat=3), 3)[:, ::-1]  # in MuJoCo's order
-        normals = np.concatenate([np.eye(3), -np.eye(3)])
-        rings = [np.flatnonzero(corners @ normal > 0)[[0, 1, 3, 2]] for normal in normals]
-        return _polytope(corners, normals, np.concatenate(rings), np.full(6, 4))
+        return _box_hull()
     ends = floats(_ENDS, 3)
     if kind == CAPSULE:
         return Hull(ends, spokes=integers([(0, -1, 1, -1), (1, -1, 0, -1)], 4))
     if kind == CYLINDER:
-        angles, is_major = np.arange(_RIM) * 2 * np.pi / _RIM, np.arange(_RIM) % (_RIM // _MOST_MAJOR) == 0
-        rims = [np.stack([np.cos(angles), z * np.sin(angles), z + 0 * angles, is_major], 1) for z in ends[:, 2]]
-        return Hull(
-            ends,
-            spokes=integers([(0, 0, 1, -1), (1, 1, 0, -1)], 4),
-            normals=ends,
-            ring_sizes=np.zeros(2, int),
-            corners=np.concatenate(rims),
-            corner_counts=np.full(2, _RIM),
-        )
+        angles = np.arange(1, _RIM + 1) * 2 * np.pi / _RIM
+        rims = [np.stack([np.cos(angles), z * np.sin(angles), z + 0 * angles], 1) for z in ends[:, 2]]
+        spokes = integers([(0, 0, 1, 0), (1, 1, 0, _RIM)], 4)
+        return Hull(ends, spokes=spokes, normals=ends, corners=np.concatenate(rims), corner_counts=np.full(2, _RIM))
     return Hull(np.zeros((1, 3)))
 
 
@@ -168,29 +148,23 @@ def hulls(m: Model, t: Tables) -> Tables:
         (kind, mesh if kind == MESH else -1)
         for kind, mesh in zip(m.geom_type[geoms], m.geom_dataid[geoms], strict=True)
     ]
-    side = Hull(  # `faces.SIDE`
-        np.zeros((1, 3)),
-        normals=np.zeros((1, 3)),
-        ring_sizes=np.zeros(1, int),
-        corners=np.c_[_ENDS, np.ones(2)],
-        corner_counts=np.array([2]),
-    )
+    none = Hull(np.zeros((1, 3)), normals=np.zeros((1, 3)), corners=np.zeros((1, 3)), corner_counts=np.ones(1, int))
     numbered = {key: number for number, key in enumerate(dict.fromkeys(keys), 1)}
-    shapes, numbers = [side, *(hull_of(m, *key) for key in numbered)], integers(map(numbered.get, keys))
+    shapes, numbers = [none, *(hull_of(m, *key) for key in numbered)], integers(map(numbered.get, keys))
     maps, each = [_cube_map(hull) for hull in shapes], Hull(*zip(*shapes, strict=True))
-    vertex, face, ring = starts(each.vertices), starts(each.normals), starts(each.rings)
+    vertex, face, corner = starts(each.vertices), starts(each.normals), starts(each.corners)
     spokes = [
-        np.stack([_offset(own[:, 1], face[k], 0), own[:, 2] + vertex[k], _offset(own[:, 3], ring[k], -1)], 1)
+        np.stack([_offset(own[:, 1], face[k], 0), own[:, 2] + vertex[k], _offset(own[:, 3], corner[k], -1)], 1)
         for k, own in enumerate(each.spokes)
     ]
-    corners, bodies = np.concatenate(each.corners), m.geom_bodyid[geoms]
+    bodies = m.geom_bodyid[geoms]
     bounds = floats(((own.min(0), own.max(0)) for own in each.vertices), 2, 3)[numbers]
     reach = floats(np.linalg.norm(own, axis=1).max() for own in each.vertices)[numbers]
     return {
         "geom_vertices": np.stack([vertex[numbers], vertex[numbers + 1]], 1),
         "geom_faces": np.stack([face[numbers], face[numbers + 1]], 1),
         "geom_map": np.stack([starts(own.ravel() for own in maps)[:-1], [own.shape[1] for own in maps]], 1)[numbers],
-        "geom_is_box": m.geom_type[geoms] == BOX,
+        "geom_kind": m.geom_type[geoms],
         "geom_middle": bounds.mean(1),
         "geom_extent": (bounds[:, 1] - bounds[:, 0]) / 2,
         "map_vertex": np.concatenate([own.ravel() + vertex[k] for k, own in enumerate(maps)]),
@@ -199,13 +173,12 @@ def hulls(m: Model, t: Tables) -> Tables:
         "neighbour": np.concatenate([own[:, 1] + vertex[k] for k, own in enumerate(each.neighbours)]),
         "spoke_first": _firsts([np.bincount(h.spokes[:, 0], minlength=len(h.vertices)) for h in shapes]),
         "spoke": np.concatenate(spokes),
-        "ring_first": _firsts(each.ring_sizes),
-        "ring": np.concatenate([own + vertex[k] for k, own in enumerate(each.rings)]),
         "face_normal": np.concatenate(each.normals),
         "face_first": _firsts(each.corner_counts),
-        "corner": corners[:, :3],
-        "is_major": corners[:, 3] > 0,
+        "corner": np.concatenate(each.corners),
         **{f"geom_{name}": t[f"body_{name}"][bodies] for name in ("link", "dof", "origin")},
+        "_most_corners": int(np.concatenate(each.corner_counts).max()),
+        "_most_spokes": max(int(np.bincount(own[:, 0], minlength=1).max()) for own in each.spokes),
         "_geom_sizes": integers((_SIZES[kind] for kind, _ in keys), 6),
         "_mesh_reach": reach * (m.geom_type[geoms] == MESH),
     }

@@ -9,15 +9,15 @@ import numpy as np
 from torch import Tensor
 
 import difflab as dl
-from difflab.simulators.articulated.collision import convex, culling, features
+from difflab.simulators.articulated.collision import convex, features
 from difflab.simulators.articulated.model import derived, hulls
+from difflab.simulators.articulated.model.geoms import GENERAL
 from difflab.simulators.articulated.model.loading import PLANE, Model
 from difflab.simulators.articulated.model.topology import Tables, floats, integers
 from difflab.simulators.articulated.sensing import nearest, tables
 
 _PREFIX = "nearest_"  # of the fields and the tables that stand in for those of the step's contacts
 _READ = "blocks", "pair", "geoms", "distance", "point", "normal", "pair_first"  # of those, by a reading
-_ALIGNED = 1 - 1e-9  # the cosine from which faces or edges count as parallel. A wider angle would miss the least gap.
 
 
 class Pairs:
@@ -54,9 +54,7 @@ class Pairs:
             "pair_first": np.searchsorted(own, both[:, 0]),
             "pair_margin": floats(cutoff for *_, cutoff in self._pairs),
             "is_on_plane": (kinds == PLANE).any(1),
-            "flat_cosine": _ALIGNED,
-            "parallel_cosine": _ALIGNED,
-            "least_gain": 0.0,
+            "pair_method": np.full(len(both), GENERAL),
             "_geoms": own,
         }
 
@@ -78,6 +76,7 @@ class Pairs:
             **dict.fromkeys(("tip_point", "tip_edge", "base_point", "base_edge", "guess"), (room, 3)),
             **dict.fromkeys(("point", "normal", "heading"), (room, 3)),
             "distance": (room,),
+            **convex.search_fields(),
         }
 
     def _room(self) -> Any:
@@ -95,9 +94,9 @@ class Pairs:
         sweeps: list[Any] = [
             features.place_geom.over(len(self._tables["_geoms"])),
             nearest.list_pairs,
-            *[culling.keep_touching_pairs, convex.meet_convex] * (not self._tables["is_on_plane"].all()),
+            *[convex.meet_convex.bind(has_flats=False, has_sides=False)] * (not self._tables["is_on_plane"].all()),
             nearest.close_list,
-            features.locate.over(self._room(), count=names["blocks"]).bind(ties=0),
+            features.locate.over(self._room(), count=names["blocks"]).bind(ties=0, has_flats=False),
         ]
         scratch = {names[name]: shape for name, shape in fields.items()} | {"needs_float64": dl.integers()}
         return dl.Step([sweep.bind(**names) for sweep in sweeps], scratch=scratch, float64_if="needs_float64")

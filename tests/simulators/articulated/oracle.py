@@ -14,9 +14,10 @@ from tests.simulators.articulated.random_models import random_model
 
 GYMNASIUM = Path(gymnasium.__file__).parent / "envs/mujoco/assets"
 PLANE, HEIGHT_FIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)
-# For the others, MuJoCo iterates or picks among several points.
+# For the others, MuJoCo's search on a curved surface leaves an error in the normal.
 EXACT = {(PLANE, kind) for kind in (SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH)} | {(CAPSULE, CAPSULE)}
 EXACT |= {(SPHERE, kind) for kind in (SPHERE, CAPSULE, CYLINDER, BOX)}
+EXACT |= {(CAPSULE, BOX), (BOX, BOX), (BOX, MESH), (MESH, MESH)}
 mujoco.set_mju_user_warning(lambda message: None)  # or it would write a log into the working directory
 
 

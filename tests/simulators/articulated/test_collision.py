@@ -1,4 +1,4 @@
-"""The pairs that MuJoCo collides by iteration, or for which it picks among several points."""
+"""The contacts of each pair of shapes are MuJoCo's, and have their derivatives."""
 
 import itertools
 
@@ -6,33 +6,102 @@ import mujoco
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
 import difflab as dl
 from difflab.simulators import Articulated
+from tests.contract import assert_curvature_is_right, assert_modes_agree
 from tests.simulators.articulated import oracle
 from tests.simulators.articulated.random_models import SHAPES, tag
-from tests.simulators.articulated.touching import MOST, contacts, deepest_by_mujoco, geom, pair_model, touching
+from tests.simulators.articulated.touching import (
+    MOST,
+    STONE,
+    contacts,
+    contacts_by_mujoco,
+    geom,
+    lying,
+    mismatch,
+    pair_model,
+    pebble,
+    sole,
+    touching,
+)
 
 PAIRS = [*(("plane", shape) for shape in SHAPES), *itertools.combinations_with_replacement(SHAPES, 2)]
 BRICK = np.array(list(itertools.product((-0.1, 0.1), (-0.08, 0.08), (-0.06, 0.06))))
 
 
-@pytest.mark.parametrize(("base", "tip"), PAIRS)
-def test_depth_and_normal_are_mujocos_and_have_their_slopes(base, tip):
-    m = pair_model(base, tip)
-    qpos = torch.tensor(touching(m, 60), requires_grad=True)
-    distances, normals = map(np.array, zip(*(deepest_by_mujoco(m, q) for q in qpos.detach().numpy()), strict=True))
-    found = contacts(m, qpos)
-    deepest = found[torch.arange(60), found[:, :, 0].argmin(1)].detach().numpy()
-    # MuJoCo merges faces of a mesh that are nearly in one plane. A face within 0.8° of flat gives the normal.
-    assert np.abs(deepest[:, 0] - distances).max() < (5e-5 if "mesh" in (base, tip) else 3e-6)
-    errors = np.linalg.norm(deepest[:, 1:4] - normals, axis=1)
-    assert errors.max() < 0.015
-    assert np.median(errors) < 1e-4
+FLAT_PAIRS = [
+    pair for pair in PAIRS if {"capsule", "cylinder", "box", "mesh"}.issuperset(pair) and pair[1] != "capsule"
+]
+PRISM = sole(12) * [1, 1.5, 3]
+
+
+def assert_contacts_are_mujocos(m, poses, dtype=torch.float64):
+    """MuJoCo's search leaves an error on a curved surface, and a mesh's merged faces are not quite flat."""
+    are_boxes = (m.geom_type == oracle.BOX).all()
+    tolerance = 1e-4 + are_boxes * m.geom_margin[0]  # boxes' edges that pass each other within the margin
+    found = contacts(m, torch.tensor(poses), dtype).numpy()
+    errors = np.array([mismatch(own, contacts_by_mujoco(m, qpos)) for qpos, own in zip(poses, found, strict=True)])
+    may_tie = (found.any(2).sum(1) == 4) & (oracle.CYLINDER in m.geom_type)  # rounding picks among a cap's corners
+    assert (errors[~may_tie] < tolerance).all()
+    assert np.isfinite(errors).all()
+    assert (errors < tolerance).mean() >= 0.95
+    assert np.median(errors) < (2e-5 if np.isin(m.geom_type, (oracle.ELLIPSOID, oracle.CYLINDER)).any() else 1e-6)
+
+
+def assert_slopes_are_right(m, poses):
+    qpos = torch.tensor(poses, requires_grad=True)
     weights, push = torch.randn(MOST, 7, dtype=torch.float64), torch.randn_like(qpos)
-    slopes = (torch.autograd.grad((found * weights).sum(), qpos)[0] * push).sum(1)
-    ahead, behind = ((contacts(m, qpos.detach() + by * push) * weights).sum((1, 2)) for by in (1e-7, -1e-7))
-    torch.testing.assert_close(slopes, (ahead - behind) / 2e-7, rtol=1e-6, atol=1e-6)
+    slopes = (torch.autograd.grad((contacts(m, qpos) * weights).sum(), qpos)[0] * push).sum(1)
+    ahead, behind = ((contacts(m, qpos.detach() + by * push) * weights).sum((1, 2)) for by in (1e-8, -1e-8))
+    torch.testing.assert_close(slopes, (ahead - behind) / 2e-8, rtol=1e-5, atol=1e-6)
+
+
+def flat_poses(m, count, **keywords):
+    """Without those in which two round sides are parallel, where MuJoCo has one contact of two."""
+    poses = lying(m, count, **keywords)
+    has_sides = np.isin(m.geom_type, (oracle.CAPSULE, oracle.CYLINDER)).all()
+    axes = Rotation.from_quat(poses[:, 3:], scalar_first=True).apply([0, 0, 1])
+    return poses[~(has_sides & (np.abs(axes[:, 2]) > 0.9999) & (np.hypot(*poses[:, :2].T) > 0.14))]
+
+
+@pytest.mark.parametrize(("base", "tip"), PAIRS)
+def test_contacts_are_mujocos_and_have_their_slopes(base, tip):
+    m = pair_model(base, tip, vertices=PRISM)
+    poses = np.r_[touching(m, 20), flat_poses(m, 40) if (base, tip) in FLAT_PAIRS else touching(m, 40, seed=1)]
+    assert_contacts_are_mujocos(m, poses)
+    assert_slopes_are_right(m, poses)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize(("margin", "deepest"), [(0, 0.004), (0, 0.04), (0.003, -0.003)])
+@pytest.mark.parametrize(
+    ("base", "tip", "vertices"),
+    [*((*pair, PRISM) for pair in FLAT_PAIRS), ("mesh", "mesh", STONE), ("mesh", "mesh", pebble(500))],
+    ids=lambda own: own if isinstance(own, str) else len(own),
+)
+def test_flat_contacts_are_mujocos_at_any_depth(base, tip, vertices, margin, deepest, dtype):
+    m = pair_model(base, tip, vertices=vertices, margin=margin)
+    assert_contacts_are_mujocos(m, flat_poses(m, 200, seed=2, deepest=deepest), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("margin", [0, 0.02])
+@pytest.mark.parametrize(("base", "tip"), [*FLAT_PAIRS, ("sphere", "box"), ("ellipsoid", "cylinder")])
+def test_contacts_have_tangents_and_second_derivatives_also_to_sizes(base, tip, margin):
+    m = pair_model(base, tip, vertices=PRISM, margin=margin)
+    poses = np.r_[touching(m, 20, deepest=0.004 - margin), lying(m, 60, deepest=0.004 - margin)]
+    given = {"qpos": torch.tensor(poses), "size": torch.tensor(m.geom_size)}
+
+    def find(own):
+        return contacts(m, own["qpos"], geom_size=own["size"])
+
+    assert_slopes_are_right(m, poses)
+    dl.gradcheck(lambda size: find(given | {"size": size}), given["size"])
+    assert_modes_agree(find, given)
+    assert_curvature_is_right(find, given)
 
 
 def rest(m, qpos, steps, dtype=torch.float64):

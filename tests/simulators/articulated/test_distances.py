@@ -53,8 +53,8 @@ def test_the_distance_of_any_two_shapes_is_mujocos(alignment):
     expected = mujocos(m, qpos := qpos.reshape(40, -1))
     found = robot.measure(robot.initial_state(qpos=qpos)).distance(*zip(*PAIRS, strict=True)).numpy()
     assert (expected < 0).sum() > 100
-    bounds = [5e-5 if "mesh" in "".join(pair) else 3e-6 for pair in PAIRS]  # those of contacts' depths
-    assert (np.abs(found - expected) < bounds)[expected > -0.02].all()
+    assert (expected < -0.05).sum() > 10
+    assert np.abs(found - expected).max() < 3e-6
 
 
 def test_the_nearest_points_lie_on_both_shapes_also_where_faces_are_parallel():

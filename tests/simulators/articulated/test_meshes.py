@@ -9,18 +9,16 @@ from scipy.spatial.transform import Rotation
 from difflab.simulators import Articulated
 from tests.simulators.articulated import oracle
 from tests.simulators.articulated.random_models import SHAPES, tag
-from tests.simulators.articulated.touching import contacts, deepest_by_mujoco, geom, pair_model, touching
-
-
-def sole(corners, seed=0):
-    """A prism whose two large faces have that many corners, unevenly spaced."""
-    angles = np.sort(np.random.default_rng(seed).uniform(0, 2 * np.pi, corners))
-    return np.array([(0.1 * np.cos(angle), 0.05 * np.sin(angle), z) for angle in angles for z in (-0.02, 0.02)])
-
-
-def pebble(count, seed=0):
-    points = np.random.default_rng(seed).normal(size=(count, 3))
-    return points / np.linalg.norm(points, axis=1, keepdims=True) * [0.1, 0.03, 0.06]
+from tests.simulators.articulated.touching import (
+    contacts,
+    contacts_by_mujoco,
+    geom,
+    mismatch,
+    pair_model,
+    pebble,
+    sole,
+    touching,
+)
 
 
 @pytest.mark.parametrize("vertices", [sole(3), sole(4), sole(9), sole(150), pebble(2000)], ids=len)
@@ -43,11 +41,11 @@ def test_a_foot_slides_to_rest_as_in_mujoco():
 
 
 @pytest.mark.parametrize("vertices", [sole(150), pebble(2000)], ids=len)
-def test_the_climb_finds_the_depth_of_large_hulls(vertices):
+def test_the_climb_finds_the_contacts_of_large_hulls(vertices):
     m = pair_model("mesh", "mesh", vertices=vertices)
     poses = touching(m, 60, deepest=0.002)
-    depths = contacts(m, torch.tensor(poses))[:, :, 0].amin(1)
-    np.testing.assert_allclose(depths, [deepest_by_mujoco(m, qpos)[0] for qpos in poses], atol=5e-5)
+    for qpos, found in zip(poses, contacts(m, torch.tensor(poses)).numpy(), strict=True):
+        assert mismatch(found, contacts_by_mujoco(m, qpos)) < 1e-4  # merged faces are not quite flat
 
 
 @pytest.mark.slow

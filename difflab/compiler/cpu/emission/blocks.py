@@ -17,11 +17,24 @@ _CHEAP |= {"lt", "le", "eq", "ne", "is_zero", "and", "or", "xor"}
 
 def emit_function(context: Context, root: Block) -> Assembly:
     loop_storage.open_stacks(context, root)
-    emit_block(context, root)
+    (_emit_lane_by_lane if context.choices.lane_by_lane else emit_block)(context, root)
     context.code.jump(EXIT)
     context.code.enter(EXIT)
     loop_storage.free_stacks(context)
     return context.code
+
+
+def _emit_lane_by_lane(context: Context, root: Block) -> None:
+    code = context.code
+    (test, body, after), counter = code.labels(3), code.variable(constant(0, "i64"))
+    code.jump(test)
+    code.enter(test)
+    context.lane = code.load(counter, "i64")
+    code.fork(code.op("ne", context.lane, context.width), body, after)
+    emit_block(context, root)
+    code.store(code.op("add", context.lane, 1), counter)
+    code.jump(test)
+    code.enter(after)
 
 
 def emit_block(context: Context, block: Block, done: Container[Value] = ()) -> None:

@@ -19,6 +19,7 @@ class Choices:
     in_lanes: frozenset[Loop]
     on_threads: frozenset[Loop]
     masks_the_rest: bool
+    lane_by_lane: bool
 
 
 class Context:
@@ -27,7 +28,9 @@ class Context:
         self.code, self.choices, self.inputs, self.width = Assembly(is_smooth(root)), choices, inputs, choices.width
         self.fault_codes = {fault: code for code, fault in enumerate(faults, 1)}
         self.escaping = set(escaping_values(root))
-        self.strides = Strides(root, None, self.width) if choices.across_environments else None  # None outside lanes
+        has_lanes = choices.across_environments and not choices.lane_by_lane
+        self.strides = Strides(root, None, self.width) if has_lanes else None  # None outside lanes
+        self.lane: Operand | None = None  # of the environment, where those that lie in lanes run one at a time
         self.mask: Operand | None = None
         self.operands: dict[Value, Operand] = {}  # a value with a stride is lane 0's
         self.long_indices: dict[Value, Operand] = {}  # as 64 bits, in which form LLVM makes them running pointers

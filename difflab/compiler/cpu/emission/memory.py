@@ -14,8 +14,8 @@ def emit_loads(context: Context, loads: Sequence[Value]) -> None:
     first, array = loads[0], loads[0].detail.array
     if context.stride(first.args[0]) == 0:
         for load in loads:
-            pointer = _pointer(context, load, load.detail.offset)
-            context.operands[load] = context.code.load(pointer, array.type, context.width * array.is_wide)
+            pointer, is_vector = _pointer(context, load, load.detail.offset), array.is_wide and context.lane is None
+            context.operands[load] = context.code.load(pointer, array.type, context.width * is_vector)
     elif array.is_wide:
         context.operands |= {load: _lanes(context, load, load.detail.offset).load([0])[0] for load in loads}
     else:
@@ -81,6 +81,7 @@ def _pointer(context: Context, access: Value, offset: int) -> Operand:
     code, array = context.code, access.detail.array
     index = code.op("add", code.cast(context.operands[access.args[0]], "i64"), offset)
     index = code.op("mul", index, context.width) if array.is_wide else index
+    index = code.op("add", index, context.lane) if array.is_wide and context.lane else index
     return code.pointer(context.inputs[array.memory], array.type, index)
 
 
