@@ -14,6 +14,7 @@ nav:
       - simulators.md
       - robots.md
       - sensors.md
+      - legged.md
       - materials-and-tools.md
       - fluids.md
       - scenes.md

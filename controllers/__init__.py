@@ -8,6 +8,7 @@ from difflab.controllers.periodic import Periodic
 from difflab.controllers.saving import load_policy, save_policy
 from difflab.controllers.tasks import FollowPath, Steer, Task, Walk
 from difflab.controllers.trainer import Trainer
+from difflab.controllers.trot import Trot
 
 __all__ = [
     "ILQR",
@@ -20,6 +21,7 @@ __all__ = [
     "Steer",
     "Task",
     "Trainer",
+    "Trot",
     "Walk",
     "load_policy",
     "save_policy",

@@ -66,7 +66,7 @@ class Walk(Task):
             raise TypeError(
                 f"{type(self).__name__} moves points x and v, which {type(sim).__name__} lacks. Subclass Task."
             )
-        push = self.shove * _uniform((batch, 1, state.v.shape[2]), generator, state.v)
+        push = self.shove * uniform((batch, 1, state.v.shape[2]), generator, state.v)
         push[..., 1].abs_()
         return state.replace(v=state.v + push)
 
@@ -95,7 +95,7 @@ class Steer(Walk):
         batch, parts = len(start.x), self.changes + 1
         turns = torch.randint(1, 3, (parts, batch), generator=generator, device="cpu")  # never to the same command
         commands = (torch.randint(3, (batch,), generator=generator, device="cpu") + turns.cumsum(0)) % 3 - 1
-        shifts = _uniform((self.changes, batch), generator, torch.empty(0, device="cpu")) / 3
+        shifts = uniform((self.changes, batch), generator, torch.empty(0, device="cpu")) / 3
         moments = (torch.arange(1, parts, device="cpu")[:, None] + shifts) * self.steps / parts
         part = (torch.arange(self.steps, device="cpu")[:, None, None] >= moments).sum(1)
         return commands.gather(0, part)[..., None].to(start.x)
@@ -125,7 +125,7 @@ class FollowPath(Task):
 
     def goal(self, sim: dl.Simulator, start: dl.State, generator: torch.Generator) -> Tensor:
         centre = centre_of_mass(sim, start.x, start)
-        sizes, paces = _uniform((2, *centre.shape, 3), generator, centre)
+        sizes, paces = uniform((2, *centre.shape, 3), generator, centre)
         sizes = self.reach * sizes / sizes.abs().sum(-1, keepdim=True)
         rates = 2 * math.pi / self.period * 2 ** (paces - 1)
         angles = torch.arange(1, self.steps + 1).to(centre)[:, None, None, None] * rates
@@ -148,6 +148,6 @@ def centre_of_mass(sim: dl.Simulator, x: Tensor, run: dl.State | dl.Trajectory |
     return (x * (mass / mass.sum(1, keepdim=True)).squeeze(0)[..., None]).sum(-2)
 
 
-def _uniform(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
+def uniform(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
     """From -1 to 1, and the same on every device."""
     return (2 * torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu") - 1).to(like)

@@ -1,5 +1,6 @@
 """The built-in physics."""
 
+from difflab.simulators.articulated.legged.robot import Legged
 from difflab.simulators.articulated.robot import Articulated
 from difflab.simulators.billiards.table import Billiards
 from difflab.simulators.electric import Electric
@@ -26,6 +27,7 @@ __all__ = [
     "Fluid",
     "FromScene",
     "HalfSpace",
+    "Legged",
     "MassSpring",
     "RigidBodies",
     "Scene",

@@ -86,17 +86,21 @@ def default_state(m: Model) -> dict[str, Any]:
     return {"qpos": m.qpos0, "qvel": np.zeros(len(m.dof_jntid))} | needed
 
 
-def _keyframe(m: Model, keyframe: str | int) -> dict[str, Any]:
-    """Its arrays, flat."""
-    names = m.names["key"]
+def keyframe_number(names: Sequence[str], keyframe: str | int) -> int:
     if not names:
         raise ValueError("The model has no keyframe. Add a <key> to it, or give the fields, as in qpos=.")
     if isinstance(keyframe, str):
         arguments.one_of("keyframe", keyframe, [name for name in names if name])
-        keyframe = names.index(keyframe)
-    elif arguments.count("keyframe", keyframe, least=0) >= len(names):
+        return names.index(keyframe)
+    if arguments.count("keyframe", keyframe, least=0) >= len(names):
         raise ValueError(f"keyframe must be a name, or a number from 0 to {len(names) - 1}, not {keyframe}.")
-    return {name: getattr(m, f"key_{own}")[keyframe] for name, own in _IN_KEYFRAME.items()}
+    return keyframe
+
+
+def _keyframe(m: Model, keyframe: str | int) -> dict[str, Any]:
+    """Its arrays, flat."""
+    number = keyframe_number(m.names["key"], keyframe)
+    return {name: getattr(m, f"key_{own}")[number] for name, own in _IN_KEYFRAME.items()}
 
 
 def keyframe_state(m: Model, keyframe: str | int) -> dict[str, Any]:

@@ -76,8 +76,11 @@ def load(source: Any, options: Mapping[str, Any], free_base: bool = False, floor
 
 
 @contextlib.contextmanager
-def opened_spec(source: Any, free_base: bool) -> Iterator[Any]:
-    """Yields an MjSpec of a file, or a copy of an MjSpec, which can be changed and compiled meanwhile."""
+def opened_spec(source: Any, free_base: bool | None) -> Iterator[Any]:
+    """Yields an MjSpec of a file, or a copy of an MjSpec, which can be changed and compiled meanwhile.
+
+    If `free_base` is None, a URDF's base is freed, and any other model stays as it is.
+    """
     mujoco = import_mujoco()
     path = None if isinstance(source, mujoco.MjSpec) else _checked_path(source)
     is_urdf = path is not None and urdf.is_urdf(path)
@@ -87,7 +90,7 @@ def opened_spec(source: Any, free_base: bool) -> Iterator[Any]:
         if path is None:
             yield source.copy()
         elif is_urdf:
-            yield urdf.read_urdf(mujoco, path.parent.resolve() / path.name, Path(scratch), free_base)
+            yield urdf.read_urdf(mujoco, path.parent.resolve() / path.name, Path(scratch), free_base is not False)
         else:
             yield mujoco.MjSpec.from_file(str(path.absolute()))
 

@@ -1,0 +1,1 @@
+"""A robot that stands on legs, made ready for learning to walk."""
