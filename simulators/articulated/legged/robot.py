@@ -110,10 +110,14 @@ class Legged(Articulated):
         """By default in the stance."""
         return super().initial_state(batch, keyframe=STANCE if keyframe is None else keyframe, **fields)
 
-    def gait(self, run: dl.State | dl.Trajectory) -> Gait:
+    def gait(self, run: dl.State | dl.Trajectory, action: Quantity | None = None) -> Gait:
+        """The loads depend on the `action`. By default a trajectory takes its own, and a state that of the stance."""
+        if action is None and isinstance(run, dl.State):
+            action = self.keyframe_action(STANCE)[None]
         feet = len(self.footholds)
         names = [name for reading in FOOT_READINGS for name in foot_sensors(reading, feet)]
-        trunk, vectors, forces = self.measure(run).sensor(*TRUNK_SENSORS, *names).split([9, 9 * feet, feet], -1)
+        readings = self.measure(run, action).sensor(*TRUNK_SENSORS, *names)
+        trunk, vectors, forces = readings.split([9, 9 * feet, feet], -1)
         velocity, spin, up = trunk.split(3, -1)
         places, offsets, velocities = torch.unflatten(vectors, -1, (3, feet, 3)).unbind(-3)
         lifts = places[..., 2] - like(places, self._foot_z)

@@ -14,13 +14,13 @@ from xml.parsers import expat
 import numpy as np
 
 from difflab.simulators.articulated.model.mesh_files import convert_mesh, find_mesh
+from difflab.simulators.articulated.model.urdf_constraints import exclude_overlaps, stiffen_constraints
 
 _NEGLIGIBLE_MASS = 1e-9  # kg, for a link that only joins two joints. MuJoCo refuses none at all.
 _STAND_IN_MASS, _STAND_IN_RADIUS = 1e-2, 1e-2  # kg and m, for a joint that would otherwise move nothing
 _POINT_RADIUS = 1e-4  # m: the least extent of a link's mass along any axis
 _LEAST_MOMENT = 1e-13  # MuJoCo refuses any much smaller
 _HIDDEN_GROUP = 3
-_OVERLAP = 1e-4  # m. Links that are less deep in each other only touch, as closed fingers do.
 _SIZES = {"box": "size", "cylinder": "radius length", "capsule": "radius", "sphere": "radius", "mesh": ""}
 _KNOWN_SHAPES = "box, cylinder, capsule, sphere or mesh"
 _MOMENTS = {"ixx": (0, 0), "iyy": (1, 1), "izz": (2, 2), "ixy": (0, 1), "ixz": (0, 2), "iyz": (1, 2)}
@@ -56,7 +56,9 @@ def read_urdf(mujoco: Any, path: Path, scratch: Path, has_free_base: bool) -> An
     _allow_open_meshes(mujoco, spec)
     _exclude_base_contacts(spec)
     _add_motors(mujoco, spec, robot)
-    _exclude_overlaps(mujoco, spec)
+    m = spec.compile()
+    exclude_overlaps(mujoco, spec, m)
+    stiffen_constraints(spec, m)
     return spec
 
 
@@ -255,26 +257,6 @@ def _exclude_base_contacts(spec: Any) -> None:
     first_links = [own for body in hinged for own in _fixed_to(body)]
     for fixed, moving in itertools.product(filter(_collides, base), filter(_collides, first_links)):
         spec.add_exclude(bodyname1=fixed.name, bodyname2=moving.name)
-
-
-def _exclude_overlaps(mujoco: Any, spec: Any) -> None:
-    """Collision shapes often reach into each other around a joint, which their contact would jam.
-
-    As in MoveIt, two links never touch if they overlap in the zero pose, or in the nearest one within the limits.
-    """
-    m = spec.compile()
-    d, pairs = mujoco.MjData(m), set[tuple[int, int]]()
-    limited = np.flatnonzero(m.jnt_limited)
-    within_limits = m.qpos0.copy()
-    within_limits[m.jnt_qposadr[limited]] = np.clip(0, *m.jnt_range[limited].T)
-    for qpos in (m.qpos0, within_limits):
-        d.qpos = qpos
-        mujoco.mj_kinematics(m, d)
-        mujoco.mj_collision(m, d)
-        bodies = np.sort(m.geom_bodyid[d.contact.geom[d.contact.dist < -_OVERLAP]])
-        pairs |= {(a, b) for a, b in bodies.tolist() if m.body_rootid[a] == m.body_rootid[b]}
-    for first, second in sorted(pairs):
-        spec.add_exclude(bodyname1=m.body(first).name, bodyname2=m.body(second).name)
 
 
 def _add_motors(mujoco: Any, spec: Any, robot: Element) -> None:

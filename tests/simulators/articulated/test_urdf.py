@@ -110,6 +110,16 @@ def test_links_that_overlap_at_rest_do_not_jam_their_joints_and_others_still_tou
     assert path.qpos[-1, 0, 1] < lower + 0.62
 
 
+@pytest.mark.slow
+def test_a_strong_motor_drives_a_light_finger_neither_through_its_limit_nor_away_from_its_mimic(tmp_path):
+    limit = '<limit lower="0" upper="0.04" effort="50"/>'
+    left = joint("hand", "left", limit, kind="prismatic")
+    right = joint("hand", "right", limit, '<mimic joint="to_left"/>', kind="prismatic")
+    hand = load(tmp_path, link("hand"), link("left", mass=0.015), link("right", mass=0.015), left, right)
+    end = dl.rollout(hand, hand.initial_state(), 300, actions=torch.full((300, 1, 1), 50.0)).qpos[-1, 0]
+    assert end.tolist() == pytest.approx([0.04, 0.04], abs=0.002)
+
+
 def compiled(folder, *parts, **options):
     return mujoco.MjModel.from_xml_path(str(load(folder, *parts, **options).save(folder / "saved.xml")))
 
