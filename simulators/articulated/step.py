@@ -407,6 +407,8 @@ class StepBuilder:
             kept |= {"near": dl.transient(dl.integers(int((t["_collider"] == geoms.CONVEX).sum())))}
         if geoms.GENERAL in self.methods:
             kept |= convex.search_fields() | {"faces_at": dl.transient(dl.integers(2, t["_most_spokes"]))}
+        if geoms.CAPSULE_ON_BOX in self.methods:
+            kept |= {"way_out": (room, 3)}
         if self.has_flats:
             kept |= faces.clipping_fields(t["_most_corners"]) | {"flat_normal": (room, 3)}
         if geoms.ON_HEIGHT_FIELD in t["_collider"]:

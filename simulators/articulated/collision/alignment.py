@@ -27,11 +27,14 @@ def has_vertex(p: dl.Frame, face: Value, vertex: Value) -> Value:
 
 @func
 def list_faces(now: dl.Frame, p: dl.Frame, side: Value, feature: Value) -> Value:
-    """Puts the faces that have all of a feature in `faces_at`, and returns their count."""
-    count = 0
+    """Puts the faces that have all of a feature in `faces_at`, and returns their count.
+
+    Merged faces may overlap, so only an edge's first two count, and a triangle's first.
+    """
+    count, most = 0, ti.select(count_vertices(feature) == 1, now.faces_at.shape[1], 4 - count_vertices(feature))
     for spoke in range(p.spoke_first[feature[0]], p.spoke_first[feature[0] + 1]):
         face = p.spoke[spoke, 0]
-        is_at = (face != NO_FACE) & ((count < 2) | (feature[1] == feature[0]))  # merged faces may overlap
+        is_at = (face != NO_FACE) & (count < most)
         for k in range(1, count_vertices(feature)):
             is_at &= has_vertex(p, face, ti.select(k == 1, feature[1], feature[2]))
         if is_at:

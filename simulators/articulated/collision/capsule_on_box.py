@@ -6,6 +6,9 @@ All is in the box's frame, where the axis is `place` + station * `half`, for sta
 A contact keeps its station as a sum of three terms: an end, in `tip_point`; the station that is nearest to the box's
 `base_point` along the axes in `tip_edge`; and the travel across the box along the axis in `base_edge`. Its `guess` has
 the signs of the faces that push the ball.
+
+A capsule whose axis pierces the box is first lifted along the shortest `way_out`, until it just touches. Its contacts
+there are then deepened by that lift.
 """
 
 import difflab as dl
@@ -29,6 +32,35 @@ _AT_FACE, _AT_EDGE, _AT_CORNER = range(3)
 def station_of(place: Value, half: Value, size: Value, end: Value, point: Value, mask: Value, across: Value) -> Value:
     nearest = quotient((size * point - place).dot(mask * half), half.dot(mask * half))
     return end + nearest + quotient(2 * size.dot(across), abs(half.dot(across)))
+
+
+@func
+def gap_along(place: Value, half: Value, size: Value, normal: Value) -> Value:
+    """Between the axis and the box."""
+    return normal.dot(place) - abs(normal).dot(size) - abs(normal.dot(half))
+
+
+@func
+def find_way_out(place: Value, half: Value, size: Value) -> Value:
+    """The normal of a face, or that of an edge and the axis. It is zero if the axis is outside the box."""
+    gaps = abs(place) - size - abs(half)
+    normal, gap = signs_of(place) * ti.cast(basis(largest_axis(gaps)), ti.f64), gaps.max()
+    for k in range(ti.select(gap < 0, 3, 0)):
+        trial = basis(k).cross(half)
+        if trial.norm_sqr() > 1e-10 * half.norm_sqr():
+            trial = unit(ti.select(trial.dot(place) < 0, -trial, trial))
+            if gap_along(place, half, size, trial) > gap + 1e-12 * size.sum():
+                normal, gap = trial, gap_along(place, half, size, trial)
+    return ti.select((gap < 0) & (half.norm_sqr() > 0), normal, 0)
+
+
+@func
+def lift_of(place: Value, half: Value, size: Value, radius: Value, way_out: Value) -> Value:
+    """Its direction, which for an edge follows the axis, and its length."""
+    along = ti.select(way_out == 0, 1.0, 0.0)
+    crossed = unit(along.cross(half))
+    normal = ti.select(along.sum() == 1, ti.select(crossed.dot(way_out) < 0, -crossed, crossed), way_out)
+    return normal, ti.select(along.sum() < 3, radius - gap_along(place, half, size, normal), 0)
 
 
 @func
@@ -92,15 +124,15 @@ def find_way_on(half: Value, station: Value, kind: Value, signs: Value, along: V
 
 
 @func
-def touch_ball(
-    now: dl.Frame, p: dl.Frame, pair: Value, centre: Value, end: Value, point: Value, mask: Value, across: Value
-) -> None:
+def touch_ball(now: dl.Frame, p: dl.Frame, pair: Value, centre: Value, lift: Value, terms: Value) -> None:
+    """`terms` has as rows those of the station, and the way out."""
     box, capsule = p.pair_geoms[pair]
     beyond = abs(centre) - p.geom_scale[box]
-    if ti.max(beyond, 0).norm() < p.geom_round[capsule, 0] + p.pair_margin[pair]:
+    if ti.max(beyond, 0).norm() - lift < p.geom_round[capsule, 0] + p.pair_margin[pair]:
         pushing = ti.select(beyond.max() > 0, ti.select(beyond > 0, 1.0, 0.0), basis(largest_axis(beyond)))
-        c = claim(now, pair, capsule, box, ON_BOX, ti.Vector([0.0, 0.0, end]), -signs_of(-centre) * pushing)
-        now.base_point[c], now.tip_edge[c], now.base_edge[c] = point, mask, across
+        c = claim(now, pair, capsule, box, ON_BOX, terms[0, :], -signs_of(-centre) * pushing)
+        now.base_point[c], now.tip_edge[c], now.base_edge[c] = terms[1, :], terms[2, :], terms[3, :]
+        now.way_out[c] = terms[4, :]
 
 
 @func
@@ -108,13 +140,16 @@ def meet_capsule_on_box(now: dl.Frame, p: dl.Frame, pair: Value) -> None:
     box, capsule = p.pair_geoms[pair]
     axes, place = precise_pose(now, capsule, box)
     half, size = axes @ p.geom_scale[capsule], ti.cast(p.geom_scale[box], ti.f64)
+    way_out = find_way_out(place, half, size)
+    outward, lift = lift_of(place, half, size, p.geom_round[capsule, 0], way_out)
+    place += lift * outward
     station, kind, signs, along = ti.cast(0, ti.f64), _AT_FACE, 0 * p.geom_scale[box], 0 * p.geom_scale[box]
     if half.norm_sqr() > 0:
         station, kind, signs, along = find_first_station(place, half, size)
     is_between = (kind != _AT_FACE) & (abs(station) < 1)
     end, point, across = ti.cast(ti.select(is_between, 0, station), float), signs, 0 * signs
     mask, first = ti.select(is_between, abs(signs), 0), now.blocks
-    touch_ball(now, p, pair, place + station * half, end, point, mask, across)
+    touch_ball(now, p, pair, place + station * half, lift, ti.Matrix.rows([end * basis(2), point, mask, across, way_out]))
     if is_between & (now.blocks > first) & ((mask * half).norm() < PARALLEL_SINE * half.norm()):
         now.needs_float64 = 1
     direction, crossed, left = find_way_on(half, station, kind, signs, along)
@@ -128,7 +163,8 @@ def meet_capsule_on_box(now: dl.Frame, p: dl.Frame, pair: Value) -> None:
             travel, end, point, mask = to_leave.min(), 0.0, signs_of(heading), basis(largest_axis(-to_leave))
         else:
             end, mask = direction, 0 * mask
-        touch_ball(now, p, pair, place + station * half + travel * heading, end, point, mask, across)
+        terms = ti.Matrix.rows([end * basis(2), point, mask, across, way_out])
+        touch_ball(now, p, pair, place + station * half + travel * heading, lift, terms)
 
 
 @pair_collider
@@ -144,10 +180,14 @@ def locate_on_box(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
         capsule, box = now.geoms[c]
         axes, place = relative_pose(now, capsule, box)
         half, size, signs = axes @ p.geom_scale[capsule], p.geom_scale[box], now.guess[c]
+        radius, turn = p.geom_round[capsule, 0], now.geom_xquat[box]
+        outward, lift = lift_of(place, half, size, radius, now.way_out[c])
+        place += lift * outward
         terms = now.tip_point[c, 2], now.base_point[c], now.tip_edge[c], now.base_edge[c]
         centre = place + station_of(place, half, size, *terms) * half
         apart = centre * abs(signs) - size * signs
-        normal, radius = ti.select(signs.norm_sqr() == 1, signs, unit(apart)), p.geom_round[capsule, 0]
-        distance, turn = normal.dot(apart) - radius, now.geom_xquat[box]
-        now.point[c] = now.geom_xpos[box] + rotated(turn, centre - (radius + distance / 2) * normal)
-        now.normal[c], now.distance[c] = rotated(turn, normal), distance
+        normal = ti.select(signs.norm_sqr() == 1, signs, unit(apart))
+        distance = normal.dot(apart) - radius
+        point = centre - (radius + distance / 2) * normal - lift / 2 * outward
+        now.point[c] = now.geom_xpos[box] + rotated(turn, point)
+        now.normal[c], now.distance[c] = rotated(turn, normal), distance - lift

@@ -104,6 +104,17 @@ def test_contacts_have_tangents_and_second_derivatives_also_to_sizes(base, tip, 
     assert_curvature_is_right(find, given)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("base", ["sphere", "capsule", "cylinder", "box", "mesh"])
+@pytest.mark.parametrize("tip", ["cylinder", "box", "mesh"])
+def test_a_thin_solid_that_pierces_another_has_mujocos_contacts(base, tip):
+    m, draw = pair_model(base, tip, size=(0.01, 0.15, 0.02), vertices=PRISM), np.random.default_rng(0)
+    poses = np.c_[draw.uniform(-0.05, 0.05, (200, 3)), Rotation.random(200, draw).as_quat()]
+    assert_contacts_are_mujocos(m, poses)
+    assert_slopes_are_right(m, poses)
+    assert_curvature_is_right(lambda own: contacts(m, own["qpos"]), {"qpos": torch.tensor(poses)})
+
+
 def rest(m, qpos, steps, dtype=torch.float64):
     """Where difflab and MuJoCo end, and difflab's last speed."""
     ctrl = np.zeros((steps, 0))
