@@ -43,15 +43,15 @@ def gap_along(place: Value, half: Value, size: Value, normal: Value) -> Value:
 @func
 def find_way_out(place: Value, half: Value, size: Value) -> Value:
     """The normal of a face, or that of an edge and the axis. It is zero if the axis is outside the box."""
-    gaps = abs(place) - size - abs(half)
+    gaps, slack = abs(place) - size - abs(half), 1e-6 * half.norm()
     normal, gap = signs_of(place) * ti.cast(basis(largest_axis(gaps)), ti.f64), gaps.max()
-    for k in range(ti.select(gap < 0, 3, 0)):
+    for k in range(ti.select(gap < slack, 3, 0)):
         trial = basis(k).cross(half)
         if trial.norm_sqr() > 1e-10 * half.norm_sqr():
             trial = unit(ti.select(trial.dot(place) < 0, -trial, trial))
             if gap_along(place, half, size, trial) > gap + 1e-12 * size.sum():
                 normal, gap = trial, gap_along(place, half, size, trial)
-    return ti.select((gap < 0) & (half.norm_sqr() > 0), normal, 0)
+    return ti.select((gap < slack) & (half.norm_sqr() > 0), normal, 0)
 
 
 @func
@@ -149,7 +149,9 @@ def meet_capsule_on_box(now: dl.Frame, p: dl.Frame, pair: Value) -> None:
     is_between = (kind != _AT_FACE) & (abs(station) < 1)
     end, point, across = ti.cast(ti.select(is_between, 0, station), float), signs, 0 * signs
     mask, first = ti.select(is_between, abs(signs), 0), now.blocks
-    touch_ball(now, p, pair, place + station * half, lift, ti.Matrix.rows([end * basis(2), point, mask, across, way_out]))
+    touch_ball(
+        now, p, pair, place + station * half, lift, ti.Matrix.rows([end * basis(2), point, mask, across, way_out])
+    )
     if is_between & (now.blocks > first) & ((mask * half).norm() < PARALLEL_SINE * half.norm()):
         now.needs_float64 = 1
     direction, crossed, left = find_way_on(half, station, kind, signs, along)

@@ -30,6 +30,7 @@ from difflab.simulators.articulated.model.loading import CAPSULE, CYLINDER
 from difflab.simulators.articulated.spatial import stretched, unit
 
 _POLISHING = 3  # Newton steps
+_CLOSER = 1e-8  # takes cores that only just touch into each other
 _SAME_SINE = 1e-6  # within which two directions are one
 _PARALLEL_COSINE = 0.9999  # from which two round sides touch along a line
 
@@ -198,6 +199,6 @@ def meet_convex(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
             most = p.pair_margin[pair] + radius_of(p, geoms[0]) + radius_of(p, geoms[1])
             normal, gap, simplex = find_separation(now, p, geoms, axes, place, most)
             if gap == 0:
-                normal, gap, simplex = find_penetration(now, p, geoms, axes, place, normal)
+                normal, gap, simplex = find_penetration(now, p, geoms, axes, place - _CLOSER * place, normal)
             if gap < most:
                 meet_features(now, p, pair, simplex, axes, place, normal)

@@ -10,14 +10,18 @@ from difflab.simulators.articulated.collision.gjk import MOST_POINTS, add_point,
 from difflab.simulators.articulated.spatial import three, unit
 
 MOST_FACETS = 2 * MOST_POINTS
+_FAR = 1e30
 
 
 @func
-def add_facet(now: dl.Frame, facets: Value, corners: Value) -> Value:
-    """Its corners go anticlockwise, seen from outside. Returns the new count."""
+def add_facet(now: dl.Frame, facets: Value, corners: Value, least: Value) -> Value:
+    """Its corners go anticlockwise, seen from outside. Returns the new count.
+
+    One that is nearer than `least` is a sliver that rounding has turned, and is set aside.
+    """
     a, b, c = now.difference[corners[0]], now.difference[corners[1]], now.difference[corners[2]]
     outward, k = unit((b - a).cross(c - a)), ti.min(facets, MOST_FACETS - 1)
-    distance = ti.select(outward.norm_sqr() > 0, outward.dot(a), 1e30)
+    distance = ti.select((outward.norm_sqr() > 0) & (outward.dot(a) > least), outward.dot(a), _FAR)
     now.facet[k], now.facet_corners[k] = ti.Vector([outward[0], outward[1], outward[2], distance]), corners
     return k + 1
 
@@ -35,11 +39,11 @@ def add_to_horizon(now: dl.Frame, edges: Value, start: Value, end: Value) -> Val
 
 
 @func
-def expand_to(now: dl.Frame, facets: Value, apex: Value, least_height: Value) -> Value:
-    """Replaces the facets that a point sees by a cone. Returns their new count."""
+def expand_to(now: dl.Frame, facets: Value, apex: Value, distance: Value, tolerance: Value) -> Value:
+    """Replaces the facets that a point sees by a cone. Returns their new count. The nearest was at a distance."""
     point, edges, count, k = now.difference[apex], 0, facets, 0
     while k < count:
-        if three(now.facet[k], 0).dot(point) - now.facet[k, 3] > least_height:
+        if three(now.facet[k], 0).dot(point) - now.facet[k, 3] > 1e-3 * tolerance:
             a, b, c = now.facet_corners[k]
             for _ in range(3):
                 edges = add_to_horizon(now, edges, a, b)
@@ -48,8 +52,9 @@ def expand_to(now: dl.Frame, facets: Value, apex: Value, least_height: Value) ->
             now.facet[k], now.facet_corners[k] = now.facet[count], now.facet_corners[count]
         else:
             k += 1
+    least = ti.select(distance > tolerance, distance - tolerance, -_FAR)  # once the origin is inside, it only grows
     for edge in range(edges):
-        count = add_facet(now, count, ti.Vector([now.horizon[edge, 0], now.horizon[edge, 1], apex]))
+        count = add_facet(now, count, ti.Vector([now.horizon[edge, 0], now.horizon[edge, 1], apex]), least)
     return count
 
 
@@ -63,14 +68,14 @@ def nearest_facet(now: dl.Frame, facets: Value) -> Value:
 
 
 @func
-def facet_under_origin(now: dl.Frame, facets: Value, nearest: Value, tolerance: Value) -> Value:
-    """Of the facets that are as near as one, that which has the origin's projection farthest inside."""
-    best, inside = nearest, ti.cast(-1e30, ti.f64)
-    for k in range(facets):
-        if now.facet[k, 3] < now.facet[nearest, 3] + 1e-3 * tolerance:
+def facet_under_origin(now: dl.Frame, facets: Value, simplex: Value, normal: Value) -> Value:
+    """A face of the difference may be several facets. Of those, that with the origin's projection."""
+    best, inside = simplex, weights_of(now, simplex).min()
+    for k in range(ti.select(inside < 0, facets, 0)):
+        if (three(now.facet[k], 0) + normal).norm() < 1e-7:
             own = weights_of(now, now.facet_corners[k]).min()
             if own > inside:
-                best, inside = k, own
+                best, inside = now.facet_corners[k], own
     return best
 
 
@@ -85,26 +90,26 @@ def away_from_segment(now: dl.Frame) -> Value:
 
 @func
 def find_penetration(now: dl.Frame, p: dl.Frame, geoms: Value, axes: Value, place: Value, guess: Value) -> Value:
-    """The normal, the gap and the simplex."""
-    tolerance, normal, facets, nearest = tolerance_of(p, geoms), guess, 0, 0
+    """The normal, the gap and the simplex, of the facet whose way out is shortest."""
+    tolerance, normal, facets = tolerance_of(p, geoms), guess, 0
+    depth, simplex = ti.cast(-_FAR, ti.f64), ti.Vector([0, 1, 1])
+    best_depth, best_normal, best_simplex = ti.cast(_FAR, ti.f64), guess, simplex
     for k in range(MOST_POINTS):
-        point = add_point(now, p, geoms, axes, place, k, normal)
-        if k == 0:
-            normal = -normal
-        elif k == 1:
-            normal = away_from_segment(now)
+        way_out = -normal.dot(add_point(now, p, geoms, axes, place, k, normal))
+        if (k >= 2) & ((way_out < best_depth + 2 * tolerance) | (k == 3)):
+            best_depth, best_normal, best_simplex = way_out, normal, simplex
+        if k < 2:
+            normal = -normal if k == 0 else away_from_segment(now)
+            continue
+        if k == 2:
+            for side in range(2):
+                facets = add_facet(now, facets, ti.Vector([side, 1 - side, 2]), -_FAR)
+        elif way_out - depth > tolerance:
+            facets = expand_to(now, facets, k, depth, tolerance)
         else:
-            if k == 2:
-                for side in range(2):
-                    facets = add_facet(now, facets, ti.Vector([side, 1 - side, 2]))
-            elif -normal.dot(point) - now.facet[nearest, 3] > tolerance:
-                facets = expand_to(now, facets, k, 1e-3 * tolerance)
-            else:
-                break
-            nearest = nearest_facet(now, facets)
-            normal = -three(now.facet[nearest], 0)
-    nearest = facet_under_origin(now, facets, nearest, tolerance)
-    normal, gap, simplex = -three(now.facet[nearest], 0), -now.facet[nearest, 3], now.facet_corners[nearest]
-    if not normal.norm_sqr() > 0.5:  # the difference of spheres or capsules may be a point or a segment
-        normal, gap, simplex = away_from_segment(now), 0.0, ti.Vector([0, 1, 1])
-    return normal, gap, simplex
+            break
+        nearest = nearest_facet(now, facets)
+        if not now.facet[nearest, 3] < best_depth + tolerance:  # by rounding, or the difference is a segment
+            break
+        normal, depth, simplex = -three(now.facet[nearest], 0), now.facet[nearest, 3], now.facet_corners[nearest]
+    return best_normal, -best_depth, facet_under_origin(now, facets, best_simplex, best_normal)

@@ -101,6 +101,7 @@ def find_separation(now: dl.Frame, p: dl.Frame, geoms: Value, axes: Value, place
                 nearest, kept = trial, trial_simplex
             simplex = ti.select(is_triangle, ti.Vector([simplex[1], simplex[2], simplex[0]]), simplex)
         if not nearest.norm() < distance:
+            distance = ti.select(gap > 0, distance, 0)
             break
         distance = nearest.norm()
         if distance < 10 * tolerance:

@@ -7,7 +7,7 @@ margin.
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.features import ALONG, FACE, LEFT, RIGHT, claim, collider
-from difflab.simulators.articulated.spatial import conjugate, epsilon, quotient, rotated, unit
+from difflab.simulators.articulated.spatial import basis, conjugate, epsilon, quotient, rotated, unit
 
 
 @func
@@ -97,7 +97,8 @@ def meet_capsule(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
                 found += 1
                 if is_parallel:  # as far as this precision can tell
                     now.needs_float64 = 1
-                aside = ti.select(crossed.norm_sqr() > 0, -crossed, rotated(base_turn, ti.Vector([1.0, 0.0, 0.0])))
+                aside = rotated(base_turn, z_axis(1.0)).cross(rotated(now.geom_xquat[tip], z_axis(1.0)))
+                aside = ti.select(aside.norm_sqr() > 1e-12, aside, rotated(base_turn, basis(0)))
                 guess = rotated(conjugate(base_turn), unit(ti.select(gap.norm_sqr() > 1e-24, gap, aside)))
                 c = claim(now, pair, tip, base, 0, z_axis(s), guess)
                 now.base_point[c, 2] = t

@@ -68,7 +68,7 @@ def _sensitivity(double, qpos, qvel, ctrl):
     draw = torch.Generator().manual_seed(0)
 
     def nudged(values):
-        noise = 2 * torch.rand(6, values.shape[1], generator=draw, device="cpu").double().to(values.device) - 1
+        noise = 2 * torch.rand(16, values.shape[1], generator=draw, device="cpu").double().to(values.device) - 1
         return torch.cat([values, values + 2.0**-23 * values.abs().clamp(min=1) * noise])
 
     try:
