@@ -28,6 +28,7 @@ from difflab.simulators.articulated.dynamics.softness import SLIDING, block_law,
 from difflab.simulators.articulated.spatial import at_point, bookkeeping, epsilon, is_single, three
 
 _ITERATIONS, _TRIALS = 200, 40
+_STALLS = 4  # iterations with little gain before rounding is blamed. A light body's change of zone looks the same.
 _FLAT = 0.03  # a line search ends where the slope has fallen to this share
 
 
@@ -253,7 +254,7 @@ def advance_misses(now: dl.Frame, p: dl.Frame, island: Value, length: Value) -> 
 def solve_island(now: dl.Frame, p: dl.Frame, island: Value) -> None:
     """`needed` is M a + bias. The decrement is twice the fall in cost that a whole step promises."""
     begin, end = run_of(now, p, island, DOFS)
-    before = 1e30
+    before, stalls = 1e30, 0
     for _ in range(_ITERATIONS):
         work, decrement = linearise(now, p, island), 0.0
         factorise_hessian(now, p, begin, end)
@@ -266,8 +267,8 @@ def solve_island(now: dl.Frame, p: dl.Frame, island: Value) -> None:
             decrement += now.step[d] * now.descent[d]
             work += now.qacc[d] * (now.needed[d] - now.bias[d])
         energy = work + decrement
-        has_stalled = (decrement < epsilon(now) ** 0.8 * energy) & (decrement > before / 2)
-        is_last = has_stalled | (not decrement > epsilon(now) ** 1.2 * energy)
+        stalls += int((decrement < epsilon(now) ** 0.8 * energy) & (decrement > before / 2))
+        is_last = (stalls >= _STALLS) | (not decrement > epsilon(now) ** 1.2 * energy)
         spread_step(now, p, island)
         length, is_done = search_line(now, p, island, decrement, is_last)
         for k in range(begin, end):
