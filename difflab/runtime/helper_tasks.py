@@ -82,7 +82,8 @@ def before_backward(layout: Layout, gradients: Mapping[Slot, Shaped]) -> Iterato
     for is_per_step, arrays in itertools.groupby(timed, lambda array: array.slot.role in PER_STEP):
         for frame in _joined_frames(arrays):
             yield clear(frame, When(substeps, substeps - 1) if is_per_step else _ALWAYS)
-    if layout.program.may_grow and layout.backend.wants_prefetching:  # such steps index indirectly
+    # Steps that may grow index indirectly. With lanes, each index has a whole line of the cache, and most go unused.
+    if layout.program.may_grow and layout.backend.wants_prefetching and not layout.lanes:
         scratch = (array.memory("now") for slot, array in layout.arrays.items() if slot.role == "scratch")
         for frame in (frame for frame in scratch if frame.length in _WORTH_PREFETCHING):
             yield _helper(helper_functions.prefetch(frame.type), frame, _ALWAYS, limit=0.0)
