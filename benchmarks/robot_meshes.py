@@ -56,6 +56,7 @@ SCENES: dict[str, tuple[Callable[[], Any], int, bool]] = {
     "hand": (_hand, 64, True),
     "boxes": (lambda: _boxes(100), 1, False),
     "more-boxes": (lambda: _boxes(300), 1, False),
+    "many-boxes": (lambda: _boxes(1000), 1, False),
     "heap": (lambda: _boxes(100, layers=4), 1, False),
 }
 

@@ -55,7 +55,9 @@ Names = Mapping[str, str]  # what the fields of one trial are called
 
 
 def needed(sweeps: Stages, names: Names) -> Stages:
-    return [sweep.bind(**names) for sweep in sweeps if all(size != 0 for size in sweep.extent)]
+    """Those that have elements, bound to the names. A search for neighbours has been given its own."""
+    kept = (own for own in sweeps if isinstance(own, dl.Neighbours) or all(size != 0 for size in own.extent))
+    return [own if isinstance(own, dl.Neighbours) else own.bind(**names) for own in kept]
 
 
 def _meeting_geoms(t: Tables) -> Any:
@@ -115,8 +117,9 @@ class StepBuilder:
         self.has_lift = "body_gravcomp" in m.optional
         self.methods = set(t["pair_method"].tolist())
         general = t["geom_kind"][t["pair_geoms"][t["pair_method"] == geoms.GENERAL]]
-        self.has_flats = not self.methods.isdisjoint((geoms.GENERAL, geoms.BOXES))
-        self.has_sides = bool(np.isin(general, (CAPSULE, CYLINDER)).all(1).any())
+        general = general[np.isin(general, (CAPSULE, CYLINDER, BOX, MESH)).all(1) & is_on(m, "multiccd")]
+        self.has_flats, self.has_sides = bool(len(general)), bool(np.isin(general, (CAPSULE, CYLINDER)).all(1).any())
+        self.has_overlaps = self.has_flats or geoms.BOXES in self.methods
 
     def count(self, table: str) -> int:
         """Of the rows of a table that only some robots have."""
@@ -132,7 +135,8 @@ class StepBuilder:
 
     def shared_scratch(self) -> dict[str, Any]:
         """The fields that all the searches of a substep add to."""
-        return {"blocks_needed": dl.integers(), "needs_float64": dl.integers(), "rounding": 3}
+        counts = "blocks_needed", "needs_float64", *["near_needed"] * ("geom_first_pair" in self.t)
+        return {**dict.fromkeys(counts, dl.integers()), "rounding": 3}
 
     def with_control(self, sweep: Any) -> Any:
         return sweep.bind(first=self.inputs.get("ctrl", 0), has_control="ctrl" in self.inputs)
@@ -152,8 +156,7 @@ class StepBuilder:
 
     def acceleration(self, names: Names, moment: int = 0) -> Stages:
         """From `q` and `v` to `qacc`, `moment` half timesteps into the substep."""
-        count = names.get("blocks", "blocks")
-        phases = self.places(), self.velocities(), self.contacts(count), self.forces(moment), self.limits()
+        phases = self.places(), self.velocities(), self.contacts(names), self.forces(moment), self.limits()
         before = (sweep for phase in phases for sweep in needed(phase, names))
         soft = {**names, "qacc": names.get("soft_qacc", "soft_qacc")} if self.has_noslip else names
         solved = self.solve(soft), newton.check_residual.bind(**soft, **self.solver)
@@ -229,18 +232,27 @@ class StepBuilder:
             rows.soften_row.over(self.rows),
         ]
 
-    def contacts(self, count: str) -> Stages:
-        t, colliders = self.t, self.t["_collider"]
+    def near_pairs(self, names: Names) -> Stages:
+        if "geom_first_pair" not in self.t:
+            return [culling.bound_cluster.over(len(self.t["cluster_first"]) - 1), culling.list_near_pairs.over()]
+        places = names.get("geom_xpos", "geom_xpos")
+        found = f"{places}_neighbours"
+        listing = culling.list_neighbouring_pairs.bind(neighbours=found, neighbours_count=f"{found}_count")
+        return [dl.Neighbours(places, "geom_bound", pairs=found), listing]
+
+    def contacts(self, names: Names) -> Stages:
+        t, colliders, count = self.t, self.t["_collider"], names.get("blocks", "blocks")
         soften = blocks.soften_contact.over(self.room, count=count).bind(has_gaps="_pair_gap" in t)
         found = [
-            features.locate.over(self.room, count=count).bind(has_flats=self.has_flats),
+            features.locate.over(self.room, count=count).bind(has_overlaps=self.has_overlaps),
             *[capsule_on_box.locate_on_box.over(self.room, count=count)] * (geoms.CAPSULE_ON_BOX in self.methods),
             soften,
         ]
         methods = {
-            geoms.GENERAL: convex.meet_convex.bind(has_flats=True, has_sides=self.has_sides),
+            geoms.GENERAL: convex.meet_convex.bind(has_flats=self.has_flats, has_sides=self.has_sides),
             geoms.BOXES: boxes.meet_boxes.over(),
             geoms.CAPSULE_ON_BOX: capsule_on_box.meet_capsules_on_boxes.over(),
+            geoms.NEAR_CAPSULES: primitives.meet_near_capsules.over(),
         }
         return [
             features.place_geom.over(len(t["_geoms"])),
@@ -249,8 +261,7 @@ class StepBuilder:
                 stage.over(int((colliders == kind).sum()), in_order=True).bind(first=int((colliders < kind).sum()))
                 for kind, stage in _COLLIDERS.items()
             ),
-            culling.bound_cluster.over(len(t["cluster_first"]) - 1),
-            *[culling.list_near_pairs.over()] * (geoms.CONVEX in colliders),
+            *self.near_pairs(names) * (geoms.CONVEX in colliders),
             *(sweep for method, sweep in methods.items() if method in self.methods),
             features.close_list.over(),
             blocks.tie.over(int(t["ties"])),
@@ -402,14 +413,18 @@ class StepBuilder:
             "row_miss row_step_miss": self.rows,
             "row_zone": dl.integers(self.rows),
         }
-        if geoms.CONVEX in t["_collider"]:
+        if "geom_first_pair" in t:
+            kept |= {"near_count": dl.integers(), "near": dl.transient(dl.integers(dl.capacity("near_needed", solids)))}
+        elif geoms.CONVEX in t["_collider"]:
             kept |= {"near_count": dl.integers(), "cluster_low cluster_high": (len(t["cluster_first"]) - 1, 3)}
             kept |= {"near": dl.transient(dl.integers(int((t["_collider"] == geoms.CONVEX).sum())))}
         if geoms.GENERAL in self.methods:
-            kept |= convex.search_fields() | {"faces_at": dl.transient(dl.integers(2, t["_most_spokes"]))}
+            kept |= convex.search_fields()
+        if self.has_flats:
+            kept |= {"faces_at": dl.transient(dl.integers(2, t["_most_spokes"]))}
         if geoms.CAPSULE_ON_BOX in self.methods:
             kept |= {"way_out": (room, 3)}
-        if self.has_flats:
+        if self.has_overlaps:
             kept |= faces.clipping_fields(t["_most_corners"]) | {"flat_normal": (room, 3)}
         if geoms.ON_HEIGHT_FIELD in t["_collider"]:
             kept |= {"ground_point": (room, 3)}

@@ -1,7 +1,7 @@
 """Narrows the pairs of convex geoms down to those that touch, by ever dearer tests.
 
-A `cluster` is a few geoms with consecutive numbers, and a `tile` the run of pairs between two clusters. Each test
-leaves a list in `near`. So environments that run as lanes wait only for the longest list, and not for all their pairs.
+A `cluster` is a few geoms with consecutive numbers, and a `tile` the run of pairs between two clusters. The tests leave
+a list in `near`. Tiles grow with the square of the geoms, so a crowd of free bodies starts from `dl.Neighbours`.
 """
 
 import difflab as dl
@@ -53,3 +53,28 @@ def list_near_pairs(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
                         now.near[count] = pair
                         count += 1
     now.near_count = count
+
+
+@func
+def first_pair_from(p: dl.Frame, g: Value, other: Value) -> Value:
+    """In a geom's run of pairs, the first whose other geom has at least that number."""
+    low, high = p.geom_first_pair[g], p.geom_first_pair[g + 1]
+    while low < high:
+        middle = (low + high) >> 1
+        is_before = p.pair_geoms[middle].max() < other
+        low, high = ti.select(is_before, middle + 1, low), ti.select(is_before, high, middle)
+    return low
+
+
+@collider
+def list_neighbouring_pairs(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    count = 0
+    for k in range(ti.min(now.neighbours_count, now.neighbours.shape[0])):
+        g, other = now.neighbours[k]
+        for pair in range(first_pair_from(p, g, other), p.geom_first_pair[g + 1]):
+            if p.pair_geoms[pair].max() != other:
+                break
+            if do_boxes_meet(now, p, pair):
+                now.near[ti.min(count, now.near.shape[0] - 1)] = pair
+                count += 1
+    now.near_count, now.near_needed = ti.min(count, now.near.shape[0]), ti.max(now.near_needed, count)

@@ -143,7 +143,7 @@ def locate(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
         side = ti.select(base_edge.norm_sqr() > 0, base_edge.cross(normal), edge)
         on_tip += ti.select(mode & PINNED, 0, edge) * quotient((on_base - on_tip).dot(side), edge.dot(side))
         distance = normal.dot(on_tip - on_base)
-        if ti.static(p.has_flats):  # noqa: SIM102
+        if ti.static(p.has_overlaps):  # noqa: SIM102
             if mode & (ACROSS | TILTED):
                 inward = -(axes @ now.flat_normal[c])
                 if mode & ACROSS:

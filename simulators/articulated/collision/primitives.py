@@ -7,6 +7,7 @@ margin.
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.collision.features import ALONG, FACE, LEFT, RIGHT, claim, collider
+from difflab.simulators.articulated.model.geoms import NEAR_CAPSULES
 from difflab.simulators.articulated.spatial import basis, conjugate, epsilon, quotient, rotated, unit
 
 
@@ -74,10 +75,9 @@ def nearest_on(half: Value, point: Value) -> Value:
     return ti.math.clamp(quotient(half.dot(point), half.norm_sqr()), -1, 1)
 
 
-@collider
-def meet_capsule(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+@func
+def meet_segments(now: dl.Frame, p: dl.Frame, pair: Value) -> None:
     """The nearest points of two segments, either of which may be a point. Parallel ones meet at up to two ends."""
-    pair = p.first + k
     if are_near(now, p, pair):
         tip, base = p.pair_geoms[pair]
         apart, base_turn = now.geom_xpos[tip] - now.geom_xpos[base], now.geom_xquat[base]
@@ -106,3 +106,15 @@ def meet_capsule(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
                     ti.select(abs(s) < 1, 1.0, 0.0),
                     ti.select(abs(t) < 1, 1.0, 0.0),
                 )
+
+
+@collider
+def meet_capsule(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
+    meet_segments(now, p, p.first + k)
+
+
+@collider
+def meet_near_capsules(now: dl.Frame, next: dl.Frame, p: dl.Frame) -> None:
+    for k in range(now.near_count):
+        if p.pair_method[now.near[k]] == NEAR_CAPSULES:
+            meet_segments(now, p, now.near[k])

@@ -94,6 +94,8 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
         **of_geoms(t, values),
         **mixing.of_pairs(m, t, values, of_bodies, t["_block_size"]),
     }
+    if "geom_first_pair" in t:
+        found["geom_bound"] = found["geom_reach"] + found["widest_margin"][:, None] / 2
     return {name: as_stages_read_it(table) for name, table in t.items() if name[0] != "_"} | found
 
 

@@ -8,8 +8,9 @@ from difflab.simulators.articulated.model.loading import BOX, CAPSULE, CYLINDER,
 from difflab.simulators.articulated.model.topology import Tables, is_on
 
 ON_PLANE, CYLINDER_ON_PLANE, MESH_ON_PLANE, ON_HEIGHT_FIELD, CAPSULES, CONVEX = range(6)  # colliders
-GENERAL, BOXES, CAPSULE_ON_BOX = range(3)  # methods of the convex collider
+GENERAL, BOXES, CAPSULE_ON_BOX, NEAR_CAPSULES = range(4)  # methods of the convex collider
 _CLUSTER = 8  # geoms
+_CROWD = 100  # from this many free bodies, and as many pairs for each, a grid finds the near ones
 
 
 def _candidates(m: Model) -> Any:
@@ -31,32 +32,45 @@ def _candidates(m: Model) -> Any:
     return found[can_move & (kinds > HEIGHT_FIELD).any(1) & is_on(m, "constraint", "contact")]
 
 
+def _by_tiles(solids: Any, is_convex: Any) -> tuple[Any, Tables]:
+    """Two keys by which to sort the pairs, which come after those of other colliders, and the tables of that order."""
+    members = np.unique(solids[is_convex])
+    clusters = np.sort(np.searchsorted(members, solids) // _CLUSTER * is_convex[:, None], 1)[:, ::-1]
+    tiles, sizes = np.unique(clusters[is_convex], axis=0, return_counts=True)
+    return clusters, {
+        "cluster_geom": members,
+        "cluster_first": np.r_[0 : len(members) : _CLUSTER, len(members)],
+        "tile_clusters": tiles,
+        "tile_first": np.count_nonzero(~is_convex) + np.r_[0, np.cumsum(sizes)],
+    }
+
+
+def _by_geoms(solids: Any, is_convex: Any) -> tuple[Any, Tables]:
+    """The same for a crowd, where each geom has a run of the pairs in which its number is the lower."""
+    ends = np.sort(solids, 1) * is_convex[:, None]
+    sizes = np.bincount(ends[is_convex, 0], minlength=solids.max() + 1)
+    return ends, {"geom_first_pair": np.count_nonzero(~is_convex) + np.r_[0, np.cumsum(sizes)]}
+
+
 def pairs(m: Model, t: Tables) -> Tables:
-    """They are sorted by collider, and then by tile. Only the geoms in them have a number in the stages."""
+    """They are sorted by collider, and then for the search. Only the geoms in them have a number in the stages."""
     a, b, explicit = _candidates(m).T
-    tip, base = np.where(m.geom_type[a] > m.geom_type[b], (a, b), (b, a))
-    kind = m.geom_type[tip]
+    both = np.where((m.geom_type[a] > m.geom_type[b])[:, None], np.c_[a, b], np.c_[b, a])  # the tip and the base
+    (kind, other), geoms = m.geom_type[both].T, np.unique(both)
+    trees = len(t["tree_first"]) - 2
+    is_crowd = trees >= _CROWD and 2 * len(both) >= _CROWD * trees
     on_plane = np.select([kind == CYLINDER, kind == MESH], [CYLINDER_ON_PLANE, MESH_ON_PLANE], ON_PLANE)
-    cases = [m.geom_type[base] == PLANE, m.geom_type[base] == HEIGHT_FIELD, kind <= CAPSULE]
+    cases = [other == PLANE, other == HEIGHT_FIELD, (kind <= CAPSULE) & (not is_crowd)]
     collider = np.select(cases, [on_plane, ON_HEIGHT_FIELD, CAPSULES], CONVEX)
-    is_convex, other = collider == CONVEX, m.geom_type[base]
-    method = np.select(
-        [~is_convex, kind != BOX, other == BOX, other <= CAPSULE], [-1, GENERAL, BOXES, CAPSULE_ON_BOX], GENERAL
-    )
-    members = np.unique([tip[is_convex], base[is_convex]])
-    clusters = np.sort(np.searchsorted(members, [tip, base]) // _CLUSTER * is_convex, 0)
-    order = np.lexsort([*clusters, collider])
-    tiles, tile_first = np.unique(clusters[::-1, order][:, is_convex[order]], axis=1, return_index=True)
-    both, explicit = np.stack([tip, base], 1)[order], explicit[order]
+    cases = [collider != CONVEX, kind <= CAPSULE, kind != BOX, other == BOX, other <= CAPSULE]
+    method = np.select(cases, [-1, NEAR_CAPSULES, GENERAL, BOXES, CAPSULE_ON_BOX], GENERAL)
+    keys, search = (_by_geoms if is_crowd else _by_tiles)(np.searchsorted(geoms, both), collider == CONVEX)
+    order = np.lexsort([keys[:, 1], keys[:, 0], collider])
+    both, explicit = both[order], explicit[order]
     priority, dimension = m.geom_priority[both], m.geom_condim[both]
     mixed = np.where(priority == priority.max(1, keepdims=True), dimension, 0).max(1)
-    geoms = np.unique(both)
-    return {
+    return search | {
         "pair_geoms": np.searchsorted(geoms, both),
-        "cluster_geom": np.searchsorted(geoms, members),
-        "cluster_first": np.r_[0 : len(members) : _CLUSTER, len(members)],
-        "tile_clusters": tiles.T,
-        "tile_first": np.r_[tile_first + np.count_nonzero(collider < CONVEX), np.count_nonzero(collider <= CONVEX)],
         "pair_method": method[order],
         "pair_dimension": np.where(explicit < 0, mixed, np.append(m.pair_dim, 0)[explicit]),
         "_pair_mixes": np.where(

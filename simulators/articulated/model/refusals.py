@@ -32,7 +32,7 @@ _ATTRIBUTES = {  # that must be zero: MuJoCo's array, and its name in a file
 }
 _FREE, _BALL, _HINGE = 0, 1, 3  # MuJoCo's numbers
 INTEGRATORS = "Euler", "implicitfast", "RK4"
-MOST_DOFS, MOST_GEOMS = 2048, 2048  # `invweights` inverts a dense matrix, and each pair of geoms has a row in tables
+MOST_DOFS, MOST_GEOMS = 2048, 2048  # a tree's mass matrix is dense, and each pair of geoms has a row in tables
 
 
 def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str], what: str) -> None:
@@ -44,18 +44,17 @@ def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str]
     if not m.nv:
         raise ValueError(f"{what} has no joint, so nothing can move. Give a body a joint, or a URDF free_base=True.")
     colliding = np.count_nonzero(m.geom_contype | m.geom_conaffinity)
-    if m.nv > MOST_DOFS or colliding > MOST_GEOMS:
+    dofs = np.bincount(m.dof_treeid).max()
+    if dofs > MOST_DOFS or colliding > MOST_GEOMS:
         raise ValueError(
-            f"{what} has {m.nv:,} degrees of freedom and {colliding:,} geoms that collide. The limits are "
-            f"{MOST_DOFS:,} and {MOST_GEOMS:,}. Simulate separate robots as a batch."
+            f"{what} has {dofs:,} degrees of freedom in one tree and {colliding:,} geoms that collide. The limits "
+            f"are {MOST_DOFS:,} and {MOST_GEOMS:,}. Simulate separate robots as a batch."
         )
 
 
 def _options(m: Any, model: Any, enabled: Collection[str]) -> Iterator[str]:
     if model.integrator not in INTEGRATORS:
         yield f"the integrator {model.integrator} (or pass integrator='implicitfast')"
-    if "multiccd" in model.disabled:
-        yield 'multiccd="disable"'
     yield from (f"the flag {name}" for name in sorted(set(enabled) - _HARMLESS))
     for count, name in ((m.nflex, "a flex"), (m.nplugin, "a plugin")):
         yield from [name] * bool(count)

@@ -136,7 +136,7 @@ class Instrument:
         phases = {
             Need.PLACES: builder.places(),
             Need.VELOCITIES: builder.velocities(),
-            Need.CONTACTS: builder.contacts("blocks"),
+            Need.CONTACTS: builder.contacts(names),
             Need.FORCES: builder.forces(),
             Need.LIMITS: builder.limits(),
         }

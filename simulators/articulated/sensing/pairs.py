@@ -96,7 +96,7 @@ class Pairs:
             nearest.list_pairs,
             *[convex.meet_convex.bind(has_flats=False, has_sides=False)] * (not self._tables["is_on_plane"].all()),
             nearest.close_list,
-            features.locate.over(self._room(), count=names["blocks"]).bind(ties=0, has_flats=False),
+            features.locate.over(self._room(), count=names["blocks"]).bind(ties=0, has_overlaps=False),
         ]
         scratch = {names[name]: shape for name, shape in fields.items()} | {"needs_float64": dl.integers()}
         return dl.Step([sweep.bind(**names) for sweep in sweeps], scratch=scratch, float64_if="needs_float64")

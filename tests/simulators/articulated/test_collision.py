@@ -138,6 +138,14 @@ def test_rounding_changes_no_contact_and_exact_alignment_no_depth(base, tip):
     np.testing.assert_allclose(-contacts(m, torch.tensor(poses))[:, :, 0].amin(1), expected, rtol=0.06, atol=2e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("base", "tip"), [*FLAT_PAIRS, ("plane", "mesh"), ("plane", "cylinder")])
+def test_without_multiccd_contacts_are_mujocos_too(base, tip):
+    m = pair_model(base, tip, vertices=PRISM)
+    m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MULTICCD)
+    assert_contacts_are_mujocos(m, touching(m, 60) if base == "plane" else lying(m, 60))
+
+
 def rest(m, qpos, steps, dtype=torch.float64):
     """Where difflab and MuJoCo end, and difflab's last speed."""
     ctrl = np.zeros((steps, 0))

@@ -45,7 +45,6 @@ def driven(actuator):
         ("primalnoslip", {"before": '<option><flag primalnoslip="enable"/></option>'}),
         ("override", {"before": '<option><flag override="enable"/></option>'}),
         ("sleep", {"before": '<option><flag sleep="enable"/></option>'}),
-        ("multiccd", {"before": '<option><flag multiccd="disable"/></option>'}),
         ("fluidshape", {"before": '<option density="1"/>', "geom": 'fluidshape="ellipsoid"'}),
         ("flex", {"world": '<flexcomp name="f" count="2 2 1" dim="2"><edge equality="true"/></flexcomp>'}),
         ("polynomial stiffness", {"joint": 'stiffness="1 1"'}),

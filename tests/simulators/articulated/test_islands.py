@@ -80,6 +80,39 @@ def test_tangents_and_second_derivatives_pass_through_islands():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("integrator", ["Euler", "RK4"])
+def test_a_crowd_whose_pairs_a_grid_finds_moves_and_senses_as_in_mujoco(integrator, device):
+    """One pair is excluded and one has a wide margin, and a large box lies beneath."""
+    draw = np.random.default_rng(0)
+    kinds = [{"type": "sphere"}, {"type": "capsule"}, {"type": "box"}]
+    shapes = (tag("geom", name=f"g{k}", size=draw.uniform(0.02, 0.05, 3), **kinds[k % 3]) for k in range(110))
+    places = np.r_[[[0, 0, 1], [0.03, 0, 1], [0, 0, 2], [0, 0.3, 2]], draw.uniform(0, [0.9, 0.9, 0.3], (106, 3))]
+    bodies = (
+        tag("body", tag("freejoint"), shape, name=f"b{k}", pos=places[k], quat=draw.normal(size=4))
+        for k, shape in enumerate(shapes)
+    )
+    ground = tag("geom", type="box", size=[0.5, 2, 0.1], pos=[0, 0, -0.1]), tag("geom", type="plane", size=[1] * 3)
+    parts = (
+        tag("option", integrator=integrator),
+        tag("worldbody", *ground, *bodies),
+        tag("contact", tag("exclude", body1="b0", body2="b1"), tag("pair", geom1="g2", geom2="g3", margin=0.3)),
+        tag("sensor", tag("contact", data="found")),
+    )
+    m = oracle.converged(mujoco.MjModel.from_xml_string(tag("mujoco", *parts)))
+    robot, d = Articulated(m, dtype=torch.float64, device=device), mujoco.MjData(m)
+    assert "geom_first_pair" in robot._tables
+    mujoco.mj_forward(m, d)
+    assert robot.measure(robot.initial_state()).sensordata.item() == d.ncon > 100
+    qvel, ctrl = torch.zeros(m.nv, dtype=torch.float64, device=device, requires_grad=True), np.zeros((3, 0))
+    end = oracle.states_of(robot, m.qpos0, qvel, ctrl[:, None])[-1, 0].cpu()
+    weights, push = draw.normal(size=m.nq + m.nv), draw.normal(size=m.nv)
+    expected, up, down = (oracle.Run(m, m.qpos0, by * push, ctrl).states[-1] for by in (0, 1e-6, -1e-6))
+    np.testing.assert_allclose(end.detach(), expected, atol=1e-7)
+    slope = torch.autograd.grad(end @ torch.tensor(weights, device="cpu"), qvel)[0].cpu().numpy() @ push
+    assert slope == pytest.approx((up - down) @ weights / 2e-6, rel=1e-4)
+
+
+@pytest.mark.slow
 def test_float32_follows_float64():
     m = crowd(2)
     qvel, ctrl = oracle.wander(m, 0, 10).qvel[0], np.zeros((20, 1, 1))

@@ -133,6 +133,18 @@ def test_ordinary_robots_stay_in_float32(name, caplog):
         assert "work in float64" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_light_box_beside_a_heavy_ball_is_solved_to_the_end_in_float32(caplog):
+    """Its share of the cost is as small as the ball's rounding."""
+    m = model(floor(1), free([0, 0, 0.099], size=0.1, mass=100), free([0.3, 0, 0.009], type="box", size=[0.01] * 3))
+    qvel = np.random.default_rng(0).normal(size=(200, 6)) * [0.1, 0.1, 0.1, 5, 5, 5]
+    robots = Articulated(m), Articulated(m, dtype=torch.float64)
+    with caplog.at_level(logging.DEBUG, "difflab"):
+        found, expected = (robot(robot.initial_state(qvel=np.c_[0 * qvel, qvel])).qvel for robot in robots)
+    assert "work in float64" not in caplog.text
+    close(found.double(), expected, 1e-4)
+
+
 @pytest.mark.parametrize("seeds", quick([range(2), *(range(k, k + 25) for k in range(0, 200, 25))], 1), ids=str)
 def test_random_robots_with_any_friction_and_masses_over_six_decades(seeds):
     judged = {seed: precision.judge(seed) for seed in seeds}

@@ -121,10 +121,10 @@ def contacts(m, qpos, dtype=torch.float64, geom_size=None):
         state={"qpos": m.qpos0, "qvel": np.zeros(m.nv), "found": np.zeros((MOST, 7))},
         stages=[
             start_place.over(m.nq),
-            *needed([*builder.places(), *builder.velocities(), *builder.contacts("blocks")], {}),
+            *needed([*builder.places(), *builder.velocities(), *builder.contacts({})], {}),
             report.over(MOST),
         ],
-        scratch=builder.scratch() | {"blocks_needed": dl.integers(), "needs_float64": dl.integers()},
+        scratch=builder.scratch() | builder.shared_scratch(),
         parameters={
             name: value[0] if value.is_floating_point() else value[0].int()
             for name, value in found.items()
