@@ -55,7 +55,7 @@ def _by_geoms(solids: Any, is_convex: Any) -> tuple[Any, Tables]:
 def pairs(m: Model, t: Tables) -> Tables:
     """They are sorted by collider, and then for the search. Only the geoms in them have a number in the stages."""
     a, b, explicit = _candidates(m).T
-    both = np.where((m.geom_type[a] > m.geom_type[b])[:, None], np.c_[a, b], np.c_[b, a])  # the tip and the base
+    both: Any = np.where((m.geom_type[a] > m.geom_type[b])[:, None], np.c_[a, b], np.c_[b, a])  # the tip and the base
     (kind, other), geoms = m.geom_type[both].T, np.unique(both)
     trees = len(t["tree_first"]) - 2
     is_crowd = trees >= _CROWD and 2 * len(both) >= _CROWD * trees

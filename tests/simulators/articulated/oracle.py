@@ -47,6 +47,14 @@ def has_exact_contacts(m, d):
     )
 
 
+def has_rounded_mesh(m, d):
+    """Where a mesh and a solid overlap, MuJoCo searches on surfaces that their margin has curved."""
+    kinds = m.geom_type[d.contact.geom]
+    return (
+        (kinds == MESH).any(1) & (kinds != PLANE).all(1) & (d.contact.includemargin > 0) & (d.contact.dist < 0)
+    ).any()
+
+
 class Run:
     """MuJoCo's states, (steps + 1, n); and for each step its constraints, and whether all its pairs are `EXACT`.
 
@@ -73,7 +81,7 @@ class Run:
             self.constraints.append(
                 (d.efc_type.tobytes(), d.efc_id.tobytes(), (d.efc_force == 0).tobytes(), geoms.tobytes())
             )
-            exact.append(has_exact_contacts(m, d))
+            exact.append(has_exact_contacts(m, d) and not has_rounded_mesh(m, d))
         self.states, self.ctrl, self.is_exact = np.array(states), ctrl, np.array(exact)
         self.qpos, self.qvel, act = np.split(self.states, [m.nq, m.nq + m.nv], 1)
         self.inputs, self._rest = inputs, {"act": act} if m.na else {}
