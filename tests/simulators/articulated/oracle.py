@@ -48,11 +48,9 @@ def has_exact_contacts(m, d):
 
 
 def has_rounded_mesh(m, d):
-    """Where a mesh and a solid overlap, MuJoCo searches on surfaces that their margin has curved."""
-    kinds = m.geom_type[d.contact.geom]
-    return (
-        (kinds == MESH).any(1) & (kinds != PLANE).all(1) & (d.contact.includemargin > 0) & (d.contact.dist < 0)
-    ).any()
+    """Where a mesh and a solid overlap, MuJoCo searches on surfaces that their margin and gap have curved."""
+    kinds, reach = m.geom_type[d.contact.geom], d.contact.includemargin + m.geom_gap[d.contact.geom].sum(1)
+    return ((kinds == MESH).any(1) & (kinds != PLANE).all(1) & (reach > 0) & (d.contact.dist < 0)).any()
 
 
 class Run:
