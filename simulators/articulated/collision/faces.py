@@ -15,6 +15,7 @@ from difflab.simulators.articulated.collision.features import ACROSS, claim
 from difflab.simulators.articulated.collision.quadrilateral import any_quadrilateral
 
 _SLACK = 1e-5  # of the smaller geom's size, within which a corner is on a border
+_NARROW = 1e-3  # or of the face's width, if that is less
 
 
 def clipping_fields(corners: int) -> dict[str, Any]:
@@ -77,7 +78,8 @@ def clip_outline(
         now.overlap_labels[k] = ti.Vector([k, k, k])
     first, last, normal = p.face_first[face], p.face_first[face + 1] - 1, p.face_normal[face]
     scale, half = ti.cast(p.geom_scale[geoms[1]], ti.f64), now.overlap.shape[0] // 2
-    slack, source, count = _SLACK * ti.min(p.geom_reach[geoms[0]], p.geom_reach[geoms[1]]), 0, corners
+    slack = _SLACK * ti.min(p.geom_reach[geoms[0]], p.geom_reach[geoms[1]])
+    slack, source, count = ti.min(slack, _NARROW * p.face_width[face] * p.geom_scale[geoms[1]].max()), 0, corners
     for k in range(last + 1 - first):
         border = ti.select(last - k > first, last - k - 1, last)
         start, end = edge_of(p, face, border)

@@ -31,6 +31,7 @@ from difflab.simulators.articulated.spatial import epsilon, quotient, stretched,
 _SAME = 1e-4  # of the solid's size, within which two contacts are one
 _CREASE = 1e-5  # the sine of the least bend that counts
 _LEEWAY = 0.03  # radians by which an edge or a face may lean the wrong way, so that it can rest on a plateau's rim
+_DEEPER = 3  # times its depth in the ground, by which a rim may lie behind a triangle beside a ridge
 _BISECTIONS, _POLISHING = 10, 6
 _FLAT = 0.999  # the cosine from which a cylinder lies on its cap
 
@@ -135,9 +136,12 @@ def meet_triangle(
             if normal.dot(point - a) < p.pair_margin[pair]:
                 own, on_ground, touches = normal, a, is_in_prism(now, a, b, c, normal, point)
                 if normal.dot(core - a) < 0:
-                    own, on_ground, touches = way_out(p, field, core, normal, a)
-                    touches &= (not is_cylinder) | ((own - normal).norm() < _CREASE)  # a rim's point follows the normal
-                    point = ti.select(is_cylinder, point, core + farthest(tip_round, -own))
+                    up, above, is_pushed = way_out(p, field, core, normal, a)
+                    if is_cylinder & ((up - normal).norm() > _CREASE):  # a rim's point follows the normal
+                        touches &= is_pushed & (normal.dot(a - core) <= _DEEPER * up.dot(above - core))
+                    else:
+                        own, on_ground, touches = up, above, is_pushed
+                        point = ti.select(is_cylinder, point, core + farthest(tip_round, -own))
                 if touches and is_new(now, p, pair, first, point - own.dot(point - on_ground) * own):
                     now.base_point[claim(now, pair, tip, field, mode, corner, own)] = on_ground
 
@@ -217,6 +221,8 @@ def meet_ridge(
                 (axes.transpose() @ normal).dot(scale * corner) <= 0,
                 unit(edge).cross(unit(along)).norm() > 1e-3,
             )
+            aside = apart + own_share * edge - share * along - distance * normal  # zero if Newton's method has ended
+            is_found &= aside.norm() < _SAME * p.geom_reach[tip]
             if is_found and is_new(now, p, pair, first, start + share * along):
                 c = claim(now, pair, tip, field, ti.select(k < 0, 0, FLAT_TIP), corner, normal)
                 now.tip_edge[c], now.base_point[c], now.base_edge[c] = end - corner, start, along

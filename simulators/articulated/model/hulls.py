@@ -134,6 +134,16 @@ def _cube_map(hull: Hull) -> Any:
     return np.stack([usable[(directions @ hull.vertices[usable].T).argmax(-1)] for directions in sides])
 
 
+def _widths(corners: Any, counts: Any) -> Any:
+    """About those of the faces: twice the area over the perimeter."""
+    first = np.cumsum(counts) - counts
+    following = np.arange(1, len(corners) + 1)
+    following[first + counts - 1] = first
+    areas = np.linalg.norm(np.add.reduceat(np.cross(corners, corners[following]), first), axis=1)
+    perimeters = np.add.reduceat(np.linalg.norm(corners[following] - corners, axis=1), first)
+    return areas / np.where(perimeters > 0, perimeters, 1)
+
+
 def _offset(numbers: Any, first: int, none: int) -> Any:
     return np.where(numbers < 0, none, numbers + first)
 
@@ -174,6 +184,7 @@ def hulls(m: Model, t: Tables) -> Tables:
         "spoke_first": _firsts([np.bincount(h.spokes[:, 0], minlength=len(h.vertices)) for h in shapes]),
         "spoke": np.concatenate(spokes),
         "face_normal": np.concatenate(each.normals),
+        "face_width": _widths(np.concatenate(each.corners), np.concatenate(each.corner_counts)),
         "face_first": _firsts(each.corner_counts),
         "corner": np.concatenate(each.corners),
         **{f"geom_{name}": t[f"body_{name}"][bodies] for name in ("link", "dof", "origin")},

@@ -67,6 +67,15 @@ def test_the_depth_on_rough_ground_is_mujocos_and_contacts_have_their_slopes(sha
 
 
 @pytest.mark.slow
+def test_a_rim_beside_a_steep_ridge_touches_and_is_never_thrown():
+    m = terrain(np.random.default_rng(0).uniform(0, 1, (11, 11)), "cylinder")
+    poses, depths = lowered(m, 2000)
+    shares = contacts(m, torch.tensor(poses))[:, :, 0].amin(1).numpy() / depths
+    assert (shares < 0.9).mean() < 0.003  # where the rim meets a peak
+    assert shares.max() < 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["sphere", "box", "cylinder", "ellipsoid", "mesh"])
 def test_flat_ground_is_a_plane_whose_seams_catch_nothing(shape):
     m, qpos, qvel = terrain(FLAT, shape), [0, 0, 0.14, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0]
