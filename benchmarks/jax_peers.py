@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 
 from benchmarks import problems
 from benchmarks.measure import Job
 from difflab.simulators import MassSpring
+from difflab.simulators.mpm import packing
 
 
 def device_of(platform: str, index: int) -> Any:
@@ -131,6 +133,7 @@ def soft(times: int = 1) -> Job:
     """The same scheme on a dense grid. Recomputing each step in the backward pass is JAX's faster choice."""
     (particles, muscle), grid, dt = problems.soft_body(), problems.SOFT_GRID, problems.SOFT_DT
     n, eye, offsets = len(particles), jnp.eye(2), np.indices((3, 3)).reshape(2, -1).T
+    size = packing.volumes(torch.from_numpy(particles), grid).numpy()[:, None, None] * (2 * grid) ** 2
     is_floor = np.arange(grid * grid) % grid < 3
 
     def product(a: Any, b: Any) -> Any:  # faster than matmul for 2 x 2
@@ -154,7 +157,8 @@ def soft(times: int = 1) -> Job:
         affine = (C - 4 * dt * grid**2 * stress) / grid
 
         momentum = v[:, None] + affine[:, None, :, 0] * arm[..., :1] + affine[:, None, :, 1] * arm[..., 1:]
-        nodes = jnp.zeros((grid * grid, 3)).at[node].add(weight * jnp.concatenate([momentum, jnp.ones((n, 9, 1))], 2))
+        held = size * jnp.concatenate([momentum, jnp.ones((n, 9, 1))], 2)
+        nodes = jnp.zeros((grid * grid, 3)).at[node].add(weight * held)
         u = nodes[:, :2] / (nodes[:, 2:] + 1e-10) + jnp.array([0, -problems.SOFT_GRAVITY * dt])
         share = weight * jnp.where((is_floor & (u[:, 1] < 0))[:, None], 0, u)[node]
         v = share.sum(1)

@@ -10,7 +10,7 @@ struct Scene {
     float* pushed;  // the same of their momenta and masses
 };
 
-#define KERNEL(name) extern "C" __global__ void name(const Scene* given, int step, int, int, int)
+#define KERNEL(name) extern "C" __global__ void name(const Scene* given, int step, int, int)
 #define FOR(i, count) for (int i = 0; i < (count); ++i)
 #define FOR_ENTRIES FOR(a, 2) FOR(b, 2)
 #define ONE_OF(total) \

@@ -26,10 +26,11 @@ class Jelly(NamedTuple):
         return 0.064 / self.cells
 
     def start(self, device: torch.device | str) -> tuple[Tensor, Tensor]:
-        """Places and velocities."""
+        """Places and velocities. It is tossed up, so that it never meets the floor."""
         along = (torch.arange(self.side) + 0.5) / self.side - 0.5
         unit = torch.cartesian_prod(along, along).to(device)
-        return 0.5 + unit * self.side / (2 * self.cells), 0.5 * (4 * unit).sin().flip(1) - 0.5 * unit
+        toss = unit.new_tensor([0, SOFT_GRAVITY * self.dt * self.steps / 2])
+        return 0.5 + unit * self.side / (2 * self.cells), toss + 0.5 * (4 * unit).sin().flip(1) - 0.5 * unit
 
 
 def ours(jelly: Jelly, device: str) -> Job:
@@ -67,7 +68,7 @@ class ByHand:
         def launch(name: str, step: int) -> Launch:
             block = driver.properties.block
             blocks = math.ceil((nodes if name.startswith("on_grid") else count) / block)
-            return Launch(self._kernels[name], (blocks, 1), block, (self._scene.data_ptr(), step, 0, 0, 0))
+            return Launch(self._kernels[name], (blocks, 1), block, (self._scene.data_ptr(), step, 0, 0))
 
         steps = range(jelly.steps)
         self._forward = driver.graph_of([launch(name, step) for step in steps for name in _FORWARD])

@@ -14,6 +14,7 @@ import difflab as dl
 from difflab.compiler.cuda import geometry, nvrtc, schedule
 from difflab.compiler.cuda.driver import Properties
 from difflab.controllers import MLP
+from difflab.runtime import buffers
 from difflab.runtime.kernels.kernel import Kernel
 from difflab.simulators import MPM
 from tests.emulator import races
@@ -90,9 +91,64 @@ def test_blocks_shrink_until_every_row_is_resident(rows, block):
     assert found == grid._replace(block=block)
 
 
+def sweeping_op():
+    """Each sweep reads what other elements wrote in the last."""
+
+    @dl.op(outputs={"y": "x", "z": "x"})
+    def sweep(x: Array, count: int, y: Array, z: Array):
+        for number in range(count):
+            for i in range(x.shape[0]):
+                z[i] = x[i] + y[(i + 1) % x.shape[0]]
+            if number % 3 != 1:
+                for i in range(x.shape[0]):
+                    y[i] = ti.sin(z[(i + 7) % x.shape[0]])
+
+    return sweep
+
+
+@pytest.mark.parametrize(("size", "count"), [(200, 1), (200, 5), (9, 5)])
+def test_threads_share_the_long_loops_inside_one_that_runs_in_order(size, count, gpu, caplog):
+    x, y = torch.rand(size, dtype=torch.float64), torch.zeros(size)
+    for number in range(count):
+        y = (x + y.roll(-1)).roll(-7).sin() if number % 3 != 1 else y
+    with caplog.at_level(logging.DEBUG, "difflab"):
+        close(sweeping_op()(x, count)[0], y)
+    assert ("threads across its inner loops" in caplog.text) == (size > 9)
+
+
+@dl.stage
+def double(now, next, p, i):
+    now.a[i] = 2 * now.x[i]
+
+
+@dl.stage
+def add_own(now, next, p, i):
+    now.b[i] = now.a[i] + 1
+
+
+@dl.stage
+def add_neighbour(now, next, p, i):
+    next.x[i] = now.b[i] + now.b[(i + 1) % now.b.shape[0]]
+
+
+@pytest.mark.parametrize("filled", [300, 299])
+def test_stages_share_a_kernel_until_one_reads_anothers_element(filled, monkeypatch):
+    """And a field is cleared unless all of it is stored."""
+    force_schedule(monkeypatch, "graph")
+    driver, stages = emulate(monkeypatch), [double.over(filled), add_own.over(300), add_neighbour.over(300)]
+    sim = dl.Simulator(state={"x": torch.zeros(300)}, scratch={"a": 300, "b": 300}, stages=stages, dtype=torch.float64)
+    monkeypatch.setattr(buffers, "empty", lambda shape, dtype, _: torch.full(tuple(shape), 2**30, dtype=dtype))
+    x = torch.rand(1, 300, dtype=torch.float64)
+    b = 2 * x * (torch.arange(300) < filled) + 1
+    close(dl.rollout(sim, sim.initial_state(x=x), 1).x[1], b + b.roll(-1))
+    assert "difflab_stage_double_and_1_more" in driver.texts.values()
+    assert driver.calls["launch"] == 2
+    assert any("= (0.0);" in text for text in driver.texts) == (filled < 300)
+
+
 def ptx_of(text):
     api = pytest.importorskip("cuda.bindings.nvrtc")
-    options = [b"--gpu-architecture=compute_90", b"-DWARP=32", b"-DBLOCK=256"]
+    options = [b"--gpu-architecture=compute_80", b"-DWARP=32", b"-DBLOCK=256", b"--std=c++17"]
     _, program = api.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     api.nvrtcCompileProgram(program, len(options), options)
     ptx = bytearray(api.nvrtcGetPTXSize(program)[1])
@@ -105,9 +161,14 @@ def test_only_a_kernel_of_one_call_reads_through_the_constant_cache(gpu):
     sim, x = chain(), leaf(0.11 * torch.arange(6)[None])
     dl.rollout(sim, sim.initial_state(x=x), 3).x.sum().backward()
     listings = [ptx_of(text) for text in gpu.texts]
-    assert any("ld.global.nc" in ptx for ptx in listings) == bool(gpu.calls["replay"])
+    assert not any("ld.global.nc.f" in ptx_of(text) for text in gpu.texts if text.count("report(at") > 1)
     assert any("atom.global.add.f64" in ptx for ptx in listings)
-    assert not any("atom.add" in ptx for ptx in listings)
+    assert not any("atom.add.f" in ptx for ptx in listings)
+    gpu.texts.clear()
+    sweeping_op()(torch.rand(200), 3)
+    assert not any("ld.global.nc.f" in ptx_of(text) for text in gpu.texts)
+    op_with("y[i] = 2 * x[i]")(torch.rand(50))
+    assert any("ld.global.nc.f" in ptx_of(text) for text in gpu.texts) == (not geometry.is_quicker_in_blocks())
 
 
 def test_a_launch_stops_where_the_cpus_does(gpu):

@@ -25,7 +25,7 @@ kernels = [driver.load(kernel_source([]).text, "advance") for driver in (first, 
 assert second.resident_blocks(kernels[1], 64) == 160
 
 def launches(kernel):
-    return [Launch(kernel, (3, 2), 64, (0x7F0012345600, 1, 2, 3, 4), together) for together in (False, True)]
+    return [Launch(kernel, (3, 2), 64, (0x7F0012345600, 1, 2, 3), own, True) for own in (False, False, True)]
 
 for _ in range(10):  # each call gives the thread its context back
     first.launch([])
@@ -42,11 +42,15 @@ del graph, kernels[1]
 EXPECTED = """\
 load on 0
 load on 1
-launch in stream 0 on 0: 3 x 2 x 64 with 0x7f0012345600 1 2 3 4
-cooperate in stream 0 on 0: 3 x 2 x 64 with 0x7f0012345600 1 2 3 4
-node after 0 on 1: 3 x 2 x 64 with 0x7f0012345600 1 2 3 4
-node after 1 on 1: 3 x 2 x 64 with 0x7f0012345600 1 2 3 4
-node 2 cooperates
+launch in stream 0 on 0: 3 x 2 x 64 with 0x7f0012345600 1 2 3
+launch in stream 0 on 0: 3 x 2 x 64 with 0x7f0012345600 1 2 3
+cooperate in stream 0 on 0: 3 x 2 x 64 with 0x7f0012345600 1 2 3
+node 1 on 1: 3 x 2 x 64 with 0x7f0012345600 1 2 3
+node 2 on 1: 3 x 2 x 64 with 0x7f0012345600 1 2 3
+node 3 on 1: 3 x 2 x 64 with 0x7f0012345600 1 2 3
+node 3 cooperates
+node 2 may start during 1
+node 3 starts after 2
 destroy graph 7
 replay 8 in stream 1099511627776 on 1
 replay 8 in stream 1099511627776 on 1

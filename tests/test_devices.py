@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import taichi as ti
 import torch
 
 import difflab as dl
@@ -20,6 +21,7 @@ from tests.engine.chain import chain
 from tests.engine.test_random_numbers import draw_twice, jitterer
 from tests.helpers import close, leaf
 
+Array = ti.types.ndarray()
 CONTRACTS = contracts()
 SIMULATORS = [name for name, contract in CONTRACTS.items() if isinstance(contract, SimulatorContract)]
 WITH_AN_ARRAY_STAGE = "smoke.TestWalledAndConverged"  # whose pressure is a Fourier transform, between two launches
@@ -86,24 +88,55 @@ def test_a_slip_in_derive_is_caught(other_device):
         sim.to(other_device)(sim.initial_state())
 
 
-@pytest.mark.parametrize("name", marked(CONTRACTS))
-def test_a_built_in_gives_what_it_gives_on_the_cpu(name, other_device):
-    def simulate(device):
+def simulation_of(contract, batch, steps):
+    def outcome(device):
         sim = contract.make(dtype=torch.float64, device=device)
         given = fields_of(sim.initial_state(**start)) | {"actions": actions.to(device)}
         floats = {name: value for name, value in sim.parameter_values().items() if value.is_floating_point()}
         return contract.outcome(sim, given | floats).values()
 
+    on_cpu, contract.steps = contract.make(dtype=torch.float64, device="cpu"), steps
+    start, actions = contract.start(on_cpu, batch), contract.actions(on_cpu, batch)[:steps]
+    return outcome
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SIMULATORS)
+def test_a_batch_that_fills_a_gpu_gives_what_it_gives_on_the_cpu(name, other_device):
+    """Only there do its environments become lanes."""
+    if other_device.type != "cuda":
+        pytest.skip("needs a GPU")
+    assert_as_on_the_cpu(simulation_of(type(CONTRACTS[name])(), 603, 4), other_device, 1e-6)
+
+
+@pytest.mark.parametrize("name", marked(CONTRACTS))
+def test_a_built_in_gives_what_it_gives_on_the_cpu(name, other_device):
     def render(device):
         leaves = [tensor.to(device).requires_grad_() for tensor in contract.inputs()]
         image = contract.make(dtype=torch.float64, device=device)(*leaves)
         return image, *torch.autograd.grad(contract.loss(image), leaves)
 
     contract = type(CONTRACTS[name])()
-    if name in SIMULATORS:
-        on_cpu, contract.steps = contract.make(dtype=torch.float64, device="cpu"), 16
-        start, actions = contract.start(on_cpu, 2), contract.actions(on_cpu, 2)[:16]
-    assert_as_on_the_cpu(simulate if name in SIMULATORS else render, other_device, 1e-6)
+    assert_as_on_the_cpu(simulation_of(contract, 2, 16) if name in SIMULATORS else render, other_device, 1e-6)
+
+
+@dl.op(outputs={"sums": "zeros"})
+def add_rows(terms: Array, rows: Array, zeros: Array, width: ti.template(), sums: Array):
+    for i in rows:
+        if rows[i] >= 0:
+            for k in ti.static(range(width)):
+                sums[rows[i] + k] += terms[i, k]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [1, 3, 6])
+def test_sums_to_runs_of_one_place_lose_no_term(width, dtype, other_device):
+    """A GPU's warp adds those up first, and then adds to neighbouring places at once if they are aligned."""
+    rows = torch.randint(-9, 40, (300,)).repeat_interleave(2 ** torch.randint(7, (300,)) + torch.randint(2, (300,)))
+    rows = torch.where(torch.rand(len(rows)) < 0.02, -1, rows)
+    terms, zeros = torch.randint(-3, 9, (len(rows), width)).to(dtype), torch.zeros(40 + width, dtype=dtype)
+    expected = zeros.index_add(0, (rows[rows >= 0, None] + torch.arange(width)).flatten(), terms[rows >= 0].flatten())
+    assert torch.equal(add_rows(*(own.to(other_device) for own in (terms, rows.int(), zeros)), width).cpu(), expected)
 
 
 OPTIONS = {

@@ -12,14 +12,14 @@ from tests.emulator.driver import EmulatedDriver
 KERNELS = """
 extern "C" unsigned long pthread_self();
 
-extern "C" __global__ void rotate(Run* run, int rounds, int, int, int) {
+extern "C" __global__ void rotate(Run* run, int rounds, int, int) {
     i64* numbers = (i64*)(run + 1) + 1;
     numbers[threads_in_row() + blockIdx.x] = pthread_self();
     for (int round = 0; round < rounds; ++round) {
         const i64 next = numbers[(thread_in_row() + 1) % threads_in_row()];
-        barrier({run});
+        barrier(run);
         numbers[thread_in_row()] = next;
-        barrier({run});
+        barrier(run);
     }
 }
 """
@@ -33,7 +33,7 @@ def test_blocks_meet_at_a_barrier_as_real_threads_and_in_turns(block):
     numbers.copy_(torch.arange(3 * block))
     counts = []
     for launches in range(1, 19):
-        driver.launch([Launch(kernel, (3, 1), block, (table.data_ptr(), 5, 0, 0, 0), is_cooperative=True)])
+        driver.launch([Launch(kernel, (3, 1), block, (table.data_ptr(), 5, 0, 0), is_cooperative=True)])
         assert torch.equal(numbers, torch.arange(3 * block).roll(-5 * launches))
         counts.append(len(real_threads.unique()))
     assert counts == [3] * 9 + [1] * 7 + [3, 1]

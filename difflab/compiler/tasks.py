@@ -136,7 +136,7 @@ def barriers_before(tasks: Sequence[Task]) -> list[bool]:
     found, last_is_helper = [], False
     spans: dict[Hashable, set[tuple[int, int]]] = {}  # since the last barrier, by their arrays' keys
     for task in tasks:
-        own = [(memory.key, _span(memory)) for memory in task.arguments.values() if isinstance(memory, Memory)]
+        own = [(memory.key, span_of(memory)) for memory in task.arguments.values() if isinstance(memory, Memory)]
         is_shifted = any(
             span != other and max(span[0], other[0]) < min(span[1], other[1])
             for key, span in own
@@ -149,7 +149,7 @@ def barriers_before(tasks: Sequence[Task]) -> list[bool]:
     return found
 
 
-def _span(memory: Memory) -> tuple[int, int]:
+def span_of(memory: Memory) -> tuple[int, int]:
     """Its bytes in the first substep of the first environment."""
     return memory.window.base, memory.window.base + memory.length * bits(memory.type) // 8
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import keyword
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from difflab.program.operation import Operation
 from difflab.program.program import ACTION, GOAL, Alarm, Program, Scratch
 from difflab.program.sensors import assemble_sensors
 from difflab.program.stages import Stage, Sweep
+from difflab.program.state import State
 from difflab.quantities import tensors_in
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -48,6 +49,7 @@ class Step:
             then made again in float64, as is the rest of the rollout. Results and gradients stay float32.
         finer_if: One of `alarms`. An environment that raises it takes that step again with 8 times the substeps, and
             so on up to 4,096 times. For such a step, `derive` is called again with that many `substeps`.
+        check_start: Is called with the state from which a rollout or a call starts, and raises if that will not do.
     """
 
     stages: "Sequence[Sweep | Stage | Step | Block]" = ()
@@ -60,6 +62,7 @@ class Step:
     operation: Operation | None = None
     float64_if: str | None = None
     finer_if: str | None = None
+    check_start: Callable[[State], None] | None = None
 
 
 class AssembledStep(NamedTuple):
@@ -70,6 +73,7 @@ class AssembledStep(NamedTuple):
     operation: Operation | None
     float64_if: tuple[str, ...]
     finer_if: tuple[str, ...]  # the fields that these alarms blame
+    start_checks: Sequence[Callable[[State], None]]
 
 
 def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: int) -> AssembledStep:
@@ -114,7 +118,8 @@ def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: 
         if sum(isinstance(inner, Sweep) for inner in _flattened(part, shapes, fields)) < len(sweeps):
             raise ValueError("An operation stands in for all the stages. Give it to a Step that holds them all.")
     sensors = sensors_of(observation, shapes) if observation else None
-    return AssembledStep(shapes, program, capacities, sensors, operation, float64_if, _finer_if(steps, program))
+    finer_if, start_checks = _finer_if(steps, program), [part.check_start for part in steps if part.check_start]
+    return AssembledStep(shapes, program, capacities, sensors, operation, float64_if, finer_if, start_checks)
 
 
 def _finer_if(steps: Sequence[Step], program: Program) -> tuple[str, ...]:

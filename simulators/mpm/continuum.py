@@ -1,5 +1,6 @@
 """`MPM`: the arguments, checks and observation around the material point method."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -240,7 +241,9 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
     @dl.hook
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
         (count, dimension), cells = shapes["x"], self._grid
-        blocks = dl.capacity("blocks_needed", expected=functools.partial(_blocks_at_start, cells, self.limit))
+        # Thin solids part the grid, with copies of blocks that only a sparse one can hold.
+        dense = None if self._obstacles or self._toolkit else sparse_grid.dense_blocks(count, dimension, cells)
+        blocks = dense or dl.capacity("blocks_needed", lambda state: sparse_grid.blocks_in_use(state.x, cells))
         layout = step.Layout(
             particles=count,
             dimension=dimension,
@@ -253,7 +256,8 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             obstacles=len(self._obstacles),
             kit=self._toolkit,
         )
-        return step.substep(layout, step.observation(layout, self._clock, self._parts))
+        substep = step.substep(layout, step.observation(layout, self._clock, self._parts))
+        return dataclasses.replace(substep, check_start=functools.partial(_check_start, self.limit))
 
     @dl.hook
     def defaults(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Tensor | None]:
@@ -370,10 +374,9 @@ def _courant_squared(sim: MPM, values: Mapping[str, Tensor]) -> Tensor:
     return particle_tables.courant_squared(values, sim.is_liquid, sim.dt / sim.substeps, sim.grid)
 
 
-def _blocks_at_start(cells: int, limit: float, state: dl.State) -> int:
+def _check_start(limit: float, state: dl.State) -> None:
     limits.check_inside(state.x, limit)
     if hasattr(state, "volume"):
         limits.check_volumes(state.volume, limit)
     if hasattr(state, "tool_quaternion") and not state.tool_quaternion.any(2).all():
         raise RangeError("A tool_quaternion is all zeros. One that does not turn is (1, 0, 0, 0).")
-    return sparse_grid.blocks_in_use(state.x, cells)

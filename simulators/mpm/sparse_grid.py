@@ -1,7 +1,8 @@
 """Finds the grid's nodes that are near a particle, so that a substep stores and visits only those.
 
 Nodes go in blocks, two along each axis. A particle's three nodes an axis then lie in its home block and the next.
-Blocks are found through hash tables, whose keys are their packed coordinates.
+Blocks are found through hash tables, whose keys are their packed coordinates. Where particles fill much of the box,
+the grid is dense instead: it has every block, and their numbers follow from their places.
 """
 
 from typing import Any
@@ -14,11 +15,13 @@ from difflab.language import Static, Value, func, ti
 
 MAX_CELLS = {2: 16384, 3: 1024}  # along an axis; a key has 30 bits
 WORTH_SORTING = 2**16  # particles
+_MOST_DENSE_NODES = 3  # for each particle
 _PROBES = 64  # a table that needs more counts as full
 _ESCAPED = (
     "a particle's 'x' was about to leave the unit box at over a cell a substep. "
     "Use more substeps, or smaller speeds and forces."
 )
+_ALARMS = {"escaped": (_ESCAPED, "x")}
 
 
 @func
@@ -71,14 +74,29 @@ def insert(now: dl.Frame, table: dl.Frame, new_key: Value) -> None:
         now.crowded = 1
 
 
-@dl.bookkeeping(check_indices=False)
-def find_key(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+@func
+def home_place(now: dl.Frame, p: dl.Frame, i: Value) -> Value:
+    """In blocks. Block 0 starts at node -2. The clamp follows the cast, which may be of NaN."""
+    return ti.min(ti.max(ti.cast(now.x[i] * p.cells + 1.5, int), 0), p.cells + 1) >> 1
+
+
+@func
+def note_escape(now: dl.Frame, p: dl.Frame, i: Value) -> None:
     x, travel = now.x[i], p.dt * now.v[i]
     ahead = ti.select(abs(travel) * p.cells > 1, x + travel, x)  # so fast that it could jump the wall's nodes
     if not (ti.min(x, ahead).min() >= 0 and ti.max(x, ahead).max() <= 1):
         now.escaped = 1
-    # Block 0 starts at node -2. The clamp follows the cast, which may be of NaN.
-    now.home[i] = packed(ti.min(ti.max(ti.cast(x * p.cells + 1.5, int), 0), p.cells + 1) >> 1)
+
+
+@dl.bookkeeping(check_indices=False)
+def find_escaped(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    note_escape(now, p, i)
+
+
+@dl.bookkeeping(check_indices=False)
+def find_key(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
+    note_escape(now, p, i)
+    now.home[i] = packed(home_place(now, p, i))
 
 
 @dl.bookkeeping(check_indices=False, in_any_order=True)
@@ -123,14 +141,48 @@ def find_home(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
 
 
 @func
+def dense_strides(p: dl.Frame) -> Value:
+    """Between the numbers of neighbouring blocks."""
+    side = (p.cells + 5) >> 1
+    return ti.Vector([side ** (p.dimension - 1 - axis) for axis in ti.static(range(p.dimension))])
+
+
+@func
 def origin(now: dl.Frame, p: dl.Frame, block: Value) -> Value:
     """Where a block's first node is, in cells."""
-    return 2 * unpacked(now.key[block], p.dimension) - 2
+    if ti.static(p.is_dense):
+        strides = dense_strides(p)
+        return 2 * (block // strides % strides[p.dimension - 2]) - 2
+    else:
+        return 2 * unpacked(now.key[block], p.dimension) - 2
+
+
+@func
+def home_of(now: dl.Frame, p: dl.Frame, i: Value) -> Value:
+    """The `origin` of a particle's home block, and the first node of each block that it reaches."""
+    corners = ti.static(2**p.dimension)
+    if ti.static(p.is_dense):
+        place, strides = home_place(now, p, i), dense_strides(p)
+        blocks = ti.Vector([(place + corner(k, p.dimension)).dot(strides) for k in ti.static(range(corners))])
+        return 2 * place - 2, corners * blocks
+    else:
+        block = now.home[i]
+        return origin(now, p, block), ti.Vector([now.reach[block * corners + k] for k in ti.static(range(corners))])
 
 
 @func
 def place_of(now: dl.Frame, p: dl.Frame, node: Value) -> Value:
     return origin(now, p, node >> p.dimension) + corner(node, p.dimension)
+
+
+def dense_blocks(particles: int, dimension: int, cells: int) -> int | None:
+    """How many a dense grid has, if that is the quicker."""
+    blocks: int = ((cells + 5) // 2) ** dimension
+    return blocks if blocks * 2**dimension <= _MOST_DENSE_NODES * particles else None
+
+
+def dense_step(particles: int, cells: int) -> dl.Step:
+    return dl.Step([find_escaped.over(particles).bind(cells=cells)], scratch={"escaped": dl.integers()}, alarms=_ALARMS)
 
 
 def step(particles: int, blocks: Any, dimension: int, cells: int) -> dl.Step:
@@ -148,7 +200,7 @@ def step(particles: int, blocks: Any, dimension: int, cells: int) -> dl.Step:
     shapes |= dict.fromkeys(("home_keys", "keys", "numbers"), (slots,))
     shapes |= dict.fromkeys(("blocks", "nodes", "escaped", "crowded"), ())
     scratch = {name: dl.integers(*shape) for name, shape in shapes.items()}
-    return dl.Step(stages, scratch=scratch, alarms={"escaped": (_ESCAPED, "x")})
+    return dl.Step(stages, scratch=scratch, alarms=_ALARMS)
 
 
 def _homes(x: Tensor, cells: int) -> tuple[Tensor, Tensor]:

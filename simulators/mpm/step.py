@@ -38,13 +38,17 @@ class Layout:
     particles: int
     dimension: int
     cells: int
-    blocks: Any  # the capacity of the grid
+    blocks: Any  # the capacity of the grid, or their number in a dense one
     materials: tuple[Material, ...]
     is_viscous: bool
     has_volumes: bool  # in the state
     muscles: int
     obstacles: int
     kit: Toolkit
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.blocks, int)
 
     @property
     def nodes(self) -> Any:
@@ -108,7 +112,8 @@ def substep(at: Layout, observation: dl.Step) -> dl.Step:
     contacts = dl.capacity("contact_count", 3 * at.surface)
     bridges = dl.capacity("bridge_count", at.surface)
     phases: Sequence[tuple[object, Any]] = [
-        (True, lambda: sparse_grid.step(count, at.blocks, at.dimension, at.cells)),
+        (at.is_dense, lambda: sparse_grid.dense_step(count, at.cells)),
+        (not at.is_dense, lambda: sparse_grid.step(count, at.blocks, at.dimension, at.cells)),
         (at.solids, lambda: _place_solids(at)),
         (at.solids, lambda: _part_sides(at, bridges)),
         (is_rotated and at.dimension == 3, lambda: at.phase(physics.rotate.over(count), R=matrices)),
@@ -119,7 +124,7 @@ def substep(at: Layout, observation: dl.Step) -> dl.Step:
         (at.solids, lambda: at.phase(partitions.cross_bridge.over(bridges))),
         (kit, lambda: _plan_tools(at, contacts)),
         (at.solids and at.is_loose, lambda: _cover_nodes(at)),
-        (True, lambda: at.phase(physics.accelerate.over(nodes, count="nodes"), velocity=wide)),
+        (True, lambda: at.phase(physics.accelerate.over(nodes, count=None if at.is_dense else "nodes"), velocity=wide)),
         (True, lambda: at.phase(physics.gather.over(count))),
         (at.is_loose, lambda: at.phase(physics.correct_volume.over(count), fullness=count, dilation=count, pull=count)),
         (at.has_volumes, lambda: at.phase(sizes.keep_volume.over(count))),
@@ -129,6 +134,7 @@ def substep(at: Layout, observation: dl.Step) -> dl.Step:
     ]
     options = {
         "dimension": at.dimension,
+        "is_dense": at.is_dense,
         "materials": at.materials,
         "is_rotated": is_rotated,
         "is_loose": at.is_loose,

@@ -7,7 +7,7 @@ The adjoints of both transfers are made of the same three sums as the transfers 
 
 import difflab as dl
 from difflab.language import Static, Value, func, ti
-from difflab.simulators.mpm.sparse_grid import origin
+from difflab.simulators.mpm.sparse_grid import home_of
 
 WIDTH = 4
 
@@ -29,11 +29,11 @@ def column(matrix: Value, axis: dl.Frame) -> Value:
 
 @func
 def stencil(now: dl.Frame, p: dl.Frame, i: Value) -> Value:
-    """Particle i's home block, its first node's place in that block, and its own place from that node."""
-    block = now.home[i]
-    place = now.x[i] * p.cells - origin(now, p, block)
+    """The blocks in particle i's reach, its first node's place in the first, and its own place from that node."""
+    origin, reach = home_of(now, p, i)
+    place = now.x[i] * p.cells - origin
     first = ti.select(place >= 1.5, 1, 0)
-    return block, first, place - first
+    return reach, first, place - first
 
 
 @func
@@ -89,8 +89,7 @@ def visit(
 
     Finding the nodes and loading them is most of the cost, so an adjoint does two in one pass.
     """
-    block, first, f = stencil(now, p, i)
-    reach = ti.Vector([now.reach[block * 2**f.n + k] for k in ti.static(range(2**f.n))])
+    reach, first, f = stencil(now, p, i)
     w, dw = weights(f)
     start = value - widened(slope @ f, 0.0)
     total, by_a, by_b, by_c = [ti.Vector.zero(float, WIDTH) for _ in ti.static(range(4))]

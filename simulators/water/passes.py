@@ -1,4 +1,4 @@
-"""The op that runs the passes of `stencil.py` for many frames, in place, with one tile for each thread.
+"""The op that runs the passes of `stencil.py` for many frames, in place, with one tile for each thread of a CPU.
 
 A frame is all the passes from one kept state to the next. A tile is a whole pool, or a band of its rows with a halo.
 A tile's edges are treated as the pool's boundary. Where they are not, the error moves one row in each pass, and so
@@ -68,26 +68,39 @@ def _fill_ghosts(x: Static, tile: Value, layer: Static, shape: Value, boundary: 
 
 @func
 def _read_terms(x: Static, y: Static, tile: Value, layer: Static, cell: Value, row_stride: Value) -> Value:
-    """x, y - x and laplacian(x)."""
     own = x[tile, layer, cell]
     vertical = x[tile, layer, cell - row_stride] + x[tile, layer, cell + row_stride]
     horizontal = x[tile, layer, cell - 1] + x[tile, layer, cell + 1]
-    return own, y[tile, layer, cell] - own, vertical + horizontal - 4 * own
+    return ti.Vector([own, y[tile, layer, cell] - own, vertical + horizontal - 4 * own])
+
+
+@func
+def weigh_terms(weights: Value, terms: Value) -> Value:
+    """The new `y` in each layer. Both have a row for each: of (a, b, c), and of x, y - x and laplacian(x)."""
+    a, b, c = weights[0, 0], weights[0, 1], weights[0, 2]
+    value = a * terms[0, 0] + (b * terms[0, 1] + c * terms[0, 2])
+    if ti.static(weights.n == 1):
+        return ti.Vector([value])
+    else:
+        by_weights = weights[1, :].dot(terms[0, :])
+        return ti.Vector([value, a * terms[1, 0] + (b * terms[1, 1] + c * terms[1, 2] + by_weights)])
+
+
+@func
+def read_weights(weights: Static, pool: Value, count: Value, layers: Static) -> Value:
+    return ti.Matrix([[weights[pool, layer, count, k] for k in range(3)] for layer in range(layers)])
 
 
 @func
 def _run_pass(x: Static, y: Static, tile: Value, shape: Value, weights: Value, boundary: Static) -> None:
-    """`weights` has a row (a, b, c) for each layer. What is computed between the rows reaches no cell."""
+    """What is computed between the rows reaches no cell."""
     for layer in ti.static(range(weights.n)):
         _fill_ghosts(x, tile, layer, shape, boundary)
-    a, b, c = weights[0, 0], weights[0, 1], weights[0, 2]
     for cell in range(_cell(0, 0, shape), _cell(shape[0], 0, shape)):
-        own, gap, curvature = _read_terms(x, y, tile, 0, cell, shape[2])
-        if ti.static(weights.n == 2):
-            d_own, d_gap, d_curvature = _read_terms(x, y, tile, 1, cell, shape[2])
-            by_weights = weights[1, 0] * own + weights[1, 1] * gap + weights[1, 2] * curvature
-            y[tile, 1, cell] = a * d_own + (b * d_gap + c * d_curvature + by_weights)
-        y[tile, 0, cell] = a * own + (b * gap + c * curvature)
+        terms = ti.Matrix.rows([_read_terms(x, y, tile, layer, cell, shape[2]) for layer in range(weights.n)])
+        values = weigh_terms(weights, terms)
+        for layer in ti.static(range(weights.n)):
+            y[tile, layer, cell] = values[layer]
 
 
 @func
@@ -97,7 +110,7 @@ def _run_frame(
     """Leaves in `x` what the last pass read, and in `y` what it wrote."""
     passes = weights.shape[2]
     for count in range(passes):
-        own = ti.Matrix([[weights[pool, layer, count, k] for k in range(3)] for layer in range(layers)])
+        own = read_weights(weights, pool, count, layers)
         if count % 2 == 0:
             _run_pass(x, y, tile, shape, own, boundary)
         else:
@@ -113,13 +126,13 @@ def _work_shape(weights: Tensor, bands: int, tile_rows: int, row_stride: int, *_
     return batch * bands, layers, (tile_rows + 2) * row_stride
 
 
-def _results_shape(*inputs: Any) -> Sequence[int]:
+def results_shape(*inputs: Any) -> Sequence[int]:
     *_, kept_frames, x_inputs, _ = inputs
     return kept_frames, *x_inputs.shape[1:]
 
 
 @dl.op(
-    outputs={"x": _work_shape, "y": _work_shape, "x_results": _results_shape, "y_results": _results_shape},
+    outputs={"x": _work_shape, "y": _work_shape, "x_results": results_shape, "y_results": results_shape},
     check_indices=False,
     check_order=False,  # no two tiles write one row of the results
 )

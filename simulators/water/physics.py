@@ -10,26 +10,25 @@ import torch
 from torch import Tensor
 
 import difflab as dl
-from difflab.language import Value, func, ti
+from difflab.language import Static, Value, func, ti
+
+
+@func
+def source_of(index: Value, size: Value, boundary: Static) -> Value:
+    """Along one axis, the cell whose value a neighbour has. One beyond the edge stands for the boundary."""
+    if ti.static(boundary == "periodic"):
+        return ti.select(index < 0, size - 1, ti.select(index == size, 0, index))
+    else:
+        return ti.min(ti.max(index, 0), size - 1)
 
 
 @func
 def neighbour(field: dl.Frame, p: dl.Frame, i: Value, j: Value) -> Value:
-    """`field[i, j]`, where one cell beyond the edge stands for the boundary."""
-    rows, columns = field.shape
-    if ti.static(p.boundary == "periodic"):
-        return field[wrapped(i, rows), wrapped(j, columns)]
+    row, column = source_of(i, field.shape[0], p.boundary), source_of(j, field.shape[1], p.boundary)
+    if ti.static(p.boundary == "fixed"):
+        return ti.select((row == i) & (column == j), field[row, column], 0)
     else:
-        row, column = ti.min(ti.max(i, 0), rows - 1), ti.min(ti.max(j, 0), columns - 1)
-        if ti.static(p.boundary == "reflect"):
-            return field[row, column]
-        else:
-            return ti.select((row == i) & (column == j), field[row, column], 0)
-
-
-@func
-def wrapped(index: Value, size: Value) -> Value:
-    return ti.select(index < 0, size - 1, ti.select(index == size, 0, index))
+        return field[row, column]
 
 
 @func

@@ -1,4 +1,4 @@
-"""The free waves of `physics.py` again, for the CPU: in place, and with no history.
+"""The free waves of `physics.py` again: in place, and with no history.
 
 Without its velocities, Verlet's method is passes of one form, `y = a x + b (y - x) + c laplacian(x)`, after each of
 which `x` and `y` swap. The first turns (height, velocity) into two heights, and the last turns them back.
@@ -9,7 +9,7 @@ The two scalar parameters get their gradients from a tangent that is carried for
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch import Tensor
 
 import difflab as dl
 from difflab import arguments
-from difflab.simulators.water import passes
+from difflab.simulators.water import cell_passes, passes
 
 _MOST_PASSES, _LAUNCH_CELLS = 256, 2**26
 _SLIGHT_DAMPING = 3e-3
@@ -38,8 +38,10 @@ class Stencil(dl.Operation):
     def longest(self, now: Any) -> int:
         """The stages check their own sizes."""
         cells = max(len(now.height), 1) * math.prod(passes.padded(now.height.shape[1:]))
-        if not now.height.is_cpu or 4 * cells > arguments.MOST or self.substeps > _MOST_PASSES:
+        if 4 * cells > arguments.MOST or self.substeps > _MOST_PASSES:
             return 0
+        if not now.height.is_cpu:
+            return min(_MOST_PASSES // self.substeps, arguments.MOST // cells)
         is_large = math.prod(now.height.shape[1:]) >= _LARGE_POOL_CELLS
         most_passes = _MOST_PASSES_IF_LARGE if is_large else _MOST_PASSES
         return max(1, min(most_passes, _LAUNCH_CELLS // cells) // self.substeps)
@@ -77,7 +79,7 @@ class Stencil(dl.Operation):
             if level is not None:
                 by_velocity = torch.cat([by_velocity[:-1], by_velocity[-1:] - level])
             starts = [by_velocity, by_height]
-            velocity, height = passes.run_frames(self.boundary, starts, transposed, scales, len(by_height), 1)
+            velocity, height = _op_for(scales)(self.boundary, starts, transposed, scales, len(by_height), 1)
             if level is not None:
                 velocity = velocity + level * torch.exp(-len(p.action) * p.damping).view(-1, 1, 1)
             found |= {"now.height": height[0], "now.velocity": velocity[0]}
@@ -99,7 +101,7 @@ class Stencil(dl.Operation):
     def _forward(self, now: Any, p: Any, every: int, weights: Sequence[NDArray[np.float64]]) -> Sequence[Tensor]:
         layers, frames = now.height.new_tensor(np.stack(weights, axis=1)), len(p.action) // every
         starts, scales = [now.height[None], now.velocity[None]], now.height.new_ones(len(now.height))
-        return passes.run_frames(self.boundary, starts, layers, scales, frames, frames)
+        return _op_for(scales)(self.boundary, starts, layers, scales, frames, frames)
 
     def _weights(self, p: Any, every: int, by: str | None = None) -> NDArray[np.float64]:
         """(batch, passes, 3), or their derivative `by` a parameter. A middle pass joins two substeps' kicks."""
@@ -118,3 +120,7 @@ class Stencil(dl.Operation):
             # Where a = 1 + b must hold, rounding them apart would push level water ever higher.
             weights[:, :, :2] = np.round(weights[:, :, :2] * 2**22) / 2**22
         return weights.repeat([1, every * self.substeps - 1, 1], axis=1)
+
+
+def _op_for(example: Tensor) -> Callable[..., Sequence[Tensor]]:
+    return passes.run_frames if example.is_cpu else cell_passes.run_frames

@@ -65,7 +65,7 @@ class EmulatedDriver:
 def _packed(launches):
     """As an array of `Launch`, in `threads.cpp`."""
     words = []
-    for kernel, grid, block, parameters, is_cooperative in launches:
+    for kernel, grid, block, parameters, is_cooperative, _ in launches:
         assert 0 < block <= PROPERTIES.block
         assert 0 < grid[1] < 2**16
         assert 0 < grid[0] * grid[1] <= (RESIDENT_BLOCKS if is_cooperative else 2**31)

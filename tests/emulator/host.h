@@ -13,6 +13,14 @@
 #define shared_words own_place->shared_words
 #define __syncthreads wait_for_block
 
+// Threads here never run in step unless they have asked to, as a GPU's need not either.
+static unsigned __activemask() { return 1u << threadIdx.x % WARP; }
+static unsigned __ballot_sync(unsigned own, bool vote) { return vote ? own : 0; }
+static bool __any_sync(unsigned, bool vote) { return vote; }
+template <class T> static T __shfl_up_sync(unsigned, T value, int) { return value; }
+static int __ffs(int x) { return __builtin_ffs(x); }
+static void wait_for_last_kernel() {}
+
 template <class T> static T __shfl_down_sync(unsigned, T value, int distance) {
     own_place->shuffled[threadIdx.x] = value;
     wait_for_warp();

@@ -41,8 +41,8 @@ static CUresult note_kernel(const char* what, CUfunction function, unsigned x, u
     NEEDS_CONTEXT;
     if ((long)function != contexts[depth - 1]) return CUDA_ERROR_INVALID_HANDLE;
     if (z != 1 || block_y != 1 || block_z != 1 || shared || extra) return CUDA_ERROR_INVALID_VALUE;
-    return NOTE("%s %ld on %d: %u x %u x %u with %#lx %d %d %d %d", what, place, DEVICE, x, y, block, *(long*)given[0],
-                *(int*)given[1], *(int*)given[2], *(int*)given[3], *(int*)given[4]);
+    return NOTE("%s %ld on %d: %u x %u x %u with %#lx %d %d %d", what, place, DEVICE, x, y, block, *(long*)given[0],
+                *(int*)given[1], *(int*)given[2], *(int*)given[3]);
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned a, unsigned b, unsigned c,
@@ -61,15 +61,25 @@ CUresult cuGraphExecDestroy(CUgraphExec graph) { return NOTE("destroy executable
 
 CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count,
                               const CUDA_KERNEL_NODE_PARAMS* p) {
-    if (graph != (CUgraph)7 || count > 1 || p->kern || p->ctx) return CUDA_ERROR_INVALID_VALUE;
+    if (graph != (CUgraph)7 || count || p->kern || p->ctx) return CUDA_ERROR_INVALID_VALUE;
     *node = (CUgraphNode)++nodes;
-    return note_kernel("node after", p->func, p->gridDimX, p->gridDimY, p->gridDimZ, p->blockDimX, p->blockDimY,
-                       p->blockDimZ, p->sharedMemBytes, count ? (long)*before : 0, p->kernelParams, p->extra);
+    return note_kernel("node", p->func, p->gridDimX, p->gridDimY, p->gridDimZ, p->blockDimX, p->blockDimY,
+                       p->blockDimZ, p->sharedMemBytes, nodes, p->kernelParams, p->extra);
 }
 
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID name, const CUkernelNodeAttrValue* value) {
     if (name != CU_KERNEL_NODE_ATTRIBUTE_COOPERATIVE || value->cooperative != 1) return CUDA_ERROR_INVALID_VALUE;
     return NOTE("node %ld cooperates", (long)node);
+}
+
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData* edges,
+                                size_t count) {
+    for (size_t k = 0; k < count; ++k) {
+        const int is_early = edges[k].type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+        if (edges[k].from_port != is_early * CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC || edges[k].to_port) return CUDA_ERROR_INVALID_VALUE;
+        NOTE("node %ld %s %ld", (long)to[k], is_early ? "may start during" : "starts after", (long)from[k]);
+    }
+    return CUDA_SUCCESS;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* made, CUgraph graph, unsigned long long flags) {
@@ -94,6 +104,6 @@ CUresult cuGetProcAddress(const char* symbol, void** found, int version, cuuint6
     OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent) OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction) OFFER(cuModuleUnload)
     OFFER(cuOccupancyMaxActiveBlocksPerMultiprocessor) OFFER(cuLaunchKernel) OFFER(cuLaunchCooperativeKernel)
     OFFER(cuGraphCreate) OFFER(cuGraphDestroy) OFFER(cuGraphExecDestroy) OFFER(cuGraphAddKernelNode)
-    OFFER(cuGraphKernelNodeSetAttribute) OFFER(cuGraphInstantiateWithFlags) OFFER(cuGraphLaunch)
+    OFFER(cuGraphKernelNodeSetAttribute) OFFER(cuGraphAddDependencies) OFFER(cuGraphInstantiateWithFlags) OFFER(cuGraphLaunch)
     return CUDA_SUCCESS;
 }

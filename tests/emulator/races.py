@@ -14,7 +14,7 @@ RACE = 66
 def without_a_barrier(text):
     """The one after the first stage that has an atomic sum."""
     summing = [name for name, body in re.findall(r"(?s)INLINE int (\w+)_body(.*?)\n}", text) if "atomic_add" in body]
-    return re.sub(rf"({summing[0]}\(at.run.*\n *)barrier\(at\);", r"\1", text, count=1) if summing else text
+    return re.sub(rf"({summing[0]}\(at.run.*\n *)barrier\(at.run\);", r"\1", text, count=1) if summing else text
 
 
 def without_an_atomic(text):

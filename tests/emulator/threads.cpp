@@ -8,10 +8,10 @@
 #include <sched.h>
 
 struct Launch {
-    void (*kernel)(void*, int, int, int, int);
+    void (*kernel)(void*, int, int, int);
     unsigned long long* times_launched;
     void* table;
-    long long parameters[4], grid[2], block, is_cooperative;
+    long long parameters[3], grid[2], block, is_cooperative;
 
     int resident() const { return grid[0] * grid[1] < RESIDENT_BLOCKS ? grid[0] * grid[1] : RESIDENT_BLOCKS; }
 };
@@ -84,7 +84,7 @@ static void run_own_thread() {
     const long long* numbers = launch.parameters;
     for (long long number = launch.grid[0] * launch.grid[1] - 1 - block.first; number >= 0; number -= block.stride) {
         own_place->block = {unsigned(number % launch.grid[0]), unsigned(number / launch.grid[0])};
-        launch.kernel(launch.table, numbers[0], numbers[1], numbers[2], numbers[3]);
+        launch.kernel(launch.table, numbers[0], numbers[1], numbers[2]);
         wait_for_block();
     }
 }

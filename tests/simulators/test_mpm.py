@@ -285,3 +285,25 @@ def test_shuffled_particles_are_sorted_with_no_change_to_results_or_gradients(mo
     for found, expected in pairs:
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
     assert sparse_grid.keys_to_sort_by(Box([0.1, 0.1], [0.9, 0.9]).fill(1 / 64)[None], 32) is None
+
+
+@pytest.mark.parametrize(("dimension", "grid"), [(2, 16), (2, 17), pytest.param(3, 9, marks=pytest.mark.slow)])
+def test_a_dense_grid_gives_what_a_sparse_one_does(dimension, grid, device, monkeypatch):
+    """The material fills the box, and presses on every wall."""
+
+    def outcome():
+        sim = MPM(
+            x, grid=grid, material=["liquid", "corotated"] * (len(x) // 2), youngs_modulus=5, dt=1e-3, device=device
+        )
+        sim, v = sim.double(), (3 * (x - 0.5)).to(device, torch.float64).requires_grad_()
+        end = dl.rollout(sim, sim.initial_state(v=v), 30)[-1]
+        return len(sim._assembled_step(end).capacities), end.x, *torch.autograd.grad((end.x * end.v).sum(), v)
+
+    x = Box([0.01] * dimension, [0.99] * dimension).fill(0.5 / grid)
+    x = x[: len(x) // 2 * 2]
+    dense = outcome()
+    monkeypatch.setattr(sparse_grid, "_MOST_DENSE_NODES", 0)
+    sparse = outcome()
+    assert (dense[0], sparse[0]) == (0, 1)
+    for pair in zip(dense[1:], sparse[1:], strict=True):
+        close(*pair, 1e-9)

@@ -11,10 +11,10 @@ from torch import nn
 
 import difflab as dl
 from difflab.simulators import Water
-from difflab.simulators.water import passes
+from difflab.simulators.water import cell_passes, passes
 from difflab.vision import WaterRenderer
 from tests.contract import SimulatorContract
-from tests.helpers import close
+from tests.helpers import close, leaf
 
 BOUNDARIES = ["reflect", "fixed", "periodic"]
 
@@ -69,11 +69,11 @@ class TestPeriodic(WaterContract):
     every=st.integers(1, 9),
     paddles=st.sampled_from([0, 2]),
 )
-def test_the_stencil_equals_the_stages_on_any_rectangle(size, boundary, substeps, every, paddles):
+def test_the_stencil_equals_the_stages_on_any_rectangle(device, size, boundary, substeps, every, paddles):
     water = Water(size, boundary=boundary, damping=0.05, substeps=substeps, paddles=paddles, dtype=torch.float64)
-    height = torch.randn(2, *size, dtype=torch.float64, requires_grad=True)
-    courant = torch.tensor([0.3, 0.6], dtype=torch.float64, requires_grad=True)
-    keywords = {"actions": torch.randn(12, 2, paddles), "parameters": {"courant": courant}, "every": every}
+    water, actions = water.to(device), torch.randn(12, 2, paddles).to(device)
+    height, courant = leaf(torch.randn(2, *size), device), leaf([0.3, 0.6], device)
+    keywords = {"actions": actions, "parameters": {"courant": courant}, "every": every}
     found = []
     for executor in ("fused", "stepped"):
         path = dl.rollout(water, water.initial_state(height=height), 12, executor=executor, **keywords)
@@ -81,6 +81,14 @@ def test_the_stencil_equals_the_stages_on_any_rectangle(size, boundary, substeps
         found.append([path.height, path.velocity, *torch.autograd.grad(loss, [height, courant])])
     for ours, theirs in zip(*found, strict=True):
         close(ours, theirs)
+
+
+@pytest.mark.parametrize(("boundary", "layers", "count"), [("fixed", 1, 4), ("reflect", 2, 5), ("periodic", 1, 3)])
+def test_a_gpus_passes_equal_a_cpus(boundary, layers, count, device):
+    inputs, weights, scales = torch.rand(2, 3, 2, 40, 33), 0.3 * torch.rand(2, layers, count, 3), torch.rand(2)
+    found = cell_passes.run_frames(boundary, inputs.to(device), weights.to(device), scales.to(device), 3, 2)
+    for own, expected in zip(found, passes.run_frames(boundary, inputs, weights, scales, 3, 2), strict=True):
+        close(own.cpu(), expected, 1e-5)
 
 
 @pytest.mark.parametrize("every", [1, 2, 3, 6])
@@ -182,8 +190,8 @@ def test_ten_thousand_steps_take_little_memory():
 
 
 @pytest.mark.parametrize("damping", [0.0013, 0.004, 0.02])
-def test_level_water_stays_level_in_single_precision(damping):
-    water, height = Water(8, damping=damping), torch.ones(8, 8, requires_grad=True)
+def test_level_water_stays_level_in_single_precision(damping, device):
+    water, height = Water(8, damping=damping, device=device), torch.ones(8, 8, device=device, requires_grad=True)
     last = dl.rollout(water, water.initial_state(height=height), 5000).height[-1]
     close(last, torch.ones_like(last), 1e-5)
     close(torch.autograd.grad(last.sum(), height)[0], torch.ones_like(height), 1e-3)

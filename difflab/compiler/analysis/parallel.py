@@ -116,9 +116,16 @@ def separable_loops(code: Block) -> list[Loop]:
 
 
 def divisible_nest(code: Block) -> list[Loop]:
-    """The outermost loop, if there is just one, and each only loop inside the last whose bounds never change."""
-    nest, loops = list[Loop](), [] if _is_tied(code) else _loops_in(code)
-    while len(loops) == 1 and all(end.block is code for end in (loops[0].start, loops[0].stop)):
+    """The nest from the outermost loop, if there is just one."""
+    loops = [] if _is_tied(code) else _loops_in(code)
+    return nest_from(loops[0]) if len(loops) == 1 else []
+
+
+def nest_from(outermost: Loop) -> list[Loop]:
+    """That loop, and each only loop inside the last whose bounds do not change within it."""
+    nest, loops, around = list[Loop](), [outermost], outermost.body.parent
+    assert around is not None
+    while len(loops) == 1 and all(around.is_within(end.block) for end in (loops[0].start, loops[0].stop)):
         nest.append(loops[0])
         loops = _loops_in(loops[0].body)
     return nest

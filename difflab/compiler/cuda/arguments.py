@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from difflab.compiler.cuda.kernels import Call
+from difflab.compiler.cuda.sections import Call
 from difflab.compiler.tasks import ENVIRONMENT, STEP, SUBSTEP, Given, Memory, Window, word
 
 _SLOT_WORDS = 6
@@ -60,9 +60,9 @@ class ArgumentTable:
 
 
 def _slots(call: Call) -> Iterator[_Slot]:
-    task, function = call
-    yield _Slot(Window(1), remainder=task.remainder)
-    for name in (*function.numbers, *function.memories):
+    task, function, number = call
+    yield _Slot(Window(number), remainder=task.remainder)
+    for name in (*function.numbers, *function.uses):
         value = None if name in task.code.counted else task.arguments[name]
         if value is None:
             yield _Slot(_COUNTS[name])

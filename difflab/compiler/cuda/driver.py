@@ -7,6 +7,7 @@ it works on any thread, whichever device torch has selected there.
 import contextlib
 import ctypes
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import torch
 from difflab.compiler.cuda import nvrtc
 
 _BLOCKS_PER_MULTIPROCESSOR = 16
-_PARAMETER_TYPES = (ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int)
+_PARAMETER_TYPES = (ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_int)
 
 
 class Properties(NamedTuple):
@@ -44,8 +45,9 @@ class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
     block: int
-    parameters: tuple[int, int, int, int, int]  # see `KERNEL` in `kernel.cuh`
+    parameters: tuple[int, int, int, int]  # see `KERNEL` in `kernel.cuh`
     is_cooperative: bool = False  # all its blocks run at once, so that they may wait for each other
+    may_start_early: bool = False  # in a graph, since it calls `wait_for_last_kernel`
 
 
 class Driver:
@@ -62,6 +64,7 @@ class Driver:
         self._architecture = nvrtc.architecture_for(found.major, found.minor)
         count = found.multi_processor_count
         self.properties = Properties(nvrtc.WARP, nvrtc.BLOCK, count, _BLOCKS_PER_MULTIPROCESSOR * count)
+        self._can_start_early = found.major >= 9
         self._call("cuInit", 0)
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", device.index))
 
@@ -81,7 +84,7 @@ class Driver:
     def launch(self, launches: Sequence[Launch]) -> None:
         with self._current():
             stream = self._torch_stream()
-            for kernel, grid, block, parameters, is_cooperative in launches:
+            for kernel, grid, block, parameters, is_cooperative, _ in launches:
                 arguments = kernel.function, *grid, 1, block, 1, 1, 0, stream, (parameters, _PARAMETER_TYPES)
                 if is_cooperative:
                     self._call("cuLaunchCooperativeKernel", *arguments)
@@ -93,9 +96,8 @@ class Driver:
         with self._current():
             graph = self._call("cuGraphCreate", 0)
             try:
-                last: list[Any] = []
-                for launch in launches:
-                    last = [self._add_node(graph, last, launch)]
+                nodes = [self._add_node(graph, launch) for launch in launches]
+                self._chain(graph, nodes, launches)
                 return Resource(self._call("cuGraphInstantiate", graph, 0), self._releaser("cuGraphExecDestroy"))
             finally:
                 self._api.cuGraphDestroy(graph)
@@ -110,13 +112,13 @@ class Driver:
         """Waits for all that is on torch's stream."""
         return words.tolist()
 
-    def _add_node(self, graph: Any, before: list[Any], launch: Launch) -> Any:
+    def _add_node(self, graph: Any, launch: Launch) -> Any:
         described = self._api.CUDA_KERNEL_NODE_PARAMS()
         described.func = launch.kernel.function
         described.gridDimX, described.gridDimY, described.gridDimZ = *launch.grid, 1
         described.blockDimX, described.blockDimY, described.blockDimZ = launch.block, 1, 1
         described.kernelParams = launch.parameters, _PARAMETER_TYPES
-        node = self._call("cuGraphAddKernelNode", graph, before, len(before), described)
+        node = self._call("cuGraphAddKernelNode", graph, [], 0, described)
         if launch.is_cooperative:
             name, value = (
                 self._api.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
@@ -125,6 +127,19 @@ class Driver:
             value.cooperative = 1
             self._call("cuGraphKernelNodeSetAttribute", node, name, value)
         return node
+
+    def _chain(self, graph: Any, nodes: Sequence[Any], launches: Sequence[Launch]) -> None:
+        """Before CUDA 13, this call of the driver's takes no kinds of edge."""
+        kinds = [[self._edge(*pair) for pair in itertools.pairwise(launches)]] if nvrtc.version() >= (13,) else []
+        if len(nodes) > 1:
+            self._call("cuGraphAddDependencies", graph, nodes[:-1], nodes[1:], *kinds, len(nodes) - 1)
+
+    def _edge(self, before: Launch, after: Launch) -> Any:
+        edge = self._api.CUgraphEdgeData()
+        if self._can_start_early and after.may_start_early and not (before.is_cooperative or after.is_cooperative):
+            edge.from_port = self._api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = int(self._api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        return edge
 
     def _torch_stream(self) -> Any:
         return self._api.CUstream(torch.cuda.current_stream(self.device).cuda_stream)

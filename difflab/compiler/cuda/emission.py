@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from difflab.compiler.analysis.values import escaping_values, is_smooth
 from difflab.compiler.cuda import spelling
-from difflab.compiler.cuda.placement import Placement
+from difflab.compiler.cuda.grouping import Writes, with_writes_grouped
+from difflab.compiler.cuda.placement import Nest, Placement
 from difflab.compiler.ir.nodes import ACCESSES, ATOMICS, Block, Branch, Fault, Loop, Value, is_float, values_of
 
 NAME = "FUNCTION"  # stands for its name
 STACK_IS_FULL = 2**16 - 1  # a code. The launch is void, and may be repeated with larger stacks.
 
 _MOST_SUMS = 64  # that a thread keeps in registers
+_MOST_TERMS = 4  # in one atomic operation
 
 
 def template_key(template: str) -> int:
@@ -22,7 +24,7 @@ def template_key(template: str) -> int:
 
 class Emitter:
     def __init__(self, code: Block, placed: Placement, has_lanes: bool, faults: Sequence[Fault]) -> None:
-        """If it `has_lanes`, each thread of a warp has an environment of its own."""
+        """If it `has_lanes`, each of so many neighbouring threads has an environment of its own."""
         self._code, self._placed, self._has_lanes, self._may_fuse = code, placed, has_lanes, is_smooth(code)
         self._fault_codes = {fault: number for number, fault in enumerate(faults, 1)}
         self.numbers = {value.detail: value.type for value in values_of(code, "argument")}
@@ -30,7 +32,9 @@ class Emitter:
         self.stacks = sorted({push.detail.stack for push in values_of(code, "push")})
         self._inputs = {name: f"in{number}" for number, name in enumerate([*self.numbers, *self.memories])}
         self._escaping = dict.fromkeys(value for value, _ in escaping_values(code) if not self._is_literal(value))
-        self._sums = self._sums_in_registers()
+        self._nests = {nest.outermost: nest for nest in placed.nests}
+        self._nest: Nest | None = None  # which is being written
+        self._sums = self._sums_in_registers(placed.nests[0]) if placed.nests and not placed.has_barriers else {}
         self._changed_atomically = {atomic.detail.array.memory for atomic in values_of(code, *ATOMICS)}
         self._names: dict[Value, str] = {}
         self._lines: list[str] = []
@@ -57,12 +61,12 @@ class Emitter:
         for place, type in enumerate(self.numbers.values()):
             yield f"({type})bits_as<f64>(arguments[{place}])" if is_float(type) else f"({type})arguments[{place}]"
         for place, array in enumerate(self.memories.values(), len(self.numbers)):
-            yield f"global<{array.type}>(arguments[{place}]){' + threadIdx.x % WARP' * array.is_wide}"
+            yield f"global<{array.type}>(arguments[{place}]){' + threadIdx.x % LANES' * array.is_wide}"
 
     def _body(self) -> None:
-        lanes = " / WARP" * self._has_lanes
+        lanes = " / LANES" * self._has_lanes
         self._line(f"const u32 worker = thread_in_row(){lanes}, workers = threads_in_row(){lanes};")
-        if not self._placed.loops:
+        if not self._nests:
             self._line("if (worker != 0) return 0;")
         self._line("int fault = 0;")
         for place, stack in enumerate(self.stacks):
@@ -72,12 +76,12 @@ class Emitter:
         self._block(self._code)
         self._line("return fault;")
 
-    def _sums_in_registers(self) -> dict[object, tuple[str, Value]]:
+    def _sums_in_registers(self, nest: Nest) -> dict[object, tuple[str, Value]]:
         """Atomic sums of floats whose place no loop changes: a name, and one of the writes."""
         found: dict[object, tuple[str, Value]] = {}
         for write in values_of(self._code, "accumulate"):
             array, is_fixed = write.detail.array, write.args[0].block is self._code
-            is_shared = array.memory in self._placed.atomic and is_float(write.type) and not array.is_wide
+            is_shared = array.memory in nest.atomic and is_float(write.type) and not array.is_wide
             if is_shared and is_fixed and write.block.loop is not None and len(found) < _MOST_SUMS:
                 found.setdefault(_place_of(write), (f"sum{len(found)}", write))
         return found
@@ -85,13 +89,15 @@ class Emitter:
     # Control flow
 
     def _block(self, block: Block) -> None:
-        for node in block.nodes:
-            if isinstance(node, Branch):
+        for node in with_writes_grouped(block.nodes):
+            if isinstance(node, dict):
+                self._writes(node)
+            elif isinstance(node, Branch):
                 self._branch(node)
             elif not isinstance(node, Loop):
                 self._statement(node)
-            elif block is self._code and self._placed.loops:
-                self._divided_nest(node)
+            elif node in self._nests:
+                self._divided_nest(self._nests[node])
             else:
                 self._loop(node)
 
@@ -102,26 +108,28 @@ class Emitter:
             with self._scope("else"):
                 self._block(branch.no)
 
-    def _divided_nest(self, outermost: Loop) -> None:
+    def _divided_nest(self, nest: Nest) -> None:
         """Neighbouring threads take neighbouring iterations of the innermost loop."""
         for name, write in self._sums.values():
             self._line(f"{name}.place = &{self._element(write)};")
-        loops = self._placed.loops
-        for level, loop in enumerate(loops):
+        extents = [f"extent_{self._name(loop.counter)}" for loop in nest.loops]
+        for extent, loop in zip(extents, nest.loops, strict=True):
             start, stop = self._name(loop.start), self._name(loop.stop)
-            self._line(f"const u32 extent{level} = {stop} > {start} ? (u32){stop} - (u32){start} : 0;")
-        total = " * ".join(f"(u64)extent{level}" for level in range(len(loops)))
+            self._line(f"const u32 {extent} = {stop} > {start} ? (u32){stop} - (u32){start} : 0;")
+        total = " * ".join(f"(u64){extent}" for extent in extents)
         with self._scope(f"for (u64 element = worker; element < {total}; element += workers)"):
             self._line("u64 rest = element;")
-            for level, loop in reversed(list(enumerate(loops))):
-                number = f"rest % extent{level}" if level else "rest"
+            for level, loop in reversed(list(enumerate(nest.loops))):
+                number = f"take_digit(rest, {extents[level]})" if level else "rest"
                 self._line(f"const i32 {self._name(loop.counter)} = (u32){self._name(loop.start)} + (u32)({number});")
-                if level:
-                    self._line(f"rest /= extent{level};")
-            self._loop(outermost)
+            self._nest = nest
+            self._loop(nest.outermost)
+            self._nest = None
+        if self._placed.has_barriers:
+            self._line("barrier(run);")
 
     def _loop(self, loop: Loop) -> None:
-        if loop in self._placed.loops:
+        if self._nest is not None and loop in self._nest.loops:
             self._block(loop.body)
             return
         counter, start, stop = map(self._name, (loop.counter, loop.start, loop.stop))
@@ -159,9 +167,7 @@ class Emitter:
                 self._assign(value, f"atomic_add(&{self._element(value)}, {operands[-1]})")
             case "checked_add":
                 self._assign(value, self._element(value))
-                self._write(value, operands[-1])
-            case "store" | "accumulate":
-                self._write(value, operands[-1])
+                self._line(f"{self._element(value)} += {operands[-1]};")
             case "fault":
                 self._line(f"if ({operands[0]} && !fault) fault = {self._fault_codes[value.detail]};")
             case "print":
@@ -179,20 +185,40 @@ class Emitter:
             case _:
                 self._assign(value, spelling.expression(value, operands, self._may_fuse))
 
-    def _write(self, write: Value, value: str) -> None:
-        element = self._element(write)
-        if write.op == "store":
-            is_flag = self._placed.loops and write.args[0].block is self._code and write.block.loop is not None
-            self._line(f"store_relaxed(&{element}, {value});" if is_flag else f"{element} = {value};")
-        elif not self._is_shared(write):
-            self._line(f"{element} += {value};")
-        elif _place_of(write) in self._sums:
-            self._line(f"{self._sums[_place_of(write)][0]}.total += {value};")
+    def _writes(self, writes: Writes) -> None:
+        first = next(iter(writes.values()))
+        if first.op == "store":
+            is_flag = self._nest is not None and not first.args[0].block.is_within(self._nest.outermost.body)
+            for write in writes.values():
+                element, value = self._element(write), self._name(write.args[-1])
+                self._line(f"store_relaxed(&{element}, {value});" if is_flag else f"{element} = {value};")
+        elif self._is_shared(first):
+            self._shared_sums(writes)
         else:
-            self._line(f"atomic_add(&{element}, {value});")
+            for write in writes.values():
+                self._line(f"const {write.type} {self._name(write)} = {self._element(write)};")
+            for write in writes.values():
+                self._line(f"{self._element(write)} = {self._name(write)} + {self._name(write.args[-1])};")
+
+    def _shared_sums(self, writes: Writes) -> None:
+        terms: dict[int, str] = {}
+        for offset, write in writes.items():
+            term = self._name(write.args[-1])
+            if _place_of(write) in self._sums:
+                self._line(f"{self._sums[_place_of(write)][0]}.total += {term};")
+            elif write.detail.array.is_wide or not is_float(write.type):
+                self._line(f"atomic_add(&{self._element(write)}, {term});")
+            else:
+                terms[offset] = term
+        while terms:
+            start = min(terms)
+            end = 1 + max(offset for offset in terms if offset < start + _MOST_TERMS)
+            listed = ", ".join(terms.pop(offset, "0") for offset in range(start, end))
+            first = writes[start]
+            self._line(f"add_by_warp(&{self._element(first)}, Terms<{first.type}, {end - start}>{{{listed}}});")
 
     def _is_shared(self, write: Value) -> bool:
-        return write.detail.array.memory in self._placed.atomic and write.block.loop is not None
+        return self._nest is not None and write.detail.array.memory in self._nest.atomic
 
     def _print(self, statement: Value, operands: Sequence[str]) -> None:
         words = [f"{template_key(statement.detail)}ll"]
@@ -201,7 +227,7 @@ class Emitter:
         self._line(f"{{ const i64 words[] = {{{', '.join(words)}}}; print_words(run, words, {len(words)}); }}")
 
     def _element(self, access: Value) -> str:
-        array, width = access.detail.array, " * WARP" * access.detail.array.is_wide
+        array, width = access.detail.array, " * LANES" * access.detail.array.is_wide
         return (
             f"({self._inputs[array.memory]} + (i64){self._name(access.args[0])}{width})[{access.detail.offset}{width}]"
         )

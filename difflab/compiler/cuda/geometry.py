@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from difflab.compiler.cuda.driver import Properties
-from difflab.compiler.cuda.kernels import Call, Section
+from difflab.compiler.cuda.kernels import calls_in
+from difflab.compiler.cuda.sections import Call, Section
 
-# Estimates for an H100, in nanoseconds: of a kernel's start within a graph, and of an operation on a multiprocessor.
-_KERNEL_TIME, _OPERATION_TIME = 2000, 0.01
+# Measured on an H100, in nanoseconds: of a kernel's start within a graph, and of an operation on a multiprocessor.
+_KERNEL_TIME, _OPERATION_TIME = 1200, 0.02
 _MOST_GRID_ROWS = 2**16 - 1
 
 
@@ -24,16 +25,12 @@ class Grid(NamedTuple):
 
 def is_quicker_in_blocks(sections: Sequence[Section], rows: int, device: Properties) -> bool:
     """With a block for each row, than with a kernel for each section, which all multiprocessors share."""
-    calls = [call for section in sections for call in section]
+    calls = calls_in(sections)
     if len(calls) == 1:
         return threads_for(calls[0]) <= device.block
     work = _OPERATION_TIME * sum(call.function.cost * call.task.elements for call in calls if call.function.depths)
     in_blocks = work * math.ceil(rows / device.multiprocessors)
     return in_blocks <= _KERNEL_TIME * len(sections) + work * rows / device.multiprocessors
-
-
-def has_lanes(calls: Sequence[Call]) -> bool:
-    return any(call.task.code.options.across_environments for call in calls)
 
 
 def threads_for(call: Call) -> int:
@@ -42,15 +39,16 @@ def threads_for(call: Call) -> int:
     return int(math.prod(extents[depth] for depth in call.function.depths if depth < len(extents)))
 
 
-def grid_for(calls: Sequence[Call], rows: int, device: Properties, is_one_block: bool) -> Grid:
+def grid_for(calls: Sequence[Call], rows: int, lanes: int, device: Properties, is_one_block: bool) -> Grid:
     """If it `is_one_block`, a row has no more than that."""
-    lanes = device.warp if has_lanes(calls) else 1
     # Stages decide, if there are any. A helper task is short, and its elements already count each lane.
-    stages = [lanes * threads_for(call) for call in calls if not call.task.is_helper]
+    stages = [(lanes or 1) * threads_for(call) for call in calls if not call.task.is_helper]
     wanted = max([*stages, *(threads_for(call) // (8 if stages else 1) for call in calls), 1])
     if is_one_block:  # where the rows fill the device, more threads for each would only wait at barriers
         wanted = min(wanted, max(device.useful_blocks * device.warp // rows, 1))
-    block = min(math.ceil(wanted / device.warp) * device.warp, device.block)
+    # A small scene is spread over all multiprocessors, each of which then has fewer loads and stores to make.
+    spread = wanted if is_one_block else max(wanted * rows / device.multiprocessors, 2 * device.warp)
+    block = min(math.ceil(min(wanted, spread) / device.warp) * device.warp, device.block)
     most = max(device.useful_blocks // rows, 1)
     return Grid(1 if is_one_block else min(math.ceil(wanted / block), most), min(rows, _MOST_GRID_ROWS), block)
 

@@ -1,8 +1,9 @@
 // What every kernel starts with. The compiler is given WARP and BLOCK, the threads in a warp and at most in a block.
-// Before this text, a kernel defines its name KERNEL, its number of SLOTS, and whether it IS_ONE_CALL of one task for
-// each row. After it, it defines `run_substep`.
+// Before this text, a kernel defines its name KERNEL, its numbers of SLOTS and LANES, whether it HAS_TIME_INSIDE, and
+// whether it IS_ONE_PASS of one task over each row. After it, it defines `run_substep`.
 //
-// A row is one environment, or a warp's worth of them as lanes. The blocks that have one blockIdx.y share a row.
+// A row is one environment, or several as the lanes of neighbouring threads.
+// The blocks that have one blockIdx.y share a row.
 
 typedef bool u1;
 typedef signed char i8;
@@ -23,21 +24,30 @@ template <class T> INLINE T load_relaxed(const T* place) { return *(const volati
 template <class T> INLINE void store_relaxed(T* place, T value) { *(volatile T*)place = value; }
 
 INLINE u32 add_and_release(u32* place, u32 term) {
-    __threadfence();
-    return atomicAdd(place, term);
+    u32 before;
+    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(place), "r"(term) : "memory");
+    return before;
 }
 
 INLINE u32 load_and_acquire(const u32* place) {
-    const u32 value = load_relaxed(place);
-    __threadfence();
+    u32 value;
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(place) : "memory");
     return value;
+}
+
+// In a graph, a kernel may start before the one before has ended. Once that has, this lets the next start in its turn.
+INLINE void wait_for_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 // After a plain cast, each access and atomic sum would have to find out in which memory the address lies.
 template <class T> INLINE T* known_global(i64 address) { return (T*)__cvta_global_to_generic(address); }
 
 // NVRTC reads a restricted global pointer through a cache that sees no write of the same kernel, even a later task's.
-template <class T> INLINE T* global(i64 address) { return IS_ONE_CALL ? known_global<T>(address) : (T*)address; }
+template <class T> INLINE T* global(i64 address) { return IS_ONE_PASS ? known_global<T>(address) : (T*)address; }
 
 __shared__ i64 shared_words[WARP + 1 + SLOTS];
 #endif
@@ -85,6 +95,14 @@ template <class T> INLINE T floor_divide(T x, T y) {
     return divide(x, y) - (rest != 0 && (rest < 0) != (y < 0));
 }
 
+// Removes and returns the last digit of a number in a mixed base. A division in 64 bits is slow.
+INLINE u32 take_digit(u64& number, u32 base) {
+    const u64 quotient = number >> 32 ? number / base : (u32)number / base;
+    const u32 digit = (u32)number - (u32)quotient * base;
+    number = quotient;
+    return digit;
+}
+
 // What several threads change
 
 template <class T> INLINE T atomic_add(T* place, T term) { return atomicAdd(known_global<T>((i64)place), term); }
@@ -96,6 +114,36 @@ INLINE i32 atomic_max(i32* place, i32 value) { return atomicMax(place, value); }
 INLINE i32 atomic_and(i32* place, i32 value) { return atomicAnd(place, value); }
 INLINE i32 atomic_or(i32* place, i32 value) { return atomicOr(place, value); }
 INLINE i32 atomic_xor(i32* place, i32 value) { return atomicXor(place, value); }
+
+// For so many places side by side.
+template <class T, int COUNT> struct Terms { T each[COUNT]; };
+
+template <class T, int COUNT> INLINE void add_terms(T* place, const Terms<T, COUNT>& terms) {
+    const T* each = terms.each;
+    int first = 0;
+#if __CUDA_ARCH__ >= 900
+    if constexpr (sizeof(T) == 4 && COUNT == 4)
+        if ((u64)place % 16 == 0)
+            return (void)atomicAdd(known_global<float4>((i64)place), make_float4(each[0], each[1], each[2], each[3]));
+    if constexpr (sizeof(T) == 4 && COUNT >= 2)
+        if ((u64)place % 8 == 0) atomicAdd(known_global<float2>((i64)place), make_float2(each[0], each[1])), first = 2;
+#endif
+    for (int k = 0; k < COUNT; ++k)
+        if (k >= first && each[k] != 0) atomic_add(place + k, each[k]);
+}
+
+// Atomic sums to one place take turns. So where neighbouring threads have the same, the first adds for them all.
+template <class T, int COUNT> static __device__ __noinline__ void add_by_warp(T* place, Terms<T, COUNT> terms) {
+    const u32 active = __activemask(), lane = threadIdx.x % WARP;
+    const bool follows = __shfl_up_sync(active, (u64)place, 1) == (u64)place && (active << 1 >> lane & 1);
+    const int followers = __ffs(~(__ballot_sync(active, follows) >> lane >> 1)) - 1;
+    for (int distance = 1; __any_sync(active, followers >= distance); distance *= 2)
+        for (T& term : terms.each) {
+            const T other = __shfl_down_sync(active, term, distance);
+            if (followers >= distance) term += other;
+        }
+    if (!follows) add_terms(place, terms);
+}
 
 // One thread's part of a sum whose place is the same for all.
 template <class T> struct Sum {
@@ -156,7 +204,7 @@ INLINE void print_words(Run* run, const i64* words, int count) {
 // Where a kernel is.
 struct Moment {
     Run* run;
-    int first_slot, first_task;  // the kernel's, within its schedule
+    int first_slot;  // the kernel's, within its schedule
     i64 row, taken;
 };
 
@@ -164,8 +212,9 @@ struct Moment {
 INLINE bool load_arguments(const Moment& at, int first, int count) {
     const Slot* slots = (const Slot*)(at.run + 1) + at.first_slot + first;
     const u32 substep = at.run->first_substep + at.run->direction * at.taken;
+    const bool may_follow_a_stop = !HAS_TIME_INSIDE && at.first_slot == 0;  // the kernel before is another substep's
     __syncthreads();
-    if (threadIdx.x == 0) IS_STOPPED = (u64)at.taken > load_relaxed(&at.run->stop) >> 33;
+    u64 stop = threadIdx.x == 0 && !may_follow_a_stop ? load_relaxed(&at.run->stop) : 0;
     for (int k = threadIdx.x; k < count; k += blockDim.x) {
         const Slot slot = slots[k];
         const u32 step = substep / slot.divisor;
@@ -173,20 +222,24 @@ INLINE bool load_arguments(const Moment& at, int first, int count) {
         const i64 in_time = slot.by_substep * substep + slot.by_step * step + slot.by_parity * (substep & 1);
         ARGUMENTS[k] = is_due ? slot.base + slot.by_row * at.row + in_time : 0;
     }
+    if (!HAS_TIME_INSIDE) wait_for_last_kernel();
+    if (threadIdx.x == 0 && may_follow_a_stop) stop = load_relaxed(&at.run->stop);
+    if (threadIdx.x == 0) IS_STOPPED = (u64)at.taken > stop >> 33;
     __syncthreads();
     return !IS_STOPPED;
 }
 
-INLINE void report(const Moment& at, int task, int code) {
-    if (code != 0) atomicMin(&at.run->stop, (u64)at.taken << 33 | (u64)(at.first_task + task) << 16 | code);
+// Tasks count from 1 here.
+INLINE void report(const Moment& at, const i64& task, int code) {
+    if (code != 0) atomicMin(&at.run->stop, (u64)at.taken << 33 | (u64)(task - 1) << 16 | code);
 }
 
 // For all the threads of a row. If those are several blocks, the launch must be cooperative.
-INLINE void barrier(const Moment& at) {
+INLINE void barrier(Run* run) {
     __syncthreads();
     if (gridDim.x == 1) return;
     if (threadIdx.x == 0) {  // the terms add up to the top bit, which flips when the last block arrives
-        u32* counter = (u32*)((Slot*)(at.run + 1) + at.run->slot_count) + blockIdx.y;
+        u32* counter = (u32*)((Slot*)(run + 1) + run->slot_count) + blockIdx.y;
         const u32 before = add_and_release(counter, blockIdx.x == 0 ? 0x80000000u - (gridDim.x - 1) : 1);
         while (((load_and_acquire(counter) ^ before) & 0x80000000u) == 0) {}
     }
@@ -204,11 +257,12 @@ INLINE bool run_substep(const Moment& at);
 
 // Runs `count` substeps of every row, from `offset` after those that have been taken.
 extern "C" __global__ void __launch_bounds__(BLOCK)
-KERNEL(Run* run, int first_slot, int first_task, int offset, int count) {
+KERNEL(Run* run, int first_slot, int offset, int count) {
     const i64 first = run->taken + offset, end = minimum(first + count, run->length);
     for (i64 row = blockIdx.y; row < run->rows; row += gridDim.y)
-        for (i64 taken = first; taken < end && run_substep({run, first_slot, first_task, row, taken}); ++taken) {}
+        for (i64 taken = first; taken < end && run_substep({run, first_slot, row, taken}); ++taken) {}
+    wait_for_last_kernel();  // even if it had nothing to do, it must not end first
 }
 
 // Ends a graph of `count` substeps.
-extern "C" __global__ void advance(Run* run, int, int, int, int count) { run->taken += count; }
+extern "C" __global__ void advance(Run* run, int, int, int count) { run->taken += count; }

@@ -1,17 +1,15 @@
-"""Writes a kernel: the text that runs some tasks in each substep, with barriers between them.
+"""Writes a kernel: the text that runs some sections in each substep, with barriers between their phases.
 
-It depends on their functions alone. Sizes, addresses and the substeps in which a task is due are in its slots.
+Sizes, addresses and the substeps in which a task is due are not in the text, but in its slots.
 """
 
 import functools
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import NamedTuple
 
-from difflab.compiler.cuda.functions import Function
-from difflab.compiler.tasks import Task, barriers_before
+from difflab.compiler.cuda.sections import Call, Section
 
 _MOST_LOADED = 2048  # arguments in shared memory, unless one section needs more. That leaves space for many blocks.
 
@@ -21,92 +19,79 @@ class Source(NamedTuple):
     text: str
 
 
-class Call(NamedTuple):
-    """A task, with its function. Its slots are: whether it is due, its arguments, and its repetition's flags."""
-
-    task: Task
-    function: Function
-
-    @property
-    def slot_count(self) -> int:
-        return 1 + len(self.function.numbers) + len(self.function.memories) + 2 * (self.task.repetition is not None)
+def calls_in(sections: Sequence[Section]) -> list[Call]:
+    return [call for section in sections for call in section.calls]
 
 
-Section = Sequence[Call]  # one task, helper tasks with no barrier between, or all the tasks of a repetition
+def slot_count(sections: Sequence[Section]) -> int:
+    return sum(call.slot_count for call in calls_in(sections))
 
 
-def sections_of(calls: Sequence[Call]) -> list[Section]:
-    groups = list(itertools.accumulate(map(int, barriers_before([call.task for call in calls]))))
-    for end, call in enumerate(calls, 1):
-        if call.task.repetition is not None:
-            length = call.task.repetition.length
-            groups[end - length : end] = [-end] * length
-    runs = itertools.groupby(zip(groups, calls, strict=True), lambda pair: pair[0])
-    return [[call for _, call in run] for _, run in runs]
-
-
-def is_repeated(section: Section) -> bool:
-    return section[-1].task.repetition is not None
-
-
-def kernel_source(sections: Sequence[Section], has_time_inside: bool = False) -> Source:
+def kernel_source(sections: Sequence[Section], has_time_inside: bool = False, lanes: int = 0) -> Source:
     """A function that several tasks use, or one among many, is compiled apart: that takes far less time."""
-    functions = {call.function.name: call.function.text for section in sections for call in section}
-    is_inlined = sum(map(len, sections)) == 1
-    batches = list(_batches(sections))
-    name = _kernel_name(sections)
+    calls, batches = calls_in(sections), list(_batches(sections))
+    functions = {call.function.name: call.function.text for call in calls}
+    is_inlined, name = len(calls) == 1, _kernel_name(calls)
     lines = [
         f"#define KERNEL {name}",
-        f"#define SLOTS {max(map(_slot_count, batches), default=0)}",
-        f"#define IS_ONE_CALL {int(is_inlined and not has_time_inside and not is_repeated(sections[0]))}",
+        f"#define SLOTS {max(map(slot_count, batches), default=0)}",
+        f"#define LANES {lanes or 1}",
+        f"#define HAS_TIME_INSIDE {int(has_time_inside)}",
+        f"#define IS_ONE_PASS {int(is_inlined and not has_time_inside and not sections[0].has_barriers)}",
         _header(),
         f"#define TASK {'INLINE' if is_inlined else 'static __device__ __noinline__'}",
         *functions.values(),
         "INLINE bool run_substep(const Moment& at) {",
     ]
-    first_slot, tasks = 0, itertools.count()
+    first_slot = 0
     for batch in batches:
-        lines.append(f"  if (!load_arguments(at, {first_slot}, {_slot_count(batch)})) return false;")
-        lines += (f"  {line}" for line in _batch_lines(batch, tasks))
-        first_slot += _slot_count(batch)
+        lines.append(f"  if (!load_arguments(at, {first_slot}, {slot_count(batch)})) return false;")
+        lines += (f"  {line}" for line in _batch_lines(batch))
+        first_slot += slot_count(batch)
     return Source(name, "\n".join([*lines, "  return true;", "}", ""]))
 
 
-def _kernel_name(sections: Sequence[Section]) -> str:
+def _kernel_name(calls: Sequence[Call]) -> str:
     """For a profiler: after its first stage, and how many others it has."""
-    names = [call.task.name for section in sections for call in section if call.task.name] or ["helper tasks"]
+    names = [call.task.name for call in calls if call.task.name] or ["helper tasks"]
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return "_".join(["difflab", *re.findall("[a-z0-9]+", f"{names[0]}{others}".lower())])
 
 
-def _batch_lines(sections: Sequence[Section], tasks: Iterator[int]) -> Iterator[str]:
+def _batch_lines(sections: Sequence[Section]) -> Iterator[str]:
     """The next `load_arguments`, or the kernel's end, is the barrier after the last."""
     slot = 0
     for number, section in enumerate(sections):
-        yield from ["barrier(at);"] * (number > 0)
-        yield from ["for (bool is_going = true; is_going;) {"] * is_repeated(section)
-        for call in section:
+        yield from ["barrier(at.run);"] * (number > 0)
+        yield from _section_lines(section, slot)
+        slot += slot_count([section])
+
+
+def _section_lines(section: Section, slot: int) -> Iterator[str]:
+    yield from ["for (bool is_going = true; is_going;) {"] * section.is_repeated
+    for phase in section.phases:
+        for call in phase:
             called = f"{call.function.name}(at.run, ARGUMENTS + {slot + 1})"
-            yield f"if (ARGUMENTS[{slot}]) report(at, {next(tasks)}, {called});"
-            yield from ["barrier(at);"] * is_repeated(section)
+            yield f"if (ARGUMENTS[{slot}]) report(at, ARGUMENTS[{slot}], {called});"
             slot += call.slot_count
-        if is_repeated(section):  # all must have read the flags before any writes them again
-            yield from (f"is_going = is_any_set(ARGUMENTS + {slot - 2});", "barrier(at);", "}")
+            if call.task.repetition is not None:
+                flags, is_flag_early = slot - 2, phase is section.phases[0]
+        yield from ["barrier(at.run);"] * section.is_repeated
+    if section.is_repeated:
+        yield f"is_going = is_any_set(ARGUMENTS + {flags});"
+        yield from ["barrier(at.run);"] * is_flag_early  # all must have read the flags before any writes them again
+        yield "}"
 
 
 def _batches(sections: Sequence[Section]) -> Iterator[list[Section]]:
     """The sections whose arguments are in shared memory together."""
     batch: list[Section] = []
     for section in sections:
-        if batch and _slot_count([*batch, section]) > _MOST_LOADED:
+        if batch and slot_count([*batch, section]) > _MOST_LOADED:
             yield batch
             batch = []
         batch.append(section)
     yield from [batch] * bool(batch)
-
-
-def _slot_count(sections: Sequence[Section]) -> int:
-    return sum(call.slot_count for section in sections for call in section)
 
 
 @functools.cache

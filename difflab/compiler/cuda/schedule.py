@@ -21,8 +21,9 @@ from difflab.compiler.cuda.driver import Kernel, Launch, Resource
 from difflab.compiler.cuda.emission import STACK_IS_FULL, template_key
 from difflab.compiler.cuda.functions import function_of
 from difflab.compiler.cuda.geometry import Grid
-from difflab.compiler.cuda.kernels import Call, Section, is_repeated, kernel_source, sections_of
+from difflab.compiler.cuda.kernels import calls_in, kernel_source, slot_count
 from difflab.compiler.cuda.loading import Loader
+from difflab.compiler.cuda.sections import Call, Section, sections_of
 from difflab.compiler.ir.nodes import STACK_FAULT
 from difflab.compiler.printing import print_words
 from difflab.compiler.tasks import StackOutgrownError, Stop, Task, decode_stop
@@ -30,6 +31,7 @@ from difflab.compiler.tasks import StackOutgrownError, Stop, Task, decode_stop
 _MOST_REPLAYS, _MOST_GRAPH_KERNELS = 8, 2**12
 _FIRST_STACK_WORDS, _STACK_GROWTH, _MOST_STACK_WORDS = 2**6, 8, 2**29  # the last for all threads together
 _LOG_WORDS = 2**20
+_WORTH_BARRIERS = 64  # times the threads
 
 
 class _Part(NamedTuple):
@@ -38,7 +40,6 @@ class _Part(NamedTuple):
     kernel: Kernel
     grid: Grid
     first_slot: int
-    first_task: int
     stack_count: int
     is_cooperative: bool
 
@@ -68,42 +69,42 @@ class Schedule:
         tasks: Sequence[Task],
         keys: Sequence[Hashable],
         rows: int,
+        lanes: int,
         is_in_order: bool,
         is_backwards: bool,
     ) -> None:
         """Each run gives a word for each of `keys`. If it `is_in_order`, one row runs after another."""
         self._loader, self._driver = loader, loader.driver
         self._tasks, self._rows, self._is_backwards = tasks, rows, is_backwards
-        self._calls = [Call(task, function_of(task.code)) for task in tasks]
+        self._lanes, self._calls = lanes, [_call_of(task, number) for number, task in enumerate(tasks, 1)]
         sections = sections_of(self._calls)
-        needs_blocks = is_in_order or geometry.has_lanes(self._calls)
+        needs_blocks = is_in_order or lanes > 0
         self.is_small = needs_blocks or geometry.is_quicker_in_blocks(sections, rows, self._driver.properties)
         self._parts = self._load([sections] if self.is_small else [[section] for section in sections], is_in_order)
         self._table = ArgumentTable(
-            self._calls, keys, max(part.grid.rows * part.is_cooperative for part in self._parts)
+            calls_in(sections), keys, max(part.grid.rows * part.is_cooperative for part in self._parts)
         )
         self._templates = {template_key(text): text for call in self._calls for text in call.function.templates}
         self._stacks = _stacks_for(self._parts, _FIRST_STACK_WORDS)
         self._idle: list[_Workspace] = []
 
     def _load(self, kernels: Sequence[Sequence[Section]], is_in_order: bool) -> list[_Part]:
-        parts, first_slot, first_task = [], 0, 0
-        sources = [kernel_source(sections, has_time_inside=self.is_small) for sections in kernels]
+        parts, first_slot = [], 0
+        sources = [kernel_source(sections, self.is_small, self._lanes) for sections in kernels]
         for sections, kernel in zip(kernels, self._loader.load_all(sources), strict=True):
-            calls = [call for section in sections for call in section]
-            grid = geometry.grid_for(calls, self._rows, self._driver.properties, self.is_small)
+            calls = calls_in(sections)
+            grid = geometry.grid_for(calls, self._rows, self._lanes, self._driver.properties, self.is_small)
             if self.is_small and not is_in_order:
                 grid = geometry.with_rows_resident(
                     grid, functools.partial(self._driver.resident_blocks, kernel), self._driver.properties
                 )
-            is_cooperative = grid.blocks > 1 and is_repeated(sections[0])
+            is_cooperative = grid.blocks > 1 and sections[0].has_barriers
             if is_in_order or is_cooperative:
                 most = 1 if is_in_order else self._driver.resident_blocks(kernel, grid.block)
                 grid = geometry.with_most_blocks(grid, most)
             stack_count = max(call.function.stack_count for call in calls)
-            parts.append(_Part(kernel, grid, first_slot, first_task, stack_count, is_cooperative))
-            first_slot += sum(call.slot_count for call in calls)
-            first_task += len(calls)
+            parts.append(_Part(kernel, grid, first_slot, stack_count, is_cooperative))
+            first_slot += slot_count(sections)
         return parts
 
     def run(self, words: Sequence[int], start: int, stop: int) -> Stop | None:
@@ -147,8 +148,8 @@ class Schedule:
         def launches(offset: int, count: int) -> list[Launch]:
             table = workspace.table.data_ptr()
             return [
-                Launch(kernel, grid[:2], grid.block, (table, first_slot, first_task, offset, count), is_cooperative)
-                for kernel, grid, first_slot, first_task, _, is_cooperative in parts
+                Launch(kernel, grid[:2], grid.block, (table, first_slot, offset, count), is_cooperative, True)
+                for kernel, grid, first_slot, _, is_cooperative in parts
             ]
 
         if self.is_small or length <= 1:
@@ -158,7 +159,7 @@ class Schedule:
             return
         substeps = min(math.ceil(length / _MOST_REPLAYS), max(_MOST_GRAPH_KERNELS // len(parts), 1))
         if (substeps, stack_words) not in workspace.graphs:
-            advance = Launch(self._loader.advance, (1, 1), 1, (workspace.table.data_ptr(), 0, 0, 0, substeps))
+            advance = Launch(self._loader.advance, (1, 1), 1, (workspace.table.data_ptr(), 0, 0, substeps))
             every = [launch for offset in range(substeps) for launch in launches(offset, 1)]
             workspace.graphs = {(substeps, stack_words): self._driver.graph_of([*every, advance])}
         self._driver.replay(workspace.graphs[substeps, stack_words], math.ceil(length / substeps))
@@ -179,13 +180,25 @@ class Schedule:
 
     def describe(self, number: int) -> str:
         """How a task runs, and why."""
-        task, function = self._calls[number]
-        if function.thread_obstacle is None:
+        task, function, _ = self._calls[number]
+        if function.has_barriers:
+            threads = "threads across its inner loops"
+        elif function.thread_obstacle is None:
             threads = "threads across elements"
         else:
             threads = f"one thread for each environment, since {function.thread_obstacle}"
         lanes = "lanes across environments; and " * task.code.options.across_environments
-        return f"{lanes}{threads}; in {'the one kernel of its launch' if self.is_small else 'a kernel of its own'}"
+        return f"{lanes}{threads}; in {'the one kernel of its launch' if self.is_small else 'a graph'}"
+
+
+def _call_of(task: Task, number: int) -> Call:
+    """Threads divide its inner loops if far more of them then have work."""
+    plain = Call(task, function_of(task.code), number)
+    enough = _WORTH_BARRIERS * max(geometry.threads_for(plain), 1)
+    if task.code.options.across_environments or math.prod(task.extents) < enough:
+        return plain
+    within = Call(task, function_of(task.code, divides_within=True), number)
+    return within if geometry.threads_for(within) >= enough else plain
 
 
 def _stacks_for(parts: Sequence[_Part], words: int) -> _Stacks:

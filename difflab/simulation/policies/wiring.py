@@ -13,7 +13,8 @@ from difflab.runtime import divergence
 from difflab.simulation.policies.network import Network, Signal, UntraceableError
 from difflab.simulation.policies.tracing import call_confined
 
-_MOST_PRODUCTS = 2**21  # in one step of the whole batch. Beyond that, calling torch's matrix products is faster.
+# In one step of the whole batch. Beyond that, calling torch's matrix products is faster.
+_MOST_PRODUCTS_ON_A_CPU, _MOST_PRODUCTS_ON_A_GPU = 2**21, 2**27
 
 _log = logging.getLogger("difflab")
 
@@ -56,7 +57,8 @@ def _trace_policy(policy: Callable[..., Any], plant: Plant, sensors: Sensors | N
             else:
                 part._set_range(None)
         return _trace_policy(policy, plant, sensors, goal_size)
-    if plant.batch * sum(map(torch.numel, network.parameters.values())) > _MOST_PRODUCTS:
+    most = _MOST_PRODUCTS_ON_A_CPU if plant.example.is_cpu else _MOST_PRODUCTS_ON_A_GPU
+    if plant.batch * sum(map(torch.numel, network.parameters.values())) > most:
         raise UntraceableError("torch is faster for a network and a batch this large")
     if not divergence.within(network.parameters.values()):
         if isinstance(policy, StagedPolicy):
