@@ -116,6 +116,34 @@ def test_threads_share_the_long_loops_inside_one_that_runs_in_order(size, count,
     assert ("threads across its inner loops" in caplog.text) == (size > 9)
 
 
+def test_a_fault_of_one_thread_does_not_keep_it_from_the_barriers(gpu):
+    @dl.op(outputs={"y": "x"})
+    def rotate(x: Array, index: Array, y: Array):
+        for sweep in range(x.shape[0] // 100):
+            for i in range(x.shape[0]):
+                y[i] = x[index[i]]
+            width, levels = 1, 0
+            while width < sweep + 4:
+                width, levels = 2 * width, levels + 1
+            for _ in range(levels):
+                for i in range(x.shape[0]):
+                    y[i] *= 2
+
+    x, index = torch.rand(200), torch.arange(200, dtype=torch.int32)
+    close(rotate(x, index), 8 * x)
+    assert any("fault_before" in text for text in gpu.texts)
+    with pytest.raises(IndexError, match=r"`x\[index\[i\]\]`"):
+        rotate(x, index.index_fill(0, torch.tensor(77), 999))
+
+
+def test_another_number_of_steps_compiles_nothing(monkeypatch):
+    driver, sim = emulate(monkeypatch), chain()
+    dl.rollout(sim, sim.initial_state(), 3)
+    texts = set(driver.texts)
+    dl.rollout(sim, sim.initial_state(), 30_000, every=30_000)
+    assert set(driver.texts) == texts
+
+
 @dl.stage
 def double(now, next, p, i):
     now.a[i] = 2 * now.x[i]

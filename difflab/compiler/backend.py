@@ -22,6 +22,10 @@ class Backend(Hashable, Protocol):
         """Whether it pays to read a frame into the cache before stages index it indirectly."""
 
     @property
+    def drops_needless_clears(self) -> bool:
+        """Whether it leaves out the clearing of a frame that is then stored whole. Each frame is then cleared apart."""
+
+    @property
     def has_vectors(self) -> bool:
         """Whether lanes are one thread's, so that they may be tangents, and threads may have memory of their own."""
 

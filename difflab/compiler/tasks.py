@@ -128,27 +128,6 @@ def decode_stop(word: int) -> tuple[int, int, int]:
     return word % 2**64 >> 33, (word >> 16) % MOST_TASKS, word % 2**16
 
 
-def barriers_before(tasks: Sequence[Task]) -> list[bool]:
-    """For each task, whether threads that share it must first wait for each other.
-
-    Consecutive helper tasks need no barrier as long as each entry falls to the same thread in all of them.
-    """
-    found, last_is_helper = [], False
-    spans: dict[Hashable, set[tuple[int, int]]] = {}  # since the last barrier, by their arrays' keys
-    for task in tasks:
-        own = [(memory.key, span_of(memory)) for memory in task.arguments.values() if isinstance(memory, Memory)]
-        is_shifted = any(
-            span != other and max(span[0], other[0]) < min(span[1], other[1])
-            for key, span in own
-            for other in spans.get(key, ())
-        )
-        found.append(is_shifted or not (task.is_helper and last_is_helper))
-        spans, last_is_helper = {} if found[-1] else spans, task.is_helper
-        for key, span in own:
-            spans.setdefault(key, set()).add(span)
-    return found
-
-
 def span_of(memory: Memory) -> tuple[int, int]:
     """Its bytes in the first substep of the first environment."""
     return memory.window.base, memory.window.base + memory.length * bits(memory.type) // 8

@@ -75,6 +75,10 @@ class AssembledStep(NamedTuple):
     finer_if: tuple[str, ...]  # the fields that these alarms blame
     start_checks: Sequence[Callable[[State], None]]
 
+    def check_start(self, state: State) -> None:
+        for check in self.start_checks:
+            check(state)
+
 
 def assemble(step: Step, shapes: Shapes, parameters: Collection[str], substeps: int) -> AssembledStep:
     """Flatten and check a step, for state fields of these `shapes`."""

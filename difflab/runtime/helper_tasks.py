@@ -48,7 +48,7 @@ def before_forward(layout: Layout) -> Iterator[Task]:
         if slot in layout.program.history_slots and slot not in reused:
             frame = array.memory(_completed_frame(slot))
             values = frame.length * array.shape[1]
-            if frame.length <= _SMALL_FRAME and values <= _SMALL_HISTORY:
+            if frame.length <= _SMALL_FRAME and values <= _SMALL_HISTORY and not layout.backend.drops_needless_clears:
                 yield clear(array.memory("now")._replace(length=values), _FIRST)
             else:
                 yield clear(frame, _ALWAYS if slot.role == "state" else when)

@@ -107,7 +107,9 @@ class _Point:
     @functools.cached_property
     def executor(self) -> StageExecutor:
         values = self.sim._values_for_run(self.values or None, len(self.action))
-        return StageExecutor(self.sim, derive_inputs(self.sim, values, self.state), self.state, Settings())
+        inputs = derive_inputs(self.sim, values, self.state)
+        inputs.step.check_start(self.state)
+        return StageExecutor(self.sim, inputs, self.state, Settings())
 
     @functools.cached_property
     def next_state(self) -> State:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from difflab import torch_internals
+from difflab.program.control import Control, Lookahead
 from difflab.program.state import STARTED, State
 from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
@@ -36,6 +37,8 @@ def stepper_for(
     def by_stages(arrays: Values, start: State, actions: Tensor, every: int) -> Fields:
         return take_steps(StageExecutor(sim, inputs.with_arrays(start, arrays), start, settings), start, actions, every)
 
+    if isinstance(extension, Control | Lookahead | None):  # and not just an observation
+        inputs.step.check_start(state)
     if may_split_by_age(inputs, state):
         together = StageExecutor(sim, inputs, state, Settings(settings.name, copies=settings.copies), extension)
         return with_clipping(StaggeredStepper(together, functools.partial(together.for_rows, sim)), settings)
@@ -55,6 +58,7 @@ def single_stepper(sim: Dynamics, inputs: StepInputs, state: State, settings: Se
     """For a simulator's call. It is the last call's, if that can serve again."""
     kept = inputs.last_stepper
     if isinstance(kept, StageExecutor) and kept.serves(sim, state, settings):
+        inputs.step.check_start(state)
         return kept
     stepper = stepper_for(sim, inputs, state, settings)
     inputs.last_stepper = stepper if isinstance(stepper, StageExecutor) and stepper.is_reusable else None

@@ -81,9 +81,6 @@ class StageExecutor(Executor):
             self._more |= extension.parameters if precision is None else converted(extension.parameters, precision)
             self.policy_weights = extension.parameters if isinstance(extension, Control) else None
         parts: list[AssembledStep | Sensors] = [] if self._program.is_observation else [inputs.step]
-        self._start_checks = () if self._program.is_observation else inputs.step.start_checks
-        for check in self._start_checks:
-            check(state)
         parts += [] if extension is None else [extension.sensors]
         float64_if = tuple(name for part in parts for name in part.float64_if)
         capacities = [capacity for part in parts for capacity in part.capacities]
@@ -101,7 +98,7 @@ class StageExecutor(Executor):
     @property
     def is_reusable(self) -> bool:
         """Whether it holds nothing that belongs to one run."""
-        return not (self._variables or self._capacities or self._start_checks or self._inputs.step.operation)
+        return not (self._variables or self._capacities or self._inputs.step.operation)
 
     @property
     def planner(self) -> Planner:

@@ -249,6 +249,7 @@ class MPM(FromScene, dl.Simulator, scene=MPMScene):
             dimension=dimension,
             cells=cells,
             blocks=blocks,
+            is_dense=dense is not None,
             materials=self._materials,
             is_viscous=self._is_viscous,
             has_volumes="volume" in shapes,

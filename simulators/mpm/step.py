@@ -39,16 +39,13 @@ class Layout:
     dimension: int
     cells: int
     blocks: Any  # the capacity of the grid, or their number in a dense one
+    is_dense: bool
     materials: tuple[Material, ...]
     is_viscous: bool
     has_volumes: bool  # in the state
     muscles: int
     obstacles: int
     kit: Toolkit
-
-    @property
-    def is_dense(self) -> bool:
-        return isinstance(self.blocks, int)
 
     @property
     def nodes(self) -> Any:

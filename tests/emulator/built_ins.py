@@ -31,7 +31,9 @@ class Heap(test_contract.Contract):
         <mesh name="gem" scale="0.01 0.01 0.01" vertex="5 0 -4  -3 5 -4  -3 -5 -4  4 1 4  -4 4 4  -3 -4 4  0 6 0"/>
         <hfield name="hill" nrow="2" ncol="3" size="0.5 0.5 0.03 0.1" elevation="0 1 2 3 4 6"/>
       </asset>
-      <worldbody><geom type="hfield" hfield="hill"/><geom type="plane" size="1 1 1" pos="0 0 0.011"/>{bodies}</worldbody>
+      <worldbody>
+        <geom type="hfield" hfield="hill"/><geom type="plane" size="1 1 1" pos="0 0 0.011"/>{bodies}
+      </worldbody>
     </mujoco>"""
 
 

@@ -443,3 +443,22 @@ def test_built_in_simulators_and_examples_use_no_private_name_of_the_engine():
     }
     assert {"_assembled_step", "_example", "_check_state"} <= hidden
     assert sorted({use for use in private_names("simulators", "examples") if use[0] in hidden}) == []
+
+
+def test_the_start_of_each_run_is_checked_once():
+    def check_start(state):
+        seen.append(state.clock)
+        if state.x.min() < 0:
+            raise ValueError("x must not be negative")
+
+    @dl.stage
+    def count_down(now, next, p, i):
+        next.x[i] = now.x[i] - 1
+
+    seen, step = [], dl.Step([count_down.over(2)], check_start=check_start)
+    sim = dl.Simulator(state={"x": torch.ones(2)}, stages=[step])
+    below = dl.rollout(sim, sim(sim.initial_state()), 9, checkpoint=2)[-1]
+    assert seen == [0, 1]
+    for run in (sim, lambda state: dl.rollout(sim, state, 2), lambda state: dl.linearise(sim, state)):
+        with pytest.raises(ValueError, match="x must not be negative"):
+            run(below)

@@ -10,7 +10,8 @@ import torch
 
 import difflab as dl
 from difflab.compiler.cpu import contention
-from difflab.compiler.tasks import Memory, Task, Window, barriers_before
+from difflab.compiler.cpu.schedule import barriers_before
+from difflab.compiler.tasks import Memory, Task, Window
 from difflab.runtime.kernels.kernel import Kernel
 from difflab.simulators import MPM, Smoke, Water
 from tests.helpers import close

@@ -9,6 +9,7 @@ from difflab.compiler.tasks import Code, Task
 
 class CpuBackend:
     wants_prefetching = has_vectors = True
+    drops_needless_clears = False
     thread_count = staticmethod(launcher.thread_count)
 
     def lanes(self, precision: str, batch: int) -> int:

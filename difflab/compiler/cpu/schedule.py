@@ -13,7 +13,7 @@ from difflab.compiler import helper_functions
 from difflab.compiler.cpu.functions import Function, function_of
 from difflab.compiler.cpu.launcher import Launcher
 from difflab.compiler.ir.nodes import bits
-from difflab.compiler.tasks import MOST_TASKS, Given, Memory, Stop, Task, Window, barriers_before, decode_stop, word
+from difflab.compiler.tasks import MOST_TASKS, Given, Memory, Stop, Task, Window, decode_stop, span_of, word
 
 # In operations, of which a core does several a nanosecond.
 _WORTH_A_PART, _WORTH_A_THREAD, _COST_OF_MERGING = 2**13, 2**18, 1
@@ -139,3 +139,24 @@ def _is_worth_splitting(task: Task, function: Function, threads: int) -> bool:
     iterations = task.extents[function.thread_depth] if function.thread_depth < len(task.extents) else math.inf
     saved = function.cost * task.elements * (1 - 1 / max(min(threads, iterations), 1)) - merging
     return function.thread_obstacle is None and (task.is_helper or saved > _WORTH_A_PART)
+
+
+def barriers_before(tasks: Sequence[Task]) -> list[bool]:
+    """For each task, whether threads that share it must first wait for each other.
+
+    Consecutive helper tasks need no barrier as long as each entry falls to the same thread in all of them.
+    """
+    found, last_is_helper = [], False
+    spans: dict[Hashable, set[tuple[int, int]]] = {}  # since the last barrier, by their arrays' keys
+    for task in tasks:
+        own = [(memory.key, span_of(memory)) for memory in task.arguments.values() if isinstance(memory, Memory)]
+        is_shifted = any(
+            span != other and max(span[0], other[0]) < min(span[1], other[1])
+            for key, span in own
+            for other in spans.get(key, ())
+        )
+        found.append(is_shifted or not (task.is_helper and last_is_helper))
+        spans, last_is_helper = {} if found[-1] else spans, task.is_helper
+        for key, span in own:
+            spans.setdefault(key, set()).add(span)
+    return found

@@ -14,6 +14,7 @@ _LANES = 8
 
 class CudaBackend:
     wants_prefetching = has_vectors = False
+    drops_needless_clears = True
 
     def __init__(self, driver: Driver) -> None:
         self._loader, self._device = Loader(driver), driver.properties

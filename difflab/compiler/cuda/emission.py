@@ -136,7 +136,13 @@ class Emitter:
         for carried in loop.carried:
             self._assign(carried.current, self._name(carried.initial), is_constant=False)
         going = "" if loop.condition is None else f" && {self._name(loop.condition)}"
-        going += " && !fault" * bool(going and values_of(loop.body, "fault"))  # it may never turn false after one
+        ends_at_fault = bool(going and values_of(loop.body, "fault"))  # its condition may never turn false after one
+        going += " && !fault" * ends_at_fault
+        # Between barriers all threads must take it alike, also those that had a fault of their own before.
+        sets_fault_aside = ends_at_fault and self._placed.has_barriers and self._nest is None
+        if sets_fault_aside:
+            self._line(f"const int fault_before_{counter} = fault;")
+            self._line("fault = 0;")
         if loop.is_reversed:
             header = f"for (i32 after_{counter} = {stop}; after_{counter} > {start}{going}; --after_{counter})"
         else:
@@ -150,6 +156,8 @@ class Emitter:
                 self._line(f"const {current.type} next_{self._name(current)} = {self._name(carried.updated)};")
             for carried in loop.carried:
                 self._line(f"{self._name(carried.current)} = next_{self._name(carried.current)};")
+        if sets_fault_aside:
+            self._line(f"if (fault_before_{counter}) fault = fault_before_{counter};")
 
     # Statements
 

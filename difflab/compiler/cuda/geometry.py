@@ -28,9 +28,16 @@ def is_quicker_in_blocks(sections: Sequence[Section], rows: int, device: Propert
     calls = calls_in(sections)
     if len(calls) == 1:
         return threads_for(calls[0]) <= device.block
-    work = _OPERATION_TIME * sum(call.function.cost * call.task.elements for call in calls if call.function.depths)
+    work = _OPERATION_TIME * sum(map(_shared_work, calls))
     in_blocks = work * math.ceil(rows / device.multiprocessors)
     return in_blocks <= _KERNEL_TIME * len(sections) + work * rows / device.multiprocessors
+
+
+def _shared_work(call: Call) -> float:
+    """The operations in a mean substep, if threads share them."""
+    task, function, _ = call
+    work = function.cost * task.elements if function.depths else 0
+    return work if task.remainder < 0 else work / task.divisor
 
 
 def threads_for(call: Call) -> int:

@@ -123,10 +123,15 @@ template <class T, int COUNT> INLINE void add_terms(T* place, const Terms<T, COU
     int first = 0;
 #if __CUDA_ARCH__ >= 900
     if constexpr (sizeof(T) == 4 && COUNT == 4)
-        if ((u64)place % 16 == 0)
-            return (void)atomicAdd(known_global<float4>((i64)place), make_float4(each[0], each[1], each[2], each[3]));
+        if ((u64)place % 16 == 0) {
+            atomicAdd(known_global<float4>((i64)place), make_float4(each[0], each[1], each[2], each[3]));
+            return;
+        }
     if constexpr (sizeof(T) == 4 && COUNT >= 2)
-        if ((u64)place % 8 == 0) atomicAdd(known_global<float2>((i64)place), make_float2(each[0], each[1])), first = 2;
+        if ((u64)place % 8 == 0) {
+            atomicAdd(known_global<float2>((i64)place), make_float2(each[0], each[1]));
+            first = 2;
+        }
 #endif
     for (int k = 0; k < COUNT; ++k)
         if (k >= first && each[k] != 0) atomic_add(place + k, each[k]);

@@ -55,8 +55,9 @@ class _Divider:
             if obstacle is not None:
                 obstacles.append(obstacle)
             elif not levels or (loop.is_parallel and not self._has_lanes) or atomic.issuperset(shared):
-                levels += [level] * _may_be_long(loop)
                 atomic.update(shared)
+                if _may_be_long(loop):
+                    levels.append(level)
         if not levels:
             return next(iter(obstacles), "it has one element" if loops else "it is not one loop")
         return Nest(

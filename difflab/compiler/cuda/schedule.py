@@ -43,6 +43,10 @@ class _Part(NamedTuple):
     stack_count: int
     is_cooperative: bool
 
+    def launch(self, table: int, offset: int, count: int) -> Launch:
+        grid, parameters = self.grid, (table, self.first_slot, offset, count)
+        return Launch(self.kernel, grid[:2], grid.block, parameters, self.is_cooperative, may_start_early=True)
+
 
 class _Stacks(NamedTuple):
     words: int  # in each
@@ -147,10 +151,7 @@ class Schedule:
     def _enqueue(self, workspace: _Workspace, parts: Sequence[_Part], length: int, stack_words: int) -> None:
         def launches(offset: int, count: int) -> list[Launch]:
             table = workspace.table.data_ptr()
-            return [
-                Launch(kernel, grid[:2], grid.block, (table, first_slot, offset, count), is_cooperative, True)
-                for kernel, grid, first_slot, _, is_cooperative in parts
-            ]
+            return [part.launch(table, offset, count) for part in parts]
 
         if self.is_small or length <= 1:
             if (length, stack_words) not in workspace.launches:

@@ -3,12 +3,13 @@
 Two tasks share a phase if neither writes what the other uses, or if each such place falls to the same thread in both.
 """
 
+import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from difflab.compiler.cuda.functions import Function
-from difflab.compiler.cuda.ownership import Size, Use
+from difflab.compiler.cuda.ownership import Size
 from difflab.compiler.tasks import Memory, Task, span_of
 
 
@@ -46,63 +47,61 @@ class _Touch(NamedTuple):
     """What a call does with one frame."""
 
     memory: Memory
+    span: tuple[int, int]
     is_written: bool
     division: Hashable | None  # two that are equal give each thread the same part of it
     is_overwritten: bool
 
 
 def sections_of(calls: Sequence[Call]) -> list[Section]:
-    needed = [call for place, call in enumerate(calls) if not _is_overwritten_later(call, calls[place + 1 :])]
-    repeated_from = {
-        call.number - call.task.repetition.length + 1: call.number for call in calls if call.task.repetition is not None
-    }
-    sections, free, repeated, last = list[Section](), list[Call](), list[Call](), 0
-    for call in needed:
-        last = repeated_from.get(call.number, last)
-        if call.number > last and not call.function.has_barriers:
-            free.append(call)
-            continue
-        sections += [Section([phase]) for phase in _phases(free)]
-        free, repeated = [], [*repeated, call]
-        if call.number >= last:
-            sections.append(Section(_phases(repeated), is_repeated=call.number == last))
-            repeated = []
-    return sections + [Section([phase]) for phase in _phases(free)]
+    """A repetition, or a call with barriers of its own, is a section by itself."""
+    touches = {call.number: list(_touches(call)) for call in calls}
+    needed = [call for k, call in enumerate(calls) if not _is_overwritten_later(call, calls[k + 1 :], touches)]
+    runs = {call.number: call.number if call.function.has_barriers else 0 for call in calls}
+    for call in calls:
+        if call.task.repetition is not None:
+            runs |= {call.number - back: call.number for back in range(call.task.repetition.length)}
+    sections = list[Section]()
+    for last, run in itertools.groupby(needed, lambda call: runs[call.number]):
+        phases = _phases(run, touches)
+        if last:
+            sections.append(Section(phases, is_repeated=calls[last - 1].task.repetition is not None))
+        else:
+            sections += [Section([phase]) for phase in phases]
+    return sections
 
 
-def _phases(calls: Sequence[Call]) -> list[Phase]:
+def _phases(calls: Iterable[Call], touches: Mapping[int, Sequence[_Touch]]) -> list[Phase]:
     """Each call goes in the earliest that it can. What prints stays in order."""
-    phases: list[list[Call]] = []
-    earlier: dict[Hashable, list[tuple[_Touch, int]]] = {}  # by their arrays' keys, with their phases
+    phases: dict[int, list[Call]] = {}
+    latest: dict[_Touch, int] = {}  # the last phase that has each
     last_print = 0
     for call in calls:
-        touches = list(_touches(call))
-        after = (
+        own = touches[call.number]
+        earliest = (
             phase + (not _are_divided_alike(touch, other))
-            for touch in touches
-            for other, phase in earlier.get(touch.memory.key, ())
-            if (touch.is_written or other.is_written) and _overlap(touch.memory, other.memory)
+            for touch in own
+            for other, phase in latest.items()
+            if (touch.is_written or other.is_written) and _overlap(touch, other)
         )
-        phase = max(after, default=0)
+        phase = max(earliest, default=0)
         if call.function.templates:
             phase = last_print = max(phase, last_print)
-        phases += [[]] * (phase == len(phases))
-        phases[phase].append(call)
-        for touch in touches:
-            earlier.setdefault(touch.memory.key, []).append((touch, phase))
-    return list(phases)
+        phases.setdefault(phase, []).append(call)
+        latest |= {touch: max(phase, latest.get(touch, 0)) for touch in own}
+    return list(phases.values())
 
 
-def _is_overwritten_later(call: Call, later: Sequence[Call]) -> bool:
+def _is_overwritten_later(call: Call, later: Sequence[Call], touches: Mapping[int, Sequence[_Touch]]) -> bool:
     """Whether it only fills a frame, all of which is stored again before anything else uses it."""
-    own = list(_touches(call)) if call.task.is_helper else []
-    if len(own) != 1 or not own[0].is_overwritten:
+    if not call.task.is_helper or [touch.is_overwritten for touch in touches[call.number]] != [True]:
         return False
+    (filled,) = touches[call.number]
     for other in later:
-        touches = [touch for touch in _touches(other) if _overlap(touch.memory, own[0].memory)]
-        if touches:
+        meeting = [touch for touch in touches[other.number] if _overlap(touch, filled)]
+        if meeting:
             is_due = other.task.remainder < 0 or other.task.divisor == 1 or _when(other.task) == _when(call.task)
-            return is_due and all(touch.is_overwritten and touch.memory == own[0].memory for touch in touches)
+            return is_due and all(touch.is_overwritten and touch.memory == filled.memory for touch in meeting)
     return False
 
 
@@ -110,9 +109,8 @@ def _when(task: Task) -> tuple[int, int]:
     return task.divisor, task.remainder
 
 
-def _overlap(first: Memory, second: Memory) -> bool:
-    (start, end), (other_start, other_end) = span_of(first), span_of(second)
-    return first.key == second.key and max(start, other_start) < min(end, other_end)
+def _overlap(first: _Touch, second: _Touch) -> bool:
+    return first.span[0] < second.span[1] and second.span[0] < first.span[1] and first.memory.key == second.memory.key
 
 
 def _are_divided_alike(first: _Touch, second: _Touch) -> bool:
@@ -120,23 +118,23 @@ def _are_divided_alike(first: _Touch, second: _Touch) -> bool:
 
 
 def _touches(call: Call) -> Iterator[_Touch]:
-    for name, use in call.function.uses.items():
-        memory = call.task.arguments[name]
+    task, function, _ = call
+    extents = [_number(task, size) for size in function.extents]
+    for name, use in function.uses.items():
+        memory, sizes = task.arguments[name], [_number(task, size) for size in use.sizes or ()]
         assert isinstance(memory, Memory)
-        yield _Touch(memory, use.is_written, *_division(call, use, memory))
+        share = _share_of_an_element(sizes, extents) if function.depths else memory.length
+        division = None if share is None else (task.code.options.across_environments, share)
+        is_overwritten = use.is_overwritten and share is not None and extents[0] == sizes[0]
+        yield _Touch(memory, span_of(memory), use.is_written, division, is_overwritten)
 
 
-def _division(call: Call, use: Use, memory: Memory) -> tuple[Hashable | None, bool]:
-    """Whether the threads are lanes, and how many entries fall to each in turn. Then, whether all are overwritten."""
-    has_lanes = call.task.code.options.across_environments
-    if not call.function.depths:
-        return (has_lanes, memory.length), False
-    sizes = [_number(call.task, size) for size in use.sizes or ()]
-    extents = [_number(call.task, size) for size in call.function.extents]
+def _share_of_an_element(sizes: Sequence[int | None], extents: Sequence[int | None]) -> int | None:
+    """How many entries of an array each has, if those follow each other without a gap."""
     known = [size for size in sizes if size is not None]
     if not sizes or known != sizes or extents[1:] != sizes[1 : len(extents)]:
-        return None, False
-    return (has_lanes, math.prod(known[len(extents) :])), use.is_overwritten and extents[0] == sizes[0]
+        return None
+    return math.prod(known[len(extents) :])
 
 
 def _number(task: Task, size: Size | None) -> int | None:
