@@ -39,6 +39,6 @@ class Backend(Hashable, Protocol):
         """Into how many tasks its outermost loops can be parted, so that threads may wait for each other between."""
 
     def schedule(
-        self, tasks: Sequence[Task], keys: Sequence[Hashable], rows: int, lanes: int, threads: int, is_backwards: bool
+        self, tasks: Sequence[Task], keys: Sequence[Hashable], rows: int, threads: int, is_backwards: bool
     ) -> Schedule:
-        """A row is an environment, or a block of so many `lanes`. Each run gives a word for each of `keys`."""
+        """A row is an environment, or a block of them. Each run gives a word for each of `keys`."""

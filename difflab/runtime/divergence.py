@@ -36,7 +36,7 @@ def check_finite(name: str, values: Tensor, clock: int) -> None:
 
 def within(tensors: Iterable[Tensor], limit: float = math.inf) -> bool:
     """Whether every value is a number of magnitude below `limit`. Waits for the device once."""
-    floats = [t.detach() if t.requires_grad else t for t in tensors if t.is_floating_point() and t.numel()]
+    floats = [t.detach() for t in tensors if t.is_floating_point() and t.numel()]
     extremes = [end for tensor in floats for end in torch.aminmax(tensor)]
     values = torch.stack(extremes).tolist() if floats and floats[0].is_cuda else map(Tensor.item, extremes)
     return all(abs(value) < limit for value in values)

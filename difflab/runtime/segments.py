@@ -40,7 +40,7 @@ class Pass:
         for is_native, group in itertools.groupby(items, lambda item: isinstance(item, Task)):
             if is_native:
                 tasks = [task for task in group if isinstance(task, Task)]
-                schedule = layout.backend.schedule(tasks, keys, layout.rows, layout.lanes, threads, is_backwards)
+                schedule = layout.backend.schedule(tasks, keys, layout.rows, threads, is_backwards)
                 self._segments.append(_logged(schedule, tasks))
             else:
                 self._segments += [task for task in group if isinstance(task, HostTask)]

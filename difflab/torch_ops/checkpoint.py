@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from difflab.interrupts import uninterrupted
+from difflab.torch_internals import is_in_forward_mode
 
 Result = TypeVar("Result")
 
@@ -21,6 +22,8 @@ def recomputed(segment: Callable[[], Result], inputs: Sequence[Tensor], modules:
     parts = [part for module in modules for part in module.modules()]
     before = _snapshot(parts)
     watched = [*inputs, *(parameter for module in modules for parameter in module.parameters())]
+    if is_in_forward_mode():  # in which torch 2.11 cannot save them
+        watched = [tensor.detach() for tensor in watched]
     is_running = False
 
     def run(*_: Tensor) -> Result:

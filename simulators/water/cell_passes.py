@@ -1,8 +1,9 @@
 """The op of `passes.py` for a GPU, whose threads share the cells of each pass, and then wait for each other.
 
-The work arrays `x` and `y` are (batch, layers, rows, columns).
+The work arrays `x` and `y` are (batch, layers, rows, columns), with spare rows whose values reach no cell.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,33 +14,42 @@ from difflab.language import Array, Static, Value, func, ti
 from difflab.simulators.water.passes import read_weights, results_shape, weigh_terms
 from difflab.simulators.water.physics import source_of
 
+_STRIP = 4  # rows that one thread takes at once, so that it has many loads under way
+
 
 @func
-def _neighbour(x: Static, pool: Value, layer: Static, i: Value, j: Value, boundary: Static) -> Value:
-    row, column = source_of(i, x.shape[2], boundary), source_of(j, x.shape[3], boundary)
-    is_open = ((row == i) & (column == j)) | ti.static(boundary != "fixed")
+def _read_cell(x: Static, pool: Value, layer: Static, place: Value, size: Value, boundary: Static) -> Value:
+    row, column = source_of(place[0], size[0], boundary), source_of(place[1], size[1], boundary)
+    is_open = ((row == place[0]) & (column == place[1])) | ti.static(boundary != "fixed")
     return ti.select(is_open, x[pool, layer, row, column], 0)
 
 
 @func
-def _read_terms(x: Static, y: Static, pool: Value, layer: Static, i: Value, j: Value, boundary: Static) -> Value:
-    own = x[pool, layer, i, j]
-    vertical = _neighbour(x, pool, layer, i - 1, j, boundary) + _neighbour(x, pool, layer, i + 1, j, boundary)
-    horizontal = _neighbour(x, pool, layer, i, j - 1, boundary) + _neighbour(x, pool, layer, i, j + 1, boundary)
-    return ti.Vector([own, y[pool, layer, i, j] - own, vertical + horizontal - 4 * own])
+def _read_terms(x: Static, y: Static, pool: Value, layer: Static, place: Value, size: Value, boundary: Static) -> Value:
+    own, up, down, left, right = [
+        _read_cell(x, pool, layer, place + ti.Vector(step), size, boundary)
+        for step in ti.static(((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)))
+    ]
+    return ti.Vector([own, y[pool, layer, place[0], place[1]] - own, (up + down) + (left + right) - 4 * own])
 
 
 @func
-def _run_pass(x: Static, y: Static, weights: Static, count: Value, layers: Static, boundary: Static) -> None:
-    for pool, i, j in ti.ndrange(x.shape[0], x.shape[2], x.shape[3]):
-        terms = ti.Matrix.rows([_read_terms(x, y, pool, layer, i, j, boundary) for layer in range(layers)])
-        values = weigh_terms(read_weights(weights, pool, count, layers), terms)
-        for layer in ti.static(range(layers)):
-            y[pool, layer, i, j] = values[layer]
+def _run_pass(
+    x: Static, y: Static, size: Value, weights: Static, count: Value, layers: Static, boundary: Static
+) -> None:
+    for pool, strip, j in ti.ndrange(x.shape[0], x.shape[2] // _STRIP, size[1]):
+        own, values = read_weights(weights, pool, count, layers), ti.Matrix.zero(float, _STRIP, layers)
+        for k in ti.static(range(_STRIP)):
+            place = ti.Vector([_STRIP * strip + k, j])
+            terms = ti.Matrix.rows([_read_terms(x, y, pool, layer, place, size, boundary) for layer in range(layers)])
+            values[k, :] = weigh_terms(own, terms)
+        for k, layer in ti.static(ti.ndrange(_STRIP, layers)):
+            y[pool, layer, _STRIP * strip + k, j] = values[k, layer]
 
 
 def _work_shape(weights: Tensor, *inputs: Any) -> Sequence[int]:
-    return *weights.shape[:2], *inputs[-1].shape[2:]
+    rows, columns = inputs[-1].shape[2:]
+    return *weights.shape[:2], _STRIP * math.ceil(rows / _STRIP) + 1, columns
 
 
 @dl.op(
@@ -61,7 +71,7 @@ def _run_frames(
     y_results: Array,
 ) -> None:
     for frame in range(frames):
-        batch, rows, columns, passes = x.shape[0], x.shape[2], x.shape[3], weights.shape[2]
+        batch, rows, columns, passes = x.shape[0], x_inputs.shape[2], x_inputs.shape[3], weights.shape[2]
         given, kept = x_inputs.shape[0] - 1 - frame, frame - (frames - kept_frames)
         if given >= 0:
             for pool, i, j in ti.ndrange(batch, rows, columns):
@@ -69,9 +79,9 @@ def _run_frames(
                 y[pool, 0, i, j] = y[pool, 0, i, j] + y_inputs[given, pool, i, j]
         for count in range(passes):
             if count % 2 == 0:
-                _run_pass(x, y, weights, count, layers, boundary)
+                _run_pass(x, y, ti.Vector([rows, columns]), weights, count, layers, boundary)
             else:
-                _run_pass(y, x, weights, count, layers, boundary)
+                _run_pass(y, x, ti.Vector([rows, columns]), weights, count, layers, boundary)
         if passes % 2 == 0:
             for pool, layer, i, j in ti.ndrange(batch, layers, rows, columns):
                 x[pool, layer, i, j], y[pool, layer, i, j] = y[pool, layer, i, j], x[pool, layer, i, j]

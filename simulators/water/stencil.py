@@ -107,7 +107,8 @@ class Stencil(dl.Operation):
         """(batch, passes, 3), or their derivative `by` a parameter. A middle pass joins two substeps' kicks."""
         dt, batch, tables = 1 / self.substeps, p.action.shape[1], []
         decay = torch.exp(p.damping / (-2 * self.substeps))
-        for d, courant in zip(decay.expand(batch).tolist(), p.courant.expand(batch).tolist(), strict=True):
+        distinct = batch if max(decay.numel(), p.courant.numel()) > 1 else 1
+        for d, courant in zip(decay.expand(distinct).tolist(), p.courant.expand(distinct).tolist(), strict=True):
             k = courant**2 * dt / 2  # with d, the kick and the decay of half a substep
             factor, table = {
                 None: (1, [[1 + dt * d, dt * d, dt * k], [1, -d * d, dt * (1 + d * d) * k], [0, -d / dt, d * k]]),
@@ -119,6 +120,7 @@ class Stencil(dl.Operation):
         if by is None and p.action.dtype == torch.float32:
             # Where a = 1 + b must hold, rounding them apart would push level water ever higher.
             weights[:, :, :2] = np.round(weights[:, :, :2] * 2**22) / 2**22
+        weights = weights if distinct == batch else weights.repeat(batch, axis=0)
         return weights.repeat([1, every * self.substeps - 1, 1], axis=1)
 
 

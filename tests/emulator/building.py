@@ -38,16 +38,13 @@ def threads_library(flags):
 def kernel_library(text, flags):
     """Each long function is compiled apart, and so only once for all the kernels that call it."""
     header, options = _read("threads.h", "host.h"), (*flags, f"-Werror=stack-usage={_STACK_BYTES * 7 // 8}")
-    functions = [f"{_start_of(text)}#undef TASK\n#define TASK\n{own[0]}" for own in _LONG_FUNCTION.finditer(text)]
+    functions = [
+        f"{kernel_source([]).text}#undef TASK\n#define TASK\n{own[0]}" for own in _LONG_FUNCTION.finditer(text)
+    ]
     rest = _LONG_FUNCTION.sub(r"int \1(Run*, const i64*);", text)
     linking = "-shared", "-Wl,-Bsymbolic,--allow-multiple-definition"  # each part defines `advance`
     parts = [(header + function, (*options, "-c")) for function in functions]
     return _loaded(_compiled(header + rest, (*options, *linking), parts), ctypes.RTLD_LOCAL)
-
-
-def _start_of(text):
-    """An empty kernel, with as many lanes as this one."""
-    return kernel_source([], lanes=int(re.search(r"#define LANES (\d+)", text)[1])).text
 
 
 def _read(*names):

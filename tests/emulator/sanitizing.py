@@ -1,6 +1,8 @@
 """Runs built-ins on a real GPU, in both schedules and with lanes, for NVIDIA's sanitizer to watch.
 
-compute-sanitizer --kernel-name kns=difflab python -m tests.emulator.sanitizing [NAME ...]
+compute-sanitizer --report-api-errors no --kernel-name kns=difflab python -m tests.emulator.sanitizing [NAME ...]
+
+The only errors of the API are those of `cuda-bindings`, which asks a driver for every function that a later one has.
 """
 
 import argparse

@@ -67,7 +67,7 @@ class Contract(SimulatorContract):
         noise = [torch.randn(batch, n, *shape, dtype=torch.float64) for shape in ([d], [d], [d, d], [d, d])]
         F = torch.eye(d) + 0.02 * noise[3]
         volume = sim.default_volume.cpu() * (0.9 + 0.2 * torch.rand(batch, n, dtype=torch.float64))
-        return {"x": x + 0.004 * noise[0], "v": 0.1 * noise[1] - 0.1, "C": noise[2], "F": F, "volume": volume}
+        return {"x": (x + 0.004 * noise[0]).abs(), "v": 0.1 * noise[1] - 0.1, "C": noise[2], "F": F, "volume": volume}
 
     def reference(self, sim, state, action, p):
         for number in range(sim.substeps):

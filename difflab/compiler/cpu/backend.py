@@ -1,16 +1,15 @@
 """The back end for this machine's processor."""
 
-from collections.abc import Hashable, Sequence
-
 from difflab.compiler.cpu import functions, launcher, machine
 from difflab.compiler.cpu.schedule import Schedule
-from difflab.compiler.tasks import Code, Task
+from difflab.compiler.tasks import Code
 
 
 class CpuBackend:
     wants_prefetching = has_vectors = True
     drops_needless_clears = False
     thread_count = staticmethod(launcher.thread_count)
+    schedule = staticmethod(Schedule)
 
     def lanes(self, precision: str, batch: int) -> int:
         width = machine.lanes(precision)
@@ -18,8 +17,3 @@ class CpuBackend:
 
     def loop_count(self, code: Code) -> int:
         return functions.function_of(code.with_loop(0)).loop_count
-
-    def schedule(
-        self, tasks: Sequence[Task], keys: Sequence[Hashable], rows: int, lanes: int, threads: int, is_backwards: bool
-    ) -> Schedule:
-        return Schedule(tasks, keys, rows, threads, is_backwards)

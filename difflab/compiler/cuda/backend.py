@@ -9,7 +9,6 @@ from difflab.compiler.cuda.schedule import Schedule
 from difflab.compiler.tasks import Code, Task
 
 _ENVIRONMENTS_PER_MULTIPROCESSOR = 4  # up to so many, each is better off with a block of its own
-_LANES = 8
 
 
 class CudaBackend:
@@ -23,16 +22,12 @@ class CudaBackend:
         return self._device.useful_blocks * self._device.block
 
     def lanes(self, precision: str, batch: int) -> int:
-        return (
-            min(_LANES, self._device.warp)
-            if batch > _ENVIRONMENTS_PER_MULTIPROCESSOR * self._device.multiprocessors
-            else 0
-        )
+        return self._device.warp if batch > _ENVIRONMENTS_PER_MULTIPROCESSOR * self._device.multiprocessors else 0
 
     def loop_count(self, code: Code) -> int:
         return function_of(code.with_loop(0)).loop_count
 
     def schedule(
-        self, tasks: Sequence[Task], keys: Sequence[Hashable], rows: int, lanes: int, threads: int, is_backwards: bool
+        self, tasks: Sequence[Task], keys: Sequence[Hashable], rows: int, threads: int, is_backwards: bool
     ) -> Schedule:
-        return Schedule(self._loader, tasks, keys, rows, lanes, threads == 1, is_backwards)
+        return Schedule(self._loader, tasks, keys, rows, threads == 1, is_backwards)

@@ -24,7 +24,7 @@ def template_key(template: str) -> int:
 
 class Emitter:
     def __init__(self, code: Block, placed: Placement, has_lanes: bool, faults: Sequence[Fault]) -> None:
-        """If it `has_lanes`, each of so many neighbouring threads has an environment of its own."""
+        """If it `has_lanes`, each thread of a warp has an environment of its own."""
         self._code, self._placed, self._has_lanes, self._may_fuse = code, placed, has_lanes, is_smooth(code)
         self._fault_codes = {fault: number for number, fault in enumerate(faults, 1)}
         self.numbers = {value.detail: value.type for value in values_of(code, "argument")}
@@ -61,10 +61,10 @@ class Emitter:
         for place, type in enumerate(self.numbers.values()):
             yield f"({type})bits_as<f64>(arguments[{place}])" if is_float(type) else f"({type})arguments[{place}]"
         for place, array in enumerate(self.memories.values(), len(self.numbers)):
-            yield f"global<{array.type}>(arguments[{place}]){' + threadIdx.x % LANES' * array.is_wide}"
+            yield f"global<{array.type}>(arguments[{place}]){' + threadIdx.x % WARP' * array.is_wide}"
 
     def _body(self) -> None:
-        lanes = " / LANES" * self._has_lanes
+        lanes = " / WARP" * self._has_lanes
         self._line(f"const u32 worker = thread_in_row(){lanes}, workers = threads_in_row(){lanes};")
         if not self._nests:
             self._line("if (worker != 0) return 0;")
@@ -117,8 +117,7 @@ class Emitter:
             start, stop = self._name(loop.start), self._name(loop.stop)
             self._line(f"const u32 {extent} = {stop} > {start} ? (u32){stop} - (u32){start} : 0;")
         total = " * ".join(f"(u64){extent}" for extent in extents)
-        with self._scope(f"for (u64 element = worker; element < {total}; element += workers)"):
-            self._line("u64 rest = element;")
+        with self._elements(total):
             for level, loop in reversed(list(enumerate(nest.loops))):
                 number = f"take_digit(rest, {extents[level]})" if level else "rest"
                 self._line(f"const i32 {self._name(loop.counter)} = (u32){self._name(loop.start)} + (u32)({number});")
@@ -127,6 +126,20 @@ class Emitter:
             self._nest = None
         if self._placed.has_barriers:
             self._line("barrier(run);")
+
+    @contextlib.contextmanager
+    def _elements(self, total: str) -> Iterator[None]:
+        """Those of this thread, each as `rest`."""
+        run = self._placed.run
+        with self._scope(f"for (u64 element = worker; element * {run} < {total}; element += workers)"):
+            if run == 1:
+                self._line("u64 rest = element;")
+                yield
+                return
+            self._line("#pragma unroll")
+            with self._scope(f"for (int entry = 0; entry < {run}; ++entry)"):
+                self._line(f"const u64 rest = element * {run} + entry;")
+                yield
 
     def _loop(self, loop: Loop) -> None:
         if self._nest is not None and loop in self._nest.loops:
@@ -223,7 +236,7 @@ class Emitter:
             end = 1 + max(offset for offset in terms if offset < start + _MOST_TERMS)
             listed = ", ".join(terms.pop(offset, "0") for offset in range(start, end))
             first = writes[start]
-            self._line(f"add_by_warp(&{self._element(first)}, Terms<{first.type}, {end - start}>{{{listed}}});")
+            self._line(f"add_shared(&{self._element(first)}, Terms<{first.type}, {end - start}>{{{listed}}});")
 
     def _is_shared(self, write: Value) -> bool:
         return self._nest is not None and write.detail.array.memory in self._nest.atomic
@@ -235,7 +248,7 @@ class Emitter:
         self._line(f"{{ const i64 words[] = {{{', '.join(words)}}}; print_words(run, words, {len(words)}); }}")
 
     def _element(self, access: Value) -> str:
-        array, width = access.detail.array, " * LANES" * access.detail.array.is_wide
+        array, width = access.detail.array, " * WARP" * access.detail.array.is_wide
         return (
             f"({self._inputs[array.memory]} + (i64){self._name(access.args[0])}{width})[{access.detail.offset}{width}]"
         )

@@ -28,6 +28,7 @@ class Function:
     loop_count: int  # of the functions that make up its kernel
     depths: Sequence[int]  # of the loops that threads divide
     extents: Sequence[Size | None]  # of those
+    run: int  # of consecutive iterations, for one thread
     has_barriers: bool
     thread_obstacle: str | None
     stack_count: int
@@ -37,27 +38,27 @@ class Function:
 _loaded = weakref.WeakValueDictionary[str, Function]()
 
 
-def function_of(code: Code, divides_within: bool = False) -> Function:
-    """If it `divides_within`, threads share its inner loops instead of its outermost."""
+def function_of(code: Code, divides_within: bool = False, run: int = 1) -> Function:
+    """If it `divides_within`, threads share its inner loops instead of its outermost. `run` is a `Placement`'s."""
     options = code.options._replace(
         depths=(), split_depth=0, short_depths=(), masks_the_rest=False
     )  # which are for a CPU
-    description = f"CUDA {code.key, options, divides_within!r}"
+    description = f"CUDA {code.key, options, divides_within, run!r}"
     function = _loaded.get(description)
     if function is None:
-        body, facts = cache.fetch(description, lambda: _written(code, divides_within))
+        body, facts = cache.fetch(description, lambda: _written(code, divides_within, run))
         facts["uses"] = {memory: Use(*use) for memory, use in facts["uses"].items()}
         name = f"function_{hashlib.sha256(body).hexdigest()[:16]}"
         function = _loaded[description] = Function(name, body.decode().replace(NAME, name), **facts)
     return code.keep(function)
 
 
-def _written(code: Code, divides_within: bool) -> cache.Entry:
+def _written(code: Code, divides_within: bool, run: int) -> cache.Entry:
     """Its text, and the other fields of its `Function`."""
     block, options = finish(code.build(), {}), code.options
     loop_count = 1 if options.loop is None else keep_loop(block, options.loop)
     placed = place_within(block) if divides_within else place(block, options.is_parallel, options.across_environments)
-    emitter = Emitter(block, placed, options.across_environments, code.faults or faults_of(block))
+    emitter = Emitter(block, placed._replace(run=run), options.across_environments, code.faults or faults_of(block))
     return emitter.text().encode(), {
         "numbers": list(emitter.numbers),
         "uses": uses_of(block, placed),
@@ -65,6 +66,7 @@ def _written(code: Code, divides_within: bool) -> cache.Entry:
         "loop_count": loop_count,
         "depths": max((nest.depths for nest in placed.nests), key=sum, default=()),
         "extents": extents_of(placed),
+        "run": run,
         "has_barriers": placed.has_barriers,
         "thread_obstacle": placed.obstacle,
         "stack_count": len(emitter.stacks),

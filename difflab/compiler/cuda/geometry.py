@@ -10,6 +10,7 @@ from difflab.compiler.cuda.sections import Call, Section
 
 # Measured on an H100, in nanoseconds: of a kernel's start within a graph, and of an operation on a multiprocessor.
 _KERNEL_TIME, _OPERATION_TIME = 1200, 0.02
+_ENTRIES_PER_HELPER = 8
 _MOST_GRID_ROWS = 2**16 - 1
 
 
@@ -40,17 +41,24 @@ def _shared_work(call: Call) -> float:
     return work if task.remainder < 0 else work / task.divisor
 
 
+def has_lanes(calls: Sequence[Call]) -> bool:
+    return any(call.task.code.options.across_environments for call in calls)
+
+
 def threads_for(call: Call) -> int:
     """Roughly how many threads could share a task in one environment."""
     extents = call.task.extents or [call.task.elements]
-    return int(math.prod(extents[depth] for depth in call.function.depths if depth < len(extents)))
+    return int(math.prod(extents[depth] for depth in call.function.depths if depth < len(extents))) // call.function.run
 
 
-def grid_for(calls: Sequence[Call], rows: int, lanes: int, device: Properties, is_one_block: bool) -> Grid:
+def grid_for(calls: Sequence[Call], rows: int, device: Properties, is_one_block: bool) -> Grid:
     """If it `is_one_block`, a row has no more than that."""
-    # Stages decide, if there are any. A helper task is short, and its elements already count each lane.
-    stages = [(lanes or 1) * threads_for(call) for call in calls if not call.task.is_helper]
-    wanted = max([*stages, *(threads_for(call) // (8 if stages else 1) for call in calls), 1])
+    lanes = device.warp if has_lanes(calls) else 1
+    # A helper task is short, and its elements already count each lane. So it asks only for threads that would be idle.
+    stages = [lanes * threads_for(call) for call in calls if not call.task.is_helper]
+    helping = max((threads_for(call) for call in calls if call.task.is_helper), default=0)
+    idle = 0 if is_one_block and stages else device.multiprocessors * device.block // rows
+    wanted = max([*stages, helping // _ENTRIES_PER_HELPER, min(helping, idle), 1])
     if is_one_block:  # where the rows fill the device, more threads for each would only wait at barriers
         wanted = min(wanted, max(device.useful_blocks * device.warp // rows, 1))
     # A small scene is spread over all multiprocessors, each of which then has fewer loads and stores to make.

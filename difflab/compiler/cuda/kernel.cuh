@@ -1,9 +1,8 @@
 // What every kernel starts with. The compiler is given WARP and BLOCK, the threads in a warp and at most in a block.
-// Before this text, a kernel defines its name KERNEL, its numbers of SLOTS and LANES, whether it HAS_TIME_INSIDE, and
-// whether it IS_ONE_PASS of one task over each row. After it, it defines `run_substep`.
+// Before this text, a kernel defines its name KERNEL, its number of SLOTS, whether it HAS_TIME_INSIDE, and whether it
+// IS_ONE_PASS of one task over each row. After it, it defines `run_substep`.
 //
-// A row is one environment, or several as the lanes of neighbouring threads.
-// The blocks that have one blockIdx.y share a row.
+// A row is one environment, or a warp's worth of them as lanes. The blocks that have one blockIdx.y share a row.
 
 typedef bool u1;
 typedef signed char i8;
@@ -138,7 +137,9 @@ template <class T, int COUNT> INLINE void add_terms(T* place, const Terms<T, COU
 }
 
 // Atomic sums to one place take turns. So where neighbouring threads have the same, the first adds for them all.
-template <class T, int COUNT> static __device__ __noinline__ void add_by_warp(T* place, Terms<T, COUNT> terms) {
+// A small scene makes too few for that to pay.
+template <class T, int COUNT> INLINE void add_shared(T* place, Terms<T, COUNT> terms) {
+    if (HAS_TIME_INSIDE) return add_terms(place, terms);
     const u32 active = __activemask(), lane = threadIdx.x % WARP;
     const bool follows = __shfl_up_sync(active, (u64)place, 1) == (u64)place && (active << 1 >> lane & 1);
     const int followers = __ffs(~(__ballot_sync(active, follows) >> lane >> 1)) - 1;

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from difflab.compiler.cuda.sections import Call, Section
 
 _MOST_LOADED = 2048  # arguments in shared memory, unless one section needs more. That leaves space for many blocks.
+_MOST_INLINED_LINES = 4000
 
 
 class Source(NamedTuple):
@@ -27,20 +28,16 @@ def slot_count(sections: Sequence[Section]) -> int:
     return sum(call.slot_count for call in calls_in(sections))
 
 
-def kernel_source(sections: Sequence[Section], has_time_inside: bool = False, lanes: int = 0) -> Source:
-    """A function that several tasks use, or one among many, is compiled apart: that takes far less time."""
+def kernel_source(sections: Sequence[Section], has_time_inside: bool = False) -> Source:
     calls, batches = calls_in(sections), list(_batches(sections))
-    functions = {call.function.name: call.function.text for call in calls}
-    is_inlined, name = len(calls) == 1, _kernel_name(calls)
+    is_one_pass, name = len(calls) == 1 and not has_time_inside and not sections[0].has_barriers, _kernel_name(calls)
     lines = [
         f"#define KERNEL {name}",
         f"#define SLOTS {max(map(slot_count, batches), default=0)}",
-        f"#define LANES {lanes or 1}",
         f"#define HAS_TIME_INSIDE {int(has_time_inside)}",
-        f"#define IS_ONE_PASS {int(is_inlined and not has_time_inside and not sections[0].has_barriers)}",
+        f"#define IS_ONE_PASS {int(is_one_pass)}",
         _header(),
-        f"#define TASK {'INLINE' if is_inlined else 'static __device__ __noinline__'}",
-        *functions.values(),
+        *_definitions(calls),
         "INLINE bool run_substep(const Moment& at) {",
     ]
     first_slot = 0
@@ -49,6 +46,13 @@ def kernel_source(sections: Sequence[Section], has_time_inside: bool = False, la
         lines += (f"  {line}" for line in _batch_lines(batch))
         first_slot += slot_count(batch)
     return Source(name, "\n".join([*lines, "  return true;", "}", ""]))
+
+
+def _definitions(calls: Sequence[Call]) -> Iterator[str]:
+    """A call takes as long as a short function. But NVRTC takes far longer over one long function than over several."""
+    is_short = len(calls) == 1 or sum(call.function.text.count("\n") for call in calls) <= _MOST_INLINED_LINES
+    yield f"#define TASK {'INLINE' if is_short else 'static __device__ __noinline__'}"
+    yield from dict.fromkeys(call.function.text for call in calls)
 
 
 def _kernel_name(calls: Sequence[Call]) -> str:

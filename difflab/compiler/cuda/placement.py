@@ -23,6 +23,7 @@ class Placement(NamedTuple):
     nests: Sequence[Nest] = ()
     obstacle: str | None = None
     has_barriers: bool = False  # one after each nest
+    run: int = 1  # so many consecutive iterations fall to one thread. It must divide their number.
 
 
 def place(code: Block, is_vouched: bool, has_lanes: bool) -> Placement:

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from difflab.compiler.cuda import geometry
 from difflab.compiler.cuda.arguments import ArgumentTable, Header
+from difflab.compiler.cuda.calls import calls_of
 from difflab.compiler.cuda.driver import Kernel, Launch, Resource
 from difflab.compiler.cuda.emission import STACK_IS_FULL, template_key
-from difflab.compiler.cuda.functions import function_of
 from difflab.compiler.cuda.geometry import Grid
 from difflab.compiler.cuda.kernels import calls_in, kernel_source, slot_count
 from difflab.compiler.cuda.loading import Loader
-from difflab.compiler.cuda.sections import Call, Section, sections_of
+from difflab.compiler.cuda.sections import Section, sections_of
 from difflab.compiler.ir.nodes import STACK_FAULT
 from difflab.compiler.printing import print_words
 from difflab.compiler.tasks import StackOutgrownError, Stop, Task, decode_stop
@@ -31,7 +31,6 @@ from difflab.compiler.tasks import StackOutgrownError, Stop, Task, decode_stop
 _MOST_REPLAYS, _MOST_GRAPH_KERNELS = 8, 2**12
 _FIRST_STACK_WORDS, _STACK_GROWTH, _MOST_STACK_WORDS = 2**6, 8, 2**29  # the last for all threads together
 _LOG_WORDS = 2**20
-_WORTH_BARRIERS = 64  # times the threads
 
 
 class _Part(NamedTuple):
@@ -73,16 +72,15 @@ class Schedule:
         tasks: Sequence[Task],
         keys: Sequence[Hashable],
         rows: int,
-        lanes: int,
         is_in_order: bool,
         is_backwards: bool,
     ) -> None:
         """Each run gives a word for each of `keys`. If it `is_in_order`, one row runs after another."""
         self._loader, self._driver = loader, loader.driver
         self._tasks, self._rows, self._is_backwards = tasks, rows, is_backwards
-        self._lanes, self._calls = lanes, [_call_of(task, number) for number, task in enumerate(tasks, 1)]
+        self._calls = calls_of(tasks)
         sections = sections_of(self._calls)
-        needs_blocks = is_in_order or lanes > 0
+        needs_blocks = is_in_order or geometry.has_lanes(self._calls)
         self.is_small = needs_blocks or geometry.is_quicker_in_blocks(sections, rows, self._driver.properties)
         self._parts = self._load([sections] if self.is_small else [[section] for section in sections], is_in_order)
         self._table = ArgumentTable(
@@ -94,10 +92,10 @@ class Schedule:
 
     def _load(self, kernels: Sequence[Sequence[Section]], is_in_order: bool) -> list[_Part]:
         parts, first_slot = [], 0
-        sources = [kernel_source(sections, self.is_small, self._lanes) for sections in kernels]
+        sources = [kernel_source(sections, self.is_small) for sections in kernels]
         for sections, kernel in zip(kernels, self._loader.load_all(sources), strict=True):
             calls = calls_in(sections)
-            grid = geometry.grid_for(calls, self._rows, self._lanes, self._driver.properties, self.is_small)
+            grid = geometry.grid_for(calls, self._rows, self._driver.properties, self.is_small)
             if self.is_small and not is_in_order:
                 grid = geometry.with_rows_resident(
                     grid, functools.partial(self._driver.resident_blocks, kernel), self._driver.properties
@@ -190,16 +188,6 @@ class Schedule:
             threads = f"one thread for each environment, since {function.thread_obstacle}"
         lanes = "lanes across environments; and " * task.code.options.across_environments
         return f"{lanes}{threads}; in {'the one kernel of its launch' if self.is_small else 'a graph'}"
-
-
-def _call_of(task: Task, number: int) -> Call:
-    """Threads divide its inner loops if far more of them then have work."""
-    plain = Call(task, function_of(task.code), number)
-    enough = _WORTH_BARRIERS * max(geometry.threads_for(plain), 1)
-    if task.code.options.across_environments or math.prod(task.extents) < enough:
-        return plain
-    within = Call(task, function_of(task.code, divides_within=True), number)
-    return within if geometry.threads_for(within) >= enough else plain
 
 
 def _stacks_for(parts: Sequence[_Part], words: int) -> _Stacks:

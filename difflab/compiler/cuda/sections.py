@@ -5,7 +5,7 @@ Two tasks share a phase if neither writes what the other uses, or if each such p
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from difflab.compiler.cuda.functions import Function
@@ -43,19 +43,20 @@ class Section(NamedTuple):
         return self.is_repeated or any(call.function.has_barriers for call in self.calls)
 
 
-class _Touch(NamedTuple):
+class Touch(NamedTuple):
     """What a call does with one frame."""
 
     memory: Memory
     span: tuple[int, int]
     is_written: bool
-    division: Hashable | None  # two that are equal give each thread the same part of it
+    has_lanes: bool
+    part: int | None  # so many entries fall to each thread in turn, if that is how they are divided
     is_overwritten: bool
 
 
 def sections_of(calls: Sequence[Call]) -> list[Section]:
     """A repetition, or a call with barriers of its own, is a section by itself."""
-    touches = {call.number: list(_touches(call)) for call in calls}
+    touches = {call.number: list(touches_of(call)) for call in calls}
     needed = [call for k, call in enumerate(calls) if not _is_overwritten_later(call, calls[k + 1 :], touches)]
     runs = {call.number: call.number if call.function.has_barriers else 0 for call in calls}
     for call in calls:
@@ -71,10 +72,10 @@ def sections_of(calls: Sequence[Call]) -> list[Section]:
     return sections
 
 
-def _phases(calls: Iterable[Call], touches: Mapping[int, Sequence[_Touch]]) -> list[Phase]:
+def _phases(calls: Iterable[Call], touches: Mapping[int, Sequence[Touch]]) -> list[Phase]:
     """Each call goes in the earliest that it can. What prints stays in order."""
     phases: dict[int, list[Call]] = {}
-    latest: dict[_Touch, int] = {}  # the last phase that has each
+    latest: dict[Touch, int] = {}  # the last phase that has each
     last_print = 0
     for call in calls:
         own = touches[call.number]
@@ -92,7 +93,7 @@ def _phases(calls: Iterable[Call], touches: Mapping[int, Sequence[_Touch]]) -> l
     return list(phases.values())
 
 
-def _is_overwritten_later(call: Call, later: Sequence[Call], touches: Mapping[int, Sequence[_Touch]]) -> bool:
+def _is_overwritten_later(call: Call, later: Sequence[Call], touches: Mapping[int, Sequence[Touch]]) -> bool:
     """Whether it only fills a frame, all of which is stored again before anything else uses it."""
     if not call.task.is_helper or [touch.is_overwritten for touch in touches[call.number]] != [True]:
         return False
@@ -109,24 +110,25 @@ def _when(task: Task) -> tuple[int, int]:
     return task.divisor, task.remainder
 
 
-def _overlap(first: _Touch, second: _Touch) -> bool:
+def _overlap(first: Touch, second: Touch) -> bool:
     return first.span[0] < second.span[1] and second.span[0] < first.span[1] and first.memory.key == second.memory.key
 
 
-def _are_divided_alike(first: _Touch, second: _Touch) -> bool:
-    return first.division is not None and (first.division, first.memory) == (second.division, second.memory)
+def _are_divided_alike(first: Touch, second: Touch) -> bool:
+    is_alike = (first.memory, first.has_lanes, first.part) == (second.memory, second.has_lanes, second.part)
+    return is_alike and first.part is not None
 
 
-def _touches(call: Call) -> Iterator[_Touch]:
+def touches_of(call: Call) -> Iterator[Touch]:
     task, function, _ = call
     extents = [_number(task, size) for size in function.extents]
     for name, use in function.uses.items():
         memory, sizes = task.arguments[name], [_number(task, size) for size in use.sizes or ()]
         assert isinstance(memory, Memory)
         share = _share_of_an_element(sizes, extents) if function.depths else memory.length
-        division = None if share is None else (task.code.options.across_environments, share)
+        part, has_lanes = share and share * function.run, task.code.options.across_environments
         is_overwritten = use.is_overwritten and share is not None and extents[0] == sizes[0]
-        yield _Touch(memory, span_of(memory), use.is_written, division, is_overwritten)
+        yield Touch(memory, span_of(memory), use.is_written, has_lanes, part, is_overwritten)
 
 
 def _share_of_an_element(sizes: Sequence[int | None], extents: Sequence[int | None]) -> int | None:

@@ -63,7 +63,7 @@ def make_schedule(kernel: TracedKernel, request: Request) -> Schedule:
         for number in range(request.backend.loop_count(whole))
     ]
     keys: list[Hashable] = [*numbers, RANDOM_KEY, *(name for name, _ in request.types)]
-    schedule = request.backend.schedule(tasks, keys, 1, 0, request.threads, False)
+    schedule = request.backend.schedule(tasks, keys, 1, request.threads, False)
     for number in range(len(tasks)) if _log.isEnabledFor(logging.DEBUG) else ():
         _log.debug("%s has %s.", name, schedule.describe(number))
     return schedule
