@@ -184,19 +184,17 @@ def ptx_of(text):
     return re.sub(r"\.entry advance\(.*?ret;", "", ptx.decode(), flags=re.DOTALL)
 
 
-def test_only_a_kernel_of_one_call_reads_through_the_constant_cache(gpu):
-    """Which is not coherent with its own writes. No emulator could see that go wrong."""
+def test_no_kernel_reads_an_array_through_the_constant_cache(gpu):
+    """Which is not coherent with the kernel's own writes. No emulator could see that go wrong."""
     sim, x = chain(), leaf(0.11 * torch.arange(6)[None])
     dl.rollout(sim, sim.initial_state(x=x), 3).x.sum().backward()
-    listings = [ptx_of(text) for text in gpu.texts]
-    assert not any("ld.global.nc.f" in ptx_of(text) for text in gpu.texts if text.count("report(at") > 1)
-    assert any("atom.global.add.f64" in ptx for ptx in listings)
-    assert not any("atom.add.f" in ptx for ptx in listings)
-    gpu.texts.clear()
-    sweeping_op()(torch.rand(200), 3)
-    assert not any("ld.global.nc.f" in ptx_of(text) for text in gpu.texts)
     op_with("y[i] = 2 * x[i]")(torch.rand(50))
-    assert any("ld.global.nc.f" in ptx_of(text) for text in gpu.texts) == (not geometry.is_quicker_in_blocks())
+    sweeping_op()(torch.rand(200), 3)
+    listings = "".join(map(ptx_of, gpu.texts))
+    assert "ld.global.nc.f" not in listings
+    assert "ld.global.f64" in listings
+    assert "atom.global.add.f64" in listings
+    assert "ld.global.nc.f" in "".join(ptx_of(text.replace("if (never)", "if (false)")) for text in gpu.texts)
 
 
 def test_a_launch_stops_where_the_cpus_does(gpu):

@@ -29,8 +29,6 @@ template <class T> static T __shfl_down_sync(unsigned, T value, int distance) {
     return value;
 }
 
-template <class T> static T* known_global(long long address) { return (T*)address; }
-
 // A GPU cannot read a number that is not aligned.
 template <class T> static T* global(long long address) {
     if (address % sizeof(T)) __builtin_trap();

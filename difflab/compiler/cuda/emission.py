@@ -8,7 +8,18 @@ from difflab.compiler.analysis.values import escaping_values, is_smooth
 from difflab.compiler.cuda import spelling
 from difflab.compiler.cuda.grouping import Writes, with_writes_grouped
 from difflab.compiler.cuda.placement import Nest, Placement
-from difflab.compiler.ir.nodes import ACCESSES, ATOMICS, Block, Branch, Fault, Loop, Value, is_float, values_of
+from difflab.compiler.ir.nodes import (
+    ACCESSES,
+    ATOMICS,
+    Block,
+    Branch,
+    Fault,
+    Loop,
+    Value,
+    is_float,
+    values_of,
+    written_memories,
+)
 
 NAME = "FUNCTION"  # stands for its name
 STACK_IS_FULL = 2**16 - 1  # a code. The launch is void, and may be repeated with larger stacks.
@@ -44,9 +55,10 @@ class Emitter:
         """The body is a function of its own, so that it may return early, and its memories are known to be apart."""
         sums = {name: write.type for name, write in self._sums.values()}
         parameters = [f"{type} {self._inputs[name]}" for name, type in self.numbers.items()]
-        parameters += [f"{array.type}* __restrict__ {self._inputs[name]}" for name, array in self.memories.items()]
+        pointer = "*" if self._placed.has_barriers else "* __restrict__"  # which would let a load pass a barrier
+        parameters += [f"{array.type}{pointer} {self._inputs[name]}" for name, array in self.memories.items()]
         parameters += [f"Sum<{type}>& {name}" for name, type in sums.items()]
-        with self._scope(f"INLINE int {NAME}_body({', '.join(['Run* run', *parameters])})"):
+        with self._scope(f"INLINE int {NAME}_body({', '.join(['Run* run', 'bool never', *parameters])})"):
             self._body()
         with self._scope(f"TASK int {NAME}(Run* run, const i64* arguments)"):
             for name, type in sums.items():
@@ -58,6 +70,7 @@ class Emitter:
         return "\n".join(self._lines)
 
     def _arguments(self) -> Iterator[str]:
+        yield "arguments[-1] < 0"  # the task's number
         for place, type in enumerate(self.numbers.values()):
             yield f"({type})bits_as<f64>(arguments[{place}])" if is_float(type) else f"({type})arguments[{place}]"
         for place, array in enumerate(self.memories.values(), len(self.numbers)):
@@ -68,6 +81,7 @@ class Emitter:
         self._line(f"const u32 worker = thread_in_row(){lanes}, workers = threads_in_row(){lanes};")
         if not self._nests:
             self._line("if (worker != 0) return 0;")
+        self._feign_writes()
         self._line("int fault = 0;")
         for place, stack in enumerate(self.stacks):
             self._line(f"Stack stack{stack}(run, {place});")
@@ -75,6 +89,13 @@ class Emitter:
             self._line(f"{value.type} {self._name(value)} = 0;")
         self._block(self._code)
         self._line("return fault;")
+
+    def _feign_writes(self) -> None:
+        """NVRTC reads what a function never writes through a cache that misses the writes of the kernel's others."""
+        written = written_memories(self._code)
+        with self._scope("if (never)"):
+            for name in (name for name in self.memories if name not in written):
+                self._line(f"*{self._inputs[name]} = 0;")
 
     def _sums_in_registers(self, nest: Nest) -> dict[object, tuple[str, Value]]:
         """Atomic sums of floats whose place no loop changes: a name, and one of the writes."""

@@ -1,6 +1,6 @@
 // What every kernel starts with. The compiler is given WARP and BLOCK, the threads in a warp and at most in a block.
-// Before this text, a kernel defines its name KERNEL, its number of SLOTS, whether it HAS_TIME_INSIDE, and whether it
-// IS_ONE_PASS of one task over each row. After it, it defines `run_substep`.
+// Before this text, a kernel defines its name KERNEL, its number of SLOTS, and whether it HAS_TIME_INSIDE.
+// After it, it defines `run_substep`.
 //
 // A row is one environment, or a warp's worth of them as lanes. The blocks that have one blockIdx.y share a row.
 
@@ -43,10 +43,7 @@ INLINE void wait_for_last_kernel() {
 }
 
 // After a plain cast, each access and atomic sum would have to find out in which memory the address lies.
-template <class T> INLINE T* known_global(i64 address) { return (T*)__cvta_global_to_generic(address); }
-
-// NVRTC reads a restricted global pointer through a cache that sees no write of the same kernel, even a later task's.
-template <class T> INLINE T* global(i64 address) { return IS_ONE_PASS ? known_global<T>(address) : (T*)address; }
+template <class T> INLINE T* global(i64 address) { return (T*)__cvta_global_to_generic(address); }
 
 __shared__ i64 shared_words[WARP + 1 + SLOTS];
 #endif
@@ -104,8 +101,8 @@ INLINE u32 take_digit(u64& number, u32 base) {
 
 // What several threads change
 
-template <class T> INLINE T atomic_add(T* place, T term) { return atomicAdd(known_global<T>((i64)place), term); }
-INLINE i64 atomic_add(i64* place, i64 term) { return atomicAdd(known_global<u64>((i64)place), (u64)term); }
+template <class T> INLINE T atomic_add(T* place, T term) { return atomicAdd(global<T>((i64)place), term); }
+INLINE i64 atomic_add(i64* place, i64 term) { return atomicAdd(global<u64>((i64)place), (u64)term); }
 
 // A stage writes only 32-bit integers.
 INLINE i32 atomic_min(i32* place, i32 value) { return atomicMin(place, value); }
@@ -123,12 +120,12 @@ template <class T, int COUNT> INLINE void add_terms(T* place, const Terms<T, COU
 #if __CUDA_ARCH__ >= 900
     if constexpr (sizeof(T) == 4 && COUNT == 4)
         if ((u64)place % 16 == 0) {
-            atomicAdd(known_global<float4>((i64)place), make_float4(each[0], each[1], each[2], each[3]));
+            atomicAdd(global<float4>((i64)place), make_float4(each[0], each[1], each[2], each[3]));
             return;
         }
     if constexpr (sizeof(T) == 4 && COUNT >= 2)
         if ((u64)place % 8 == 0) {
-            atomicAdd(known_global<float2>((i64)place), make_float2(each[0], each[1]));
+            atomicAdd(global<float2>((i64)place), make_float2(each[0], each[1]));
             first = 2;
         }
 #endif

@@ -30,12 +30,11 @@ def slot_count(sections: Sequence[Section]) -> int:
 
 def kernel_source(sections: Sequence[Section], has_time_inside: bool = False) -> Source:
     calls, batches = calls_in(sections), list(_batches(sections))
-    is_one_pass, name = len(calls) == 1 and not has_time_inside and not sections[0].has_barriers, _kernel_name(calls)
+    name = _kernel_name(calls)
     lines = [
         f"#define KERNEL {name}",
         f"#define SLOTS {max(map(slot_count, batches), default=0)}",
         f"#define HAS_TIME_INSIDE {int(has_time_inside)}",
-        f"#define IS_ONE_PASS {int(is_one_pass)}",
         _header(),
         *_definitions(calls),
         "INLINE bool run_substep(const Moment& at) {",
