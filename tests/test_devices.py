@@ -129,10 +129,10 @@ def add_rows(terms: Array, rows: Array, zeros: Array, width: ti.template(), sums
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("width", [1, 3, 6])
-def test_sums_to_runs_of_one_place_lose_no_term(width, dtype, other_device):
-    """A GPU's warp adds those up first, and then adds to neighbouring places at once if they are aligned."""
-    rows = torch.randint(-9, 40, (300,)).repeat_interleave(2 ** torch.randint(7, (300,)) + torch.randint(2, (300,)))
+@pytest.mark.parametrize(("width", "runs"), [(1, 3000), (3, 3000), (6, 3000), (6, 30)])
+def test_sums_to_runs_of_one_place_lose_no_term(width, runs, dtype, other_device):
+    """In a large launch a GPU's warp adds those up first. It adds to neighbouring places at once if they are aligned."""
+    rows = torch.randint(-9, 40, (runs,)).repeat_interleave(2 ** torch.randint(7, (runs,)) + torch.randint(2, (runs,)))
     rows = torch.where(torch.rand(len(rows)) < 0.02, -1, rows)
     terms, zeros = torch.randint(-3, 9, (len(rows), width)).to(dtype), torch.zeros(40 + width, dtype=dtype)
     expected = zeros.index_add(0, (rows[rows >= 0, None] + torch.arange(width)).flatten(), terms[rows >= 0].flatten())

@@ -52,7 +52,8 @@ def check_memory(
         return
     free: float
     if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        free = torch.cuda.mem_get_info(device)[0]
+        free += torch.cuda.memory_reserved(device) if frames + history > free else 0  # which takes torch long to count
     else:
         free = min(psutil.virtual_memory().available, cgroups.free_memory())
     if frames + history > free:

@@ -151,8 +151,12 @@ def dense_strides(p: dl.Frame) -> Value:
 def origin(now: dl.Frame, p: dl.Frame, block: Value) -> Value:
     """Where a block's first node is, in cells."""
     if ti.static(p.is_dense):
-        strides = dense_strides(p)
-        return 2 * (block // strides % strides[p.dimension - 2]) - 2
+        rest, strides = ti.cast(block, ti.u32), ti.cast(dense_strides(p), ti.u32)  # which divide more quickly
+        place = ti.Vector.zero(int, p.dimension)
+        for axis in ti.static(range(p.dimension)):
+            count = rest // strides[axis]
+            place[axis], rest = ti.cast(count, int), rest - count * strides[axis]
+        return 2 * place - 2
     else:
         return 2 * unpacked(now.key[block], p.dimension) - 2
 

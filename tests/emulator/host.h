@@ -20,6 +20,7 @@ static bool __any_sync(unsigned, bool vote) { return vote; }
 template <class T> static T __shfl_up_sync(unsigned, T value, int) { return value; }
 static int __ffs(int x) { return __builtin_ffs(x); }
 static void wait_for_last_kernel() {}
+static void __syncwarp() {}  // or the sanitizer would miss the races within a warp
 
 template <class T> static T __shfl_down_sync(unsigned, T value, int distance) {
     own_place->shuffled[threadIdx.x] = value;

@@ -64,6 +64,7 @@ class Emitter:
             for name, type in sums.items():
                 self._line(f"Sum<{type}> {name} = {{}};")
             self._line(f"const int fault = {NAME}_body({', '.join(['run', *self._arguments(), *sums])});")
+            self._line("wait_for_lanes();")
             for name in sums:
                 self._line(f"add_by_block({name});")
             self._line("return fault;")

@@ -1,6 +1,6 @@
 // What every kernel starts with. The compiler is given WARP and BLOCK, the threads in a warp and at most in a block.
-// Before this text, a kernel defines its name KERNEL, its number of SLOTS, and whether it HAS_TIME_INSIDE.
-// After it, it defines `run_substep`.
+// Before this text, a kernel defines its name KERNEL, its number of SLOTS, and whether it HAS_TIME_INSIDE and
+// HAS_STAGES. After it, it defines `run_substep`.
 //
 // A row is one environment, or a warp's worth of them as lanes. The blocks that have one blockIdx.y share a row.
 
@@ -133,10 +133,8 @@ template <class T, int COUNT> INLINE void add_terms(T* place, const Terms<T, COU
         if (k >= first && each[k] != 0) atomic_add(place + k, each[k]);
 }
 
-// Atomic sums to one place take turns. So where neighbouring threads have the same, the first adds for them all.
-// A small scene makes too few for that to pay.
-template <class T, int COUNT> INLINE void add_shared(T* place, Terms<T, COUNT> terms) {
-    if (HAS_TIME_INSIDE) return add_terms(place, terms);
+// Where neighbouring threads add to one place, the first gets all their terms. Returns whether this thread is a first.
+template <class T, int COUNT> INLINE bool gather_terms(T* place, Terms<T, COUNT>& terms) {
     const u32 active = __activemask(), lane = threadIdx.x % WARP;
     const bool follows = __shfl_up_sync(active, (u64)place, 1) == (u64)place && (active << 1 >> lane & 1);
     const int followers = __ffs(~(__ballot_sync(active, follows) >> lane >> 1)) - 1;
@@ -145,7 +143,13 @@ template <class T, int COUNT> INLINE void add_shared(T* place, Terms<T, COUNT> t
             const T other = __shfl_down_sync(active, term, distance);
             if (followers >= distance) term += other;
         }
-    if (!follows) add_terms(place, terms);
+    return !follows;
+}
+
+// Atomic sums to one place take turns. Only a large scene makes so many that it pays to gather them.
+template <class T, int COUNT> INLINE void add_shared(T* place, Terms<T, COUNT> terms) {
+    const bool is_large = !HAS_TIME_INSIDE && gridDim.x * gridDim.y * blockDim.x > 128 * BLOCK;
+    if (!is_large || gather_terms(place, terms)) add_terms(place, terms);
 }
 
 // One thread's part of a sum whose place is the same for all.
@@ -204,6 +208,10 @@ INLINE void print_words(Run* run, const i64* words, int count) {
 
 // Between tasks
 
+// Ends every task. In deeply nested code, NVRTC 13.0 lets a thread that has finished go on to the next task, where it
+// overwrites registers that it shares with the rest of its warp.
+INLINE void wait_for_lanes() { __syncwarp(); }
+
 // Where a kernel is.
 struct Moment {
     Run* run;
@@ -215,9 +223,10 @@ struct Moment {
 INLINE bool load_arguments(const Moment& at, int first, int count) {
     const Slot* slots = (const Slot*)(at.run + 1) + at.first_slot + first;
     const u32 substep = at.run->first_substep + at.run->direction * at.taken;
-    const bool may_follow_a_stop = !HAS_TIME_INSIDE && at.first_slot == 0;  // the kernel before is another substep's
+    // Only a substep's first kernel could miss a stop by looking early. If it has only helper tasks, that does no harm.
+    const bool looks_late = !HAS_TIME_INSIDE && HAS_STAGES && at.first_slot == 0;
     __syncthreads();
-    u64 stop = threadIdx.x == 0 && !may_follow_a_stop ? load_relaxed(&at.run->stop) : 0;
+    u64 stop = threadIdx.x == 0 && !looks_late ? load_relaxed(&at.run->stop) : 0;
     for (int k = threadIdx.x; k < count; k += blockDim.x) {
         const Slot slot = slots[k];
         const u32 step = substep / slot.divisor;
@@ -226,7 +235,7 @@ INLINE bool load_arguments(const Moment& at, int first, int count) {
         ARGUMENTS[k] = is_due ? slot.base + slot.by_row * at.row + in_time : 0;
     }
     if (!HAS_TIME_INSIDE) wait_for_last_kernel();
-    if (threadIdx.x == 0 && may_follow_a_stop) stop = load_relaxed(&at.run->stop);
+    if (threadIdx.x == 0 && looks_late) stop = load_relaxed(&at.run->stop);
     if (threadIdx.x == 0) IS_STOPPED = (u64)at.taken > stop >> 33;
     __syncthreads();
     return !IS_STOPPED;
