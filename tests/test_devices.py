@@ -17,8 +17,10 @@ from tests.controllers import test_actor_critic, test_trainer
 from tests.controllers.drifting import drifter
 from tests.emulator import pretend
 from tests.emulator.built_ins import contracts
+from tests.emulator.driver import SCHEDULES, force_schedule
 from tests.engine.chain import chain
 from tests.engine.test_random_numbers import draw_twice, jitterer
+from tests.engine.test_statements import op_with
 from tests.helpers import close, leaf
 
 Array = ti.types.ndarray()
@@ -131,7 +133,7 @@ def add_rows(terms: Array, rows: Array, zeros: Array, width: ti.template(), sums
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("width", "runs"), [(1, 3000), (3, 3000), (6, 3000), (6, 30)])
 def test_sums_to_runs_of_one_place_lose_no_term(width, runs, dtype, other_device):
-    """In a large launch a GPU's warp adds those up first. It adds to neighbouring places at once if they are aligned."""
+    """In a large launch a warp adds those up first. It adds to neighbouring places at once if they are aligned."""
     rows = torch.randint(-9, 40, (runs,)).repeat_interleave(2 ** torch.randint(7, (runs,)) + torch.randint(2, (runs,)))
     rows = torch.where(torch.rand(len(rows)) < 0.02, -1, rows)
     terms, zeros = torch.randint(-3, 9, (len(rows), width)).to(dtype), torch.zeros(40 + width, dtype=dtype)
@@ -161,6 +163,35 @@ def test_a_policys_rollout_with_a_restart(name, other_device):
         return path.x, dl.age(path), *torch.autograd.grad(path.x.square().sum(), [x, *policy.parameters()])
 
     assert_as_on_the_cpu(outcome, other_device)
+
+
+def test_prints_come_in_order_and_a_long_loop_has_its_gradient(other_device, capsys):
+    def outcome(device):
+        x = leaf([0.5, -1], device)
+        y = repeat(x) + tell(x)
+        return y, *torch.autograd.grad(y.sum(), x)
+
+    repeat = op_with("value = x[i]", "for _ in range(3000):", "    value = ti.sin(value)", "y[i] = value")
+    tell = op_with("y[i] = x[i]", "print(i, x[i])")
+    assert_as_on_the_cpu(outcome, other_device)
+    assert capsys.readouterr().out == "0 0.5\n1 -1.0\n" * 2
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_kernels_follow_torchs_stream(name, other_device, monkeypatch):
+    """Their input is written late on it, so that they would find zeros from any other."""
+    if other_device.type != "cuda":
+        pytest.skip("needs a GPU")
+    force_schedule(monkeypatch, name)
+    sim, x = chain().to(other_device), leaf(0.11 * torch.arange(6)[None], other_device).detach()
+    expected, late = dl.rollout(sim, sim.initial_state(x=x), 40).x, torch.zeros_like(x)
+    double = op_with("y[i] = 2 * x[i]")
+    double(x[0])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        close(double(late.copy_(x)[0]), 2 * x[0])
+        close(dl.rollout(sim, sim.initial_state(x=late), 40).x, expected)
 
 
 def test_random_numbers_are_the_cpus(other_device):
