@@ -8,6 +8,7 @@ from torch import Tensor
 
 from difflab.simulators.articulated.model.transmission_kinds import (
     ADHESION,
+    IN_PARENT,
     INTRICATE,
     ON_TENDON,
     PID,
@@ -41,6 +42,11 @@ def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str]
         raise ValueError(
             f"{what} uses what Articulated does not simulate: {'; '.join(found)}. Take that out of the model."
         )
+    if _has_unlinked_rotor(m):
+        raise ValueError(
+            f"{what} has an actuator whose armature or damping was set after compiling. MuJoCo does not simulate that "
+            "until its constants follow. Call mujoco.mj_setConst first."
+        )
     if not m.nv:
         raise ValueError(f"{what} has no joint, so nothing can move. Give a body a joint, or a URDF free_base=True.")
     colliding = np.count_nonzero(m.geom_contype | m.geom_conaffinity)
@@ -50,6 +56,12 @@ def refuse_unsupported(mujoco: Any, m: Any, model: Any, enabled: Collection[str]
             f"{what} has {dofs:,} degrees of freedom in one tree and {colliding:,} geoms that collide. The limits "
             f"are {MOST_DOFS:,} and {MOST_GEOMS:,}. Simulate separate robots as a batch."
         )
+
+
+def _has_unlinked_rotor(m: Any) -> bool:
+    has_rotor, target = (m.actuator_armature != 0) | (m.actuator_damping != 0), m.actuator_trnid[:, 0]
+    joints, tendons = has_rotor & (m.actuator_trntype <= IN_PARENT), has_rotor & (m.actuator_trntype == ON_TENDON)
+    return -1 in m.jnt_actuatorid[target[joints]] or -1 in m.tendon_actuatorid[target[tendons]]
 
 
 def _options(m: Any, model: Any, enabled: Collection[str]) -> Iterator[str]:
