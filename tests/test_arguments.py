@@ -14,7 +14,7 @@ from torch import nn
 
 import difflab as dl
 from difflab import controllers, simulators, vision
-from difflab.controllers import MLP, Actor, FollowPath, Normaliser, Periodic, Steer, Task, Walk
+from difflab.controllers import MLP, Actor, FollowPath, Normaliser, Periodic, Steer, Task, Trot, Walk
 from difflab.examples import CAT
 from difflab.quantities import as_tensor
 from difflab.simulators import (
@@ -27,6 +27,7 @@ from difflab.simulators import (
     Electric,
     Fluid,
     HalfSpace,
+    Legged,
     MassSpring,
     RigidBodies,
     Silhouette,
@@ -71,6 +72,7 @@ TABLE = [
         {"model": CAT.with_name("cube.xml"), "timestep": 0.001, "body_mass": [0.0, 0.5], "gravity": [0.0, 0.0, -9.0]},
         "timestep substeps",
     ),
+    (Legged, {"model": CAT.with_name("quadruped.xml"), "keyframe": None}, "dt push push_interval"),
     (
         MPM,
         {
@@ -105,6 +107,7 @@ TABLE = [
     (Task, {"steps": 4}, "steps interval"),
     (Walk, {"steps": 4}, "steps shove interval"),
     (Steer, {"steps": 4, "speed": 0.5, "interval": 2}, "steps speed interval changes shove"),
+    (Trot, {"steps": 4}, "steps least most"),
     (FollowPath, {"steps": 4}, "steps reach period dimensions"),
 ]
 SHAPES = [
