@@ -13,12 +13,12 @@ RACE = 66
 
 def without_a_barrier(text):
     """The one after the first stage that has an atomic sum."""
-    summing = [name for name, body in re.findall(r"(?s)INLINE int (\w+)_body(.*?)\n}", text) if "atomic_add" in body]
-    return re.sub(rf"({summing[0]}\(at.run.*\n *)barrier\(at.run\);", r"\1", text, count=1) if summing else text
+    summing = [name for name, body in re.findall(r"(?s)INLINE int (\w+)_body(.*?)\n}", text) if "add_shared" in body]
+    return re.sub(rf"(?s)({summing[0]}\(at.run.*?)barrier\(at.run\);", r"\1", text, count=1) if summing else text
 
 
 def without_an_atomic(text):
-    return re.sub(r"atomic_add\(&(\(in.*), (v\d+)\);", r"\1 += \2;", text, count=1)
+    return re.sub(r"add_shared\(&(\(in.*), Terms<.*?>{(v\d+).*;", r"\1 += \2;", text, count=1)
 
 
 EDITS = {"nothing": lambda text: text, "barrier": without_a_barrier, "atomic": without_an_atomic}
