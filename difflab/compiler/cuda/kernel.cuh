@@ -1,6 +1,6 @@
 // What every kernel starts with. The compiler is given WARP and BLOCK, the threads in a warp and at most in a block.
-// Before this text, a kernel defines its name KERNEL, its number of SLOTS, and whether it HAS_TIME_INSIDE and
-// HAS_STAGES. After it, it defines `run_substep`.
+// Before this text, a kernel defines its name KERNEL, its number of SLOTS, and whether it HAS_TIME_INSIDE.
+// After it, it defines `run_substep`.
 //
 // A row is one environment, or a warp's worth of them as lanes. The blocks that have one blockIdx.y share a row.
 
@@ -208,8 +208,8 @@ INLINE void print_words(Run* run, const i64* words, int count) {
 
 // Between tasks
 
-// Ends every task. In deeply nested code, NVRTC 13.0 lets a thread that has finished go on to the next task, where it
-// overwrites registers that it shares with the rest of its warp.
+// Ends every task. Without it, NVRTC 13.0 lets lanes return one by one, and yet keeps addresses in registers that their
+// warp shares. In deeply nested code, a lane that was still at work found one of those overwritten.
 INLINE void wait_for_lanes() { __syncwarp(); }
 
 // Where a kernel is.
@@ -223,8 +223,7 @@ struct Moment {
 INLINE bool load_arguments(const Moment& at, int first, int count) {
     const Slot* slots = (const Slot*)(at.run + 1) + at.first_slot + first;
     const u32 substep = at.run->first_substep + at.run->direction * at.taken;
-    // Only a substep's first kernel could miss a stop by looking early. If it has only helper tasks, that does no harm.
-    const bool looks_late = !HAS_TIME_INSIDE && HAS_STAGES && at.first_slot == 0;
+    const bool looks_late = !HAS_TIME_INSIDE && at.first_slot == 0;  // the kernel before is another substep's
     __syncthreads();
     u64 stop = threadIdx.x == 0 && !looks_late ? load_relaxed(&at.run->stop) : 0;
     for (int k = threadIdx.x; k < count; k += blockDim.x) {

@@ -35,7 +35,6 @@ def kernel_source(sections: Sequence[Section], has_time_inside: bool = False) ->
         f"#define KERNEL {name}",
         f"#define SLOTS {max(map(slot_count, batches), default=0)}",
         f"#define HAS_TIME_INSIDE {int(has_time_inside)}",
-        f"#define HAS_STAGES {int(not all(call.task.is_helper for call in calls))}",
         _header(),
         *_definitions(calls),
         "INLINE bool run_substep(const Moment& at) {",
