@@ -263,6 +263,7 @@ def bookkeeping(
         second_order: You vouch that stages may take the floats that it writes as constants in second derivatives too.
             Otherwise those are refused. A root that it finds needs two Newton steps: see `second_order_term`.
         diverges: Environments take different paths through it, as in a search. A CPU then runs it for one at a time.
+            On a GPU, each environment then has a block of its own.
     """
     make = functools.partial(
         Stage,

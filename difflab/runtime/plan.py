@@ -80,6 +80,8 @@ class Planner:
         self.types = frame_types(self.program, inputs)
         # Torch code works on the arrays themselves, so they need the environment first, and every frame.
         self.may_have_lanes = not (self.program.is_seen_by_torch or options.is_stepped or traced.prints)
+        # NVRTC 13.0 has miscompiled such a stage for a warp of lanes. With one thread at work in a warp, it cannot.
+        self.may_have_lanes &= backend.has_vectors or not any(sweep.stage.diverges for sweep in self.program.sweeps)
 
     def variant(self, make: Callable[..., _Variant], *arguments: Hashable) -> _Variant:
         """`make(self, *arguments)`, which is kept for as long as this is."""

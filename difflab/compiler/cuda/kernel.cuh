@@ -209,7 +209,7 @@ INLINE void print_words(Run* run, const i64* words, int count) {
 // Between tasks
 
 // Ends every task. Without it, NVRTC 13.0 lets lanes return one by one, and yet keeps addresses in registers that their
-// warp shares. In deeply nested code, a lane that was still at work found one of those overwritten.
+// warp shares.
 INLINE void wait_for_lanes() { __syncwarp(); }
 
 // Where a kernel is.
