@@ -65,7 +65,8 @@ class ILQR:
         """Plan from `state`.
 
         Args:
-            actions: The first guess, (horizon, batch, action_size), which is clipped to the range. By default zero.
+            actions: The first guess, (horizon, batch, action_size), which is clipped to the range. By default the
+                simulator's `neutral_action`, or zero.
             goal: (batch, k), or (horizon + 1, batch, k). Both costs then take it as their last argument.
             parameters: As for `rollout`.
             iterations: In place of the constructor's.

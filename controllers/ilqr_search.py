@@ -13,6 +13,7 @@ from difflab import arguments
 from difflab.controllers import ilqr_box
 from difflab.controllers.ilqr_cost import Cost, Points
 from difflab.interfaces import states
+from difflab.interfaces.policies import neutral_action_of
 from difflab.language import Quantity
 from difflab.quantities import as_tensor
 
@@ -101,13 +102,12 @@ class Search:
         values = sim._overridden(parameters, self._batch) if parameters else {}
         self._parameters = {name: values[name].detach() for name in parameters or ()}
         self._goals = None if goal is None else self._checked_goals(goal)
+        self._neutral = neutral_action_of(sim, state, sim.action_size)
         self._low, self._high = problem.limits.to(sim.device, sim.dtype)
 
     def first_guess(self, actions: Quantity | None) -> _Run:
         sim, shape = self._sim, (self._horizon, self._batch, self._sim.action_size)
-        given = as_tensor(
-            "actions", [[[0.0] * shape[2]]] * shape[0] if actions is None else actions, sim.dtype, sim.device
-        )
+        given = as_tensor("actions", self._neutral.expand(shape) if actions is None else actions, sim.dtype, sim.device)
         if given.shape not in (shape, (shape[0], 1, shape[2])):
             raise ValueError(
                 f"actions must have shape (horizon, batch, action_size) = {shape}, not {tuple(given.shape)}."

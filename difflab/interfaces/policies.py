@@ -11,6 +11,7 @@ from difflab.simulation.action_ranges import (
     offer_range,
 )
 from difflab.simulation.calls import Method, is_intercepted
+from difflab.simulation.neutral_action import neutral_action_of
 
 __all__ = [
     "Method",
@@ -23,6 +24,7 @@ __all__ = [
     "forget_output",
     "in_own_range",
     "is_intercepted",
+    "neutral_action_of",
     "note_output",
     "offer_range",
 ]

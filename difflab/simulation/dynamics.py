@@ -127,6 +127,10 @@ class Dynamics(PhysicalModule):
         return -1.0, 1.0
 
     @hooks.default
+    def neutral_action(self, state: State) -> Quantity:
+        return 0.0
+
+    @hooks.default
     def sort(self, state: State) -> tuple[Tensor, Collection[str]] | None:
         return None
 

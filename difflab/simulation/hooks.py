@@ -18,6 +18,7 @@ _ARGUMENTS = {
     "appearance": (),
     "body_mass": (),
     "action_range": (),
+    "neutral_action": ("state",),
     "sort": ("state",),
     "observe": ("state",),
     "tangent_basis": ("state",),
@@ -47,6 +48,8 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
     - `appearance(self)` returns how `film` and `ParticleRenderer.of` draw the points.
     - `body_mass(self)` returns each point's weight in the centre of mass that tasks follow.
     - `action_range(self)` returns the least and the greatest action, each a number or (action_size,), maybe infinite.
+    - `neutral_action(self, state)` returns the action to take when none is given, in place of zero: a number,
+      (action_size,) or (batch, action_size). A rollout holds that of its first state.
     - `sort(self, state)` returns None, or keys (batch, n) and the names of all fields and derived values that have n
       elements. A long rollout then runs with those sorted by key. You vouch that no stage minds their order.
     - `observe(self, state)` replaces the step's `observation`. With the mark, you vouch that it equals those stages,

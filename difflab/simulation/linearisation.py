@@ -18,6 +18,7 @@ from difflab.runtime.divergence import check_finite
 from difflab.runtime.jacobian_plan import lanes_for
 from difflab.simulation.ages import rows_of
 from difflab.simulation.job import Settings
+from difflab.simulation.neutral_action import neutral_action_of
 from difflab.simulation.rollout import bytes_per_step, rollout
 from difflab.simulation.simulator import Simulator
 from difflab.simulation.stage_executor import StageExecutor
@@ -44,7 +45,7 @@ def linearise(
     s is the state's float fields, flattened and in order. The results have no gradient themselves.
 
     Args:
-        action: (batch, action_size). Zero if omitted.
+        action: (batch, action_size). If omitted, the `neutral_action`, or zero. A holds it constant.
         parameters: As for `rollout`.
         by_parameters: The names of physical parameters, for each of which one more Jacobian follows.
         tangent_space: Whether ds has the coordinates of the simulator's `tangent_basis`, before and after the step.
@@ -55,7 +56,9 @@ def linearise(
     """
     sim._check_state(state)
     batch, action_size = batch_of(state), sim._step_sizes(state).action
-    given = as_tensor("action", [[0.0] * action_size] if action is None else action, sim.dtype, sim.device)
+    given = as_tensor(
+        "action", neutral_action_of(sim, state, action_size) if action is None else action, sim.dtype, sim.device
+    )
     if given.shape not in ((batch, action_size), (1, action_size)):
         raise ValueError(
             f"action must have shape (batch, action_size) = {batch, action_size}, not {tuple(given.shape)}."

@@ -20,6 +20,7 @@ from difflab.simulation.action_ranges import in_own_range
 from difflab.simulation.ages import age, own_fields
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import Settings
+from difflab.simulation.neutral_action import neutral_action_of
 from difflab.simulation.observation import SensorsAlone
 from difflab.simulation.physical import Checked, Resolved
 from difflab.simulation.remembering import parameters_of
@@ -45,7 +46,7 @@ class Meter:
     Args:
         action: What the stages find in `p.action`, (batch or 1, action_size). For a trajectory, it may also be one for
             each frame, or for each step, of which the last then holds in the last frame too. By default it is a
-            trajectory's own, and zero for a state.
+            trajectory's own, and for a state the `neutral_action`, or zero.
         parameters: To use in place of those of the rollout that made `run`.
     """
 
@@ -68,11 +69,16 @@ class Meter:
         if isinstance(run, Trajectory):
             self._fields = {name: field.flatten(0, 1) for name, field in fields.items()}
             fields = {name: field[0] for name, field in fields.items()}
-        sim._check_state(make_state(fields, self._clock))
+        start = make_state(fields, self._clock)
+        sim._check_state(start)
         self._shape_key = sim._shape_key(first)
         if isinstance(run, Trajectory) or STARTED in vars(run):
             self._fields, self._clock = self._fields | {STARTED: -age(run).flatten().to(sim.device)}, 0
-        self._actions = _actions_for(sim, run, action, (*self._rows, sim._step_sizes(first).action))
+        size = sim._step_sizes(first).action
+        if action is None:
+            has_own = isinstance(run, Trajectory) and len(run.actions)
+            action = run.actions if has_own else neutral_action_of(sim, start, size)
+        self._actions = _actions_for(sim, run, action, (*self._rows, size))
         self._values = _values_for(sim, run, parameters, self._batch)
 
     def read(self, build: Build, what: Hashable = None) -> Tensor:
@@ -102,12 +108,8 @@ def _converted(field: Tensor, sim: Dynamics) -> Tensor:
     return field.to(sim.device, sim.dtype if field.is_floating_point() else field.dtype, copy=True)
 
 
-def _actions_for(sim: Dynamics, run: State | Trajectory, action: Quantity | None, shape: tuple[int, ...]) -> Tensor:
+def _actions_for(sim: Dynamics, run: State | Trajectory, action: Quantity, shape: tuple[int, ...]) -> Tensor:
     """With a row for each environment of each frame."""
-    if action is None and isinstance(run, Trajectory) and len(run.actions):
-        action = run.actions
-    if action is None:
-        return sim._example.new_zeros(shape).flatten(0, -2)
     given = as_tensor("action", in_own_range(sim, action), sim.dtype, sim.device)
     found = tuple(given.shape)
     if isinstance(run, Trajectory) and given.dim() == 3 and (action is run.actions or len(given) != len(run)):

@@ -18,6 +18,7 @@ from difflab.simulation.clipping import with_clipping
 from difflab.simulation.dynamics import Dynamics
 from difflab.simulation.job import ExecutorName, Job, Settings, Stepper
 from difflab.simulation.loop import TimeLoop
+from difflab.simulation.neutral_action import neutral_action_of
 from difflab.simulation.remembering import remember
 from difflab.simulation.routes import single_stepper, stepper_for
 from difflab.simulation.step_inputs import derive_inputs
@@ -48,7 +49,8 @@ def rollout(
     """Advance `state` by `steps`, differentiably.
 
     Args:
-        actions: Open loop, (steps, batch, action_size). Zero if neither this nor `policy` is given.
+        actions: Open loop, (steps, batch, action_size). With neither this nor `policy`, the first state's
+            `neutral_action` is held, which by default is zero.
         policy: Closed loop, from (batch, observation_size) to (batch, action_size). It may return a tuple that starts
             with the action, and any memory. The rest is kept in the trajectory's `extras`.
         observe: A function of the state, to use instead of `sim.observe`.
@@ -106,7 +108,7 @@ def rollout(
         settings=Settings(executor, *bounds) if torch.is_grad_enabled() else Settings(executor),
         every=every,
         checkpoint=checkpoint,
-        actions=_open_loop(sim, actions, shape, state.clock) if policy is None else None,
+        actions=_open_loop(sim, actions, shape, state) if policy is None else None,
         policy=policy,
         goals=None if goal is None else _goals(sim, goal, steps, batch, state.clock),
         observe=observe,
@@ -132,7 +134,7 @@ def take_step(sim: Dynamics, state: State, action: Tensor | None) -> State:
     else:
         state, inputs = recordable_state(state), derive_inputs(sim, values, state)
         action_size, stepper = inputs.program.action_size, single_stepper(sim, inputs, state, settings)
-    return make_state(stepper.step(state, _open_loop(sim, action, (batch, action_size), clock)), clock + 1)
+    return make_state(stepper.step(state, _open_loop(sim, action, (batch, action_size), state)), clock + 1)
 
 
 def bytes_per_step(sim: Dynamics, state: State, parameters: Mapping[str, Quantity] | None) -> int:
@@ -157,12 +159,12 @@ def _bound(name: str, given: float | None) -> float:
     return math.inf if given is None else float(given)
 
 
-def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, ...], clock: int) -> Tensor:
+def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, ...], state: State) -> Tensor:
     """`shape` has no axis of time for a single step."""
     example = sim._stored("_example")
     name, axes = ("actions", "steps, ") if len(shape) == 3 else ("action", "")
     if actions is None:
-        return example.new_zeros(()).expand(shape)
+        return neutral_action_of(sim, state, shape[-1]).expand(shape)
     actions = in_own_range(sim, actions)
     if type(actions) is Tensor and actions.dtype == example.dtype and actions.device == example.device:
         actions = recordable(actions)
@@ -171,7 +173,7 @@ def _open_loop(sim: Dynamics, actions: Tensor | None, shape: tuple[int, ...], cl
     is_whole = actions.shape == shape
     if not is_whole and actions.shape != (*shape[:-2], 1, shape[-1]):
         raise ValueError(f"{name} must have shape ({axes}batch, action_size) = {shape}, not {tuple(actions.shape)}.")
-    check_finite("action", actions, clock)
+    check_finite("action", actions, state.clock)
     return actions if is_whole else actions.expand(shape)
 
 

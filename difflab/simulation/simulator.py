@@ -58,7 +58,7 @@ class Simulator(Dynamics):
         return super().__call__(*arguments, **keywords)
 
     def forward(self, state: State, action: Tensor | None = None) -> State:
-        """One step. `action` is (batch, action_size), and zero if omitted.
+        """One step. `action` is (batch, action_size), and if omitted the `neutral_action`, or zero.
 
         If it is overridden or has hooks, `rollout` calls it for each step, which is far slower than the stages alone.
         """

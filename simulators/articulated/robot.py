@@ -170,8 +170,8 @@ class Articulated(dl.Simulator):
         and a state its `last_action` if it has one, or else zero, with its mocap bodies where they are.
         The parameters are as for `poses`.
         """
-        if action is None and isinstance(state, dl.State):
-            action = layout.held_action(self._model, state)
+        if action is None and isinstance(state, dl.State) and hasattr(state, "last_action"):
+            action = layout.holding_mocap(self._model, state, state.last_action)
         return Measurement(dl.Meter(self, state, action, parameters))
 
     def save(self, path: str | os.PathLike[str], parameters: Mapping[str, Quantity] | None = None) -> Path:
@@ -198,6 +198,11 @@ class Articulated(dl.Simulator):
         """Each actuator's `ctrlrange`, or no bound if it is not `ctrllimited`. A quaternion is within ±1."""
         least, most = layout.action_bounds(self._model).T
         return poses.like(self.gravity, least), poses.like(self.gravity, most)
+
+    @dl.hook
+    def neutral_action(self, state: dl.State) -> Quantity:
+        """Zero, but mocap bodies stay where the state has them."""
+        return layout.holding_mocap(self._model, state)
 
     @dl.hook
     def tangent_basis(self, state: dl.State) -> Mapping[Any, Tensor]:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import difflab as dl
-from difflab.controllers import MLP
+from difflab.controllers import ILQR, MLP
 from difflab.controllers.tasks import centre_of_mass
 from difflab.simulators import FromScene, MassSpring, Scene
 from difflab.vision import ParticleRenderer
@@ -462,3 +462,46 @@ def test_the_start_of_each_run_is_checked_once():
     for run in (sim, lambda state: dl.rollout(sim, state, 2), lambda state: dl.linearise(sim, state)):
         with pytest.raises(ValueError, match="x must not be negative"):
             run(below)
+
+
+class Held(Beads):
+    """Its neutral action cancels the springs along x."""
+
+    def neutral_action(self, state):
+        return self.stiffness * state.x[:, :, 0]
+
+
+def test_a_neutral_action_stands_in_for_a_missing_one():
+    sim = Held(dtype=torch.float64)
+    start = sim.initial_state(x=torch.randn(2, 3, 2, dtype=torch.float64))
+    action = 3 * start.x[:, :, 0]
+    path = dl.rollout(sim, start, 4)
+    close(path.actions, action.expand(4, 2, 3))
+    close(path.x[..., 0], start.x[..., 0].expand(5, 2, 3))
+    close(sim(start).x, path.x[1])
+    close(torch.func.grad(lambda x: sim(sim.initial_state(x=x)).v[..., 0].sum())(start.x), 0 * start.x)
+    close(
+        ILQR(sim, lambda state, action: action.square().sum(1), 4, action_range=(-99, 99))
+        .solve(start, iterations=0)
+        .path.x,
+        path.x,
+    )
+
+
+def test_derivatives_are_taken_at_the_neutral_action():
+    @dl.stage
+    def grow(now, next, p):
+        next.x = now.x + ti.log(p.action[0])
+
+    class Growth(dl.Simulator):
+        neutral = 2.0
+
+        def neutral_action(self, state):
+            return self.neutral
+
+    sim = Growth(state={"x": 0.0}, stages=[grow], action_size=1, dtype=torch.float64)
+    assert dl.linearise(sim, sim.initial_state())[1].item() == pytest.approx(0.5)
+    assert "actions" in dl.gradcheck(sim)
+    sim.neutral = [1.0, 2.0]
+    with pytest.raises(ValueError, match=r"Growth.neutral_action\(\) must give a number"):
+        sim(sim.initial_state())

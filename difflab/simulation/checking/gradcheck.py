@@ -23,6 +23,7 @@ from difflab.simulation.checking.differences import (
     Values,
 )
 from difflab.simulation.checking.second_order import gradient_of
+from difflab.simulation.neutral_action import neutral_action_of
 from difflab.simulation.physical import PhysicalModule
 from difflab.simulation.rollout import rollout
 from difflab.simulation.simulator import Simulator
@@ -136,7 +137,7 @@ def _rollout_problem(sim: Any, state: State | None = None, steps: int = 10, **ke
     state = sim.initial_state() if state is None else state.to(torch.float64)
     sim._check_state(state)
     if keywords.get("policy") is None and keywords.get("actions") is None:
-        keywords["actions"] = torch.zeros(steps, batch_of(state), sim._step_sizes(state).action)
+        keywords["actions"] = neutral_action_of(sim, state, sim._step_sizes(state).action).detach().repeat(steps, 1, 1)
     for name in ("actions", "goal"):
         if keywords.get(name) is not None:
             keywords[name] = as_tensor(name, keywords[name], sim.dtype, sim.device)

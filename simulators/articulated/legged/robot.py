@@ -113,7 +113,7 @@ class Legged(Articulated):
     def gait(self, run: dl.State | dl.Trajectory, action: Quantity | None = None) -> Gait:
         """The loads depend on the `action`. By default a trajectory takes its own, and a state that of the stance."""
         if action is None and isinstance(run, dl.State):
-            action = self.keyframe_action(STANCE)[None]
+            action = self.neutral_action(run)
         feet = len(self.footholds)
         names = [name for reading in FOOT_READINGS for name in foot_sensors(reading, feet)]
         readings = self.measure(run, action).sensor(*TRUNK_SENSORS, *names)
@@ -149,6 +149,11 @@ class Legged(Articulated):
         m, home = self._model, self.keyframe_action(STANCE)
         reach = like(home, _REACH * np.abs(m.actuator_gear[:, 0] * m.actuator_biasprm[:, 1] / m.actuator_gainprm[:, 0]))
         return home - reach, home + reach
+
+    @dl.hook
+    def neutral_action(self, state: dl.State) -> Quantity:
+        """That of the stance."""
+        return self.keyframe_action(STANCE)[None]
 
     @dl.hook
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:

@@ -61,15 +61,15 @@ def action_bounds(m: Model) -> Any:
     return np.concatenate([np.zeros((0, 2)), *parts])
 
 
-def held_action(m: Model, state: dl.State) -> Tensor | None:
-    """The state's `last_action`, or else zero, but with its own poses of mocap bodies. None stands for zero."""
-    action: Tensor | None = getattr(state, "last_action", None)
-    if not any(name.startswith("mocap") for name in m.inputs):
-        return action
+def holding_mocap(m: Model, state: dl.State, action: Tensor | None = None) -> Tensor:
+    """An action, by default zero, with the state's poses of mocap bodies in place of its own."""
     counts = list(sizes(m).values())
     action = state.qpos.new_zeros(len(state.qpos), sum(counts)) if action is None else action
-    parts = zip(m.inputs, action.split(counts, 1), strict=True)
-    return torch.cat([getattr(state, name).flatten(1) if name.startswith("mocap") else own for name, own in parts], 1)
+    if not any(name.startswith("mocap") for name in m.inputs):
+        return action
+    turns = torch.nn.functional.normalize(state.mocap_quat, dim=-1)  # to be within the range
+    poses = {"mocap_pos": state.mocap_pos.flatten(1), "mocap_quat": turns.flatten(1)}
+    return torch.cat([poses.get(name, own) for name, own in zip(m.inputs, action.split(counts, 1), strict=True)], 1)
 
 
 def default_state(m: Model) -> dict[str, Any]:

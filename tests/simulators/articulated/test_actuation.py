@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import difflab as dl
+from difflab.controllers import ILQR
 from difflab.simulators import Articulated
 from tests.contract import assert_curvature_is_right, assert_modes_agree
 from tests.helpers import close
@@ -107,6 +108,22 @@ def test_a_keyframe_gives_the_state_and_the_action(inputs):
     close(robot.poses(end)[0][0], torch.tensor(d.xpos), 1e-9)
     mixed = robot.initial_state(3, keyframe=1, qvel=0)
     assert (mixed.qpos[:, 0].tolist(), mixed.qvel.any()) == ([0.2] * 3, False)
+
+
+@pytest.mark.slow
+def test_with_no_action_a_mocap_body_stays_on_every_route():
+    m = puppet()
+    robot, undriven = (Articulated(m, inputs=inputs, dtype=torch.float64) for inputs in (EVERYTHING, ("ctrl",)))
+    place = torch.tensor([[[0.1, 0.4, 0.28]], [[0.05, 0.41, 0.3]]], dtype=torch.float64, requires_grad=True)
+    start = robot.initial_state(keyframe="bent", mocap_pos=place, mocap_quat=[[1.6, 0, 1.2, 0]])
+    path, expected = dl.rollout(robot, start, 5), dl.rollout(undriven, start, 5)
+    close(path.qvel, expected.qvel, 1e-12)
+    close(*(torch.autograd.grad(own.qvel[-1].sum(), place)[0] for own in (path, expected)), 1e-10)
+    close(robot(start).qvel, expected.qvel[1], 1e-12)
+    for run in (start, path, dl.rollout(robot, start, 0)):
+        assert (robot.measure(run).xpos[..., 1:2, :] == place).all()
+    plan = ILQR(robot, lambda state, action: state.qvel.square().sum(1), 5).solve(start, iterations=0)
+    close(plan.path.qvel, expected.qvel, 1e-12)
 
 
 def test_the_range_of_an_action_follows_its_inputs():

@@ -128,7 +128,7 @@ def test_its_gait_is_what_mujoco_reads_and_it_is_pushed():
     close(gait.up[0], torch.tensor(d.sensor("trunk up").data))
     close(gait.foot_offset[0, 2], torch.tensor(d.sensor("foot 2 offset").data))
     close(gait.foot_lift[0, 1], torch.tensor(d.sensor("foot 1 place").data[2] - 0.025))
-    path = dl.rollout(robot, robot.initial_state(16), 50, actions=robot.keyframe_action("stance").expand(50, 1, -1))
+    path = dl.rollout(robot, robot.initial_state(16), 50)
     assert robot.gait(path).foot_load[15:25].sum(2).mean() == pytest.approx(1, abs=0.1)
     close(robot.gait(path[20]).foot_load, robot.gait(path).foot_load[20])
     jolts = path.qvel[:, :, :2].diff(dim=0).abs().amax((1, 2))
