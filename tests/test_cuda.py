@@ -264,7 +264,7 @@ def test_bookkeeping_in_any_order_has_atomics(device_name, monkeypatch, caplog, 
     assert ("threads across elements" in line) == (device_name == "gpu")
 
 
-@pytest.mark.parametrize("diverges", [False, True])
+@pytest.mark.parametrize("diverges", [False, True, "gpu"])
 def test_a_step_that_diverges_has_no_lanes(diverges, monkeypatch, caplog):
     @dl.bookkeeping(diverges=diverges)
     def copy(now, next, p, i):
@@ -274,7 +274,7 @@ def test_a_step_that_diverges_has_no_lanes(diverges, monkeypatch, caplog):
     sim = dl.Simulator(state={"x": torch.ones(3)}, stages=[copy.over(3)])
     with caplog.at_level(logging.DEBUG, "difflab"):
         close(sim(sim.initial_state(9)).x, torch.ones(9, 3))
-    assert ("lanes across environments" in caplog.text) != diverges
+    assert ("lanes across environments" in caplog.text) != bool(diverges)
 
 
 def test_an_operation_that_cannot_be_atomic_is_refused():

@@ -40,7 +40,7 @@ class Stage:
         in_any_order: bool = False,
         tangent_from_adjoint: bool = False,
         second_order: bool = False,
-        diverges: bool = False,
+        diverges: bool | Literal["gpu"] = False,
     ) -> None:
         function = internals.plain_function(function)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
@@ -236,7 +236,7 @@ class _BookkeepingKeywords(TypedDict, total=False):
     check_order: bool
     in_any_order: bool
     second_order: bool
-    diverges: bool
+    diverges: bool | Literal["gpu"]
 
 
 @overload
@@ -250,7 +250,7 @@ def bookkeeping(
     check_order: bool = True,
     in_any_order: bool = False,
     second_order: bool = False,
-    diverges: bool = False,
+    diverges: bool | Literal["gpu"] = False,
 ) -> Any:
     """Make a stage with no gradient, written like an element stage.
 
@@ -263,8 +263,10 @@ def bookkeeping(
         second_order: You vouch that stages may take the floats that it writes as constants in second derivatives too.
             Otherwise those are refused. A root that it finds needs two Newton steps: see `second_order_term`.
         diverges: Environments take different paths through it, as in a search. A CPU then runs it for one at a time.
-            On a GPU, each environment then has a block of its own.
+            On a GPU, each environment then has a block of its own. "gpu" asks for only the latter.
     """
+    if diverges not in (False, True, "gpu"):
+        raise ValueError(f'diverges must be False, True or "gpu", not {diverges!r}.')
     make = functools.partial(
         Stage,
         "bookkeeping",

@@ -167,7 +167,7 @@ class BoundStage:
         outer = self.sweep.extent if math.prod(self.sweep.extent) > 1 else extents
         options = Options(self.names.precision, is_across, depths, split_depth(outer), self.sweep.is_vouched_parallel)
         options = options._replace(masks_the_rest=bool(depths) and self._has_long_rest())
-        options = options._replace(lane_by_lane=is_across and self.sweep.stage.diverges)
+        options = options._replace(lane_by_lane=is_across and self.sweep.stage.diverges not in (False, "gpu"))
         arguments: dict[str, float | Given | Memory] = {**self._numbers, **binder.memories}
         arguments |= {frames.DT: Given("dt"), frames.CLOCK: Given("clock")}
         elements = max(math.prod(self.sweep.extent), int(traced.footprint.iterations(self.valuation)))

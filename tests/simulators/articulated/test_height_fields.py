@@ -4,6 +4,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
 import difflab as dl
 from difflab.simulators import Articulated
@@ -44,6 +45,20 @@ def lowered(m, count, reach=0.35):
     return np.array(poses), np.array(depths)
 
 
+def sunk(m, ends, depth):
+    """From each pose outside the ground toward one inside, that far past where MuJoCo first finds a contact."""
+    d, poses = mujoco.MjData(m), []
+    for outside, inside in zip(*ends, strict=True):
+        heading = (inside - outside) / np.linalg.norm(inside - outside)
+        for _ in range(14):
+            d.qpos = middle = (outside + inside) / 2
+            mujoco.mj_kinematics(m, d)
+            mujoco.mj_collision(m, d)
+            outside, inside = (outside, middle) if d.ncon else (middle, inside)
+        poses.append(middle + depth * heading)
+    return torch.tensor(np.array(poses))
+
+
 def run(m, qpos, steps, qvel=(0,) * 6):
     robot = Articulated(m, dtype=torch.float64)
     return oracle.states_of(robot, np.array(qpos, float), np.array(qvel, float), np.zeros((steps, 1, 0)))[:, 0].numpy()
@@ -71,8 +86,39 @@ def test_a_rim_beside_a_steep_ridge_touches_and_is_never_thrown():
     m = terrain(np.random.default_rng(0).uniform(0, 1, (11, 11)), "cylinder")
     poses, depths = lowered(m, 2000)
     shares = contacts(m, torch.tensor(poses))[:, :, 0].amin(1).numpy() / depths
-    assert (shares < 0.9).mean() < 0.003  # where the rim meets a peak
+    assert (shares < 0.9).mean() < 0.003
     assert shares.max() < 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "nodes", "missed", "deepest"),
+    [
+        *((shape, 11, 0, 2) for shape in SHAPES),  # slopes of up to 45° along the grid
+        *((shape, 25, 5, 2.5) for shape in ("box", "mesh", "cylinder")),  # and 67°
+    ],
+)
+def test_a_solid_that_has_sunk_into_steep_peaks_touches_them_at_about_that_depth(shape, nodes, missed, deepest):
+    m = terrain(np.random.default_rng(1).uniform(0, 1, (nodes, nodes)), shape)
+    draw = np.random.default_rng(0)
+    low = np.c_[draw.uniform(-0.35, 0.35, (3000, 2)), np.zeros(3000), Rotation.random(3000, draw).as_quat()]
+    poses = sunk(m, (low + 0.3 * np.eye(7)[2], low), 0.002)
+    shares = contacts(m, poses)[:, :, 0].amin(1) / -0.002
+    assert (shares <= 0).sum() <= missed
+    assert shares.max() < deepest
+    assert contacts(m, poses + 0.0022 * torch.eye(7)[2]).any(2).any(1).sum() <= 3  # MuJoCo's first may be late
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["box", "mesh"])
+def test_a_solid_that_kicks_a_step_is_pushed_back_and_not_lifted(shape):
+    heights, draw = np.zeros((101, 101)), np.random.default_rng(0)
+    heights[:, 50:] = 1
+    m = terrain(heights, shape)
+    places = np.c_[np.full(500, 0.05), draw.uniform(-0.3, 0.3, 500), draw.uniform(0.11, 0.14, 500)]
+    inside = np.c_[places, Rotation.random(500, draw).as_quat()]
+    shares = contacts(m, sunk(m, (inside - 0.25 * np.eye(7)[0], inside), 0.002))[:, :, 0].amin(1) / -0.002
+    assert 0 < shares.min() < shares.max() < 3.1
 
 
 @pytest.mark.slow
