@@ -149,7 +149,9 @@ def softened(legged: LeggedModel) -> Any:
     m = copy.copy(legged.model)
     is_foot = np.isin(np.arange(m.ngeom), [geom for foot in legged.feet for geom in foot.geoms])
     is_ground = m.body_rootid[m.geom_bodyid] != m.jnt_bodyid[0]
-    m.geom_contype, m.geom_conaffinity = is_foot, is_ground & ((m.geom_contype | m.geom_conaffinity) != 0)
+    is_ground &= (m.geom_contype | m.geom_conaffinity) != 0
+    is_loose = is_ground & (m.body_weldid[m.geom_bodyid] != 0)  # such as a ball, which must not fall through the floor
+    m.geom_contype, m.geom_conaffinity = is_foot | is_loose, is_ground
     m.body_contype = m.body_conaffinity = 1
     m.geom_condim = m.pair_dim = 3
     m.opt.cone, m.opt.impratio, m.opt.noslip_iterations = import_mujoco().mjtCone.mjCONE_PYRAMIDAL, 1, 0

@@ -72,6 +72,11 @@ def _box_hull() -> Hull:
 
 
 def _mesh_hull(m: Model, mesh: int) -> Hull:
+    if not m.mesh_polynum[mesh]:
+        raise ValueError(
+            f"The mesh {m.names['mesh'][mesh]!r} has no hull, since it could touch nothing when it was compiled. "
+            "Set its geom's contype in the file or the MjSpec, and compile that again."
+        )
     faces = slice(m.mesh_polyadr[mesh], m.mesh_polyadr[mesh] + m.mesh_polynum[mesh])
     sizes = m.mesh_polyvertnum[faces]
     rings = m.mesh_polyvert[m.mesh_polyvertadr[faces.start] :][: sizes.sum()]

@@ -14,7 +14,7 @@ from xml.parsers import expat
 import numpy as np
 
 from difflab.simulators.articulated.model.mesh_files import convert_mesh, find_mesh
-from difflab.simulators.articulated.model.urdf_constraints import exclude_overlaps, stiffen_constraints
+from difflab.simulators.articulated.model.urdf_constraints import exclude_overlaps, harden_fingers, stiffen_constraints
 
 _NEGLIGIBLE_MASS = 1e-9  # kg, for a link that only joins two joints. MuJoCo refuses none at all.
 _STAND_IN_MASS, _STAND_IN_RADIUS = 1e-2, 1e-2  # kg and m, for a joint that would otherwise move nothing
@@ -59,6 +59,7 @@ def read_urdf(mujoco: Any, path: Path, scratch: Path, has_free_base: bool) -> An
     m = spec.compile()
     exclude_overlaps(mujoco, spec, m)
     stiffen_constraints(spec, m)
+    harden_fingers(mujoco, spec, m)
     return spec
 
 

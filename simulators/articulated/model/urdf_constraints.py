@@ -7,6 +7,8 @@ import numpy as np
 _OVERLAP = 1e-4  # m. Links that are less deep in each other only touch, as closed fingers do.
 _YIELD = 0.05  # the share of a joint's range by which its motor may strain a limit or a mimic
 _MOST_IMPEDANCE = 0.999  # any more would cost float32 too many digits
+_FINGER_TRAVEL = 0.1  # m: the most of a slide that counts as a finger's
+_FINGER_IMPEDANCES = 0.99, _MOST_IMPEDANCE
 
 
 def exclude_overlaps(mujoco: Any, spec: Any, m: Any) -> None:
@@ -38,6 +40,19 @@ def stiffen_constraints(spec: Any, m: Any) -> None:
     for k, mimic in enumerate(spec.equalities):
         joints = [m.eq_obj1id[k], m.eq_obj2id[k]]
         _stiffen(mimic.solimp, mimic.solref[0], efforts[joints].max() * invweights[joints].sum(), allowed[joints[0]])
+
+
+def harden_fingers(mujoco: Any, spec: Any, m: Any) -> None:
+    """A contact yields as a limit does, so a gripper would close through a light object.
+
+    A finger is a link on a joint with limits that either slides a short way or is one side of a mimic.
+    """
+    is_short_slide = (m.jnt_type == mujoco.mjtJoint.mjJNT_SLIDE) & (np.ptp(m.jnt_range, axis=1) <= _FINGER_TRAVEL)
+    is_in_mimic = np.isin(np.arange(m.njnt), [m.eq_obj1id, m.eq_obj2id])
+    fingers = m.jnt_bodyid[m.jnt_limited.astype(bool) & (is_short_slide | is_in_mimic)]
+    for body in np.flatnonzero(np.isin(m.body_weldid, fingers)).tolist():
+        for geom in spec.body(m.body(body).name).geoms:
+            geom.solimp[:2], geom.priority = _FINGER_IMPEDANCES, 1  # or it would be averaged with an object's
 
 
 def _stiffen(solimp: Any, time_constant: float, acceleration: float, allowed: float) -> None:

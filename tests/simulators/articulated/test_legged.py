@@ -70,6 +70,16 @@ def test_a_robot_that_faces_backward_and_touches_by_pairs_has_its_feet():
     assert robot.draw_parameters(2, torch.Generator())["pair_friction"].shape == (2, 4, 5)
 
 
+@pytest.mark.slow
+def test_a_loose_ball_stays_on_the_floor():
+    given = spec(without("keyframe"))
+    ball = given.worldbody.add_body(pos=[1, 0, 0.1])
+    ball.add_freejoint()
+    ball.add_geom(type=mujoco.mjtGeom.mjGEOM_SPHERE, size=[0.1, 0, 0], contype=1, conaffinity=1)
+    robot = Legged(given)
+    assert dl.rollout(robot, robot.initial_state(), 25).qpos[-1, 0, -5] > 0.09
+
+
 def test_a_servo_is_no_stronger_than_its_motor():
     m = Legged.mujoco_model(spec(WITH_MOTORS))
     d = mujoco.MjData(m)

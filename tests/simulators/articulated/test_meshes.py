@@ -67,3 +67,14 @@ def test_culling_loses_no_pair_in_a_crowd(seed):
     moves = expected.qvel[1].reshape(-1, 6).any(1)
     assert 5 < moves.sum() < 35
     assert robot(robot.initial_state()).qvel.reshape(-1, 6).any(1).tolist() == moves.tolist()
+
+
+def test_a_mesh_that_was_compiled_without_a_hull_is_refused_once_it_may_touch():
+    shape = tag("mesh", name="stone", vertex=np.eye(4, 3), face=[0, 1, 2, 0, 3, 1, 1, 3, 2, 2, 3, 0])
+    body = tag("body", tag("freejoint"), geom("sphere", [0.1]), geom("mesh", None, contype=0, conaffinity=0))
+    m = mujoco.MjModel.from_xml_string(
+        tag("mujoco", tag("asset", shape), tag("worldbody", geom("plane", [1] * 3), body))
+    )
+    m.geom_contype = 1
+    with pytest.raises(ValueError, match="'stone' has no hull"):
+        Articulated(m)

@@ -194,3 +194,22 @@ def test_bad_files_name_their_cause(tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             load(tmp_path, part)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mass", [0.005, 0.5])
+def test_a_gripper_holds_an_object_at_full_effort_without_sinking_into_it(tmp_path, mass):
+    parts = [link("palm")]
+    for name, side in (("left", 1), ("right", -1)):
+        pad = BOX.replace("0.2 0.2 0.2", "0.02 0.01 0.02").replace("<geo", f'<origin xyz="0 {side * 0.005} 0"/><geo')
+        slide = f'<axis xyz="0 {side} 0"/><limit lower="0" upper="0.04" effort="20"/>'
+        parts += [link(name, pad, mass=0.1), joint("palm", name, slide, kind="prismatic")]
+    spec = mujoco.MjSpec.from_file(str(Articulated(write(tmp_path / "hand.urdf", *parts)).save(tmp_path / "hand.xml")))
+    cube = spec.worldbody.add_body()
+    cube.add_freejoint()
+    cube.add_geom(type=mujoco.mjtGeom.mjGEOM_BOX, size=[0.02] * 3, mass=mass)
+    hand = Articulated(spec)
+    start = hand.initial_state(qpos=[0.021, 0.021, 0, 0, 0, 1, 0, 0, 0])
+    left, right, *_, height = dl.rollout(hand, start, 250, actions=torch.full((250, 1, 2), -20.0)).qpos[-1, 0, :5]
+    assert 0.038 < left + right < 0.04
+    assert height > -0.002
