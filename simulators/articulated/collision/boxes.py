@@ -5,6 +5,7 @@ A face's normal gives every corner of its overlap with the other box's facing fa
 
 import difflab as dl
 from difflab.language import Value, func, ti
+from difflab.simulators.articulated.collision.culling import face_gaps
 from difflab.simulators.articulated.collision.faces import claim_corner, clip_outline, outline_face
 from difflab.simulators.articulated.collision.features import (
     FACE,
@@ -71,8 +72,7 @@ def meet_box(now: dl.Frame, p: dl.Frame, pair: Value) -> None:
     tip, base = p.pair_geoms[pair]
     axes, place = precise_pose(now, tip, base)
     half, base_half = p.geom_scale[tip], p.geom_scale[base]
-    gaps = abs(place) - base_half - abs(axes) @ half
-    tip_gaps = abs(axes.transpose() @ place) - half - abs(axes.transpose()) @ base_half
+    gaps, tip_gaps = face_gaps(axes, place, half, base_half)
     slack = 10 * epsilon(now) * (p.geom_reach[tip] + p.geom_reach[base])
     is_tips = tip_gaps.max() > gaps.max() + slack
     axis, face_gap = largest_axis(ti.select(is_tips, tip_gaps, gaps)), ti.max(gaps.max(), tip_gaps.max())

@@ -136,9 +136,8 @@ def meet_flat(now: dl.Frame, p: dl.Frame, pair: Value, side: Value, faces: Value
     else:
         corners, mode = outline_face(now, p, faces[0]), FACE | FLAT_TIP | TILTED
     count = clip_outline(now, p, geoms, faces[1], corners, axes, place, p.pair_margin[pair])
-    has_ties = (p.geom_kind[geoms[0]] == CYLINDER) | (
-        p.geom_kind[geoms[1]] == CYLINDER
-    )  # which rounding must not break
+    # A cap's corners give quadrilaterals of equal area, among which rounding must not choose.
+    has_ties = (p.geom_kind[geoms[0]] == CYLINDER) | (p.geom_kind[geoms[1]] == CYLINDER)
     chosen, count = choose_corners(now, corners, count, ti.select(has_ties, 1e-6, 1e-12))
     for k in range(count):
         claim_corner(now, p, pair, geoms, faces, corners, corner_of(chosen, k), mode)

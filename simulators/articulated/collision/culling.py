@@ -27,17 +27,19 @@ def half_sides(p: dl.Frame, g: Value) -> Value:
 
 
 @func
+def face_gaps(axes: Value, apart: Value, half: Value, base_half: Value) -> Value:
+    """Between two boxes, along each axis of the base and then of the tip. All is in the base's frame."""
+    back = axes.transpose()
+    return abs(apart) - base_half - abs(axes) @ half, abs(back @ apart) - half - abs(back) @ base_half
+
+
+@func
 def do_boxes_meet(now: dl.Frame, p: dl.Frame, pair: Value) -> Value:
     """Each geom's bounding box turns with it. They may meet if no face of either separates them."""
     tip, base = p.pair_geoms[pair]
     axes, place = relative_pose(now, tip, base)
-    apart, half, base_half = (
-        place + axes @ p.geom_middle[tip] - p.geom_middle[base],
-        half_sides(p, tip),
-        half_sides(p, base),
-    )
-    gaps = abs(apart) - base_half - abs(axes) @ half
-    tip_gaps = abs(axes.transpose() @ apart) - half - abs(axes.transpose()) @ base_half
+    apart = place + axes @ p.geom_middle[tip] - p.geom_middle[base]
+    gaps, tip_gaps = face_gaps(axes, apart, half_sides(p, tip), half_sides(p, base))
     return ti.max(gaps.max(), tip_gaps.max()) <= p.pair_margin[pair]
 
 

@@ -39,6 +39,8 @@ PARALLEL_SINE = 1e-3  # below which float32 cannot tell where two edges cross
 collider = dl.bookkeeping(check_indices=False, check_order=False, second_order=True)
 # The same, for one that searches within pairs, which differ between environments.
 pair_collider = dl.bookkeeping(check_indices=False, check_order=False, second_order=True, diverges=True)
+# The same, for a search that is still quicker in a CPU's lanes: by a third for a quadruped on rough ground.
+ground_collider = dl.bookkeeping(check_indices=False, check_order=False, second_order=True, diverges="gpu")
 
 
 @stage

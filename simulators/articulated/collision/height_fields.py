@@ -16,6 +16,7 @@ from difflab.simulators.articulated.collision.features import (
     RIGHT,
     claim,
     farthest,
+    ground_collider,
     on_unit_ball,
     relative_pose,
     settled,
@@ -320,7 +321,7 @@ def meet_peak(now: dl.Frame, p: dl.Frame, pair: Value, first: Value, axes: Value
                 break
 
 
-@dl.bookkeeping(check_indices=False, check_order=False, second_order=True, diverges="gpu")
+@ground_collider
 def meet_height_field(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
     """Each node has the two triangles of its cell, and the three edges that lead into it."""
     pair, first = p.first + k, now.blocks

@@ -45,15 +45,8 @@ def meet_plane(now: dl.Frame, next: dl.Frame, p: dl.Frame, k: int) -> None:
         for vertex in range(first, last):
             rise = up.dot(p.geom_scale[tip] * p.vertex[vertex])
             if (height + rise < 0) & ((rise <= 0) | (last - first == 2)):
-                claim(
-                    now,
-                    pair,
-                    tip,
-                    base,
-                    ti.select(last - first == 2, FACE | ALONG, FACE),
-                    p.vertex[vertex],
-                    z_axis(1.0),
-                )
+                mode = ti.select(last - first == 2, FACE | ALONG, FACE)
+                claim(now, pair, tip, base, mode, p.vertex[vertex], z_axis(1.0))
 
 
 @collider
