@@ -13,7 +13,7 @@ from difflab.migration import forward_released_modules
 forward_released_modules()
 
 if TYPE_CHECKING:
-    from difflab.compiler.frontend.internals import second_order_term
+    from difflab.compiler.frontend.internals import detach, second_order_term
     from difflab.compiler.library.safe_math import clamp, maximum, minimum, norm
     from difflab.drawing.film import film
     from difflab.drawing.paraview import export
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 else:
     # Loaded on first use, so that the command line answers without importing torch.
     _HOMES = {
-        "compiler.frontend.internals": ["second_order_term"],
+        "compiler.frontend.internals": ["detach", "second_order_term"],
         "drawing.film": ["film"],
         "drawing.paraview": ["export"],
         "estimation.fit": ["least_squares"],
@@ -107,6 +107,7 @@ __all__ = [
     "capacity",
     "clamp",
     "constant",
+    "detach",
     "doubles",
     "export",
     "film",

@@ -60,6 +60,7 @@ def surface():
             yield from lines_of(f"{module.__name__}.{name}", getattr(module, name))
     yield from lines_of("Stage", Stage)
     yield from lines_of("Stage.over(...).bind", Sweep.bind)
+    yield from lines_of("Stage.over(...).as_surrogate", Sweep.as_surrogate)
     for kind in (MassSpring, RigidBodies, Electric, MPM):
         yield from (f"scene {kind._scene_type.kind} {name}" for name in kind.scenes())
         yield from keys_of(f"scene {kind._scene_type.kind}: ", kind._scene_type)

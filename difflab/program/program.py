@@ -175,6 +175,11 @@ class Program:
         return [math.prod(field.shape) for field in self.scratch + self.signals if not field.is_transient]
 
     @functools.cached_property
+    def exact_by(self) -> str | None:
+        """If its derivatives are a surrogate: what a user passes for the exact ones."""
+        return next((sweep.exact_by for sweep in self.sweeps if sweep.exact_by), None)
+
+    @functools.cached_property
     def elements(self) -> int:
         """How many calls of stages make a substep, at most."""
         return sum(math.prod(sweep.extent) for sweep in self.sweeps)

@@ -117,6 +117,7 @@ class Sweep:
     is_symmetric: bool = False
     is_repeated: bool = False  # with its neighbours that are too, for as long as `IS_REPEATING` is set
     voids_substep: bool = False  # if it writes, it replaces the whole next state: no adjoint needs what was there
+    exact_by: str | None = None  # if it changes only derivatives: how a user gets the exact ones
     marked: frozenset[str] = frozenset()  # the fields in which it marks what it writes. See `marking.py`.
 
     def bind(self, **names: Hashable) -> "Sweep":
@@ -137,6 +138,16 @@ class Sweep:
             integers=tuple((dict(self.integers) | integers).items()),
             constants=Constants((dict(self.constants) | constants).items()),
         )
+
+    def as_surrogate(self, exact_by: str) -> "Sweep":
+        """For a stage that changes no value of the step, but makes its derivatives other than the exact ones.
+
+        It runs only where a derivative is wanted, and second derivatives are refused. See the hook `drop_surrogates`.
+
+        Args:
+            exact_by: What a user passes to do without it, for messages.
+        """
+        return dataclasses.replace(self, exact_by=exact_by)
 
     def meaning(self, name: str) -> str:
         """The field that a name in the stage's source stands for."""

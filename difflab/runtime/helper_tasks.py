@@ -40,12 +40,13 @@ class _Tensor(NamedTuple):
     by_frame: int
 
 
-def before_forward(layout: Layout) -> Iterator[Task]:
+def before_forward(layout: Layout, idle: Collection[Slot] = ()) -> Iterator[Task]:
+    """`idle` scratch is not cleared."""
     reused = {slot: array for slot, array in layout.arrays.items() if slot in layout.transient and is_tangent(slot)}
     yield from map(clear, _joined_frames(reused.values()))
     for slot, array in layout.arrays.items():
         is_input, when = slot in layout.program.input_slots, _when_begun(layout, slot)
-        if slot in layout.program.history_slots and slot not in reused:
+        if slot in layout.program.history_slots and slot not in reused and slot not in idle:
             frame = array.memory(_completed_frame(slot))
             values = frame.length * array.shape[1]
             if frame.length <= _SMALL_FRAME and values <= _SMALL_HISTORY and not layout.backend.drops_needless_clears:

@@ -69,19 +69,17 @@ class Launch:
         self._clock, self._numbers, self._notes = clock, numbers, notes
         self.words = binding.words(variables, clock, numbers)
 
-    def forward(self, results: Sequence[Tensor], wants_gradient: bool) -> None:
-        """Fills the results. If `until` stops it, only up to `STEPS_TAKEN`."""
+    def forward(self, results: Sequence[Tensor], wants_gradient: bool | None) -> None:
+        """Fills the results. If `until` stops it, only up to `STEPS_TAKEN`. With None, a gradient may be wanted."""
         plan, layout, substeps = self._plan, self._plan.layout, self._plan.program.substeps
         stop = None
         if layout.batch:
             words = [*self.words, *map(address, results), address(self._arena), *map(word, self._numbers.of_until)]
-            hosts = (
-                HostWork(plan, self.workspace(), self.words, self._arena).of(plan.forward)
-                if plan.forward.host_tasks
-                else {}
-            )
-            stop = plan.forward.run(words, 0, layout.steps * substeps, hosts)
-            plan.check_forward(touched_in(self.workspace()) if plan.program.has_torch_stages else {}, wants_gradient)
+            forward = plan.forward_for_values if wants_gradient is False else plan.forward
+            hosts = HostWork(plan, self.workspace(), self.words, self._arena).of(forward) if forward.host_tasks else {}
+            stop = forward.run(words, 0, layout.steps * substeps, hosts)
+            touched = touched_in(self.workspace()) if plan.program.has_torch_stages else {}
+            plan.check_forward(touched, bool(wants_gradient))
         if stop is not None and stop.task.name != predicate.NAME:
             divergence.raise_for_substep(self.workspace(), stop.substep, self._numbers.limit, stop.fault())
         if plan.program.has_tangents and plan.program.is_judged_by_runs and layout.batch:

@@ -106,12 +106,22 @@ class Plan:
 
     @functools.cached_property
     def forward(self) -> Pass:
-        layout, until, order = self.layout, self.options.until, segments.forward_order(self.program)
+        return self._forward_pass(segments.forward_order(self.program))
+
+    @functools.cached_property
+    def forward_for_values(self) -> Pass:
+        """Without the stages that only change derivatives."""
+        order = segments.forward_order(self.program)
+        needed = [number for number in order if self.program.sweeps[number].exact_by is None]
+        return self.forward if needed == order else self._forward_pass(needed)
+
+    def _forward_pass(self, order: Sequence[int]) -> Pass:
+        layout, until = self.layout, self.options.until
         if _log.isEnabledFor(logging.DEBUG):
             transient = ", ".join(sorted(slot.name for slot in layout.transient)) or "nothing"
             _log.debug("Forward: %s. Without history: %s.", segments.described(self.program, order, False), transient)
         items: list[Item] = [
-            *helper_tasks.before_forward(layout),
+            *helper_tasks.before_forward(layout, self._left_idle_by(order)),
             *self._stage_items(order),
             *helper_tasks.after_forward(layout),
         ]
@@ -120,6 +130,19 @@ class Plan:
             items.append(until.task(layout))
             keys += until.keys
         return Pass(items, keys, layout, self.threads, is_backwards=False)
+
+    def _left_idle_by(self, order: Sequence[int]) -> set[Slot]:
+        """The scratch that only sweeps outside this order use."""
+        if self.program.has_torch_stages:
+            return set()
+        others = set(segments.forward_order(self.program)) - set(order)
+        return self._scratch_of(others) - self._scratch_of(order)
+
+    def _scratch_of(self, numbers: Collection[int]) -> set[Slot]:
+        touched = (self.traced.touched_by(number) for number in numbers)
+        names = {label.partition(".")[2] for own in touched for label in own.reads | own.writes}
+        names |= {count for number in numbers if (count := self.program.sweeps[number].count)}
+        return {Slot("scratch", name) for name in names}
 
     def _stage_items(self, order: Sequence[int]) -> Iterator[Item]:
         return segments.items_of(self.traced, order, self.arrays_with({}), False, self.options.is_stepped)

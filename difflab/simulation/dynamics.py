@@ -142,6 +142,10 @@ class Dynamics(PhysicalModule):
     def smooth_below(self, size: float) -> None:
         pass
 
+    @hooks.default
+    def drop_surrogates(self) -> None:
+        pass
+
     def initial_state(self, batch: int = 1, **fields: Quantity) -> State:
         """A state at step 0, from the defaults and any `fields`. A field with a batch axis sets the batch.
 

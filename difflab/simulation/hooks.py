@@ -23,6 +23,7 @@ _ARGUMENTS = {
     "observe": ("state",),
     "tangent_basis": ("state",),
     "smooth_below": ("size",),
+    "drop_surrogates": (),
 }
 
 
@@ -59,6 +60,7 @@ def hook(method: Any = None, *, cache: bool = False) -> Any:
       `(field, first)`, it is for `size` entries from that one on.
     - `smooth_below(self, size)` is called by `gradcheck`, on its copy. Physics that has no derivative at 0, as a
       limiter has not, may then be linear below `size`, which is far above the shortest finite difference.
+    - `drop_surrogates(self)` is called likewise. `build` must from then on leave out what is `as_surrogate`.
 
     Args:
         cache: For `derive`: you vouch that it reads nothing that changes but `values` and registered constants.

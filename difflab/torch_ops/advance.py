@@ -43,7 +43,7 @@ class Advance(Primitive):
         return [*results, allocate([plan.layout.words], torch.int32, actions)]
 
     def forward(self, call: Call, outputs: Sequence[Tensor]) -> None:
-        self.launch(call, outputs[-1]).forward(outputs[:-1], bool(call.wants_gradient))
+        self.launch(call, outputs[-1]).forward(outputs[:-1], call.wants_gradient)
 
     def backward(
         self, call: Call, outputs: Sequence[Tensor], seeds: Sequence[Tensor | None], wanted: Sequence[bool]

@@ -84,12 +84,13 @@ def _of_solve(solve: Solving, seen: Seen, floats: frozenset[str]) -> Iterator[st
             f"The residual of {solve.unknown} writes {label}, which is used outside it. With substitute=, only "
             "the unknown may be: compute that field again after the Solve."
         )
+    by_exact = {a for sweep, own, _ in seen if sweep.is_differentiated and not sweep.exact_by for a in own.reads}
     for sweep, footprint, _ in seen:
         role = sweep.role if sweep.solve == solve else None
         if unknown in footprint.writes and role != "find" and not sweep.stage.is_generated:
             yield f"Stage {sweep.stage.name} changes {unknown}, which its Solve's find must write. Use another field."
         for label in sorted(footprint.writes & floats - {unknown}) if role in ("find", "inverse") else ():
-            if label in read or label.startswith("next."):
+            if label in (by_exact if sweep.exact_by else read) or label.startswith("next."):
                 yield (
                     f"{label} needs a gradient, and has none: {sweep.stage.name} writes it while solving for "
                     f"{solve.unknown}. Compute it in a stage outside find."

@@ -19,6 +19,9 @@ _NOISE = 1e-3  # a Jacobian below this may be all rounding, or a solver's tolera
 
 def check_second_order(traced: TracedStep, varied: Container[Slot]) -> None:
     """`varied` has the arrays with tangents."""
+    cure = traced.program.exact_by
+    if cure is not None:
+        raise RuntimeError(f"This step's gradient is a surrogate, which has no second derivative. Pass {cure}.")
     stages = [stage for number in range(len(traced.program.sweeps)) if (stage := traced.stage(number))]
     frozen = _frozen_floats(stages, varied)
     for stage in stages:

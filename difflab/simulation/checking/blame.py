@@ -45,6 +45,9 @@ def wrong_adjoint(calls: Calls, tolerance: float) -> str:
     """A sentence that names the first stage or kernel whose adjoint is wrong on its own, where it is smooth."""
     if any(tensor.dtype == torch.float32 for _, call in calls for tensor in call.inputs):
         return _SINGLE_PRECISION
+    programs = (operation.binding.planner.program for operation, _ in calls if isinstance(operation, Advance))
+    for cure in (program.exact_by for program in programs if program.exact_by):
+        return f"The function runs a simulator whose gradient is a surrogate, and not exact. Build it with {cure}."
     # A finishing step gives its part of the gradient elsewhere.
     first, jagged = _first_smooth(_findings(calls, tolerance, _Method(_wrong_gradients, lambda own: not own.finish)))
     if first:

@@ -52,6 +52,7 @@ def gradcheck(
     one and `steps` to 10. It checks each state field, the actions or the policy, and each physical parameter.
     `gradcheck(function, *inputs)` checks each float tensor among the inputs, and a module's parameters.
     A simulator that a plain function uses is not copied, so build that in float64.
+    Of a simulator whose gradient is a surrogate, as a robot's is, it judges the exact one, and warns of that.
 
     Args:
         forward_mode: By default, code that serves only reverse mode passes with a warning: it refuses tangents, or
@@ -201,12 +202,26 @@ def _weights(leaves: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
             yield from ((key, weight) for key, weight in leaf.named_parameters(name) if weight.requires_grad)
 
 
+def _make_exact(sim: Simulator) -> None:
+    cure = sim._assembled_step(None).program.exact_by
+    if cure is not None:
+        sim.drop_surrogates()
+        sim._assembled_steps = {}
+        warnings.warn(
+            f"gradcheck judges the exact derivative of {type(sim).__name__}, as with {cure}. Its own gradient is a "
+            "surrogate, which finite differences cannot judge.",
+            stacklevel=1,
+        )
+
+
 def _in_double(value: Any) -> Any:
     if isinstance(value, nn.Module):
         value = copy.deepcopy(value).double()
         for part in value.modules():
             if isinstance(part, Simulator) and part._has_hook("smooth_below"):
                 part.smooth_below(SMOOTH_BELOW)
+            if isinstance(part, Simulator) and part._has_hook("drop_surrogates"):
+                _make_exact(part)
         return value
     if is_float_tensor(value):
         value = value.detach().double()
