@@ -15,7 +15,8 @@ import difflab as dl
 from benchmarks.impact_scenes import FAMILIES, Scene, draw_scene
 from difflab.simulators import Articulated
 
-SCENES_IN_FAMILY = 24
+SCENES_IN_FAMILY = 24  # in each half
+_FIRST_UNSEEN_SEED = 5000
 _OUTCOMES, _GRADIENTS = 48, 16  # how many of each are taken over a scene's range
 _LEAST_EXPLAINED = 0.9  # of the outcomes' variance, by a line that fits
 _MOST_BEND = 0.3  # between the slopes of the two halves of the range, over that of the whole
@@ -56,9 +57,9 @@ def fit_trend(scene: Scene) -> float | None:
     return float(whole) if fits and abs(upper - lower) <= _MOST_BEND * abs(whole) else None
 
 
-def draw_cases(family: str) -> Iterator[Case]:
-    """The family's first scenes that a line fits."""
-    seed = found = 0
+def draw_cases(family: str, is_tuning: bool = True) -> Iterator[Case]:
+    """The first scenes that a line fits, in one half of the family."""
+    seed, found = 0 if is_tuning else _FIRST_UNSEEN_SEED, 0
     while found < SCENES_IN_FAMILY:
         scene, seed = draw_scene(family, seed), seed + 1
         trend = fit_trend(scene)
@@ -93,12 +94,16 @@ def summarise(ratios: Sequence[Any]) -> str:
 
 
 def main(is_tuning: bool) -> None:
-    cases = [case for family in FAMILIES for case in list(draw_cases(family))[0 if is_tuning else 1 :: 2]]
-    ratios = [find_slopes(case.scene) / case.trend for case in cases]
-    print("| Scenes | Right sign | Median error |\n|---|---|---|")
+    cases = [case for family in FAMILIES for case in draw_cases(family, is_tuning)]
+    settings = "trend", "exact"
+    ratios = {
+        impacts: [find_slopes(case.scene, impacts=impacts) / case.trend for case in cases] for impacts in settings
+    }
+    print("| Scenes | Right sign | Median error | Exact: right sign | Exact: median error |\n|---|---|---|---|---|")
     for family in (*FAMILIES, "All"):
-        chosen = [own for own, case in zip(ratios, cases, strict=True) if family in (case.family, "All")]
-        print(f"| {family} ({len(chosen)}) | {summarise(chosen)} |")
+        chosen = [k for k, case in enumerate(cases) if family in (case.family, "All")]
+        cells = (summarise([ratios[impacts][k] for k in chosen]) for impacts in settings)
+        print(f"| {family} ({len(chosen)}) | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def _visited(m: Any) -> list[tuple[Any, ...]]:
 def _race(name: str, m: Any) -> None:
     """MuJoCo has no differences for RK4. They are one-sided, which is its faster kind."""
     m.opt.integrator, m.opt.solver = mujoco.mjtIntegrator.mjINT_EULER, mujoco.mjtSolver.mjSOL_NEWTON
-    robot, data, visited = Articulated(m, dtype=torch.float64), mujoco.MjData(m), _visited(m)
+    robot, data, visited = Articulated(m, impacts="exact", dtype=torch.float64), mujoco.MjData(m), _visited(m)
     qpos, qvel, ctrl, _ = (torch.tensor(np.stack(part)) for part in zip(*visited, strict=True))
     state, A, B = (
         robot.initial_state(qpos=qpos, qvel=qvel),

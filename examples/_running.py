@@ -110,13 +110,13 @@ RECIPES: dict[Name, Recipe] = {
 def robot_for(model: Any, dt: float, recipe: Recipe) -> Articulated:
     """From Gymnasium's `MjModel`, whose steps last `dt`.
 
-    In most models a contact starts with a jump in force, which no gradient sees. A gradual start has a slope.
+    The recipes are tuned for the exact gradient, which sees no jump in force. So a contact starts gradually.
     """
     substeps, softer = recipe.substeps or round(dt / model.opt.timestep), {}
     for name in ("geom_solimp", "jnt_solimp") if recipe.softness else ():
         softer[name] = impedance = getattr(model, name).copy()
         impedance[:, 0], impedance[:, 2] = 0, recipe.softness
-    return Articulated(model, substeps=substeps, timestep=dt / substeps, integrator="Euler", **softer)
+    return Articulated(model, substeps=substeps, timestep=dt / substeps, integrator="Euler", impacts="exact", **softer)
 
 
 class Running(Task):

@@ -38,7 +38,7 @@ class FitCube(experiment.Experiment):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.robot = Articulated(DATA / "cube.xml", substeps=SUBSTEPS)
+        self.robot = Articulated(DATA / "cube.xml", substeps=SUBSTEPS, impacts="exact")  # its contact is gradual
         recorded = np.load(DATA / "cube_tosses.npz")
         lengths = torch.tensor(recorded["lengths"])
         tosses = nn.utils.rnn.pad_sequence(list(torch.tensor(recorded["state"]).split(lengths.tolist())))

@@ -46,7 +46,7 @@ SPRINGS = {"springs": [[0, 1]], "rest_length": [0.3], "ground": 0.0, "gravity": 
 NETWORK, RANGE = {"observation_size": 2, "action_size": 2, "hidden": [3, 3]}, {"action_range": [-0.5, 2.0]}
 CLOCK = "clock_period clock_harmonics dt substeps"
 NOT_NUMBERS = {"dtype", "device", "boundary", "shape", "material", "obstacles", "path", "operation", "options"}
-NOT_NUMBERS |= {"model", "integrator", "tools", "wall_velocity", "inputs", "observation"}
+NOT_NUMBERS |= {"model", "integrator", "tools", "wall_velocity", "inputs", "observation", "impacts"}
 
 # Each class, values for the arguments whose defaults will not do, and the arguments that have no gradient.
 TABLE = [

@@ -6,6 +6,11 @@ from typing import Any
 import numpy as np
 
 
+def attributes(stored: dict[str, Any]) -> dict[str, Any]:
+    """Its gradient was the exact one, and stays so."""
+    return {"_impacts": "exact", "_reaches": np.zeros(len(stored["_model"].body_mass))} | stored
+
+
 def model(stored: types.SimpleNamespace) -> types.SimpleNamespace:
     if hasattr(stored, "settings"):
         return stored

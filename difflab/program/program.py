@@ -177,7 +177,7 @@ class Program:
     @functools.cached_property
     def exact_by(self) -> str | None:
         """If its derivatives are a surrogate: what a user passes for the exact ones."""
-        return next((sweep.exact_by for sweep in self.sweeps if sweep.exact_by), None)
+        return " and ".join(sorted({sweep.exact_by for sweep in self.sweeps if sweep.exact_by})) or None
 
     @functools.cached_property
     def elements(self) -> int:

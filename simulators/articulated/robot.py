@@ -20,6 +20,7 @@ from difflab.simulators.articulated.model.invweights import ONLY_SLIDES
 from difflab.simulators.articulated.model.loading import PLANE, load
 from difflab.simulators.articulated.model.quaternions import rates
 from difflab.simulators.articulated.model.refusals import INTEGRATORS, refuse_parameters
+from difflab.simulators.articulated.reach import derive_reach, reaches_of_bodies
 from difflab.simulators.articulated.sensing.measurement import Measurement, body_poses
 from difflab.simulators.articulated.sensing.observation import Observation
 from difflab.simulators.articulated.step import StepBuilder
@@ -53,7 +54,7 @@ _PARAMETERS = (
 
 
 class Articulated(dl.Simulator):
-    """A robot from MuJoCo's files, with MuJoCo's physics and an exact gradient.
+    """A robot from MuJoCo's files, with MuJoCo's physics and its gradient.
 
     State: `qpos`, (batch, nq), and `qvel`, (batch, nv); then `act`, `mocap_pos`, `mocap_quat` and `ctrl_history`, if
     the robot has activations, mocap bodies or delays. Action: its `inputs`. Observation: the state's fields, flattened.
@@ -69,6 +70,10 @@ class Articulated(dl.Simulator):
         floor: Adds a plane under the robot.
         observation: The names of sensors and of `measure`'s arrays, for a policy to see in place of the state. If any
             needs forces, the state also has the `last_action`, with which they are found.
+        impacts: What derivatives follow through contacts and limits: the outcome's "trend", or the "exact" slope of the
+            steps, which second derivatives need. Values are the same.
+        reach: Geoms that are nearer than this have the derivatives of a weak contact before they touch. Values are the
+            same. A dict gives it by bodies' names, and a pair then has the lesser of the two.
         parameters: Values to use in place of the model's, with MuJoCo's names and shapes, such as `body_mass`.
             An `nn.Parameter` is learned. `parameter_values()` lists them all.
     """
@@ -86,10 +91,14 @@ class Articulated(dl.Simulator):
         free_base: bool = False,
         floor: bool = False,
         observation: Sequence[str] | None = None,
+        impacts: str = "trend",
+        reach: float | Mapping[str, float] = 0.0,
         dtype: torch.dtype | None = None,
         device: Device = None,
         **parameters: Quantity,
     ) -> None:
+        arguments.one_of("impacts", impacts, ("trend", "exact"))
+        self._impacts = impacts
         options: dict[str, Any] = {}
         if timestep is not None:
             options["timestep"] = dl.constant("timestep", timestep, "Pass a number").numpy()
@@ -101,6 +110,7 @@ class Articulated(dl.Simulator):
         for name in parameters:
             arguments.one_of("parameter", name, (*_PARAMETERS, *optional.NAMES))
         m.inputs, m.optional = layout.checked(m, inputs), optional.chosen(m, parameters)
+        self._reaches = reaches_of_bodies(m, reach)
         if observation is not None:
             self._observed = Observation.checked(observation)
         self._tables = derived.tables_of(m)
@@ -127,8 +137,16 @@ class Articulated(dl.Simulator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         model = robots.model(state["_model"])
-        super().__setstate__(state | {"_model": model, "_tables": derived.tables_of(model)})
+        super().__setstate__(robots.attributes(state) | {"_model": model, "_tables": derived.tables_of(model)})
         self._observation = Observation(model, self._tables, self._observed)
+
+    @property
+    def impacts(self) -> str:
+        return self._impacts
+
+    @property
+    def _has_reach(self) -> bool:
+        return bool(self._reaches.any() and len(self._tables["_collider"]))
 
     def initial_state(self, batch: int = 1, *, keyframe: str | int | None = None, **fields: Quantity) -> dl.State:
         """A state at step 0, from the defaults or the `keyframe` with that name or number, and any `fields`."""
@@ -241,7 +259,14 @@ class Articulated(dl.Simulator):
 
     @dl.hook
     def build(self, shapes: Mapping[str, tuple[int, ...]]) -> dl.Step:
-        return self._observation.added_to(StepBuilder(self._model, self._tables).step())
+        builder = StepBuilder(
+            self._model, self._tables, follows_trend=self._impacts == "trend", has_reach=self._has_reach
+        )
+        return self._observation.added_to(builder.step())
+
+    @dl.hook
+    def drop_surrogates(self) -> None:
+        self._impacts, self._reaches = "exact", 0 * self._reaches
 
     @dl.hook
     def declare(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, dl.Allowed]:
@@ -265,4 +290,7 @@ class Articulated(dl.Simulator):
 
     @dl.hook(cache=True)
     def derive(self, values: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
-        return derived.derive(self._model, self._tables, values) | self._observation.derive(values)
+        found = derived.derive(self._model, self._tables, values) | self._observation.derive(values)
+        found |= derive_reach(self._model, self._tables, found, self._reaches) if self._has_reach else {}
+        laws = "pair_softness", "pair_friction", "row_softness"
+        return found | {"varies_law": any(found[name].requires_grad for name in laws)}

@@ -66,6 +66,12 @@ def quotient(a: Value, b: Value) -> Value:
 
 
 @func
+def change_of(value: Value) -> Value:
+    """Zero, with the derivatives of `value`."""
+    return value - dl.detach(value)
+
+
+@func
 def quaternion_at(qpos: dl.Frame, first: Value) -> Value:
     """Normalised. As in MuJoCo, all zeros are no rotation."""
     q = unit(ti.Vector([qpos[first], qpos[first + 1], qpos[first + 2], qpos[first + 3]]))

@@ -70,10 +70,10 @@ def test_every_operator_is_taichis(first, second, caplog):
         torch.testing.assert_close(found, expected, rtol=2e-6, atol=2e-6, msg=formula)
 
 
-@pytest.mark.parametrize(("name", "reach"), [("exp", 87), ("tanh", 12), ("sin", 1e14), ("cos", 1e14)])
+@pytest.mark.parametrize(("name", "reach"), [("exp", 87), ("log", 1e38), ("tanh", 12), ("sin", 1e14), ("cos", 1e14)])
 def test_elementary_functions_are_right_to_three_roundings(name, reach):
     spread = torch.logspace(-12, math.log10(reach), 200_000)
-    x = torch.cat([spread, -spread, torch.tensor([0, math.nan, math.inf, -math.inf, 100, -100, -200])])
+    x = torch.cat([spread, -spread, torch.tensor([0, math.nan, math.inf, -math.inf, 100, -100, -200, 1e-42, 1])])
     y = torch.zeros_like(x)
     Kernel(kernel_of([f"y[i] = ti.{name}(x[i])"], "xy")).run(x, y)
     expected = getattr(x.double(), name)().float()

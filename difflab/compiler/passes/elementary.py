@@ -1,4 +1,4 @@
-"""exp, tanh, sin and cos of a float32 as plain arithmetic, which runs in lanes. The C library takes one at a time.
+"""exp, log, tanh, sin and cos of a float32 as plain arithmetic, which runs in lanes. The C library takes one at a time.
 
 Each reduces its argument to a short interval (Cody and Waite, 1980) and sums a Taylor series, to within 3 roundings.
 """
@@ -10,6 +10,7 @@ from difflab.compiler.ir.builder import Builder
 from difflab.compiler.ir.nodes import INDEX, Value
 
 _LN2_HEAD = 0.693359375  # has 9 bits, so that its multiples are exact
+_ROOT_OF_HALF = 0x3F3504F3  # its bits
 _PI_TAIL = math.sin(math.pi)  # what the nearest float64 lacks
 
 
@@ -44,6 +45,20 @@ def _exp(b: Builder, x: Value) -> Value:
     return b.op("mul", b.op("mul", b.op("add", e, 1), _power_of_two(b, half)), _power_of_two(b, b.op("sub", n, half)))
 
 
+def _log(b: Builder, x: Value) -> Value:
+    """n log(2) + 2 atanh(s), where x = 2^n m, m is within a factor of √2 from 1, and s = (m - 1) / (m + 1)."""
+    is_subnormal = b.op("lt", x, 2.0**-126)
+    bits = b.reinterpret(b.select(is_subnormal, b.op("mul", x, 2.0**23), x), INDEX)
+    exponent = b.op("shr", b.op("sub", bits, _ROOT_OF_HALF), 23)
+    m = b.reinterpret(b.op("sub", bits, b.op("shl", exponent, 23)), "f32")
+    n = b.cast(b.select(is_subnormal, b.op("sub", exponent, 23), exponent), "f32")
+    s = b.op("div", b.op("sub", m, 1), b.op("add", m, 1))
+    series = b.op("mul", s, _polynomial(b, b.op("mul", s, s), [2 / (2 * k + 1) for k in range(5)]))
+    found = b.op("fma", n, _LN2_HEAD, b.op("fma", n, math.log(2) - _LN2_HEAD, series))
+    outside = b.select(b.op("eq", x, 0), b.constant(-math.inf, "f32"), b.constant(math.nan, "f32"))
+    return b.select(b.op("lt", 0, x), b.select(b.op("lt", x, math.inf), found, x), outside)
+
+
 def _tanh(b: Builder, x: Value) -> Value:
     """m / (m + 2), with m = exp(2x) - 1."""
     n, e = _reduced_exp(b, _limited(b, b.op("add", x, x), -20, 20))
@@ -68,6 +83,7 @@ def _sine(b: Builder, x: Value, quarter_turns: int) -> Value:
 
 EXPANSIONS: dict[str, Callable[[Builder, Value], Value]] = {
     "exp": _exp,
+    "log": _log,
     "tanh": _tanh,
     "sin": lambda b, x: _sine(b, x, 0),
     "cos": lambda b, x: _sine(b, x, 1),

@@ -29,6 +29,8 @@ class _Finisher(Copier):
         b = self.builder
         if old.op == "detach":
             return self.new[old.args[0]]
+        if old.op == "sub" and old.args[1].op == "detach" and old.args[1].args[0] is old.args[0]:
+            return b.constant(0, old.type)  # exactly, where a fused product would leave its rounding
         if old.op == "factors":
             return None
         if old.op == "adjoint_only":

@@ -93,28 +93,43 @@ def soften_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
         rate = relative(now.velocity, now, c, axes, arm, other_arm)
         aref = -p.pair_slip_damping[pair] * rate
         aref[0] = -b * rate[0] - k * violation
-        now.axes[c], now.arms[c, 0], now.arms[c, 1] = axes, arm, other_arm
+        now.axes[c], now.arms[c, 0], now.arms[c, 1], now.normal_rate[c] = axes, arm, other_arm, rate[0]
         now.aref[c], now.stiffness[c], now.friction[c] = aref, stiffness, p.pair_friction[pair]
 
 
 @func
-def block_wrench(accelerations: dl.Frame, now: dl.Frame, p: dl.Frame, c: Value) -> Value:
-    """The force and the torque on its first side."""
-    axes, is_turn = now.axes[c], now.law[c] == TURN
-    miss = relative(accelerations, now, c, axes, now.arms[c, 0], now.arms[c, 1]) - now.aref[c]
-    rows, _, _ = block_law(now, c, miss, p.is_elliptic)
+def miss_of(accelerations: dl.Frame, now: dl.Frame, c: Value) -> Value:
+    return relative(accelerations, now, c, now.axes[c], now.arms[c, 0], now.arms[c, 1]) - now.aref[c]
+
+
+@func
+def in_world(axes: Value, law: Value, rows: Value) -> Value:
+    """The force and the torque on a block's first side, from the forces of its rows."""
     first = axes.transpose() @ three(rows, 0)
-    force, torque = ti.select(is_turn, 0, first), ti.select(is_turn, first, 0)
+    force, torque = ti.select(law == TURN, 0, first), ti.select(law == TURN, first, 0)
     if ti.static(rows.n == 6):
         torque += axes.transpose() @ three(rows, 3)
     return force, torque
 
 
-@stage
-def exert_block(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
-    force, torque = block_wrench(now.acceleration, now, p, c)
+@func
+def exert(now: dl.Frame, c: Value, rows: Value) -> None:
+    force, torque = in_world(now.axes[c], now.law[c], rows)
     now.wrench[now.sides[c, 0]] -= wrench_at(now.arms[c, 0], force, torque)
     now.wrench[now.sides[c, 1]] += wrench_at(now.arms[c, 1], force, torque)
+
+
+@stage
+def find_block_force(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
+    miss = miss_of(now.acceleration, now, c)
+    force, _, _ = block_law(now, c, miss, p.is_elliptic)
+    now.block_miss[c] = miss
+    now.block_force[c] += force
+
+
+@stage
+def exert_block(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
+    exert(now, c, now.block_force[c])
 
 
 @stage

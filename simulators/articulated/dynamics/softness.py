@@ -15,6 +15,12 @@ SLIDING = -1  # a zone in which a law is not linear
 
 
 @func
+def raised(base: Value, power: Value) -> Value:
+    """For a positive base. A CPU has these two functions in lanes, and not `**`."""
+    return ti.exp(power * ti.log(base))
+
+
+@func
 def response(softness: Value, violation: Value, invweight: Value) -> Value:
     """k d(r), b and D. `softness` has k, b and the five numbers of solimp."""
     k, b, least, most, width, middle, power = softness
@@ -22,7 +28,7 @@ def response(softness: Value, violation: Value, invweight: Value) -> Value:
     share = ti.select(x >= 1, 1.0, 0.0)
     if (x > 0) & (x < 1):
         part = ti.select(x <= middle, middle, 1 - middle)
-        rise = part * (ti.select(x <= middle, x, 1 - x) / part) ** power
+        rise = part * raised(ti.select(x <= middle, x, 1 - x) / part, power)
         share = ti.select(x <= middle, rise, 1 - rise)
     impedance = least + share * (most - least)
     return k * impedance, b, impedance / ((1 - impedance) * invweight)

@@ -53,6 +53,7 @@ class Legged(Articulated):
         keyframe: The name or number of one in which it stands. By default the first. With none, it bends its legs.
         dt: The seconds between two actions.
         push, push_interval: Once in so many seconds, the trunk gains a random velocity of up to `push` along x and y.
+        impacts: As for `Articulated`.
 
     Attributes:
         observed: The names of the observation's sensors.
@@ -68,6 +69,7 @@ class Legged(Articulated):
         dt: float = 0.02,
         push: float = 0.5,
         push_interval: float = 2.0,
+        impacts: str = "trend",
         dtype: torch.dtype | None = None,
         device: Device = None,
     ) -> None:
@@ -88,6 +90,7 @@ class Legged(Articulated):
             timestep=dt / substeps,
             integrator="implicitfast",
             observation=self.observed,
+            impacts=impacts,
             dtype=dtype,
             device=device,
         )

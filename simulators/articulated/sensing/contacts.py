@@ -6,7 +6,8 @@ base is, and 0 if it does not match.
 
 import difflab as dl
 from difflab.language import Value, func, ti
-from difflab.simulators.articulated.dynamics.blocks import block_wrench
+from difflab.simulators.articulated.dynamics.blocks import in_world, miss_of
+from difflab.simulators.articulated.dynamics.softness import block_law
 from difflab.simulators.articulated.sensing.entries import report
 from difflab.simulators.articulated.sensing.frames import velocity_at
 from difflab.simulators.articulated.sensing.shapes import NEVER, first_crossing, in_frame, site_contains
@@ -21,7 +22,8 @@ FORCE_FIELDS = 0b110  # the bits of force and torque among those
 @stage
 def find_block_wrench(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
     """On its first side, at the end of its arm."""
-    force, torque = block_wrench(now.solved_acceleration, now, p, c)
+    rows, _, _ = block_law(now, c, miss_of(now.solved_acceleration, now, c), p.is_elliptic)
+    force, torque = in_world(now.axes[c], now.law[c], rows)
     now.block_wrench[c] = joined(torque, force)
 
 

@@ -12,9 +12,10 @@ from difflab.simulators.articulated.dynamics import integration, noslip, roundin
 from difflab.simulators.articulated.model.derived import as_stages_read_it
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.topology import Tables
+from difflab.simulators.articulated.phases import Stages, needed
 from difflab.simulators.articulated.sensing import bodies, contacts, entries, loads, tables
 from difflab.simulators.articulated.sensing.pairs import Pairs
-from difflab.simulators.articulated.step import Stages, StepBuilder, needed
+from difflab.simulators.articulated.step import StepBuilder
 
 Values = Mapping[str, Tensor]
 _OF_PLACES, _OF_VELOCITIES = ("q", "xpos", "xquat"), ("v", "displacement", "axis", "velocity", "drift")  # their fields
@@ -96,7 +97,7 @@ class Instrument:
         return Reading(sweep.extent[0], [sweep.bind(field=field)], reading.needs, preparation)
 
     def over_blocks(self, stage: Any) -> Any:
-        return stage.over(self.builder.room, count="blocks")
+        return self.builder.over_blocks(stage, {})
 
     def step(self, **names: str) -> dl.Step:
         """`names` are bound in all its stages."""
@@ -145,7 +146,7 @@ class Instrument:
 
     def _later_phases(self) -> Stages:
         """Nothing may read what the solve's residual has written, so its accelerations are found again."""
-        builder, is_elliptic = self.builder, self.m.cone == "elliptic"
+        builder = self.builder
         accelerate = tree.accelerate_dof.over(builder.dofs, in_order=True)
         phases = {
             Need.SUBTREES: [bodies.weigh_subtree.over(builder.bodies, in_order=True)],
@@ -153,7 +154,7 @@ class Instrument:
                 accelerate.bind(acceleration="solved_acceleration", force="armature_force"),
                 rows.accelerate_row.over(builder.row_entries).bind(row_acceleration="solved_row_acceleration"),
             ],
-            Need.WRENCHES: [self.over_blocks(contacts.find_block_wrench).bind(is_elliptic=is_elliptic)],
+            Need.WRENCHES: [self.over_blocks(contacts.find_block_wrench).bind(is_elliptic=builder.is_elliptic)],
             Need.LOADS: [self.over_blocks(bodies.load_bodies), *self._other_loads()],
             Need.SUPPORTS: [bodies.support_subtree.over(builder.bodies, in_order=True)],
         }

@@ -188,7 +188,10 @@ def gradient_error(m, robot, run, steps=50, most_bend=2e-5):
 def judge(m, seed=0):
     """The worst error of one step, of 100 steps and of the gradient, or None where there is nothing to compare."""
     inputs = random_inputs(m, seed)
-    robot, run = Articulated(converged(m), inputs=inputs, dtype=torch.float64), wander(m, seed, inputs=inputs)
+    robot, run = (
+        Articulated(converged(m), inputs=inputs, impacts="exact", dtype=torch.float64),
+        wander(m, seed, inputs=inputs),
+    )
     gradient = None if m.opt.noslip_iterations else gradient_error(m, robot, run)  # it is that of soft friction
     return max(step_errors(robot, run).values(), default=None), long_error(m, robot, run), gradient
 

@@ -91,7 +91,10 @@ def from_keyframe(robot, steps, **keywords):
 @pytest.mark.parametrize("integrator", INTEGRATORS)
 def test_every_input_moves_a_puppet_as_in_mujoco_and_has_its_slopes(integrator):
     m = puppet(integrator)
-    robot, run = Articulated(m, inputs=EVERYTHING, dtype=torch.float64), oracle.wander(m, 0, 100, EVERYTHING)
+    robot, run = (
+        Articulated(m, inputs=EVERYTHING, impacts="exact", dtype=torch.float64),
+        oracle.wander(m, 0, 100, EVERYTHING),
+    )
     assert max(oracle.step_errors(robot, run).values()) < 1e-9
     assert oracle.long_error(m, robot, run) < 1e-8
     assert oracle.gradient_error(m, robot, run, 20) < 1e-5
@@ -206,7 +209,7 @@ def test_a_pid_is_mujocos_and_is_saved(pid, joint, integrator, tmp_path):
     m = oracle.converged(model(before=before, joint=f'type="{joint}"', after=f"<actuator>{servos}</actuator>"))
     m.actuator_actearly[0] = "forcerange" in pid
     ctrl = np.linspace(0, 10, 300)[:, None] * np.random.default_rng(0).uniform(0.8, 1, (300, m.nu))
-    robot, run = Articulated(m, dtype=torch.float64), oracle.Run(m, m.qpos0, np.zeros(m.nv), ctrl)
+    robot, run = Articulated(m, impacts="exact", dtype=torch.float64), oracle.Run(m, m.qpos0, np.zeros(m.nv), ctrl)
     close(oracle.states_of(robot, m.qpos0, np.zeros(m.nv), ctrl[:, None])[:, 0], torch.tensor(run.states), 1e-9)
     assert oracle.gradient_error(m, robot, run, 20) < 1e-5
     saved = mujoco.MjModel.from_xml_path(str(robot.save(tmp_path / "pid.xml")))
@@ -226,7 +229,7 @@ def with_parameters(m, given):
 @pytest.mark.slow
 @pytest.mark.parametrize("integrator", INTEGRATORS)
 def test_parameters_have_mujocos_slopes_with_all_that_it_derives_from_them(integrator):
-    robot = Articulated(puppet(integrator), dtype=torch.float64)
+    robot = Articulated(puppet(integrator), impacts="exact", dtype=torch.float64)
     given = {name: value[0].clone().requires_grad_() for name, value in robot.parameter_values().items()}
     weights = torch.randn(10, dtype=torch.float64)
     (from_keyframe(robot, 20, parameters=given).qvel[-1, 0] @ weights).backward()
@@ -248,7 +251,7 @@ def test_parameters_have_mujocos_slopes_with_all_that_it_derives_from_them(integ
 @pytest.mark.slow
 @pytest.mark.parametrize("integrator", INTEGRATORS)
 def test_tangents_and_second_derivatives_pass_through_everything(integrator):
-    robot = Articulated(puppet(integrator), inputs=EVERYTHING, dtype=torch.float64)
+    robot = Articulated(puppet(integrator), inputs=EVERYTHING, impacts="exact", dtype=torch.float64)
     start = from_keyframe(robot, 6)[-1]
     fields = {name: getattr(start, name) for name in ("qpos", "qvel", "act", "ctrl_history")}
     names = "site_pos", "site_quat", "geom_size", "body_gravcomp", "actuator_dynprm", "actuator_gainprm"
@@ -269,7 +272,7 @@ def test_tangents_and_second_derivatives_pass_through_everything(integrator):
 def test_jacobians_are_mujocos_with_activations_and_a_mocap_body(integrator):
     text = PUPPET.format(integrator=integrator).replace('delay="0.009"', "").replace('delay="0.008"', "")
     m = oracle.converged(mujoco.MjModel.from_xml_string(text.replace('nsample="5"', "").replace('nsample="2"', "")))
-    robot, size = Articulated(m, dtype=torch.float64), 2 * m.nv + m.na
+    robot, size = Articulated(m, impacts="exact", dtype=torch.float64), 2 * m.nv + m.na
     found = dl.linearise(robot, from_keyframe(robot, 5)[-1], robot.keyframe_action(1)[None], tangent_space=True)
     expected = np.zeros((size, size)), np.zeros((size, m.nu))
     mujoco.mjd_transitionFD(m, stepped(m, 5), 1e-7, True, *expected, None, None)

@@ -199,6 +199,6 @@ def test_parallel_edges_carry_a_body_at_both_ends():
 )
 def test_the_gradient_to_sizes_and_all_else_holds_through_fifty_steps_of_contact(base, tip):
     m = pair_model(base, tip, gravity=[0, 0, -2])
-    robot = Articulated(m, dtype=torch.float64, dof_armature=[1e-4] * 6, dof_frictionloss=[1e-4] * 6)
+    robot = Articulated(m, impacts="exact", dtype=torch.float64, dof_armature=[1e-4] * 6, dof_frictionloss=[1e-4] * 6)
     errors = dl.gradcheck(robot, robot.initial_state(qpos=touching(m, 4)), 50, every=50, tolerance=1e-4)
     assert {"parameters.geom_size", "parameters.geom_pos", "parameters.geom_solimp"} <= errors.keys()

@@ -54,12 +54,13 @@ class Contract(SimulatorContract):
     """A creature lands with a toy on its back."""
 
     steps, compiles_slowly, single_tolerance = 50, True, 5e-3
+    impacts = "exact"
 
     def model(self):
         return oracle.converged(mujoco.MjModel.from_xml_string(self.xml))
 
     def make(self, **placement):
-        return Articulated(self.model(), **placement)
+        return Articulated(self.model(), impacts=self.impacts, **placement)
 
     def start(self, sim, batch):
         draw, m = np.random.default_rng(1), self.model()
@@ -122,3 +123,12 @@ class TestLongChain(Contract):
       <worldbody><geom size="0.2" pos="1 0 -0.28" solimp="0.01 0.9 0.02"/>{links}</worldbody>
       <actuator><motor joint="first"/></actuator>
     </mujoco>""".replace("<joint ", '<joint name="first" ', 1)
+
+
+@pytest.mark.slow
+class TestTrend(TestEuler):
+    """Differences cannot judge this gradient: `test_impacts.py` does."""
+
+    impacts = "trend"
+    test_values_and_gradients_match_plain_torch = test_linearise_equals_finite_differences = None
+    test_gradients_match_finite_differences = test_second_derivatives_match_differences_of_gradients = None

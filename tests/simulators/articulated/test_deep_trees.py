@@ -21,7 +21,7 @@ def test_a_long_chain_with_limits_and_friction_loss_has_mujocos_motion_and_slope
     m.opt.integrator = getattr(mujoco.mjtIntegrator, f"mjINT_{integrator}")
     m.geom_contype[:] = m.geom_conaffinity[:] = m.body_contype[:] = m.body_conaffinity[:] = 0
     run = oracle.wander(oracle.converged(m), 0, 100)
-    robot = Articulated(m, dtype=torch.float64)
+    robot = Articulated(m, impacts="exact", dtype=torch.float64)
     assert max(oracle.step_errors(robot, run).values()) < 1e-8
     assert oracle.gradient_error(m, robot, run, steps=20) < 1e-5
 
@@ -32,7 +32,7 @@ def test_a_chain_that_hits_itself_gains_its_matrix_on_the_way():
     run = oracle.Run(m, coil, closing, np.zeros((30, 0)))
     assert not run.constraints[0][-1]
     assert any(geoms for *_, geoms in run.constraints)
-    robot = Articulated(m, dtype=torch.float64)
+    robot = Articulated(m, impacts="exact", dtype=torch.float64)
     close(oracle.states_of(robot, coil, closing, run.ctrl[:, None])[:, 0], torch.tensor(run.states), 1e-7)
     assert oracle.gradient_error(m, robot, run, steps=30) < 1e-4
 

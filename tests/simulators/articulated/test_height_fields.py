@@ -182,7 +182,7 @@ def test_nothing_falls_through_or_is_flung_in_float32(shape):
 @pytest.mark.slow
 def test_tangents_and_second_derivatives_are_right():
     m = terrain(ROUGH, "capsule")
-    robot, given = Articulated(m, dtype=torch.float64), {"qpos": torch.tensor(lowered(m, 8)[0])}
+    robot, given = Articulated(m, impacts="exact", dtype=torch.float64), {"qpos": torch.tensor(lowered(m, 8)[0])}
 
     def end(given):
         return dl.rollout(robot, robot.initial_state(qpos=given["qpos"]), 5).qvel[-1]

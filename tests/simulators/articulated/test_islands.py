@@ -61,7 +61,7 @@ def test_gradients_are_mujocos_differences(option):
     run, draw = oracle.wander(m, 0, 20), np.random.default_rng(0)
     qpos, qvel, ctrl = run.qpos[-1], torch.tensor(run.qvel[-1], requires_grad=True), run.ctrl[:5]
     weights, push = draw.normal(size=m.nq + m.nv), draw.normal(size=m.nv)
-    end = oracle.states_of(Articulated(m, dtype=torch.float64), qpos, qvel, ctrl[:, None])[-1, 0]
+    end = oracle.states_of(Articulated(m, impacts="exact", dtype=torch.float64), qpos, qvel, ctrl[:, None])[-1, 0]
     slope = torch.autograd.grad(end @ torch.tensor(weights), qvel)[0].numpy() @ push
     up, down = (oracle.Run(m, qpos, run.qvel[-1] + by * push, ctrl).states[-1] @ weights for by in (1e-6, -1e-6))
     assert slope == pytest.approx((up - down) / 2e-6, rel=1e-5)
@@ -70,7 +70,7 @@ def test_gradients_are_mujocos_differences(option):
 @pytest.mark.slow
 def test_tangents_and_second_derivatives_pass_through_islands():
     m = crowd(1)
-    robot, run = Articulated(m, dtype=torch.float64), oracle.wander(m, 0, 10)
+    robot, run = Articulated(m, impacts="exact", dtype=torch.float64), oracle.wander(m, 0, 10)
 
     def end(given):
         return oracle.states_of(robot, run.qpos[-1], given["qvel"], run.ctrl[:3, None])[-1]
@@ -99,7 +99,7 @@ def test_a_crowd_whose_pairs_a_grid_finds_moves_and_senses_as_in_mujoco(integrat
         tag("sensor", tag("contact", data="found")),
     )
     m = oracle.converged(mujoco.MjModel.from_xml_string(tag("mujoco", *parts)))
-    robot, d = Articulated(m, dtype=torch.float64, device=device), mujoco.MjData(m)
+    robot, d = Articulated(m, impacts="exact", dtype=torch.float64, device=device), mujoco.MjData(m)
     assert "geom_first_pair" in robot._tables
     mujoco.mj_forward(m, d)
     assert robot.measure(robot.initial_state()).sensordata.item() == d.ncon > 100

@@ -43,7 +43,7 @@ def test_jacobians_are_mujocos(make, given, device):
     m = make(given)
     run, d, kept = oracle.wander(m, 0), mujoco.MjData(m), slice(25, 300, 50)
     assert any(geoms for *_, geoms in run.constraints[kept])
-    robot, ctrl = Articulated(m, dtype=torch.float64, device=device), 0.5 * run.ctrl[kept]
+    robot, ctrl = Articulated(m, impacts="exact", dtype=torch.float64, device=device), 0.5 * run.ctrl[kept]
     state = robot.initial_state(qpos=run.qpos[kept], qvel=run.qvel[kept])
     found = dl.linearise(robot, state, torch.tensor(ctrl), tangent_space=True)
     for number, (d.qpos, d.qvel, d.ctrl) in enumerate(zip(run.qpos[kept], run.qvel[kept], ctrl, strict=True)):

@@ -147,7 +147,7 @@ def test_its_gait_is_what_mujoco_reads_and_it_is_pushed():
 
 @pytest.mark.slow
 def test_the_cost_has_its_gradient_and_charges_for_a_loaded_foot_that_should_swing():
-    robot, task = Legged(spec(), push=0, dtype=torch.float64), Trot(4)
+    robot, task = Legged(spec(), push=0, impacts="exact", dtype=torch.float64), Trot(4)
     start = task.start(robot, 2, generator := torch.Generator().manual_seed(0))
     goal, home = task.goal(robot, start, generator), robot.keyframe_action("stance")
 

@@ -56,14 +56,14 @@ def end_of(robot, parameters, steps=30):
 @pytest.mark.parametrize("integrator", ["Euler", "implicitfast", "RK4"])
 def test_they_move_and_read_as_in_mujoco(integrator):
     m = geared(integrator)
-    robot, run = Articulated(m, dtype=torch.float64), oracle.wander(m, 0, 100)
+    robot, run = Articulated(m, impacts="exact", dtype=torch.float64), oracle.wander(m, 0, 100)
     assert max(oracle.step_errors(robot, run).values()) < 1e-9
     assert oracle.gradient_error(m, robot, run, 20) < 1e-5
     assert max(random_sensors.value_errors(m, robot, random_sensors.samples(m, 0)).values()) < 1e-8
 
 
 def test_they_have_mujocos_slopes_and_all_derivatives():
-    robot, weights = Articulated(geared(), dtype=torch.float64), torch.randn(6, dtype=torch.float64)
+    robot, weights = Articulated(geared(), impacts="exact", dtype=torch.float64), torch.randn(6, dtype=torch.float64)
     given = {name: getattr(robot, name).clone().requires_grad_() for name in NAMES}
     (end_of(robot, given) @ weights).backward()
     for name, value in given.items():
@@ -76,7 +76,7 @@ def test_they_have_mujocos_slopes_and_all_derivatives():
 def test_tangents_and_second_derivatives_pass_through_them():
     text = GEARED.format("Euler").replace('<motor tendon="rope" gear="2" damping="0.5"/>', "")
     text = text.replace('<spatial name="rope"><site site="hook"/><site site="tip"/></spatial>', "")
-    robot = Articulated(mujoco.MjModel.from_xml_string(text), dtype=torch.float64)
+    robot = Articulated(mujoco.MjModel.from_xml_string(text), impacts="exact", dtype=torch.float64)
     given = {name: getattr(robot, name) + 0.01 for name in NAMES}
     assert_modes_agree(lambda own: end_of(robot, own, 4), given)
     assert_curvature_is_right(lambda own: end_of(robot, own, 4), given)

@@ -39,7 +39,7 @@ def ends(m, steps, dtype=torch.float64):
 
 def test_a_tendon_at_its_rest_length_has_its_stiffness():
     m = model(slider(), after=tag("tendon", tag("fixed", tag("joint", joint="j", coef=1), stiffness=100)))
-    robot, expected = Articulated(m, dtype=torch.float64), np.zeros((2, 2))
+    robot, expected = Articulated(m, impacts="exact", dtype=torch.float64), np.zeros((2, 2))
     mujoco.mjd_transitionFD(m, mujoco.MjData(m), 1e-6, True, expected, None, None, None)
     close(dl.linearise(robot, robot.initial_state())[0][0], torch.tensor(expected), 1e-7)
 

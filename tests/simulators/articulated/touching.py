@@ -10,7 +10,8 @@ import difflab as dl
 from difflab.simulators import Articulated
 from difflab.simulators.articulated.dynamics.integration import start_place
 from difflab.simulators.articulated.model import derived
-from difflab.simulators.articulated.step import StepBuilder, needed
+from difflab.simulators.articulated.phases import needed
+from difflab.simulators.articulated.step import StepBuilder
 from tests.simulators.articulated.oracle import converged
 from tests.simulators.articulated.random_models import tag
 
