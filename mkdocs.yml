@@ -13,6 +13,7 @@ nav:
       - rollout.md
       - simulators.md
       - robots.md
+      - impacts.md
       - sensors.md
       - legged.md
       - materials-and-tools.md
