@@ -33,6 +33,7 @@ class Shaped(NamedTuple):
     offset: int = 0  # in bytes
     is_time_first: bool = False  # in memory, though not in `shape`
     by_thread: int = 0  # bytes, if each thread has its own
+    part: tuple[int, int] = (0, 1)  # which of so many equal parts of a frame its tasks see, such as one of its tangents
 
     @property
     def frame(self) -> tuple[int, ...]:
@@ -44,11 +45,13 @@ class Shaped(NamedTuple):
         size, is_next = count * self.dtype.itemsize, frame == "next"
         rows, frames = self.shape[0], 1 if self.slot.role in TIMELESS else self.shape[1]
         by_row, by_frame = (size, size * rows) if self.is_time_first else (size * frames, size)
-        window = Window(self.offset + size * is_next, by_row if rows > 1 else 0, by_thread=self.by_thread)
+        part, parts = self.part
+        base = self.offset + size * is_next + part * size // parts
+        window = Window(base, by_row if rows > 1 else 0, by_thread=self.by_thread)
         if self.slot.role == "state" and frames == 2:
             window = window._replace(by_parity=-size if is_next else size)
         elif frames > 1 and self.slot.role in PER_STEP:
             window = window._replace(by_step=by_frame)
         elif frames > 1:
             window = window._replace(by_substep=by_frame)
-        return Memory(self.key, TYPE_NAMES[self.dtype], count, window)
+        return Memory(self.key, TYPE_NAMES[self.dtype], count // parts, window)

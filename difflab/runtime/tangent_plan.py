@@ -10,11 +10,10 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, S
 
 import torch
 
-from difflab.compiler.ir.nodes import bits
-from difflab.compiler.tasks import Memory, Task
+from difflab.compiler.tasks import Memory
 from difflab.program.blocks.solve import is_substitution
 from difflab.program.program import ACTION, TANGENT, Program, Scratch, Slot, tangent_slot
-from difflab.program.stages import GRADIENT, Solving, Sweep
+from difflab.program.stages import Solving, Sweep
 from difflab.runtime import helper_tasks, segments, solve_fields
 from difflab.runtime.arrays import FrameType, Shaped
 from difflab.runtime.layout import GRADIENTS, HISTORIES, GradientLayout
@@ -98,19 +97,6 @@ def _is_symmetric(program: Program, names: Solving) -> bool:
     return any(sweep.is_symmetric for sweep in program.sweeps if sweep.solve == names)
 
 
-def _column_of(item: Item, column: int, count: int) -> Item:
-    """A substitute's task on one of the `count` tangents that stand for its gradients."""
-    if not isinstance(item, Task):
-        return item
-    arguments = dict(item.arguments)
-    for name, memory in item.arguments.items():
-        if isinstance(memory, Memory) and name.startswith(GRADIENT):
-            length = memory.length // count
-            base = memory.window.base + column * length * bits(memory.type) // 8
-            arguments[name] = memory._replace(length=length, window=memory.window._replace(base=base))
-    return item._replace(arguments=arguments)
-
-
 def _with_arrays(
     program: Program, added: Mapping[Slot, FrameType], scratch: Sequence[Scratch], with_history: Collection[str]
 ) -> Program:
@@ -188,12 +174,13 @@ class TangentPlan(Plan):
         """Those of a symmetric solve take the residual's tangent to the unknown's, as they take gradients back."""
         arrays, (unknown, residual) = self.arrays_with({}), (Slot("scratch", name) for name in names[:2])
         arrays |= {(slot, False): arrays[own, False] for slot, own in solve_fields.work_slots(self.traced, names)}
-        arrays |= {(slot, True): self.layout.arrays[own] for slot, own in self._tangents.items()}
-        arrays[unknown, True], arrays[residual, True] = arrays[residual, True], arrays[unknown, True]
+        tangents = {slot: self.layout.arrays[own] for slot, own in self._tangents.items()}
+        tangents[unknown], tangents[residual] = tangents[residual], tangents[unknown]
         ((frame, aside),) = self._frames_and_asides([f"now.{names.unknown}"])
-        substitution = list(segments.items_of(self.traced, self.traced.transposed_inverse(names), arrays, False))
         yield from (helper_tasks.copy(aside, frame), helper_tasks.clear(frame))
-        yield from (_column_of(item, column, self.count) for column in range(self.count) for item in substitution)
+        for column in range(self.count):
+            gradients = {(slot, True): own._replace(part=(column, self.count)) for slot, own in tangents.items()}
+            yield from segments.items_of(self.traced, self.traced.transposed_inverse(names), arrays | gradients, False)
         yield helper_tasks.copy(frame, aside, "add")
 
     def _frames_and_asides(self, labels: Iterable[str]) -> list[tuple[Memory, Memory]]:

@@ -210,3 +210,28 @@ def test_what_is_refused():
         rod(given="grad.heat")
     with pytest.raises(ValueError, match=r"sweep writes now\.better in the backward pass"):
         gradient(rod(better=int, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
+
+
+@dl.stage
+def weigh(now, next, p, i):
+    now.imbalance[i] = (2 + i) * now.after[i] - now.u[i]
+
+
+@dl.bookkeeping
+def divide(now, next, p, i):
+    now.x[i] = now.given[i] / (2 + i)
+
+
+@pytest.mark.parametrize("given", ["right_side", "grad.after"])
+def test_a_symmetric_solve_carries_each_of_several_tangents(given, device):
+    find, substitute = divide.over(N).bind(given="u", x="after"), divide.over(N).bind(given=given, x="solution")
+    options = {"tolerance": None, "substitute": [substitute], "symmetric": True}
+    solve = dl.Solve("after", "imbalance", find=find, stages=weigh.over(N), **options)
+    scratch, stages = {"after": N, "imbalance": N}, [solve, advance.over(N)]
+    sim = dl.Simulator(state={"u": torch.ones(N)}, scratch=scratch, stages=stages, device=device)
+    start, tangents = sim.initial_state(32), torch.randn(3, 32, N).to(device)  # so many that the three share a run
+
+    def push(tangent):
+        return torch.func.jvp(lambda u: sim(start.replace(u=u)).u, (start.u.clone(),), (tangent,))[1]
+
+    close(torch.vmap(push)(tangents), tangents / (2 + torch.arange(N, device=device)))
