@@ -132,11 +132,12 @@ class Plan:
         return Pass(items, keys, layout, self.threads, is_backwards=False)
 
     def _left_idle_by(self, order: Sequence[int]) -> set[Slot]:
-        """The scratch that only sweeps outside this order use."""
+        """The scratch that only sweeps outside this order use, and no alarm."""
         if self.program.has_torch_stages:
             return set()
         others = set(segments.forward_order(self.program)) - set(order)
-        return self._scratch_of(others) - self._scratch_of(order)
+        watched = {Slot("scratch", alarm.name) for alarm in self.program.alarms}
+        return self._scratch_of(others) - self._scratch_of(order) - watched
 
     def _scratch_of(self, numbers: Collection[int]) -> set[Slot]:
         touched = (self.traced.touched_by(number) for number in numbers)

@@ -218,13 +218,13 @@ def weigh(now, next, p, i):
 
 
 @dl.bookkeeping
-def divide(now, next, p, i):
+def unweigh(now, next, p, i):
     now.x[i] = now.given[i] / (2 + i)
 
 
 @pytest.mark.parametrize("given", ["right_side", "grad.after"])
 def test_a_symmetric_solve_carries_each_of_several_tangents(given, device):
-    find, substitute = divide.over(N).bind(given="u", x="after"), divide.over(N).bind(given=given, x="solution")
+    find, substitute = unweigh.over(N).bind(given="u", x="after"), unweigh.over(N).bind(given=given, x="solution")
     options = {"tolerance": None, "substitute": [substitute], "symmetric": True}
     solve = dl.Solve("after", "imbalance", find=find, stages=weigh.over(N), **options)
     scratch, stages = {"after": N, "imbalance": N}, [solve, advance.over(N)]
