@@ -47,25 +47,30 @@ def _launch(robot: Articulated, velocity: Tensor, steps: int, every: int) -> Ten
     return dl.rollout(robot, robot.initial_state(qvel=qvel), steps, every=every).qpos
 
 
+def _distance(places: Tensor, point: tuple[float, ...]) -> Tensor:
+    distance: Tensor = (places - torch.tensor(point)).norm(dim=-1)
+    return distance
+
+
 def _miss_of_cup(robot: Articulated, velocity: Tensor) -> Tensor:
     """From a point over its mouth, at a time when the ball should be coming down from its second bounce.
 
     The search sees only the floor, and its result is then thrown at the cup.
     """
-    above = torch.tensor([0.98 * _CUP_AT[0], 0.98 * _CUP_AT[1], _RIM + 0.04])
-    return torch.linalg.vector_norm(_launch(robot, velocity, 740, 740)[-1, :, :3] - above, dim=1)
+    above = 0.98 * _CUP_AT[0], 0.98 * _CUP_AT[1], _RIM + 0.04
+    return _distance(_launch(robot, velocity, 740, 740)[-1, :, :3], above)
 
 
 def _is_in_cup(velocity: Tensor) -> Tensor:
     """And has bounced twice outside it."""
     places = _launch(Articulated(_bouncing_ball(has_cup=True)), velocity, _SETTLING, 1)[..., :3]
-    is_inside = (places[..., :2] - torch.tensor(_CUP_AT)).norm(dim=2) < _CUP_RADIUS
+    is_inside = _distance(places[..., :2], _CUP_AT) < _CUP_RADIUS
     touches = (places[..., 2] < 0.03) & ~is_inside
     return is_inside[-1] & ((touches[1:] & ~touches[:-1]).sum(0) == 2)
 
 
 def _miss_of_mark(robot: Articulated, velocity: Tensor, steps: int = 400) -> Tensor:
-    return torch.linalg.vector_norm(_launch(robot, velocity, steps, steps)[-1, :, 2:4] - torch.tensor(_MARK), dim=1)
+    return _distance(_launch(robot, velocity, steps, steps)[-1, :, 2:4], _MARK)
 
 
 def _is_on_mark(velocity: Tensor) -> Tensor:

@@ -39,11 +39,8 @@ def row_law(now: dl.Frame, p: dl.Frame, row: Value, miss: Value) -> Value:
     """The force of a constraint with one row, its slope -df/dz, and which linear piece it is on."""
     force, bounds = -now.row_stiffness[row] * miss, p.row_force_range[row]
     zone = ti.select(force <= bounds[0], 1, ti.select(force >= bounds[1], 2, 0))
-    return (
-        ti.select(zone == 0, force, ti.select(zone == 1, bounds[0], bounds[1])),
-        ti.select(zone == 0, now.row_stiffness[row], 0),
-        zone,
-    )
+    bound = ti.select(force == 0, 0, ti.select(zone == 1, bounds[0], bounds[1]))  # no friction loss moves a still dof
+    return ti.select(zone == 0, force, bound), ti.select(zone == 0, now.row_stiffness[row], 0), zone
 
 
 @func
