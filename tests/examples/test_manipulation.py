@@ -1,59 +1,57 @@
-import numpy as np
+import itertools
+import sys
+
 import pytest
-from PIL import Image, ImageDraw
+import torch
 
-from difflab import cli
-
-
-def overlap(result):
-    """From the saved points alone: the sites of the target's lattice that have a particle within a site's width."""
-    saved = np.load(result["folder"] / "trajectory.npz")
-    spacing, x = np.diff(np.unique(saved["target"][:, 0])).min(), saved["x"][-1]
-    wanted = {tuple(site) for site in (saved["target"] / spacing).astype(int)}
-    near = np.array([(0, 0), (-0.3, 0), (0.3, 0), (0, -0.3), (0, 0.3)])
-    covered = {tuple(site) for site in (x[:, None] / spacing + near).reshape(-1, 2).astype(int)}
-    return len(wanted & covered) / len(wanted | covered)
+import difflab as dl
+from difflab.controllers import load_policy
+from difflab.examples import manipulation
+from difflab.examples._meta_world import PLACES, PROBLEMS, SEEN, STATE, episode
+from difflab.examples._sawyer import Sawyer, SawyerPolicy
+from tests.helpers import close
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["bone", "boomerang", "star"])
-def test_two_tools_sculpt_a_target(run, target):
-    result = run("sculpt", "--target", target, "--no-video")
-    assert result["metrics"]["untouched_overlap"] < 0.6
-    assert result["metrics"]["overlap"] >= 0.85
-    assert overlap(result) == pytest.approx(result["metrics"]["overlap"], abs=0.1)
+@pytest.fixture
+def metaworld():
+    return pytest.importorskip("metaworld")  # it pins another MuJoCo, so no extra can install it
+
+
+def test_a_missing_package_gets_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "metaworld", None)
+    with pytest.raises(ImportError, match="pip install --no-deps metaworld"):
+        manipulation.Manipulation(manipulation.Options())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dimension", [2, 3])
-def test_a_picture_is_sculpted_and_replayed_without_its_file(run, tmp_path, dimension):
-    picture = Image.new("L", (90, 60), 255)
-    ImageDraw.Draw(picture).rounded_rectangle((5, 20, 85, 42), 8, 0)
-    picture.save(tmp_path / "my bar.png")
-    options = "--strokes", 2 * (dimension - 1), "--iterations", 25, "--dimension", dimension, "--no-video"
-    result = run("sculpt", "--picture", tmp_path / "my bar.png", *options)
-    assert result["metrics"]["overlap"] > result["metrics"]["untouched_overlap"] + 0.15
-    (tmp_path / "my bar.png").unlink()
-    cli.main(["replay", str(result["folder"])])
-    assert (result["folder"] / "video.mp4").stat().st_size
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_a_policy_sees_and_moves_as_in_meta_world(name, metaworld):
+    """The robot is built for one goal, and runs another."""
+    problem, steps = PROBLEMS[name], 25
+    with problem.environment(1) as (env, goals):
+        sawyer = Sawyer(problem, env, dtype=torch.float64)
+        policy = SawyerPolicy(sawyer, hidden=(16,)).double()
+        policy.actor.layers[-1].weight.data.mul_(30)
+        episodes = itertools.islice(episode(env, goals[7], policy.for_meta_world()), steps)
+        expected = torch.stack([torch.tensor(env.unwrapped._get_obs())[SEEN] for _ in episodes])
+    start = {field: rows[7] for field, rows in problem.draw_starts(range(1, 2)).items()}
+    state = sawyer.sim.initial_state(**{field: start[field] for field in STATE})
+    path = dl.rollout(sawyer.sim, state, steps, policy=policy, parameters={field: start[field] for field in PLACES})
+    assert (expected[-1, :3] - expected[0, :3]).norm() > 0.01
+    close(sawyer.scenes_of(path).seen()[1:, 0], expected, 5e-3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("share", "dimension"), [(0.25, 2), (0.5, 2), (0.75, 2), (0.5, 3)])
-def test_a_cup_pours_its_share(run, share, dimension):
-    result = run("pour", "--share", share, "--dimension", dimension, "--no-video")
-    x, y = np.load(result["folder"] / "trajectory.npz")["x"][-1, :, :2].T
-    assert result["metrics"]["poured"] == pytest.approx(
-        np.mean((x > 0.44) & (x < 0.9) & (y > 0.1) & (y < 0.27)), abs=0.005
-    )
-    assert result["metrics"]["poured"] == pytest.approx(share, abs=0.03)
+def test_training_takes_no_step_of_meta_world(metaworld, monkeypatch):
+    monkeypatch.delattr(metaworld.sawyer_xyz_env.SawyerXYZEnv, "step")
+    monkeypatch.setattr(metaworld.sawyer_xyz_env.SawyerMocapBase, "step", None, raising=False)
+    experiment = manipulation.Manipulation(manipulation.Options(task="reach-v3", batch=2))
+    first, *_, last = experiment.trainer.train(10, progress=False)
+    assert last < first
 
 
-def test_a_share_in_percent_and_a_hairline_are_refused(run, tmp_path):
-    with pytest.raises(SystemExit, match=r"--share must be from 0 to 1.*0\.25"):
-        run("pour", "--share", 25)
-    picture = Image.new("L", (400, 400), 255)
-    ImageDraw.Draw(picture).line((0, 0, 399, 399), 0, 3)
-    picture.save(tmp_path / "line.png")
-    with pytest.raises(SystemExit, match="too thin"):
-        run("sculpt", "--picture", tmp_path / "line.png")
+@pytest.mark.slow
+def test_the_saved_policy_opens_a_window_in_meta_world(run, metaworld):
+    result = run("manipulation", "--task", "window-open-v3", "--iterations", 60, "--batch", 16, "--no-video")
+    assert result["initial_metrics"]["success_rate"] == 0
+    assert PROBLEMS["window-open-v3"].success_rate(load_policy(result["folder"]), seed=99) >= 0.8

@@ -1,0 +1,98 @@
+"""The cost for which each of Meta-World's tasks is trained."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+import difflab as dl
+from difflab.controllers import Task
+from difflab.examples._meta_world import PLACES, STATE, Name, Point
+from difflab.examples._sawyer import Sawyer, Scene
+
+_STEPS = 96  # of an episode. Meta-World allows 500.
+_FUNNEL = 0.03  # how far to the side the hand may be, before it should keep its distance
+_GRASPING, _PUSHING = 0.025, 0.04  # how near its place the hand counts as at the object
+_SQUEEZE = 0.6  # the action with which the fingers should close
+_SOFT = 0.005  # below which a distance costs its square
+_TIPS = 0.0, 0.0, 0.045  # from between the fingertips to the hand
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Lengths are in metres."""
+
+    iterations: int = 150
+    hold: Point | None  # where the fingertips should be, from the object. With None, they should be at the goal.
+    clearance: Point = (0, 0, 0.1)  # and farther by this, until they are in line with it
+    grip: float | None = None  # the opening below which the fingers hold the object. With None, they only push it.
+    aim: Point = (0, 0, 0)  # where the object should be, from the goal
+    weights: Point = (1, 1, 1)  # of its distances from there
+
+
+RECIPES: dict[Name, Recipe] = {
+    "reach-v3": Recipe(hold=None),
+    "push-v3": Recipe(iterations=400, hold=(0, 0, -0.005), grip=0.62),
+    "pick-place-v3": Recipe(iterations=400, hold=(0, 0, -0.005), grip=0.62),
+    "door-open-v3": Recipe(hold=(0.02, 0.04, -0.03), clearance=(0, 0, 0.12), weights=(2, 0, 0)),
+    "drawer-open-v3": Recipe(hold=(0, 0.04, -0.03), weights=(0, 2, 0)),
+    "drawer-close-v3": Recipe(hold=(0, -0.02, -0.06), weights=(0, 2, 0)),
+    "button-press-topdown-v3": Recipe(hold=(0, 0, -0.005), weights=(0, 0, 2)),
+    "peg-insert-side-v3": Recipe(
+        iterations=400, hold=(0, 0, -0.02), grip=0.4, aim=(0.13, 0, 0.01), weights=(0.5, 1, 3)
+    ),
+    "window-open-v3": Recipe(hold=(0.005, 0, -0.04), clearance=(0, -0.06, 0), weights=(2, 0, 0)),
+    "window-close-v3": Recipe(hold=(0.05, 0, -0.04), clearance=(0, -0.06, 0), weights=(2, 0, 0)),
+}
+
+
+def _length(vectors: Tensor) -> Tensor:
+    return (vectors.square().sum(-1) + _SOFT**2).sqrt() - _SOFT
+
+
+def _approach_cost(way: Tensor, clearance: Tensor) -> Tensor:
+    """`way` leads to the fingertips from where they should be."""
+    axis = clearance / clearance.norm()
+    along = (way * axis).sum(-1, keepdim=True)
+    aside = _length(way - along * axis)
+    wanted = clearance.norm() * torch.tanh((aside.detach() / _FUNNEL) ** 2)
+    return aside + _length(along - wanted[..., None])
+
+
+class Handling(Task):
+    """Bring the fingertips to the object, and the object to the goal.
+
+    `starts` has rows of states and of parameters. Each episode draws one of each.
+    """
+
+    def __init__(self, sawyer: Sawyer, recipe: Recipe, starts: dict[str, Tensor]) -> None:
+        super().__init__(_STEPS)
+        self._sawyer, self._recipe, self._starts = sawyer, recipe, starts
+
+    def _draw(self, names: tuple[str, ...], batch: int, generator: torch.Generator) -> dict[str, Tensor]:
+        rows = torch.randint(len(self._starts["qpos"]), (batch,), generator=generator, device="cpu")
+        return {name: self._starts[name][rows].to(self._sawyer.sim.gravity) for name in names}
+
+    def start(self, sim: dl.Simulator, batch: int, generator: torch.Generator) -> dl.State:
+        return sim.initial_state(batch, **self._draw(STATE, batch, generator))
+
+    def draw_parameters(self, batch: int, generator: torch.Generator) -> dict[str, Tensor]:
+        return self._draw(PLACES, batch, generator)
+
+    def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
+        """Progress has a gradient only once the hand has the object, or it would learn to nudge that from anywhere."""
+        scene, recipe = Scene(*(part[1:] for part in self._sawyer.scenes_of(path))), self._recipe
+        vector = scene.hand.new_tensor
+        tips = scene.hand - vector(_TIPS)
+        if recipe.hold is None:
+            return _length(tips - scene.goal)
+        way = tips - scene.thing - vector(recipe.hold)
+        distance = way.detach().norm(dim=-1)
+        closing, holding = torch.ones_like(distance), torch.sigmoid(5 * (1 - distance / _PUSHING))
+        if recipe.grip is not None:
+            closing = torch.sigmoid(6 * (1 - distance / _GRASPING))
+            holding = closing * torch.sigmoid((recipe.grip - scene.opening[..., 0].detach()) / 0.03)
+        progress = _length(vector(recipe.weights) * (scene.thing - scene.goal - vector(recipe.aim)))
+        fingers = 0.1 * (path.actions[..., 0] - _SQUEEZE * (2 * closing - 1)) ** 2
+        approach = _approach_cost(way, vector(recipe.clearance))
+        return approach + fingers + torch.lerp(progress.detach(), progress, holding)
