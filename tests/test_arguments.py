@@ -70,7 +70,7 @@ TABLE = [
     (
         Articulated,
         {"model": CAT.with_name("cube.xml"), "timestep": 0.001, "body_mass": [0.0, 0.5], "gravity": [0.0, 0.0, -9.0]},
-        "timestep substeps",
+        "timestep substeps reach",
     ),
     (Legged, {"model": CAT.with_name("quadruped.xml"), "keyframe": None}, "dt push push_interval"),
     (

@@ -4,8 +4,6 @@ It is their own contact, with an impedance that falls from `_IMPEDANCE` where th
 reach. That is so small that the force may be explicit. The idea is that of DiffMJX (Paulus et al., 2025).
 """
 
-import math
-import numbers
 from collections.abc import Mapping
 
 import numpy as np
@@ -33,15 +31,16 @@ def reaches_of_bodies(m: Model, reach: float | Mapping[str, float]) -> np.ndarra
         return np.full(len(names), _checked(reach))
     for name in reach:
         arguments.one_of("body in reach", name, [known for known in names if known])
-    if sum(_checked(own) > 0 for own in reach.values()) == 1:
+    reaches = np.array([_checked(reach.get(name, 0.0)) for name in names])
+    if np.count_nonzero(reaches) == 1:
         raise ValueError('A pair has the lesser reach of its two bodies, so name at least two. The floor is "world".')
-    return np.array([reach.get(name, 0.0) for name in names], float)
+    return reaches
 
 
-def _checked(reach: object) -> float:
-    if isinstance(reach, bool) or not isinstance(reach, numbers.Real) or not 0 <= float(reach) < math.inf:
-        raise ValueError(f"reach must be a finite distance from 0, or a dict of them by bodies' names, not {reach!r}.")
-    return float(reach)
+def _checked(reach: float) -> float:
+    distance = dl.constant("reach", reach, "Pass a distance, or a dict of them by bodies' names")
+    dl.Allowed(least=0).check("reach", distance[None])
+    return float(distance)
 
 
 def derive_reach(m: Model, t: Tables, found: Mapping[str, Tensor], reaches: np.ndarray) -> dict[str, Tensor]:

@@ -118,9 +118,9 @@ def test_gradcheck_and_second_derivatives_name_it():
 @pytest.mark.parametrize(
     ("reach", "message"),
     [
-        (-1, "finite distance"),
-        (float("nan"), "finite distance"),
-        (True, "finite distance"),
+        (-1, "reach"),
+        (float("nan"), "reach"),
+        ([0.1, 0.2], "reach"),
         ({"fingr": 1, "thing": 1}, "finger"),
         ({"finger": 1}, "at least two"),
     ],
