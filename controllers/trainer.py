@@ -24,6 +24,7 @@ class Trainer(Training):
         batch: The episodes of one iteration, each with a start and a goal of its own.
         truncate: Cut the gradient after every so many steps, which bounds memory and chaos. It must be a
             multiple of the task's interval.
+        clip_to_median: As for `rollout`, so that one chaotic episode cannot swamp the batch.
         memory: For a recurrent policy: from a batch size to the first hidden state.
         observe: As for `rollout`.
         seed: Decides the episodes.
@@ -34,6 +35,8 @@ class Trainer(Training):
             from the last cut of the gradient to the next.
     """
 
+    _clip_to_median: float | None = None
+
     def __init__(
         self,
         sim: dl.Simulator,
@@ -42,6 +45,7 @@ class Trainer(Training):
         *,
         batch: int = 4,
         truncate: int | None = None,
+        clip_to_median: float | None = None,
         memory: Callable[[int], Any] | None = None,
         observe: Callable[[dl.State], Tensor] | None = None,
         seed: int = 0,
@@ -52,6 +56,7 @@ class Trainer(Training):
         super().__init__(
             Setting(sim, task, parameters, observe, on_divergence, memory), policy, batch, seed, distributed
         )
+        self._clip_to_median = clip_to_median
         self._truncate = None if truncate is None else arguments.count("truncate", truncate)
         if self._truncate is not None and self._truncate % task.interval:
             raise ValueError(f"truncate must be a multiple of the task's interval, {task.interval}, not {truncate}.")
@@ -95,8 +100,8 @@ class Trainer(Training):
         episodes = Episodes(self._setting(), self._batch, generator, self._part)
         scale = (1 if self._part is None else processes.count()) / self._batch
         for first in range(0, self.task.steps, self._window()):
-            before = episodes.diverged
-            cost = episodes.run(self.policy, min(self._window(), self.task.steps - first)).cost
+            before, steps = episodes.diverged, min(self._window(), self.task.steps - first)
+            cost = episodes.run(self.policy, steps, clip_to_median=self._clip_to_median).cost
             self.diverged += episodes.diverged - before
             yield scale * cost.sum()
 
@@ -104,4 +109,5 @@ class Trainer(Training):
         return self._truncate or self.task.steps
 
     def _options(self) -> dict[str, object]:
-        return {"truncate": self._window()}
+        clipping = {} if self._clip_to_median is None else {"clip_to_median": self._clip_to_median}
+        return {"truncate": self._window(), **clipping}

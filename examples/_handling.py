@@ -14,6 +14,7 @@ _STEPS = 96  # of an episode. Meta-World allows 500.
 _FUNNEL = 0.03  # how far to the side the hand may be, before it should keep its distance
 _GRASPING, _PUSHING = 0.025, 0.04  # how near its place the hand counts as at the object
 _SQUEEZE = 0.6  # the action with which the fingers should close
+_SATURATION = 10  # the weight of the policy's own penalty
 _SOFT = 0.005  # below which a distance costs its square
 _TIPS = 0.0, 0.0, 0.045  # from between the fingertips to the hand
 
@@ -22,7 +23,7 @@ _TIPS = 0.0, 0.0, 0.045  # from between the fingertips to the hand
 class Recipe:
     """Lengths are in metres."""
 
-    iterations: int = 150
+    iterations: int = 120
     hold: Point | None  # where the fingertips should be, from the object. With None, they should be at the goal.
     clearance: Point = (0, 0, 0.1)  # and farther by this, until they are in line with it
     grip: float | None = None  # the opening below which the fingers hold the object. With None, they only push it.
@@ -32,8 +33,8 @@ class Recipe:
 
 RECIPES: dict[Name, Recipe] = {
     "reach-v3": Recipe(hold=None),
-    "push-v3": Recipe(iterations=400, hold=(0, 0, -0.005), grip=0.62),
-    "pick-place-v3": Recipe(iterations=400, hold=(0, 0, -0.005), grip=0.62),
+    "push-v3": Recipe(iterations=250, hold=(0, 0, -0.005), grip=0.62),
+    "pick-place-v3": Recipe(iterations=250, hold=(0, 0, -0.005), grip=0.62),
     "door-open-v3": Recipe(hold=(0.02, 0.04, -0.03), clearance=(0, 0, 0.12), weights=(2, 0, 0)),
     "drawer-open-v3": Recipe(hold=(0, 0.04, -0.03), weights=(0, 2, 0)),
     "drawer-close-v3": Recipe(hold=(0, -0.02, -0.06), weights=(0, 2, 0)),
@@ -80,9 +81,13 @@ class Handling(Task):
         return self._draw(PLACES, batch, generator)
 
     def cost(self, sim: dl.Simulator, path: dl.Trajectory, goal: Tensor | None) -> Tensor:
+        scene, (saturation,) = Scene(*(part[1:] for part in self._sawyer.scenes_of(path))), path.extras
+        cost: Tensor = self._shaped_cost(scene, path.actions[..., 0]) + _SATURATION * saturation
+        return cost
+
+    def _shaped_cost(self, scene: Scene, squeeze: Tensor) -> Tensor:
         """Progress has a gradient only once the hand has the object, or it would learn to nudge that from anywhere."""
-        scene, recipe = Scene(*(part[1:] for part in self._sawyer.scenes_of(path))), self._recipe
-        vector = scene.hand.new_tensor
+        recipe, vector = self._recipe, scene.hand.new_tensor
         tips = scene.hand - vector(_TIPS)
         if recipe.hold is None:
             return _length(tips - scene.goal)
@@ -93,6 +98,6 @@ class Handling(Task):
             closing = torch.sigmoid(6 * (1 - distance / _GRASPING))
             holding = closing * torch.sigmoid((recipe.grip - scene.opening[..., 0].detach()) / 0.03)
         progress = _length(vector(recipe.weights) * (scene.thing - scene.goal - vector(recipe.aim)))
-        fingers = 0.1 * (path.actions[..., 0] - _SQUEEZE * (2 * closing - 1)) ** 2
+        fingers = 0.1 * (squeeze - _SQUEEZE * (2 * closing - 1)) ** 2
         approach = _approach_cost(way, vector(recipe.clearance))
         return approach + fingers + torch.lerp(progress.detach(), progress, holding)

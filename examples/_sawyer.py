@@ -89,9 +89,11 @@ class SawyerPolicy(nn.Module):
         self.register_buffer("middle", torch.tensor([*_MIDDLE, 0.5, *_MIDDLE, *_MIDDLE]))
         self.actor = Actor(len(self.features), ACTION_SIZE, hidden, limit=1)
 
-    def forward(self, observation: Tensor) -> Tensor:
+    def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        """The robot's action, and a penalty that keeps the actor's tanh from going flat."""
         scene = self._sawyer.scene_of(observation)
-        return self._sawyer.drive(scene, self.actor((scene.seen() - self.middle) @ self.features.T))
+        action, penalty = self.actor.explore((scene.seen() - self.middle) @ self.features.T, noise=0)
+        return self._sawyer.drive(scene, action), penalty
 
     @torch.no_grad()
     def for_meta_world(self) -> Actor:

@@ -32,7 +32,7 @@ class Options(experiment.Options):
     """Meta-World's name for it."""
     iterations: int | None = None  # type: ignore[assignment]
     """The most optimiser steps to take. By default, the task's own number."""
-    learning_rate: float = 0.007
+    learning_rate: float = 0.004
     """The optimiser's step size."""
     batch: int = 32
     """The episodes of one iteration."""
@@ -61,6 +61,7 @@ class Manipulation(experiment.Experiment):
             task,
             batch=options.batch,
             truncate=32,
+            clip_to_median=2,
             parameters=task.draw_parameters,
             on_divergence="end",
             seed=options.seed,
