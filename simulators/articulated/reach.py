@@ -13,7 +13,6 @@ from torch import Tensor
 import difflab as dl
 from difflab import arguments
 from difflab.language import ti
-from difflab.quantities import size
 from difflab.simulators.articulated.collision.search import ContactSearch
 from difflab.simulators.articulated.model.loading import Model
 from difflab.simulators.articulated.model.poses import like
@@ -29,13 +28,19 @@ _ROOM = f"{_PREFIX}blocks_needed"
 def reaches_of_bodies(m: Model, reach: float | Mapping[str, float]) -> np.ndarray:
     names = m.names["body"]
     if not isinstance(reach, Mapping):
-        return np.full(len(names), size("reach", reach))
+        return np.full(len(names), _checked(reach))
     for name in reach:
         arguments.one_of("body in reach", name, [known for known in names if known])
-    reaches = np.array([size("reach", reach.get(name, 0.0)) for name in names])
+    reaches = np.array([_checked(reach.get(name, 0.0)) for name in names])
     if np.count_nonzero(reaches) == 1:
         raise ValueError('A pair has the lesser reach of its two bodies, so name at least two. The floor is "world".')
     return reaches
+
+
+def _checked(reach: float) -> float:
+    distance = dl.constant("reach", reach, "Pass a distance, or a dict of them by bodies' names")
+    dl.Allowed(least=0).check("reach", distance[None])
+    return float(distance)
 
 
 def derive_reach(m: Model, t: Tables, found: Mapping[str, Tensor], reaches: np.ndarray) -> dict[str, Tensor]:

@@ -86,6 +86,17 @@ def test_truncation_cuts_the_state_and_the_memory_but_not_the_loss():
     torch.testing.assert_close(*gradients)
 
 
+def test_clipping_to_the_median_changes_the_gradient_and_not_the_loss():
+    sim, policy, task = Electric(dtype=torch.float64), MLP(4, 8).double(), Reach(25)
+    plain, loose, tight = (
+        sum(Trainer(sim, policy, task, clip_to_median=factor).losses(seeded(1))) for factor in (None, 1e6, 1)
+    )
+    close(tight, plain)
+    plain, loose, tight = (torch.autograd.grad(loss, policy.layers[0].weight)[0] for loss in (plain, loose, tight))
+    close(loose, plain)
+    assert not torch.allclose(tight, plain, rtol=0.01)
+
+
 def test_a_divergence_warns_and_keeps_the_best_weights():
     policy = MLP(4, 8)
     first = copy.deepcopy(policy.state_dict())

@@ -120,9 +120,15 @@ def meet_triangle(
                     else:
                         own, on_ground, touches = up, above, is_pushed
                         point = ti.select(is_cylinder, point, core + farthest(tip_round, -own))
-                if touches and is_new(now, p, pair, first, point - own.dot(point - on_ground) * own):
-                    if p.geom_round[tip].max() == 0:
-                        own, on_ground = way_out_aside(p, field, point, own, on_ground)
+                foot = point - own.dot(point - on_ground) * own
+                if touches & is_sharp(p, tip):
+                    aside, on_aside = way_out_aside(p, field, point, own, on_ground)
+                    if is_cylinder:  # a far nearer triangle has a point of its own on the rim
+                        touches = own.dot(on_ground - point) <= _DEEPER * aside.dot(on_aside - point)
+                        touches |= own.dot(on_ground - point) <= 0
+                    else:
+                        own, on_ground = aside, on_aside
+                if touches and is_new(now, p, pair, first, foot):
                     now.base_point[claim(now, pair, tip, field, mode, corner, own)] = on_ground
 
 

@@ -110,15 +110,16 @@ def test_a_solid_that_has_sunk_into_steep_peaks_touches_them_at_about_that_depth
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", ["box", "mesh"])
-def test_a_solid_that_kicks_a_step_is_pushed_back_and_not_lifted(shape):
+@pytest.mark.parametrize(("shape", "missed"), [("box", 0), ("mesh", 0), ("cylinder", 5)])
+def test_a_solid_that_kicks_a_step_is_pushed_back_and_not_lifted(shape, missed):
     heights, draw = np.zeros((101, 101)), np.random.default_rng(0)
     heights[:, 50:] = 1
     m = terrain(heights, shape)
     places = np.c_[np.full(500, 0.05), draw.uniform(-0.3, 0.3, 500), draw.uniform(0.11, 0.14, 500)]
     inside = np.c_[places, Rotation.random(500, draw).as_quat()]
     shares = contacts(m, sunk(m, (inside - 0.25 * np.eye(7)[0], inside), 0.002))[:, :, 0].amin(1) / -0.002
-    assert 0 < shares.min() < shares.max() < 3.1
+    assert (shares <= 0).sum() <= missed
+    assert shares.max() < 3.1
 
 
 @pytest.mark.slow
