@@ -12,7 +12,7 @@ from difflab.examples._sawyer import Sawyer, Scene
 
 _STEPS = 96  # of an episode. Meta-World allows 500.
 _FUNNEL = 0.03  # how far to the side the hand may be, before it should keep its distance
-_GRASPING, _PUSHING = 0.025, 0.04  # how near its place the hand counts as at the object
+_GRASPING = 0.025  # how near their place the fingers should close
 _SQUEEZE = 0.6  # the action with which the fingers should close
 _SATURATION = 10  # the weight of the policy's own penalty
 _SOFT = 0.005  # below which a distance costs its square
@@ -28,22 +28,24 @@ class Recipe:
     clearance: Point = (0, 0, 0.1)  # and farther by this, until they are in line with it
     grip: float | None = None  # the opening below which the fingers hold the object. With None, they only push it.
     aim: Point = (0, 0, 0)  # where the object should be, from the goal
-    weights: Point = (1, 1, 1)  # of its distances from there
+    weights: Point = (0, 0, 0)  # of its distances from there
 
 
+_PUCK = Recipe(iterations=250, hold=(0, 0, -0.01), grip=0.54, weights=(0.5, 0.5, 0.5))
+# A place that the object fills makes the fingers touch it, and only then has the object a gradient.
 RECIPES: dict[Name, Recipe] = {
     "reach-v3": Recipe(hold=None),
-    "push-v3": Recipe(iterations=250, hold=(0, 0, -0.005), grip=0.62),
-    "pick-place-v3": Recipe(iterations=250, hold=(0, 0, -0.005), grip=0.62),
-    "door-open-v3": Recipe(hold=(0.02, 0.04, -0.03), clearance=(0, 0, 0.12), weights=(2, 0, 0)),
-    "drawer-open-v3": Recipe(hold=(0, 0.04, -0.03), weights=(0, 2, 0)),
-    "drawer-close-v3": Recipe(hold=(0, -0.02, -0.06), weights=(0, 2, 0)),
+    "push-v3": _PUCK,
+    "pick-place-v3": _PUCK,
+    "door-open-v3": Recipe(iterations=200, hold=(0.02, 0.02, -0.03), clearance=(0, 0, 0.12), weights=(0.5, 0, 0)),
+    "drawer-open-v3": Recipe(hold=(0, 0.03, -0.03), weights=(0, 1, 0)),
+    "drawer-close-v3": Recipe(hold=(0, -0.01, -0.06), weights=(0, 1, 0)),
     "button-press-topdown-v3": Recipe(hold=(0, 0, -0.005), weights=(0, 0, 2)),
     "peg-insert-side-v3": Recipe(
-        iterations=400, hold=(0, 0, -0.02), grip=0.4, aim=(0.13, 0, 0.01), weights=(0.5, 1, 3)
+        iterations=500, hold=(0, 0, -0.02), grip=0.37, aim=(0.13, 0, 0.01), weights=(0.25, 0.5, 1)
     ),
     "window-open-v3": Recipe(hold=(0.005, 0, -0.04), clearance=(0, -0.06, 0), weights=(2, 0, 0)),
-    "window-close-v3": Recipe(hold=(0.05, 0, -0.04), clearance=(0, -0.06, 0), weights=(2, 0, 0)),
+    "window-close-v3": Recipe(hold=(0.045, 0, -0.04), clearance=(0, -0.06, 0), weights=(2, 0, 0)),
 }
 
 
@@ -86,16 +88,15 @@ class Handling(Task):
         return cost
 
     def _shaped_cost(self, scene: Scene, squeeze: Tensor) -> Tensor:
-        """Progress has a gradient only once the hand has the object, or it would learn to nudge that from anywhere."""
+        """An object that is to be grasped has a gradient only once it is, or the hand would learn to nudge it."""
         recipe, vector = self._recipe, scene.hand.new_tensor
         tips = scene.hand - vector(_TIPS)
         if recipe.hold is None:
             return _length(tips - scene.goal)
         way = tips - scene.thing - vector(recipe.hold)
-        distance = way.detach().norm(dim=-1)
-        closing, holding = torch.ones_like(distance), torch.sigmoid(5 * (1 - distance / _PUSHING))
+        closing = holding = torch.ones_like(squeeze)
         if recipe.grip is not None:
-            closing = torch.sigmoid(6 * (1 - distance / _GRASPING))
+            closing = torch.sigmoid(6 * (1 - way.detach().norm(dim=-1) / _GRASPING))
             holding = closing * torch.sigmoid((recipe.grip - scene.opening[..., 0].detach()) / 0.03)
         progress = _length(vector(recipe.weights) * (scene.thing - scene.goal - vector(recipe.aim)))
         fingers = 0.1 * (squeeze - _SQUEEZE * (2 * closing - 1)) ** 2
