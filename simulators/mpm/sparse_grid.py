@@ -140,10 +140,15 @@ def find_home(now: dl.Frame, next: dl.Frame, p: dl.Frame, i: int) -> None:
     now.home[i] = now.numbers[find(now.keys, now.home[i])]
 
 
+def _dense_side(cells: Any) -> Any:
+    """In blocks, for Python's numbers and a stage's alike."""
+    return (cells + 5) >> 1
+
+
 @func
 def dense_strides(p: dl.Frame) -> Value:
     """Between the numbers of neighbouring blocks."""
-    side = (p.cells + 5) >> 1
+    side = _dense_side(p.cells)
     return ti.Vector([side ** (p.dimension - 1 - axis) for axis in ti.static(range(p.dimension))])
 
 
@@ -181,7 +186,7 @@ def place_of(now: dl.Frame, p: dl.Frame, node: Value) -> Value:
 
 def dense_blocks(particles: int, dimension: int, cells: int) -> int | None:
     """How many a dense grid has, if that is the quicker."""
-    blocks: int = ((cells + 5) // 2) ** dimension
+    blocks: int = _dense_side(cells) ** dimension
     return blocks if blocks * 2**dimension <= _MOST_DENSE_NODES * particles else None
 
 
