@@ -72,8 +72,10 @@ def _run_with_duals(operation: Primitive, call: Call) -> list[Tensor]:
     tangents = [torch_internals.tangent_of(own) for own in call.inputs]
     given = [own for own in tangents if own is not None]
     is_special = torch.is_grad_enabled() and torch_internals.any_requires_grad(*given)
-    if not given or is_special or any(map(torch_internals.is_vectorised, given)):
+    if not given:
         return run_eagerly(operation, call)
+    if is_special or any(map(torch_internals.is_vectorised, given)):  # a tangent's gradient needs this forward pass
+        return run_eagerly(operation, dataclasses.replace(call, wants_gradient=None))
     rules, inputs = PrimitiveRules(operation, call.integers, call.reals, None), [own.detach() for own in call.inputs]
     outputs, found = rules.outputs_and_tangents(inputs, [None if own is None else own[None] for own in tangents])
     return _duals(outputs, [None if own is None else own[0] for own in found])

@@ -3,6 +3,7 @@
 import pytest
 import taichi as ti
 import torch
+from torch.autograd import forward_ad
 
 import difflab as dl
 from tests.helpers import close
@@ -47,6 +48,14 @@ def test_both_modes_take_its_slope_and_a_second_derivative_is_refused(stairs):
         close(jacobian(end_of(stairs))(x), 16 * torch.eye(3).to(x))
     with pytest.raises(RuntimeError, match="Pass exact=True"):
         torch.func.hessian(end_of(stairs))(x)
+
+
+def test_the_gradient_to_a_tangent_takes_its_slope_though_no_input_wants_a_gradient(stairs):
+    x = stairs.initial_state().x[0]
+    direction = torch.ones_like(x, requires_grad=True)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(end_of(stairs)(forward_ad.make_dual(x, direction))).tangent
+    close(torch.autograd.grad(tangent.sum(), direction)[0], torch.full_like(x, 16))
 
 
 def test_it_and_its_alarm_are_silent_where_no_derivative_is_wanted(stairs):
