@@ -12,6 +12,7 @@ from difflab.simulators.articulated.spatial import TINY
 
 POINT, TURN = 0, -1  # the laws of an equality's block. A contact's is its dimension.
 SLIDING = -1  # a zone in which a law is not linear
+_LEAST_BASE = 1e-12  # derivatives of `raised` divide by its base and by its square, which must not overflow
 
 
 @func
@@ -26,7 +27,7 @@ def response(softness: Value, violation: Value, invweight: Value) -> Value:
     k, b, least, most, width, middle, power = softness
     x = abs(violation) / width
     share = ti.select(x >= 1, 1.0, 0.0)
-    if (x > 0) & (x < 1):
+    if (x > _LEAST_BASE) & (x < 1):
         part = ti.select(x <= middle, middle, 1 - middle)
         rise = part * raised(ti.select(x <= middle, x, 1 - x) / part, power)
         share = ti.select(x <= middle, rise, 1 - rise)

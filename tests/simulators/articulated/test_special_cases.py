@@ -94,3 +94,13 @@ def test_saving_keeps_a_cut_hull_and_the_rule_for_invweights(body, parameters, t
     robot = Articulated(model(FLOOR, body, before=tag("asset", drop)), dtype=torch.float64, **parameters)
     saved = Articulated(robot.save(tmp_path / "fit.xml"), dtype=torch.float64)
     close(*(dl.rollout(own, own.initial_state(), 100).qpos for own in (saved, robot)), 1e-5)
+
+
+@pytest.mark.slow
+def test_an_equality_whose_violation_has_all_but_died_away_keeps_its_slopes():
+    m = mujoco.MjModel.from_xml_string("""<mujoco><option gravity="0 0 0"/>
+      <worldbody><body><joint name="a" type="slide"/><geom size="0.05"/></body></worldbody>
+      <equality><joint joint1="a"/></equality></mujoco>""")
+    robot = Articulated(m)
+    slopes = dl.linearise(robot, robot.initial_state(qpos=[[0], [1e-41]]))[0]
+    torch.testing.assert_close(slopes[1], slopes[0])
