@@ -184,7 +184,7 @@ class StepBuilder(Structure):
             *[matrices.add_tendon_armature.over()] * bool(self.count("armature_dofs")),
             *[islands.find_islands.over()] * self.by_islands,
             newton.find_jacobian.bind(by_islands=self.by_islands),
-            newton.find_acceleration.bind(**cone, **self.solver, iterations=newton.ITERATIONS),
+            newton.find_acceleration.bind(**cone, **self.solver),
             newton.find_tolerance.over(),
         ]
         residual = [

@@ -27,7 +27,7 @@ from difflab.simulators.articulated.dynamics.rounding import check_acceleration
 from difflab.simulators.articulated.dynamics.softness import SLIDING, block_law, row_law
 from difflab.simulators.articulated.spatial import at_point, bookkeeping, epsilon, is_single, three
 
-ITERATIONS, _TRIALS = 200, 40
+_ITERATIONS, _TRIALS = 200, 40
 _STALLS = 4  # iterations with little gain before rounding is blamed. A light body's change of zone looks the same.
 _FLAT = 0.03  # a line search ends where the slope has fallen to this share
 
@@ -255,7 +255,7 @@ def solve_island(now: dl.Frame, p: dl.Frame, island: Value) -> None:
     """`needed` is M a + bias. The decrement is twice the fall in cost that a whole step promises."""
     begin, end = run_of(now, p, island, DOFS)
     before, stalls = 1e30, 0
-    for _ in range(p.iterations):
+    for _ in range(_ITERATIONS):
         work, decrement = linearise(now, p, island), 0.0
         factorise_hessian(now, p, begin, end)
         for k in range(begin, end):

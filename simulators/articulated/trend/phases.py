@@ -9,7 +9,6 @@ from difflab.simulators.articulated.trend import last_substep, onset, release
 _FACTORS = "hessian", "hessian_factor"  # the second is a deep tree's
 # The rounding of the secants' factors must not change the precision of a rollout.
 _OWN_FACTORS = {name: f"secant_{name}" for name in (*_FACTORS, "rounding")}
-_ITERATIONS = 3  # of the search for the last acceleration. More did not improve `benchmarks.impacts`.
 _EXACT_BY = 'impacts="exact"'
 
 
@@ -32,7 +31,7 @@ class TrendPhases:
         options = {**self._solver, "moment": moment, "has_gaps": self._s.has_gaps}
         sweeps = [
             last_substep.pose_last_substep.bind(**options, is_trial=moment > 0),
-            newton.find_acceleration.bind(**self._solver, **last, qacc="retreat", iterations=_ITERATIONS),
+            newton.find_acceleration.bind(**self._solver, **last, qacc="retreat"),
             release.find_partings.bind(**options),
             onset.factorise_secants.bind(**options),
         ]

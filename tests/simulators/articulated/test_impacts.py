@@ -95,6 +95,20 @@ def test_the_chatter_of_a_pushed_body_does_not_blow_the_gradient_up():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("friction", [0, 0.001])
+def test_a_box_that_tumbles_on_ice_glides_as_in_flight(friction):
+    """A thin pyramid is very stiff, so the last substep's forces are huge until its search has converged."""
+    m = mujoco.MjModel.from_xml_string(f"""<mujoco><default><geom friction="{friction}"/></default><worldbody>
+      <geom type="plane" size="1 1 1"/><body pos="0 0 0.04"><freejoint/><geom type="box" size="0.05 0.04 0.03"/></body>
+    </worldbody></mujoco>""")
+    box, steps = Articulated(m, **DOUBLE), 120
+    qvel = torch.tensor(np.random.default_rng(0).normal(size=(128, 6)), requires_grad=True)
+    end = dl.rollout(box, box.initial_state(qvel=qvel), steps).qpos[-1]
+    (gradient,) = torch.autograd.grad(end[:, :3].sum(), qvel)
+    assert gradient.abs().max() < 2 * steps * box.dt
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", impact_tasks.TASKS)
 def test_descent_solves_a_task_from_random_starts(name):
     task = impact_tasks.TASKS[name]
