@@ -1,7 +1,7 @@
 """A gradient before touching: geoms within reach of each other have the derivatives of a weak contact, and no force.
 
-It is their own contact, with an impedance that falls from `_IMPEDANCE` where they touch to 0 at the end of their
-reach. That is so small that the force may be explicit. The idea is that of DiffMJX (Paulus et al., 2025).
+It is the spring of their own `solref`, times a share that falls from `_STRENGTH` where they touch to 0 at the end of
+their reach. That is so weak that the force may be explicit. The idea is that of DiffMJX (Paulus et al., 2025).
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,8 @@ from difflab.simulators.articulated.model.topology import Tables
 from difflab.simulators.articulated.phases import Names, Shapes, Stages, as_surrogates
 from difflab.simulators.articulated.spatial import at_point, change_of, quotient, stage, wrench_at
 
-_IMPEDANCE = 0.01
+_STRENGTH = 0.01
+_LEAST_SHARE = 0.1  # of how readily a geom's farthest point yields by turning. A compact free body yields more anyway.
 _PREFIX = "reach_"  # of the fields of its own list of contacts
 _ROOM = f"{_PREFIX}blocks_needed"
 
@@ -43,12 +44,23 @@ def _checked(reach: float) -> float:
     return float(distance)
 
 
+def _pair_masses(m: Model, t: Tables, found: Mapping[str, Tensor]) -> Tensor:
+    """An invweight is that of a body's centre. A seesaw's is 0, and a force by that would blow up at its ends."""
+    bodies = m.geom_bodyid[t["_geoms"]]
+    of_centre, of_turn = found["body_invweight"][:, bodies].unbind(2)
+    lever = (found["geom_pos"] - found["body_ipos"][:, bodies]).norm(dim=2) + found["geom_reach"]
+    of_turn = torch.minimum(3 * of_turn, 1 / found["body_inertia"][:, bodies].amax(2))  # it is a mean over three axes
+    invweight = torch.maximum(of_centre, _LEAST_SHARE * of_turn * lever**2)[:, t["pair_geoms"]].sum(2)
+    return torch.where(invweight > 0, 1 / invweight, 0)
+
+
 def derive_reach(m: Model, t: Tables, found: Mapping[str, Tensor], reaches: np.ndarray) -> dict[str, Tensor]:
     """From all else that the stages find in `p`. The bounds of geoms widen, since they serve both lists."""
     reach = like(found["pair_margin"], reaches[m.geom_bodyid[t["_pair_both"]]].min(1))[None]
     margin = (found["pair_margin"] - found.get("pair_gap", 0) + reach).detach()
     widest = torch.maximum(found["widest_margin"], margin.amax(1))
-    springs = _IMPEDANCE * found["pair_softness"][..., :2] * found["pair_mass"][..., None]
+    k, b, _, most, *_ = found["pair_softness"].unbind(2)
+    springs = _STRENGTH * torch.stack([k * most**2, b * most], 2) * _pair_masses(m, t, found)[..., None]
     derived = {"pair_reach": reach, "reach_margin": margin, "reach_spring": springs.detach(), "widest_margin": widest}
     if "geom_bound" in found:
         derived["geom_bound"] = found["geom_reach"] + widest[:, None] / 2

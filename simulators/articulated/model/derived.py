@@ -81,6 +81,7 @@ def derive(m: Model, t: Tables, given: Values) -> dict[str, Tensor]:
     found = {
         "link_pos": link_pos,
         "link_quat": link_quat,
+        "body_invweight": of_bodies.detach(),
         "dof_inverse_lever": _inverse_levers(m, t, values, of_coordinates),
         **_of_bodies(m, values),
         **of_forces,

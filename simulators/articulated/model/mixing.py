@@ -85,13 +85,11 @@ def of_pairs(m: Model, t: Tables, values: Mapping[str, Tensor], body_invweight: 
     if "_pair_gap" in t:
         gap = like(solref, t["_pair_gap"])[None]
         margins = {"pair_margin": own["margin"] + gap, "pair_gap": gap}
-    invweight = body_invweight[:, m.geom_bodyid[t["_pair_both"]], 0].sum(2)
     return {
         **margins,
         "widest_margin": pad(margins["pair_margin"].detach(), (0, 1)).amax(1),
         "pair_softness": softness(m, solref, own["solimp"]),
         "pair_slip_damping": softness(m, torch.where(slip.any(-1, keepdim=True), slip, solref), own["solimp"])[..., 1],
         "pair_friction": torch.cat([mu[..., None], tangents], -1),
-        "pair_invweight": factor * invweight,
-        "pair_mass": 1 / invweight.detach(),
+        "pair_invweight": factor * body_invweight[:, m.geom_bodyid[t["_pair_both"]], 0].sum(2),
     }

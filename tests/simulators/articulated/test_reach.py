@@ -52,7 +52,7 @@ def test_a_near_body_has_a_gradient_that_grows_as_it_nears_and_a_far_one_has_non
 def test_it_is_the_gradient_of_the_stated_weak_contact(integrator):
     """Along the normal that is a damped spring. Across it, the push turns with the line of centres."""
     robot, nearness = Articulated(two_bodies(integrator=integrator), reach=0.05, **DOUBLE), 0.4
-    stiffness, damping = 0.01 * nearness / (0.95 * 0.02) ** 2, 0.01 * nearness * 2 / (0.95 * 0.02)
+    stiffness, damping = 0.01 * nearness / 0.02**2, 0.01 * nearness * 2 / 0.02
     springs = (stiffness, damping), (-stiffness * 0.02 / 2 / 0.1, 0)
     apart = [torch.matrix_exp(0.1 * torch.tensor([[0, 1], [-k, -b]], **DOUBLE))[0, 0] for k, b in springs]
     torch.testing.assert_close(slopes(robot), torch.diag((1 - torch.stack(apart)) / 2), rtol=0.03, atol=1e-9)
@@ -69,6 +69,24 @@ def test_the_motion_is_unchanged_and_both_modes_agree():
 
     assert torch.equal(path(near, qvel), path(plain, qvel))
     assert_modes_agree(lambda given: path(near, given["qvel"])[-1], {"qvel": qvel.detach()})
+
+
+@pytest.mark.parametrize("offset", [0, 0.003, 0.01, 0.1])
+def test_it_stays_weak_at_the_ends_of_a_seesaw(offset):
+    m = mujoco.MjModel.from_xml_string(f"""<mujoco><option gravity="0 0 0"/><worldbody><geom type="plane" size="1 1 1"/>
+      <body pos="0 0 0.05"><joint axis="0 1 0"/>
+        <geom type="capsule" fromto="{offset - 0.3} 0 0 {offset + 0.3} 0 0" size="0.02"/></body>
+    </worldbody></mujoco>""")
+    seesaw = Articulated(m, reach=0.05, **DOUBLE)
+    assert 0.99 < dl.linearise(seesaw, seesaw.initial_state(qpos=[0.02]))[0][0, 0, 0] < 1
+
+
+def test_a_low_impedance_does_not_stiffen_it():
+    usual, soft = (
+        slopes(Articulated(two_bodies(), reach=0.05, geom_solimp=[[d, d, 0.001, 0.5, 2]] * 2, **DOUBLE))
+        for d in (0.95, 0.001)
+    )
+    torch.testing.assert_close(soft, usual)
 
 
 def test_a_pair_has_the_lesser_reach_of_its_bodies():
