@@ -79,13 +79,19 @@ def frame_of(normal: Value, heading: Value) -> Value:
     return ti.Matrix.rows([normal, second.cross(normal), second])
 
 
+@func
+def block_gap(now: dl.Frame, p: dl.Frame, c: Value) -> Value:
+    gap = now.distance[c] - p.pair_margin[now.pair[c]]
+    if ti.static(p.has_gaps):
+        gap += p.pair_gap[now.pair[c]]
+    return gap
+
+
 @stage
 def soften_contact(now: dl.Frame, next: dl.Frame, p: dl.Frame, c: int) -> None:
     if c >= p.ties:
         pair, tip, base = now.pair[c], now.geoms[c, 0], now.geoms[c, 1]
-        axes, violation = frame_of(now.normal[c], now.heading[c]), now.distance[c] - p.pair_margin[pair]
-        if ti.static(p.has_gaps):
-            violation += p.pair_gap[pair]
+        axes, violation = frame_of(now.normal[c], now.heading[c]), block_gap(now, p, c)
         arm, other_arm = now.point[c] - now.xpos[p.geom_origin[tip]], now.point[c] - now.xpos[p.geom_origin[base]]
         k, b, stiffness = response(p.pair_softness[pair], violation, p.pair_invweight[pair])
         if ti.static(p.has_gaps):  # a contact in the gap beyond the margin has no force

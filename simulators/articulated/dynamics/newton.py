@@ -167,6 +167,25 @@ def by_islands_hessian(now: dl.Frame, p: dl.Frame, vector: dl.Frame) -> None:
 
 
 @func
+def block_times(now: dl.Frame, p: dl.Frame, c: Value, vector: dl.Frame) -> Value:
+    """A block's Jacobian times a vector over the dofs."""
+    count, columns = columns_of(now, p, c)
+    total = 0 * now.aref[c]
+    for k in range(count):
+        d = dof_at(now, column_position(p, columns, k), p.by_islands)
+        total += vector[d] * now.jacobian[c * p.jacobian_columns + k]
+    return total
+
+
+@func
+def row_times(now: dl.Frame, p: dl.Frame, row: Value, vector: dl.Frame) -> Value:
+    total = 0.0
+    for entry in range(p.row_first[row], p.row_first[row + 1]):
+        total += now.jacobian_entry[entry] * vector[p.row_dof[entry]]
+    return total
+
+
+@func
 def spread_step(now: dl.Frame, p: dl.Frame, island: Value) -> None:
     """What `step` changes: M step, and J step."""
     begin, end = run_of(now, p, island, DOFS)
@@ -179,18 +198,11 @@ def spread_step(now: dl.Frame, p: dl.Frame, island: Value) -> None:
     first, last = run_of(now, p, island, BLOCKS)
     for k in range(first, last):
         c = block_at(now, p, k)
-        count, columns = columns_of(now, p, c)
-        change = 0 * now.miss[c]
-        for j in range(count):
-            d = dof_at(now, column_position(p, columns, j), p.by_islands)
-            change += now.step[d] * now.jacobian[c * p.jacobian_columns + j]
-        now.step_miss[c] = change
+        now.step_miss[c] = block_times(now, p, c, now.step)
     first_row, last_row = run_of(now, p, island, ROWS)
     for k in range(first_row, last_row):
-        row, total = row_at(now, p, k), 0.0
-        for entry in range(p.row_first[row], p.row_first[row + 1]):
-            total += now.jacobian_entry[entry] * now.step[p.row_dof[entry]]
-        now.row_step_miss[row] = total
+        row = row_at(now, p, k)
+        now.row_step_miss[row] = row_times(now, p, row, now.step)
 
 
 @func

@@ -1,15 +1,8 @@
 """What the trend's stages ask of a contact or a limit."""
 
 import difflab as dl
-from difflab.language import Value, func, ti
-from difflab.simulators.articulated.dynamics.islands import (
-    BLOCKS,
-    block_at,
-    column_position,
-    columns_of,
-    dof_at,
-    run_of,
-)
+from difflab.language import Value, func
+from difflab.simulators.articulated.dynamics.islands import BLOCKS, block_at, run_of
 from difflab.simulators.articulated.dynamics.rows import LIMIT
 from difflab.simulators.articulated.spatial import quotient
 
@@ -28,35 +21,8 @@ def is_resolved_limit(now: dl.Frame, p: dl.Frame, row: Value) -> Value:
 
 
 @func
-def block_gap(now: dl.Frame, p: dl.Frame, c: Value) -> Value:
-    gap = now.distance[c] - p.pair_margin[now.pair[c]]
-    if ti.static(p.has_gaps):
-        gap += p.pair_gap[now.pair[c]]
-    return gap
-
-
-@func
 def row_gap(now: dl.Frame, p: dl.Frame, row: Value) -> Value:
     return now.violation[row] - p.row_target[row]
-
-
-@func
-def block_times(now: dl.Frame, p: dl.Frame, c: Value, vector: dl.Frame) -> Value:
-    """A block's Jacobian times a vector over the dofs."""
-    count, columns = columns_of(now, p, c)
-    total = 0 * now.aref[c]
-    for k in range(count):
-        d = dof_at(now, column_position(p, columns, k), p.by_islands)
-        total += vector[d] * now.jacobian[c * p.jacobian_columns + k]
-    return total
-
-
-@func
-def row_times(now: dl.Frame, p: dl.Frame, row: Value, vector: dl.Frame) -> Value:
-    total = 0.0
-    for entry in range(p.row_first[row], p.row_first[row + 1]):
-        total += now.jacobian_entry[entry] * vector[p.row_dof[entry]]
-    return total
 
 
 @func

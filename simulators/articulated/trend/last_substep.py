@@ -6,16 +6,11 @@ ones, and only contacts and limits are moved back. A trial of Runge-Kutta looks 
 
 import difflab as dl
 from difflab.language import Value, func, ti
+from difflab.simulators.articulated.dynamics.blocks import block_gap
+from difflab.simulators.articulated.dynamics.newton import block_times, row_times
 from difflab.simulators.articulated.dynamics.softness import block_law, response
 from difflab.simulators.articulated.spatial import TINY, bookkeeping
-from difflab.simulators.articulated.trend.constraints import (
-    block_gap,
-    block_times,
-    is_resolved_contact,
-    is_resolved_limit,
-    row_gap,
-    row_times,
-)
+from difflab.simulators.articulated.trend.constraints import is_resolved_contact, is_resolved_limit, row_gap
 
 
 @func

@@ -7,21 +7,14 @@ Hessian. What the slopes to the gap then leave of the force's change is its `jum
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.dynamics import newton
-from difflab.simulators.articulated.dynamics.blocks import in_world
+from difflab.simulators.articulated.dynamics.blocks import block_gap, in_world
 from difflab.simulators.articulated.dynamics.islands import BLOCKS, DOFS, ROWS, block_at, count_islands, row_at, run_of
 from difflab.simulators.articulated.dynamics.matrices import is_by_tree
+from difflab.simulators.articulated.dynamics.newton import block_times, row_times
 from difflab.simulators.articulated.dynamics.softness import block_law, row_law
 from difflab.simulators.articulated.spatial import bookkeeping, change_of, quotient, stage, wrench_at
 from difflab.simulators.articulated.trend import release, secants
-from difflab.simulators.articulated.trend.constraints import (
-    block_gap,
-    block_times,
-    is_resolved_contact,
-    is_resolved_limit,
-    pace_of,
-    row_gap,
-    row_times,
-)
+from difflab.simulators.articulated.trend.constraints import is_resolved_contact, is_resolved_limit, pace_of, row_gap
 from difflab.simulators.articulated.trend.last_substep import inertia_of, lead_of
 
 

@@ -7,7 +7,7 @@ under the other constraints. It joins the next velocity, and moves nothing in th
 import difflab as dl
 from difflab.language import Value, func, ti
 from difflab.simulators.articulated.dynamics import newton
-from difflab.simulators.articulated.dynamics.blocks import exert, relative
+from difflab.simulators.articulated.dynamics.blocks import block_gap, exert, relative
 from difflab.simulators.articulated.dynamics.islands import (
     BLOCKS,
     DOFS,
@@ -19,16 +19,10 @@ from difflab.simulators.articulated.dynamics.islands import (
     run_of,
 )
 from difflab.simulators.articulated.dynamics.matrices import is_by_tree
+from difflab.simulators.articulated.dynamics.newton import block_times, row_times
 from difflab.simulators.articulated.dynamics.softness import block_law, row_law
 from difflab.simulators.articulated.spatial import bookkeeping, change_of, stage
-from difflab.simulators.articulated.trend.constraints import (
-    block_gap,
-    block_times,
-    is_resolved_contact,
-    is_resolved_limit,
-    row_gap,
-    row_times,
-)
+from difflab.simulators.articulated.trend.constraints import is_resolved_contact, is_resolved_limit, row_gap
 from difflab.simulators.articulated.trend.secants import clearness, lead, lift_of, parting, softness_changes
 
 
