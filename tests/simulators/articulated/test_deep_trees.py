@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from difflab.simulators import Articulated
-from difflab.simulators.articulated import step
+from difflab.simulators.articulated import structure
 from tests.helpers import close
 from tests.simulators.articulated import oracle
 from tests.simulators.articulated.random_models import random_model
@@ -40,13 +40,13 @@ def test_a_chain_that_hits_itself_gains_its_matrix_on_the_way():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["humanoid", "ant", "swimmer"])
 def test_branching_robots_are_right_by_the_same_algorithm(name, monkeypatch):
-    monkeypatch.setattr(step, "_DEEP", 1)
+    monkeypatch.setattr(structure, "_DEEP", 1)
     assert_agrees(oracle.judge(oracle.gymnasium_model(name)))
 
 
 @pytest.mark.slow
 def test_random_models_are_too(monkeypatch):
-    monkeypatch.setattr(step, "_DEEP", 1)
+    monkeypatch.setattr(structure, "_DEEP", 1)
     found = [oracle.judge(random_model(seed), seed) for seed in range(30)]
     for errors, tolerance in zip(zip(*found, strict=True), oracle.TOLERANCES, strict=True):
         judged = [error for error in errors if error is not None]
