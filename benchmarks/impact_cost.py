@@ -19,7 +19,7 @@ def _gradient(robot: Articulated, ctrl: torch.Tensor) -> measure.Result:
 
 def main() -> None:
     torch.manual_seed(0)
-    for name, path in ROBOTS.items():
+    for name, path in (ROBOTS | {"hopper": ROBOTS["ant"].with_name("hopper.xml")}).items():
         trend, exact = (Articulated(path, integrator="Euler", impacts=impacts) for impacts in ("trend", "exact"))
         ctrl = (torch.rand(_STEPS, _BATCH, trend.action_size) - 0.5).requires_grad_()
         of_exact, of_trend = (functools.partial(_gradient, robot, ctrl) for robot in (exact, trend))

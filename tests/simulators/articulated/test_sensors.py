@@ -102,7 +102,7 @@ def test_velocities_and_contact_forces_are_those_of_mujocos_functions():
 
 @pytest.mark.slow
 def test_readings_have_all_derivatives_also_by_each_environments_parameters():
-    _, robot = hopper()
+    _, robot = hopper(impacts="exact")
     names = "body_mass", "body_pos", "body_ipos", "geom_size", "geom_pos", "geom_solref"
     given = {name: getattr(robot, name) * (1 + 0.02 * torch.rand(2, *getattr(robot, name).shape)) for name in names}
     given |= {"qpos": robot.initial_state(2).qpos, "qvel": 0.1 * torch.randn(2, 7), "ctrl": torch.randn(2, 2, 1)}
