@@ -49,6 +49,7 @@ def test_a_run_folder_has_its_files_and_a_missed_target_is_no_error(run, capsys)
         assert imageio.imread(result["folder"] / name, index=0).std() > 10
 
 
+@pytest.mark.slow
 def test_an_example_runs_as_a_script_and_never_overwrites(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "wave.py"
     (tmp_path / "runs" / "wave-1").mkdir(parents=True)
@@ -157,6 +158,7 @@ def test_the_reproduction_page_shows_a_runs_figure_and_picture(run, tmp_path):
     assert all(imageio.imread(tmp_path / "page" / name).std() > 10 for name in re.findall(r"\((wave\..*?)\)", page))
 
 
+@pytest.mark.slow
 def test_no_network_gives_one_line(tmp_path):
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))

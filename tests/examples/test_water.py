@@ -163,6 +163,7 @@ def film_waves(path, frames):
     return seen[0]
 
 
+@pytest.mark.slow
 def test_the_floor_is_seen_through_waves(run, tmp_path):
     truth = film_waves(tmp_path / "waves.apng", 40)
     result = run("see-through", tmp_path / "waves.apng", "--iterations", 160, "--no-video")

@@ -25,6 +25,7 @@ def test_a_random_cup_holds_its_liquid(dimension, seeds, is_shaken):
 
 
 @given(st.floats(0.05, 3), st.floats(5, 170), st.floats(0, 360), st.booleans())
+@pytest.mark.slow
 def test_no_speed_takes_dust_through_a_thin_wedge(cells_a_step, opening, heading, is_tool):
     """Dust has no stress to slow it. Either it flies into the wedge, or the wedge into it."""
     turn, half, apex = mpm_cases.turning(heading), math.radians(opening / 2), torch.tensor([0.5, 0.5])

@@ -116,6 +116,7 @@ def test_a_free_tool_and_the_material_keep_their_momentum(d, density):
 
 
 @DIMENSIONS
+@pytest.mark.slow
 def test_every_new_gradient_holds_over_200_steps_in_contact(d):
     """In each step, the driven tool touches the material, and the free ones touch it or the floor."""
     contract = type("Scene", (Contract,), {"dimension": d})()

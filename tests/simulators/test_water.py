@@ -184,6 +184,7 @@ def test_bad_arguments_name_the_cure(keywords, message):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_ten_thousand_steps_take_little_memory():
     command = [sys.executable, "-m", "benchmarks.first_call", "wave-10000", "cpu"]
     assert int(subprocess.check_output(command, cwd=Path(__file__).parents[2]).split()[-1]) < 500e6

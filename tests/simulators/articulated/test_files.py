@@ -174,6 +174,7 @@ def test_a_film_shows_solids_in_depth_and_follows_the_right_environment(tmp_path
     assert len(imageio.imread(dl.film(robot, path, tmp_path / "arm.gif"), index=None)) == 5
 
 
+@pytest.mark.slow
 def test_loading_leaves_no_log_behind(tmp_path):
     """MuJoCo warns of this file's settotalmass."""
     run_program(
